@@ -1,0 +1,65 @@
+"""Every use of something that Dask or XGBoost does not document. Each has a test."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import dask
+from dask._task_spec import convert_legacy_graph
+from dask.base import collections_to_expr
+from dask.core import flatten
+from dask.task_spec import GraphNode
+from dask.typing import Key
+from distributed import Scheduler, Worker
+from distributed.spill import SpillBuffer
+from xgboost.core import XGBoostError
+from xgboost.tracker import RabitTracker
+
+
+def joint_graph(collections: Sequence[Any]) -> tuple[dict[Key, GraphNode], list[list[Key]]]:
+    """Optimise collections of one kind together, so that what they share is computed once.
+
+    Returns the graph and each collection's keys.
+    """
+    # Tuning merges Parquet files into larger partitions than the user sees.
+    with dask.config.set({"optimization.tune.active": False}):
+        expression = collections_to_expr(collections).optimize()
+    keys = [list(flatten(nested)) for nested in expression.__dask_keys__()]
+    return convert_legacy_graph(dict(expression.__dask_graph__())), keys
+
+
+async def run_on_worker(scheduler: Scheduler, address: str, function: Callable[..., None]) -> None:
+    """What ``Client.run`` does, from the scheduler."""
+    reply = await scheduler.rpc(address).run(function=pickle.dumps(function))
+    if reply["status"] != "OK":
+        raise RuntimeError(reply["exception_text"])
+
+
+def address_reached_by(scheduler: Scheduler, worker: str) -> str:
+    """The scheduler's end of a worker's connection: an address that this worker can reach."""
+    return scheduler.stream_comms[worker].comm.local_address
+
+
+def running_tasks(worker: Worker) -> int:
+    """How many of the worker's threads hold a task."""
+    return len(worker.state.executing)
+
+
+def spillable_bytes(worker: Worker) -> int:
+    """The size of the task results that the worker holds in RAM and could move to disk."""
+    return int(worker.data.fast.total_weight) if isinstance(worker.data, SpillBuffer) else 0
+
+
+def spill_one(worker: Worker) -> int:
+    """Move the least recently used result to disk. Returns its size, or -1 if none can go."""
+    return worker.data.evict() if isinstance(worker.data, SpillBuffer) and worker.data.fast else -1
+
+
+def stop_tracker(tracker: RabitTracker) -> None:
+    """Close the tracker's port, which releases any rank still waiting for its peers."""
+    # It raises when the ranks did not say goodbye; they report their own errors.
+    with contextlib.suppress(XGBoostError):
+        tracker.free()

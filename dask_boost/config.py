@@ -1,0 +1,42 @@
+"""Registers the defaults in ``boost.yaml`` with Dask's configuration, and reads the settings."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from importlib.resources import files
+
+import dask
+import yaml
+from dask.utils import parse_bytes, parse_timedelta
+
+dask.config.update_defaults(yaml.safe_load(files(__package__).joinpath("boost.yaml").read_text()))
+
+
+def seconds(key: str) -> float:
+    return parse_timedelta(dask.config.get(f"boost.{key}"))
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The client's memory and disk settings, which travel to the workers with its work."""
+
+    memory_fraction: float = 0.75
+    disk_directory: str | None = None
+    disk_limit: int | None = None
+
+    @classmethod
+    def from_config(cls) -> Limits:
+        fraction = dask.config.get("boost.memory.fraction")
+        if (
+            isinstance(fraction, bool)
+            or not isinstance(fraction, int | float)
+            or not 0 < fraction <= 1
+        ):
+            raise ValueError(f"boost.memory.fraction is {fraction!r}. Give a number in (0, 1].")
+        directory = dask.config.get("boost.disk.directory")
+        limit = dask.config.get("boost.disk.limit")
+        return cls(
+            fraction,
+            None if directory is None else str(directory),
+            None if limit is None else parse_bytes(limit),
+        )
