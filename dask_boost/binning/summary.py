@@ -1,0 +1,176 @@
+"""A mergeable summary of how each column's values are distributed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+_STRIPE_POINTS = 2**17
+"""Points worked on at a time, so that temporaries stay small however wide the data is."""
+_STRIPE_COLUMNS = 16
+"""Columns transposed at a time: one cache line of each row."""
+
+
+@dataclass(frozen=True)
+class Summary:
+    """For each column, increasing values and the weight of the rows that each stands for.
+
+    A column with few distinct values has them all. Any column has its minimum and maximum.
+    """
+
+    offsets: np.ndarray
+    values: np.ndarray
+    weights: np.ndarray
+
+    @classmethod
+    def of_columns(cls, columns: Sequence[tuple[np.ndarray, np.ndarray]]) -> Summary:
+        values, weights = zip(*columns, strict=True)
+        return cls(
+            np.cumsum([0, *map(len, values)]),
+            np.concatenate(values, dtype=np.float32),
+            np.concatenate(weights, dtype=np.float32),
+        )
+
+    @classmethod
+    def side_by_side(cls, parts: Sequence[Summary]) -> Summary:
+        return cls(
+            np.concatenate([[0], *(part.sizes for part in parts)]).cumsum(),
+            np.concatenate([part.values for part in parts]),
+            np.concatenate([part.weights for part in parts]),
+        )
+
+    @property
+    def sizes(self) -> np.ndarray:
+        return np.diff(self.offsets)
+
+    @property
+    def point_columns(self) -> np.ndarray:
+        return np.repeat(np.arange(len(self.sizes)), self.sizes)
+
+    def columns(self, start: int, stop: int) -> Summary:
+        first, last = self.offsets[start], self.offsets[stop]
+        offsets = self.offsets[start : stop + 1] - first
+        return Summary(offsets, self.values[first:last], self.weights[first:last])
+
+    def take(self, points: np.ndarray, weights: np.ndarray) -> Summary:
+        offsets = np.searchsorted(points, self.offsets)
+        return Summary(offsets, self.values[points], weights.astype(np.float32))
+
+
+def summarise(values: np.ndarray, weights: np.ndarray | None, size: int) -> Summary:
+    """Summarise dense rows in about ``size`` points a column."""
+    stripes = []
+    for start in range(0, values.shape[1], _STRIPE_COLUMNS):
+        columns = np.array(values[:, start : start + _STRIPE_COLUMNS].T, order="C")
+        columns += 0  # Turns -0.0 into 0.0.
+        points = [_column_points(column, weights, size) for column in columns]
+        stripes.append(_thin(Summary.of_columns(points), size))
+    return Summary.side_by_side(stripes)
+
+
+def merge(left: Summary, right: Summary, size: int) -> Summary:
+    merged = [
+        _thin(_union(left.columns(start, stop), right.columns(start, stop)), size)
+        for start, stop in stripes(left.offsets + right.offsets)
+    ]
+    return Summary.side_by_side(merged)
+
+
+def stripes(offsets: np.ndarray) -> Iterator[tuple[int, int]]:
+    """Ranges of columns with a bounded number of points each."""
+    edges = np.searchsorted(offsets, np.arange(_STRIPE_POINTS, offsets[-1], _STRIPE_POINTS))
+    return pairwise(sorted({0, *edges.tolist(), len(offsets) - 1}))
+
+
+def bucket_numbers(summary: Summary, buckets: int) -> np.ndarray:
+    """Put each column's points into at most ``buckets`` runs of about equal weight.
+
+    A point counts for no more than one bucket's weight. Otherwise a column that is 99% zeros
+    would spend its buckets on zero. A column with no more points than buckets keeps them apart.
+    """
+    sizes, column = summary.sizes, summary.point_columns
+    weights = summary.weights.astype(np.float64)
+    weights[np.bincount(column, weights, len(sizes))[column] == 0] = 1
+    cap = np.bincount(column, weights, len(sizes)) / buckets
+    for _ in range(16):
+        heavy = weights > cap[column]
+        light = np.bincount(column, np.where(heavy, 0, weights), len(sizes))
+        left = np.maximum(buckets - np.bincount(column, heavy, len(sizes)), 1)
+        lower = np.where((light > 0) & (sizes > buckets), light / left, cap)
+        settled = (lower >= 0.99 * cap).all()
+        cap = lower
+        if settled:
+            break
+    weights = np.minimum(weights, cap[column])
+    weights *= buckets / np.bincount(column, weights, len(sizes))[column]
+    before = np.cumsum(weights) - weights
+    first = summary.offsets[column]
+    by_weight = np.minimum(before - before[first] + weights / 2, buckets - 1).astype(np.int64)
+    return np.where(sizes[column] > buckets, by_weight, np.arange(len(column)) - first)
+
+
+def run_starts(*keys: np.ndarray) -> np.ndarray:
+    """True at the first element, and wherever any key differs from the one before."""
+    starts = np.zeros(len(keys[0]), bool)
+    starts[:1] = True
+    for key in keys:
+        starts[1:] |= key[1:] != key[:-1]
+    return starts
+
+
+def _column_points(
+    column: np.ndarray, weights: np.ndarray | None, size: int
+) -> tuple[np.ndarray, np.ndarray]:
+    if weights is None:
+        column.sort()
+    else:
+        order = column.argsort()
+        column, weights = column[order], weights[order]
+    count = int(np.searchsorted(column, np.float32(np.nan)))  # NaN sorts last.
+    column = column[:count]
+    cumulative = None if weights is None else np.cumsum(weights[:count], dtype=np.float64)
+    if count > 2 * size:
+        # Evenly spaced order statistics will do, unless ties make many of them the same.
+        total = count if cumulative is None else cumulative[-1]
+        ranks = (np.arange(size) + 0.5) * (total / size)
+        picks = ranks.astype(np.intp) if cumulative is None else np.searchsorted(cumulative, ranks)
+        sample = column[np.concatenate([[0], picks, [-1]])]
+        starts = np.flatnonzero(run_starts(sample))
+        if len(starts) > size // 2:
+            shares = np.concatenate([[0], np.full(size, total / size), [0]])
+            return sample[starts], np.add.reduceat(shares, starts)
+    edges = np.append(np.flatnonzero(run_starts(column)), count)
+    before = edges if cumulative is None else np.append(0, cumulative)[edges]
+    return column[edges[:-1]], np.diff(before)
+
+
+def _union(left: Summary, right: Summary) -> Summary:
+    column = np.concatenate([left.point_columns, right.point_columns])
+    values = np.concatenate([left.values, right.values])
+    # Flipping a negative float's other bits makes integer order agree with float order.
+    bits = values.view(np.int32)
+    keys = (column << 32) + (bits ^ ((bits >> 31) & 0x7FFFFFFF))
+    order = keys.argsort(kind="stable")  # Linear time on two sorted runs.
+    starts = np.flatnonzero(run_starts(keys[order]))
+    weights = np.concatenate([left.weights, right.weights])[order]
+    both = Summary(left.offsets + right.offsets, values[order], weights)
+    return both.take(starts, np.add.reduceat(weights, starts))
+
+
+def _thin(summary: Summary, size: int) -> Summary:
+    """Replace each bucket by its weighted median, so that errors do not add up in one direction."""
+    if summary.sizes.max() <= size + 2:
+        return summary
+    starts = run_starts(summary.point_columns, bucket_numbers(summary, size))
+    filled = summary.sizes > 0
+    starts[summary.offsets[1:][filled] - 1] = True  # The maximum stays,
+    starts[summary.offsets[:-1][summary.sizes > 1] + 1] = True  # and so does the minimum.
+    first = np.flatnonzero(starts)
+    last = np.append(first[1:], len(starts)) - 1
+    cumulative = np.cumsum(summary.weights, dtype=np.float64)
+    weights = np.add.reduceat(summary.weights, first, dtype=np.float64)
+    medians = np.searchsorted(cumulative, cumulative[last] - weights / 2)
+    return summary.take(np.clip(medians, first, last), weights)

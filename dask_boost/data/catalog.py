@@ -1,0 +1,110 @@
+"""The client's record of a loaded data set: which block holds which rows."""
+
+from __future__ import annotations
+
+import zlib
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from dask_boost.data.blocks import FEATURES, Block, BlockKey
+from dask_boost.data.categories import ColumnKinds
+from dask_boost.data.row_order import RowOrder
+from dask_boost.data.source import check_equal_rows
+from dask_boost.errors import DataError
+
+
+class BlockInfo(NamedTuple):
+    key: BlockKey
+    rows: int
+    stored: int
+    """Values that are not missing."""
+    emptiest: float
+    """The share of rows that have a value, in the column that has fewest."""
+    checksum: int
+    """Of a sample of the rows: enough to tell that a partition came out differently."""
+
+    @classmethod
+    def of(cls, key: BlockKey, block: Block, filled: np.ndarray) -> BlockInfo:
+        rows = len(block.values)
+        sample = np.ascontiguousarray(block.values[:: max(1, rows // 64)])
+        return cls(key, rows, int(filled.sum()), float(filled.min() / rows), zlib.crc32(sample))
+
+
+class Span(NamedTuple):
+    """Some of a block's rows."""
+
+    key: BlockKey
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """What loading some consecutive partitions found."""
+
+    blocks: list[BlockInfo] = field(default_factory=list)
+    kinds: ColumnKinds = field(default_factory=lambda: ColumnKinds({}, frozenset()))
+    orders: dict[str, RowOrder] = field(default_factory=dict)
+    largest_partition: int = 0
+
+    @classmethod
+    def join(cls, *parts: Receipt) -> Receipt:
+        orders: dict[str, RowOrder] = {}
+        for part in parts:
+            for name, order in part.orders.items():
+                orders[name] = orders.get(name, RowOrder()) + order
+        blocks = [block for part in parts for block in part.blocks]
+        kinds = ColumnKinds.union([part.kinds for part in parts])
+        return cls(blocks, kinds, orders, max(part.largest_partition for part in parts))
+
+
+class Catalog:
+    """Numbers each field's rows from zero. Fields meet by row number, never by partition."""
+
+    def __init__(self, fields: Sequence[str], receipt: Receipt) -> None:
+        self.kinds = receipt.kinds
+        self.largest_partition = receipt.largest_partition
+        self.blocks: dict[str, list[BlockInfo]] = {name: [] for name in fields}
+        for block in receipt.blocks:
+            self.blocks[block.key.field].append(block)
+        self._offsets = {
+            name: [0, *accumulate(block.rows for block in blocks)]
+            for name, blocks in self.blocks.items()
+        }
+        check_equal_rows({name: offsets[-1] for name, offsets in self._offsets.items()})
+        self.rows = self._offsets[FEATURES][-1]
+        for name, order in receipt.orders.items():
+            if order.is_permutation_of(receipt.orders[FEATURES]):
+                raise DataError(
+                    f"data and {name} have the same index in different orders, so their rows do "
+                    "not match. Select both from one frame, after any sort or shuffle."
+                )
+
+    def spans(self, name: str, rows: range) -> list[Span]:
+        if not rows:
+            return []
+        offsets = self._offsets[name]
+        spans = []
+        for i in range(bisect_right(offsets, rows.start) - 1, bisect_left(offsets, rows.stop)):
+            block = self.blocks[name][i]
+            start, stop = max(0, rows.start - offsets[i]), min(block.rows, rows.stop - offsets[i])
+            spans.append(Span(block.key, start, stop))
+        return spans
+
+    def check_unchanged(self, reloaded: Receipt) -> None:
+        known = {block for blocks in self.blocks.values() for block in blocks}
+        for block in reloaded.blocks:
+            if block not in known:
+                raise self.changed(block.key)
+
+    @staticmethod
+    def changed(key: BlockKey) -> DataError:
+        return DataError(
+            f"Partition {key.partition} of {key.field} had to be computed again and came out "
+            "differently. Persist the collection or write it to Parquet, and make a new matrix."
+        )

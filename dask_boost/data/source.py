@@ -1,0 +1,135 @@
+"""The user's collections, checked as far as they can be without computing anything."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import dask.array as da
+import dask.dataframe as dd
+import numpy as np
+from pandas.api import types
+
+from dask_boost.data.blocks import BLOCK_VALUES, FEATURES
+from dask_boost.data.convert import Converter, check_dtype, column_name
+from dask_boost.errors import DataError
+
+Collection = da.Array | dd.DataFrame | dd.Series
+_MULTI_COLUMN_FIELDS = {FEATURES, "label", "base_margin"}
+
+
+@dataclass(frozen=True)
+class Field:
+    """One of a data set's collections, in partitions of whole rows."""
+
+    collection: Collection
+    converter: Converter
+    width: int
+
+    @classmethod
+    def of(cls, name: str, collection: Any, **options: Any) -> Field:
+        if isinstance(collection, da.Array):
+            collection = _in_whole_rows(name, collection)
+            columns, width = None, int(math.prod(collection.shape[1:]))
+            check_dtype(collection.dtype, name)
+        elif isinstance(collection, dd.DataFrame):
+            columns, width = tuple(collection.columns), len(collection.columns)
+            _check_columns(name, collection)
+        elif isinstance(collection, dd.Series):
+            columns, width = None, 1
+            check_dtype(collection.dtype, name)
+        else:
+            raise TypeError(
+                f"{name} must be a Dask array, DataFrame or Series, not "
+                f"{type(collection).__name__}. Use dask.array.from_array or "
+                "dask.dataframe.from_pandas."
+            )
+        if width == 0:
+            raise DataError(f"{name} has no columns. Select at least one.")
+        if width > 1 and name not in _MULTI_COLUMN_FIELDS:
+            raise DataError(f"{name} has {width} columns. Give one value a row.")
+        return cls(collection, Converter(name, columns, **options), width)
+
+    @property
+    def is_frame(self) -> bool:
+        return not isinstance(self.collection, da.Array)
+
+    @property
+    def names(self) -> tuple[str, ...] | None:
+        columns = self.converter.columns
+        return None if columns is None else tuple(map(column_name, columns))
+
+    @property
+    def numeric_types(self) -> list[str] | None:
+        """XGBoost's type for each of a frame's columns, should it turn out to hold numbers."""
+        if isinstance(self.collection, da.Array):
+            return None
+        dtypes = self.collection.dtypes if self.names else [self.collection.dtype]
+        return [
+            "i" if dtype == np.bool_ else "int" if types.is_integer_dtype(dtype) else "float"
+            for dtype in dtypes
+        ]
+
+    @property
+    def partition_rows(self) -> tuple[int, ...] | None:
+        """Each partition's length, where Dask knows it without computing."""
+        if isinstance(self.collection, da.Array) and not math.isnan(self.collection.shape[0]):
+            return tuple(map(int, self.collection.chunks[0]))
+        return None
+
+    @property
+    def largest_partition(self) -> int:
+        """In bytes, or 0 if that is unknown."""
+        rows = self.partition_rows
+        return max(rows) * self.width * self.collection.dtype.itemsize if rows else 0
+
+    def select(self, positions: Sequence[int] | None) -> Field:
+        """Only these columns, so that the others are neither read nor judged."""
+        if positions is None:
+            return self
+        if isinstance(self.collection, da.Array):
+            return replace(self, collection=self.collection[:, positions], width=len(positions))
+        columns = tuple(self.collection.columns[list(positions)])
+        converter = replace(self.converter, columns=columns)
+        return Field(self.collection[list(columns)], converter, len(columns))
+
+
+def check_equal_rows(rows: dict[str, int]) -> None:
+    for name, count in rows.items():
+        if count != rows.get(FEATURES, count):
+            raise DataError(
+                f"data has {rows[FEATURES]:,} rows, but {name} has {count:,}. "
+                "Apply the same filters to both."
+            )
+    if rows.get(FEATURES) == 0:
+        raise DataError("data has no rows. Check the filters that produce it.")
+
+
+def _check_columns(name: str, frame: dd.DataFrame) -> None:
+    for column, count in Counter(map(column_name, frame.columns)).items():
+        if count > 1:
+            raise DataError(f"{name} has {count} columns named {column!r}. Rename or drop them.")
+    for column, dtype in frame.dtypes.items():
+        check_dtype(dtype, f"Column {column!r} of {name}")
+
+
+def _in_whole_rows(name: str, array: da.Array) -> da.Array:
+    if array.ndim not in (1, 2):
+        raise DataError(f"{name} has {array.ndim} dimensions. Reshape it to rows by columns.")
+    if array.ndim == 1:
+        return array
+    if math.isnan(array.shape[1]):
+        raise DataError(f"{name} has an unknown number of columns. Call compute_chunk_sizes().")
+    if array.numblocks[1] == 1:
+        return array
+    if math.isnan(array.shape[0]):
+        return array.rechunk({1: -1}, method="tasks")
+    # Joining the columns of tall chunks must not make partitions far larger than the user's.
+    limit = max(math.prod(array.chunksize), BLOCK_VALUES) * array.itemsize
+    rows = min(array.chunksize[0], limit // (array.shape[1] * array.itemsize))
+    return array.rechunk(
+        {1: -1} if rows == array.chunksize[0] else (max(1, rows), -1), method="tasks"
+    )
