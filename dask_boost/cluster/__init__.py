@@ -1,0 +1,1 @@
+"""The scheduler plugin, its agent on each worker, and the lease a fit holds on both."""

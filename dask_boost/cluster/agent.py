@@ -1,0 +1,231 @@
+"""Our state on a worker: the data it holds for each matrix, and the fit it is leased to."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import shutil
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from distributed import Worker, get_worker
+from distributed.protocol import to_serialize
+
+from dask_boost import _internals
+from dask_boost.cluster import messages, process_memory
+from dask_boost.cluster.probe import probe
+from dask_boost.cluster.threads import ThreadBudget, limit_shared_pools, openmp_threads
+from dask_boost.config import Limits
+from dask_boost.data.blocks import Block, BlockKey
+from dask_boost.data.disk import Disk, is_in_memory
+from dask_boost.data.store import BlockStore
+from dask_boost.errors import TrainingError
+from dask_boost.planning.job import Usage
+from dask_boost.planning.resources import Allotment, Probe, allot
+
+_installing = threading.Lock()
+
+
+class Abandoned(TrainingError):
+    """Ends work whose fit or matrix has gone. Whoever ended those has the real cause."""
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A worker's rows of a matrix, as XGBoost holds them."""
+
+    token: str
+    dmatrix: Any
+    memory_bytes: int
+    """How much the process grew by when this was built."""
+    disk_bytes: int
+
+
+@dataclass
+class Holding:
+    blocks: BlockStore
+    shard: Shard | None = None
+    largest_partition: int = 0
+
+
+@dataclass(frozen=True)
+class Inventory:
+    blocks: set[BlockKey] = field(default_factory=set)
+    shard: str | None = None
+
+
+@dataclass
+class _Lease:
+    id: str
+    sampler: process_memory.PeakSampler
+    cleanup: contextlib.ExitStack
+
+
+class Agent:
+    """The plugin calls its methods on the event loop, and our tasks from their threads."""
+
+    def __init__(self, worker: Worker) -> None:
+        self.worker = worker
+        self.allotment = allot([probe(worker)])[0]
+        running = functools.partial(_internals.running_tasks, worker)
+        self.threads = ThreadBudget(self.allotment.nthread, running)
+        self.disk = Disk(str(worker.name), worker.local_directory)
+        self.holdings: dict[str, Holding] = {}
+        self._dropped: set[str] = set()
+        self._lease: _Lease | None = None
+        self._holdings_lock = threading.Lock()
+        self._stage_lock = threading.Lock()
+
+    @classmethod
+    def of(cls, worker: Worker | None = None) -> Agent:
+        worker = worker or get_worker()
+        with _installing:
+            if messages.HANDLER not in worker.extensions:
+                agent = cls(worker)
+                # A new dict, because the event loop may be iterating over the old one.
+                worker.extensions = worker.extensions | {messages.HANDLER: agent}
+                worker.handlers[messages.HANDLER] = agent._serve
+                worker.handlers["dask_boost_blocks"] = agent._send_blocks
+        return worker.extensions[messages.HANDLER]
+
+    def close(self) -> None:
+        """Dask calls this when the worker closes."""
+        if self._lease:
+            self.end_lease(self._lease.id)
+        self.holdings.clear()
+
+    def probe(self) -> Probe:
+        return probe(self.worker)
+
+    def set_allotment(self, allotment: Allotment) -> None:
+        self.allotment = allotment
+        if not self._lease:
+            self.threads.resize(allotment.nthread)
+
+    def begin_lease(self, lease: str, nthread: int) -> None:
+        if self._lease:
+            self.end_lease(self._lease.id)
+        cleanup = contextlib.ExitStack()
+        cleanup.enter_context(limit_shared_pools(nthread))
+        sampler = process_memory.PeakSampler("loading")
+        cleanup.callback(sampler.stop)
+        self.threads.resize(nthread)
+        self._lease = _Lease(lease, sampler, cleanup)
+
+    def end_lease(self, lease: str) -> None:
+        if self._lease and self._lease.id == lease:
+            self._lease.cleanup.close()
+            self._lease = None
+            self.threads.resize(self.allotment.nthread)
+
+    def check_lease(self, lease: str) -> _Lease:
+        """Also stops Dask from rerunning a rank on a new worker that has the old one's address."""
+        current = self._lease
+        if current is None or current.id != lease:
+            raise Abandoned(f"The fit no longer holds worker {self.worker.name}.")
+        return current
+
+    @contextlib.contextmanager
+    def stage(self, lease: str, phase: str, nthread: int) -> Iterator[None]:
+        """Runs one step of a fit, once any step of an abandoned fit has wound down."""
+        with self._stage_lock, openmp_threads(nthread):
+            self.check_lease(lease).sampler.enter(phase)
+            yield
+
+    def peaks(self, lease: str) -> dict[str, int]:
+        return dict(self.check_lease(lease).sampler.peaks)
+
+    def holding(self, matrix: str) -> Holding:
+        with self._holdings_lock:
+            if matrix in self._dropped:
+                raise Abandoned("The matrix was closed while it was in use.")
+            return self.holdings.setdefault(matrix, Holding(BlockStore(self.disk)))
+
+    def inventory(self, matrices: Sequence[str]) -> list[Inventory]:
+        return [
+            Inventory(held.blocks.keys(), held.shard.token if held.shard else None)
+            if held
+            else Inventory()
+            for held in map(self.holdings.get, matrices)
+        ]
+
+    async def drop(self, matrices: Sequence[str]) -> None:
+        """Forget these for good. A task still at work on one takes what it made along with it."""
+        with self._holdings_lock:
+            self._dropped.update(matrices)
+            held = [self.holdings.pop(matrix, None) for matrix in matrices]
+        await asyncio.to_thread(_free, held)
+
+    async def drop_blocks(self, matrices: Sequence[str]) -> None:
+        for held in filter(None, map(self.holdings.get, matrices)):
+            await asyncio.to_thread(held.blocks.clear)
+
+    async def drop_shards(self, matrices: Sequence[str]) -> None:
+        for held in filter(None, map(self.holdings.get, matrices)):
+            await asyncio.to_thread(setattr, held, "shard", None)
+
+    def usage(self, matrices: Sequence[str], limits: Limits) -> Usage:
+        process_memory.trim()
+        ours = list(filter(None, map(self.holdings.get, matrices)))
+        shards = [held.shard for held in ours if held.shard]
+        memory = sum(h.blocks.memory_bytes for h in ours) + sum(s.memory_bytes for s in shards)
+        files = sum(h.blocks.disk_bytes for h in ours) + sum(s.disk_bytes for s in shards)
+        spillable = _internals.spillable_bytes(self.worker)
+        directory = self.disk.directory(limits)
+        in_memory = is_in_memory(directory)
+        limit = Usage.disk_allowance if limits.disk_limit is None else limits.disk_limit
+        other_files = self.disk.used - files
+        return Usage(
+            held=max(0, process_memory.resident() - memory - spillable) + in_memory * other_files,
+            spillable=spillable,
+            disk_free=shutil.disk_usage(directory).free,
+            own_files=files,
+            disk_allowance=max(0, limit - other_files),
+            file_system=directory.stat().st_dev,
+            disk_is_memory=in_memory,
+            blocks_spilled=any(held.blocks.spilled for held in ours),
+        )
+
+    async def spill_dask_data(self, nbytes: int) -> None:
+        """Dask would do this too, but only once the process is already too large."""
+        while nbytes > 0 and (spilled := _internals.spill_one(self.worker)) >= 0:
+            nbytes -= spilled
+            await asyncio.sleep(0)
+        process_memory.trim()
+
+    def run_on_loop(self, coroutine: Any) -> Any:
+        loop = self.worker.loop.asyncio_loop  # type: ignore[attr-defined]
+        return asyncio.run_coroutine_threadsafe(coroutine, loop).result()
+
+    def fetch(self, peer: str, matrix: str, keys: dict[BlockKey, bool]) -> list[Block]:
+        """Get blocks from another worker, which lets go of those marked True."""
+
+        async def call() -> list[Block]:
+            return await self.worker.rpc(peer).dask_boost_blocks(
+                matrix=matrix, keys=[(*key, move) for key, move in keys.items()]
+            )
+
+        return self.run_on_loop(call())
+
+    async def _serve(self, request: bytes) -> bytes:
+        return await messages.serve(self, request)
+
+    async def _send_blocks(self, matrix: str, keys: list[tuple[str, int, int, bool]]) -> Any:
+        store = self.holding(matrix).blocks
+        blocks = await asyncio.to_thread(lambda: [store.get(BlockKey(*key[:3])) for key in keys])
+        for key in keys:
+            if key[3]:
+                store.discard(BlockKey(*key[:3]))
+        return to_serialize(blocks)
+
+
+def install(dask_worker: Worker) -> None:
+    Agent.of(dask_worker)
+
+
+def _free(holdings: list[Holding | None]) -> None:
+    holdings.clear()
+    process_memory.trim()

@@ -1,0 +1,51 @@
+"""Measures this process the way Dask does: by its resident set."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+
+import psutil
+import pyarrow
+
+_SAMPLE_SECONDS = 0.02
+
+
+def resident() -> int:
+    return psutil.Process().memory_info().rss
+
+
+def trim() -> None:
+    """Have the allocators hand back what is free, which would otherwise count as held."""
+    pyarrow.default_memory_pool().release_unused()
+    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # Only glibc has it.
+        malloc_trim(0)
+
+
+class PeakSampler:
+    """Records the highest resident size in each phase, until stopped."""
+
+    def __init__(self, phase: str) -> None:
+        self.peaks: dict[str, int] = {}
+        self._phase = phase
+        self._process = psutil.Process()
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="dask-boost-memory", daemon=True)
+        self._thread.start()
+
+    def enter(self, phase: str) -> None:
+        self._sample()
+        self._phase = phase
+        self._sample()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._thread.join()
+
+    def _run(self) -> None:
+        while not self._stopped.wait(_SAMPLE_SECONDS):
+            self._sample()
+
+    def _sample(self) -> None:
+        phase = self._phase
+        self.peaks[phase] = max(self.peaks.get(phase, 0), self._process.memory_info().rss)

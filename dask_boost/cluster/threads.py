@@ -1,0 +1,120 @@
+"""Keeps our work on a worker to its threads: all of them, and no more."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, TypeVar
+
+import pyarrow
+from threadpoolctl import ThreadpoolController
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class ThreadBudget:
+    """Shares a worker's threads among our tasks, of which Dask may start more than it has cores."""
+
+    def __init__(self, size: int, running_tasks: Callable[[], int]) -> None:
+        self._size = size
+        self._running_tasks = running_tasks
+        self._taken = 0
+        self._changed = threading.Condition()
+
+    def resize(self, size: int) -> None:
+        with self._changed:
+            self._size = size
+            self._changed.notify_all()
+
+    @contextmanager
+    def one(self, most_at_once: Callable[[], int] | None = None) -> Iterator[None]:
+        """Wait for a thread. ``most_at_once`` can hold tasks back further, but never the first."""
+        with self._changed:
+            self._changed.wait_for(
+                lambda: self._taken < max(1, min(self._size, (most_at_once or self._all)()))
+            )
+            self._taken += 1
+        try:
+            yield
+        finally:
+            self._give_back(1)
+
+    @contextmanager
+    def widen(self, wanted: int) -> Iterator[int]:
+        """Add idle threads to the caller's one. Yields how many it has in all."""
+        with self._changed:
+            busy = max(self._taken, self._running_tasks())
+            extra = max(0, min(wanted - 1, self._size - busy))
+            self._taken += extra
+        try:
+            yield 1 + extra
+        finally:
+            self._give_back(extra)
+
+    def _all(self) -> int:
+        return self._size
+
+    def _give_back(self, count: int) -> None:
+        with self._changed:
+            self._taken -= count
+            self._changed.notify_all()
+
+
+def parallel_map(function: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:
+    """``map`` in order, with no more items in memory than there are threads."""
+    if threads == 1:
+        yield from map(function, items)
+        return
+    with ThreadPoolExecutor(threads, "dask-boost") as pool:
+        running: deque[Future[R]] = deque()
+        for item in items:
+            running.append(pool.submit(function, item))
+            del item
+            if len(running) == threads:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+
+
+def openmp_threads(count: int) -> AbstractContextManager[Any]:
+    """Let XGBoost use so many threads from the calling thread, whatever OMP_NUM_THREADS says."""
+    return _openmp().limit(limits=count)
+
+
+@functools.cache
+def _openmp() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="openmp")
+
+
+class _SharedPools:
+    """Arrow's and BLAS's pools belong to the process, which several workers may share."""
+
+    def __init__(self) -> None:
+        self._holders = 0
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def limit(self, threads: int) -> Iterator[None]:
+        """BLAS gets one thread, because each of the worker's own threads may be calling it."""
+        with self._lock:
+            if not self._holders:
+                self._arrow = pyarrow.cpu_count()
+                self._blas = ThreadpoolController().limit(limits=1, user_api="blas")
+            self._holders += 1
+            pyarrow.set_cpu_count(min(threads, self._arrow))
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._holders -= 1
+                if not self._holders:
+                    pyarrow.set_cpu_count(self._arrow)
+                    self._blas.restore_original_limits()
+
+
+limit_shared_pools = _SharedPools().limit

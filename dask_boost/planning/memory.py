@@ -1,0 +1,190 @@
+"""Projects one worker's memory and disk, term by term.
+
+The constants follow XGBoost's data structures and are checked by ``benchmarks/memory_grid.py``.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from dask_boost.binning.cuts import summary_size
+from dask_boost.data.blocks import BLOCK_VALUES, rows_in
+from dask_boost.planning.job import Job, Layout, Shape
+from dask_boost.planning.spread import PARTS
+
+Terms = dict[str, float]
+MIB = 2**20
+
+RESERVED = 32 * MIB
+"""Code that is paged in on first use, thread stacks, network buffers and allocator slack."""
+STAGING_SHARE = 0.5
+"""Blocks stay in RAM while the process is below this share of what it is allowed."""
+READ_FACTOR = 3
+"""Computing a partition takes a multiple of its size: decoded buffers, casts, selections."""
+CONVERSION_BYTES = 4 * BLOCK_VALUES * 3
+"""What one thread needs to convert, store or send a block."""
+_NODE_BATCH = 512
+"""XGBoost builds this many histograms at a time, whatever ``max_cached_hist_node`` says."""
+_NODE_BYTES = 300
+"""A tree node, with the copies that returning the model makes."""
+
+
+def reading_bytes(computed: int, converted: int) -> int:
+    """What a task needs to compute a partition of one size and convert one of another."""
+    return READ_FACTOR * computed + min(CONVERSION_BYTES, 3 * converted)
+
+
+def sorting_bytes(window_rows: int, width: int, size: int) -> int:
+    """What one thread needs to summarise a window: two copies, a stripe's scratch, the result."""
+    return 8 * window_rows * width + 16 * 20 * window_rows + 8 * min(size, window_rows) * width
+
+
+@dataclass(frozen=True)
+class Projection:
+    job: Job
+    layout: Layout
+    nthread: int
+    ranks: int
+
+    def rows(self, shape: Shape) -> int:
+        return -(-shape.rows * self.layout.parts // PARTS)
+
+    @property
+    def block_bytes(self) -> int:
+        return sum(4 * self.rows(m) * (m.width + m.side_values) for m in self.job.matrices)
+
+    @property
+    def cache_bytes(self) -> int:
+        """The files XGBoost writes."""
+        return int(sum(self._pages(m) * self._page_bytes(m) for m in self._matrices(on_disk=True)))
+
+    @property
+    def shard_bytes(self) -> int:
+        """What the shards keep in RAM between fits."""
+        return int(sum(self._shards().values()))
+
+    @property
+    def tree_nodes(self) -> int:
+        trees = self.job.trees
+        leaves = min(self.job.matrices[0].rows, trees.max_leaves or math.inf)
+        if trees.max_depth:
+            leaves = min(leaves, 2 ** min(trees.max_depth, 40))
+        return 0 if trees.linear else max(1, 2 * int(leaves) - 1)
+
+    @property
+    def histogram_nodes(self) -> int:
+        """The nodes of a tree that get a histogram: all but those at the greatest depth."""
+        depth = self.job.trees.max_depth
+        return min(self.tree_nodes, 2 ** min(depth, 40) - 1) if depth else self.tree_nodes
+
+    @property
+    def histogram_bytes(self) -> int:
+        trees = self.job.trees
+        return 16 * self.job.bins * (trees.outputs if trees.vector_leaf else 1)
+
+    def model_bytes(self, rounds: int) -> int:
+        trees = self.job.trees
+        node = (
+            _NODE_BYTES + 48 * trees.outputs if trees.vector_leaf else _NODE_BYTES * trees.outputs
+        )
+        return (
+            6 * trees.initial_model_bytes + rounds * trees.parallel_trees * self.tree_nodes * node
+        )
+
+    def summarising(self, threads: int) -> Terms:
+        train, window = self.job.matrices[0], self.job.sorting_rows
+        if not (window and train.binned and train.rows):
+            return {}
+        size = summary_size(self.job.trees.max_bin)
+        windows = math.ceil(self.rows(train) / window)
+        # One summary for each level of the tree on either edge, and two for the merge under way.
+        kept = 8 * train.width * min(size * (2 * math.log2(windows + 1) + 2), 3 * self.rows(train))
+        sorting = sorting_bytes(min(window, train.rows), train.width, size)
+        return {"sorting": min(threads, windows) * sorting + 16 * MIB, "summaries": kept}
+
+    def binning(self) -> Terms:
+        batch = max(self._batch_bytes(m) for m in self.job.matrices)
+        page = max((self._page_bytes(m) for m in self._matrices(on_disk=True)), default=0)
+        # The reference matrix and its sketch, and a count of each bin for each thread.
+        cuts = self.job.bins * (100 + 8 * self.nthread)
+        labels = max(8 * self.rows(m) * m.side_values for m in self.job.matrices)
+        return self._shards() | {"batch": batch + page + labels, "cuts": cuts}
+
+    def boosting(self, cached_nodes: int, model_bytes: int) -> Terms:
+        terms = self._shards()
+        terms["per-row state"] += self._training_state()
+        terms |= {"histograms": self._histograms(cached_nodes), "model": model_bytes}
+        train = self.job.matrices[0]
+        if not train.binned and not self.job.trees.linear:
+            # XGBoost 3.2 gathers every rank's sketch on every rank.
+            per_column = (
+                min(2.4 * MIB, 48 * self.rows(train)) + 32 * self.job.trees.max_bin * 8 * self.ranks
+            )
+            terms["sketch"] = train.width * per_column
+        return terms
+
+    def _matrices(self, *, on_disk: bool) -> list[Shape]:
+        pairs = zip(self.job.matrices, self.layout.on_disk, strict=True)
+        return [shape for shape, spilled in pairs if spilled == on_disk]
+
+    def _shards(self) -> Terms:
+        mapped = 2 if self.nthread <= 2 else 3
+        return {
+            "bins": sum(self._bin_bytes(m, self.rows(m)) for m in self._matrices(on_disk=False)),
+            "cache pages": sum(
+                min(mapped + 1, self._pages(m)) * self._page_bytes(m)
+                for m in self._matrices(on_disk=True)
+            ),
+            "per-row state": sum(4 * self.rows(m) * m.side_values for m in self.job.matrices),
+        }
+
+    def _bin_bytes(self, shape: Shape, rows: int) -> float:
+        """XGBoost keeps the bins twice: by row for histograms, and by column for splitting rows."""
+        values, widest = rows * shape.width, self.job.widest_column
+        stored = values * shape.filled
+        code = 1 if widest <= 2**8 else 2 if widest <= 2**16 else 4
+        total: float = 8 * rows + 24 * self.job.bins + values * code
+        total += 4 * stored + values / 8 if shape.has_missing else values * code
+        if shape.has_sparse_column:
+            total += 8 * values
+        if shape.binned:
+            return total
+        raw = 8 * stored + 8 * rows
+        if shape is not self.job.matrices[0]:
+            return raw
+        # approx and gblinear keep a second copy of the values, sorted by column.
+        return total + raw * (3 if self.job.trees.approx or self.job.trees.linear else 1)
+
+    def _batch_rows(self, shape: Shape) -> int:
+        return min(self.rows(shape), rows_in(self.layout.batch_values, shape.width))
+
+    def _batch_bytes(self, shape: Shape) -> int:
+        whole = not shape.binned and shape in self._matrices(on_disk=False)
+        rows = self.rows(shape) if whole else self._batch_rows(shape)
+        # The pieces and the batch they are joined into, and the blocks at either end of it.
+        return 8 * shape.width * (rows + min(self.rows(shape), rows_in(BLOCK_VALUES, shape.width)))
+
+    def _pages(self, shape: Shape) -> int:
+        return max(1, math.ceil(self.rows(shape) / max(1, self._batch_rows(shape))))
+
+    def _page_bytes(self, shape: Shape) -> float:
+        return self._bin_bytes(shape, self._batch_rows(shape))
+
+    def _training_state(self) -> float:
+        trees, train = self.job.trees, self.job.matrices[0]
+        # Row partitions and positions; then a prediction and a gradient pair for each output.
+        per_row = 32 + 12 * trees.outputs + (8 if trees.outputs > 1 else 0)
+        per_row += 8 * trees.outputs  # Finding the intercept takes gradients of its own.
+        if trees.python_objective:
+            per_row += 32 * trees.outputs
+        evaluated = sum(self.rows(m) for m in self.job.matrices if m.evaluated)
+        return per_row * self.rows(train) + (16 + 8 * trees.outputs) * evaluated
+
+    def _histograms(self, cached_nodes: int) -> float:
+        nodes = self.histogram_nodes
+        batch = min(2 if self.job.trees.lossguide else _NODE_BATCH, (nodes + 1) // 2)
+        kept = max(batch, min(nodes, cached_nodes))
+        # Without its parent in the cache, a node's sibling is built and sent as well.
+        sent = (batch / 2 if cached_nodes >= nodes else batch) / self.ranks if self.ranks > 1 else 0
+        return (kept + sent + (self.nthread if nodes else 0)) * self.histogram_bytes

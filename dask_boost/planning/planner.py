@@ -1,0 +1,227 @@
+"""Chooses each worker's rows and storage so that the fit stays within what it is allowed."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from dask_boost.data.blocks import BLOCK_VALUES
+from dask_boost.planning import memory
+from dask_boost.planning.job import Job, Layout, Usage
+from dask_boost.planning.memory import Projection, Terms
+from dask_boost.planning.plan import Plan, WorkerPlan
+from dask_boost.planning.resources import Allotment
+from dask_boost.planning.spread import PARTS, row_ranges, shares
+
+_PAGE_VALUES = (4 * BLOCK_VALUES, BLOCK_VALUES, BLOCK_VALUES // 4)
+_MODEL_SHARE = 0.1
+"""What is kept for the model when its worst case, every tree full and no early stop, won't fit."""
+
+
+@dataclass(frozen=True)
+class Budget:
+    """A worker, and what a fit is allowed on it."""
+
+    worker: Allotment
+    usage: Usage
+    allowed: int
+    disk_allowed: int
+
+
+def budgets(
+    workers: Sequence[Allotment], usages: Sequence[Usage], memory_fraction: float
+) -> list[Budget]:
+    """Workers that spill to one file system share its free space."""
+    pairs = list(zip(workers, usages, strict=True))
+    sharing = Counter((worker.host, usage.file_system) for worker, usage in pairs)
+    own_files: Counter[tuple[str, int]] = Counter()
+    for worker, usage in pairs:
+        own_files[worker.host, usage.file_system] += usage.own_files
+
+    def free(disk: tuple[str, int], usage: Usage) -> int:
+        return (usage.disk_free + own_files[disk]) // sharing[disk]
+
+    return [
+        Budget(
+            worker,
+            usage,
+            int(worker.memory_limit * memory_fraction),
+            min(usage.disk_allowance, free((worker.host, usage.file_system), usage)),
+        )
+        for worker, usage in pairs
+    ]
+
+
+def make_plan(job: Job, cluster: Sequence[Budget]) -> Plan:
+    """The first arrangement that fits; failing that, rows spread by threads, which does not."""
+    for whole_model in (True, False):
+        planner = _Planner(job, cluster, whole_model)
+        for parts in planner.spreads():
+            plan = planner.plan(parts)
+            if all(worker.fits for worker in plan.workers):
+                return plan
+    return replace(planner.plan(next(planner.spreads())), refusal="The job does not fit.")
+
+
+def fits_among(job: Job, budget: Budget, ranks: int) -> bool:
+    """Whether the job would fit on so many workers like this one."""
+    return _Planner(job, [budget], whole_model=False).fits(budget, -(-PARTS // ranks), ranks)
+
+
+@dataclass(frozen=True)
+class _Planner:
+    job: Job
+    cluster: Sequence[Budget]
+    whole_model: bool
+
+    def spreads(self) -> Iterator[list[int]]:
+        threads = [budget.worker.nthread for budget in self.cluster]
+        # A rank needs rows; for a handful of them one worker is plenty.
+        rows = self.job.matrices[0].rows
+        if rows < 2 * sum(threads):
+            yield [PARTS] + [0] * (len(threads) - 1)
+            return
+        yield shares(threads)
+        # Free memory varies a little between fits, and rows that move must be read again.
+        earlier = [b.usage.layout.parts if b.usage.layout else 0 for b in self.cluster]
+        if sum(earlier) == PARTS:
+            yield earlier
+        most = [self._capacity(budget) for budget in self.cluster]
+        most = [parts if parts * rows >= 2 * PARTS else 0 for parts in most]
+        if sum(most) >= PARTS:
+            yield shares(threads, most)
+
+    def plan(self, parts: Sequence[int]) -> Plan:
+        ranks = [(budget, n) for budget, n in zip(self.cluster, parts, strict=True) if n]
+        chosen = [(budget, self._best(budget, n, len(ranks))) for budget, n in ranks]
+        # Ranks add up their histograms, so all must build the same ones.
+        cached = min(self._cached_nodes(budget, projection) for budget, projection in chosen)
+        ranges = row_ranges(self.job.matrices[0].rows, [n for _, n in ranks])
+        workers = [
+            replace(self._project(budget, projection, cached), rows=len(rows))
+            for (budget, projection), rows in zip(chosen, ranges, strict=True)
+        ]
+        return Plan(tuple(workers), cached)
+
+    def fits(self, budget: Budget, parts: int, ranks: int) -> bool:
+        return self._project(budget, self._best(budget, parts, ranks), 1).fits
+
+    def _capacity(self, budget: Budget) -> int:
+        """The most parts that fit, in coarse steps that a little noise seldom crosses."""
+        ranks = len(self.cluster)
+        step = max(1, PARTS // (64 * ranks))
+        steps = range(step, PARTS + step, step)
+        return step * bisect_left(
+            steps, True, key=lambda n: not self.fits(budget, n, min(ranks, 2))
+        )
+
+    def _best(self, budget: Budget, parts: int, ranks: int) -> Projection:
+        """The first layout that fits, or else the one that comes closest."""
+        misses = []
+        for layout in self._layouts(budget, parts):
+            projection = Projection(self.job, layout, budget.worker.nthread, ranks)
+            worker = self._project(budget, projection, 1)
+            if worker.fits:
+                return projection
+            misses.append((max(worker.projected, worker.allowed), worker.disk, projection))
+        return min(misses, key=lambda miss: miss[:2])[2]
+
+    def _layouts(self, budget: Budget, parts: int) -> Iterator[Layout]:
+        """From the fastest to the smallest, after the one that is already built."""
+        usage = budget.usage
+        if usage.layout and usage.layout.parts == parts:
+            yield from filter(usage.layout.has_shard_of, self._all_layouts(parts, usage))
+        yield from self._all_layouts(parts, usage)
+
+    def _all_layouts(self, parts: int, usage: Usage) -> Iterator[Layout]:
+        matrices = self.job.matrices
+        optional = [i for i, shape in enumerate(matrices) if shape.storage == "auto"]
+        optional.sort(key=lambda i: -matrices[i].rows)
+        for count in range(len(optional) + 1):
+            on_disk = tuple(
+                shape.storage == "disk" or i in optional[:count] for i, shape in enumerate(matrices)
+            )
+            for batch_values in _PAGE_VALUES if any(on_disk) else _PAGE_VALUES[1:]:
+                if not usage.blocks_spilled:
+                    yield Layout(parts, on_disk, batch_values, blocks_on_disk=False)
+                yield Layout(parts, on_disk, batch_values, blocks_on_disk=True)
+
+    def _cached_nodes(self, budget: Budget, projection: Projection) -> int:
+        wanted = self.job.trees.cached_nodes
+        if self._project(budget, projection, wanted).fits:
+            return wanted
+        boosting = self._project(budget, projection, 1).phases["boosting"]
+        spare = budget.allowed - sum(boosting.values()) + boosting.get("Dask's data", 0)
+        most = bisect_left(
+            range(2, wanted + 1),
+            True,
+            # Half of what is spare is left for the model and for error.
+            key=lambda nodes: (
+                projection.boosting(nodes, 0)["histograms"] > boosting["histograms"] + spare / 2
+            ),
+        )
+        return 1 + most
+
+    def _project(self, budget: Budget, projection: Projection, cached_nodes: int) -> WorkerPlan:
+        worker, usage, layout = budget.worker, budget.usage, projection.layout
+        base: Terms = {"already held": usage.held, "reserved": memory.RESERVED}
+        room = budget.allowed - sum(base.values())
+        blocks: Terms = {"blocks": 0 if layout.blocks_on_disk else projection.block_bytes}
+        disk = projection.cache_bytes + (projection.block_bytes if layout.blocks_on_disk else 0)
+        model = projection.model_bytes(self.job.trees.rounds)
+        if not self.whole_model:
+            model = min(model, max(projection.model_bytes(1), int(_MODEL_SHARE * budget.allowed)))
+        threads = max(
+            1,
+            bisect_left(
+                range(1, worker.nthread + 1),
+                True,
+                key=lambda n: sum(projection.summarising(n).values()) + blocks["blocks"] > room,
+            ),
+        )
+        phases = {
+            "loading": self._loading(budget, projection, room),
+            "summarising": blocks | projection.summarising(threads),
+            "binning": blocks | projection.binning(),
+            "boosting": projection.boosting(cached_nodes, model),
+        }
+        if usage.disk_is_memory:
+            phases["binning"]["files on tmpfs"] = disk
+            phases["boosting"]["files on tmpfs"] = projection.cache_bytes
+        left = {name: max(0, room - sum(terms.values())) for name, terms in phases.items()}
+        for name, terms in phases.items():
+            terms["Dask's data"] = min(usage.spillable, left[name])
+        return WorkerPlan(
+            address=worker.address,
+            name=worker.name,
+            rows=projection.rows(self.job.matrices[0]),
+            nthread=worker.nthread,
+            device=worker.device,
+            storage="disk" if layout.on_disk[0] else "memory",
+            allowed=budget.allowed,
+            phases={
+                name: {term: int(size) for term, size in (base | terms).items() if size >= 1}
+                for name, terms in phases.items()
+            },
+            disk=disk,
+            disk_allowed=budget.disk_allowed,
+            _layout=layout,
+            _sorting_threads=threads,
+            _dask_bytes_to_spill=int(
+                max(0, usage.spillable - min(left["binning"], left["boosting"]))
+            ),
+        )
+
+    def _loading(self, budget: Budget, projection: Projection, room: float) -> Terms:
+        """Loading adapts to the room there is, and needs no more than one partition to fit."""
+        partition = max(shape.partition_bytes for shape in self.job.matrices)
+        least = partition + memory.reading_bytes(0, partition)
+        reading = budget.worker.nthread * memory.reading_bytes(partition, partition)
+        # Dask decides where partitions are read, so a worker may get more than its share.
+        staged = min(
+            1.25 * projection.block_bytes, memory.STAGING_SHARE * budget.allowed - budget.usage.held
+        )
+        partitions = max(least, min(reading, room))
+        return {"partitions": partitions, "blocks": max(0, min(staged, room - partitions))}

@@ -1,0 +1,109 @@
+"""Says why a job does not fit, and finds changes under which it would."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from dask.utils import format_bytes
+
+from dask_boost.planning.job import Job
+from dask_boost.planning.plan import Plan, WorkerPlan
+from dask_boost.planning.planner import Budget, fits_among, make_plan
+
+_MOST_WORKERS = 4096
+_HEADROOM = 1.05
+"""A remedy should still work when the workers hold a little more than they do now."""
+
+
+def decide(job: Job, cluster: Sequence[Budget]) -> Plan:
+    """The plan, with an explanation if it does not fit."""
+    plan = make_plan(job, cluster)
+    if plan.fits:
+        return plan
+    worker = max(
+        (worker for worker in plan.workers if not worker.fits),
+        key=lambda worker: worker.projected / worker.allowed,
+    )
+    budget = next(budget for budget in cluster if budget.worker.address == worker.address)
+    remedies = "; or ".join(_remedies(job, cluster, worker, budget))
+    return replace(plan, refusal=f"{_cause(worker, budget)} What would work: {remedies}.")
+
+
+def _cause(worker: WorkerPlan, budget: Budget) -> str:
+    subject = f"Worker {worker.name} ({worker.address}) is projected to need"
+    if worker.projected <= worker.allowed:
+        return (
+            f"{subject} {format_bytes(worker.disk)} of disk for its {worker.rows:,} rows, and is "
+            f"allowed {format_bytes(worker.disk_allowed)}."
+        )
+    phase, terms = max(worker.phases.items(), key=lambda item: sum(item[1].values()))
+    term, size = max(terms.items(), key=lambda item: item[1])
+    return (
+        f"{subject} {format_bytes(worker.projected)} of memory while {phase} its {worker.rows:,} "
+        f"rows, and is allowed {format_bytes(worker.allowed)} of its "
+        f"{format_bytes(budget.worker.memory_limit)}. The largest term is {term}, at "
+        f"{format_bytes(size)}."
+    )
+
+
+def _remedies(
+    job: Job, cluster: Sequence[Budget], worker: WorkerPlan, budget: Budget
+) -> Iterator[str]:
+    def fits(job: Job = job, **usage: Any) -> bool:
+        changed = [replace(b, usage=replace(b.usage, **usage)) for b in cluster]
+        return make_plan(job, changed).fits
+
+    if worker.projected > worker.allowed:
+        limit = budget.worker.memory_limit * worker.projected / worker.allowed
+        yield f"{format_bytes(int(_HEADROOM * limit))} of memory a worker" + (
+            f" and {format_bytes(worker.disk)} of disk" if worker.disk > worker.disk_allowed else ""
+        )
+    else:
+        yield (
+            f"{format_bytes(int(_HEADROOM * worker.disk))} of disk a worker "
+            "(boost.disk.directory, boost.disk.limit)"
+        )
+    if count := _first(range(len(cluster) + 1, _MOST_WORKERS), lambda n: _fits_on(job, budget, n)):
+        yield f"{count} such workers"
+    depths = range(min(job.trees.max_depth or 32, 32) - 1, 0, -1)
+    if depth := _first(depths, lambda d: fits(replace(job, trees=replace(job.trees, max_depth=d)))):
+        yield f"max_depth={depth}"
+    bins = [2**power for power in range(16, 3, -1) if 2**power < job.trees.max_bin]
+    if max_bin := _first(bins, lambda n: fits(_with_max_bin(job, n))):
+        yield f"max_bin={max_bin}"
+    if fits(_with_matrices(job, storage="auto")):
+        yield 'storage="auto"'
+    if fits(_with_matrices(job, binned=True)):
+        yield "a DaskQuantileDMatrix"
+    if fits(_with_matrices(job, partition_bytes=0)):
+        yield "smaller partitions, from the source on"
+    if fits(disk_is_memory=False):
+        yield "a boost.disk.directory that is not on tmpfs, which counts as memory"
+    if fits(held=budget.usage.held // 2):
+        yield "freeing what the workers already hold, such as matrices that are not closed"
+
+
+def _first(candidates: Sequence[int], works: Callable[[int], bool]) -> int | None:
+    index = bisect_left(candidates, True, key=works)
+    return candidates[index] if index < len(candidates) else None
+
+
+def _fits_on(job: Job, budget: Budget, workers: int) -> bool:
+    return fits_among(job, replace(budget, allowed=int(budget.allowed / _HEADROOM)), workers)
+
+
+def _with_matrices(job: Job, **changes: Any) -> Job:
+    return replace(job, matrices=tuple(replace(m, **changes) for m in job.matrices))
+
+
+def _with_max_bin(job: Job, max_bin: int) -> Job:
+    categorical = job.widest_column > job.trees.max_bin
+    return replace(
+        job,
+        trees=replace(job.trees, max_bin=max_bin),
+        bins=job.bins if categorical else min(job.bins, job.matrices[0].width * max_bin),
+        widest_column=job.widest_column if categorical else min(job.widest_column, max_bin),
+    )

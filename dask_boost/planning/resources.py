@@ -1,0 +1,84 @@
+"""What each worker has, and its share of a host that it may not have to itself."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Probe:
+    """What a worker says about itself."""
+
+    address: str
+    name: str
+    host: str
+    nthreads: int
+    cores: int
+    """The cores that affinity and cgroup quota leave this process."""
+    affinity: frozenset[int]
+    cgroup: str
+    memory_limit: int | None
+    host_memory: int
+    versions: tuple[str, str] = ("", "")
+    """Of dask_boost and XGBoost."""
+
+
+@dataclass(frozen=True)
+class Allotment:
+    """What a fit may use on a worker."""
+
+    address: str
+    name: str
+    host: str
+    nthread: int
+    memory_limit: int
+    device: str = "cpu"
+
+
+def allot(probes: Sequence[Probe]) -> list[Allotment]:
+    """Allotments in rank order, which depends on the cluster's shape before its addresses."""
+    hosts = defaultdict(list)
+    for probe in sorted(probes, key=lambda probe: (len(probe.name), probe.name)):
+        hosts[probe.host].append(probe)
+    allotments = [
+        Allotment(probe.address, probe.name, probe.host, nthread, _memory_limit(probe, neighbours))
+        for neighbours in hosts.values()
+        for probe, nthread in zip(neighbours, _threads(neighbours), strict=True)
+    ]
+    return sorted(allotments, key=lambda worker: (-worker.nthread, -worker.memory_limit))
+
+
+def _threads(neighbours: Sequence[Probe]) -> list[int]:
+    """Deal out one host's cores in turns. Every worker gets a thread, even if cores run out."""
+    masks = {probe.affinity for probe in neighbours}
+    masks.add(frozenset().union(*masks))
+    # A pool is some cores and the workers that are confined to them.
+    pools = [
+        (len(mask), {i for i, probe in enumerate(neighbours) if probe.affinity <= mask})
+        for mask in masks
+    ]
+    quotas = {(p.cgroup, p.cores) for p in neighbours if p.cores < len(p.affinity)}
+    pools += [
+        (cores, {i for i, probe in enumerate(neighbours) if probe.cgroup == cgroup})
+        for cgroup, cores in quotas
+    ]
+    threads = [1] * len(neighbours)
+    for turn in range(2, max(probe.nthreads for probe in neighbours) + 1):
+        for i, probe in enumerate(neighbours):
+            if turn <= probe.nthreads and all(
+                sum(threads[j] for j in members) < cores for cores, members in pools if i in members
+            ):
+                threads[i] += 1
+    return threads
+
+
+def _memory_limit(probe: Probe, neighbours: Sequence[Probe]) -> int:
+    """Workers with no limit share what the others leave of the host."""
+    if probe.memory_limit:
+        return probe.memory_limit
+    taken = sum(other.memory_limit or 0 for other in neighbours)
+    unlimited = sum(not other.memory_limit for other in neighbours)
+    left = probe.host_memory - taken
+    return left // unlimited if left > 0 else probe.host_memory // len(neighbours)

@@ -1,0 +1,27 @@
+"""Divides rows among ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
+PARTS = 2**20
+"""Shares are whole numbers of parts, so that equal shares always give equal rows."""
+
+
+def shares(threads: Sequence[int], most: Sequence[int] | None = None) -> list[int]:
+    """Parts in proportion to threads. What one rank has no room for goes to the others."""
+    most = most or [PARTS] * len(threads)
+    result = [0] * len(threads)
+    parts, threads_left = PARTS, sum(threads)
+    for i in sorted(range(len(threads)), key=lambda i: most[i] / threads[i]):
+        result[i] = min(most[i], -(-parts * threads[i] // threads_left))
+        parts -= result[i]
+        threads_left -= threads[i]
+    return result
+
+
+def row_ranges(rows: int, parts: Sequence[int]) -> list[range]:
+    """Consecutive ranges that cover all rows. The first is never empty if any rows exist."""
+    edges = [-(-rows * edge // sum(parts)) for edge in accumulate(parts, initial=0)]
+    return [range(start, stop) for start, stop in pairwise(edges)]
