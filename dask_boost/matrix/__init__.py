@@ -1,0 +1,1 @@
+"""A data set on the cluster: its blocks, cuts and shards."""

@@ -1,0 +1,208 @@
+"""The two public matrix classes."""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, Self
+
+import dask
+import numpy as np
+from distributed import Client
+from pandas.api.types import is_integer
+
+from dask_boost.cluster import connection
+from dask_boost.data.blocks import FEATURES
+from dask_boost.data.source import Collection, Field, check_equal_rows
+from dask_boost.errors import DataError
+from dask_boost.matrix.dataset import Dataset
+from dask_boost.matrix.loading import forget
+
+_STORAGES = ("auto", "memory", "disk")
+_FEATURE_TYPES = ("c", "q", "i", "int", "float")
+
+
+class DaskDMatrix:
+    """Training data whose raw values XGBoost keeps, as ``approx`` and ``gblinear`` require.
+
+    The arguments are those of ``xgboost.dask.DaskDMatrix``, and ``storage``: ``"memory"``,
+    ``"disk"``, or ``"auto"`` for memory where it fits. The collections are computed by the first
+    ``train`` or ``plan``, and the result stays on the workers until the matrix is closed.
+    """
+
+    def __init__(
+        self,
+        client: Client | None,
+        data: Collection,
+        label: Collection | None = None,
+        *,
+        weight: Collection | None = None,
+        base_margin: Collection | None = None,
+        missing: float | None = None,
+        silent: bool = False,
+        feature_names: Sequence[str] | None = None,
+        feature_types: Sequence[str] | None = None,
+        group: Collection | None = None,
+        qid: Collection | None = None,
+        label_lower_bound: Collection | None = None,
+        label_upper_bound: Collection | None = None,
+        feature_weights: Any = None,
+        enable_categorical: bool = True,
+        storage: str = "auto",
+    ) -> None:
+        client = connection.client_or_default(client)
+        if storage not in _STORAGES:
+            raise ValueError(f"storage is {storage!r}. Choose one of {_STORAGES}.")
+        if group is not None or qid is not None:
+            raise NotImplementedError("Ranking, with `group` or `qid`, is not supported.")
+        self.missing = np.nan if missing is None else float(missing)
+        features = Field.of(
+            FEATURES, data, missing=self.missing, enable_categorical=enable_categorical
+        )
+        others = {
+            "label": label,
+            "weight": weight,
+            "base_margin": base_margin,
+            "label_lower_bound": label_lower_bound,
+            "label_upper_bound": label_upper_bound,
+        }
+        fields = {FEATURES: features} | {
+            name: Field.of(name, given) for name, given in others.items() if given is not None
+        }
+        check_equal_rows({n: sum(rows) for n, f in fields.items() if (rows := f.partition_rows)})
+        self._dataset = Dataset(
+            client,
+            fields,
+            binned=False,
+            storage=storage,
+            feature_names=_names(feature_names, features),
+            feature_types=_types(feature_types, features.width),
+            feature_weights=_weights(feature_weights, features.width),
+        )
+        self.feature_names = feature_names
+        self.feature_types = feature_types
+        weakref.finalize(self, forget, self._dataset, wait=False).atexit = False
+
+    def num_col(self) -> int:
+        return self._dataset.features.width
+
+    def close(self) -> None:
+        """Free the workers' memory and disk. Garbage collection does this too."""
+        self._dataset.closed = True
+        forget(self._dataset, wait=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class DaskQuantileDMatrix(DaskDMatrix):
+    """Training data that is kept only as bins: the fast and small choice for ``hist``.
+
+    ``max_bin`` defaults to that of the fit. An eval set always takes the training matrix's cuts,
+    so ``ref`` matters only on a matrix that is trained on.
+    """
+
+    def __init__(
+        self,
+        client: Client | None,
+        data: Collection,
+        label: Collection | None = None,
+        *,
+        weight: Collection | None = None,
+        base_margin: Collection | None = None,
+        missing: float | None = None,
+        silent: bool = False,
+        feature_names: Sequence[str] | None = None,
+        feature_types: Sequence[str] | None = None,
+        max_bin: int | None = None,
+        ref: DaskQuantileDMatrix | None = None,
+        group: Collection | None = None,
+        qid: Collection | None = None,
+        label_lower_bound: Collection | None = None,
+        label_upper_bound: Collection | None = None,
+        feature_weights: Any = None,
+        enable_categorical: bool = True,
+        max_quantile_batches: int | None = None,
+        storage: str = "auto",
+    ) -> None:
+        if ref is not None and not isinstance(ref, DaskQuantileDMatrix):
+            raise TypeError(f"ref must be a DaskQuantileDMatrix, not {type(ref).__name__}.")
+        if max_bin is not None and not (is_integer(max_bin) and max_bin >= 2):
+            raise ValueError(f"max_bin is {max_bin!r}. Give an integer of at least 2.")
+        super().__init__(
+            client,
+            data,
+            label,
+            weight=weight,
+            base_margin=base_margin,
+            missing=missing,
+            feature_names=feature_names,
+            feature_types=feature_types,
+            group=group,
+            qid=qid,
+            label_lower_bound=label_lower_bound,
+            label_upper_bound=label_upper_bound,
+            feature_weights=feature_weights,
+            enable_categorical=enable_categorical,
+            storage=storage,
+        )
+        self.max_bin = max_bin
+        self._ref = ref  # Keeps it from being collected.
+        self._dataset.binned = True
+        self._dataset.max_bin = max_bin
+        if ref is not None:
+            self._dataset.ref = ref._dataset.ref or ref._dataset
+            self._dataset.max_bin = max_bin or ref._dataset.max_bin
+
+
+def dataset_of(matrix: Any, role: str) -> Dataset:
+    if not isinstance(matrix, DaskDMatrix):
+        kind = f"{type(matrix).__module__}.{type(matrix).__name__}"
+        raise TypeError(
+            f"{role} must be dask_boost's DaskQuantileDMatrix or DaskDMatrix, not {kind}."
+        )
+    if matrix._dataset.closed:
+        raise DataError(f"{role} is closed. Make a new matrix.")
+    return matrix._dataset
+
+
+def _one_per_column(argument: str, values: Sequence[Any], width: int) -> None:
+    if len(values) != width:
+        raise DataError(f"{argument} has {len(values)} entries for {width} columns. Give one each.")
+
+
+def _names(given: Sequence[str] | None, features: Field) -> tuple[str, ...] | None:
+    names = None if given is None else tuple(map(str, given))
+    if names is not None:
+        _one_per_column("feature_names", names, features.width)
+    for name, count in Counter(names or features.names).items():
+        if count > 1:
+            raise DataError(f"feature_names has {name!r} {count} times. Make the names unique.")
+        if set(name) & set("[]<"):
+            raise DataError(f"XGBoost allows no [, ] or < in the column name {name!r}. Rename it.")
+    return names
+
+
+def _types(given: Sequence[str] | None, width: int) -> tuple[str, ...] | None:
+    # XGBoost's idiom for continued training passes the model's categories, which we apply anyway.
+    if given is None or hasattr(given, "to_arrow"):
+        return None
+    types = (given,) * width if isinstance(given, str) else tuple(given)
+    _one_per_column("feature_types", types, width)
+    if unknown := set(types) - set(_FEATURE_TYPES):
+        raise DataError(f"feature_types has {unknown.pop()!r}. Choose from {_FEATURE_TYPES}.")
+    return types
+
+
+def _weights(given: Any, width: int) -> np.ndarray | None:
+    if given is None:
+        return None
+    weights = np.asarray(dask.compute(given)[0], np.float32).ravel()
+    _one_per_column("feature_weights", weights.tolist(), width)
+    if not (weights >= 0).all() or not weights.any():
+        raise DataError("feature_weights must not be negative, NaN or all zero.")
+    return weights

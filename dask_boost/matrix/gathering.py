@@ -1,0 +1,133 @@
+"""Brings blocks to the workers whose rows they hold."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from dask_boost.cluster.agent import Abandoned, Agent, Inventory
+from dask_boost.cluster.lease import Lease
+from dask_boost.cluster.staging import Stager
+from dask_boost.config import Limits
+from dask_boost.data.blocks import BLOCK_VALUES, BlockKey
+from dask_boost.data.catalog import Catalog
+from dask_boost.matrix import loading
+from dask_boost.matrix.dataset import Dataset
+
+_GATHERING_SHARE = 0.8
+"""The plan has room for a worker's own blocks, but not also for those it has yet to give away."""
+
+
+@dataclass(frozen=True)
+class _Pull:
+    matrix: str
+    peer: str
+    keys: dict[BlockKey, bool]
+    """True where nobody else needs the block, so that it moves and is not copied."""
+
+
+@dataclass(frozen=True)
+class _Gather:
+    lease: str
+    limits: Limits
+    spill: list[str]
+    pulls: list[_Pull]
+
+
+def gather(
+    lease: Lease,
+    wanted: Mapping[Dataset, Mapping[str, range]],
+    on_disk: Mapping[str, bool],
+    limits: Limits,
+) -> None:
+    """Give each worker the blocks for some rows of each data set, in RAM or ``on_disk``."""
+    needs = {
+        dataset: {
+            worker: [
+                span.key for name in dataset.fields for span in dataset.catalog.spans(name, rows)
+            ]
+            for worker, rows in ranges.items()
+        }
+        for dataset, ranges in wanted.items()
+    }
+    holders = _holders(lease, list(wanted))
+    if absent := _absent(needs, holders):
+        loading.read_again(lease, absent, limits)
+        holders = _holders(lease, list(wanted))
+        for keys in _absent(needs, holders).values():
+            raise Catalog.changed(min(keys))
+    pulls = defaultdict(list)
+    for dataset, by_worker in needs.items():
+        for worker, pull in _pulls(dataset, by_worker, holders[dataset]):
+            pulls[worker].append(pull)
+    matrices = [dataset.state.id for dataset in wanted]
+    jobs = {
+        worker: _Gather(lease.id, limits, matrices if spill else [], pulls[worker])
+        for worker, spill in on_disk.items()
+        if spill or pulls[worker]
+    }
+    lease.run("boost-gather", _gather, jobs)
+
+
+_Holders = dict[Dataset, dict[BlockKey, list[str]]]
+
+
+def _holders(lease: Lease, datasets: list[Dataset]) -> _Holders:
+    ids = [dataset.state.id for dataset in datasets]
+    inventories: dict[str, list[Inventory]] = lease.call("ask_all", "inventory", ids)
+    holders: _Holders = {dataset: {} for dataset in datasets}
+    for worker, inventory in inventories.items():
+        for dataset, held in zip(datasets, inventory, strict=True):
+            for key in held.blocks:
+                holders[dataset].setdefault(key, []).append(worker)
+    return holders
+
+
+def _absent(
+    needs: Mapping[Dataset, Mapping[str, list[BlockKey]]], holders: _Holders
+) -> dict[Dataset, set[BlockKey]]:
+    absent = {d: set().union(*needs[d].values()) - holders[d].keys() for d in needs}
+    return {dataset: keys for dataset, keys in absent.items() if keys}
+
+
+def _pulls(
+    dataset: Dataset, needs: Mapping[str, list[BlockKey]], holders: Mapping[BlockKey, list[str]]
+) -> list[tuple[str, _Pull]]:
+    """Small blocks from one peer travel together, up to the size of a full one."""
+    takers = Counter(key for keys in needs.values() for key in keys)
+    values = {
+        block.key: block.rows * dataset.fields[name].width
+        for name, blocks in dataset.catalog.blocks.items()
+        for block in blocks
+    }
+    pulls = []
+    for worker, keys in needs.items():
+        latest: dict[str, _Pull] = {}
+        room: dict[str, int] = defaultdict(int)
+        for key in keys:
+            if worker in holders[key]:
+                continue
+            peer = holders[key][0]
+            if values[key] > room[peer]:
+                latest[peer], room[peer] = _Pull(dataset.state.id, peer, {}), BLOCK_VALUES
+                pulls.append((worker, latest[peer]))
+            latest[peer].keys[key] = takers[key] == 1
+            room[peer] -= values[key]
+    return pulls
+
+
+def _gather(job: _Gather) -> None:
+    agent = Agent.of()
+    with agent.stage(job.lease, "loading", 1):
+        for matrix in job.spill:
+            agent.holding(matrix).blocks.spill(job.limits)
+        for pull in job.pulls:
+            agent.check_lease(job.lease)
+            stager = Stager(pull.matrix, job.limits, _GATHERING_SHARE)
+            try:
+                blocks = agent.fetch(pull.peer, pull.matrix, pull.keys)
+            except OSError as error:
+                raise Abandoned(f"Worker {pull.peer} does not answer: {error}") from error
+            for key, block in zip(pull.keys, blocks, strict=True):
+                stager.store(key, block)

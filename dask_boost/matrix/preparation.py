@@ -1,0 +1,254 @@
+"""Takes the matrices of one fit from wherever they stand to one shard each on every rank."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+from dask.base import tokenize
+
+from dask_boost.cluster.lease import Lease
+from dask_boost.config import Limits
+from dask_boost.data.schema import Schema
+from dask_boost.errors import BudgetError
+from dask_boost.matrix import loading, shards, summarising
+from dask_boost.matrix.dataset import Binning, Dataset
+from dask_boost.matrix.gathering import gather
+from dask_boost.matrix.rows import Rows
+from dask_boost.planning.job import Job, Trees
+from dask_boost.planning.plan import Plan
+from dask_boost.planning.planner import Budget, budgets, make_plan
+from dask_boost.planning.refusal import decide
+from dask_boost.planning.spread import row_ranges
+
+_SPILL_MARGIN = 0.1
+"""Dask's sizes are estimates, so this share of a worker's allowance is spilled on top."""
+
+
+class Preparation:
+    """A step is skipped if an earlier fit has done it, and none starts unless the job may fit."""
+
+    def __init__(
+        self,
+        lease: Lease,
+        train: Dataset,
+        evals: Sequence[Dataset],
+        trees: Trees,
+        model_schema: Schema | None,
+    ) -> None:
+        self.datasets = list(dict.fromkeys([train, *evals]))
+        self.seconds: defaultdict[str, float] = defaultdict(float)
+        self._lease = lease
+        self._train = train
+        self._evals = evals
+        self._trees = trees
+        self._model_schema = model_schema
+        self._limits = Limits.from_config()
+        self._owner = train.ref or train
+        """The matrix whose columns and cuts the fit uses."""
+
+    def plan(self) -> Plan:
+        for dataset in self.datasets:
+            dataset.encoder(self._schema())  # Columns can be matched before anything is read.
+        if unread := [dataset for dataset in self.datasets if not dataset.is_read]:
+            if not (plan := self._provisional_plan()).fits:
+                return plan
+            with self.timed("loading"):
+                loading.read(self._lease, unread, self._limits)
+        if self._owner is not self._train and not self._has_binning():
+            trees, schema = self._trees, self._model_schema
+            if not (plan := Preparation(self._lease, self._owner, [], trees, schema).plan()).fits:
+                return plan
+        if not self._has_binning():
+            if not (plan := self._provisional_plan()).fits:
+                return plan
+            self._owner.state.binning = self._find_binning(plan)
+        return decide(self._job(), self._budgets())
+
+    def build(self) -> Plan:
+        """Returns the plan that was followed."""
+        plan = _unless_refused(self.plan())
+        if self._spill_dask_data(plan):
+            plan = _unless_refused(decide(self._job(), self._budgets(spillable=False)))
+        ids = [dataset.state.id for dataset in self.datasets]
+        inventories = self._lease.ask("inventory", ids)
+        specs = {
+            worker: {
+                dataset: (rows, token)
+                for (dataset, rows, token), held in zip(wanted, inventories[worker], strict=True)
+                if held.shard != token
+            }
+            for worker, wanted in self._wanted_shards(plan).items()
+        }
+        if any(specs.values()):
+            self._bin(plan, specs)
+        self._train.state.layouts = {worker.address: worker._layout for worker in plan.workers}
+        for dataset in self.datasets:
+            dataset.state.has_shards = True
+        return plan
+
+    @property
+    def binning(self) -> Binning:
+        binning = self._owner.state.binning
+        assert binning is not None
+        return binning
+
+    @contextlib.contextmanager
+    def timed(self, phase: str) -> Iterator[None]:
+        start = time.monotonic()
+        yield
+        self.seconds[phase] += time.monotonic() - start
+
+    def _schema(self) -> Schema:
+        own, model = self._owner.schema(), self._model_schema
+        return own if model is None else model.continued_on(own)
+
+    def _has_binning(self) -> bool:
+        if not self._owner.is_read or (known := self._owner.state.binning) is None:
+            return False
+        same_bins = known.cuts is None or known.cuts.max_bin == self._trees.max_bin
+        return same_bins and known.schema == self._schema()
+
+    def _find_binning(self, plan: Plan) -> Binning:
+        train, schema = self._train, self._schema()
+        if not train.binned:
+            return Binning(schema, None)
+        self._spill_dask_data(plan)
+        ranges = self._ranges(plan, train)
+        windows = {
+            worker: summarising.whole_windows(rows, train.catalog.rows, schema.width)
+            for worker, rows in ranges.items()
+        }
+        # Fetch the rows the worker is to train on as well, so that blocks travel only once.
+        wanted = {
+            w: range(rows.start, max(rows.stop, windows[w].stop)) for w, rows in ranges.items()
+        }
+        self._gather(plan, {train: wanted})
+        threads = {worker.address: worker._sorting_threads for worker in plan.workers}
+        with self.timed("summarising"):
+            max_bin = self._trees.max_bin
+            cuts = summarising.find_cuts(self._lease, train, schema, max_bin, windows, threads)
+        return Binning(schema, cuts)
+
+    def _bin(self, plan: Plan, specs: dict[str, dict[Dataset, tuple[range, str]]]) -> None:
+        wanted = {
+            dataset: {worker: spec[dataset][0] for worker, spec in specs.items() if dataset in spec}
+            for dataset in self.datasets
+        }
+        ids = [dataset.state.id for dataset in self.datasets]
+        kept = {
+            worker: [d.state.id for d in self.datasets if d not in spec]
+            for worker, spec in specs.items()
+        }
+        # Shards that are to be replaced go first: the plan has no room for both.
+        self._lease.call(
+            "ask",
+            {
+                w.address: ("drop_shards", [i for i in ids if i not in kept.get(w.address, ())])
+                for w in self._lease.workers
+            },
+        )
+        self._gather(plan, wanted)
+        schema, jobs = self.binning.schema, {}
+        for worker in plan.workers:
+            layout = worker._layout
+            own = [
+                shards.ShardSpec(
+                    token,
+                    Rows.of(self._lease.id, dataset, rows, schema),
+                    self._is_binned(dataset),
+                    layout.on_disk[self.datasets.index(dataset)],
+                    layout.batch_values,
+                    dataset.feature_weights if dataset is self._train else None,
+                )
+                for dataset, (rows, token) in specs[worker.address].items()
+            ]
+            if own:
+                jobs[worker.address] = shards.Build(
+                    self._lease.id, worker.nthread, self._limits, schema, self.binning.cuts, own
+                )
+        with self.timed("binning"):
+            self._lease.run("boost-bin", shards.build, jobs)
+        self._lease.call("ask_all", "drop_blocks", ids)
+
+    def _wanted_shards(self, plan: Plan) -> dict[str, list[tuple[Dataset, range, str]]]:
+        wanted: dict[str, list[tuple[Dataset, range, str]]] = {w.address: [] for w in plan.workers}
+        for i, dataset in enumerate(self.datasets):
+            ranges, binned = self._ranges(plan, dataset), self._is_binned(dataset)
+            # XGBoost sketches raw shards together, once, so they are rebuilt all or none.
+            together = None if binned else tokenize(ranges, [w._layout for w in plan.workers])
+            for worker in plan.workers:
+                rows, layout = ranges[worker.address], worker._layout
+                pages = layout.on_disk[i] and layout.batch_values
+                token = f"{self.binning.token} {dataset is self._train} {rows} {pages} {together}"
+                wanted[worker.address].append((dataset, rows, token))
+        return wanted
+
+    def _gather(self, plan: Plan, wanted: dict[Dataset, dict[str, range]]) -> None:
+        on_disk = {worker.address: worker._layout.blocks_on_disk for worker in plan.workers}
+        with self.timed("loading"):
+            gather(self._lease, wanted, on_disk, self._limits)
+
+    def _spill_dask_data(self, plan: Plan) -> bool:
+        calls = {
+            w.address: ("spill_dask_data", w._dask_bytes_to_spill + int(_SPILL_MARGIN * w.allowed))
+            for w in plan.workers
+            if w._dask_bytes_to_spill
+        }
+        return bool(calls and self._lease.call("ask", calls))
+
+    def _ranges(self, plan: Plan, dataset: Dataset) -> dict[str, range]:
+        ranges = row_ranges(dataset.catalog.rows, [w._layout.parts for w in plan.workers])
+        return {worker.address: rows for worker, rows in zip(plan.workers, ranges, strict=True)}
+
+    def _is_binned(self, dataset: Dataset) -> bool:
+        return self._train.binned and dataset.binned
+
+    def _provisional_plan(self) -> Plan:
+        """Before the bins are known, refuse only what would not fit with a single bin a column."""
+        job, cluster = self._job(), self._budgets()
+        if (likely := make_plan(job, cluster)).fits:
+            return likely
+        least = make_plan(replace(job, bins=job.matrices[0].width, widest_column=1), cluster)
+        return least if least.fits else decide(job, cluster)
+
+    def _job(self) -> Job:
+        schema, max_bin = self._schema(), self._trees.max_bin
+        shapes = tuple(
+            dataset.shape(
+                binned=self._is_binned(dataset),
+                evaluated=dataset in self._evals,
+                may_blank=bool(schema.categories)
+                and (dataset is not self._owner or self._model_schema is not None),
+            )
+            for dataset in self.datasets
+        )
+        cuts = self.binning.cuts if self._has_binning() else None
+        if cuts:
+            bins = cuts.bins(schema.categorical_positions)
+        else:
+            bins = np.full(schema.width, max(1, min(max_bin, shapes[0].rows)))
+            for position, categories in schema.categories.items():
+                bins[position] = len(categories.labels)
+        window = 0 if cuts else summarising.window_rows(schema.width)
+        return Job(shapes, self._trees, int(bins.sum()), int(bins.max()), window)
+
+    def _budgets(self, *, spillable: bool = True) -> list[Budget]:
+        ids = [dataset.loaded.id for dataset in self.datasets if dataset.loaded]
+        layouts = self._train.loaded.layouts if self._train.loaded else {}
+        usages = []
+        for address, usage in self._lease.ask("usage", ids, self._limits).items():
+            if not spillable:
+                usage = replace(usage, held=usage.held + usage.spillable, spillable=0)
+            usages.append(replace(usage, layout=layouts.get(address)))
+        return budgets(self._lease.workers, usages, self._limits.memory_fraction)
+
+
+def _unless_refused(plan: Plan) -> Plan:
+    if not plan.fits:
+        raise BudgetError(plan.refusal)
+    return plan

@@ -1,0 +1,152 @@
+"""Builds a worker's shards from its blocks. No communicator is open: all ranks share the cuts."""
+
+from __future__ import annotations
+
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import xgboost
+from xgboost.core import XGBoostError
+
+from dask_boost.binning.cuts import Cuts
+from dask_boost.cluster import process_memory
+from dask_boost.cluster.agent import Agent, Shard
+from dask_boost.config import Limits
+from dask_boost.data.blocks import FEATURES, rows_in
+from dask_boost.data.disk import Claim
+from dask_boost.data.schema import Schema
+from dask_boost.matrix.rows import Rows
+
+
+@dataclass(frozen=True)
+class ShardSpec:
+    token: str
+    rows: Rows
+    binned: bool
+    on_disk: bool
+    batch_values: int
+    feature_weights: np.ndarray | None
+
+
+@dataclass(frozen=True)
+class Build:
+    lease: str
+    nthread: int
+    limits: Limits
+    schema: Schema
+    cuts: Cuts | None
+    shards: list[ShardSpec]
+
+
+def build(job: Build) -> None:
+    agent = Agent.of()
+    with agent.stage(job.lease, "binning", job.nthread), warnings.catch_warnings():
+        # An eval set may have fewer rows than there are ranks, and a rank may have none.
+        warnings.filterwarnings("ignore", ".*Empty dataset")
+        reference = job.cuts.reference(job.schema.types) if job.cuts else None
+        for spec in job.shards:
+            holding = agent.holding(spec.rows.matrix)
+            holding.shard = _shard(agent, job, spec, reference)
+            holding.blocks.clear()
+
+
+class _Batches(xgboost.DataIter):
+    """XGBoost makes several passes, each of which reads the blocks afresh."""
+
+    def __init__(
+        self,
+        batches: Callable[[], Iterator[np.ndarray]],
+        schema: Schema,
+        cache_prefix: str | None,
+    ) -> None:
+        super().__init__(cache_prefix=cache_prefix, on_host=False)
+        self._batches = batches
+        self._schema = schema
+        self._pass: Iterator[np.ndarray] | None = None
+
+    def reset(self) -> None:
+        self._pass = None
+
+    def next(self, input_data: Callable[..., None]) -> bool:
+        self._pass = self._pass or self._batches()
+        if (batch := next(self._pass, None)) is None:
+            return False
+        input_data(**self._schema.for_xgboost(batch))
+        return True
+
+
+class _Cache:
+    """The directory for XGBoost's pages, which it writes with no regard for any limit."""
+
+    def __init__(self, agent: Agent, limits: Limits) -> None:
+        self._disk, self._limits = agent.disk, limits
+        self.claim: Claim = agent.disk.claim(0, limits)
+        with agent.disk.writing(limits):
+            self.claim.path.mkdir(mode=0o700)
+
+    def measure(self) -> int:
+        """Count the files against the worker's limit. Returns how much they have grown."""
+        size = sum(file.stat().st_size for file in self.claim.path.iterdir())
+        grown, self.claim.nbytes = size - self.claim.nbytes, size
+        return max(0, grown)
+
+    def check(self) -> None:
+        """Raise unless there is room for another page like the last."""
+        self._disk.check(self.measure(), self._limits)
+
+
+def _shard(agent: Agent, job: Build, spec: ShardSpec, reference: xgboost.DMatrix | None) -> Shard:
+    before = process_memory.resident()
+    cache = _Cache(agent, job.limits) if spec.on_disk else None
+    try:
+        dmatrix = _features(agent, job, spec, reference, cache)
+    except XGBoostError:
+        if cache:
+            agent.disk.check(spec.batch_values, job.limits)  # Names a full disk as the cause.
+        raise
+    for name in spec.rows.spans.keys() - {FEATURES}:
+        values = spec.rows.whole(agent, name)
+        dmatrix.set_info(**{name: values[:, 0] if values.shape[1] == 1 else values})
+    if spec.feature_weights is not None:
+        dmatrix.set_info(feature_weights=spec.feature_weights)
+    if cache:
+        cache.measure()
+        # XGBoost deletes its own files, so their directory has to outlive the matrix.
+        weakref.finalize(dmatrix, lambda claim: None, cache.claim)
+    process_memory.trim()
+    grown = max(0, process_memory.resident() - before)
+    return Shard(spec.token, dmatrix, grown, cache.claim.nbytes if cache else 0)
+
+
+def _features(
+    agent: Agent,
+    job: Build,
+    spec: ShardSpec,
+    reference: xgboost.DMatrix | None,
+    cache: _Cache | None,
+) -> xgboost.DMatrix:
+    def batches() -> Iterator[np.ndarray]:
+        for batch in spec.rows.batches(
+            agent, FEATURES, rows_in(spec.batch_values, job.schema.width)
+        ):
+            if cache:
+                cache.check()
+            yield batch
+            del batch
+
+    if not (spec.binned or cache):
+        arguments = job.schema.for_xgboost(spec.rows.whole(agent, FEATURES))
+        return xgboost.DMatrix(**arguments, nthread=job.nthread, enable_categorical=True)
+    iterator = _Batches(batches, job.schema, str(cache.claim.path / "page") if cache else None)
+    if not (spec.binned and job.cuts):
+        return xgboost.DMatrix(iterator, nthread=job.nthread, enable_categorical=True)
+    return (xgboost.ExtMemQuantileDMatrix if cache else xgboost.QuantileDMatrix)(
+        iterator,
+        ref=reference,
+        max_bin=job.cuts.max_bin,
+        nthread=job.nthread,
+        enable_categorical=True,
+    )

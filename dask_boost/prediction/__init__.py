@@ -1,0 +1,1 @@
+"""Lazy prediction, a partition at a time."""

@@ -1,0 +1,127 @@
+"""Predicts one partition on a worker, a slice at a time."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xgboost
+from dask.utils import format_bytes
+
+from dask_boost.cluster.agent import Agent
+from dask_boost.cluster.threads import openmp_threads
+from dask_boost.data.blocks import BLOCK_VALUES, even_slices, rows_in
+from dask_boost.data.convert import Converter, row_slice
+from dask_boost.data.schema import Encoder, Schema
+from dask_boost.errors import BudgetError, DataError
+
+_WHERE = "a partition"
+_ROWS_A_THREAD = 256
+"""Fewer rows than this are not worth waking another thread for."""
+
+
+class Model:
+    """A private copy of a Booster. As a task's result, it is sent to each worker once."""
+
+    def __init__(self, serialised: bytes) -> None:
+        self._serialised = serialised
+        self.booster = xgboost.Booster(model_file=bytearray(serialised))
+        self.booster.num_features()  # Configures it now, before threads share it.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Model, (self._serialised,)
+
+    def __sizeof__(self) -> int:
+        return 2 * len(self._serialised)
+
+
+@dataclass(frozen=True)
+class Mode:
+    """What to predict: the arguments of ``Booster.predict``."""
+
+    options: dict[str, Any]
+    needs_dmatrix: bool
+    """Only values and margins of trees can be predicted in place, which is faster."""
+
+    def run(
+        self,
+        booster: xgboost.Booster,
+        schema: Schema,
+        values: np.ndarray,
+        margin: np.ndarray | None,
+    ) -> np.ndarray:
+        if self.needs_dmatrix:
+            types = schema.types and list(schema.types)
+            matrix = xgboost.DMatrix(
+                values, base_margin=margin, feature_types=types, enable_categorical=True
+            )
+            return booster.predict(matrix, validate_features=False, **self.options)
+        return booster.inplace_predict(
+            values,
+            base_margin=margin,
+            predict_type="margin" if self.options["output_margin"] else "value",
+            iteration_range=self.options["iteration_range"],
+            strict_shape=self.options["strict_shape"],
+            validate_features=False,
+        )
+
+
+@dataclass(frozen=True)
+class Predictor:
+    mode: Mode
+    converter: Converter
+    encoder: Encoder
+    row_shape: tuple[int, ...]
+    as_frame: bool
+    memory_fraction: float
+
+    @property
+    def row_values(self) -> int:
+        return int(np.prod(self.row_shape))
+
+    def __call__(self, partition: Any, model: Model, margin: Any = None) -> Any:
+        table = self.converter.table(partition, _WHERE)
+        rows = table.shape[0]
+        margins = None if margin is None else _margins(margin, rows)
+        agent = Agent.of()
+        self._check_size(agent, rows)
+        result = np.empty((rows, *self.row_shape), np.float32)
+        most = rows_in(BLOCK_VALUES, max(table.shape[1], self.row_values))
+        with agent.threads.one():
+            for start, stop in even_slices(rows, most):
+                block = self.converter.convert(row_slice(table, start, stop), _WHERE)
+                values = self.encoder.encode(block)
+                own_margins = None if margins is None else margins[start:stop]
+                wanted = values.shape[0] * self.row_values // _ROWS_A_THREAD
+                with agent.threads.widen(wanted) as threads, openmp_threads(threads):
+                    part = self.mode.run(model.booster, self.encoder.schema, values, own_margins)
+                result[start:stop] = part.reshape(-1, *self.row_shape)
+        return self.wrap(result, partition.index) if self.as_frame else result
+
+    @staticmethod
+    def wrap(result: np.ndarray, index: pd.Index) -> pd.Series | pd.DataFrame:
+        if result.ndim == 1:
+            return pd.Series(result, index, name=0, copy=False)
+        return pd.DataFrame(result, index, copy=False)
+
+    def _check_size(self, agent: Agent, rows: int) -> None:
+        allowed = int(agent.allotment.memory_limit * self.memory_fraction)
+        if (size := 4 * rows * self.row_values) > allowed // 2:
+            raise BudgetError(
+                f"Predicting a partition of {rows:,} rows gives {format_bytes(size)}, over half of "
+                f"the {format_bytes(allowed)} that worker {agent.worker.name} is allowed. "
+                "Use smaller partitions."
+            )
+
+
+def _margins(partition: Any, rows: int) -> np.ndarray:
+    converter = Converter("base_margin")
+    margins = converter.convert(converter.table(partition, _WHERE), _WHERE).values
+    if len(margins) != rows:
+        raise DataError(
+            f"A partition of data has {rows:,} rows, but that of base_margin has {len(margins):,}. "
+            "Select both from one frame, or give base_margin as an array with known chunks."
+        )
+    return margins[:, 0] if margins.shape[1] == 1 else margins

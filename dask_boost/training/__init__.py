@@ -1,0 +1,1 @@
+"""A fit: what the client drives and what each rank runs."""

@@ -1,0 +1,90 @@
+"""Reads the user's XGBoost parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dask_boost.errors import DataError, DeviceError
+from dask_boost.matrix.dataset import Dataset
+from dask_boost.planning.job import Trees
+
+Parameters = Mapping[str, Any] | Iterable[tuple[str, Any]]
+
+
+@dataclass(frozen=True)
+class Params:
+    values: dict[str, Any]
+    """Without those that are set for each rank."""
+    nthread: int | None
+    """None is all that a worker has."""
+
+    @classmethod
+    def of(cls, given: Parameters, train: Dataset) -> Params:
+        values = _as_dict(given)
+        nthread = max(int(values.pop(name, 0)) for name in ("nthread", "n_jobs"))
+        if (device := values.get("device", "cpu")) != "cpu":
+            raise DeviceError(f"device is {device!r}, and only 'cpu' is supported. Leave it unset.")
+        if values.get("tree_method") == "exact":
+            raise ValueError("tree_method='exact' cannot be distributed. Use 'hist' or 'approx'.")
+        if train.binned:
+            _fit_to_bins(values, train)
+        return cls(values, nthread if nthread > 0 else None)
+
+    def trees(
+        self, train: Dataset, rounds: int, *, python_objective: bool, model_bytes: int
+    ) -> Trees:
+        values, label = self.values, train.fields.get("label")
+        alphas = values.get("quantile_alpha", values.get("expectile_alpha", 0))
+        outputs = max(
+            int(values.get("num_class", 1)),
+            int(values.get("num_target", 1)),
+            label.width if label else 1,
+            alphas.count(",") + 1 if isinstance(alphas, str) else np.size(alphas),
+        )
+        return Trees(
+            max_bin=int(values.get("max_bin", Trees.max_bin)),
+            max_depth=int(values.get("max_depth", Trees.max_depth)),
+            max_leaves=int(values.get("max_leaves", 0)),
+            lossguide=values.get("grow_policy") == "lossguide",
+            outputs=outputs,
+            vector_leaf=values.get("multi_strategy") == "multi_output_tree",
+            parallel_trees=int(values.get("num_parallel_tree", 1)),
+            rounds=rounds,
+            approx=values.get("tree_method") == "approx",
+            linear=values.get("booster") == "gblinear",
+            python_objective=python_objective,
+            cached_nodes=int(values.get("max_cached_hist_node", Trees.cached_nodes)),
+            initial_model_bytes=model_bytes,
+        )
+
+
+def _as_dict(given: Parameters) -> dict[str, Any]:
+    """In a list of pairs, ``eval_metric`` may come several times."""
+    pairs = list(given.items() if isinstance(given, Mapping) else given)
+    values = {name: value for name, value in pairs if value is not None}
+    if len(metrics := [value for name, value in pairs if name == "eval_metric"]) > 1:
+        values["eval_metric"] = metrics
+    return values
+
+
+def _fit_to_bins(values: dict[str, Any], train: Dataset) -> None:
+    for name, needs_raw in (("tree_method", "approx"), ("booster", "gblinear")):
+        if values.get(name) == needs_raw:
+            raise DataError(
+                f"{name}={needs_raw!r} needs raw values, which a DaskQuantileDMatrix does not "
+                "keep. Use a DaskDMatrix."
+            )
+    if (
+        train.max_bin is not None
+        and int(values.setdefault("max_bin", train.max_bin)) != train.max_bin
+    ):
+        raise DataError(
+            f"The matrix has max_bin={train.max_bin} and the parameters have "
+            f"max_bin={values['max_bin']}. Give it in one place, or make them equal."
+        )
+    if int(values.get("max_bin", 2)) < 2:
+        raise ValueError(f"max_bin is {values['max_bin']!r}. Give an integer of at least 2.")

@@ -1,0 +1,151 @@
+"""One rank's boosting loop."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xgboost
+from dask.utils import format_bytes
+from xgboost import collective
+from xgboost.callback import TrainingCallback
+
+from dask_boost.cluster import process_memory
+from dask_boost.cluster.agent import Agent
+from dask_boost.data.schema import Schema
+from dask_boost.errors import BudgetError
+from dask_boost.training.metrics import evaluate
+
+History = dict[str, dict[str, list[float]]]
+
+
+@dataclass(frozen=True)
+class Boosting:
+    """What all ranks are asked to do."""
+
+    params: dict[str, Any]
+    rounds: int
+    train: str
+    evals: list[tuple[str, str]]
+    """Each eval set's matrix and name."""
+    objective: Callable[..., Any] | None
+    custom_metric: Callable[..., Any] | None
+    callbacks: list[TrainingCallback]
+    model: xgboost.Booster | None
+    schema: Schema
+    xgboost_config: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Rank:
+    boosting: Boosting
+    lease: str
+    topic: str
+    number: int
+    nthread: int
+    memory_ceiling: int
+    communicator: dict[str, Any] | None
+    """None for a lone rank."""
+    collective_config: collective.Config
+
+
+def boost(rank: Rank) -> tuple[xgboost.Booster, History] | None:
+    """Rank 0 returns the model, which all have."""
+    agent = Agent.of()
+    with (
+        agent.stage(rank.lease, "boosting", rank.nthread),
+        xgboost.config_context(**rank.boosting.xgboost_config),
+        _communicator(rank),
+    ):
+        result = _Loop(agent, rank).run()
+    return result if rank.number == 0 else None
+
+
+def _communicator(rank: Rank) -> contextlib.AbstractContextManager[Any]:
+    if rank.communicator is None:
+        return contextlib.nullcontext()
+    config = rank.collective_config
+    # Ranks follow the task ids, sorted as text.
+    arguments = config.get_comm_config(rank.communicator | {"dmlc_task_id": f"{rank.number:08}"})
+    if getattr(config, "worker_port", None) is not None:  # XGBoost 3.2 has none.
+        arguments = config.update_worker_args(arguments)
+    return collective.CommunicatorContext(**arguments)
+
+
+class _Loop:
+    def __init__(self, agent: Agent, rank: Rank) -> None:
+        self._agent, self._rank, self._job = agent, rank, rank.boosting
+        self._train = self._shard(self._job.train)
+        self._evals = [(self._shard(matrix), name) for matrix, name in self._job.evals]
+        self._history: History = {}
+
+    def run(self) -> tuple[xgboost.Booster, History]:
+        job = self._job
+        booster = xgboost.Booster(
+            job.params | {"nthread": self._rank.nthread},
+            [self._train, *(shard for shard, _ in self._evals)],
+            model_file=job.model,
+        )
+        job.schema.record_on(booster)
+        for callback in job.callbacks:
+            booster = _model_from(callback, "before_training", booster)
+        for epoch in range(job.rounds):
+            self._check_worker(epoch)
+            if self._stops("before_iteration", booster, epoch):
+                break
+            booster.update(self._train, epoch, fobj=job.objective)
+            self._record(booster, epoch)
+            if self._stops("after_iteration", booster, epoch):
+                break
+        for callback in job.callbacks:
+            booster = _model_from(callback, "after_training", booster)
+        return booster.reset(), self._history
+
+    def _shard(self, matrix: str) -> xgboost.DMatrix:
+        shard = self._agent.holding(matrix).shard
+        assert shard is not None
+        return shard.dmatrix
+
+    def _record(self, booster: xgboost.Booster, epoch: int) -> None:
+        job, rank = self._job, self._rank
+        scores = evaluate(booster, self._evals, job.custom_metric, job.objective is not None)
+        for name, metrics in scores.items():
+            for metric, value in metrics.items():
+                self._history.setdefault(name, {}).setdefault(metric, []).append(value)
+        if rank.number == 0 and scores:
+            event = {"lease": rank.lease, "round": epoch, "scores": scores}
+            self._agent.worker.log_event(rank.topic, event)
+
+    def _stops(self, hook: str, booster: xgboost.Booster, epoch: int) -> bool:
+        """If a callback stops one rank, say on a timer, it stops them all."""
+        callbacks = self._job.callbacks
+        default = getattr(TrainingCallback, hook)
+        active = [getattr(c, hook) for c in callbacks if getattr(type(c), hook) is not default]
+        stop = any(method(booster, epoch, self._history) for method in active)
+        if active and collective.is_distributed():
+            return bool(collective.allreduce(np.array([stop], np.int32), collective.Op.MAX)[0])
+        return stop
+
+    def _check_worker(self, epoch: int) -> None:
+        self._agent.check_lease(self._rank.lease)
+        ceiling = self._rank.memory_ceiling
+        if (excess := process_memory.resident() - ceiling) > 0:
+            self._agent.run_on_loop(self._agent.spill_dask_data(excess))
+            if (size := process_memory.resident()) > ceiling:
+                raise BudgetError(
+                    f"Worker {self._agent.worker.name} has grown to {format_bytes(size)} after "
+                    f"{epoch} rounds, near its limit of "
+                    f"{format_bytes(self._agent.allotment.memory_limit)}. The model, a callback or "
+                    "other work takes more than was planned. Train fewer or shallower trees, or "
+                    "give the workers more memory."
+                )
+
+
+def _model_from(callback: TrainingCallback, hook: str, booster: xgboost.Booster) -> xgboost.Booster:
+    model = getattr(callback, hook)(model=booster)
+    if not isinstance(model, xgboost.Booster):
+        raise TypeError(f"{type(callback).__name__}.{hook} must return the model.")
+    return model
