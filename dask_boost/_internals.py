@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import dask
+import dask.array as da
 from dask._task_spec import convert_legacy_graph
 from dask.base import collections_to_expr
 from dask.core import flatten
@@ -24,8 +25,8 @@ def joint_graph(collections: Sequence[Any]) -> tuple[dict[Key, GraphNode], list[
 
     Returns the graph and each collection's keys.
     """
-    # Tuning merges Parquet files into larger partitions than the user sees.
-    with dask.config.set({"optimization.tune.active": False}):
+    # Tuning is the step that joins arrays' graphs. For frames it only merges partitions.
+    with dask.config.set({"optimization.tune.active": isinstance(collections[0], da.Array)}):
         expression = collections_to_expr(collections).optimize()
     keys = [list(flatten(nested)) for nested in expression.__dask_keys__()]
     return convert_legacy_graph(dict(expression.__dask_graph__())), keys

@@ -12,6 +12,8 @@ _STRIPE_POINTS = 2**17
 """Points worked on at a time, so that temporaries stay small however wide the data is."""
 _STRIPE_COLUMNS = 16
 """Columns transposed at a time: one cache line of each row."""
+_COMMON_BUCKETS = 4
+"""A value is very common if it would fill more than so many buckets."""
 
 
 @dataclass(frozen=True)
@@ -92,23 +94,29 @@ def bucket_numbers(summary: Summary, buckets: int) -> np.ndarray:
     would spend its buckets on zero. A column with no more points than buckets keeps them apart.
     """
     sizes, column = summary.sizes, summary.point_columns
+
+    def total(values: np.ndarray) -> np.ndarray:
+        return np.bincount(column, values, len(sizes))
+
     weights = summary.weights.astype(np.float64)
-    weights[np.bincount(column, weights, len(sizes))[column] == 0] = 1
-    cap = np.bincount(column, weights, len(sizes)) / buckets
+    # A very common value is made two buckets wide, so that no neighbour can share its bucket.
+    common = weights > _COMMON_BUCKETS * total(weights)[column] / buckets
+    weights[common] = 0
+    weights[(total(weights)[column] == 0) & ~common] = 1
+    available = buckets - 2 * total(common)
+    cap = total(weights) / available
     for _ in range(16):
         heavy = weights > cap[column]
-        light = np.bincount(column, np.where(heavy, 0, weights), len(sizes))
-        left = np.maximum(buckets - np.bincount(column, heavy, len(sizes)), 1)
-        lower = np.where((light > 0) & (sizes > buckets), light / left, cap)
-        settled = (lower >= 0.99 * cap).all()
-        cap = lower
-        if settled:
+        light = total(np.where(heavy, 0, weights))
+        left = np.maximum(available - total(heavy), 1)
+        cap, earlier = np.where((light > 0) & (sizes > buckets), light / left, cap), cap
+        if (cap >= 0.99 * earlier).all():
             break
     weights = np.minimum(weights, cap[column])
-    weights *= buckets / np.bincount(column, weights, len(sizes))[column]
-    before = np.cumsum(weights) - weights
+    widths = np.where(common, 2, weights * (available / total(weights).clip(1e-300))[column])
+    before = np.cumsum(widths) - widths
     first = summary.offsets[column]
-    by_weight = np.minimum(before - before[first] + weights / 2, buckets - 1).astype(np.int64)
+    by_weight = np.minimum(before - before[first] + widths / 2, buckets - 1).astype(np.int64)
     return np.where(sizes[column] > buckets, by_weight, np.arange(len(column)) - first)
 
 

@@ -7,7 +7,7 @@ import contextlib
 import functools
 import shutil
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,7 +17,7 @@ from distributed.protocol import to_serialize
 from dask_boost import _internals
 from dask_boost.cluster import messages, process_memory
 from dask_boost.cluster.probe import probe
-from dask_boost.cluster.threads import ThreadBudget, limit_shared_pools, openmp_threads
+from dask_boost.cluster.threads import ThreadBudget, limit_shared_pools
 from dask_boost.config import Limits
 from dask_boost.data.blocks import Block, BlockKey
 from dask_boost.data.disk import Disk, is_in_memory
@@ -77,7 +77,7 @@ class Agent:
         self._dropped: set[str] = set()
         self._lease: _Lease | None = None
         self._holdings_lock = threading.Lock()
-        self._stage_lock = threading.Lock()
+        self.stage_lock = threading.Lock()
 
     @classmethod
     def of(cls, worker: Worker | None = None) -> Agent:
@@ -127,13 +127,6 @@ class Agent:
         if current is None or current.id != lease:
             raise Abandoned(f"The fit no longer holds worker {self.worker.name}.")
         return current
-
-    @contextlib.contextmanager
-    def stage(self, lease: str, phase: str, nthread: int) -> Iterator[None]:
-        """Runs one step of a fit, once any step of an abandoned fit has wound down."""
-        with self._stage_lock, openmp_threads(nthread):
-            self.check_lease(lease).sampler.enter(phase)
-            yield
 
     def peaks(self, lease: str) -> dict[str, int]:
         return dict(self.check_lease(lease).sampler.peaks)

@@ -14,7 +14,9 @@ from distributed import Client, Future
 
 from dask_boost import config
 from dask_boost.cluster import connection
+from dask_boost.cluster.agent import Agent
 from dask_boost.cluster.failures import is_consequence
+from dask_boost.cluster.stage import Stage, run_stage
 from dask_boost.errors import TrainingError
 from dask_boost.planning.resources import Allotment
 
@@ -66,15 +68,18 @@ class Lease:
         """Call a method on the agent of each leased worker."""
         return self.call("ask", {worker.address: call for worker in self.workers})
 
-    def run(self, name: str, function: Callable[[Any], Any], jobs: Mapping[str, Any]) -> list[Any]:
-        """Run ``function(job)`` as a task on the worker that each job is for."""
+    def run(
+        self, phase: str, function: Callable[[Agent, Any], Any], jobs: Mapping[str, Any]
+    ) -> list[Any]:
+        """Run ``function(agent, job)`` as a task on the worker that each job is for."""
         run_id = uuid.uuid4().hex
+        threads = {worker.address: worker.nthread for worker in self.workers}
         return self._wait(
             [
                 self.client.submit(
-                    function,
-                    job,
-                    key=f"{name}-{run_id}-{i}",
+                    run_stage,
+                    Stage(self.id, phase, threads[address], function, job),
+                    key=(f"boost-{phase}-{run_id}", i),
                     workers=[address],
                     retries=0,
                     priority=_PRIORITY,
@@ -109,7 +114,8 @@ class Lease:
                 elif item.key in pending:
                     pending.remove(item.key)
                     try:
-                        item.result() if item.status != "finished" else None
+                        if item.status != "finished":
+                            item.result()
                     except Exception as error:
                         if not is_consequence(error):
                             raise

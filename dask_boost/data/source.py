@@ -34,13 +34,11 @@ class Field:
         if isinstance(collection, da.Array):
             collection = _in_whole_rows(name, collection)
             columns, width = None, int(math.prod(collection.shape[1:]))
-            check_dtype(collection.dtype, name)
         elif isinstance(collection, dd.DataFrame):
             columns, width = tuple(collection.columns), len(collection.columns)
-            _check_columns(name, collection)
+            _check_names(name, collection)
         elif isinstance(collection, dd.Series):
             columns, width = None, 1
-            check_dtype(collection.dtype, name)
         else:
             raise TypeError(
                 f"{name} must be a Dask array, DataFrame or Series, not "
@@ -86,6 +84,14 @@ class Field:
         rows = self.partition_rows
         return max(rows) * self.width * self.collection.dtype.itemsize if rows else 0
 
+    def check_dtypes(self) -> None:
+        name = self.converter.field
+        if isinstance(self.collection, dd.DataFrame):
+            for column, dtype in self.collection.dtypes.items():
+                check_dtype(dtype, f"Column {column!r} of {name}")
+        else:
+            check_dtype(self.collection.dtype, name)
+
     def select(self, positions: Sequence[int] | None) -> Field:
         """Only these columns, so that the others are neither read nor judged."""
         if positions is None:
@@ -108,12 +114,10 @@ def check_equal_rows(rows: dict[str, int]) -> None:
         raise DataError("data has no rows. Check the filters that produce it.")
 
 
-def _check_columns(name: str, frame: dd.DataFrame) -> None:
+def _check_names(name: str, frame: dd.DataFrame) -> None:
     for column, count in Counter(map(column_name, frame.columns)).items():
         if count > 1:
             raise DataError(f"{name} has {count} columns named {column!r}. Rename or drop them.")
-    for column, dtype in frame.dtypes.items():
-        check_dtype(dtype, f"Column {column!r} of {name}")
 
 
 def _in_whole_rows(name: str, array: da.Array) -> da.Array:

@@ -70,6 +70,8 @@ class DaskDMatrix:
         fields = {FEATURES: features} | {
             name: Field.of(name, given) for name, given in others.items() if given is not None
         }
+        for field in fields.values():
+            field.check_dtypes()
         check_equal_rows({n: sum(rows) for n, f in fields.items() if (rows := f.partition_rows)})
         self._dataset = Dataset(
             client,

@@ -67,7 +67,7 @@ def gather(
         for worker, spill in on_disk.items()
         if spill or pulls[worker]
     }
-    lease.run("boost-gather", _gather, jobs)
+    lease.run("loading", _gather, jobs)
 
 
 _Holders = dict[Dataset, dict[BlockKey, list[str]]]
@@ -117,17 +117,15 @@ def _pulls(
     return pulls
 
 
-def _gather(job: _Gather) -> None:
-    agent = Agent.of()
-    with agent.stage(job.lease, "loading", 1):
-        for matrix in job.spill:
-            agent.holding(matrix).blocks.spill(job.limits)
-        for pull in job.pulls:
-            agent.check_lease(job.lease)
-            stager = Stager(pull.matrix, job.limits, _GATHERING_SHARE)
-            try:
-                blocks = agent.fetch(pull.peer, pull.matrix, pull.keys)
-            except OSError as error:
-                raise Abandoned(f"Worker {pull.peer} does not answer: {error}") from error
-            for key, block in zip(pull.keys, blocks, strict=True):
-                stager.store(key, block)
+def _gather(agent: Agent, job: _Gather) -> None:
+    for matrix in job.spill:
+        agent.holding(matrix).blocks.spill(job.limits)
+    for pull in job.pulls:
+        agent.check_lease(job.lease)
+        stager = Stager(pull.matrix, job.limits, _GATHERING_SHARE)
+        try:
+            blocks = agent.fetch(pull.peer, pull.matrix, pull.keys)
+        except OSError as error:
+            raise Abandoned(f"Worker {pull.peer} does not answer: {error}") from error
+        for key, block in zip(pull.keys, blocks, strict=True):
+            stager.store(key, block)

@@ -169,10 +169,10 @@ class Preparation:
             ]
             if own:
                 jobs[worker.address] = shards.Build(
-                    self._lease.id, worker.nthread, self._limits, schema, self.binning.cuts, own
+                    worker.nthread, self._limits, schema, self.binning.cuts, own
                 )
         with self.timed("binning"):
-            self._lease.run("boost-bin", shards.build, jobs)
+            self._lease.run("binning", shards.build, jobs)
         self._lease.call("ask_all", "drop_blocks", ids)
 
     def _wanted_shards(self, plan: Plan) -> dict[str, list[tuple[Dataset, range, str]]]:

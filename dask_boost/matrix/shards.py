@@ -33,7 +33,6 @@ class ShardSpec:
 
 @dataclass(frozen=True)
 class Build:
-    lease: str
     nthread: int
     limits: Limits
     schema: Schema
@@ -41,9 +40,8 @@ class Build:
     shards: list[ShardSpec]
 
 
-def build(job: Build) -> None:
-    agent = Agent.of()
-    with agent.stage(job.lease, "binning", job.nthread), warnings.catch_warnings():
+def build(agent: Agent, job: Build) -> None:
+    with warnings.catch_warnings():
         # An eval set may have fewer rows than there are ranks, and a rank may have none.
         warnings.filterwarnings("ignore", ".*Empty dataset")
         reference = job.cuts.reference(job.schema.types) if job.cuts else None

@@ -63,7 +63,7 @@ def find_cuts(
         for worker, rows in ranges.items()
         if rows
     }
-    forests = lease.run("boost-summarise", _summarise, jobs)
+    forests = lease.run("summarising", _summarise, jobs)
     cuts = Cuts.of(forest.finish(itertools.chain(*forests), size), max_bin)
     for position in schema.categorical_positions:
         codes = cuts.column(position)
@@ -75,8 +75,8 @@ def find_cuts(
     return cuts
 
 
-def _summarise(job: _Summarise) -> list[forest.Node]:
-    agent, rows = Agent.of(), job.rows
+def _summarise(agent: Agent, job: _Summarise) -> list[forest.Node]:
+    rows = job.rows
     window = window_rows(rows.widths[FEATURES])
 
     def leaf(item: tuple[int, np.ndarray, np.ndarray | None]) -> forest.Node:
@@ -84,12 +84,9 @@ def _summarise(job: _Summarise) -> list[forest.Node]:
         summary = summarise(values, None if weights is None else weights[:, 0], job.size)
         return forest.Node(number, 1, summary)
 
-    with agent.stage(rows.lease, "summarising", 1):
-        windows = zip(
-            itertools.count(job.first_window),
-            rows.batches(agent, FEATURES, window),
-            rows.batches(agent, "weight", window)
-            if "weight" in rows.spans
-            else itertools.repeat(None),
-        )
-        return forest.grow(parallel_map(leaf, windows, job.threads), job.size)
+    windows = zip(
+        itertools.count(job.first_window),
+        rows.batches(agent, FEATURES, window),
+        rows.batches(agent, "weight", window) if "weight" in rows.spans else itertools.repeat(None),
+    )
+    return forest.grow(parallel_map(leaf, windows, job.threads), job.size)

@@ -78,9 +78,9 @@ class _Planner:
 
     def spreads(self) -> Iterator[list[int]]:
         threads = [budget.worker.nthread for budget in self.cluster]
-        # A rank needs rows; for a handful of them one worker is plenty.
+        # A rank needs rows, and gblinear's ranks would each fit their own without a word.
         rows = self.job.matrices[0].rows
-        if rows < 2 * sum(threads):
+        if rows < 2 * sum(threads) or self.job.trees.linear:
             yield [PARTS] + [0] * (len(threads) - 1)
             return
         yield shares(threads)

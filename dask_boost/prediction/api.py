@@ -108,6 +108,7 @@ def _predict(
     if not validate_features and not set(schema.names or ()) <= set(names or ()):
         names = None
     features = features.select(schema.positions_in(names, features.width))
+    features.check_dtypes()
     schema = _with_declared_categories(schema, features)
 
     linear = json.loads(booster.save_config())["learner"]["gradient_booster"]["name"] == "gblinear"

@@ -57,7 +57,7 @@ class Fit:
             printer = lease.on_event = RoundPrinter(self.print_period)
             with preparation.timed("boosting"):
                 ranks = self._ranks(lease, plan, preparation.binning.schema)
-                booster, history = lease.run("boost-train", boost, ranks)[0]
+                booster, history = lease.run("boosting", boost, ranks)[0]
             printer.finish()
             report = Report(plan, lease.ask("peaks", lease.id), dict(preparation.seconds))
         # What suited the workers should not follow the model to wherever it is used next.
@@ -138,5 +138,5 @@ class Fit:
                 f"nthread={self.params.nthread} is capped at each worker's share of its host's "
                 f"cores, which is as low as {fewest}. Leave nthread unset, or start workers with "
                 "more threads.",
-                stacklevel=5,
+                stacklevel=6,
             )

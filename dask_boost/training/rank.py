@@ -52,11 +52,9 @@ class Rank:
     collective_config: collective.Config
 
 
-def boost(rank: Rank) -> tuple[xgboost.Booster, History] | None:
+def boost(agent: Agent, rank: Rank) -> tuple[xgboost.Booster, History] | None:
     """Rank 0 returns the model, which all have."""
-    agent = Agent.of()
     with (
-        agent.stage(rank.lease, "boosting", rank.nthread),
         xgboost.config_context(**rank.boosting.xgboost_config),
         _communicator(rank),
     ):

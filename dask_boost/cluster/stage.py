@@ -1,0 +1,48 @@
+"""One step of a fit on one worker, run as a Dask task."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import tblib
+
+from dask_boost.cluster import process_memory
+from dask_boost.cluster.agent import Agent
+from dask_boost.cluster.threads import openmp_threads
+
+
+@dataclass(frozen=True)
+class Stage:
+    lease: str
+    phase: str
+    nthread: int
+    function: Callable[[Agent, Any], Any]
+    job: Any
+
+
+def run_stage(stage: Stage) -> Any:
+    agent = Agent.of()
+    # A stage of an abandoned fit may still be winding down.
+    with agent.stage_lock, openmp_threads(stage.nthread):
+        agent.check_lease(stage.lease).sampler.enter(stage.phase)
+        try:
+            return stage.function(agent, stage.job)
+        except Exception as error:
+            _forget_variables(error)
+            gc.collect()
+            raise
+        finally:
+            process_memory.trim()
+
+
+def _forget_variables(error: BaseException | None) -> None:
+    """Dask keeps a traceback, and its frames would keep shards, their files and histograms."""
+    seen = set()
+    while error is not None and error not in seen:
+        seen.add(error)
+        if error.__traceback__:
+            error.__traceback__ = tblib.Traceback(error.__traceback__).as_traceback()
+        error = error.__cause__ or error.__context__

@@ -1,0 +1,123 @@
+import itertools
+
+import numpy as np
+import pytest
+import xgboost
+
+from dask_boost.binning import forest
+from dask_boost.binning.cuts import Cuts, summary_size
+from dask_boost.binning.summary import summarise
+
+ROWS = 60_000
+DISTRIBUTIONS = {
+    "normal": lambda rng: rng.normal(size=ROWS),
+    "sorted": lambda rng: np.sort(rng.normal(size=ROWS)),
+    "skewed": lambda rng: rng.lognormal(0, 4, ROWS),
+    "heavy-tailed": lambda rng: rng.standard_cauchy(ROWS),
+    "offset": lambda rng: 1000 + rng.random(ROWS),
+}
+
+
+def leaves(values, weights, size, window):
+    return [
+        forest.Node(
+            number,
+            1,
+            summarise(
+                values[start : start + window],
+                None if weights is None else weights[start : start + window],
+                size,
+            ),
+        )
+        for number, start in enumerate(range(0, len(values), window))
+    ]
+
+
+def cuts_of(values, weights=None, max_bin=256, window=5000):
+    values = np.asarray(values, np.float32).reshape(len(values), -1)
+    size = summary_size(max_bin)
+    return Cuts.of(forest.finish(leaves(values, weights, size, window), size), max_bin)
+
+
+def xgboost_cuts(matrix):
+    offsets, values = matrix.get_quantile_cut()
+    return [values[start:stop].tolist() for start, stop in itertools.pairwise(offsets)]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_few_distinct_values_give_xgboosts_own_cuts(seed):
+    rng = np.random.default_rng(seed)
+    max_bin = int(rng.choice([2, 16, 256, 300]))
+    columns = []
+    for count in (1, 2, max_bin - 1, max_bin):
+        distinct = rng.normal(size=count) * 10.0 ** rng.integers(-5, 5)
+        column = rng.choice(distinct, 12_000, p=rng.dirichlet(np.full(count, 0.2)))
+        column[rng.choice(12_000, count, replace=False)] = distinct
+        columns.append(column)
+    X = np.column_stack([*columns, np.where(rng.random(12_000) < 0.5, np.nan, columns[-1])])
+    expected = xgboost_cuts(xgboost.QuantileDMatrix(X.astype(np.float32), max_bin=max_bin))
+    assert xgboost_cuts(cuts_of(X, max_bin=max_bin).reference(None)) == expected
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("window", [500, 7000, ROWS])
+@pytest.mark.parametrize("name", DISTRIBUTIONS)
+def test_bins_hold_about_equal_weight(name, window, weighted):
+    rng = np.random.default_rng(1)
+    values = DISTRIBUTIONS[name](rng).astype(np.float32)
+    weights = np.where(values > np.median(values), 9, 1).astype("f4") if weighted else None
+    edges = cuts_of(values, weights, window=window).column(0)
+    assert (edges[0], edges[-1]) == (values.min(), values.max())
+    assert len(edges) == 257
+    shares = np.histogram(values, edges, weights=weights)[0]
+    # A summary has four points a bin, so either edge of a bin can be a point or so out.
+    assert shares.max() < 1.6 * shares.mean()
+    assert shares.min() > 0.4 * shares.mean()
+
+
+@pytest.mark.parametrize("max_bin", [2, 4, 256])
+def test_xgboost_adopts_the_cuts(max_bin):
+    cuts = cuts_of(np.random.default_rng(0).normal(size=20_000), max_bin=max_bin)
+    (adopted,) = xgboost_cuts(cuts.reference(None))
+    assert adopted[1:-1] == cuts.column(0)[1:-1].tolist()
+    assert adopted[-1] > cuts.column(0)[-1]
+    assert len(adopted) == max_bin + 1
+
+
+@pytest.mark.parametrize("common", [0.3, 0.9, 0.99])
+def test_a_common_value_takes_one_bin_and_leaves_the_rest(common):
+    rng = np.random.default_rng(0)
+    values = np.where(rng.random(ROWS) < common, 0, rng.normal(size=ROWS)).astype(np.float32)
+    edges = cuts_of(values, window=ROWS // 2).column(0)
+    assert len(edges) >= 250
+    assert ((values > 0) & (values < edges[edges > 0][0])).mean() < 0.001
+    assert 0 in edges
+
+
+def test_empty_columns_zero_weights_and_signed_zeros():
+    X = np.array([[np.nan, 0.0, 1], [np.nan, -0.0, 2], [np.nan, 0.0, 3]])
+    cuts = cuts_of(X, np.zeros(3, np.float32), window=2)
+    assert [cuts.column(i).tolist() for i in range(3)] == [[], [0], [1, 2, 3]]
+    assert cuts_of(X[:, :1]).reference(None).num_col() == 1
+    many = cuts_of(np.arange(9000), np.zeros(9000, np.float32)).column(0)
+    assert (len(many), many[0], many[-1]) == (257, 0, 8999)
+
+
+def test_a_column_does_not_depend_on_its_neighbours():
+    X = np.random.default_rng(0).normal(size=(6000, 150))
+    together = cuts_of(X, window=1500)
+    for position in (0, 77, 149):
+        alone = cuts_of(X[:, position], window=1500).column(0)
+        # Sums run across columns, so rounding may move an edge to the next point.
+        assert np.abs(np.searchsorted(alone, together.column(position)) - np.arange(257)).max() <= 1
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_who_summarises_which_windows_makes_no_difference(seed):
+    rng = np.random.default_rng(seed)
+    nodes = leaves(rng.normal(size=(rng.integers(1, 9000), 2)).astype("f4"), None, 64, 300)
+    edges = [0, *sorted(rng.integers(0, len(nodes) + 1, 3)), len(nodes)]
+    forests = [forest.grow(nodes[start:stop], 64) for start, stop in itertools.pairwise(edges)]
+    shared, alone = forest.finish(itertools.chain(*forests), 64), forest.finish(nodes, 64)
+    np.testing.assert_array_equal(shared.values, alone.values)
+    np.testing.assert_array_equal(shared.weights, alone.weights)

@@ -1,0 +1,27 @@
+import gc
+
+import pytest
+
+from tests.support import leftovers, start_cluster, wait_until
+
+
+@pytest.fixture(scope="session")
+def shared_client():
+    with start_cluster(n_workers=2, memory_limit="1GiB") as client:
+        yield client
+
+
+@pytest.fixture
+def client(shared_client):
+    """Two worker processes of one thread and 1 GiB. A test must leave nothing on them."""
+    workers = set(shared_client.nthreads())
+    with shared_client.as_current():
+        yield shared_client
+
+    def clean():
+        if not any(leftovers(shared_client).values()):
+            return True
+        gc.collect()
+
+    wait_until(clean, lambda: leftovers(shared_client))
+    assert set(shared_client.nthreads()) == workers, "a worker was restarted"

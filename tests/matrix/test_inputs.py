@@ -1,0 +1,213 @@
+"""However the rows are held, the model is the one that a single process gets from them."""
+
+import dask
+import dask.array as da
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pytest
+from distributed import wait
+
+import dask_boost
+from dask_boost import DaskQuantileDMatrix, DataError
+from tests.support import (
+    Tally,
+    assert_close,
+    assert_same_model,
+    chunked,
+    coarse_data,
+    coarse_frame,
+    fit,
+    oracle,
+)
+
+X, Y = coarse_data()
+FRAME = coarse_frame()
+
+
+def unknown(array):
+    return array[da.ones(len(array), dtype=bool, chunks=array.chunks[:1])]
+
+
+def split(frame):
+    return frame.drop(columns="y"), frame["y"]
+
+
+ARRAYS = {
+    "plain": lambda: (chunked(X), chunked(Y)),
+    "chunked differently": lambda: (
+        da.from_array(X, ((1800, 1200), 6)),
+        da.from_array(Y, ((1200, 1800),)),
+    ),
+    "different counts": lambda: (chunked(X, 100), chunked(Y, 1300)),
+    "by columns": lambda: (da.from_array(X, (700, 2)), chunked(Y)),
+    "only by columns": lambda: (da.from_array(X, (-1, 1)), chunked(Y)),
+    "unknown sizes": lambda: (unknown(chunked(X, 700)), unknown(chunked(Y, 1100))),
+    "unknown and by columns": lambda: (unknown(da.from_array(X, (700, 4))), chunked(Y)),
+    "empty partitions": lambda: (da.from_array(X, ((0, 0, 1000, 0, 2000, 0), 6)), chunked(Y)),
+    "one partition": lambda: (chunked(X, -1), chunked(Y, -1)),
+    "1,500 partitions": lambda: (chunked(X, 2), chunked(Y, 2)),
+    "float64 by column": lambda: (chunked(np.asfortranarray(X, "f8")), chunked(Y[:, None])),
+    "frame and array": lambda: (dd.from_pandas(FRAME, 4).drop(columns="y"), chunked(Y)),
+    "array and series": lambda: (chunked(X), dd.from_pandas(FRAME, 7)["y"]),
+    "frame values": lambda: tuple(c.values for c in split(dd.from_pandas(FRAME, 4))),
+    "label in a frame": lambda: (chunked(X), dd.from_pandas(FRAME, 3)[["y"]]),
+}
+
+
+@pytest.mark.parametrize("name", ARRAYS)
+def test_layouts(client, name):
+    booster = fit(client, *ARRAYS[name]())
+    booster.feature_names = None
+    assert_same_model(booster, oracle(X, Y), X)
+
+
+@pytest.mark.parametrize("frames", [False, True])
+def test_persisted_on_one_worker_is_spread_over_both(client, frames):
+    given = split(dd.from_pandas(FRAME, 4)) if frames else (chunked(X), chunked(Y))
+    given = [client.persist(c, workers=min(client.nthreads())) for c in given]
+    wait(given)
+    out = dask_boost.train(client, {}, DaskQuantileDMatrix(client, *given), 5)
+    assert [worker.rows for worker in out["report"].plan.workers] == [1500, 1500]
+    assert_same_model(out["booster"], oracle(*split(FRAME)), split(FRAME)[0])
+    np.testing.assert_array_equal(given[0].compute(), X)
+
+
+@pytest.mark.parametrize("storage", ["memory", "disk"])
+def test_a_partition_of_several_blocks(client, storage):
+    big, y = coarse_data(90_000, 100)
+    lazy = dask.delayed(lambda: coarse_data(90_000, 100)[0])()
+    booster = fit(
+        client,
+        da.from_delayed(lazy, big.shape, "f4"),
+        chunked(y, 50_000),
+        rounds=2,
+        storage=storage,
+    )
+    assert_same_model(booster, oracle(big, y, rounds=2), big)
+
+
+@pytest.mark.parametrize("as_arrays", [False, True])
+def test_columns_selected_lazily_from_parquet(client, tmp_path, as_arrays):
+    weights = np.random.default_rng(0).integers(1, 4, len(FRAME))
+    dd.from_pandas(FRAME.assign(w=weights, unused="text"), 10).to_parquet(tmp_path)
+    table = dd.read_parquet(tmp_path)
+    given = [table[list("abcdef")], table["y"], table["w"]]
+    if as_arrays:
+        given = [collection.values for collection in given]
+    booster = fit(client, *given[:2], weight=given[2])
+    assert_same_model(booster, oracle(X, Y, weight=weights), X)
+
+
+def test_filtered_and_shuffled_frame(client):
+    table = dd.from_pandas(FRAME, 8)
+    table = table[table.a > 8].shuffle("a")
+    kept = FRAME[FRAME.a > 8]
+    assert_same_model(fit(client, *split(table)), oracle(*split(kept)), split(kept)[0])
+
+
+@pytest.mark.parametrize("frames", [False, True])
+def test_each_partition_is_computed_once(client, tmp_path, frames):
+    tally = Tally(tmp_path)
+
+    def read(i):
+        tally.add(i)
+        return FRAME[i * 500 : (i + 1) * 500] if frames else FRAME.values[i * 500 : (i + 1) * 500]
+
+    if frames:
+        table = dd.from_map(read, range(6), meta=FRAME)
+        parts = [split(table[table.a < 5]), split(table[table.a >= 5])]
+    else:
+        table = da.concatenate(
+            [da.from_delayed(dask.delayed(read)(i), (500, 7), "f4") for i in range(6)]
+        )
+        parts = [(rows[:, :6], rows[:, 6]) for rows in (table[:2200], table[2200:])]
+    dtrain, dvalid = (DaskQuantileDMatrix(client, *part) for part in parts)
+    dask_boost.plan(client, {}, dtrain, evals=[(dvalid, "valid")])
+    for depth in (3, 4):
+        dask_boost.train(client, {"max_depth": depth}, dtrain, 2, evals=[(dvalid, "valid")])
+    assert tally.items() == list("012345")
+
+
+def test_bool_nullable_and_arrow_dtypes(client):
+    clean = (FRAME * 4).round().assign(a=(FRAME.a > 0).astype(float), b=(FRAME.b > 0).astype(float))
+    clean.loc[::7, ["b", "c", "d", "e"]] = np.nan
+    dtypes = {
+        "a": bool,
+        "b": "boolean",
+        "c": "Int64",
+        "d": "int32[pyarrow]",
+        "e": "Float64",
+        "f": "int8",
+        "y": "double[pyarrow]",
+    }
+    booster = fit(client, *split(dd.from_pandas(clean.astype(dtypes), 4)))
+    assert_same_model(booster, oracle(*split(clean)), split(clean)[0])
+
+
+def test_a_partition_with_its_columns_in_another_order(client):
+    features = split(FRAME)[0]
+    parts = [features[:1000], features[1000:][list("fedcba")]]
+    table = dd.from_map(lambda i: parts[i], range(2), meta=features, enforce_metadata=False)
+    assert_same_model(fit(client, table, chunked(Y)), oracle(features, Y), features)
+
+
+def test_partitioning_does_not_change_the_cuts_of_continuous_columns(client):
+    rng = np.random.default_rng(0)
+    wide = rng.normal(size=(150_000, 3))
+    y = np.sin(3 * wide[:, 0]) + wide[:, 1]
+    first, second = (fit(client, chunked(wide, rows), chunked(y, rows)) for rows in (9000, 70_001))
+    assert_close(first.inplace_predict(wide), second.inplace_predict(wide))
+
+
+def with_value(array, value):
+    changed = array.copy()
+    changed[1500, ...] = value
+    return chunked(changed)
+
+
+BAD = {
+    "3,000 rows, but label has 2,999": lambda: (chunked(X), chunked(Y[1:])),
+    "3,000 rows, but label has 2,998": lambda: (unknown(chunked(X)), unknown(chunked(Y[2:]))),
+    "no rows": lambda: (chunked(X)[:0], chunked(Y)[:0]),
+    "data has no rows": lambda: split(dd.from_pandas(FRAME, 3).query("a > 99")),
+    r"label \(partition 2\) has a NaN": lambda: (chunked(X), with_value(Y, np.nan)),
+    r"label \(partition 2\) has a NaN or inf": lambda: (chunked(X), with_value(Y, -np.inf)),
+    r"Column 0 of data \(partition 2\) has an inf": lambda: (with_value(X, np.inf), chunked(Y)),
+    "'when' of data has the unsupported": lambda: split(
+        dd.from_pandas(FRAME.assign(when=pd.Timestamp(0)), 2)
+    ),
+    "complex": lambda: (chunked(X.astype(complex)), chunked(Y)),
+    "3 dimensions": lambda: (chunked(X[..., None]), chunked(Y)),
+    "no columns": lambda: (dd.from_pandas(FRAME, 2)[[]], chunked(Y)),
+    "'a<b'": lambda: split(dd.from_pandas(FRAME.rename(columns={"a": "a<b"}), 2)),
+    "different orders": lambda: (
+        dd.from_pandas(split(FRAME)[0], 3),
+        dd.from_pandas(FRAME.y.sample(frac=1, random_state=0), 3, sort=False),
+    ),
+}
+
+
+@pytest.mark.parametrize("message", BAD)
+def test_bad_data(client, message):
+    with pytest.raises(DataError, match=message):
+        fit(client, *BAD[message]())
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"storage": "ram"}, ValueError, "storage"),
+        ({"weight": Y}, TypeError, "weight must be a Dask"),
+        ({"weight": chunked(X)}, DataError, "weight has 6 columns"),
+        ({"feature_names": ["a"]}, DataError, "1 entries for 6"),
+        ({"feature_names": list("aabcde")}, DataError, "'a' 2 times"),
+        ({"feature_types": ["text"] * 6}, DataError, "'text'"),
+        ({"feature_types": ["c"] * 6}, DataError, "Column 0 .* whole numbers"),
+        ({"feature_weights": [-1] * 6}, DataError, "negative"),
+        ({"max_bin": 1}, ValueError, "max_bin"),
+    ],
+)
+def test_bad_arguments(client, options, error, message):
+    with pytest.raises(error, match=message):
+        fit(client, chunked(X), chunked(Y), **options)

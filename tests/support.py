@@ -1,0 +1,112 @@
+"""Clusters, data and the single-process oracle that the tests share."""
+
+import contextlib
+import threading
+import time
+from pathlib import Path
+
+import dask.array as da
+import numpy as np
+import pandas as pd
+import xgboost
+from distributed import Client, LocalCluster
+
+import dask_boost
+
+ROUNDS = 5
+
+
+@contextlib.contextmanager
+def start_cluster(n_workers, threads_per_worker=1, **options):
+    with (
+        LocalCluster(
+            n_workers=n_workers,
+            threads_per_worker=threads_per_worker,
+            host="127.0.0.1",
+            dashboard_address="127.0.0.1:0",
+            **options,
+        ) as cluster,
+        Client(cluster, set_as_default=False) as client,
+    ):
+        yield client
+
+
+def wait_until(condition, describe=lambda: "", seconds=20):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, f"still waiting: {describe()}"
+        time.sleep(0.02)
+
+
+def spill_files(client):
+    def find(dask_worker):
+        return [str(path) for path in Path(dask_worker.local_directory).glob("dask-boost-*/**/*")]
+
+    return [path for paths in client.run(find).values() for path in paths]
+
+
+def leftovers(client):
+    def on_worker(dask_worker):
+        agent = dask_worker.extensions.get("dask_boost")
+        threads = [t.name for t in threading.enumerate() if t.name.startswith("dask-boost")]
+        folders = list(map(str, Path(dask_worker.local_directory).glob("dask-boost-*")))
+        return [*(agent.holdings if agent else ()), *threads, *folders]
+
+    def on_scheduler(dask_scheduler):
+        plugin = dask_scheduler.plugins.get("dask-boost")
+        return [*plugin._leases, *plugin._matrices] if plugin else []
+
+    return client.run(on_worker) | {"scheduler": client.run_on_scheduler(on_scheduler)}
+
+
+def coarse_data(rows=3000, columns=6, seed=0):
+    """Few enough distinct values that XGBoost's cuts and ours must agree."""
+    rng = np.random.default_rng(seed)
+    X = rng.integers(-40, 40, (rows, columns)).astype(np.float32) / 4
+    y = X[:, 0] * X[:, 1] / 10 + X[:, -1] + rng.normal(size=rows)
+    return X, y.astype(np.float32)
+
+
+def coarse_frame(rows=3000, seed=0):
+    X, y = coarse_data(rows, seed=seed)
+    return pd.DataFrame(X, columns=list("abcdef")).assign(y=y)
+
+
+def chunked(array, rows=700):
+    return da.from_array(array, (rows, *array.shape[1:]))
+
+
+def fit(client, X, y, params=None, rounds=ROUNDS, **options):
+    with dask_boost.DaskQuantileDMatrix(client, X, y, **options) as dtrain:
+        return dask_boost.train(client, params or {}, dtrain, rounds)["booster"]
+
+
+def oracle(X, y, params=None, rounds=ROUNDS, **options):
+    dtrain = xgboost.DMatrix(X, y, enable_categorical=True, **options)
+    return xgboost.train(params or {}, dtrain, rounds)
+
+
+def assert_close(actual, expected):
+    # Ranks add up gradients in another order, which moves float32 leaves in their last digits.
+    np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-4)
+
+
+def assert_same_model(actual, expected, X):
+    assert actual.num_boosted_rounds() == expected.num_boosted_rounds()
+    assert_close(actual.inplace_predict(X), expected.inplace_predict(X))
+
+
+class Tally:
+    """Counts calls across processes, in a file."""
+
+    def __init__(self, directory):
+        directory.mkdir(exist_ok=True)
+        self.path = directory / "tally"
+        self.path.touch()
+
+    def add(self, item):
+        with self.path.open("a") as file:
+            file.write(f"{item}\n")
+
+    def items(self):
+        return sorted(self.path.read_text().splitlines())

@@ -1,0 +1,63 @@
+"""Pins the undocumented behaviour that ``_internals`` relies on."""
+
+import socket
+
+import dask.core
+import dask.dataframe as dd
+import numpy as np
+import pytest
+from distributed import get_worker, wait
+from xgboost.tracker import RabitTracker
+
+from dask_boost import _internals
+from tests.support import coarse_frame
+
+
+def test_joint_graph_reads_each_file_once_and_keeps_the_partitions(tmp_path):
+    frame = coarse_frame()
+    dd.from_pandas(frame, 6).to_parquet(tmp_path)
+    table = dd.read_parquet(tmp_path)
+    graph, (features, labels) = _internals.joint_graph([table[["a"]], table["y"]])
+    assert (
+        len(features) == len(labels) == sum(not task.dependencies for task in graph.values()) == 6
+    )
+    np.testing.assert_array_equal(np.concatenate(dask.core.get(graph, labels)), frame.y)
+
+
+def test_the_scheduler_reaches_a_worker(client):
+    worker = min(client.nthreads())
+
+    async def run(dask_scheduler, call):
+        await _internals.run_on_worker(dask_scheduler, worker, call)
+        return _internals.address_reached_by(dask_scheduler, worker)
+
+    assert client.run_on_scheduler(run, call=np.geterr) == client.scheduler.address
+    with pytest.raises(RuntimeError, match="TypeError"):
+        client.run_on_scheduler(run, call=np.ones)
+
+
+def test_a_workers_tasks_and_results(client):
+    assert client.submit(lambda: _internals.running_tasks(get_worker())).result() == 1
+    worker = min(client.nthreads())
+    result = client.submit(np.ones, 10**6, workers=[worker])
+    wait(result)
+
+    def spill(dask_worker):
+        before = _internals.spillable_bytes(dask_worker)
+        while _internals.spill_one(dask_worker) >= 0:
+            pass
+        return before, _internals.spillable_bytes(dask_worker)
+
+    before, after = client.run(spill, workers=[worker])[worker]
+    assert before >= 8 * 10**6
+    assert after == 0
+    assert result.result().sum() == 10**6
+
+
+def test_stopping_a_tracker_that_no_rank_has_joined_frees_its_port():
+    tracker = RabitTracker(2, "127.0.0.1")
+    tracker.start()
+    port = tracker.worker_args()["dmlc_tracker_port"]
+    _internals.stop_tracker(tracker)
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection(("127.0.0.1", port))
