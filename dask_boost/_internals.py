@@ -54,6 +54,11 @@ def spillable_bytes(worker: Worker) -> int:
     return int(worker.data.fast.total_weight) if isinstance(worker.data, SpillBuffer) else 0
 
 
+def spilled_bytes(worker: Worker) -> int:
+    """The size in RAM of the task results that the worker has moved to disk."""
+    return worker.data.spilled_total.memory if isinstance(worker.data, SpillBuffer) else 0
+
+
 def spill_one(worker: Worker) -> int:
     """Move the least recently used result to disk. Returns its size, or -1 if none can go."""
     return worker.data.evict() if isinstance(worker.data, SpillBuffer) and worker.data.fast else -1

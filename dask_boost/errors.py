@@ -13,7 +13,7 @@ class DeviceError(DaskBoostError, ValueError):
     """The device that was asked for cannot be used."""
 
 
-class BudgetError(DaskBoostError, MemoryError):
+class BudgetError(MemoryError, DaskBoostError):
     """The job does not fit in the workers' memory or on their disks."""
 
 

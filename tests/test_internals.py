@@ -46,10 +46,14 @@ def test_a_workers_tasks_and_results(client):
         before = _internals.spillable_bytes(dask_worker)
         while _internals.spill_one(dask_worker) >= 0:
             pass
-        return before, _internals.spillable_bytes(dask_worker)
+        return (
+            before,
+            _internals.spillable_bytes(dask_worker),
+            _internals.spilled_bytes(dask_worker),
+        )
 
-    before, after = client.run(spill, workers=[worker])[worker]
-    assert before >= 8 * 10**6
+    before, after, spilled = client.run(spill, workers=[worker])[worker]
+    assert spilled >= before >= 8 * 10**6
     assert after == 0
     assert result.result().sum() == 10**6
 

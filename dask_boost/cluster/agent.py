@@ -77,6 +77,7 @@ class Agent:
         self._dropped: set[str] = set()
         self._lease: _Lease | None = None
         self._holdings_lock = threading.Lock()
+        self._freeing = asyncio.Lock()
         self.stage_lock = threading.Lock()
 
     @classmethod
@@ -91,11 +92,11 @@ class Agent:
                 worker.handlers["dask_boost_blocks"] = agent._send_blocks
         return worker.extensions[messages.HANDLER]
 
-    def close(self) -> None:
-        """Dask calls this when the worker closes."""
+    async def close(self) -> None:
+        """Dask calls this when the worker closes, and then removes the worker's directory."""
         if self._lease:
             self.end_lease(self._lease.id)
-        self.holdings.clear()
+        await self.drop(list(self.holdings))
 
     def probe(self) -> Probe:
         return probe(self.worker)
@@ -150,7 +151,8 @@ class Agent:
         with self._holdings_lock:
             self._dropped.update(matrices)
             held = [self.holdings.pop(matrix, None) for matrix in matrices]
-        await asyncio.to_thread(_free, held)
+        async with self._freeing:
+            await asyncio.to_thread(_free, held)
 
     async def drop_blocks(self, matrices: Sequence[str]) -> None:
         for held in filter(None, map(self.holdings.get, matrices)):
@@ -174,6 +176,7 @@ class Agent:
         return Usage(
             held=max(0, process_memory.resident() - memory - spillable) + in_memory * other_files,
             spillable=spillable,
+            dask_data=spillable + _internals.spilled_bytes(self.worker),
             disk_free=shutil.disk_usage(directory).free,
             own_files=files,
             disk_allowance=max(0, limit - other_files),

@@ -29,17 +29,22 @@ def run_stage(stage: Stage) -> Any:
     with agent.stage_lock, openmp_threads(stage.nthread):
         agent.check_lease(stage.lease).sampler.enter(stage.phase)
         try:
-            return stage.function(agent, stage.job)
-        except Exception as error:
-            _forget_variables(error)
-            gc.collect()
-            raise
+            return detaching_errors(stage.function, agent, stage.job)
         finally:
             process_memory.trim()
 
 
+def detaching_errors(function: Callable[..., Any], *args: Any) -> Any:
+    """Dask keeps a traceback, and its frames would keep partitions, shards and histograms."""
+    try:
+        return function(*args)
+    except Exception as error:
+        _forget_variables(error)
+        gc.collect()
+        raise
+
+
 def _forget_variables(error: BaseException | None) -> None:
-    """Dask keeps a traceback, and its frames would keep shards, their files and histograms."""
     seen = set()
     while error is not None and error not in seen:
         seen.add(error)

@@ -13,8 +13,9 @@ from dask.sizeof import sizeof
 from dask.task_spec import Task, TaskRef
 from dask.typing import Key
 
-from dask_boost.cluster import connection
+from dask_boost.cluster import connection, process_memory
 from dask_boost.cluster.lease import Lease
+from dask_boost.cluster.stage import detaching_errors
 from dask_boost.cluster.staging import Stager
 from dask_boost.cluster.threads import parallel_map
 from dask_boost.config import Limits
@@ -47,6 +48,7 @@ class _Load:
     converters: tuple[Converter, ...]
     limits: Limits
     partition_bytes: int
+    to_disk: bool
     check_order: bool
 
 
@@ -97,7 +99,9 @@ def _compute(
     planned = recipes(graph, [keys for *_, keys in loads])
     for i, ((dataset, load, partition, _), recipe) in enumerate(zip(loads, planned, strict=True)):
         key = (f"boost-load-{token}", i)
-        graph[key] = Task(key, _load, load, partition, recipe, *map(TaskRef, recipe.inputs))
+        graph[key] = Task(
+            key, detaching_errors, _load, load, partition, recipe, *map(TaskRef, recipe.inputs)
+        )
         leaves[dataset].append(key)
     return lease.compute(graph, [_join(graph, leaves[dataset]) for dataset in blocks])
 
@@ -118,6 +122,7 @@ def _loads(
             tuple(dataset.fields[name].converter for name in names),
             limits,
             sum(dataset.fields[name].largest_partition for name in names),
+            to_disk=dataset.storage == "disk",
             check_order=FEATURES in frames and len(frames) > 1,
         )
         wanted = (
@@ -139,7 +144,7 @@ def _join(graph: dict[Key, Any], keys: list[Key]) -> Key:
 
 
 def _load(load: _Load, index: int, recipe: Recipe, *inputs: Any) -> Receipt:
-    stager = Stager(load.matrix, load.limits, memory.STAGING_SHARE)
+    stager = Stager(load.matrix, load.limits, 0 if load.to_disk else memory.STAGING_SHARE)
     holding = stager.holding
 
     def needed() -> int:
@@ -163,6 +168,9 @@ def _load(load: _Load, index: int, recipe: Recipe, *inputs: Any) -> Receipt:
         ]
         fields = [converter.field for converter in load.converters] if load.check_order else []
         orders = {name: RowOrder.of(p) for name, p in zip(fields, partitions, strict=False)}
+        del partitions
+        if size > memory.MIB:
+            process_memory.trim()  # Arrow keeps what a Parquet read has freed.
     return replace(Receipt.join(*receipts), orders=orders, largest_partition=size)
 
 

@@ -234,7 +234,8 @@ class Preparation:
             bins = np.full(schema.width, max(1, min(max_bin, shapes[0].rows)))
             for position, categories in schema.categories.items():
                 bins[position] = len(categories.labels)
-        window = 0 if cuts else summarising.window_rows(schema.width)
+        sorts = not cuts or "summarising" in self.seconds
+        window = summarising.window_rows(schema.width) if sorts else 0
         return Job(shapes, self._trees, int(bins.sum()), int(bins.max()), window)
 
     def _budgets(self, *, spillable: bool = True) -> list[Budget]:

@@ -38,6 +38,7 @@ class Trees:
     vector_leaf: bool = False
     parallel_trees: int = 1
     rounds: int = 10
+    samples_by_gradient: bool = False
     approx: bool = False
     linear: bool = False
     python_objective: bool = False
@@ -56,7 +57,7 @@ class Job:
     widest_column: int
     """The most bins that one column has."""
     sorting_rows: int = 0
-    """Rows in one of the windows that are summarised, or 0 if the cuts are known."""
+    """Rows in one of the windows that are summarised, or 0 if an earlier fit found the cuts."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,8 @@ class Usage:
     """The size of the process without the fit's own data."""
     spillable: int = 0
     """Dask's own results, which are not part of ``held`` and can be moved to disk."""
+    dask_data: int = 0
+    """All of Dask's results, on disk too. Loading a persisted input brings them back to RAM."""
     disk_free: int = 2**60
     own_files: int = 0
     """What the fit's data takes on disk already, and so is free as far as the fit goes."""

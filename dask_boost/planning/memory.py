@@ -99,7 +99,7 @@ class Projection:
         size = summary_size(self.job.trees.max_bin)
         windows = math.ceil(self.rows(train) / window)
         # One summary for each level of the tree on either edge, and two for the merge under way.
-        kept = 8 * train.width * min(size * (2 * math.log2(windows + 1) + 2), 3 * self.rows(train))
+        kept = 8 * train.width * min(size * (2 * math.log2(windows + 1) + 2), 2 * self.rows(train))
         sorting = sorting_bytes(min(window, train.rows), train.width, size)
         return {"sorting": min(threads, windows) * sorting + 16 * MIB, "summaries": kept}
 
@@ -147,7 +147,8 @@ class Projection:
         total: float = 8 * rows + 24 * self.job.bins + values * code
         total += 4 * stored + values / 8 if shape.has_missing else values * code
         if shape.has_sparse_column:
-            total += 8 * values
+            # Row numbers for every entry of every column. A column is full from 20% up.
+            total += 8 * min(values, 5 * stored)
         if shape.binned:
             return total
         raw = 8 * stored + 8 * rows
@@ -176,6 +177,9 @@ class Projection:
         # Row partitions and positions; then a prediction and a gradient pair for each output.
         per_row = 32 + 12 * trees.outputs + (8 if trees.outputs > 1 else 0)
         per_row += 8 * trees.outputs  # Finding the intercept takes gradients of its own.
+        per_row += 8 * trees.outputs if trees.vector_leaf else 0
+        per_row += 4 * (trees.parallel_trees + 1) if trees.parallel_trees > 1 else 0
+        per_row += 12 if trees.samples_by_gradient else 0
         if trees.python_objective:
             per_row += 32 * trees.outputs
         evaluated = sum(self.rows(m) for m in self.job.matrices if m.evaluated)

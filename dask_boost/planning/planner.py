@@ -15,7 +15,7 @@ from dask_boost.planning.plan import Plan, WorkerPlan
 from dask_boost.planning.resources import Allotment
 from dask_boost.planning.spread import PARTS, row_ranges, shares
 
-_PAGE_VALUES = (4 * BLOCK_VALUES, BLOCK_VALUES, BLOCK_VALUES // 4)
+_PAGE_VALUES = (2 * BLOCK_VALUES, BLOCK_VALUES, BLOCK_VALUES // 4)
 _MODEL_SHARE = 0.1
 """What is kept for the model when its worst case, every tree full and no early stop, won't fit."""
 
@@ -149,7 +149,9 @@ class _Planner:
                 yield Layout(parts, on_disk, batch_values, blocks_on_disk=True)
 
     def _cached_nodes(self, budget: Budget, projection: Projection) -> int:
+        # Told how many nodes a tree can have, XGBoost does not allocate ahead for more.
         wanted = self.job.trees.cached_nodes
+        wanted = min(wanted, projection.histogram_nodes or wanted)
         if self._project(budget, projection, wanted).fits:
             return wanted
         boosting = self._project(budget, projection, 1).phases["boosting"]
@@ -192,7 +194,8 @@ class _Planner:
             phases["boosting"]["files on tmpfs"] = projection.cache_bytes
         left = {name: max(0, room - sum(terms.values())) for name, terms in phases.items()}
         for name, terms in phases.items():
-            terms["Dask's data"] = min(usage.spillable, left[name])
+            present = max(usage.spillable, usage.dask_data if name == "loading" else 0)
+            terms["Dask's data"] = min(present, left[name])
         return WorkerPlan(
             address=worker.address,
             name=worker.name,

@@ -5,13 +5,15 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from dask.utils import format_bytes
 
 from dask_boost.planning.job import Job
 from dask_boost.planning.plan import Plan, WorkerPlan
 from dask_boost.planning.planner import Budget, fits_among, make_plan
+
+T = TypeVar("T")
 
 _MOST_WORKERS = 4096
 _HEADROOM = 1.05
@@ -57,10 +59,11 @@ def _remedies(
         return make_plan(job, changed).fits
 
     if worker.projected > worker.allowed:
-        limit = budget.worker.memory_limit * worker.projected / worker.allowed
-        yield f"{format_bytes(int(_HEADROOM * limit))} of memory a worker" + (
-            f" and {format_bytes(worker.disk)} of disk" if worker.disk > worker.disk_allowed else ""
-        )
+        # Steps of a hundredth, up to a million times what the worker has.
+        factors = [1.01**step for step in range(1400)]
+        factor = _first(factors, lambda f: _fits_on(job, _scaled(budget, f), len(cluster)))
+        if factor:
+            yield f"{format_bytes(int(factor * budget.worker.memory_limit))} of memory a worker"
     else:
         yield (
             f"{format_bytes(int(_HEADROOM * worker.disk))} of disk a worker "
@@ -86,13 +89,17 @@ def _remedies(
         yield "freeing what the workers already hold, such as matrices that are not closed"
 
 
-def _first(candidates: Sequence[int], works: Callable[[int], bool]) -> int | None:
+def _first(candidates: Sequence[T], works: Callable[[T], bool]) -> T | None:
     index = bisect_left(candidates, True, key=works)
     return candidates[index] if index < len(candidates) else None
 
 
 def _fits_on(job: Job, budget: Budget, workers: int) -> bool:
-    return fits_among(job, replace(budget, allowed=int(budget.allowed / _HEADROOM)), workers)
+    return fits_among(job, _scaled(budget, 1 / _HEADROOM), workers)
+
+
+def _scaled(budget: Budget, factor: float) -> Budget:
+    return replace(budget, allowed=int(budget.allowed * factor))
 
 
 def _with_matrices(job: Job, **changes: Any) -> Job:

@@ -54,6 +54,7 @@ class Params:
             vector_leaf=values.get("multi_strategy") == "multi_output_tree",
             parallel_trees=int(values.get("num_parallel_tree", 1)),
             rounds=rounds,
+            samples_by_gradient=values.get("sampling_method") == "gradient_based",
             approx=values.get("tree_method") == "approx",
             linear=values.get("booster") == "gblinear",
             python_objective=python_objective,

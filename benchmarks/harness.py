@@ -1,0 +1,124 @@
+"""Fresh clusters whose workers are measured from outside, and data for them. Linux only."""
+
+import contextlib
+import importlib
+import logging
+import platform
+import re
+import statistics
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import dask
+import dask.array as da
+import numpy as np
+import psutil
+import xgboost
+from distributed import Client, LocalCluster
+
+MIB = 2**20
+
+
+def describe_machine():
+    cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    print(
+        f"{dask.system.cpu_count()} cores of {cpu[1] if cpu else platform.machine()}, "
+        f"Python {platform.python_version()}, XGBoost {xgboost.__version__}, "
+        f"Dask {dask.__version__}"
+    )
+
+
+def warm_up():
+    """Imports are paid once in a worker's life, so neither library is charged for them."""
+    for module in ("dask_boost", "xgboost.dask"):
+        importlib.import_module(module)
+
+
+@contextlib.contextmanager
+def cluster(workers=2, threads=1, memory_limit="auto"):
+    with (
+        LocalCluster(
+            n_workers=workers,
+            threads_per_worker=threads,
+            memory_limit=memory_limit,
+            host="127.0.0.1",
+            dashboard_address="127.0.0.1:0",
+            silence_logs=logging.ERROR,
+        ) as local,
+        Client(local) as client,
+    ):
+        client.run(warm_up)
+        yield client
+
+
+@dataclass
+class Measurement:
+    seconds: float = 0
+    cpu_seconds: float = 0
+    peaks: dict = field(default_factory=dict)
+    """The kernel's high-water mark of each worker's resident set, in bytes."""
+
+    @property
+    def peak(self):
+        return max(self.peaks.values())
+
+
+@contextlib.contextmanager
+def measure(client):
+    """Raises if a worker process died meanwhile."""
+    workers = {
+        w: psutil.Process(pid) for w, pid in client.run(lambda: psutil.Process().pid).items()
+    }
+
+    def cpu_seconds():
+        return sum(sum(process.cpu_times()[:2]) for process in workers.values())
+
+    for process in workers.values():
+        Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # Resets the high-water mark.
+    result, cpu, start = Measurement(), cpu_seconds(), time.perf_counter()
+    try:
+        yield result
+    finally:
+        result.seconds = time.perf_counter() - start
+        result.cpu_seconds = cpu_seconds() - cpu
+        for address, process in workers.items():
+            status = Path(f"/proc/{process.pid}/status").read_text()
+            result.peaks[address] = 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1])
+
+
+def alternate(runs, repeats):
+    """Take turns at some functions that return dicts of figures. Returns each one's medians."""
+    figures = {name: [] for name in runs}
+    for _ in range(repeats):
+        for name, run in runs.items():
+            figures[name].append(run())
+            print(f"  {name}: " + ", ".join(f"{k} {v:.4g}" for k, v in figures[name][-1].items()))
+    return {
+        name: {key: statistics.median(run[key] for run in results) for key in results[0]}
+        for name, results in figures.items()
+    }
+
+
+def partition(seed, rows, columns, nan=0.0, rare=0):
+    """Normal features and then a label. ``rare`` columns are 95% missing."""
+    rng = np.random.default_rng(seed)
+    table = rng.standard_normal((rows, columns + 1), np.float32)
+    X = table[:, :-1]
+    table[:, -1] += 2 * np.sin(2 * X[:, 0]) + X[:, 1] * X[:, 2] + np.abs(X[:, 3])
+    if nan:
+        X[rng.random(X.shape, np.float32) < nan] = np.nan
+    if rare:
+        X[:, -rare:][rng.random((rows, rare), np.float32) < 0.95] = np.nan
+    return table
+
+
+def lazy_table(rows, columns, partition_bytes=40e6, **options):
+    """Features and labels that exist only a partition at a time."""
+    chunks = da.core.normalize_chunks((int(partition_bytes / 4 / columns), -1), (rows, columns + 1))
+
+    def make(block_id):
+        return partition(block_id[0], chunks[0][block_id[0]], columns, **options)
+
+    table = da.map_blocks(make, chunks=chunks, meta=np.empty((0, 0), np.float32))
+    return table[:, :-1], table[:, -1]

@@ -1,0 +1,289 @@
+"""Jobs larger than the shared cluster's two workers of 1 GiB. Its fixture notices a restart."""
+
+import gc
+import shutil
+import stat
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import dask
+import dask.array as da
+import numpy as np
+import psutil
+import pytest
+from distributed import wait
+from xgboost.callback import TrainingCallback
+
+import dask_boost
+from dask_boost import BudgetError, DaskDMatrix, DaskQuantileDMatrix
+from tests.support import (
+    Tally,
+    assert_same_model,
+    chunked,
+    coarse_data,
+    fit,
+    leftovers,
+    oracle,
+    spill_files,
+    start_cluster,
+    wait_until,
+)
+
+X, Y = coarse_data()
+MIB = 2**20
+
+
+def lazy(rows, columns, chunk_rows=50_000, nan=False, tally=None):
+    """Two values a column, which XGBoost bins quickly."""
+
+    def make(block_id):
+        if tally:
+            tally.add(block_id[0])
+        bits = np.random.default_rng(block_id[0]).integers(0, 2, (chunk_rows, columns), np.int8)
+        values = bits.astype(np.float32)
+        values[0, -1] = np.nan if nan else 0
+        return values
+
+    chunks = ((chunk_rows,) * (rows // chunk_rows), (columns,))
+    features = da.map_blocks(make, chunks=chunks, meta=X[:0])
+    return features, 3 * features[:, 0] + features[:, 1]
+
+
+def assert_learns(out):
+    rows = np.zeros((2, out["booster"].num_features()), np.float32)
+    rows[1, :2] = 1
+    np.testing.assert_allclose(out["booster"].inplace_predict(rows), [0, 4], atol=0.01)
+    for worker in out["report"].plan.workers:
+        assert max(out["report"].measured[worker.address].values()) <= worker.projected
+        assert worker.projected <= worker.allowed
+
+
+def train(client, features, labels, **options):
+    with DaskQuantileDMatrix(client, features, labels, **options) as dtrain:
+        return dask_boost.train(client, {"eta": 1, "max_depth": 2}, dtrain, 1)
+
+
+def storages(out):
+    return [worker.storage for worker in out["report"].plan.workers]
+
+
+def test_more_data_than_the_cluster_has_memory(client):
+    out = train(client, *lazy(3_000_000, 200))
+    assert storages(out) == ["disk", "disk"]
+    assert_learns(out)
+
+
+def test_persisted_data_that_fills_the_workers(client):
+    features, labels = client.persist(list(lazy(1_500_000, 200)))
+    wait([features, labels])
+    assert_learns(train(client, features, labels))
+
+
+def test_other_data_on_the_workers_makes_way(client):
+    others = [
+        client.submit(np.full, 5 * MIB, i, workers=[w], pure=False)
+        for w in client.nthreads()
+        for i in range(9)
+    ]
+    wait(others)
+    out = train(client, *lazy(1_000_000, 200))
+    assert storages(out) == ["memory", "memory"]
+    assert_learns(out)
+    assert client.submit(np.mean, others[3]).result() == 3
+
+
+def test_partitions_of_a_quarter_of_the_limit(client):
+    assert_learns(train(client, *lazy(1_200_000, 200, chunk_rows=300_000)))
+
+
+def test_unequal_workers_and_one_without_a_limit():
+    with start_cluster(n_workers=1, memory_limit=None) as client:
+        client.cluster.new_spec["options"] = client.cluster.new_spec["options"] | {
+            "memory_limit": "600MiB"
+        }
+        client.cluster.scale(2)
+        client.wait_for_workers(2)
+        out = train(client, *lazy(600_000, 200, nan=True))
+        assert storages(out) == ["memory", "disk"]
+        assert_learns(out)
+
+
+def test_disk_and_memory_give_identical_models(client):
+    features = da.random.default_rng(0).normal(size=(400_000, 50), chunks=(60_000, 50))
+    features = da.where(features > 2.5, np.nan, features)
+    labels = da.nan_to_num(features[:, 0] * features[:, 1])
+    params = {"subsample": 0.7, "colsample_bytree": 0.8}
+    ram, disk = (fit(client, features, labels, params, 3, storage=s) for s in ("memory", "disk"))
+    assert ram.get_dump() == disk.get_dump()
+
+
+def test_a_smaller_histogram_cache_gives_the_same_trees(client):
+    rng = np.random.default_rng(0)
+    features, labels = rng.integers(0, 250, (30_000, 80)).astype("f4"), rng.normal(size=30_000)
+    params = {"max_depth": 13}
+    out = dask_boost.train(
+        client, params, DaskQuantileDMatrix(client, chunked(features, 9000), chunked(labels)), 1
+    )
+    assert out["report"].plan.max_cached_hist_node < 2**12
+    assert_same_model(out["booster"], oracle(features, labels, params, 1), features)
+
+
+def test_a_known_shape_is_refused_without_reading(client, tmp_path):
+    tally = Tally(tmp_path)
+    dtrain = DaskQuantileDMatrix(client, *lazy(300_000_000, 10, 1_000_000, tally=tally))
+    plan = dask_boost.plan(client, {}, dtrain)
+    assert not plan.fits
+    assert [worker.rows for worker in plan.workers] == [150_000_000] * 2
+    assert "150,000,000" in str(plan)
+    with pytest.raises(BudgetError, match=r"Worker \d .* per-row state.* \d+ such workers"):
+        dask_boost.train(client, {}, dtrain)
+    assert tally.items() == []
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "message"),
+    [
+        (lazy(4_000_000, 200), {"storage": "memory"}, 'storage="auto"'),
+        (lazy(2_000_000, 200, 1_000_000), {}, "smaller partitions"),
+    ],
+)
+def test_other_refusals(client, data, options, message):
+    with pytest.raises(BudgetError, match=message):
+        train(client, *data, **options)
+
+
+def test_a_refused_plan_keeps_the_data_for_a_shallower_fit(client, tmp_path):
+    tally = Tally(tmp_path)
+
+    def make(block_id):
+        tally.add(block_id[0])
+        return np.random.default_rng(block_id[0]).random((2000, 600), np.float32)
+
+    features = da.map_blocks(make, chunks=((2000, 2000), (600,)), meta=X[:0])
+    dtrain = DaskQuantileDMatrix(client, features, features[:, 0])
+    assert "histograms" in dask_boost.plan(client, {"max_depth": 12}, dtrain).refusal
+    planned = dask_boost.plan(client, {"max_depth": 3}, dtrain, 1)
+    followed = dask_boost.train(client, {"max_depth": 3}, dtrain, 1)["report"].plan
+    assert [(w.rows, w.storage) for w in planned.workers] == [
+        (w.rows, w.storage) for w in followed.workers
+    ]
+    assert tally.items() == ["0", "1"]
+
+
+def unknown(features, labels):
+    keep = features[:, 0] < 9
+    return features[keep], labels[keep]
+
+
+def test_a_disk_limit_passed_while_loading(client):
+    with dask.config.set({"boost.disk.limit": "300MB"}):
+        with pytest.raises(BudgetError, match=r"of disk.*boost\.disk\.limit"):
+            train(client, *unknown(*lazy(3_000_000, 200)))
+        assert_learns(train(client, *lazy(100_000, 20)))
+
+
+@pytest.mark.parametrize("written", ["block", "page"])
+def test_a_disk_that_fills_up_midway(client, written):
+    """Someone else takes the space once the plan is made."""
+
+    def fill_disk(dask_worker, on):
+        pattern = {"block": "*/*", "page": "*/*/page*"}[written]
+        shutil.real_usage = getattr(shutil, "real_usage", shutil.disk_usage)
+
+        def usage(path):
+            real = shutil.real_usage(path)
+            return real._replace(free=0) if any(Path(path).glob(f"dask-boost-{pattern}")) else real
+
+        shutil.disk_usage = usage if on else shutil.real_usage
+
+    client.run(fill_disk, on=True)
+    try:
+        with pytest.raises(BudgetError, match=r"is full.*boost\.disk\.directory"):
+            train(client, *lazy(600_000, 100), storage="disk")
+    finally:
+        client.run(fill_disk, on=False)
+    assert_learns(train(client, *lazy(100_000, 20), storage="disk"))
+
+
+def test_no_disk_is_needed_for_what_fits_in_memory(client):
+    with dask.config.set({"boost.disk.limit": 0}):
+        assert_learns(train(client, *lazy(500_000, 200)))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/shm")
+@pytest.mark.parametrize("shape", [tuple, lambda data: unknown(*data)], ids=["known", "unknown"])
+def test_tmpfs_counts_as_memory(client, shape):
+    with (
+        tempfile.TemporaryDirectory(dir="/dev/shm") as folder,
+        dask.config.set({"boost.disk.directory": folder}),
+    ):
+        with pytest.raises(BudgetError, match="tmpfs"):
+            train(client, *shape(lazy(3_000_000, 200)))
+        assert not list(Path(folder).iterdir())
+
+
+def test_growth_while_boosting_stops_the_fit_and_not_the_worker(client):
+    class Leak(TrainingCallback):
+        def after_iteration(self, model, epoch, evals_log):
+            self.kept = [*getattr(self, "kept", []), np.ones(4 * MIB)]
+            return False
+
+    dtrain = DaskQuantileDMatrix(client, chunked(X), chunked(Y))
+    with pytest.raises(BudgetError, match=r"has grown to .* after \d+ rounds"):
+        dask_boost.train(client, {}, dtrain, 100, callbacks=[Leak()])
+
+
+def test_shap_interactions_larger_than_the_cluster(client):
+    features, _ = lazy(200_000, 60, 100_000)
+    booster = oracle(np.eye(60), np.arange(60), {"max_depth": 1}, 1)
+    interactions = dask_boost.predict(client, booster, features, pred_interactions=True)
+    assert interactions.nbytes > 2.5 * 2**30
+    margins = dask_boost.predict(client, booster, features)
+    error = abs(interactions.sum(axis=(1, 2)) - margins).max()
+    assert client.compute(error, sync=True) < 1e-3
+
+
+@pytest.mark.parametrize("kind", [DaskQuantileDMatrix, DaskDMatrix])
+@pytest.mark.parametrize("ending", ["close", "collect"])
+def test_spill_files_are_private_and_go_with_the_matrix(client, tmp_path, kind, ending):
+    dtrain = kind(client, chunked(X), chunked(Y), storage="disk")
+    with dask.config.set({"boost.disk.directory": tmp_path}):
+        dask_boost.train(client, {}, dtrain, 1)
+    assert not spill_files(client)
+    assert [stat.S_IMODE(path.stat().st_mode) for path in tmp_path.iterdir()] == [0o700] * 2
+    assert all(path.name.startswith("page") for path in tmp_path.rglob("*") if path.is_file())
+    if ending == "close":
+        dtrain.close()
+    else:
+        del dtrain
+        gc.collect()
+        wait_until(lambda: not list(tmp_path.iterdir()))
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_client_that_vanishes_mid_fit(client):
+    script = f"""
+import dask.array as da, dask_boost, distributed
+client = distributed.Client({client.scheduler.address!r})
+X = da.random.random((9000, 5), chunks=1000)
+dtrain = dask_boost.DaskQuantileDMatrix(client, X, X[:, 0], storage="disk")
+dask_boost.train(client, {{"max_depth": 1}}, dtrain, 10**6, evals=[(dtrain, "train")])
+"""
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as process:
+        try:
+            assert process.stdout.readline().startswith(b"[0]")
+            assert spill_files(client)
+        finally:
+            process.kill()
+    wait_until(lambda: not any(leftovers(client).values()), lambda: leftovers(client))
+
+
+def test_twenty_fits_do_not_grow_a_worker(client):
+    sizes = []
+    for i in range(20):
+        train(client, *lazy(100_000, 100), storage=("memory", "disk")[i % 2])
+        sizes.append(sum(client.run(lambda: psutil.Process().memory_info().rss).values()))
+    # Keeping even the labels and bins of each fit would add 20 MB a time.
+    assert max(sizes[-4:]) - max(sizes[:4]) < 20 * MIB

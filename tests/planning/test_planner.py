@@ -1,0 +1,142 @@
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from dask.utils import parse_bytes
+
+from dask_boost.planning.job import Job, Shape, Trees, Usage
+from dask_boost.planning.planner import budgets
+from dask_boost.planning.refusal import decide
+from dask_boost.planning.resources import Allotment
+
+MIB, GIB = 2**20, 2**30
+IDLE = Usage(held=240 * MIB)
+
+
+def cluster(*limits, threads=None, usage=IDLE):
+    workers = [
+        Allotment(f"tcp://host{i}", str(i), f"host{i}", threads[i] if threads else 1, int(limit))
+        for i, limit in enumerate(limits)
+    ]
+    return budgets(workers, [usage] * len(workers), 0.75)
+
+
+def job(rows, width, trees=None, evals=(), **shape):
+    trees = trees or Trees()
+    return Job((Shape(rows, width, **shape), *evals), trees, width * trees.max_bin, trees.max_bin)
+
+
+def storages(plan):
+    assert plan.fits, plan.refusal
+    return [worker.storage for worker in plan.workers]
+
+
+def test_each_worker_uses_memory_if_it_can():
+    assert storages(decide(job(10**6, 50), cluster(GIB, GIB))) == ["memory", "memory"]
+    assert storages(decide(job(10**7, 100), cluster(8 * GIB, GIB))) == ["memory", "disk"]
+    assert storages(decide(job(1000, 5, storage="disk"), cluster(GIB))) == ["disk"]
+
+
+def test_missing_values_and_sparse_columns_make_the_cache_larger():
+    def disk(**shape):
+        (worker,) = decide(job(4 * 10**6, 100, **shape), cluster(GIB)).workers
+        return worker.disk / (4 * 10**8) - 4  # Bytes a value, without the raw blocks.
+
+    assert 2 < disk() < 2.7
+    assert 5 < disk(has_missing=True) < 5.7
+    assert 13 < disk(has_missing=True, has_sparse_column=True) < 13.7
+
+
+def test_rows_follow_threads_until_memory_stops_them():
+    small = decide(job(9000, 5), cluster(GIB, GIB, threads=[2, 1]))
+    assert [worker.rows for worker in small.workers] == pytest.approx([6000, 3000], abs=1)
+    large = decide(job(50 * 10**6, 5), cluster(8 * GIB, GIB))
+    assert large.fits
+    assert 5 * 10**6 < large.workers[1].rows < 12 * 10**6
+
+
+def test_a_worker_with_no_room_is_left_out():
+    plan = decide(job(10**6, 50), cluster(GIB, 300 * MIB))
+    assert [(worker.name, worker.rows) for worker in plan.workers] == [("0", 10**6)]
+
+
+def test_the_histogram_cache_shrinks_to_fit():
+    deep = job(10**6, 50, Trees(max_depth=14, rounds=3))
+    assert decide(deep, cluster(16 * GIB)).max_cached_hist_node == 2**14 - 1
+    tight = decide(deep, cluster(16 * GIB, GIB))
+    assert tight.fits
+    assert 512 <= tight.max_cached_hist_node < 2000
+
+
+def test_a_round_count_left_to_early_stopping_is_not_refused():
+    assert decide(job(10**6, 20, Trees(max_depth=10, rounds=100_000)), cluster(GIB)).fits
+
+
+def test_an_earlier_layout_is_kept_while_it_fits():
+    crowded = decide(job(4 * 10**6, 50), cluster(GIB, usage=Usage(held=500 * MIB)))
+    assert storages(crowded) == ["disk"]
+    assert storages(decide(job(4 * 10**6, 50), cluster(2 * GIB))) == ["memory"]
+    earlier = replace(IDLE, layout=crowded.workers[0]._layout)
+    assert storages(decide(job(4 * 10**6, 50), cluster(2 * GIB, usage=earlier))) == ["disk"]
+
+
+def test_dasks_own_data_makes_way():
+    plan = decide(job(2 * 10**6, 50), cluster(GIB, usage=replace(IDLE, spillable=400 * MIB)))
+    assert storages(plan) == ["memory"]
+    assert 0 < plan.workers[0]._dask_bytes_to_spill < 400 * MIB
+
+
+def test_workers_on_one_file_system_share_its_free_space():
+    workers = [Allotment(f"tcp://host:{i}", str(i), "host", 1, GIB) for i in range(2)]
+    shared = budgets(workers, [replace(IDLE, disk_free=10 * GIB)] * 2, 0.75)
+    assert [budget.disk_allowed for budget in shared] == [5 * GIB] * 2
+
+
+@pytest.mark.parametrize(
+    ("refused", "usage", "message"),
+    [
+        (job(300 * 10**6, 5), IDLE, r"Worker 0 .* allowed 768.00 MiB .* per-row state.* \d+ such"),
+        (job(10**6, 500, Trees(max_depth=12)), IDLE, r"histograms.*max_depth=\d;.*max_bin=\d+"),
+        (job(10**7, 100, storage="memory"), IDLE, 'is bins.*storage="auto"'),
+        (job(10**7, 100), replace(IDLE, disk_free=GIB), "of disk .* allowed 1.00 GiB"),
+        (job(10**7, 100), replace(IDLE, disk_allowance=GIB), "boost.disk.limit"),
+        (job(10**7, 100), replace(IDLE, disk_is_memory=True), "tmpfs"),
+        (job(10**7, 50, partition_bytes=GIB), IDLE, "smaller partitions"),
+        (job(10**6, 50), Usage(held=760 * MIB), "already held.*freeing"),
+    ],
+)
+def test_refusals_name_the_cause_and_a_remedy(refused, usage, message):
+    plan = decide(refused, cluster(GIB, GIB, usage=usage))
+    assert not plan.fits
+    assert re.search(message, plan.refusal), plan.refusal
+    assert plan.refusal in repr(plan)
+
+
+def random_job(rng):
+    trees = Trees(
+        max_depth=int(rng.integers(2, 15)),
+        outputs=int(rng.choice([1, 1, 20])),
+        rounds=int(10 ** rng.uniform(0, 4)),
+    )
+    rows, width = int(10 ** rng.uniform(3, 8.5)), int(10 ** rng.uniform(0, 3))
+    evals = [Shape(rows // 4, width, evaluated=True)] * int(rng.integers(2))
+    return job(rows, width, trees, evals, has_missing=bool(rng.integers(2)))
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_a_plan_fits_and_covers_all_rows_or_its_remedies_work(seed):
+    rng = np.random.default_rng(seed)
+    wanted, limits = random_job(rng), [int(rng.choice([1, 2, 8])) * GIB] * int(rng.integers(1, 4))
+    plan = decide(wanted, cluster(*limits))
+    assert sum(worker.rows for worker in plan.workers) == wanted.matrices[0].rows
+    assert plan.fits == all(worker.projected <= worker.allowed for worker in plan.workers)
+    if plan.fits:
+        return
+    memory = re.search(r"([\d.]+ \w+) of memory a worker", plan.refusal)
+    assert decide(wanted, cluster(*[parse_bytes(memory[1])] * len(limits))).fits
+    if count := re.search(r"(\d+) such workers", plan.refusal):
+        assert decide(wanted, cluster(*limits[:1] * int(count[1]))).fits
+    if depth := re.search(r"max_depth=(\d+)", plan.refusal):
+        shallower = replace(wanted, trees=replace(wanted.trees, max_depth=int(depth[1])))
+        assert decide(shallower, cluster(*limits)).fits
