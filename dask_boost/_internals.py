@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import pickle
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,12 +13,15 @@ import dask.array as da
 from dask._task_spec import convert_legacy_graph
 from dask.base import collections_to_expr
 from dask.core import flatten
+from dask.dataframe.dask_expr._expr import are_co_aligned
 from dask.task_spec import GraphNode
 from dask.typing import Key
 from distributed import Scheduler, Worker
 from distributed.spill import SpillBuffer
 from xgboost.core import XGBoostError
 from xgboost.tracker import RabitTracker
+
+_SHUFFLE_TASKS = re.compile("(shuffle|hash.join).transfer|(task|simple|disk)shuffle|broadcastjoin")
 
 
 def joint_graph(collections: Sequence[Any]) -> tuple[dict[Key, GraphNode], list[list[Key]]]:
@@ -30,6 +34,17 @@ def joint_graph(collections: Sequence[Any]) -> tuple[dict[Key, GraphNode], list[
         expression = collections_to_expr(collections).optimize()
     keys = [list(flatten(nested)) for nested in expression.__dask_keys__()]
     return convert_legacy_graph(dict(expression.__dask_graph__())), keys
+
+
+def shuffle_of(key: Key) -> str | None:
+    """The name of the frame shuffle or join that a task belongs to, if any."""
+    name = str(key[0] if isinstance(key, tuple) else key)
+    return name if _SHUFFLE_TASKS.search(name) else None
+
+
+def share_partitions(one: Any, other: Any) -> bool:
+    """Whether Dask pairs these frames partition by partition, without looking at their indexes."""
+    return are_co_aligned(one.expr, other.expr)
 
 
 async def run_on_worker(scheduler: Scheduler, address: str, function: Callable[..., None]) -> None:

@@ -8,7 +8,7 @@ import functools
 import shutil
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from distributed import Worker, get_worker
@@ -49,12 +49,6 @@ class Holding:
     blocks: BlockStore
     shard: Shard | None = None
     largest_partition: int = 0
-
-
-@dataclass(frozen=True)
-class Inventory:
-    blocks: set[BlockKey] = field(default_factory=set)
-    shard: str | None = None
 
 
 @dataclass
@@ -138,13 +132,12 @@ class Agent:
                 raise Abandoned("The matrix was closed while it was in use.")
             return self.holdings.setdefault(matrix, Holding(BlockStore(self.disk)))
 
-    def inventory(self, matrices: Sequence[str]) -> list[Inventory]:
-        return [
-            Inventory(held.blocks.keys(), held.shard.token if held.shard else None)
-            if held
-            else Inventory()
-            for held in map(self.holdings.get, matrices)
-        ]
+    def block_keys(self, matrices: Sequence[str]) -> list[set[BlockKey]]:
+        return [held.blocks.keys() if held else set() for held in map(self.holdings.get, matrices)]
+
+    def shard_tokens(self, matrices: Sequence[str]) -> list[str | None]:
+        holdings = map(self.holdings.get, matrices)
+        return [held.shard.token if held and held.shard else None for held in holdings]
 
     async def drop(self, matrices: Sequence[str]) -> None:
         """Forget these for good. A task still at work on one takes what it made along with it."""
@@ -158,9 +151,11 @@ class Agent:
         for held in filter(None, map(self.holdings.get, matrices)):
             await asyncio.to_thread(held.blocks.clear)
 
-    async def drop_shards(self, matrices: Sequence[str]) -> None:
+    async def keep_shards(self, matrices: Sequence[str], tokens: Sequence[str]) -> None:
+        """Drop the shards of these matrices, except the ones named."""
         for held in filter(None, map(self.holdings.get, matrices)):
-            await asyncio.to_thread(setattr, held, "shard", None)
+            if held.shard and held.shard.token not in tokens:
+                await asyncio.to_thread(setattr, held, "shard", None)
 
     def usage(self, matrices: Sequence[str], limits: Limits) -> Usage:
         process_memory.trim()

@@ -24,6 +24,7 @@ class ThreadBudget:
         self._size = size
         self._running_tasks = running_tasks
         self._taken = 0
+        self._holders: set[int] = set()
         self._changed = threading.Condition()
 
     def resize(self, size: int) -> None:
@@ -34,14 +35,19 @@ class ThreadBudget:
     @contextmanager
     def one(self, most_at_once: Callable[[], int] | None = None) -> Iterator[None]:
         """Wait for a thread. ``most_at_once`` can hold tasks back further, but never the first."""
+        if threading.get_ident() in self._holders:
+            yield  # A partition that we load may itself be a prediction of ours.
+            return
         with self._changed:
             self._changed.wait_for(
                 lambda: self._taken < max(1, min(self._size, (most_at_once or self._all)()))
             )
             self._taken += 1
+            self._holders.add(threading.get_ident())
         try:
             yield
         finally:
+            self._holders.remove(threading.get_ident())
             self._give_back(1)
 
     @contextmanager

@@ -12,7 +12,9 @@ from dask.task_spec import DataNode, GraphNode
 from dask.typing import Key
 
 from dask_boost import _internals
+from dask_boost.data.blocks import FEATURES
 from dask_boost.data.source import Field
+from dask_boost.errors import DataError
 
 _MOST_INLINED = 24
 """Past this many tasks, running them one after another would lose real parallelism."""
@@ -29,6 +31,23 @@ def partition_graph(fields: Sequence[Field]) -> tuple[dict[Key, GraphNode], list
             graph |= part
             keys |= dict(zip(chosen, part_keys, strict=True))
     return graph, [keys[i] for i in range(len(fields))]
+
+
+def check_same_shuffles(graph: Mapping[Key, GraphNode], keys: Mapping[str, list[Key]]) -> None:
+    """Two runs of a shuffle need not put the rows in one order, and fields meet by position."""
+    if len(keys) == 1 or not any(map(_internals.shuffle_of, graph)):
+        return
+    shuffles = {
+        name: set(filter(None, map(_internals.shuffle_of, _users(graph, own))))
+        for name, own in keys.items()
+    }
+    for name, own in shuffles.items():
+        if own - shuffles[FEATURES] and shuffles[FEATURES] - own:
+            raise DataError(
+                f"data and {name} come from separate runs of a merge, sort or shuffle, so their "
+                "rows may be in different orders. Select both from one frame and pass them "
+                "without .values or .to_dask_array(), or persist that frame first."
+            )
 
 
 @dataclass(frozen=True)
@@ -53,14 +72,20 @@ class Recipe:
 
 def recipes(graph: Mapping[Key, GraphNode], wanted: Sequence[Sequence[Key]]) -> list[Recipe]:
     """A recipe for each group of keys, holding the tasks that no other group needs."""
-    users = Counter(key for group in wanted for key in group)
+    users = _users(graph, [key for group in wanted for key in group])
+    return [_recipe(graph, users, tuple(group)) for group in wanted]
+
+
+def _users(graph: Mapping[Key, GraphNode], wanted: Sequence[Key]) -> Counter[Key]:
+    """Every key that the wanted ones need, and how often."""
+    users = Counter(wanted)
     pending = list(users)
     while pending:
         for dependency in _dependencies(graph, pending.pop()):
             users[dependency] += 1
             if users[dependency] == 1:
                 pending.append(dependency)
-    return [_recipe(graph, users, tuple(group)) for group in wanted]
+    return users
 
 
 def _recipe(

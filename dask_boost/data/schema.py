@@ -80,7 +80,8 @@ class Schema:
         if absent := [name for name in self.names if name not in found]:
             raise DataError(
                 f"The data lacks {len(absent)} of the columns the model is trained on: "
-                f"{', '.join(map(repr, absent[:10]))}. Add or rename them."
+                f"{', '.join(map(repr, absent[:10]))}. Add or rename them, or predict by "
+                "position with validate_features=False."
             )
         return [found[name] for name in self.names]
 

@@ -31,6 +31,13 @@ class Binning:
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
 
 
+@dataclass(frozen=True)
+class Built:
+    layout: Layout
+    tokens: list[str]
+    """Of the training shard and then the others."""
+
+
 @dataclass
 class Loaded:
     """What reading the source produced. The workers hold the rest under ``id``."""
@@ -40,7 +47,7 @@ class Loaded:
     keys: dict[str, list[Key]] = field(default_factory=dict)
     catalog: Catalog | None = None
     binning: Binning | None = None
-    layouts: dict[str, Layout] = field(default_factory=dict)
+    built: dict[str, Built] = field(default_factory=dict)
     """How each worker held its rows when this was last trained on."""
     has_shards: bool = False
 
@@ -82,6 +89,10 @@ class Dataset:
     @property
     def is_read(self) -> bool:
         return self.loaded is not None and self.loaded.catalog is not None
+
+    def is_binned_with(self, train: Dataset) -> bool:
+        """An eval set can be binned only if the training matrix has cuts to lend."""
+        return self.binned and train.binned
 
     def schema(self) -> Schema:
         """Until the matrix is read, this lacks the categories."""

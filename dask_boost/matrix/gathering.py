@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from dask_boost.cluster.agent import Abandoned, Agent, Inventory
+from dask_boost.cluster.agent import Abandoned, Agent
 from dask_boost.cluster.lease import Lease
 from dask_boost.cluster.staging import Stager
 from dask_boost.config import Limits
@@ -14,6 +14,8 @@ from dask_boost.data.blocks import BLOCK_VALUES, BlockKey
 from dask_boost.data.catalog import Catalog
 from dask_boost.matrix import loading
 from dask_boost.matrix.dataset import Dataset
+from dask_boost.planning.plan import Plan
+from dask_boost.planning.spread import row_ranges
 
 _GATHERING_SHARE = 0.8
 """The plan has room for a worker's own blocks, but not also for those it has yet to give away."""
@@ -35,13 +37,16 @@ class _Gather:
     pulls: list[_Pull]
 
 
+def planned_ranges(plan: Plan, dataset: Dataset) -> dict[str, range]:
+    ranges = row_ranges(dataset.catalog.rows, [worker._layout.parts for worker in plan.workers])
+    return {worker.address: rows for worker, rows in zip(plan.workers, ranges, strict=True)}
+
+
 def gather(
-    lease: Lease,
-    wanted: Mapping[Dataset, Mapping[str, range]],
-    on_disk: Mapping[str, bool],
-    limits: Limits,
+    lease: Lease, plan: Plan, wanted: Mapping[Dataset, Mapping[str, range]], limits: Limits
 ) -> None:
-    """Give each worker the blocks for some rows of each data set, in RAM or ``on_disk``."""
+    """Give each worker the blocks for some rows of each data set, in RAM or on disk as planned."""
+    on_disk = {worker.address: worker._layout.blocks_on_disk for worker in plan.workers}
     needs = {
         dataset: {
             worker: [
@@ -75,11 +80,11 @@ _Holders = dict[Dataset, dict[BlockKey, list[str]]]
 
 def _holders(lease: Lease, datasets: list[Dataset]) -> _Holders:
     ids = [dataset.state.id for dataset in datasets]
-    inventories: dict[str, list[Inventory]] = lease.call("ask_all", "inventory", ids)
+    held: dict[str, list[set[BlockKey]]] = lease.call("ask_all", "block_keys", ids)
     holders: _Holders = {dataset: {} for dataset in datasets}
-    for worker, inventory in inventories.items():
-        for dataset, held in zip(datasets, inventory, strict=True):
-            for key in held.blocks:
+    for worker, inventory in held.items():
+        for dataset, keys in zip(datasets, inventory, strict=True):
+            for key in keys:
                 holders[dataset].setdefault(key, []).append(worker)
     return holders
 

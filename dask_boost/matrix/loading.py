@@ -30,7 +30,7 @@ from dask_boost.data.blocks import (
 from dask_boost.data.catalog import BlockInfo, Catalog, Receipt
 from dask_boost.data.categories import ColumnKinds
 from dask_boost.data.convert import Converter, is_view_of, row_slice
-from dask_boost.data.graph import Recipe, partition_graph, recipes
+from dask_boost.data.graph import Recipe, check_same_shuffles, partition_graph, recipes
 from dask_boost.data.row_order import RowOrder
 from dask_boost.matrix.dataset import Dataset, Loaded
 from dask_boost.planning import memory
@@ -60,6 +60,7 @@ def read(lease: Lease, datasets: Sequence[Dataset], limits: Limits) -> None:
         dataset.loaded = Loaded(
             graph=graph, keys={name: next(remaining) for name in dataset.fields}
         )
+        check_same_shuffles(graph, dataset.loaded.keys)
         lease.call("own", dataset.client.id, [dataset.loaded.id])
     receipts = _compute(lease, dict.fromkeys(datasets), limits)
     for dataset, receipt in zip(datasets, receipts, strict=True):

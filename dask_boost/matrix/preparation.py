@@ -9,21 +9,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
-from dask.base import tokenize
 
 from dask_boost.cluster.lease import Lease
 from dask_boost.config import Limits
 from dask_boost.data.schema import Schema
 from dask_boost.errors import BudgetError
-from dask_boost.matrix import loading, shards, summarising
+from dask_boost.matrix import loading, summarising
+from dask_boost.matrix.building import Builder
 from dask_boost.matrix.dataset import Binning, Dataset
-from dask_boost.matrix.gathering import gather
-from dask_boost.matrix.rows import Rows
+from dask_boost.matrix.gathering import gather, planned_ranges
 from dask_boost.planning.job import Job, Trees
 from dask_boost.planning.plan import Plan
 from dask_boost.planning.planner import Budget, budgets, make_plan
 from dask_boost.planning.refusal import decide
-from dask_boost.planning.spread import row_ranges
 
 _SPILL_MARGIN = 0.1
 """Dask's sizes are estimates, so this share of a worker's allowance is spilled on top."""
@@ -74,21 +72,13 @@ class Preparation:
         plan = _unless_refused(self.plan())
         if self._spill_dask_data(plan):
             plan = _unless_refused(decide(self._job(), self._budgets(spillable=False)))
-        ids = [dataset.state.id for dataset in self.datasets]
-        inventories = self._lease.ask("inventory", ids)
-        specs = {
-            worker: {
-                dataset: (rows, token)
-                for (dataset, rows, token), held in zip(wanted, inventories[worker], strict=True)
-                if held.shard != token
-            }
-            for worker, wanted in self._wanted_shards(plan).items()
-        }
-        if any(specs.values()):
-            self._bin(plan, specs)
-        self._train.state.layouts = {worker.address: worker._layout for worker in plan.workers}
-        for dataset in self.datasets:
-            dataset.state.has_shards = True
+        builder = Builder(self._lease, self.datasets, self.binning, plan, self._limits)
+        if builder.has_work:
+            with self.timed("loading"):
+                builder.fetch_blocks()
+            with self.timed("binning"):
+                builder.bin()
+        builder.remember()
         return plan
 
     @property
@@ -118,7 +108,7 @@ class Preparation:
         if not train.binned:
             return Binning(schema, None)
         self._spill_dask_data(plan)
-        ranges = self._ranges(plan, train)
+        ranges = planned_ranges(plan, train)
         windows = {
             worker: summarising.whole_windows(rows, train.catalog.rows, schema.width)
             for worker, rows in ranges.items()
@@ -127,71 +117,13 @@ class Preparation:
         wanted = {
             w: range(rows.start, max(rows.stop, windows[w].stop)) for w, rows in ranges.items()
         }
-        self._gather(plan, {train: wanted})
+        with self.timed("loading"):
+            gather(self._lease, plan, {train: wanted}, self._limits)
         threads = {worker.address: worker._sorting_threads for worker in plan.workers}
         with self.timed("summarising"):
             max_bin = self._trees.max_bin
             cuts = summarising.find_cuts(self._lease, train, schema, max_bin, windows, threads)
         return Binning(schema, cuts)
-
-    def _bin(self, plan: Plan, specs: dict[str, dict[Dataset, tuple[range, str]]]) -> None:
-        wanted = {
-            dataset: {worker: spec[dataset][0] for worker, spec in specs.items() if dataset in spec}
-            for dataset in self.datasets
-        }
-        ids = [dataset.state.id for dataset in self.datasets]
-        kept = {
-            worker: [d.state.id for d in self.datasets if d not in spec]
-            for worker, spec in specs.items()
-        }
-        # Shards that are to be replaced go first: the plan has no room for both.
-        self._lease.call(
-            "ask",
-            {
-                w.address: ("drop_shards", [i for i in ids if i not in kept.get(w.address, ())])
-                for w in self._lease.workers
-            },
-        )
-        self._gather(plan, wanted)
-        schema, jobs = self.binning.schema, {}
-        for worker in plan.workers:
-            layout = worker._layout
-            own = [
-                shards.ShardSpec(
-                    token,
-                    Rows.of(self._lease.id, dataset, rows, schema),
-                    self._is_binned(dataset),
-                    layout.on_disk[self.datasets.index(dataset)],
-                    layout.batch_values,
-                    dataset.feature_weights if dataset is self._train else None,
-                )
-                for dataset, (rows, token) in specs[worker.address].items()
-            ]
-            if own:
-                jobs[worker.address] = shards.Build(
-                    worker.nthread, self._limits, schema, self.binning.cuts, own
-                )
-        with self.timed("binning"):
-            self._lease.run("binning", shards.build, jobs)
-        self._lease.call("ask_all", "drop_blocks", ids)
-
-    def _wanted_shards(self, plan: Plan) -> dict[str, list[tuple[Dataset, range, str]]]:
-        wanted: dict[str, list[tuple[Dataset, range, str]]] = {w.address: [] for w in plan.workers}
-        for i, dataset in enumerate(self.datasets):
-            ranges, binned = self._ranges(plan, dataset), self._is_binned(dataset)
-            # XGBoost sketches raw shards together, once, so they are rebuilt all or none.
-            together = None if binned else tokenize(ranges, [w._layout for w in plan.workers])
-            for worker in plan.workers:
-                rows, layout = ranges[worker.address], worker._layout
-                pages = layout.on_disk[i] and layout.batch_values
-                token = f"{self.binning.token} {dataset is self._train} {rows} {pages} {together}"
-                wanted[worker.address].append((dataset, rows, token))
-        return wanted
-
-    def _gather(self, plan: Plan, wanted: dict[Dataset, dict[str, range]]) -> None:
-        on_disk = {worker.address: worker._layout.blocks_on_disk for worker in plan.workers}
-        with self.timed("loading"):
-            gather(self._lease, wanted, on_disk, self._limits)
 
     def _spill_dask_data(self, plan: Plan) -> bool:
         calls = {
@@ -200,13 +132,6 @@ class Preparation:
             if w._dask_bytes_to_spill
         }
         return bool(calls and self._lease.call("ask", calls))
-
-    def _ranges(self, plan: Plan, dataset: Dataset) -> dict[str, range]:
-        ranges = row_ranges(dataset.catalog.rows, [w._layout.parts for w in plan.workers])
-        return {worker.address: rows for worker, rows in zip(plan.workers, ranges, strict=True)}
-
-    def _is_binned(self, dataset: Dataset) -> bool:
-        return self._train.binned and dataset.binned
 
     def _provisional_plan(self) -> Plan:
         """Before the bins are known, refuse only what would not fit with a single bin a column."""
@@ -220,7 +145,7 @@ class Preparation:
         schema, max_bin = self._schema(), self._trees.max_bin
         shapes = tuple(
             dataset.shape(
-                binned=self._is_binned(dataset),
+                binned=dataset.is_binned_with(self._train),
                 evaluated=dataset in self._evals,
                 may_blank=bool(schema.categories)
                 and (dataset is not self._owner or self._model_schema is not None),
@@ -240,12 +165,16 @@ class Preparation:
 
     def _budgets(self, *, spillable: bool = True) -> list[Budget]:
         ids = [dataset.loaded.id for dataset in self.datasets if dataset.loaded]
-        layouts = self._train.loaded.layouts if self._train.loaded else {}
+        built = self._train.loaded.built if self._train.loaded else {}
+        tokens = self._lease.ask("shard_tokens", ids) if built and self._has_binning() else {}
         usages = []
         for address, usage in self._lease.ask("usage", ids, self._limits).items():
             if not spillable:
                 usage = replace(usage, held=usage.held + usage.spillable, spillable=0)
-            usages.append(replace(usage, layout=layouts.get(address)))
+            if earlier := built.get(address):
+                complete = len(ids) == len(self.datasets) and earlier.tokens == tokens.get(address)
+                usage = replace(usage, layout=earlier.layout, has_all_shards=complete)
+            usages.append(usage)
         return budgets(self._lease.workers, usages, self._limits.memory_fraction)
 
 

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import xgboost
-from xgboost.core import XGBoostError
 
 from dask_boost.binning.cuts import Cuts
 from dask_boost.cluster import process_memory
@@ -19,6 +18,7 @@ from dask_boost.data.blocks import FEATURES, rows_in
 from dask_boost.data.disk import Claim
 from dask_boost.data.schema import Schema
 from dask_boost.matrix.rows import Rows
+from dask_boost.planning.memory import page_headroom
 
 
 @dataclass(frozen=True)
@@ -85,26 +85,19 @@ class _Cache:
         with agent.disk.writing(limits):
             self.claim.path.mkdir(mode=0o700)
 
-    def measure(self) -> int:
-        """Count the files against the worker's limit. Returns how much they have grown."""
-        size = sum(file.stat().st_size for file in self.claim.path.iterdir())
-        grown, self.claim.nbytes = size - self.claim.nbytes, size
-        return max(0, grown)
+    def measure(self) -> None:
+        """Count the files against the worker's limit."""
+        self.claim.nbytes = sum(file.stat().st_size for file in self.claim.path.iterdir())
 
-    def check(self) -> None:
-        """Raise unless there is room for another page like the last."""
-        self._disk.check(self.measure(), self._limits)
+    def check(self, headroom: int) -> None:
+        self.measure()
+        self._disk.check(headroom, self._limits)
 
 
 def _shard(agent: Agent, job: Build, spec: ShardSpec, reference: xgboost.DMatrix | None) -> Shard:
     before = process_memory.resident()
     cache = _Cache(agent, job.limits) if spec.on_disk else None
-    try:
-        dmatrix = _features(agent, job, spec, reference, cache)
-    except XGBoostError:
-        if cache:
-            agent.disk.check(spec.batch_values, job.limits)  # Names a full disk as the cause.
-        raise
+    dmatrix = _features(agent, job, spec, reference, cache)
     for name in spec.rows.spans.keys() - {FEATURES}:
         values = spec.rows.whole(agent, name)
         dmatrix.set_info(**{name: values[:, 0] if values.shape[1] == 1 else values})
@@ -131,7 +124,7 @@ def _features(
             agent, FEATURES, rows_in(spec.batch_values, job.schema.width)
         ):
             if cache:
-                cache.check()
+                cache.check(page_headroom(batch.size, len(job.cuts.values) if job.cuts else 0))
             yield batch
             del batch
 

@@ -41,6 +41,8 @@ class Trees:
     samples_by_gradient: bool = False
     approx: bool = False
     linear: bool = False
+    one_rank: bool = False
+    """XGBoost would give a wrong model on several, without a word."""
     python_objective: bool = False
     cached_nodes: int = 65536
     """The most histograms the user lets XGBoost keep; this is its own default."""
@@ -97,3 +99,5 @@ class Usage:
     blocks_spilled: bool = False
     layout: Layout | None = None
     """That of the shards it has from an earlier fit."""
+    has_all_shards: bool = False
+    """With that layout, only boosting remains to be done."""

@@ -35,6 +35,14 @@ def reading_bytes(computed: int, converted: int) -> int:
     return READ_FACTOR * computed + min(CONVERSION_BYTES, 3 * converted)
 
 
+def page_headroom(values: int, bins: int) -> int:
+    """Disk that must be free before a page is written: XGBoost aborts its process if a write fails.
+
+    It is twice the costliest kind of page, as other workers may be writing to the same disk.
+    """
+    return 2 * (14 * values + 24 * bins)
+
+
 def sorting_bytes(window_rows: int, width: int, size: int) -> int:
     """What one thread needs to summarise a window: two copies, a stripe's scratch, the result."""
     return 8 * window_rows * width + 16 * 20 * window_rows + 8 * min(size, window_rows) * width
@@ -58,6 +66,11 @@ class Projection:
     def cache_bytes(self) -> int:
         """The files XGBoost writes."""
         return int(sum(self._pages(m) * self._page_bytes(m) for m in self._matrices(on_disk=True)))
+
+    @property
+    def disk_headroom(self) -> int:
+        batches = [self._batch_rows(m) * m.width for m in self._matrices(on_disk=True)]
+        return page_headroom(max(batches), self.job.bins) if batches else 0
 
     @property
     def shard_bytes(self) -> int:

@@ -67,6 +67,7 @@ def make_plan(job: Job, cluster: Sequence[Budget]) -> Plan:
 
 def fits_among(job: Job, budget: Budget, ranks: int) -> bool:
     """Whether the job would fit on so many workers like this one."""
+    ranks = 1 if job.trees.one_rank else ranks
     return _Planner(job, [budget], whole_model=False).fits(budget, -(-PARTS // ranks), ranks)
 
 
@@ -78,9 +79,9 @@ class _Planner:
 
     def spreads(self) -> Iterator[list[int]]:
         threads = [budget.worker.nthread for budget in self.cluster]
-        # A rank needs rows, and gblinear's ranks would each fit their own without a word.
+        # A rank needs rows; for a handful of them one worker is plenty.
         rows = self.job.matrices[0].rows
-        if rows < 2 * sum(threads) or self.job.trees.linear:
+        if rows < 2 * sum(threads) or self.job.trees.one_rank:
             yield [PARTS] + [0] * (len(threads) - 1)
             return
         yield shares(threads)
@@ -132,6 +133,8 @@ class _Planner:
         """From the fastest to the smallest, after the one that is already built."""
         usage = budget.usage
         if usage.layout and usage.layout.parts == parts:
+            if usage.has_all_shards:
+                yield usage.layout
             yield from filter(usage.layout.has_shard_of, self._all_layouts(parts, usage))
         yield from self._all_layouts(parts, usage)
 
@@ -171,7 +174,8 @@ class _Planner:
         base: Terms = {"already held": usage.held, "reserved": memory.RESERVED}
         room = budget.allowed - sum(base.values())
         blocks: Terms = {"blocks": 0 if layout.blocks_on_disk else projection.block_bytes}
-        disk = projection.cache_bytes + (projection.block_bytes if layout.blocks_on_disk else 0)
+        disk = projection.cache_bytes + projection.disk_headroom
+        disk += projection.block_bytes if layout.blocks_on_disk else 0
         model = projection.model_bytes(self.job.trees.rounds)
         if not self.whole_model:
             model = min(model, max(projection.model_bytes(1), int(_MODEL_SHARE * budget.allowed)))
@@ -189,6 +193,10 @@ class _Planner:
             "binning": blocks | projection.binning(),
             "boosting": projection.boosting(cached_nodes, model),
         }
+        if usage.has_all_shards and layout is usage.layout:
+            resting = {"shards": projection.shard_bytes}
+            phases |= {name: dict(resting) for name in ("loading", "summarising", "binning")}
+            disk = projection.cache_bytes
         if usage.disk_is_memory:
             phases["binning"]["files on tmpfs"] = disk
             phases["boosting"]["files on tmpfs"] = projection.cache_bytes

@@ -48,6 +48,10 @@ def _cause(worker: WorkerPlan, budget: Budget) -> str:
         f"rows, and is allowed {format_bytes(worker.allowed)} of its "
         f"{format_bytes(budget.worker.memory_limit)}. The largest term is {term}, at "
         f"{format_bytes(size)}."
+    ) + (
+        f" Its {format_bytes(worker.disk_allowed)} of disk is too little as well."
+        if worker.disk > worker.disk_allowed
+        else ""
     )
 
 

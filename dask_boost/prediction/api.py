@@ -156,5 +156,11 @@ def _with_declared_categories(schema: Schema, features: Field) -> Schema:
                     f"{schema.describe(position)} has unknown categories, and the model stores "
                     "none. Cast it to the CategoricalDtype it had in training."
                 )
-            declared[position] = Categories.declared(column.dtype.categories)
+            own = declared[position] = Categories.declared(column.dtype.categories)
+            if own.integer and own.labels != tuple(map(str, range(len(own.labels)))):
+                raise DataError(
+                    f"{schema.describe(position)} has integer categories, and the model stores "
+                    "none, so it may be trained on their values or on their codes. Pass whichever "
+                    "it was, with astype(float) or .cat.codes."
+                )
     return replace(schema, categories=schema.categories | declared)

@@ -16,6 +16,7 @@ from dask.task_spec import List, Task, TaskRef
 from dask.typing import Key
 from distributed import Client, Future
 
+from dask_boost import _internals
 from dask_boost.data.blocks import BLOCK_VALUES
 from dask_boost.data.convert import row_slice
 from dask_boost.data.graph import partition_graph
@@ -31,17 +32,21 @@ _MOST_GROWTH = 4
 def map_predictor(
     client: Client, predictor: Predictor, model: Future, data: Field, margin: Field | None
 ) -> da.Array | dd.Series | dd.DataFrame:
-    pieces = _pieces(data, predictor)
-    if margin is None and predictor.as_frame and max(pieces) == 1:
+    frames = [field.collection for field in (data, margin) if field and field.is_frame]
+    if predictor.as_frame and (
+        not margin or (margin.is_frame and _internals.share_partitions(*frames))
+    ):
         # This way the result stays aligned with its frame, and can be assigned to it.
         return dd.map_partitions(
             predictor,
-            data.collection,
+            frames[0],
             model,
+            *frames[1:],
             meta=_frame_meta(predictor, data),
             enforce_metadata=False,
             token="boost-predict",
         )
+    pieces = _pieces(data, predictor)
     graph, (parts, *margin_parts) = partition_graph([data, margin] if margin else [data])
     name = f"boost-predict-{uuid.uuid4().hex}"
     rows: Sequence[float] = data.partition_rows or [math.nan] * len(parts)
@@ -58,12 +63,10 @@ def map_predictor(
             )
             keys.append(key)
             lengths.append(length * (piece + 1) // count - length * piece // count)
+    if predictor.as_frame and not isinstance(data.collection, da.Array):
+        meta = _frame_meta(predictor, data)
+        return dd.from_graph(graph, meta, data.collection.divisions, keys, "boost-predict")
     layers = HighLevelGraph.from_collections(name, graph, dependencies=())
-    if predictor.as_frame:
-        divisions = (None,) * (len(keys) + 1)
-        if max(pieces) == 1 and not isinstance(data.collection, da.Array):
-            divisions = data.collection.divisions
-        return dd.from_graph(graph, _frame_meta(predictor, data), divisions, keys, "boost-predict")
     chunks = (tuple(lengths), *((size,) for size in predictor.row_shape))
     return da.Array(layers, name, chunks, meta=np.empty((0,) * len(chunks), np.float32))
 
@@ -75,7 +78,7 @@ def _frame_meta(predictor: Predictor, data: Field) -> Any:
 
 def _pieces(data: Field, predictor: Predictor) -> list[int]:
     """Into how many parts each partition's result is cut. SHAP values dwarf their input."""
-    growth = predictor.row_values / data.width
+    growth = 1 if predictor.as_frame else predictor.row_values / data.width
     if data.partition_rows is None:
         return [math.ceil(growth / 2) if growth > _MOST_GROWTH else 1] * data.collection.npartitions
     return [

@@ -16,6 +16,7 @@ from dask_boost.data.blocks import BLOCK_VALUES, even_slices, rows_in
 from dask_boost.data.convert import Converter, row_slice
 from dask_boost.data.schema import Encoder, Schema
 from dask_boost.errors import BudgetError, DataError
+from dask_boost.planning.memory import CONVERSION_BYTES
 
 _WHERE = "a partition"
 _ROWS_A_THREAD = 256
@@ -86,10 +87,10 @@ class Predictor:
         rows = table.shape[0]
         margins = None if margin is None else _margins(margin, rows)
         agent = Agent.of()
-        self._check_size(agent, rows)
-        result = np.empty((rows, *self.row_shape), np.float32)
+        at_once = self._most_at_once(agent, rows)
         most = rows_in(BLOCK_VALUES, max(table.shape[1], self.row_values))
-        with agent.threads.one():
+        with agent.threads.one(lambda: at_once):
+            result = np.empty((rows, *self.row_shape), np.float32)
             for start, stop in even_slices(rows, most):
                 block = self.converter.convert(row_slice(table, start, stop), _WHERE)
                 values = self.encoder.encode(block)
@@ -106,7 +107,8 @@ class Predictor:
             return pd.Series(result, index, name=0, copy=False)
         return pd.DataFrame(result, index, copy=False)
 
-    def _check_size(self, agent: Agent, rows: int) -> None:
+    def _most_at_once(self, agent: Agent, rows: int) -> int:
+        """How many such partitions can be predicted side by side, in half the allowance."""
         allowed = int(agent.allotment.memory_limit * self.memory_fraction)
         if (size := 4 * rows * self.row_values) > allowed // 2:
             raise BudgetError(
@@ -114,6 +116,7 @@ class Predictor:
                 f"the {format_bytes(allowed)} that worker {agent.worker.name} is allowed. "
                 "Use smaller partitions."
             )
+        return allowed // 2 // (size + CONVERSION_BYTES)
 
 
 def _margins(partition: Any, rows: int) -> np.ndarray:

@@ -30,6 +30,8 @@ class Params:
             raise DeviceError(f"device is {device!r}, and only 'cpu' is supported. Leave it unset.")
         if values.get("tree_method") == "exact":
             raise ValueError("tree_method='exact' cannot be distributed. Use 'hist' or 'approx'.")
+        if str(values.get("objective")).startswith("rank:"):
+            raise NotImplementedError("Ranking objectives are not supported.")
         if train.binned:
             _fit_to_bins(values, train)
         return cls(values, nthread if nthread > 0 else None)
@@ -45,6 +47,7 @@ class Params:
             label.width if label else 1,
             alphas.count(",") + 1 if isinstance(alphas, str) else np.size(alphas),
         )
+        linear = values.get("booster") == "gblinear"
         return Trees(
             max_bin=int(values.get("max_bin", Trees.max_bin)),
             max_depth=int(values.get("max_depth", Trees.max_depth)),
@@ -56,7 +59,8 @@ class Params:
             rounds=rounds,
             samples_by_gradient=values.get("sampling_method") == "gradient_based",
             approx=values.get("tree_method") == "approx",
-            linear=values.get("booster") == "gblinear",
+            linear=linear,
+            one_rank=linear or values.get("objective") == "survival:cox",
             python_objective=python_objective,
             cached_nodes=int(values.get("max_cached_hist_node", Trees.cached_nodes)),
             initial_model_bytes=model_bytes,

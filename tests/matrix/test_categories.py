@@ -114,6 +114,9 @@ def test_codes_in_an_array(client):
     assert_close(predicted, expected.inplace_predict(codes))
     with pytest.raises(DataError, match="unknown categories"):
         dask_boost.predict(client, booster, FORMS["unknown"]())
+    numbered = CLEAN.assign(city=CLEAN.city.cat.rename_categories(range(5, 17)))
+    with pytest.raises(DataError, match="their values or on their codes"):
+        dask_boost.predict(client, booster, dd.from_pandas(numbered, 2))
 
 
 def test_a_text_column_that_is_all_null(client):

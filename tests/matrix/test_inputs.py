@@ -211,3 +211,30 @@ def test_bad_data(client, message):
 def test_bad_arguments(client, options, error, message):
     with pytest.raises(error, match=message):
         fit(client, chunked(X), chunked(Y), **options)
+
+
+@pytest.mark.parametrize("method", ["p2p", "tasks", "disk", "broadcast"])
+@pytest.mark.parametrize("operation", ["merge", "set_index"])
+def test_rows_that_are_shuffled_twice_are_refused(client, tmp_path, operation, method):
+    dd.from_pandas(FRAME.assign(key=np.arange(3000) % 97), 8).to_parquet(tmp_path)
+    table = dd.read_parquet(tmp_path)
+    if operation == "merge":
+        options = (
+            {"broadcast": True}
+            if method == "broadcast"
+            else {"shuffle_method": method, "broadcast": False}
+        )
+        table = table.merge(dd.from_pandas(pd.DataFrame({"key": range(97)}), 2), **options)
+    else:
+        table = table.set_index(
+            "key", divisions=[0, 50, 96], shuffle_method=method.replace("broadcast", "tasks")
+        )
+    features = table[list("abcdef")]
+    with pytest.raises(DataError, match="separate runs"):
+        fit(client, features, table["y"].values)
+    assert_same_model(fit(client, features, table["y"]), oracle(X, Y), X)
+
+
+def test_arrays_that_are_permuted_alike(client):
+    order = np.random.default_rng(0).permutation(3000)
+    assert_same_model(fit(client, chunked(X)[order], chunked(Y)[order]), oracle(X, Y), X)

@@ -40,12 +40,12 @@ def test_each_worker_uses_memory_if_it_can():
 
 def test_missing_values_and_sparse_columns_make_the_cache_larger():
     def disk(**shape):
-        (worker,) = decide(job(4 * 10**6, 100, **shape), cluster(GIB)).workers
-        return worker.disk / (4 * 10**8) - 4  # Bytes a value, without the raw blocks.
+        (worker,) = decide(job(4 * 10**6, 400, **shape), cluster(GIB)).workers
+        return worker.disk / (16 * 10**8) - 4  # Bytes a value, without the raw blocks.
 
-    assert 2 < disk() < 2.7
-    assert 5 < disk(has_missing=True) < 5.7
-    assert 13 < disk(has_missing=True, has_sparse_column=True) < 13.7
+    assert 2 < disk() < 3
+    assert 5 < disk(has_missing=True) < 6
+    assert 13 < disk(has_missing=True, has_sparse_column=True) < 14
 
 
 def test_rows_follow_threads_until_memory_stops_them():
@@ -79,6 +79,13 @@ def test_an_earlier_layout_is_kept_while_it_fits():
     assert storages(decide(job(4 * 10**6, 50), cluster(2 * GIB))) == ["memory"]
     earlier = replace(IDLE, layout=crowded.workers[0]._layout)
     assert storages(decide(job(4 * 10**6, 50), cluster(2 * GIB, usage=earlier))) == ["disk"]
+
+
+def test_built_shards_need_no_room_to_be_built_again():
+    first = decide(job(10**7, 100), cluster(2 * GIB)).workers[0]
+    usage = replace(IDLE, layout=first._layout, disk_allowance=first.disk // 2)
+    assert not decide(job(10**7, 100), cluster(2 * GIB, usage=usage)).fits
+    assert decide(job(10**7, 100), cluster(2 * GIB, usage=replace(usage, has_all_shards=True))).fits
 
 
 def test_dasks_own_data_makes_way():

@@ -57,6 +57,16 @@ def test_the_result_can_be_assigned_to_its_frame(client, tmp_path):
     assert_close(result.p, MODEL.inplace_predict(FEATURES[FEATURES.a > 0]))
 
 
+def test_wide_results_and_margins_stay_aligned_with_their_frame(client):
+    table, booster = frame(), oracle(FEATURES, Y, rounds=40)
+    result = table.assign(
+        leaf=dask_boost.predict(client, booster, table, pred_leaf=True)[39],
+        shifted=dask_boost.inplace_predict(client, booster, table, base_margin=table.y + 1),
+    ).compute()
+    assert_close(result.leaf, booster.predict(xgboost.DMatrix(FEATURES), pred_leaf=True)[:, 39])
+    assert_close(result.shifted, booster.inplace_predict(X, base_margin=Y + 1))
+
+
 def test_is_lazy_and_loads_the_model_once_a_worker(client, tmp_path):
     reads, loads = (Tally(tmp_path / name) for name in ("reads", "loads"))
 
@@ -89,6 +99,7 @@ def test_is_lazy_and_loads_the_model_once_a_worker(client, tmp_path):
 
 MARGINS = {
     "same frame": lambda: (frame(), frame().y),
+    "two frames": lambda: (frame(), dd.from_pandas(pd.Series(Y), 4)),
     "arrays": lambda: (chunked(X, 170), chunked(Y, 110)),
     "frame and array": lambda: (frame(), da.from_array(Y, ((0, 400, 100, 100),))),
     "array and series": lambda: (da.from_array(X, ((250, 0, 350, 0), 6)), frame().y),

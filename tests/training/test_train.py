@@ -269,3 +269,18 @@ def test_signatures_extend_xgboost_dasks(name):
         assert ours[argument].kind == expected.kind
         if argument != "enable_categorical":  # False until XGBoost 3.3.
             assert repr(ours[argument].default) == repr(expected.default)
+
+
+def test_training_on_a_lazy_prediction(client):
+    first = oracle(X, Y)
+    margin = dask_boost.predict(client, first, chunked(X), output_margin=True)
+    booster = fit(client, chunked(X), chunked(Y), base_margin=margin)
+    assert_same_model(booster, oracle(X, Y, base_margin=first.inplace_predict(X)), X)
+
+
+def test_cox_sees_every_risk_set(client):
+    order, params = np.argsort(Y), {"objective": "survival:cox"}
+    rows, times = X[order], np.exp(Y[order] / 5)
+    assert_same_model(
+        fit(client, chunked(rows), chunked(times), params), oracle(rows, times, params), X
+    )

@@ -1,0 +1,110 @@
+"""Brings the workers' shards into line with a plan, keeping those that already are."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dask.base import tokenize
+
+from dask_boost.cluster.lease import Lease
+from dask_boost.config import Limits
+from dask_boost.matrix import shards
+from dask_boost.matrix.dataset import Binning, Built, Dataset
+from dask_boost.matrix.gathering import gather, planned_ranges
+from dask_boost.matrix.rows import Rows
+from dask_boost.planning.plan import Plan
+
+
+@dataclass(frozen=True)
+class _Wanted:
+    dataset: Dataset
+    rows: range
+    on_disk: bool
+    token: str
+    """Equal for two shards if one can stand in for the other."""
+
+
+class Builder:
+    """``datasets`` starts with the training matrix."""
+
+    def __init__(
+        self,
+        lease: Lease,
+        datasets: Sequence[Dataset],
+        binning: Binning,
+        plan: Plan,
+        limits: Limits,
+    ) -> None:
+        self._lease, self._binning, self._plan, self._limits = lease, binning, plan, limits
+        self._datasets = datasets
+        self._ids = [dataset.state.id for dataset in datasets]
+        self._wanted = self._find_wanted()
+        held = lease.ask("shard_tokens", self._ids)
+        self._lacking = {
+            worker: [shard for shard in wanted if shard.token not in held[worker]]
+            for worker, wanted in self._wanted.items()
+        }
+
+    @property
+    def has_work(self) -> bool:
+        return any(self._lacking.values())
+
+    def fetch_blocks(self) -> None:
+        # Shards that are to be replaced go first: the plan has no room for both.
+        tokens = {worker: [s.token for s in wanted] for worker, wanted in self._wanted.items()}
+        addresses = [worker.address for worker in self._lease.workers]
+        self._lease.call(
+            "ask", {w: ("keep_shards", self._ids, tokens.get(w, [])) for w in addresses}
+        )
+        ranges: dict[Dataset, dict[str, range]] = {}
+        for worker, lacking in self._lacking.items():
+            for shard in lacking:
+                ranges.setdefault(shard.dataset, {})[worker] = shard.rows
+        gather(self._lease, self._plan, ranges, self._limits)
+
+    def bin(self) -> None:
+        schema, train = self._binning.schema, self._datasets[0]
+        jobs = {}
+        for worker in self._plan.workers:
+            specs = [
+                shards.ShardSpec(
+                    shard.token,
+                    Rows.of(self._lease.id, shard.dataset, shard.rows, schema),
+                    shard.dataset.is_binned_with(train),
+                    shard.on_disk,
+                    worker._layout.batch_values,
+                    train.feature_weights if shard.dataset is train else None,
+                )
+                for shard in self._lacking[worker.address]
+            ]
+            if specs:
+                jobs[worker.address] = shards.Build(
+                    worker.nthread, self._limits, schema, self._binning.cuts, specs
+                )
+        self._lease.run("binning", shards.build, jobs)
+        self._lease.call("ask_all", "drop_blocks", self._ids)
+
+    def remember(self) -> None:
+        """Let the next plan prefer what is now built."""
+        self._datasets[0].state.built = {
+            w.address: Built(w._layout, [shard.token for shard in self._wanted[w.address]])
+            for w in self._plan.workers
+        }
+        for dataset in self._datasets:
+            dataset.state.has_shards = True
+
+    def _find_wanted(self) -> dict[str, list[_Wanted]]:
+        workers = self._plan.workers
+        wanted: dict[str, list[_Wanted]] = {worker.address: [] for worker in workers}
+        for i, dataset in enumerate(self._datasets):
+            ranges = planned_ranges(self._plan, dataset)
+            pages = {w.address: w._layout.batch_values * w._layout.on_disk[i] for w in workers}
+            # XGBoost sketches raw shards together, once, so they are rebuilt all or none.
+            peers = None if self._datasets[0].binned else tokenize(ranges, pages)
+            for worker, rows in ranges.items():
+                token = (
+                    f"{self._binning.token} {self._ids[i]} {not i} {rows} {pages[worker]} {peers}"
+                )
+                wanted[worker].append(_Wanted(dataset, rows, bool(pages[worker]), token))
+        return wanted
