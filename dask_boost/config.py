@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import dataclass
 from importlib.resources import files
 
@@ -38,5 +39,12 @@ class Limits:
         return cls(
             fraction,
             None if directory is None else str(directory),
-            None if limit is None else parse_bytes(limit),
+            None if limit is None else _disk_limit(limit),
         )
+
+
+def _disk_limit(value: str | float) -> int:
+    with contextlib.suppress(ValueError):
+        if (limit := parse_bytes(value)) >= 0:
+            return limit
+    raise ValueError(f"boost.disk.limit is {value!r}. Give a size, such as '200 GB'.")

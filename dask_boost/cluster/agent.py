@@ -171,6 +171,7 @@ class Agent:
         return Usage(
             held=max(0, process_memory.resident() - memory - spillable) + in_memory * other_files,
             spillable=spillable,
+            shards=sum(shard.memory_bytes for shard in shards),
             dask_data=spillable + _internals.spilled_bytes(self.worker),
             disk_free=shutil.disk_usage(directory).free,
             own_files=files,
@@ -218,5 +219,8 @@ def install(dask_worker: Worker) -> None:
 
 
 def _free(holdings: list[Holding | None]) -> None:
+    # A cancelled task may still refer to a holding, and must not keep all its blocks.
+    for blocks in [holding.blocks for holding in holdings if holding]:
+        blocks.clear()
     holdings.clear()
     process_memory.trim()

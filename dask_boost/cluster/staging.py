@@ -11,6 +11,7 @@ from dask_boost.config import Limits
 from dask_boost.data.blocks import Block, BlockKey
 from dask_boost.data.disk import is_in_memory
 from dask_boost.errors import BudgetError
+from dask_boost.planning.memory import STAGING_SHARE
 
 
 class Stager:
@@ -31,6 +32,10 @@ class Stager:
             self._spill_blocks()
             self.make_room(0)
         self.holding.blocks.put(key, block, self._limits, borrowed=borrowed)
+
+    def working_room(self) -> int:
+        """What the tasks that read and convert may take between them."""
+        return min(int((1 - STAGING_SHARE) * self.allowed), -self._excess(0))
 
     def make_room(self, nbytes: int) -> None:
         """Move what can move to disk, if so many more bytes would not fit."""

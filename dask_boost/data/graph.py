@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import dask.core
+from dask.sizeof import sizeof
 from dask.task_spec import DataNode, GraphNode
 from dask.typing import Key
 
@@ -16,7 +17,7 @@ from dask_boost.data.blocks import FEATURES
 from dask_boost.data.source import Field
 from dask_boost.errors import DataError
 
-_MOST_INLINED = 24
+_MOST_INLINED = 64
 """Past this many tasks, running them one after another would lose real parallelism."""
 
 
@@ -38,7 +39,7 @@ def check_same_shuffles(graph: Mapping[Key, GraphNode], keys: Mapping[str, list[
     if len(keys) == 1 or not any(map(_internals.shuffle_of, graph)):
         return
     shuffles = {
-        name: set(filter(None, map(_internals.shuffle_of, _users(graph, own))))
+        name: set(filter(None, map(_internals.shuffle_of, needed_keys(graph, own))))
         for name, own in keys.items()
     }
     for name, own in shuffles.items():
@@ -65,18 +66,29 @@ class Recipe:
     persisted: frozenset[Key]
     """The outputs that stay in the workers' memory whatever we do."""
 
-    def run(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
+    def run(self, inputs: Sequence[Any]) -> tuple[tuple[Any, ...], int]:
+        """The partitions, and their size or that of a larger step on the way, such as a read."""
         given = {key: DataNode(key, value) for key, value in zip(self.inputs, inputs, strict=True)}
-        return dask.core.get(self.tasks | given, list(self.outputs))
+        results = _Results()
+        partitions = dask.core.get(self.tasks | given, list(self.outputs), cache=results)
+        return partitions, max(results.largest, sum(map(sizeof, partitions)))
+
+
+class _Results(dict[Key, Any]):
+    largest = 0
+
+    def __setitem__(self, key: Key, value: Any) -> None:
+        self.largest = max(self.largest, sizeof(value))
+        super().__setitem__(key, value)
 
 
 def recipes(graph: Mapping[Key, GraphNode], wanted: Sequence[Sequence[Key]]) -> list[Recipe]:
     """A recipe for each group of keys, holding the tasks that no other group needs."""
-    users = _users(graph, [key for group in wanted for key in group])
+    users = needed_keys(graph, [key for group in wanted for key in group])
     return [_recipe(graph, users, tuple(group)) for group in wanted]
 
 
-def _users(graph: Mapping[Key, GraphNode], wanted: Sequence[Key]) -> Counter[Key]:
+def needed_keys(graph: Mapping[Key, GraphNode], wanted: Sequence[Key]) -> Counter[Key]:
     """Every key that the wanted ones need, and how often."""
     users = Counter(wanted)
     pending = list(users)

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dask.base import tokenize
-
 from dask_boost.cluster.lease import Lease
 from dask_boost.config import Limits
 from dask_boost.matrix import shards
@@ -41,6 +39,11 @@ class Builder:
         self._ids = [dataset.state.id for dataset in datasets]
         self._wanted = self._find_wanted()
         held = lease.ask("shard_tokens", self._ids)
+        if not datasets[0].binned and any(
+            w[0].token not in held[a] for a, w in self._wanted.items()
+        ):
+            # XGBoost sketches raw shards together, once, so they are rebuilt all or none.
+            held = {worker: tokens[1:] for worker, tokens in held.items()}
         self._lacking = {
             worker: [shard for shard in wanted if shard.token not in held[worker]]
             for worker, wanted in self._wanted.items()
@@ -52,7 +55,10 @@ class Builder:
 
     def fetch_blocks(self) -> None:
         # Shards that are to be replaced go first: the plan has no room for both.
-        tokens = {worker: [s.token for s in wanted] for worker, wanted in self._wanted.items()}
+        tokens = {
+            worker: [shard.token for shard in wanted if shard not in self._lacking[worker]]
+            for worker, wanted in self._wanted.items()
+        }
         addresses = [worker.address for worker in self._lease.workers]
         self._lease.call(
             "ask", {w: ("keep_shards", self._ids, tokens.get(w, [])) for w in addresses}
@@ -100,11 +106,7 @@ class Builder:
         for i, dataset in enumerate(self._datasets):
             ranges = planned_ranges(self._plan, dataset)
             pages = {w.address: w._layout.batch_values * w._layout.on_disk[i] for w in workers}
-            # XGBoost sketches raw shards together, once, so they are rebuilt all or none.
-            peers = None if self._datasets[0].binned else tokenize(ranges, pages)
             for worker, rows in ranges.items():
-                token = (
-                    f"{self._binning.token} {self._ids[i]} {not i} {rows} {pages[worker]} {peers}"
-                )
+                token = f"{self._binning.token} {self._ids[i]} {not i} {rows} {pages[worker]}"
                 wanted[worker].append(_Wanted(dataset, rows, bool(pages[worker]), token))
         return wanted

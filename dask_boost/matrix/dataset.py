@@ -136,5 +136,6 @@ class Dataset:
             partition_bytes=(
                 self.catalog.largest_partition if self.is_read else self.features.largest_partition
             ),
+            is_frame=self.features.is_frame,
             evaluated=evaluated,
         )

@@ -3,53 +3,25 @@
 from __future__ import annotations
 
 import uuid
-from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-from dask.sizeof import sizeof
-from dask.task_spec import Task, TaskRef
+from dask.task_spec import List, Task, TaskRef
 from dask.typing import Key
 
-from dask_boost.cluster import connection, process_memory
+from dask_boost.cluster import connection
 from dask_boost.cluster.lease import Lease
 from dask_boost.cluster.stage import detaching_errors
-from dask_boost.cluster.staging import Stager
-from dask_boost.cluster.threads import parallel_map
 from dask_boost.config import Limits
-from dask_boost.data.blocks import (
-    BLOCK_VALUES,
-    FEATURES,
-    Block,
-    BlockKey,
-    even_slices,
-    rows_in,
-)
-from dask_boost.data.catalog import BlockInfo, Catalog, Receipt
-from dask_boost.data.categories import ColumnKinds
-from dask_boost.data.convert import Converter, is_view_of, row_slice
-from dask_boost.data.graph import Recipe, check_same_shuffles, partition_graph, recipes
-from dask_boost.data.row_order import RowOrder
+from dask_boost.data.blocks import FEATURES, BlockKey
+from dask_boost.data.catalog import Catalog, Receipt
+from dask_boost.data.graph import check_same_shuffles, needed_keys, partition_graph, recipes
 from dask_boost.matrix.dataset import Dataset, Loaded
-from dask_boost.planning import memory
+from dask_boost.matrix.intake import Intake, Target, join, take_in
 
 _FAN_IN = 32
-_UNKNOWN_PARTITION = 256 * memory.MIB
-"""What a partition is taken to weigh until the worker has seen one."""
-
-
-@dataclass(frozen=True)
-class _Load:
-    """What the tasks for some fields with equally many partitions have in common."""
-
-    matrix: str
-    converters: tuple[Converter, ...]
-    limits: Limits
-    partition_bytes: int
-    to_disk: bool
-    check_order: bool
+_Group = list[tuple[Dataset, str]]
+"""Fields with equally many partitions, which one task a partition loads together."""
 
 
 def read(lease: Lease, datasets: Sequence[Dataset], limits: Limits) -> None:
@@ -90,47 +62,53 @@ def _compute(
     graph: dict[Key, Any] = {}
     for source in {id(dataset.state.graph): dataset.state.graph for dataset in blocks}.values():
         graph |= source
-    loads = [
-        (dataset, *load)
-        for dataset, keys in blocks.items()
-        for load in _loads(dataset, keys, limits)
-    ]
-    token = uuid.uuid4().hex
-    leaves: dict[Dataset, list[Key]] = defaultdict(list)
-    planned = recipes(graph, [keys for *_, keys in loads])
-    for i, ((dataset, load, partition, _), recipe) in enumerate(zip(loads, planned, strict=True)):
-        key = (f"boost-load-{token}", i)
-        graph[key] = Task(
-            key, detaching_errors, _load, load, partition, recipe, *map(TaskRef, recipe.inputs)
-        )
-        leaves[dataset].append(key)
-    return lease.compute(graph, [_join(graph, leaves[dataset]) for dataset in blocks])
-
-
-def _loads(
-    dataset: Dataset, blocks: Collection[BlockKey] | None, limits: Limits
-) -> list[tuple[_Load, int, list[Key]]]:
-    """Fields with equally many partitions share tasks, as they usually share their source."""
-    state = dataset.state
-    groups = defaultdict(list)
-    for name, keys in state.keys.items():
-        groups[len(keys)].append(name)
-    frames = [name for name, field in dataset.fields.items() if field.is_frame]
     loads = []
-    for count, names in groups.items():
-        load = _Load(
-            state.id,
-            tuple(dataset.fields[name].converter for name in names),
-            limits,
-            sum(dataset.fields[name].largest_partition for name in names),
-            to_disk=dataset.storage == "disk",
-            check_order=FEATURES in frames and len(frames) > 1,
+    for group in _groups(graph, list(blocks)):
+        intake, columns = _intake(group, limits), [d.state.keys[name] for d, name in group]
+        wanted: set[int] = set()
+        for dataset, name in group:
+            keys = blocks[dataset]
+            every = range(len(columns[0]))
+            wanted.update(every if keys is None else (k.partition for k in keys if k.field == name))
+        loads += [(intake, i, [keys[i] for keys in columns]) for i in sorted(wanted)]
+    name = f"boost-load-{uuid.uuid4().hex}"
+    planned = recipes(graph, [keys for *_, keys in loads])
+    for i, ((intake, partition, _), recipe) in enumerate(zip(loads, planned, strict=True)):
+        inputs = map(TaskRef, recipe.inputs)
+        graph[name, i] = Task(
+            (name, i), detaching_errors, take_in, intake, partition, recipe, *inputs
         )
-        wanted = (
-            range(count) if blocks is None else {b.partition for b in blocks if b.field in names}
-        )
-        loads += [(load, i, [state.keys[name][i] for name in names]) for i in sorted(wanted)]
-    return loads
+    (receipts,) = lease.compute(graph, [_join(graph, [(name, i) for i in range(len(loads))])])
+    return [receipts[dataset.state.id] for dataset in blocks]
+
+
+def _groups(graph: Mapping[Key, Any], datasets: Sequence[Dataset]) -> list[_Group]:
+    """A source that two tasks share is left to Dask, outside our limits. So they become one."""
+    groups: list[tuple[_Group, int, set[Key]]] = []
+    for dataset in datasets:
+        for name, keys in dataset.state.keys.items():
+            sources = set(needed_keys(graph, keys[:1]))
+            for group, count, group_sources in groups:
+                if count == len(keys) and (group[-1][0] is dataset or sources & group_sources):
+                    group.append((dataset, name))
+                    group_sources |= sources
+                    break
+            else:
+                groups.append(([(dataset, name)], len(keys), sources))
+    return [group for group, *_ in groups]
+
+
+def _intake(group: _Group, limits: Limits) -> Intake:
+    targets = []
+    for dataset, name in group:
+        frames = [other for other, field in dataset.fields.items() if field.is_frame]
+        check_order = FEATURES in frames and len(frames) > 1
+        converter = dataset.fields[name].converter
+        targets.append(Target(dataset.state.id, converter, dataset.storage == "disk", check_order))
+    fields = [dataset.fields[name] for dataset, name in group]
+    sizes = [field.largest_partition for field in fields]
+    from_frames = any(field.is_frame for field in fields)
+    return Intake(tuple(targets), limits, sum(sizes) if all(sizes) else 0, from_frames)
 
 
 def _join(graph: dict[Key, Any], keys: list[Key]) -> Key:
@@ -140,63 +118,5 @@ def _join(graph: dict[Key, Any], keys: list[Key]) -> Key:
         groups = [keys[start : start + _FAN_IN] for start in range(0, len(keys), _FAN_IN)]
         keys = [(name, i) for i in range(len(groups))]
         for key, group in zip(keys, groups, strict=True):
-            graph[key] = Task(key, Receipt.join, *map(TaskRef, group))
+            graph[key] = Task(key, join, List(*map(TaskRef, group)))
     return keys[0]
-
-
-def _load(load: _Load, index: int, recipe: Recipe, *inputs: Any) -> Receipt:
-    stager = Stager(load.matrix, load.limits, 0 if load.to_disk else memory.STAGING_SHARE)
-    holding = stager.holding
-
-    def needed() -> int:
-        size = holding.largest_partition or load.partition_bytes or _UNKNOWN_PARTITION
-        return memory.reading_bytes(size if recipe.tasks else 0, size)
-
-    def most_at_once() -> int:
-        return int((1 - memory.STAGING_SHARE) * stager.allowed // needed())
-
-    with stager.agent.threads.one(most_at_once):
-        if holding.largest_partition or load.partition_bytes:
-            stager.make_room(needed())
-        partitions = recipe.run(inputs)
-        size = sum(map(sizeof, partitions))
-        holding.largest_partition = max(holding.largest_partition, size)
-        receipts = [
-            _store(stager, converter, index, partition, key in recipe.persisted)
-            for converter, key, partition in zip(
-                load.converters, recipe.outputs, partitions, strict=True
-            )
-        ]
-        fields = [converter.field for converter in load.converters] if load.check_order else []
-        orders = {name: RowOrder.of(p) for name, p in zip(fields, partitions, strict=False)}
-        del partitions
-        if size > memory.MIB:
-            process_memory.trim()  # Arrow keeps what a Parquet read has freed.
-    return replace(Receipt.join(*receipts), orders=orders, largest_partition=size)
-
-
-def _store(
-    stager: Stager, converter: Converter, index: int, partition: Any, persisted: bool
-) -> Receipt:
-    where = f"partition {index}"
-    table = converter.table(partition, where)
-    slices = even_slices(table.shape[0], rows_in(BLOCK_VALUES, table.shape[1]))
-
-    def store_piece(piece: int) -> tuple[BlockInfo, dict[int, list[str]], np.ndarray]:
-        block = converter.convert(row_slice(table, *slices[piece]), where)
-        is_view = is_view_of(block, table)
-        borrowed = is_view and persisted
-        if is_view and not borrowed:
-            # A view would keep all of its partition alive.
-            block = Block(block.values.copy(order="K"), block.labels)
-        key, filled = BlockKey(converter.field, index, piece), block.filled()
-        stager.store(key, block, borrowed=borrowed)
-        return BlockInfo.of(key, block, filled), block.labels, filled
-
-    most = int((1 - memory.STAGING_SHARE) * stager.allowed // (2 * memory.CONVERSION_BYTES))
-    with stager.agent.threads.widen(min(len(slices), most)) as threads:
-        pieces = list(parallel_map(store_piece, range(len(slices)), threads))
-    blocks = [info for info, *_ in pieces]
-    if converter.field != FEATURES:
-        return Receipt(blocks)
-    return Receipt(blocks, ColumnKinds.of(table, [piece[1:] for piece in pieces]))

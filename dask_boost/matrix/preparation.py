@@ -20,7 +20,7 @@ from dask_boost.matrix.dataset import Binning, Dataset
 from dask_boost.matrix.gathering import gather, planned_ranges
 from dask_boost.planning.job import Job, Trees
 from dask_boost.planning.plan import Plan
-from dask_boost.planning.planner import Budget, budgets, make_plan
+from dask_boost.planning.planner import Budget, budgets, keeps_shards_while_loading, make_plan
 from dask_boost.planning.refusal import decide
 
 _SPILL_MARGIN = 0.1
@@ -55,6 +55,7 @@ class Preparation:
         if unread := [dataset for dataset in self.datasets if not dataset.is_read]:
             if not (plan := self._provisional_plan()).fits:
                 return plan
+            self._make_room_to_load()
             with self.timed("loading"):
                 loading.read(self._lease, unread, self._limits)
         if self._owner is not self._train and not self._has_binning():
@@ -107,6 +108,9 @@ class Preparation:
         train, schema = self._train, self._schema()
         if not train.binned:
             return Binning(schema, None)
+        self._drop_shards(
+            [worker.address for worker in self._lease.workers]
+        )  # New cuts make them useless.
         self._spill_dask_data(plan)
         ranges = planned_ranges(plan, train)
         windows = {
@@ -124,6 +128,19 @@ class Preparation:
             max_bin = self._trees.max_bin
             cuts = summarising.find_cuts(self._lease, train, schema, max_bin, windows, threads)
         return Binning(schema, cuts)
+
+    def _make_room_to_load(self) -> None:
+        if self._ids:
+            job = self._job()
+            tight = [b for b in self._budgets() if not keeps_shards_while_loading(job, b)]
+            self._drop_shards([budget.worker.address for budget in tight])
+
+    def _drop_shards(self, workers: Sequence[str]) -> None:
+        self._lease.call("ask", dict.fromkeys(workers, ("keep_shards", self._ids, ())))
+
+    @property
+    def _ids(self) -> list[str]:
+        return [dataset.loaded.id for dataset in self.datasets if dataset.loaded]
 
     def _spill_dask_data(self, plan: Plan) -> bool:
         calls = {
@@ -164,7 +181,7 @@ class Preparation:
         return Job(shapes, self._trees, int(bins.sum()), int(bins.max()), window)
 
     def _budgets(self, *, spillable: bool = True) -> list[Budget]:
-        ids = [dataset.loaded.id for dataset in self.datasets if dataset.loaded]
+        ids = self._ids
         built = self._train.loaded.built if self._train.loaded else {}
         tokens = self._lease.ask("shard_tokens", ids) if built and self._has_binning() else {}
         usages = []

@@ -22,6 +22,7 @@ class Shape:
     has_sparse_column: bool = False
     partition_bytes: int = 0
     """The largest partition, as Dask computes it."""
+    is_frame: bool = False
     evaluated: bool = False
 
 
@@ -32,6 +33,7 @@ class Trees:
     max_bin: int = 256
     max_depth: int = 6
     max_leaves: int = 0
+    least_leaf_rows: float = 1
     lossguide: bool = False
     outputs: int = 1
     """Classes, targets or quantiles."""
@@ -87,6 +89,8 @@ class Usage:
     """The size of the process without the fit's own data."""
     spillable: int = 0
     """Dask's own results, which are not part of ``held`` and can be moved to disk."""
+    shards: int = 0
+    """The memory of the shards that an earlier fit left, which is not part of ``held``."""
     dask_data: int = 0
     """All of Dask's results, on disk too. Loading a persisted input brings them back to RAM."""
     disk_free: int = 2**60

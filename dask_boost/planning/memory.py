@@ -20,19 +20,23 @@ RESERVED = 32 * MIB
 """Code that is paged in on first use, thread stacks, network buffers and allocator slack."""
 STAGING_SHARE = 0.5
 """Blocks stay in RAM while the process is below this share of what it is allowed."""
-READ_FACTOR = 3
-"""Computing a partition takes a multiple of its size: decoded buffers, casts, selections."""
+UNKNOWN_PARTITION = 256 * MIB
+"""What a partition is taken to weigh until a worker has seen one."""
 CONVERSION_BYTES = 4 * BLOCK_VALUES * 3
 """What one thread needs to convert, store or send a block."""
 _NODE_BATCH = 512
 """XGBoost builds this many histograms at a time, whatever ``max_cached_hist_node`` says."""
-_NODE_BYTES = 300
-"""A tree node, with the copies that returning the model makes."""
+MODEL_COPIES = 3
+"""Returning the model takes so many times what it holds while it grows."""
+_NODE_BYTES = 100 * MODEL_COPIES
 
 
-def reading_bytes(computed: int, converted: int) -> int:
-    """What a task needs to compute a partition of one size and convert one of another."""
-    return READ_FACTOR * computed + min(CONVERSION_BYTES, 3 * converted)
+def reading_bytes(computed: int, converted: int, is_frame: bool) -> int:
+    """What a task needs to compute a partition of one size and convert one of another.
+
+    An array takes casts and selections. Reading Parquet peaks at 5.5 times the frame it returns.
+    """
+    return (5 if is_frame else 3) * computed + min(CONVERSION_BYTES, 3 * converted)
 
 
 def page_headroom(values: int, bins: int) -> int:
@@ -80,7 +84,9 @@ class Projection:
     @property
     def tree_nodes(self) -> int:
         trees = self.job.trees
-        leaves = min(self.job.matrices[0].rows, trees.max_leaves or math.inf)
+        leaves = min(
+            self.job.matrices[0].rows / trees.least_leaf_rows, trees.max_leaves or math.inf
+        )
         if trees.max_depth:
             leaves = min(leaves, 2 ** min(trees.max_depth, 40))
         return 0 if trees.linear else max(1, 2 * int(leaves) - 1)

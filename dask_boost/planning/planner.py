@@ -65,6 +65,21 @@ def make_plan(job: Job, cluster: Sequence[Budget]) -> Plan:
     return replace(planner.plan(next(planner.spreads())), refusal="The job does not fit.")
 
 
+def reading_range(job: Job) -> tuple[int, int]:
+    """The least and the most that loading one partition takes."""
+    shape = max(job.matrices, key=lambda shape: shape.partition_bytes)
+    size, is_frame = shape.partition_bytes, shape.is_frame
+    return size + memory.reading_bytes(0, size, is_frame), memory.reading_bytes(
+        size, size, is_frame
+    )
+
+
+def keeps_shards_while_loading(job: Job, budget: Budget) -> bool:
+    """Without room to read beside them, an earlier fit's shards are dropped and built again."""
+    usage = budget.usage
+    return usage.held + usage.shards + reading_range(job)[1] <= budget.allowed
+
+
 def fits_among(job: Job, budget: Budget, ranks: int) -> bool:
     """Whether the job would fit on so many workers like this one."""
     ranks = 1 if job.trees.one_rank else ranks
@@ -178,7 +193,9 @@ class _Planner:
         disk += projection.block_bytes if layout.blocks_on_disk else 0
         model = projection.model_bytes(self.job.trees.rounds)
         if not self.whole_model:
-            model = min(model, max(projection.model_bytes(1), int(_MODEL_SHARE * budget.allowed)))
+            # Ranks check their size after each round, before any copy of the model is made.
+            first_round = projection.model_bytes(1) // memory.MODEL_COPIES
+            model = min(model, max(first_round, int(_MODEL_SHARE * budget.allowed)))
         threads = max(
             1,
             bisect_left(
@@ -227,12 +244,13 @@ class _Planner:
 
     def _loading(self, budget: Budget, projection: Projection, room: float) -> Terms:
         """Loading adapts to the room there is, and needs no more than one partition to fit."""
-        partition = max(shape.partition_bytes for shape in self.job.matrices)
-        least = partition + memory.reading_bytes(0, partition)
-        reading = budget.worker.nthread * memory.reading_bytes(partition, partition)
+        least, each = reading_range(self.job)
+        reading = budget.worker.nthread * each
         # Dask decides where partitions are read, so a worker may get more than its share.
         staged = min(
             1.25 * projection.block_bytes, memory.STAGING_SHARE * budget.allowed - budget.usage.held
         )
-        partitions = max(least, min(reading, room))
-        return {"partitions": partitions, "blocks": max(0, min(staged, room - partitions))}
+        shards = budget.usage.shards if keeps_shards_while_loading(self.job, budget) else 0
+        partitions = max(least, min(reading, room - shards))
+        staged = max(0, min(staged, room - shards - partitions))
+        return {"partitions": partitions, "blocks": staged, "earlier shards": shards}

@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 
 from dask.utils import format_bytes
 
-from dask_boost.planning.job import Job
+from dask_boost.config import Limits
+from dask_boost.planning.job import Job, Usage
 from dask_boost.planning.plan import Plan, WorkerPlan
 from dask_boost.planning.planner import Budget, fits_among, make_plan
 
@@ -48,10 +49,6 @@ def _cause(worker: WorkerPlan, budget: Budget) -> str:
         f"rows, and is allowed {format_bytes(worker.allowed)} of its "
         f"{format_bytes(budget.worker.memory_limit)}. The largest term is {term}, at "
         f"{format_bytes(size)}."
-    ) + (
-        f" Its {format_bytes(worker.disk_allowed)} of disk is too little as well."
-        if worker.disk > worker.disk_allowed
-        else ""
     )
 
 
@@ -65,16 +62,22 @@ def _remedies(
     if worker.projected > worker.allowed:
         # Steps of a hundredth, up to a million times what the worker has.
         factors = [1.01**step for step in range(1400)]
-        factor = _first(factors, lambda f: _fits_on(job, _scaled(budget, f), len(cluster)))
-        if factor:
-            yield f"{format_bytes(int(factor * budget.worker.memory_limit))} of memory a worker"
+        roomy = replace(budget, disk_allowed=Usage.disk_free)
+        if factor := _first(factors, lambda f: _fits_on(job, _scaled(roomy, f), len(cluster))):
+            memory = format_bytes(int(factor * budget.worker.memory_limit))
+            short = not _fits_on(job, _scaled(budget, factor), len(cluster))
+            disk = f" and {format_bytes(int(_HEADROOM * worker.disk))} of disk" if short else ""
+            yield f"{memory} of memory a worker{disk}"
+        usual = Limits.memory_fraction * budget.worker.memory_limit / budget.allowed
+        if usual > 1 and _fits_on(job, _scaled(budget, usual), len(cluster)):
+            yield f"boost.memory.fraction at its default of {Limits.memory_fraction}"
     else:
         yield (
             f"{format_bytes(int(_HEADROOM * worker.disk))} of disk a worker "
             "(boost.disk.directory, boost.disk.limit)"
         )
     if count := _first(range(len(cluster) + 1, _MOST_WORKERS), lambda n: _fits_on(job, budget, n)):
-        yield f"{count} such workers"
+        yield f"{count} such workers, each with as much disk"
     depths = range(min(job.trees.max_depth or 32, 32) - 1, 0, -1)
     if depth := _first(depths, lambda d: fits(replace(job, trees=replace(job.trees, max_depth=d)))):
         yield f"max_depth={depth}"

@@ -26,6 +26,8 @@ from dask_boost.training.printing import RoundPrinter
 from dask_boost.training.rank import Boosting, History, Rank, boost
 from dask_boost.training.report import Report
 
+_VARYING = ("model", "Dask's data")
+
 
 class TrainResult(TypedDict):
     booster: xgboost.Booster
@@ -125,6 +127,7 @@ class Fit:
                 worker.nthread,
                 # Halfway from what is allowed to the limit is still short of being killed.
                 (worker.allowed + limits[worker.address]) // 2,
+                sum(n for term, n in worker.phases["boosting"].items() if term not in _VARYING),
                 communicator,
                 self.collective_config,
             )

@@ -13,6 +13,13 @@ from dask_boost.matrix.dataset import Dataset
 from dask_boost.planning.job import Trees
 
 Parameters = Mapping[str, Any] | Iterable[tuple[str, Any]]
+_GREATEST_HESSIANS = {
+    "reg:squarederror": 1,
+    "reg:logistic": 0.25,
+    "binary:logistic": 0.25,
+    "multi:softmax": 0.5,
+    "multi:softprob": 0.5,
+}
 
 
 @dataclass(frozen=True)
@@ -52,6 +59,7 @@ class Params:
             max_bin=int(values.get("max_bin", Trees.max_bin)),
             max_depth=int(values.get("max_depth", Trees.max_depth)),
             max_leaves=int(values.get("max_leaves", 0)),
+            least_leaf_rows=1 if python_objective else _least_leaf_rows(values, train),
             lossguide=values.get("grow_policy") == "lossguide",
             outputs=outputs,
             vector_leaf=values.get("multi_strategy") == "multi_output_tree",
@@ -65,6 +73,15 @@ class Params:
             cached_nodes=int(values.get("max_cached_hist_node", Trees.cached_nodes)),
             initial_model_bytes=model_bytes,
         )
+
+
+def _least_leaf_rows(values: dict[str, Any], train: Dataset) -> float:
+    """``min_child_weight`` bounds the size of a tree, where a row's hessian is bounded."""
+    hessian = _GREATEST_HESSIANS.get(values.get("objective", "reg:squarederror"))
+    if hessian is None or "weight" in train.fields:
+        return 1
+    hessian *= max(1, float(values.get("scale_pos_weight", 1)))
+    return max(1, float(values.get("min_child_weight", 1)) / hessian)
 
 
 def _as_dict(given: Parameters) -> dict[str, Any]:

@@ -13,10 +13,12 @@ from dask.utils import format_bytes
 from xgboost import collective
 from xgboost.callback import TrainingCallback
 
+from dask_boost._internals import spillable_bytes
 from dask_boost.cluster import process_memory
 from dask_boost.cluster.agent import Agent
 from dask_boost.data.schema import Schema
 from dask_boost.errors import BudgetError
+from dask_boost.planning.memory import MODEL_COPIES
 from dask_boost.training.metrics import evaluate
 
 History = dict[str, dict[str, list[float]]]
@@ -47,6 +49,8 @@ class Rank:
     number: int
     nthread: int
     memory_ceiling: int
+    memory_without_model: int
+    """As projected. Whatever the process grows beyond this is taken to be the model."""
     communicator: dict[str, Any] | None
     """None for a lone rank."""
     collective_config: collective.Config
@@ -58,8 +62,8 @@ def boost(agent: Agent, rank: Rank) -> tuple[xgboost.Booster, History] | None:
         xgboost.config_context(**rank.boosting.xgboost_config),
         _communicator(rank),
     ):
-        result = _Loop(agent, rank).run()
-    return result if rank.number == 0 else None
+        booster, history = _Loop(agent, rank).run()
+    return (booster.reset(), history) if rank.number == 0 else None
 
 
 def _communicator(rank: Rank) -> contextlib.AbstractContextManager[Any]:
@@ -91,16 +95,17 @@ class _Loop:
         for callback in job.callbacks:
             booster = _model_from(callback, "before_training", booster)
         for epoch in range(job.rounds):
-            self._check_worker(epoch)
+            self._agent.check_lease(self._rank.lease)
             if self._stops("before_iteration", booster, epoch):
                 break
             booster.update(self._train, epoch, fobj=job.objective)
+            self._check_memory(epoch + 1)
             self._record(booster, epoch)
             if self._stops("after_iteration", booster, epoch):
                 break
         for callback in job.callbacks:
             booster = _model_from(callback, "after_training", booster)
-        return booster.reset(), self._history
+        return booster, self._history
 
     def _shard(self, matrix: str) -> xgboost.DMatrix:
         shard = self._agent.holding(matrix).shard
@@ -127,19 +132,24 @@ class _Loop:
             return bool(collective.allreduce(np.array([stop], np.int32), collective.Op.MAX)[0])
         return stop
 
-    def _check_worker(self, epoch: int) -> None:
-        self._agent.check_lease(self._rank.lease)
-        ceiling = self._rank.memory_ceiling
-        if (excess := process_memory.resident() - ceiling) > 0:
-            self._agent.run_on_loop(self._agent.spill_dask_data(excess))
-            if (size := process_memory.resident()) > ceiling:
-                raise BudgetError(
-                    f"Worker {self._agent.worker.name} has grown to {format_bytes(size)} after "
-                    f"{epoch} rounds, near its limit of "
-                    f"{format_bytes(self._agent.allotment.memory_limit)}. The model, a callback or "
-                    "other work takes more than was planned. Train fewer or shallower trees, or "
-                    "give the workers more memory."
-                )
+    def _check_memory(self, rounds: int) -> None:
+        if self._excess() > 0:
+            self._agent.run_on_loop(self._agent.spill_dask_data(self._excess()))
+        if self._excess() > 0:
+            raise BudgetError(
+                f"Worker {self._agent.worker.name} has grown to "
+                f"{format_bytes(process_memory.resident())} after {rounds} rounds, too near its "
+                f"limit of {format_bytes(self._agent.allotment.memory_limit)} to go on and return "
+                "the model. The model, a callback or other work takes more than was planned. "
+                "Train fewer or shallower trees, or give the workers more memory."
+            )
+
+    def _excess(self) -> int:
+        size, rank = process_memory.resident(), self._rank
+        if rank.number == 0:
+            grown = size - rank.memory_without_model - spillable_bytes(self._agent.worker)
+            size += (MODEL_COPIES - 1) * max(0, grown)
+        return size - rank.memory_ceiling
 
 
 def _model_from(callback: TrainingCallback, hook: str, booster: xgboost.Booster) -> xgboost.Booster:

@@ -10,10 +10,13 @@ from pathlib import Path
 
 import dask
 import dask.array as da
+import dask.dataframe as dd
 import numpy as np
+import pandas as pd
 import psutil
 import pytest
-from distributed import wait
+from dask.utils import key_split
+from distributed import get_task_stream, wait
 from xgboost.callback import TrainingCallback
 
 import dask_boost
@@ -92,6 +95,52 @@ def test_other_data_on_the_workers_makes_way(client):
     assert storages(out) == ["memory", "memory"]
     assert_learns(out)
     assert client.submit(np.mean, others[3]).result() == 3
+
+
+def test_a_split_of_one_frame_is_read_within_the_limit(client):
+    def read(seed):
+        return pd.DataFrame(
+            np.random.default_rng(seed).integers(0, 2, (200_000, 50)).astype("f8")
+        ).rename(columns=str)
+
+    table = dd.from_map(read, range(8), meta=read(0)[:0])
+    dtrain, dvalid = (
+        DaskQuantileDMatrix(client, part, 3 * part["0"] + part["1"])
+        for part in table.random_split([0.8, 0.2], 0)
+    )
+    with get_task_stream(client) as tasks:
+        out = dask_boost.train(client, {"eta": 1, "max_depth": 2}, dtrain, 1, evals=[(dvalid, "v")])
+    assert all(key_split(task["key"]).startswith("boost") for task in tasks.data)
+    assert_learns(out)
+
+
+def test_a_new_eval_set_beside_shards_that_fill_the_workers(client):
+    dtrain = DaskQuantileDMatrix(client, *lazy(700_000, 200, nan=True))
+    params = {"eta": 1, "max_depth": 2}
+    assert storages(dask_boost.train(client, params, dtrain, 1)) == ["memory", "memory"]
+    dvalid = DaskQuantileDMatrix(client, *lazy(250_000, 200, 250_000))
+    assert_learns(dask_boost.train(client, params, dtrain, 1, evals=[(dvalid, "v")]))
+
+
+def test_a_model_that_outgrows_the_workers(client):
+    rng = np.random.default_rng(0)
+    dtrain = DaskQuantileDMatrix(
+        client,
+        chunked(rng.integers(0, 16, (60_000, 5)), 30_000),
+        chunked(rng.random(60_000), 30_000),
+    )
+    params = {"max_depth": 16, "eta": 0.001, "num_parallel_tree": 4}
+    with pytest.raises(BudgetError, match="fewer or shallower trees"):
+        dask_boost.train(client, params, dtrain, 10_000)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [{"boost.disk.limit": "lots"}, {"boost.disk.limit": -1}, {"boost.memory.fraction": 75}],
+)
+def test_bad_settings(client, setting):
+    with dask.config.set(setting), pytest.raises(ValueError, match=min(setting)):
+        fit(client, chunked(X), chunked(Y))
 
 
 def test_partitions_of_a_quarter_of_the_limit(client):

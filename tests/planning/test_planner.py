@@ -73,6 +73,12 @@ def test_a_round_count_left_to_early_stopping_is_not_refused():
     assert decide(job(10**6, 20, Trees(max_depth=10, rounds=100_000)), cluster(GIB)).fits
 
 
+def test_min_child_weight_bounds_deep_trees():
+    deep = Trees(max_depth=0, lossguide=True, rounds=3)
+    assert not decide(job(6 * 10**6, 2, deep), cluster(GIB)).fits
+    assert decide(job(6 * 10**6, 2, replace(deep, least_leaf_rows=10_000)), cluster(GIB)).fits
+
+
 def test_an_earlier_layout_is_kept_while_it_fits():
     crowded = decide(job(4 * 10**6, 50), cluster(GIB, usage=Usage(held=500 * MIB)))
     assert storages(crowded) == ["disk"]
@@ -109,6 +115,7 @@ def test_workers_on_one_file_system_share_its_free_space():
         (job(10**7, 100), replace(IDLE, disk_free=GIB), "of disk .* allowed 1.00 GiB"),
         (job(10**7, 100), replace(IDLE, disk_allowance=GIB), "boost.disk.limit"),
         (job(10**7, 100), replace(IDLE, disk_is_memory=True), "tmpfs"),
+        (job(10**8, 500), replace(IDLE, disk_free=GIB), r"\d\.\d+ GiB of memory a worker and \d+"),
         (job(10**7, 50, partition_bytes=GIB), IDLE, "smaller partitions"),
         (job(10**6, 50), Usage(held=760 * MIB), "already held.*freeing"),
     ],
