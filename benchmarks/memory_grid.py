@@ -3,6 +3,7 @@
 import argparse
 import sys
 from dataclasses import dataclass, field
+from tempfile import TemporaryDirectory
 
 import dask.dataframe as dd
 import numpy as np
@@ -27,6 +28,7 @@ class Case:
     eval_rows: int = 0
     weighted: bool = False
     persisted: bool = False
+    parquet: bool = False
     raw: bool = False
     workers: int = 2
     threads: int = 1
@@ -77,6 +79,8 @@ CASES = {
     "dart, subsample": Case(6_000_000, 8, {"booster": "dart", "rate_drop": 0.5, "subsample": 0.5}),
     "random forest": Case(2_000_000, 8, {"num_parallel_tree": 20, "subsample": 0.6}, rounds=1),
     "persisted": Case(5_000_000, 50, persisted=True),
+    "Parquet": Case(2_000_000, 50, parquet=True),
+    "Parquet, 2 threads": Case(2_000_000, 50, parquet=True, workers=1, threads=2),
     "200 MB partitions": Case(4_000_000, 50, partition_bytes=200e6),
     "DaskDMatrix": Case(600_000, 50, raw=True),
     "DaskDMatrix, spills": Case(3_000_000, 50, raw=True),
@@ -84,7 +88,7 @@ CASES = {
 }
 
 
-def matrix(client, case, rows):
+def matrix(client, case, rows, folder):
     X, y = lazy_table(rows, case.columns, case.partition_bytes, nan=case.nan, rare=case.rare)
     weight = abs(y) if case.weighted else None
     if case.classes:
@@ -94,6 +98,12 @@ def matrix(client, case, rows):
     if case.categories:
         X = dd.from_dask_array(X, columns=[f"x{i}" for i in range(case.columns)])
         X["x5"] = ((X["x5"].abs() * 1e6).astype(int) % case.categories).astype(str)
+    if case.parquet:
+        frame = (
+            dd.from_dask_array(X.astype(float)).rename(columns=str).assign(y=dd.from_dask_array(y))
+        )
+        frame.to_parquet(folder, compute_kwargs={"scheduler": "sync"})
+        X, y = dd.read_parquet(folder).drop(columns="y"), dd.read_parquet(folder)["y"]
     if case.persisted:
         X, y = client.persist([X.map_blocks(np.copy), y.map_blocks(np.copy)])
         wait([X, y])
@@ -106,9 +116,9 @@ def run(case, verbose):
     if case.classes:
         many = {"objective": "multi:softprob", "num_class": case.classes}
         params |= many if case.classes > 2 else {"objective": "binary:logistic"}
-    with cluster(case.workers, case.threads, case.limit) as client:
-        dtrain = matrix(client, case, case.rows)
-        evals = [(matrix(client, case, case.eval_rows), "valid")] if case.eval_rows else []
+    with cluster(case.workers, case.threads, case.limit) as client, TemporaryDirectory() as folder:
+        dtrain = matrix(client, case, case.rows, folder)
+        evals = [(matrix(client, case, case.eval_rows, folder), "valid")] if case.eval_rows else []
         try:
             with measure(client) as measured:
                 out = dask_boost.train(

@@ -9,6 +9,8 @@ import psutil
 import pyarrow
 
 _SAMPLE_SECONDS = 0.02
+_ARROW_POOL = pyarrow.default_memory_pool()
+"""Arrow goes on buffering files in this one while a fit has it allocate elsewhere."""
 
 
 def resident() -> int:
@@ -17,7 +19,7 @@ def resident() -> int:
 
 def trim() -> None:
     """Have the allocators hand back what is free, which would otherwise count as held."""
-    pyarrow.default_memory_pool().release_unused()
+    _ARROW_POOL.release_unused()
     if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # Only glibc has it.
         malloc_trim(0)
 

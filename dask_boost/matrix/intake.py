@@ -72,7 +72,7 @@ def take_in(intake: Intake, index: int, recipe: Recipe, *inputs: Any) -> Receipt
         ]
         del partitions
         if size > memory.MIB:
-            process_memory.trim()  # Arrow keeps what a Parquet read has freed.
+            process_memory.trim()
     return {m: replace(receipt, largest_partition=size) for m, receipt in join(receipts).items()}
 
 

@@ -34,9 +34,9 @@ _NODE_BYTES = 100 * MODEL_COPIES
 def reading_bytes(computed: int, converted: int, is_frame: bool) -> int:
     """What a task needs to compute a partition of one size and convert one of another.
 
-    An array takes casts and selections. Reading Parquet peaks at 5.5 times the frame it returns.
+    An array takes casts and selections. Reading Parquet peaks at 3.8 times the frame it returns.
     """
-    return (5 if is_frame else 3) * computed + min(CONVERSION_BYTES, 3 * converted)
+    return (4 if is_frame else 3) * computed + min(CONVERSION_BYTES, 3 * converted)
 
 
 def page_headroom(values: int, bins: int) -> int:

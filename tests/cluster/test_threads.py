@@ -22,7 +22,10 @@ two_cores = pytest.mark.skipif(dask.system.cpu_count() < 2, reason="needs two co
 
 def pools():
     sizes = {pool["user_api"]: pool["num_threads"] for pool in threadpoolctl.threadpool_info()}
-    return sizes | {"arrow": pyarrow.cpu_count()}
+    return sizes | {
+        "arrow": pyarrow.cpu_count(),
+        "allocator": pyarrow.default_memory_pool().backend_name,
+    }
 
 
 class RecordThreads(TrainingCallback):
