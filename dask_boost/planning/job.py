@@ -45,6 +45,8 @@ class Trees:
     linear: bool = False
     one_rank: bool = False
     """XGBoost would give a wrong model on several, without a word."""
+    plain_objective: bool = True
+    """Squared error, logistic or softmax, which keep nothing but gradients."""
     python_objective: bool = False
     cached_nodes: int = 65536
     """The most histograms the user lets XGBoost keep; this is its own default."""

@@ -135,6 +135,14 @@ class Projection:
         terms["per-row state"] += self._training_state()
         terms |= {"histograms": self._histograms(cached_nodes), "model": model_bytes}
         train = self.job.matrices[0]
+        if self.layout.on_disk[0]:
+            # Each page has buffers of its own for splitting rows: 32 KiB a node, half of it idle.
+            splits = (
+                1
+                if self.job.trees.lossguide
+                else min(_NODE_BATCH // 2, (self.histogram_nodes + 1) // 2)
+            )
+            terms["page buffers"] = self._pages(train) * splits * 16 * 2**10
         if not train.binned and not self.job.trees.linear:
             # XGBoost 3.2 gathers every rank's sketch on every rank.
             per_column = (
@@ -152,7 +160,7 @@ class Projection:
         return {
             "bins": sum(self._bin_bytes(m, self.rows(m)) for m in self._matrices(on_disk=False)),
             "cache pages": sum(
-                min(mapped + 1, self._pages(m)) * self._page_bytes(m)
+                min(mapped, self._pages(m)) * self._page_bytes(m)
                 for m in self._matrices(on_disk=True)
             ),
             "per-row state": sum(4 * self.rows(m) * m.side_values for m in self.job.matrices),
@@ -194,11 +202,12 @@ class Projection:
     def _training_state(self) -> float:
         trees, train = self.job.trees, self.job.matrices[0]
         # Row partitions and positions; then a prediction and a gradient pair for each output.
-        per_row = 32 + 12 * trees.outputs + (8 if trees.outputs > 1 else 0)
+        per_row = 24 + 12 * trees.outputs + (8 if trees.outputs > 1 else 0)
         per_row += 8 * trees.outputs  # Finding the intercept takes gradients of its own.
         per_row += 8 * trees.outputs if trees.vector_leaf else 0
         per_row += 4 * (trees.parallel_trees + 1) if trees.parallel_trees > 1 else 0
         per_row += 12 if trees.samples_by_gradient else 0
+        per_row += 0 if trees.plain_objective else 8
         if trees.python_objective:
             per_row += 32 * trees.outputs
         evaluated = sum(self.rows(m) for m in self.job.matrices if m.evaluated)

@@ -15,7 +15,9 @@ from dask_boost.planning.plan import Plan, WorkerPlan
 from dask_boost.planning.resources import Allotment
 from dask_boost.planning.spread import PARTS, row_ranges, shares
 
-_PAGE_VALUES = (2 * BLOCK_VALUES, BLOCK_VALUES, BLOCK_VALUES // 4)
+_BATCH_VALUES = (BLOCK_VALUES, BLOCK_VALUES // 4)
+_PAGE_VALUES = (2 * BLOCK_VALUES, *_BATCH_VALUES, *(n * BLOCK_VALUES for n in (4, 8, 16, 64)))
+"""Larger pages come last. They take more to hold, but a great many pages take more still."""
 _MODEL_SHARE = 0.1
 """What is kept for the model when its worst case, every tree full and no early stop, won't fit."""
 
@@ -161,7 +163,7 @@ class _Planner:
             on_disk = tuple(
                 shape.storage == "disk" or i in optional[:count] for i, shape in enumerate(matrices)
             )
-            for batch_values in _PAGE_VALUES if any(on_disk) else _PAGE_VALUES[1:]:
+            for batch_values in _PAGE_VALUES if any(on_disk) else _BATCH_VALUES:
                 if not usage.blocks_spilled:
                     yield Layout(parts, on_disk, batch_values, blocks_on_disk=False)
                 yield Layout(parts, on_disk, batch_values, blocks_on_disk=True)

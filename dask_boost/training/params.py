@@ -69,15 +69,20 @@ class Params:
             approx=values.get("tree_method") == "approx",
             linear=linear,
             one_rank=linear or values.get("objective") == "survival:cox",
+            plain_objective=_objective(values) in _GREATEST_HESSIANS,
             python_objective=python_objective,
             cached_nodes=int(values.get("max_cached_hist_node", Trees.cached_nodes)),
             initial_model_bytes=model_bytes,
         )
 
 
+def _objective(values: dict[str, Any]) -> str:
+    return values.get("objective", "reg:squarederror")
+
+
 def _least_leaf_rows(values: dict[str, Any], train: Dataset) -> float:
     """``min_child_weight`` bounds the size of a tree, where a row's hessian is bounded."""
-    hessian = _GREATEST_HESSIANS.get(values.get("objective", "reg:squarederror"))
+    hessian = _GREATEST_HESSIANS.get(_objective(values))
     if hessian is None or "weight" in train.fields:
         return 1
     hessian *= max(1, float(values.get("scale_pos_weight", 1)))

@@ -48,6 +48,12 @@ def test_missing_values_and_sparse_columns_make_the_cache_larger():
     assert 13 < disk(has_missing=True, has_sparse_column=True) < 14
 
 
+def test_a_great_many_pages_are_made_larger():
+    (worker,) = decide(job(20 * 10**6, 500, Trees(max_depth=8)), cluster(4 * GIB)).workers
+    assert worker.fits
+    assert worker._layout.batch_values > 2**23
+
+
 def test_rows_follow_threads_until_memory_stops_them():
     small = decide(job(9000, 5), cluster(GIB, GIB, threads=[2, 1]))
     assert [worker.rows for worker in small.workers] == pytest.approx([6000, 3000], abs=1)
