@@ -45,6 +45,9 @@ CASES = {
     "fills the allowance": Case(2_000_000, 200),
     "spills": Case(2_500_000, 200),
     "spills, depth 10": Case(12_000_000, 24, {"max_depth": 10}, limit="1.25GiB", nan=0.02),
+    "spills, 60 rounds": Case(
+        3_000_000, 24, {"max_depth": 9}, limit="0.75GiB", nan=0.02, rounds=60
+    ),
     "tall": Case(12_000_000, 5),
     "tall, weighted": Case(8_000_000, 8, weighted=True),
     "tall, 2 GiB": Case(30_000_000, 4, limit="2GiB"),

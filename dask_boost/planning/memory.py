@@ -136,13 +136,11 @@ class Projection:
         terms |= {"histograms": self._histograms(cached_nodes), "model": model_bytes}
         train = self.job.matrices[0]
         if self.layout.on_disk[0]:
-            # Each page has buffers of its own for splitting rows: 32 KiB a node, half of it idle.
-            splits = (
-                1
-                if self.job.trees.lossguide
-                else min(_NODE_BATCH // 2, (self.histogram_nodes + 1) // 2)
-            )
-            terms["page buffers"] = self._pages(train) * splits * 16 * 2**10
+            # Each page has buffers of its own for splitting rows. Rounds touch more and more of
+            # them: half after the first, nine tenths after sixty.
+            splits = min(_NODE_BATCH // 2, (self.histogram_nodes + 1) // 2)
+            splits = 1 if self.job.trees.lossguide else splits
+            terms["page buffers"] = self._pages(train) * splits * 32 * 2**10
         if not train.binned and not self.job.trees.linear:
             # XGBoost 3.2 gathers every rank's sketch on every rank.
             per_column = (
@@ -156,29 +154,42 @@ class Projection:
         return [shape for shape, spilled in pairs if spilled == on_disk]
 
     def _shards(self) -> Terms:
-        mapped = 2 if self.nthread <= 2 else 3
         return {
             "bins": sum(self._bin_bytes(m, self.rows(m)) for m in self._matrices(on_disk=False)),
-            "cache pages": sum(
-                min(mapped, self._pages(m)) * self._page_bytes(m)
-                for m in self._matrices(on_disk=True)
-            ),
+            "cache pages": sum(map(self._mapped_bytes, self._matrices(on_disk=True))),
             "per-row state": sum(4 * self.rows(m) * m.side_values for m in self.job.matrices),
         }
 
-    def _bin_bytes(self, shape: Shape, rows: int) -> float:
+    def _mapped_bytes(self, shape: Shape) -> float:
+        """A pass touches one copy of one page's bins. Of the pages read ahead, only the start."""
+        mapped, page = (
+            min(2 if self.nthread <= 2 else 3, self._pages(shape)),
+            self._page_bytes(shape),
+        )
+        if not shape.binned:
+            return mapped * page
+        rows = self._batch_rows(shape)
+        touched = 8 * rows + max(self._copies(shape, rows))
+        return min(mapped * page, touched + mapped * (24 * self.job.bins + 4 * MIB))
+
+    def _copies(self, shape: Shape, rows: int) -> tuple[float, float]:
         """XGBoost keeps the bins twice: by row for histograms, and by column for splitting rows."""
         values, widest = rows * shape.width, self.job.widest_column
         stored = values * shape.filled
         code = 1 if widest <= 2**8 else 2 if widest <= 2**16 else 4
-        total: float = 8 * rows + 24 * self.job.bins + values * code
-        total += 4 * stored + values / 8 if shape.has_missing else values * code
+        if not shape.has_missing:
+            return values * code, values * code
+        by_column = values * (code + 1 / 8)
         if shape.has_sparse_column:
             # Row numbers for every entry of every column. A column is full from 20% up.
-            total += 8 * min(values, 5 * stored)
+            by_column += 8 * min(values, 5 * stored)
+        return 4 * stored, by_column
+
+    def _bin_bytes(self, shape: Shape, rows: int) -> float:
+        total = 8 * rows + 24 * self.job.bins + sum(self._copies(shape, rows))
         if shape.binned:
             return total
-        raw = 8 * stored + 8 * rows
+        raw = 8 * rows * shape.width * shape.filled + 8 * rows
         if shape is not self.job.matrices[0]:
             return raw
         # approx and gblinear keep a second copy of the values, sorted by column.
