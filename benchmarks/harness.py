@@ -14,6 +14,7 @@ import dask
 import dask.array as da
 import numpy as np
 import psutil
+import scipy.sparse
 import xgboost
 from distributed import Client, LocalCluster
 
@@ -122,3 +123,30 @@ def lazy_table(rows, columns, partition_bytes=40e6, **options):
 
     table = da.map_blocks(make, chunks=chunks, meta=np.empty((0, 0), np.float32))
     return table[:, :-1], table[:, -1]
+
+
+def sparse_partition(seed, rows, columns, a_row, zipf=True, binary=False):
+    """CSR features and a label that a few hundred of the first columns decide."""
+    rng = np.random.default_rng(seed)
+    odds = 1 / np.arange(1, columns + 1) if zipf else np.ones(columns)
+    indices = np.searchsorted(odds.cumsum() / odds.sum(), rng.random(rows * a_row))
+    values = rng.lognormal(0, 0.5, rows * a_row).astype(np.float32)
+    starts = np.arange(0, rows * a_row + 1, a_row, dtype=np.int32)
+    X = scipy.sparse.csr_matrix((values, indices.astype(np.int32), starts), (rows, columns))
+    X.sum_duplicates()
+    if binary:
+        X.data[:] = 1
+    effects = np.where(np.arange(columns) < 300, np.random.default_rng(0).normal(size=columns), 0)
+    score = X.log1p() @ effects
+    return X, (score + rng.logistic(size=rows) > np.median(score)).astype(np.float32)
+
+
+def lazy_sparse(rows, columns, a_row, partition_rows=25_000, **options):
+    """As ``lazy_table``, in CSR blocks."""
+    features, labels = [], []
+    for seed, length in enumerate(da.core.normalize_chunks(partition_rows, (rows,))[0]):
+        X, y = dask.delayed(sparse_partition, nout=2)(seed, length, columns, a_row, **options)
+        meta = scipy.sparse.csr_matrix((0, 0), dtype=np.float32)
+        features.append(da.from_delayed(X, (length, columns), meta=meta))
+        labels.append(da.from_delayed(y, (length,), np.float32))
+    return da.concatenate(features), da.concatenate(labels)

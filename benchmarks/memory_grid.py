@@ -9,7 +9,7 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 from distributed import wait
-from harness import MIB, cluster, describe_machine, lazy_table, measure
+from harness import MIB, cluster, describe_machine, lazy_sparse, lazy_table, measure
 
 import dask_boost
 
@@ -34,6 +34,8 @@ class Case:
     threads: int = 1
     rounds: int = 3
     partition_bytes: float = 40e6
+    sparse: dict | None = None
+    """Arguments of ``lazy_sparse``."""
 
 
 LOSSGUIDE = {"grow_policy": "lossguide", "max_depth": 0}
@@ -89,11 +91,24 @@ CASES = {
     "DaskDMatrix": Case(600_000, 50, raw=True),
     "DaskDMatrix, spills": Case(3_000_000, 50, raw=True),
     "approx": Case(400_000, 50, {"tree_method": "approx"}, raw=True, rounds=2),
+    "CSR": Case(1_000_000, 1000, sparse={"a_row": 20}),
+    "CSR, 200,000 columns": Case(200_000, 200_000, limit="2GiB", sparse={"a_row": 40}),
+    "CSR, few histograms": Case(200_000, 200_000, limit="1.25GiB", sparse={"a_row": 40}),
+    "CSR, binary": Case(400_000, 10**6, limit="2GiB", sparse={"a_row": 30, "binary": True}),
+    "CSR, uniform": Case(500_000, 3000, limit="2GiB", sparse={"a_row": 60, "zipf": False}),
+    "CSR, spills": Case(2_000_000, 500, sparse={"a_row": 50}),
+    "CSR, wide, spills": Case(2_000_000, 50_000, sparse={"a_row": 40, "binary": True}),
+    "CSR, eval set": Case(600_000, 500, eval_rows=1_200_000, sparse={"a_row": 30}),
+    "CSR, big partitions": Case(1_200_000, 500, sparse={"a_row": 30, "partition_rows": 300_000}),
+    "CSR, DaskDMatrix": Case(400_000, 50_000, raw=True, sparse={"a_row": 20, "binary": True}),
 }
 
 
 def matrix(client, case, rows, folder):
-    X, y = lazy_table(rows, case.columns, case.partition_bytes, nan=case.nan, rare=case.rare)
+    if case.sparse:
+        X, y = lazy_sparse(rows, case.columns, **case.sparse)
+    else:
+        X, y = lazy_table(rows, case.columns, case.partition_bytes, nan=case.nan, rare=case.rare)
     weight = abs(y) if case.weighted else None
     if case.classes:
         y = (abs(y) * 50).astype(int) % case.classes

@@ -19,16 +19,20 @@ def summary_size(max_bin: int) -> int:
 
 @dataclass(frozen=True)
 class Cuts:
-    """For each column, the lowest value of each bin, and then the column's maximum."""
+    """For each column, the lowest value of each bin, and its maximum where XGBoost needs that."""
 
     offsets: np.ndarray
     values: np.ndarray
     max_bin: int
 
     @classmethod
-    def of(cls, summary: Summary, max_bin: int) -> Cuts:
+    def of(cls, summary: Summary, max_bin: int, least_shares: np.ndarray) -> Cuts:
+        """``least_shares`` gives the share of each column's weight that a bin must hold."""
         edges = Summary.side_by_side(
-            [_edges(summary.columns(*stripe), max_bin) for stripe in stripes(summary.offsets)]
+            [
+                _merge_thin(_edges(summary.columns(a, b), max_bin), least_shares[a:b])
+                for a, b in stripes(summary.offsets)
+            ]
         )
         return cls(edges.offsets, edges.values, max_bin)
 
@@ -64,4 +68,31 @@ def _edges(summary: Summary, max_bin: int) -> Summary:
     keep = run_starts(summary.point_columns, bucket_numbers(summary, max_bin))
     keep[summary.offsets[1:][summary.sizes > 0] - 1] = True
     points = np.flatnonzero(keep)
-    return summary.take(points, summary.weights[points])
+    return summary.take(points, np.add.reduceat(summary.weights, points))
+
+
+def _merge_thin(edges: Summary, least_shares: np.ndarray) -> Summary:
+    """Going up each column, join bins until they hold its least share."""
+    merged = (least_shares > 0) & (edges.sizes > 1)
+    keep = ~merged[edges.point_columns]
+    first, stop = edges.offsets[:-1][merged], edges.offsets[1:][merged]
+    before = np.append(0, np.cumsum(edges.weights, dtype=np.float64))
+    # The margin lets a bin of exactly the least weight pass, however it was rounded.
+    least = (before[stop] - before[first]) * least_shares[merged] * (1 - 1e-6)
+    latest, growing = first.copy(), np.arange(len(first))
+    while len(growing):
+        keep[latest[growing]] = True
+        end, weight = stop[growing], least[growing]
+        following = np.searchsorted(before, before[latest[growing]] + weight)
+        following = np.clip(following, latest[growing] + 1, end)
+        enough_left = (following < end) & (before[end] - before[following] >= weight)
+        growing = growing[enough_left]
+        latest[growing] = following[enough_left]
+    # XGBoost's range for a column reaches as far again from zero as its outer points, and a split
+    # of present from missing sends values beyond that the wrong way.
+    top, greatest = edges.values[latest], edges.values[stop - 1]
+    needs_greatest = np.maximum(top, 0) <= greatest / 2
+    keep[stop[needs_greatest] - 1] = True
+    keep[first[needs_greatest & (latest == first) & (top >= 0)]] = False
+    points = np.flatnonzero(keep)
+    return edges.take(points, edges.weights[points])

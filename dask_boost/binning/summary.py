@@ -7,6 +7,9 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
+import scipy.sparse
+
+from dask_boost.data.blocks import Values
 
 _STRIPE_POINTS = 2**17
 """Points worked on at a time, so that temporaries stay small however wide the data is."""
@@ -62,15 +65,13 @@ class Summary:
         return Summary(offsets, self.values[points], weights.astype(np.float32))
 
 
-def summarise(values: np.ndarray, weights: np.ndarray | None, size: int) -> Summary:
-    """Summarise dense rows in about ``size`` points a column."""
-    stripes = []
-    for start in range(0, values.shape[1], _STRIPE_COLUMNS):
-        columns = np.array(values[:, start : start + _STRIPE_COLUMNS].T, order="C")
-        columns += 0  # Turns -0.0 into 0.0.
-        points = [_column_points(column, weights, size) for column in columns]
-        stripes.append(_thin(Summary.of_columns(points), size))
-    return Summary.side_by_side(stripes)
+def summarise(values: Values, weights: np.ndarray | None, size: int) -> Summary:
+    """Summarise rows in about ``size`` points a column. Sparse rows must store no NaN."""
+    if scipy.sparse.issparse(values):
+        parts = _sparse_stripes(values, weights)
+    else:
+        parts = _dense_stripes(values, weights, size)
+    return Summary.side_by_side([_thin(part, size) for part in parts])
 
 
 def merge(left: Summary, right: Summary, size: int) -> Summary:
@@ -129,6 +130,25 @@ def run_starts(*keys: np.ndarray) -> np.ndarray:
     return starts
 
 
+def _dense_stripes(values: np.ndarray, weights: np.ndarray | None, size: int) -> Iterator[Summary]:
+    for start in range(0, values.shape[1], _STRIPE_COLUMNS):
+        columns = np.array(values[:, start : start + _STRIPE_COLUMNS].T, order="C")
+        columns += 0  # Turns -0.0 into 0.0.
+        yield Summary.of_columns([_column_points(column, weights, size) for column in columns])
+
+
+def _sparse_stripes(values: Values, weights: np.ndarray | None) -> Iterator[Summary]:
+    csc = values.tocsc()
+    csc.data += 0
+    if weights is None:
+        weights = np.ones(values.shape[0], np.float32)
+    unsorted = Summary(csc.indptr.astype(np.int64), csc.data, weights[csc.indices])
+    del csc
+    for stripe in stripes(unsorted.offsets):
+        part = unsorted.columns(*stripe)
+        yield _distinct(part.offsets, part.point_columns, part.values, part.weights)
+
+
 def _column_points(
     column: np.ndarray, weights: np.ndarray | None, size: int
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -156,16 +176,25 @@ def _column_points(
 
 
 def _union(left: Summary, right: Summary) -> Summary:
-    column = np.concatenate([left.point_columns, right.point_columns])
-    values = np.concatenate([left.values, right.values])
+    return _distinct(
+        left.offsets + right.offsets,
+        np.concatenate([left.point_columns, right.point_columns]),
+        np.concatenate([left.values, right.values]),
+        np.concatenate([left.weights, right.weights]),
+    )
+
+
+def _distinct(
+    offsets: np.ndarray, column: np.ndarray, values: np.ndarray, weights: np.ndarray
+) -> Summary:
+    """Sort points, and add up the weights of equal ones."""
     # Flipping a negative float's other bits makes integer order agree with float order.
     bits = values.view(np.int32)
     keys = (column << 32) + (bits ^ ((bits >> 31) & 0x7FFFFFFF))
     order = keys.argsort(kind="stable")  # Linear time on two sorted runs.
     starts = np.flatnonzero(run_starts(keys[order]))
-    weights = np.concatenate([left.weights, right.weights])[order]
-    both = Summary(left.offsets + right.offsets, values[order], weights)
-    return both.take(starts, np.add.reduceat(weights, starts))
+    every = Summary(offsets, values[order], weights[order])
+    return every.take(starts, np.add.reduceat(every.weights, starts))
 
 
 def _thin(summary: Summary, size: int) -> Summary:

@@ -1,18 +1,28 @@
-"""Blocks: runs of rows in the one form that the rest of the package handles."""
+"""Blocks: runs of rows in the two forms that the rest of the package handles, dense and CSR."""
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
+import scipy.sparse
+
+from dask_boost.data.column_set import ColumnSet
 
 FEATURES = "data"
 """The field that holds the features. The others are named as ``DMatrix.set_info`` names them."""
 
-BLOCK_VALUES = 2**22
-"""Values in a full block (16 MiB): cheap to hold or send, large enough to hide overheads."""
+BLOCK_WORDS = 2**22
+"""A full block (16 MiB) is cheap to hold or send, and large enough to hide overheads.
+
+A word is four bytes: a dense value takes one, a sparse value two, and a sparse row one more.
+"""
+
+Values = Any
+"""A float32 NumPy array, or a ``csr_array`` with sorted indices and no duplicates."""
 
 
 class BlockKey(NamedTuple):
@@ -23,21 +33,57 @@ class BlockKey(NamedTuple):
 
 @dataclass(frozen=True)
 class Block:
-    """Float32 rows, with NaN for missing. A categorical column holds positions in its labels."""
+    """Rows with NaN for missing. A categorical column holds positions in its labels."""
 
-    values: np.ndarray
+    values: Values
     labels: dict[int, list[str]] = field(default_factory=dict)
+    sparse_columns: ColumnSet = field(default_factory=ColumnSet)
+    """Those that the user's container held sparsely. A frame may have others beside them."""
+    absent_zeros: ColumnSet = field(default_factory=ColumnSet)
+    """The columns in which an absent entry is the number zero. In the others it is NaN."""
 
-    def filled(self) -> np.ndarray:
-        """How many rows have a value, for each column."""
-        rows, width = self.values.shape
-        missing = np.isnan(self.values)
-        return rows - missing.sum(axis=0) if missing.any() else np.full(width, rows)
+    @property
+    def is_sparse(self) -> bool:
+        return scipy.sparse.issparse(self.values)
+
+    @property
+    def rows(self) -> int:
+        return self.values.shape[0]
+
+    @property
+    def nbytes(self) -> int:
+        return 4 * words_in(self.values)
+
+    def slice(self, start: int, stop: int) -> Block:
+        return replace(self, values=_slice(self.values, start, stop))
+
+    def filled(self) -> tuple[np.ndarray, np.ndarray]:
+        """The columns that have values, and how many. A zero that could be absent is none."""
+        if self.is_sparse:
+            data, columns = self.values.data, self.values.indices
+            counted, zeros = ~np.isnan(data), np.flatnonzero(data == 0)
+            counted[zeros] = ~self.absent_zeros.holds(columns[zeros])
+            return np.unique(columns[counted], return_counts=True)
+        counts = column_counts(self.values)
+        return np.flatnonzero(counts), counts[counts > 0]
 
 
-def rows_in(values: int, width: int) -> int:
-    """How many rows of this width hold about so many values."""
-    return max(1, values // max(1, width))
+def column_counts(values: Values) -> np.ndarray:
+    """How many values each column has, given that sparse rows store no NaN."""
+    rows, width = values.shape
+    if scipy.sparse.issparse(values):
+        return np.bincount(values.indices, minlength=width)
+    missing = np.isnan(values)
+    return rows - missing.sum(axis=0) if missing.any() else np.full(width, rows)
+
+
+def words_in(values: Values) -> int:
+    return 2 * values.nnz + values.shape[0] if scipy.sparse.issparse(values) else values.size
+
+
+def rows_in(words: int, row_words: float) -> int:
+    """How many rows of this size make about so many words."""
+    return max(1, int(words // max(1, row_words)))
 
 
 def even_slices(rows: int, most: int) -> list[tuple[int, int]]:
@@ -46,23 +92,58 @@ def even_slices(rows: int, most: int) -> list[tuple[int, int]]:
     return [(rows * i // count, rows * (i + 1) // count) for i in range(count)]
 
 
-def rebatch(arrays: Iterable[np.ndarray], rows: int) -> Iterator[np.ndarray]:
-    """The same rows in batches of ``rows``, the last one shorter."""
-    pending: list[np.ndarray] = []
-    wanted = rows
+def sparse_slices(values: Values, words: int, more_a_row: int = 0) -> list[tuple[int, int]]:
+    """Cut sparse rows into slices of at most so many words, or of one row."""
+    ends = _words_before(values) + more_a_row * np.arange(values.shape[0] + 1)
+    slices, start = [], 0
+    while start < values.shape[0]:
+        stop = max(start + 1, int(np.searchsorted(ends, ends[start] + words, "right")) - 1)
+        slices.append((start, stop))
+        start = stop
+    return slices
+
+
+def rebatch(arrays: Iterable[Values], words: int, period: int = sys.maxsize) -> Iterator[Values]:
+    """The same rows, in batches that end at so many words and at each multiple of ``period`` rows.
+
+    The batches do not depend on how the rows arrive.
+    """
+    pending: list[Values] = []
+    room, done = words, 0
     for array in arrays:
-        while len(array):
-            pending.append(array[:wanted])
-            array = array[wanted:]
-            wanted -= len(pending[-1])
-            if not wanted:
+        start = 0
+        while start < array.shape[0]:
+            rows = min(_rows_within(array, start, room), period - done % period)
+            if rows or not pending:
+                rows = max(1, rows)
+                pending.append(_slice(array, start, start + rows))
+                room -= words_in(pending[-1])
+                start, done = start + rows, done + rows
+            if not rows or room <= 0 or done % period == 0:
                 yield _drain(pending)
-                wanted = rows
+                room = words
     if pending:
         yield _drain(pending)
 
 
-def _drain(pending: list[np.ndarray]) -> np.ndarray:
-    joined = pending[0] if len(pending) == 1 else np.concatenate(pending)
+def _words_before(values: Values) -> np.ndarray:
+    return 2 * values.indptr.astype(np.int64) + np.arange(values.shape[0] + 1)
+
+
+def _rows_within(values: Values, start: int, words: int) -> int:
+    if not scipy.sparse.issparse(values):
+        return min(len(values) - start, words // (values.size // len(values)))
+    ends = _words_before(values)[start:]
+    return int(np.searchsorted(ends - ends[0], words, "right")) - 1
+
+
+def _slice(values: Values, start: int, stop: int) -> Values:
+    # SciPy would copy all the rows.
+    return values if stop - start == values.shape[0] else values[start:stop]
+
+
+def _drain(pending: list[Values]) -> Values:
+    join = scipy.sparse.vstack if scipy.sparse.issparse(pending[0]) else np.concatenate
+    joined = pending[0] if len(pending) == 1 else join(pending)
     pending.clear()
     return joined

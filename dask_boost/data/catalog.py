@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dask_boost.data.blocks import FEATURES, Block, BlockKey
+from dask_boost.data.blocks import FEATURES, Block, BlockKey, words_in
 from dask_boost.data.categories import ColumnKinds
+from dask_boost.data.occupancy import Occupancy, is_well_filled
 from dask_boost.data.row_order import RowOrder
 from dask_boost.data.source import check_equal_rows
 from dask_boost.errors import DataError
@@ -21,18 +22,31 @@ from dask_boost.errors import DataError
 class BlockInfo(NamedTuple):
     key: BlockKey
     rows: int
+    words: int
     stored: int
     """Values that are not missing."""
+    rare: int
+    """Those of them that are in columns which the block does not fill well."""
     emptiest: float
     """The share of rows that have a value, in the column that has fewest."""
     checksum: int
     """Of a sample of the rows: enough to tell that a partition came out differently."""
 
     @classmethod
-    def of(cls, key: BlockKey, block: Block, filled: np.ndarray) -> BlockInfo:
-        rows = len(block.values)
-        sample = np.ascontiguousarray(block.values[:: max(1, rows // 64)])
-        return cls(key, rows, int(filled.sum()), float(filled.min() / rows), zlib.crc32(sample))
+    def of(cls, key: BlockKey, block: Block, counts: np.ndarray) -> BlockInfo:
+        """``counts`` are those of the columns that have any value."""
+        rows, width = block.values.shape
+        sample = block.values[:: max(1, rows // 64)]
+        arrays = (sample.indptr, sample.indices, sample.data) if block.is_sparse else (sample,)
+        return cls(
+            key,
+            rows,
+            words_in(block.values),
+            int(counts.sum()),
+            int(counts[~is_well_filled(counts, rows)].sum()),
+            float(counts.min() / rows) if len(counts) == width else 0,
+            zlib.crc32(b"".join(array.tobytes() for array in arrays)),
+        )
 
 
 class Span(NamedTuple):
@@ -51,6 +65,7 @@ class Receipt:
     kinds: ColumnKinds = field(default_factory=lambda: ColumnKinds({}, frozenset()))
     orders: dict[str, RowOrder] = field(default_factory=dict)
     largest_partition: int = 0
+    occupancy: Occupancy = field(default_factory=Occupancy)
 
     @classmethod
     def join(cls, *parts: Receipt) -> Receipt:
@@ -60,7 +75,8 @@ class Receipt:
                 orders[name] = orders.get(name, RowOrder()) + order
         blocks = [block for part in parts for block in part.blocks]
         kinds = ColumnKinds.union([part.kinds for part in parts])
-        return cls(blocks, kinds, orders, max(part.largest_partition for part in parts))
+        largest = max(part.largest_partition for part in parts)
+        return cls(blocks, kinds, orders, largest, Occupancy.union([p.occupancy for p in parts]))
 
 
 class Catalog:
@@ -68,6 +84,7 @@ class Catalog:
 
     def __init__(self, fields: Sequence[str], receipt: Receipt) -> None:
         self.kinds = receipt.kinds
+        self.occupancy = receipt.occupancy
         self.largest_partition = receipt.largest_partition
         self.blocks: dict[str, list[BlockInfo]] = {name: [] for name in fields}
         for block in receipt.blocks:

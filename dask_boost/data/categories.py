@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from dask_boost.data.convert import is_whole_number, label_texts
+from dask_boost.data.convert import Table, is_whole_number, label_texts
 
 
 @dataclass(frozen=True)
@@ -72,16 +72,14 @@ class ColumnKinds:
     numeric: frozenset[int]
 
     @classmethod
-    def of(
-        cls, table: pd.DataFrame | np.ndarray, blocks: Sequence[tuple[dict, np.ndarray]]
-    ) -> ColumnKinds:
-        """``blocks`` gives each block's labels, and which of its columns have any value."""
+    def of(cls, table: Table, blocks: Sequence[tuple[dict, np.ndarray]]) -> ColumnKinds:
+        """``blocks`` gives each block's labels, and the columns in which it has any value."""
         if not isinstance(table, pd.DataFrame):
             return cls({}, frozenset())
         found: dict[int, list[list[str]]] = {}
         numeric: set[int] = set()
         for labels, filled in blocks:
-            numeric |= set(np.flatnonzero(filled).tolist()) - labels.keys()
+            numeric |= set(filled.tolist()) - labels.keys()
             for position, used in labels.items():
                 found.setdefault(position, []).append(used)
         categories = {p: Categories.of(table.iloc[:, p], used) for p, used in found.items()}

@@ -1,7 +1,8 @@
-"""The columns a model is trained on, and how other data is brought into line with them."""
+"""The columns a model is trained on, and the record of them that it carries."""
 
 from __future__ import annotations
 
+import itertools
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,8 +12,9 @@ import numpy as np
 import pandas as pd
 import xgboost
 
-from dask_boost.data.blocks import Block
+from dask_boost.data.blocks import Values
 from dask_boost.data.categories import Categories
+from dask_boost.data.column_set import ColumnSet
 from dask_boost.errors import DataError
 
 CATEGORICAL = "c"
@@ -26,37 +28,43 @@ class Schema:
     names: tuple[str, ...] | None = None
     types: tuple[str, ...] | None = None
     categories: dict[int, Categories] = field(default_factory=dict)
+    missing_zeros: ColumnSet | None = None
+    """The columns in which zero counts as missing. None, for a model with no record of that."""
 
     @classmethod
     def of(cls, booster: xgboost.Booster) -> Schema:
-        names, types = booster.feature_names, booster.feature_types
+        names, types, record = booster.feature_names, booster.feature_types, _record(booster)
+        runs = record.get("missing_zeros")
         return cls(
             booster.num_features(),
             tuple(names) if names else None,
             tuple(types) if types else None,
-            _recorded_categories(booster),
+            _categories(booster, record),
+            None if runs is None else ColumnSet(tuple(itertools.chain(*runs))),
         )
 
     def record_on(self, booster: xgboost.Booster) -> None:
-        """Keep the labels in an attribute: XGBoost 3.2 garbles non-ASCII ones in its own copy."""
-        if self.categories:
-            columns = [
+        """The labels go in too, because XGBoost 3.2 garbles non-ASCII ones in its own copy."""
+        record = {
+            "version": RECORD_VERSION,
+            "missing_zeros": None if self.missing_zeros is None else self.missing_zeros.runs,
+            "categories": [
                 {"column": position, "labels": column.labels, "integer": column.integer}
                 for position, column in self.categories.items()
-            ]
-            record = {"version": RECORD_VERSION, "categories": columns}
-            booster.set_attr(**{RECORD_ATTRIBUTE: json.dumps(record)})
+            ],
+        }
+        booster.set_attr(**{RECORD_ATTRIBUTE: json.dumps(record)})
 
     def continued_on(self, data: Schema) -> Schema:
         """A model's columns for further training. The data fills in what the model lacks."""
         positions = self.positions_in(data.names, data.width) or range(self.width)
         types = self.types or (data.types and tuple(data.types[p] for p in positions))
         categories = self.categories or {
-            ours: data.categories[p]
-            for ours, p in enumerate(positions)
-            if p in data.categories and ours in self.categorical_positions
+            ours: data.categories[positions[ours]]
+            for ours in self.categorical_positions
+            if positions[ours] in data.categories
         }
-        return Schema(self.width, self.names or data.names, types, categories)
+        return Schema(self.width, self.names or data.names, types, categories, self.missing_zeros)
 
     @property
     def categorical_positions(self) -> list[int]:
@@ -85,10 +93,10 @@ class Schema:
             )
         return [found[name] for name in self.names]
 
-    def for_xgboost(self, values: np.ndarray) -> dict[str, Any]:
+    def for_xgboost(self, values: Values) -> dict[str, Any]:
         """Arguments that hand encoded rows to XGBoost, with the labels its model should keep."""
-        data: np.ndarray | pd.DataFrame = values
-        if labelled := [p for p in self.categorical_positions if p in self.categories]:
+        data, labelled = values, [p for p in self.categorical_positions if p in self.categories]
+        if labelled and isinstance(values, np.ndarray):
             data = frame = pd.DataFrame(values, copy=False)
             for position in labelled:
                 frame[position] = self.categories[position].as_pandas(values[:, position])
@@ -99,46 +107,15 @@ class Schema:
         }
 
 
-@dataclass(frozen=True)
-class Encoder:
-    """Gives one table's blocks the column order and category codes of a schema."""
-
-    schema: Schema
-    positions: list[int] | None = None
-    from_frame: bool = False
-    """An array can only hold a category as its code. In a frame a number is ambiguous."""
-
-    def encode(self, block: Block) -> np.ndarray:
-        values, labels = block.values, block.labels
-        if self.positions is not None:
-            values = values[:, self.positions]
-            labels = {ours: labels[p] for ours, p in enumerate(self.positions) if p in labels}
-        elif labels:
-            values = values.copy(order="K")
-        for position, used in labels.items():
-            if position in self.schema.categories:
-                categories = self.schema.categories[position]
-                values[:, position] = categories.recode(values[:, position], used)
-            elif used:
-                raise self._mismatch(position, "text or categories", "numbers")
-        if self.from_frame:
-            for position in self.schema.categories.keys() - labels.keys():
-                if not np.isnan(values[:, position]).all():
-                    raise self._mismatch(position, "numbers", "categories")
-        return values
-
-    def _mismatch(self, position: int, found: str, expected: str) -> DataError:
-        return DataError(
-            f"{self.schema.describe(position)} holds {found}, but the model is trained on "
-            f"{expected} there. Give it the dtype it has in training, with `astype`."
-        )
+def _record(booster: xgboost.Booster) -> dict[str, Any]:
+    record = json.loads(booster.attr(RECORD_ATTRIBUTE) or "{}")
+    if record.get("version", 0) > RECORD_VERSION:
+        raise DataError("The model was written by a newer dask_boost. Upgrade to read it.")
+    return record
 
 
-def _recorded_categories(booster: xgboost.Booster) -> dict[int, Categories]:
-    if (text := booster.attr(RECORD_ATTRIBUTE)) is not None:
-        record = json.loads(text)
-        if record["version"] > RECORD_VERSION:
-            raise DataError("The model was written by a newer dask_boost. Upgrade to read it.")
+def _categories(booster: xgboost.Booster, record: dict[str, Any]) -> dict[int, Categories]:
+    if record.get("categories"):
         return {
             column["column"]: Categories(tuple(column["labels"]), column["integer"])
             for column in record["categories"]

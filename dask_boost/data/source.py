@@ -6,19 +6,24 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import dask.array as da
 import dask.dataframe as dd
 import numpy as np
+from dask.array.utils import meta_from_array
 from pandas.api import types
 
-from dask_boost.data.blocks import BLOCK_VALUES, FEATURES
+from dask_boost.data import sparse
+from dask_boost.data.blocks import BLOCK_WORDS, FEATURES
 from dask_boost.data.convert import Converter, check_dtype, column_name
 from dask_boost.errors import DataError
 
 Collection = da.Array | dd.DataFrame | dd.Series
 _MULTI_COLUMN_FIELDS = {FEATURES, "label", "base_margin"}
+_WIDE = 1000
+"""From this width on, an array that claims to be dense is not believed until it is read."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,8 @@ class Field:
     def of(cls, name: str, collection: Any, **options: Any) -> Field:
         if isinstance(collection, da.Array):
             collection = _in_whole_rows(name, collection)
+            if _declared_sparse(collection):
+                options["fill"] = getattr(meta_from_array(collection), "fill_value", 0)
             columns, width = None, int(math.prod(collection.shape[1:]))
         elif isinstance(collection, dd.DataFrame):
             columns, width = tuple(collection.columns), len(collection.columns)
@@ -49,26 +56,42 @@ class Field:
             raise DataError(f"{name} has no columns. Select at least one.")
         if width > 1 and name not in _MULTI_COLUMN_FIELDS:
             raise DataError(f"{name} has {width} columns. Give one value a row.")
-        return cls(collection, Converter(name, columns, **options), width)
+        if width > sparse.MOST_COLUMNS:
+            raise DataError(
+                f"{name} has {width:,} columns, and XGBoost takes {sparse.MOST_COLUMNS:,}. "
+                "Hash them into fewer."
+            )
+        return cls(collection, Converter(name, columns, width=width, **options), width)
 
     @property
     def is_frame(self) -> bool:
         return not isinstance(self.collection, da.Array)
 
+    @cached_property
+    def may_be_sparse(self) -> bool:
+        """Dask calls an array dense if it was given no ``meta``, and any of ``coo_matrix``."""
+        if isinstance(self.collection, da.Array):
+            return self.width >= _WIDE or _declared_sparse(self.collection)
+        return any(map(sparse.is_sparse_dtype, self._dtypes))
+
     @property
+    def _dtypes(self) -> Any:
+        collection = self.collection
+        return collection.dtypes if isinstance(collection, dd.DataFrame) else [collection.dtype]
+
+    @cached_property
     def names(self) -> tuple[str, ...] | None:
         columns = self.converter.columns
         return None if columns is None else tuple(map(column_name, columns))
 
-    @property
+    @cached_property
     def numeric_types(self) -> list[str] | None:
         """XGBoost's type for each of a frame's columns, should it turn out to hold numbers."""
         if isinstance(self.collection, da.Array):
             return None
-        dtypes = self.collection.dtypes if self.names else [self.collection.dtype]
         return [
             "i" if dtype == np.bool_ else "int" if types.is_integer_dtype(dtype) else "float"
-            for dtype in dtypes
+            for dtype in self._dtypes
         ]
 
     @property
@@ -81,7 +104,7 @@ class Field:
     @property
     def largest_partition(self) -> int:
         """In bytes, or 0 if that is unknown."""
-        rows = self.partition_rows
+        rows = None if self.may_be_sparse else self.partition_rows
         return max(rows) * self.width * self.collection.dtype.itemsize if rows else 0
 
     def check_dtypes(self) -> None:
@@ -92,14 +115,11 @@ class Field:
         else:
             check_dtype(self.collection.dtype, name)
 
-    def select(self, positions: Sequence[int] | None) -> Field:
-        """Only these columns, so that the others are neither read nor judged."""
-        if positions is None:
-            return self
-        if isinstance(self.collection, da.Array):
-            return replace(self, collection=self.collection[:, positions], width=len(positions))
+    def select(self, positions: Sequence[int]) -> Field:
+        """Only these of a frame's columns, so that the others are neither read nor judged."""
+        assert isinstance(self.collection, dd.DataFrame)
         columns = tuple(self.collection.columns[list(positions)])
-        converter = replace(self.converter, columns=columns)
+        converter = replace(self.converter, columns=columns, width=len(columns))
         return Field(self.collection[list(columns)], converter, len(columns))
 
 
@@ -120,6 +140,10 @@ def _check_names(name: str, frame: dd.DataFrame) -> None:
             raise DataError(f"{name} has {count} columns named {column!r}. Rename or drop them.")
 
 
+def _declared_sparse(array: da.Array) -> bool:
+    return sparse.is_sparse_array(meta_from_array(array))
+
+
 def _in_whole_rows(name: str, array: da.Array) -> da.Array:
     if array.ndim not in (1, 2):
         raise DataError(f"{name} has {array.ndim} dimensions. Reshape it to rows by columns.")
@@ -129,10 +153,11 @@ def _in_whole_rows(name: str, array: da.Array) -> da.Array:
         raise DataError(f"{name} has an unknown number of columns. Call compute_chunk_sizes().")
     if array.numblocks[1] == 1:
         return array
-    if math.isnan(array.shape[0]):
+    array = array.map_blocks(sparse.sliceable, meta=meta_from_array(array))
+    if math.isnan(array.shape[0]) or _declared_sparse(array):
         return array.rechunk({1: -1}, method="tasks")
     # Joining the columns of tall chunks must not make partitions far larger than the user's.
-    limit = max(math.prod(array.chunksize), BLOCK_VALUES) * array.itemsize
+    limit = max(math.prod(array.chunksize), BLOCK_WORDS) * array.itemsize
     rows = min(array.chunksize[0], limit // (array.shape[1] * array.itemsize))
     return array.rechunk(
         {1: -1} if rows == array.chunksize[0] else (max(1, rows), -1), method="tasks"

@@ -6,7 +6,6 @@ import os
 import pickle
 import threading
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 
 from dask_boost.config import Limits
 from dask_boost.data.blocks import Block, BlockKey
@@ -30,7 +29,7 @@ class BlockStore:
     @property
     def memory_bytes(self) -> int:
         return sum(
-            block.values.nbytes
+            block.nbytes
             for key, block in list(self._blocks.items())
             if isinstance(block, Block) and key not in self._borrowed
         )
@@ -53,8 +52,7 @@ class BlockStore:
 
     def read(self, spans: Iterable[Span]) -> Iterator[Block]:
         for span in spans:
-            block = self.get(span.key)
-            yield replace(block, values=block.values[span.start : span.stop])
+            yield self.get(span.key).slice(span.start, span.stop)
 
     def discard(self, key: BlockKey) -> None:
         self._blocks.pop(key, None)
@@ -72,7 +70,7 @@ class BlockStore:
         self.spilled = False
 
     def _write(self, block: Block, limits: Limits) -> Claim:
-        claim = self._disk.claim(block.values.nbytes, limits)
+        claim = self._disk.claim(block.nbytes, limits)
         with self._disk.writing(limits):
             descriptor = os.open(claim.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
             with open(descriptor, "wb") as file:

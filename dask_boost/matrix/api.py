@@ -105,7 +105,8 @@ class DaskQuantileDMatrix(DaskDMatrix):
     """Training data that is kept only as bins: the fast and small choice for ``hist``.
 
     ``max_bin`` defaults to that of the fit. An eval set always takes the training matrix's cuts,
-    so ``ref`` matters only on a matrix that is trained on.
+    so ``ref`` matters only on a matrix that is trained on. ``min_values_per_bin`` is the fewest
+    values that a numeric column's bin may hold: by default 16 in sparse columns, and 1 in others.
     """
 
     def __init__(
@@ -130,11 +131,14 @@ class DaskQuantileDMatrix(DaskDMatrix):
         enable_categorical: bool = True,
         max_quantile_batches: int | None = None,
         storage: str = "auto",
+        min_values_per_bin: int | None = None,
     ) -> None:
         if ref is not None and not isinstance(ref, DaskQuantileDMatrix):
             raise TypeError(f"ref must be a DaskQuantileDMatrix, not {type(ref).__name__}.")
-        if max_bin is not None and not (is_integer(max_bin) and max_bin >= 2):
-            raise ValueError(f"max_bin is {max_bin!r}. Give an integer of at least 2.")
+        _check_at_least("max_bin", max_bin, 2)
+        _check_at_least("min_values_per_bin", min_values_per_bin, 1)
+        if ref is not None and min_values_per_bin not in (None, ref._dataset.min_values_per_bin):
+            raise ValueError("The cuts are those of ref. Give min_values_per_bin to that matrix.")
         super().__init__(
             client,
             data,
@@ -156,9 +160,11 @@ class DaskQuantileDMatrix(DaskDMatrix):
         self._ref = ref  # Keeps it from being collected.
         self._dataset.binned = True
         self._dataset.max_bin = max_bin
+        self._dataset.min_values_per_bin = min_values_per_bin
         if ref is not None:
             self._dataset.ref = ref._dataset.ref or ref._dataset
             self._dataset.max_bin = max_bin or ref._dataset.max_bin
+            self._dataset.min_values_per_bin = ref._dataset.min_values_per_bin
 
 
 def dataset_of(matrix: Any, role: str) -> Dataset:
@@ -170,6 +176,11 @@ def dataset_of(matrix: Any, role: str) -> Dataset:
     if matrix._dataset.closed:
         raise DataError(f"{role} is closed. Make a new matrix.")
     return matrix._dataset
+
+
+def _check_at_least(argument: str, value: Any, least: int) -> None:
+    if value is not None and not (is_integer(value) and value >= least):
+        raise ValueError(f"{argument} is {value!r}. Give an integer of at least {least}.")
 
 
 def _one_per_column(argument: str, values: Sequence[Any], width: int) -> None:

@@ -70,23 +70,27 @@ class Builder:
         gather(self._lease, self._plan, ranges, self._limits)
 
     def bin(self) -> None:
-        schema, train = self._binning.schema, self._datasets[0]
+        form, train = self._binning.form, self._datasets[0]
+        cuts = self._binning.cuts if train.binned else None
+        weights = train.feature_weights
+        if weights is not None:
+            weights = weights[train.encoder(form.narrowing).sources]
         jobs = {}
         for worker in self._plan.workers:
             specs = [
                 shards.ShardSpec(
                     shard.token,
-                    Rows.of(self._lease.id, shard.dataset, shard.rows, schema),
-                    shard.dataset.is_binned_with(train),
+                    Rows.of(self._lease.id, shard.dataset, shard.rows, form),
+                    shard.dataset.is_binned_with(train, form),
                     shard.on_disk,
-                    worker._layout.batch_values,
-                    train.feature_weights if shard.dataset is train else None,
+                    worker._layout.batch_words,
+                    weights if shard.dataset is train else None,
                 )
                 for shard in self._lacking[worker.address]
             ]
             if specs:
                 jobs[worker.address] = shards.Build(
-                    worker.nthread, self._limits, schema, self._binning.cuts, specs
+                    worker.nthread, self._limits, form.narrowing, cuts, specs
                 )
         self._lease.run("binning", shards.build, jobs)
         self._lease.call("ask_all", "drop_blocks", self._ids)
@@ -105,7 +109,7 @@ class Builder:
         wanted: dict[str, list[_Wanted]] = {worker.address: [] for worker in workers}
         for i, dataset in enumerate(self._datasets):
             ranges = planned_ranges(self._plan, dataset)
-            pages = {w.address: w._layout.batch_values * w._layout.on_disk[i] for w in workers}
+            pages = {w.address: w._layout.batch_words * w._layout.on_disk[i] for w in workers}
             for worker, rows in ranges.items():
                 token = f"{self._binning.token} {self._ids[i]} {not i} {rows} {pages[worker]}"
                 wanted[worker].append(_Wanted(dataset, rows, bool(pages[worker]), token))

@@ -13,20 +13,29 @@ from distributed import Client
 from dask_boost.binning.cuts import Cuts
 from dask_boost.data.blocks import FEATURES
 from dask_boost.data.catalog import Catalog
-from dask_boost.data.schema import CATEGORICAL, Encoder, Schema
+from dask_boost.data.column_set import ColumnSet
+from dask_boost.data.encoder import Encoder
+from dask_boost.data.narrowing import Narrowing
+from dask_boost.data.occupancy import Occupancy
+from dask_boost.data.schema import CATEGORICAL, Schema
 from dask_boost.data.source import Field
 from dask_boost.errors import DataError
-from dask_boost.planning.job import Layout, Shape
+from dask_boost.planning.job import Layout
 
-_SPARSE_COLUMN = 0.25
-"""XGBoost stores a column sparsely below 0.2. Its pages are not our blocks, hence the margin."""
+
+@dataclass(frozen=True)
+class Form:
+    """How the matrices of a fit are shown to XGBoost."""
+
+    narrowing: Narrowing
+    is_sparse: bool
 
 
 @dataclass(frozen=True)
 class Binning:
-    """The columns and cuts that a training matrix imposes on the matrices used with it."""
+    """What a training matrix imposes on the matrices used with it."""
 
-    schema: Schema
+    form: Form
     cuts: Cuts | None
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
 
@@ -62,6 +71,7 @@ class Dataset:
     feature_types: tuple[str, ...] | None
     feature_weights: np.ndarray | None
     max_bin: int | None = None
+    min_values_per_bin: int | None = None
     ref: Dataset | None = None
     loaded: Loaded | None = None
     closed: bool = False
@@ -90,12 +100,23 @@ class Dataset:
     def is_read(self) -> bool:
         return self.loaded is not None and self.loaded.catalog is not None
 
-    def is_binned_with(self, train: Dataset) -> bool:
-        """An eval set can be binned only if the training matrix has cuts to lend."""
-        return self.binned and train.binned
+    @property
+    def occupancy(self) -> Occupancy:
+        return self.catalog.occupancy if self.is_read else Occupancy()
+
+    @property
+    def is_sparse(self) -> bool:
+        return bool(self.occupancy.sparse_columns) if self.is_read else self.features.may_be_sparse
+
+    def is_binned_with(self, train: Dataset, form: Form) -> bool:
+        """An eval set can be binned only if the training matrix has cuts to lend.
+
+        Sparse ones are not: XGBoost visits every column of every row to predict from bins.
+        """
+        return self.binned and train.binned and (self is train or not form.is_sparse)
 
     def schema(self) -> Schema:
-        """Until the matrix is read, this lacks the categories."""
+        """Until the matrix is read, this lacks the categories and the zeros."""
         width = self.features.width
         categories = dict(self.catalog.kinds.categories) if self.is_read else {}
         for position in sorted(
@@ -111,31 +132,22 @@ class Dataset:
             types = tuple(
                 CATEGORICAL if p in categories else kind for p, kind in enumerate(numeric)
             )
-        return Schema(width, self.names, types, categories)
+        says_missing = self.features.converter.missing == 0
+        zeros = ColumnSet.first(width) if says_missing else self.occupancy.absent_zeros
+        return Schema(width, self.names, types, categories, zeros - ColumnSet.of(categories))
 
-    def encoder(self, schema: Schema) -> Encoder:
-        positions = schema.positions_in(self.names, self.features.width)
-        return Encoder(schema, positions, self.features.is_frame)
+    def encoder(self, narrowing: Narrowing) -> Encoder:
+        positions = narrowing.schema.positions_in(self.names, self.features.width)
+        return Encoder(narrowing, positions, self.features.is_frame)
 
-    def shape(self, *, binned: bool, evaluated: bool, may_blank: bool) -> Shape:
-        """``may_blank`` says that recoding can turn values of this matrix into missing ones."""
-        known_rows = [sum(f.partition_rows or ()) for f in self.fields.values()]
-        width = self.features.width
-        blocks = self.catalog.blocks[FEATURES] if self.is_read else []
-        rows = self.catalog.rows if self.is_read else max(known_rows)
-        absent = sum(block.rows * width - block.stored for block in blocks)
-        return Shape(
-            rows=rows,
-            width=width,
-            side_values=sum(f.width for name, f in self.fields.items() if name != FEATURES),
-            storage=self.storage,
-            binned=binned,
-            filled=1 - absent / max(1, rows * width),
-            has_missing=absent > 0 or may_blank,
-            has_sparse_column=any(block.emptiest < _SPARSE_COLUMN for block in blocks),
-            partition_bytes=(
-                self.catalog.largest_partition if self.is_read else self.features.largest_partition
-            ),
-            is_frame=self.features.is_frame,
-            evaluated=evaluated,
-        )
+    def filled_positions(self, schema: Schema) -> np.ndarray:
+        """The schema's columns in which this matrix has any value."""
+        encoder, filled = self.encoder(Narrowing(schema)), self.occupancy.filled
+        if encoder.positions is not None:
+            filled = np.flatnonzero(np.isin(encoder.positions, filled))
+        return np.append(filled, encoder.valued_zeros(self.occupancy.absent_zeros).positions)
+
+    def written_zeros(self, narrowing: Narrowing) -> int:
+        """How many zeros a row may gain when it is encoded."""
+        absent = self.occupancy.absent_zeros
+        return len(self.encoder(narrowing).written_zeros(absent)) if absent else 0

@@ -10,7 +10,7 @@ from dask_boost.cluster.agent import Abandoned, Agent
 from dask_boost.cluster.lease import Lease
 from dask_boost.cluster.staging import Stager
 from dask_boost.config import Limits
-from dask_boost.data.blocks import BLOCK_VALUES, BlockKey
+from dask_boost.data.blocks import BLOCK_WORDS, BlockKey
 from dask_boost.data.catalog import Catalog
 from dask_boost.matrix import loading
 from dask_boost.matrix.dataset import Dataset
@@ -101,11 +101,7 @@ def _pulls(
 ) -> list[tuple[str, _Pull]]:
     """Small blocks from one peer travel together, up to the size of a full one."""
     takers = Counter(key for keys in needs.values() for key in keys)
-    values = {
-        block.key: block.rows * dataset.fields[name].width
-        for name, blocks in dataset.catalog.blocks.items()
-        for block in blocks
-    }
+    words = {b.key: b.words for blocks in dataset.catalog.blocks.values() for b in blocks}
     pulls = []
     for worker, keys in needs.items():
         latest: dict[str, _Pull] = {}
@@ -114,11 +110,11 @@ def _pulls(
             if worker in holders[key]:
                 continue
             peer = holders[key][0]
-            if values[key] > room[peer]:
-                latest[peer], room[peer] = _Pull(dataset.state.id, peer, {}), BLOCK_VALUES
+            if words[key] > room[peer]:
+                latest[peer], room[peer] = _Pull(dataset.state.id, peer, {}), BLOCK_WORDS
                 pulls.append((worker, latest[peer]))
             latest[peer].keys[key] = takers[key] == 1
-            room[peer] -= values[key]
+            room[peer] -= words[key]
     return pulls
 
 

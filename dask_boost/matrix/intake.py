@@ -6,17 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
 from dask_boost.cluster import process_memory
 from dask_boost.cluster.staging import Stager
 from dask_boost.cluster.threads import parallel_map
 from dask_boost.config import Limits
-from dask_boost.data.blocks import BLOCK_VALUES, FEATURES, Block, BlockKey, even_slices, rows_in
+from dask_boost.data.blocks import FEATURES, Block, BlockKey
 from dask_boost.data.catalog import BlockInfo, Receipt
 from dask_boost.data.categories import ColumnKinds
-from dask_boost.data.convert import Converter, is_view_of, row_slice
+from dask_boost.data.convert import Converter, is_view_of
 from dask_boost.data.graph import Recipe
+from dask_boost.data.occupancy import Occupancy
 from dask_boost.data.row_order import RowOrder
 from dask_boost.planning import memory
 
@@ -43,6 +42,7 @@ class Intake:
     partition_bytes: int
     """0 if that is unknown."""
     from_frames: bool
+    may_be_sparse: bool
 
 
 def take_in(intake: Intake, index: int, recipe: Recipe, *inputs: Any) -> Receipts:
@@ -57,7 +57,9 @@ def take_in(intake: Intake, index: int, recipe: Recipe, *inputs: Any) -> Receipt
 
     def needed() -> int:
         size = known_size() or memory.UNKNOWN_PARTITION
-        return memory.reading_bytes(size if recipe.tasks else 0, size, intake.from_frames)
+        # A sparse partition is converted whole, which takes as much as computing one.
+        whole = recipe.tasks or intake.may_be_sparse
+        return memory.reading_bytes(size if whole else 0, size, intake.from_frames)
 
     with stager.agent.threads.one(lambda: stager.working_room() // needed()):
         if known_size():
@@ -84,23 +86,27 @@ def join(parts: Sequence[Receipts]) -> Receipts:
 def _store(stager: Stager, target: Target, index: int, partition: Any, persisted: bool) -> Receipt:
     converter, where = target.converter, f"partition {index}"
     table = converter.table(partition, where)
-    slices = even_slices(table.shape[0], rows_in(BLOCK_VALUES, table.shape[1]))
+    makers = converter.pieces(table, where)
 
-    def store_piece(piece: int) -> tuple[BlockInfo, dict[int, list[str]], np.ndarray]:
-        block = converter.convert(row_slice(table, *slices[piece]), where)
+    def store_piece(piece: int) -> tuple[BlockInfo, dict[int, list[str]], Occupancy]:
+        block = makers[piece]()
         is_view = is_view_of(block, table)
         if is_view and not persisted:
             # A view would keep all of its partition alive.
             block = Block(block.values.copy(order="K"), block.labels)
-        key, filled = BlockKey(converter.field, index, piece), block.filled()
+        key, (columns, counts) = BlockKey(converter.field, index, piece), block.filled()
         stager.store(key, block, borrowed=is_view and persisted)
-        return BlockInfo.of(key, block, filled), block.labels, filled
+        return BlockInfo.of(key, block, counts), block.labels, Occupancy.of(block, columns, counts)
 
     most = stager.working_room() // (2 * memory.CONVERSION_BYTES)
-    with stager.agent.threads.widen(min(len(slices), most)) as threads:
-        pieces = list(parallel_map(store_piece, range(len(slices)), threads))
+    with stager.agent.threads.widen(min(len(makers), most)) as threads:
+        pieces = list(parallel_map(store_piece, range(len(makers)), threads))
     orders = {converter.field: RowOrder.of(partition)} if target.check_order else {}
     receipt = Receipt([info for info, *_ in pieces], orders=orders)
     if converter.field != FEATURES:
         return receipt
-    return replace(receipt, kinds=ColumnKinds.of(table, [piece[1:] for piece in pieces]))
+    return replace(
+        receipt,
+        kinds=ColumnKinds.of(table, [(labels, found.filled) for _, labels, found in pieces]),
+        occupancy=Occupancy.union([found for *_, found in pieces]),
+    )

@@ -107,8 +107,13 @@ def _intake(group: _Group, limits: Limits) -> Intake:
         targets.append(Target(dataset.state.id, converter, dataset.storage == "disk", check_order))
     fields = [dataset.fields[name] for dataset, name in group]
     sizes = [field.largest_partition for field in fields]
-    from_frames = any(field.is_frame for field in fields)
-    return Intake(tuple(targets), limits, sum(sizes) if all(sizes) else 0, from_frames)
+    return Intake(
+        tuple(targets),
+        limits,
+        sum(sizes) if all(sizes) else 0,
+        any(field.is_frame for field in fields),
+        any(field.may_be_sparse for field in fields),
+    )
 
 
 def _join(graph: dict[Key, Any], keys: list[Key]) -> Key:

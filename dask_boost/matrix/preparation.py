@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
+import xgboost
 
 from dask_boost.cluster.lease import Lease
 from dask_boost.config import Limits
+from dask_boost.data.narrowing import Narrowing, split_positions
 from dask_boost.data.schema import Schema
 from dask_boost.errors import BudgetError
 from dask_boost.matrix import loading, summarising
 from dask_boost.matrix.building import Builder
-from dask_boost.matrix.dataset import Binning, Dataset
+from dask_boost.matrix.dataset import Binning, Dataset, Form
 from dask_boost.matrix.gathering import gather, planned_ranges
+from dask_boost.matrix.shapes import shape_of
 from dask_boost.planning.job import Job, Trees
 from dask_boost.planning.plan import Plan
 from dask_boost.planning.planner import Budget, budgets, keeps_shards_while_loading, make_plan
@@ -36,7 +41,7 @@ class Preparation:
         train: Dataset,
         evals: Sequence[Dataset],
         trees: Trees,
-        model_schema: Schema | None,
+        model: xgboost.Booster | None,
     ) -> None:
         self.datasets = list(dict.fromkeys([train, *evals]))
         self.seconds: defaultdict[str, float] = defaultdict(float)
@@ -44,14 +49,14 @@ class Preparation:
         self._train = train
         self._evals = evals
         self._trees = trees
-        self._model_schema = model_schema
+        self._model = model
         self._limits = Limits.from_config()
         self._owner = train.ref or train
         """The matrix whose columns and cuts the fit uses."""
 
     def plan(self) -> Plan:
         for dataset in self.datasets:
-            dataset.encoder(self._schema())  # Columns can be matched before anything is read.
+            dataset.encoder(self._form().narrowing)  # Columns are matched before any is read.
         if unread := [dataset for dataset in self.datasets if not dataset.is_read]:
             if not (plan := self._provisional_plan()).fits:
                 return plan
@@ -59,8 +64,8 @@ class Preparation:
             with self.timed("loading"):
                 loading.read(self._lease, unread, self._limits)
         if self._owner is not self._train and not self._has_binning():
-            trees, schema = self._trees, self._model_schema
-            if not (plan := Preparation(self._lease, self._owner, [], trees, schema).plan()).fits:
+            owner = Preparation(self._lease, self._owner, [], self._trees, self._model)
+            if not (plan := owner.plan()).fits:
                 return plan
         if not self._has_binning():
             if not (plan := self._provisional_plan()).fits:
@@ -94,27 +99,35 @@ class Preparation:
         yield
         self.seconds[phase] += time.monotonic() - start
 
-    def _schema(self) -> Schema:
-        own, model = self._owner.schema(), self._model_schema
-        return own if model is None else model.continued_on(own)
+    def _form(self) -> Form:
+        owner, schema = self._owner, self._owner.schema()
+        if self._model is not None:
+            schema = Schema.of(self._model).continued_on(schema)
+        # A linear model has a weight for every column, and no histograms to save on.
+        if not owner.is_sparse or self._trees.linear:
+            return Form(Narrowing(schema), owner.is_sparse)
+        return Form(Narrowing.keeping(schema, owner.filled_positions(schema), self._splits), True)
+
+    @cached_property
+    def _splits(self) -> np.ndarray:
+        return np.empty(0, int) if self._model is None else split_positions(self._model)
 
     def _has_binning(self) -> bool:
         if not self._owner.is_read or (known := self._owner.state.binning) is None:
             return False
         same_bins = known.cuts is None or known.cuts.max_bin == self._trees.max_bin
-        return same_bins and known.schema == self._schema()
+        return same_bins and known.form == self._form()
 
     def _find_binning(self, plan: Plan) -> Binning:
-        train, schema = self._train, self._schema()
-        if not train.binned:
-            return Binning(schema, None)
-        self._drop_shards(
-            [worker.address for worker in self._lease.workers]
-        )  # New cuts make them useless.
+        train, form = self._train, self._form()
+        if not self._needs_cuts(form):
+            return Binning(form, None)
+        # New cuts make the shards useless.
+        self._drop_shards([worker.address for worker in self._lease.workers])
         self._spill_dask_data(plan)
-        ranges = planned_ranges(plan, train)
+        ranges, window = planned_ranges(plan, train), summarising.window_rows(train, form)
         windows = {
-            worker: summarising.whole_windows(rows, train.catalog.rows, schema.width)
+            worker: summarising.whole_windows(rows, train.catalog.rows, window)
             for worker, rows in ranges.items()
         }
         # Fetch the rows the worker is to train on as well, so that blocks travel only once.
@@ -126,8 +139,12 @@ class Preparation:
         threads = {worker.address: worker._sorting_threads for worker in plan.workers}
         with self.timed("summarising"):
             max_bin = self._trees.max_bin
-            cuts = summarising.find_cuts(self._lease, train, schema, max_bin, windows, threads)
-        return Binning(schema, cuts)
+            cuts = summarising.find_cuts(self._lease, train, form, max_bin, windows, threads)
+        return Binning(form, cuts)
+
+    def _needs_cuts(self, form: Form) -> bool:
+        """XGBoost finds its own for raw values, but only ours tell how many sparse data gets."""
+        return self._train.binned or (form.is_sparse and not self._trees.linear)
 
     def _make_room_to_load(self) -> None:
         if self._ids:
@@ -155,29 +172,38 @@ class Preparation:
         job, cluster = self._job(), self._budgets()
         if (likely := make_plan(job, cluster)).fits:
             return likely
-        least = make_plan(replace(job, bins=job.matrices[0].width, widest_column=1), cluster)
+        # How many bins sparse data gets is too uncertain to refuse it for its histograms.
+        trees = replace(job.trees, max_depth=1) if job.matrices[0].fill else job.trees
+        fewest = replace(job, trees=trees, bins=job.matrices[0].width, widest_column=1)
+        least = make_plan(fewest, cluster)
         return least if least.fits else decide(job, cluster)
 
     def _job(self) -> Job:
-        schema, max_bin = self._schema(), self._trees.max_bin
+        form, max_bin = self._form(), self._trees.max_bin
+        narrowing, categories = form.narrowing, form.narrowing.schema.categories
         shapes = tuple(
-            dataset.shape(
-                binned=dataset.is_binned_with(self._train),
+            shape_of(
+                dataset,
+                form,
+                binned=dataset.is_binned_with(self._train, form),
                 evaluated=dataset in self._evals,
-                may_blank=bool(schema.categories)
-                and (dataset is not self._owner or self._model_schema is not None),
+                may_lose_categories=bool(categories)
+                and (dataset is not self._owner or self._model is not None),
             )
             for dataset in self.datasets
         )
         cuts = self.binning.cuts if self._has_binning() else None
         if cuts:
-            bins = cuts.bins(schema.categorical_positions)
+            bins = cuts.bins(narrowing.categorical_columns)
         else:
-            bins = np.full(schema.width, max(1, min(max_bin, shapes[0].rows)))
-            for position, categories in schema.categories.items():
-                bins[position] = len(categories.labels)
-        sorts = not cuts or "summarising" in self.seconds
-        window = summarising.window_rows(schema.width) if sorts else 0
+            train = shapes[0]
+            values = train.stored(train.rows) / train.width if train.fill else train.rows
+            most = 1 if self._trees.linear else max(1, min(max_bin, math.ceil(values)))
+            bins = np.full(narrowing.width, most)
+            for position, column in categories.items():
+                bins[narrowing.column_of(position)] = len(column.labels)
+        sorts = self._needs_cuts(form) and (not cuts or "summarising" in self.seconds)
+        window = summarising.window_rows(self._train, form) if sorts else 0
         return Job(shapes, self._trees, int(bins.sum()), int(bins.max()), window)
 
     def _budgets(self, *, spillable: bool = True) -> list[Budget]:

@@ -14,9 +14,9 @@ from dask_boost.binning.cuts import Cuts
 from dask_boost.cluster import process_memory
 from dask_boost.cluster.agent import Agent, Shard
 from dask_boost.config import Limits
-from dask_boost.data.blocks import FEATURES, rows_in
+from dask_boost.data.blocks import FEATURES, Values
 from dask_boost.data.disk import Claim
-from dask_boost.data.schema import Schema
+from dask_boost.data.narrowing import Narrowing
 from dask_boost.matrix.rows import Rows
 from dask_boost.planning.memory import page_headroom
 
@@ -27,7 +27,7 @@ class ShardSpec:
     rows: Rows
     binned: bool
     on_disk: bool
-    batch_values: int
+    batch_words: int
     feature_weights: np.ndarray | None
 
 
@@ -35,7 +35,7 @@ class ShardSpec:
 class Build:
     nthread: int
     limits: Limits
-    schema: Schema
+    narrowing: Narrowing
     cuts: Cuts | None
     shards: list[ShardSpec]
 
@@ -44,7 +44,7 @@ def build(agent: Agent, job: Build) -> None:
     with warnings.catch_warnings():
         # An eval set may have fewer rows than there are ranks, and a rank may have none.
         warnings.filterwarnings("ignore", ".*Empty dataset")
-        reference = job.cuts.reference(job.schema.types) if job.cuts else None
+        reference = job.cuts.reference(job.narrowing.types) if job.cuts else None
         for spec in job.shards:
             holding = agent.holding(spec.rows.matrix)
             holding.shard = _shard(agent, job, spec, reference)
@@ -56,14 +56,14 @@ class _Batches(xgboost.DataIter):
 
     def __init__(
         self,
-        batches: Callable[[], Iterator[np.ndarray]],
-        schema: Schema,
+        batches: Callable[[], Iterator[Values]],
+        narrowing: Narrowing,
         cache_prefix: str | None,
     ) -> None:
         super().__init__(cache_prefix=cache_prefix, on_host=False)
         self._batches = batches
-        self._schema = schema
-        self._pass: Iterator[np.ndarray] | None = None
+        self._narrowing = narrowing
+        self._pass: Iterator[Values] | None = None
 
     def reset(self) -> None:
         self._pass = None
@@ -72,7 +72,7 @@ class _Batches(xgboost.DataIter):
         self._pass = self._pass or self._batches()
         if (batch := next(self._pass, None)) is None:
             return False
-        input_data(**self._schema.for_xgboost(batch))
+        input_data(**self._narrowing.for_xgboost(batch))
         return True
 
 
@@ -119,19 +119,18 @@ def _features(
     reference: xgboost.DMatrix | None,
     cache: _Cache | None,
 ) -> xgboost.DMatrix:
-    def batches() -> Iterator[np.ndarray]:
-        for batch in spec.rows.batches(
-            agent, FEATURES, rows_in(spec.batch_values, job.schema.width)
-        ):
+    def batches() -> Iterator[Values]:
+        bins = len(job.cuts.values) if job.cuts else 0
+        for batch in spec.rows.batches(agent, FEATURES, spec.batch_words):
             if cache:
-                cache.check(page_headroom(batch.size, len(job.cuts.values) if job.cuts else 0))
+                cache.check(page_headroom(batch.shape[0], batch.shape[1], batch.size, bins))
             yield batch
             del batch
 
     if not (spec.binned or cache):
-        arguments = job.schema.for_xgboost(spec.rows.whole(agent, FEATURES))
+        arguments = job.narrowing.for_xgboost(spec.rows.whole(agent, FEATURES))
         return xgboost.DMatrix(**arguments, nthread=job.nthread, enable_categorical=True)
-    iterator = _Batches(batches, job.schema, str(cache.claim.path / "page") if cache else None)
+    iterator = _Batches(batches, job.narrowing, str(cache.claim.path / "page") if cache else None)
     if not (spec.binned and job.cuts):
         return xgboost.DMatrix(iterator, nthread=job.nthread, enable_categorical=True)
     return (xgboost.ExtMemQuantileDMatrix if cache else xgboost.QuantileDMatrix)(

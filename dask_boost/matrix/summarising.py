@@ -2,35 +2,44 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from dask_boost.binning import forest
 from dask_boost.binning.cuts import Cuts, summary_size
-from dask_boost.binning.summary import summarise
+from dask_boost.binning.summary import Summary, merge, summarise
 from dask_boost.cluster.agent import Agent
 from dask_boost.cluster.lease import Lease
 from dask_boost.cluster.threads import parallel_map
-from dask_boost.data.blocks import FEATURES, rows_in
-from dask_boost.data.schema import Schema
+from dask_boost.data.blocks import FEATURES, Values, column_counts, rows_in
+from dask_boost.data.narrowing import Narrowing
 from dask_boost.errors import DataError
-from dask_boost.matrix.dataset import Dataset
+from dask_boost.matrix.dataset import Dataset, Form
 from dask_boost.matrix.rows import Rows
 
 _MOST_CATEGORIES = 2**24
+_SPARSE_VALUES_PER_BIN = 16
+_RUN_WORDS = 2**22
+"""The most that is sorted at once. Changing this changes the cuts, and so the models."""
+_Run = tuple[int, Values, np.ndarray | None]
+"""A window's number, and some of its rows with their weights. A dense window is one run."""
 
 
-def window_rows(width: int) -> int:
-    """Rows that are sorted together. Changing this changes the cuts, and so the models."""
-    return min(2**17, rows_in(2**22, width))
+def window_rows(dataset: Dataset, form: Form) -> int:
+    """Rows that are summarised together. This depends on the data alone, as the cuts must."""
+    row_words: float = form.narrowing.width
+    if form.is_sparse and dataset.is_read:
+        stored = sum(block.stored for block in dataset.catalog.blocks[FEATURES])
+        row_words = 2 * (stored / dataset.catalog.rows + dataset.written_zeros(form.narrowing)) + 1
+    return min(2**17, rows_in(_RUN_WORDS, row_words))
 
 
-def whole_windows(rows: range, total: int, width: int) -> range:
+def whole_windows(rows: range, total: int, window: int) -> range:
     """The rows of the windows that start within a rank's range."""
-    window = window_rows(width)
     start, stop = (min(total, -(-edge // window) * window) for edge in (rows.start, rows.stop))
     return range(start, stop)
 
@@ -38,55 +47,91 @@ def whole_windows(rows: range, total: int, width: int) -> range:
 @dataclass(frozen=True)
 class _Summarise:
     rows: Rows
+    window: int
     first_window: int
     size: int
     threads: int
+    counts_values: bool
 
 
 def find_cuts(
     lease: Lease,
     dataset: Dataset,
-    schema: Schema,
+    form: Form,
     max_bin: int,
     ranges: Mapping[str, range],
     threads: Mapping[str, int],
 ) -> Cuts:
     """``ranges`` are whole windows, in order, whose blocks the workers hold."""
-    size = summary_size(max_bin)
+    size, window = summary_size(max_bin), window_rows(dataset, form)
+    least = _least_values(dataset, form.narrowing)
     jobs = {
         worker: _Summarise(
-            Rows.of(lease.id, dataset, rows, schema),
-            rows.start // window_rows(schema.width),
+            Rows.of(lease.id, dataset, rows, form),
+            window,
+            rows.start // window,
             size,
             threads[worker],
+            bool((least > 1).any()),
         )
         for worker, rows in ranges.items()
         if rows
     }
-    forests = lease.run("summarising", _summarise, jobs)
-    cuts = Cuts.of(forest.finish(itertools.chain(*forests), size), max_bin)
-    for position in schema.categorical_positions:
-        codes = cuts.column(position)
-        if ((codes < 0) | (codes >= _MOST_CATEGORIES) | (codes % 1 != 0)).any():
-            raise DataError(
-                f"{schema.describe(position)} has the feature type 'c', but holds values that are "
-                f"not whole numbers from 0 to {_MOST_CATEGORIES - 1}. Make it a categorical column."
-            )
+    forests, counts = zip(*lease.run("summarising", _summarise, jobs), strict=True)
+    least_shares = np.where(least > 1, least / np.maximum(1, sum(counts)), 0)
+    cuts = Cuts.of(forest.finish(itertools.chain(*forests), size), max_bin, least_shares)
+    _check_codes(cuts, form.narrowing)
     return cuts
 
 
-def _summarise(agent: Agent, job: _Summarise) -> list[forest.Node]:
-    rows = job.rows
-    window = window_rows(rows.widths[FEATURES])
+def _least_values(dataset: Dataset, narrowing: Narrowing) -> np.ndarray:
+    """How many values a bin of each column must hold."""
+    least = np.full(narrowing.width, dataset.min_values_per_bin or 1)
+    if dataset.binned and dataset.min_values_per_bin is None:
+        sources = dataset.encoder(narrowing).sources
+        least[dataset.occupancy.sparse_columns.holds(sources)] = _SPARSE_VALUES_PER_BIN
+    least[narrowing.categorical_columns] = 1
+    return least
 
-    def leaf(item: tuple[int, np.ndarray, np.ndarray | None]) -> forest.Node:
-        number, values, weights = item
-        summary = summarise(values, None if weights is None else weights[:, 0], job.size)
-        return forest.Node(number, 1, summary)
 
-    windows = zip(
-        itertools.count(job.first_window),
-        rows.batches(agent, FEATURES, window),
-        rows.batches(agent, "weight", window) if "weight" in rows.spans else itertools.repeat(None),
+def _check_codes(cuts: Cuts, narrowing: Narrowing) -> None:
+    for position in narrowing.schema.categorical_positions:
+        codes = cuts.column(narrowing.column_of(position))
+        if ((codes < 0) | (codes >= _MOST_CATEGORIES) | (codes % 1 != 0)).any():
+            raise DataError(
+                f"{narrowing.schema.describe(position)} has the feature type 'c', but holds values "
+                f"that are not whole numbers from 0 to {_MOST_CATEGORIES - 1}. "
+                "Make it a categorical column."
+            )
+
+
+def _summarise(agent: Agent, job: _Summarise) -> tuple[list[forest.Node], np.ndarray]:
+    counts = np.zeros(job.rows.widths[FEATURES], np.int64)
+
+    def summarise_run(run: _Run) -> tuple[int, Summary]:
+        number, values, weights = run
+        return number, summarise(values, weights, job.size)
+
+    summaries = parallel_map(summarise_run, _runs(agent, job, counts), job.threads)
+    join = functools.partial(merge, size=job.size)
+    leaves = (
+        forest.Node(number, 1, functools.reduce(join, (summary for _, summary in runs)))
+        for number, runs in itertools.groupby(summaries, lambda item: item[0])
     )
-    return forest.grow(parallel_map(leaf, windows, job.threads), job.size)
+    return forest.grow(leaves, job.size), counts
+
+
+def _runs(agent: Agent, job: _Summarise, counts: np.ndarray) -> Iterator[_Run]:
+    """Adds to ``counts`` as it goes."""
+    rows, done, weights = job.rows, 0, None
+    weight_windows = rows.batches(agent, "weight", job.window)
+    for values in rows.batches(agent, FEATURES, _RUN_WORDS, job.window):
+        number, start = divmod(done, job.window)
+        done += values.shape[0]
+        if "weight" in rows.spans and not start:
+            weights = next(weight_windows)[:, 0]
+        if job.counts_values:
+            counts += column_counts(values)
+        own = None if weights is None else weights[start : start + values.shape[0]]
+        yield job.first_window + number, values, own
+        del values

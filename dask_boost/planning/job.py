@@ -2,7 +2,32 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class Fill:
+    """The values that sparse rows store. Workers get equal rows, but not equal values."""
+
+    rows: np.ndarray
+    values: np.ndarray
+    """Running totals over the blocks, from the fullest to the emptiest."""
+    full_columns: int
+    """Those that XGBoost may keep an entry of every row for."""
+    rare_share: float
+    """Of the values, those in other columns."""
+
+    @classmethod
+    def of(cls, rows: Sequence[int], values: Sequence[int], full_columns: int, rare: int) -> Fill:
+        order = np.argsort(-np.divide(values, rows))
+        by_rows, by_values = (np.append(0.0, np.array(n)[order]).cumsum() for n in (rows, values))
+        return cls(by_rows, by_values, full_columns, rare / max(1, by_values[-1]))
+
+    def most(self, rows: int) -> float:
+        return float(np.interp(rows, self.rows, self.values))
 
 
 @dataclass(frozen=True)
@@ -11,6 +36,7 @@ class Shape:
 
     rows: int
     width: int
+    """The columns that XGBoost sees."""
     side_values: int = 1
     """Labels, weights, margins and bounds, a row."""
     storage: str = "auto"
@@ -18,12 +44,31 @@ class Shape:
     """False for a ``DaskDMatrix``, whose raw values XGBoost keeps."""
     filled: float = 1.0
     """The share of values that are not missing."""
+    fill: Fill | None = None
+    """In place of that, where XGBoost is given sparse rows."""
     has_missing: bool = False
     has_sparse_column: bool = False
+    block_words: int | None = None
+    """The size of the features' blocks. None is a word for each row and column."""
     partition_bytes: int = 0
     """The largest partition, as Dask computes it."""
     is_frame: bool = False
+    converted_whole: bool = False
+    """A sparse partition is; a dense one is converted a block at a time."""
     evaluated: bool = False
+
+    def stored(self, rows: int) -> float:
+        """The most values that so many rows have."""
+        return self.fill.most(rows) if self.fill else rows * self.width * self.filled
+
+    def words(self, rows: int) -> float:
+        """Their size as XGBoost is given them."""
+        return 2 * self.fill.most(rows) + rows if self.fill else rows * self.width
+
+    def block_bytes(self, rows: int) -> float:
+        words = self.rows * self.width if self.block_words is None else self.block_words
+        share = self.words(rows) / max(1, self.words(self.rows))
+        return 4 * (words * share + rows * self.side_values)
 
 
 @dataclass(frozen=True)
@@ -73,13 +118,13 @@ class Layout:
     parts: int
     on_disk: tuple[bool, ...]
     """For each matrix."""
-    batch_values: int
-    """Values handed to XGBoost at a time. On disk, each batch becomes one page."""
+    batch_words: int
+    """What is handed to XGBoost at a time. On disk, each batch becomes one page."""
     blocks_on_disk: bool
 
     def has_shard_of(self, other: Layout) -> bool:
         """Whether the training shard built for one serves the other."""
-        same_pages = not self.on_disk[0] or self.batch_values == other.batch_values
+        same_pages = not self.on_disk[0] or self.batch_words == other.batch_words
         return (self.parts, self.on_disk[0]) == (other.parts, other.on_disk[0]) and same_pages
 
 

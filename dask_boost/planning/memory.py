@@ -9,7 +9,7 @@ import math
 from dataclasses import dataclass
 
 from dask_boost.binning.cuts import summary_size
-from dask_boost.data.blocks import BLOCK_VALUES, rows_in
+from dask_boost.data.blocks import BLOCK_WORDS, rows_in
 from dask_boost.planning.job import Job, Layout, Shape
 from dask_boost.planning.spread import PARTS
 
@@ -22,7 +22,7 @@ STAGING_SHARE = 0.5
 """Blocks stay in RAM while the process is below this share of what it is allowed."""
 UNKNOWN_PARTITION = 256 * MIB
 """What a partition is taken to weigh until a worker has seen one."""
-CONVERSION_BYTES = 4 * BLOCK_VALUES * 3
+CONVERSION_BYTES = 4 * BLOCK_WORDS * 3
 """What one thread needs to convert, store or send a block."""
 _NODE_BATCH = 512
 """XGBoost builds this many histograms at a time, whatever ``max_cached_hist_node`` says."""
@@ -39,17 +39,18 @@ def reading_bytes(computed: int, converted: int, is_frame: bool) -> int:
     return (4 if is_frame else 3) * computed + min(CONVERSION_BYTES, 3 * converted)
 
 
-def page_headroom(values: int, bins: int) -> int:
+def page_headroom(rows: int, width: int, stored: float, bins: int) -> int:
     """Disk that must be free before a page is written: XGBoost aborts its process if a write fails.
 
     It is twice the costliest kind of page, as other workers may be writing to the same disk.
     """
-    return 2 * (14 * values + 24 * bins)
+    entries = min(rows * width, 5 * stored)
+    return int(2 * (4 * stored + 10 * entries + 8 * rows + _cuts_bytes(width, bins)))
 
 
-def sorting_bytes(window_rows: int, width: int, size: int) -> int:
-    """What one thread needs to summarise a window: two copies, a stripe's scratch, the result."""
-    return 8 * window_rows * width + 16 * 20 * window_rows + 8 * min(size, window_rows) * width
+def _cuts_bytes(width: int, bins: int) -> int:
+    """What every page and every matrix in RAM keeps, however few rows it has."""
+    return 32 * width + 24 * bins
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class Projection:
 
     @property
     def block_bytes(self) -> int:
-        return sum(4 * self.rows(m) * (m.width + m.side_values) for m in self.job.matrices)
+        return int(sum(m.block_bytes(self.rows(m)) for m in self.job.matrices))
 
     @property
     def cache_bytes(self) -> int:
@@ -73,8 +74,12 @@ class Projection:
 
     @property
     def disk_headroom(self) -> int:
-        batches = [self._batch_rows(m) * m.width for m in self._matrices(on_disk=True)]
-        return page_headroom(max(batches), self.job.bins) if batches else 0
+        headroom = 0
+        for shape in self._matrices(on_disk=True):
+            rows = self._batch_rows(shape)
+            stored = self._stored(shape, rows) if shape.fill else rows * shape.width
+            headroom = max(headroom, page_headroom(rows, shape.width, stored, self.job.bins))
+        return headroom
 
     @property
     def shard_bytes(self) -> int:
@@ -113,20 +118,28 @@ class Projection:
 
     def summarising(self, threads: int) -> Terms:
         train, window = self.job.matrices[0], self.job.sorting_rows
-        if not (window and train.binned and train.rows):
+        if not (window and train.rows):
             return {}
         size = summary_size(self.job.trees.max_bin)
         windows = math.ceil(self.rows(train) / window)
         # One summary for each level of the tree on either edge, and two for the merge under way.
-        kept = 8 * train.width * min(size * (2 * math.log2(windows + 1) + 2), 2 * self.rows(train))
-        sorting = sorting_bytes(min(window, train.rows), train.width, size)
+        count = 2 * math.log2(windows + 1) + 2
+        points = min(train.width * size * count, 2 * train.stored(self.rows(train)))
+        kept = 8 * (points + count * train.width)
+        rows = min(window, train.rows)
+        if train.fill:
+            # The rows, their pieces, a copy by column with weights, and a stripe's scratch.
+            sorting = 14 * min(train.words(rows), BLOCK_WORDS) + 16 * MIB + 48 * train.width
+        else:
+            sorting = 8 * train.words(rows) + 16 * 20 * rows  # Two copies and a stripe's scratch.
+        sorting += 8 * min(size * train.width, train.stored(rows))  # The result.
         return {"sorting": min(threads, windows) * sorting + 16 * MIB, "summaries": kept}
 
     def binning(self) -> Terms:
         batch = max(self._batch_bytes(m) for m in self.job.matrices)
         page = max((self._page_bytes(m) for m in self._matrices(on_disk=True)), default=0)
         # The reference matrix and its sketch, and a count of each bin for each thread.
-        cuts = self.job.bins * (100 + 8 * self.nthread)
+        cuts = self.job.bins * (100 + 8 * self.nthread) + 200 * self.job.matrices[0].width
         labels = max(8 * self.rows(m) * m.side_values for m in self.job.matrices)
         return self._shards() | {"batch": batch + page + labels, "cuts": cuts}
 
@@ -143,10 +156,9 @@ class Projection:
             terms["page buffers"] = self._pages(train) * splits * 32 * 2**10
         if not train.binned and not self.job.trees.linear:
             # XGBoost 3.2 gathers every rank's sketch on every rank.
-            per_column = (
-                min(2.4 * MIB, 48 * self.rows(train)) + 32 * self.job.trees.max_bin * 8 * self.ranks
-            )
-            terms["sketch"] = train.width * per_column
+            stored = train.stored(self.rows(train))
+            own = min(2.4 * MIB * train.width, 48 * stored) + 200 * train.width
+            terms["sketch"] = own + 32 * min(8 * self.job.bins, stored) * self.ranks
         return terms
 
     def _matrices(self, *, on_disk: bool) -> list[Shape]:
@@ -170,39 +182,53 @@ class Projection:
             return mapped * page
         rows = self._batch_rows(shape)
         touched = 8 * rows + max(self._copies(shape, rows))
-        return min(mapped * page, touched + mapped * (24 * self.job.bins + 4 * MIB))
+        return min(
+            mapped * page, touched + mapped * (_cuts_bytes(shape.width, self.job.bins) + 4 * MIB)
+        )
 
     def _copies(self, shape: Shape, rows: int) -> tuple[float, float]:
         """XGBoost keeps the bins twice: by row for histograms, and by column for splitting rows."""
         values, widest = rows * shape.width, self.job.widest_column
-        stored = values * shape.filled
+        stored = self._stored(shape, rows)
         code = 1 if widest <= 2**8 else 2 if widest <= 2**16 else 4
         if not shape.has_missing:
             return values * code, values * code
-        by_column = values * (code + 1 / 8)
-        if shape.has_sparse_column:
-            # Row numbers for every entry of every column. A column is full from 20% up.
-            by_column += 8 * min(values, 5 * stored)
-        return 4 * stored, by_column
+        if not shape.has_sparse_column:
+            return 4 * stored, values * (code + 1 / 8)
+        # Each entry gets a row number too. From 20% full, a column has one for every row.
+        entries = min(values, 5 * stored)
+        if fill := shape.fill:
+            entries = min(entries, fill.full_columns * rows + fill.rare_share * stored)
+        return 4 * stored, entries * (code + 1 / 8 + 8)
+
+    def _stored(self, shape: Shape, rows: int) -> float:
+        """The values in some of this worker's rows."""
+        return shape.stored(self.rows(shape)) * rows / max(1, self.rows(shape))
 
     def _bin_bytes(self, shape: Shape, rows: int) -> float:
-        total = 8 * rows + 24 * self.job.bins + sum(self._copies(shape, rows))
+        total = 8 * rows + _cuts_bytes(shape.width, self.job.bins) + sum(self._copies(shape, rows))
         if shape.binned:
             return total
-        raw = 8 * rows * shape.width * shape.filled + 8 * rows
+        raw = 8 * self._stored(shape, rows) + 8 * rows
         if shape is not self.job.matrices[0]:
             return raw
         # approx and gblinear keep a second copy of the values, sorted by column.
         return total + raw * (3 if self.job.trees.approx or self.job.trees.linear else 1)
 
     def _batch_rows(self, shape: Shape) -> int:
-        return min(self.rows(shape), rows_in(self.layout.batch_values, shape.width))
+        return min(self.rows(shape), rows_in(self.layout.batch_words, self._row_words(shape)))
 
-    def _batch_bytes(self, shape: Shape) -> int:
+    def _row_words(self, shape: Shape) -> float:
+        rows = max(1, self.rows(shape))
+        return shape.words(rows) / rows
+
+    def _batch_bytes(self, shape: Shape) -> float:
         whole = not shape.binned and shape in self._matrices(on_disk=False)
         rows = self.rows(shape) if whole else self._batch_rows(shape)
         # The pieces and the batch they are joined into, and the blocks at either end of it.
-        return 8 * shape.width * (rows + min(self.rows(shape), rows_in(BLOCK_VALUES, shape.width)))
+        # Encoding a sparse block takes two more of its size.
+        block = min(shape.words(self.rows(shape)), BLOCK_WORDS)
+        return 8 * self._row_words(shape) * rows + (16 if shape.fill else 8) * block
 
     def _pages(self, shape: Shape) -> int:
         return max(1, math.ceil(self.rows(shape) / max(1, self._batch_rows(shape))))

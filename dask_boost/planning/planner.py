@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from dask_boost.data.blocks import BLOCK_VALUES
+from dask_boost.data.blocks import BLOCK_WORDS
 from dask_boost.planning import memory
 from dask_boost.planning.job import Job, Layout, Usage
 from dask_boost.planning.memory import Projection, Terms
@@ -15,8 +15,8 @@ from dask_boost.planning.plan import Plan, WorkerPlan
 from dask_boost.planning.resources import Allotment
 from dask_boost.planning.spread import PARTS, row_ranges, shares
 
-_BATCH_VALUES = (BLOCK_VALUES, BLOCK_VALUES // 4)
-_PAGE_VALUES = (2 * BLOCK_VALUES, *_BATCH_VALUES, *(n * BLOCK_VALUES for n in (4, 8, 16, 64)))
+_BATCH_WORDS = (BLOCK_WORDS, BLOCK_WORDS // 4)
+_PAGE_WORDS = (2 * BLOCK_WORDS, *_BATCH_WORDS, *(n * BLOCK_WORDS for n in (4, 8, 16, 64)))
 """Larger pages come last. They take more to hold, but a great many pages take more still."""
 _MODEL_SHARE = 0.1
 """What is kept for the model when its worst case, every tree full and no early stop, won't fit."""
@@ -71,9 +71,8 @@ def reading_range(job: Job) -> tuple[int, int]:
     """The least and the most that loading one partition takes."""
     shape = max(job.matrices, key=lambda shape: shape.partition_bytes)
     size, is_frame = shape.partition_bytes, shape.is_frame
-    return size + memory.reading_bytes(0, size, is_frame), memory.reading_bytes(
-        size, size, is_frame
-    )
+    most = memory.reading_bytes(size, size, is_frame)
+    return most if shape.converted_whole else size + memory.reading_bytes(0, size, is_frame), most
 
 
 def keeps_shards_while_loading(job: Job, budget: Budget) -> bool:
@@ -163,10 +162,10 @@ class _Planner:
             on_disk = tuple(
                 shape.storage == "disk" or i in optional[:count] for i, shape in enumerate(matrices)
             )
-            for batch_values in _PAGE_VALUES if any(on_disk) else _BATCH_VALUES:
+            for batch_words in _PAGE_WORDS if any(on_disk) else _BATCH_WORDS:
                 if not usage.blocks_spilled:
-                    yield Layout(parts, on_disk, batch_values, blocks_on_disk=False)
-                yield Layout(parts, on_disk, batch_values, blocks_on_disk=True)
+                    yield Layout(parts, on_disk, batch_words, blocks_on_disk=False)
+                yield Layout(parts, on_disk, batch_words, blocks_on_disk=True)
 
     def _cached_nodes(self, budget: Budget, projection: Projection) -> int:
         # Told how many nodes a tree can have, XGBoost does not allocate ahead for more.

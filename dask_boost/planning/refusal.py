@@ -90,6 +90,8 @@ def _remedies(
         yield "a DaskQuantileDMatrix"
     if fits(_with_matrices(job, partition_bytes=0)):
         yield "smaller partitions, from the source on"
+        if not (job.matrices[0].is_frame or job.matrices[0].fill):
+            yield "a sparse `meta` on the array, if its blocks are sparse"
     if fits(disk_is_memory=False):
         yield "a boost.disk.directory that is not on tmpfs, which counts as memory"
     if fits(held=budget.usage.held // 2):

@@ -13,20 +13,24 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import xgboost
+from dask.utils import format_bytes
 from distributed import Client, Future
 
 from dask_boost.cluster import connection
 from dask_boost.config import Limits
 from dask_boost.data.blocks import FEATURES
 from dask_boost.data.categories import Categories
-from dask_boost.data.schema import Encoder, Schema
+from dask_boost.data.encoder import Encoder
+from dask_boost.data.narrowing import Narrowing, split_positions
+from dask_boost.data.schema import Schema
 from dask_boost.data.source import Collection, Field
-from dask_boost.errors import DataError
+from dask_boost.errors import BudgetError, DataError
 from dask_boost.matrix.api import DaskDMatrix, dataset_of
 from dask_boost.prediction.mapping import map_predictor
 from dask_boost.prediction.predictor import Mode, Model, Predictor
 
 Trained = Mapping[str, Any] | xgboost.Booster | Future
+_MOST_INTERACTING_COLUMNS = 8000
 
 
 def predict(
@@ -107,19 +111,29 @@ def _predict(
     schema = Schema.of(booster)
     if not validate_features and not set(schema.names or ()) <= set(names or ()):
         names = None
-    features = features.select(schema.positions_in(names, features.width))
+    positions = schema.positions_in(names, features.width)
+    if positions is not None and isinstance(features.collection, dd.DataFrame):
+        features, positions = features.select(positions), None
     features.check_dtypes()
     schema = _with_declared_categories(schema, features)
 
     linear = json.loads(booster.save_config())["learner"]["gradient_booster"]["name"] == "gblinear"
-    explains = any(options.get(n) for n in ("pred_leaf", "pred_contribs", "pred_interactions"))
-    mode = Mode(options, needs_dmatrix=linear or explains)
+    if options.get("pred_interactions"):
+        _check_interactions(schema)
+    every_column = linear or any(options.get(n) for n in ("pred_contribs", "pred_interactions"))
+    mode = Mode(options, needs_dmatrix=every_column or bool(options.get("pred_leaf")))
+    narrowing = Narrowing(schema)
+    if features.may_be_sparse and not every_column:
+        narrowing = Narrowing.keeping(schema, split_positions(booster))
+        booster = narrowing.narrow(booster)
+        serialised = bytes(booster.save_raw())
     # Two rows, because XGBoost drops the first dimension of some results for one.
-    row_shape = mode.run(booster, schema, np.zeros((2, schema.width), np.float32), None).shape[1:]
+    probe = np.zeros((2, narrowing.width), np.float32)
+    row_shape = mode.run(booster, narrowing.types, probe, None).shape[1:]
     predictor = Predictor(
         mode,
         features.converter,
-        Encoder(schema, from_frame=features.is_frame),
+        Encoder(narrowing, positions, features.is_frame),
         row_shape,
         as_frame=isinstance(data, dd.DataFrame | dd.Series) and len(row_shape) < 2,
         memory_fraction=Limits.from_config().memory_fraction,
@@ -141,6 +155,15 @@ def _booster(model: Trained) -> xgboost.Booster:
             f"{type(model).__name__}."
         )
     return found
+
+
+def _check_interactions(schema: Schema) -> None:
+    if schema.width > _MOST_INTERACTING_COLUMNS:
+        raise BudgetError(
+            f"The interactions of {schema.width:,} columns take "
+            f"{format_bytes(4 * schema.width**2)} a row. Use pred_contribs, or a model of at most "
+            f"{_MOST_INTERACTING_COLUMNS:,} columns."
+        )
 
 
 def _with_declared_categories(schema: Schema, features: Field) -> Schema:

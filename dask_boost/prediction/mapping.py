@@ -17,13 +17,13 @@ from dask.typing import Key
 from distributed import Client, Future
 
 from dask_boost import _internals
-from dask_boost.data.blocks import BLOCK_VALUES
+from dask_boost.data.blocks import BLOCK_WORDS
 from dask_boost.data.convert import row_slice
 from dask_boost.data.graph import partition_graph
 from dask_boost.data.source import Field, check_equal_rows
 from dask_boost.prediction.predictor import Predictor
 
-_OUTPUT_VALUES = 2 * BLOCK_VALUES
+_OUTPUT_VALUES = 2 * BLOCK_WORDS
 """A partition of results is cut up to stay near this size, or that of its input."""
 _MOST_GROWTH = 4
 """Where sizes are unknown, results may be this many times as wide as their input."""
@@ -81,8 +81,10 @@ def _pieces(data: Field, predictor: Predictor) -> list[int]:
     growth = 1 if predictor.as_frame else predictor.row_values / data.width
     if data.partition_rows is None:
         return [math.ceil(growth / 2) if growth > _MOST_GROWTH else 1] * data.collection.npartitions
+    # Sparse input has no size to keep near.
+    most = math.inf if data.may_be_sparse and not predictor.as_frame else round(growth)
     return [
-        max(1, min(math.ceil(rows * predictor.row_values / _OUTPUT_VALUES), round(growth), rows))
+        int(max(1, min(math.ceil(rows * predictor.row_values / _OUTPUT_VALUES), most, rows)))
         for rows in data.partition_rows
     ]
 

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import scipy.sparse
 import xgboost
+from dask.sizeof import sizeof
 from dask.utils import format_bytes
 
 from dask_boost.cluster.agent import Agent
 from dask_boost.cluster.threads import openmp_threads
-from dask_boost.data.blocks import BLOCK_VALUES, even_slices, rows_in
-from dask_boost.data.convert import Converter, row_slice
-from dask_boost.data.schema import Encoder, Schema
+from dask_boost.data.blocks import Values
+from dask_boost.data.convert import Converter, Table
+from dask_boost.data.encoder import Encoder
 from dask_boost.errors import BudgetError, DataError
 from dask_boost.planning.memory import CONVERSION_BYTES
 
@@ -49,18 +52,18 @@ class Mode:
     def run(
         self,
         booster: xgboost.Booster,
-        schema: Schema,
-        values: np.ndarray,
+        types: list[str] | None,
+        values: Values,
         margin: np.ndarray | None,
     ) -> np.ndarray:
         if self.needs_dmatrix:
-            types = schema.types and list(schema.types)
             matrix = xgboost.DMatrix(
                 values, base_margin=margin, feature_types=types, enable_categorical=True
             )
             return booster.predict(matrix, validate_features=False, **self.options)
         return booster.inplace_predict(
-            values,
+            # XGBoost 3.2 takes no `csr_array` here.
+            scipy.sparse.csr_matrix(values) if scipy.sparse.issparse(values) else values,
             base_margin=margin,
             predict_type="margin" if self.options["output_margin"] else "value",
             iteration_range=self.options["iteration_range"],
@@ -87,17 +90,15 @@ class Predictor:
         rows = table.shape[0]
         margins = None if margin is None else _margins(margin, rows)
         agent = Agent.of()
-        at_once = self._most_at_once(agent, rows)
-        most = rows_in(BLOCK_VALUES, max(table.shape[1], self.row_values))
+        at_once, types = self._most_at_once(agent, table), self.encoder.narrowing.types
         with agent.threads.one(lambda: at_once):
-            result = np.empty((rows, *self.row_shape), np.float32)
-            for start, stop in even_slices(rows, most):
-                block = self.converter.convert(row_slice(table, start, stop), _WHERE)
-                values = self.encoder.encode(block)
+            result, stop = np.empty((rows, *self.row_shape), np.float32), 0
+            for values in self._encoded(table):
+                start, stop = stop, stop + values.shape[0]
                 own_margins = None if margins is None else margins[start:stop]
                 wanted = values.shape[0] * self.row_values // _ROWS_A_THREAD
                 with agent.threads.widen(wanted) as threads, openmp_threads(threads):
-                    part = self.mode.run(model.booster, self.encoder.schema, values, own_margins)
+                    part = self.mode.run(model.booster, types, values, own_margins)
                 result[start:stop] = part.reshape(-1, *self.row_shape)
         return self.wrap(result, partition.index) if self.as_frame else result
 
@@ -107,16 +108,22 @@ class Predictor:
             return pd.Series(result, index, name=0, copy=False)
         return pd.DataFrame(result, index, copy=False)
 
-    def _most_at_once(self, agent: Agent, rows: int) -> int:
+    def _encoded(self, table: Table) -> Iterator[Values]:
+        for piece in self.converter.pieces(table, _WHERE, self.row_values):
+            block = piece()
+            yield from self.encoder.encode(block, as_sparse=block.is_sparse)
+
+    def _most_at_once(self, agent: Agent, table: Table) -> int:
         """How many such partitions can be predicted side by side, in half the allowance."""
-        allowed = int(agent.allotment.memory_limit * self.memory_fraction)
+        allowed, rows = int(agent.allotment.memory_limit * self.memory_fraction), table.shape[0]
         if (size := 4 * rows * self.row_values) > allowed // 2:
             raise BudgetError(
                 f"Predicting a partition of {rows:,} rows gives {format_bytes(size)}, over half of "
                 f"the {format_bytes(allowed)} that worker {agent.worker.name} is allowed. "
                 "Use smaller partitions."
             )
-        return allowed // 2 // (size + CONVERSION_BYTES)
+        whole = 3 * sizeof(table) if self.converter.is_sparse(table) else 0
+        return allowed // 2 // (size + whole + CONVERSION_BYTES)
 
 
 def _margins(partition: Any, rows: int) -> np.ndarray:

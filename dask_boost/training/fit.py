@@ -15,12 +15,13 @@ from xgboost.callback import TrainingCallback
 from xgboost.collective import Config
 
 from dask_boost.cluster.lease import Lease
-from dask_boost.data.schema import Schema
+from dask_boost.data.narrowing import Narrowing
 from dask_boost.matrix.dataset import Dataset
 from dask_boost.matrix.loading import forget
 from dask_boost.matrix.preparation import Preparation
 from dask_boost.planning.job import Trees
 from dask_boost.planning.plan import Plan
+from dask_boost.training.constraints import narrowed
 from dask_boost.training.params import Params
 from dask_boost.training.printing import RoundPrinter
 from dask_boost.training.rank import Boosting, History, Rank, boost
@@ -56,12 +57,14 @@ class Fit:
     def run(self) -> TrainResult:
         with self._prepare() as (lease, preparation):
             plan = preparation.build()
+            narrowing = preparation.binning.form.narrowing
             printer = lease.on_event = RoundPrinter(self.print_period)
             with preparation.timed("boosting"):
-                ranks = self._ranks(lease, plan, preparation.binning.schema)
+                ranks = self._ranks(lease, plan, narrowing)
                 booster, history = lease.run("boosting", boost, ranks)[0]
             printer.finish()
             report = Report(plan, lease.ask("peaks", lease.id), dict(preparation.seconds))
+        booster = narrowing.widen(booster, self.params.values)
         # What suited the workers should not follow the model to wherever it is used next.
         booster.set_param({"nthread": self.params.nthread or 0})
         if plan.max_cached_hist_node != self._trees.cached_nodes:
@@ -73,7 +76,6 @@ class Fit:
         evals = [dataset for dataset, _ in self.evals]
         with Lease(self.client, self.params.nthread) as lease:
             self._warn_if_capped(lease)
-            schema = Schema.of(self.model) if self.model else None
             # After a failure only the binned shards of earlier fits are worth their room.
             disposable = [
                 dataset
@@ -81,7 +83,7 @@ class Fit:
                 if not (dataset.loaded and dataset.loaded.has_shards and self.train.binned)
             ]
             try:
-                yield lease, Preparation(lease, self.train, evals, self._trees, schema)
+                yield lease, Preparation(lease, self.train, evals, self._trees, self.model)
             except BaseException:
                 for dataset in disposable:
                     with contextlib.suppress(Exception):
@@ -97,8 +99,8 @@ class Fit:
             model_bytes=len(self.model.save_raw()) if self.model else 0,
         )
 
-    def _ranks(self, lease: Lease, plan: Plan, schema: Schema) -> dict[str, Rank]:
-        params = dict(self.params.values)
+    def _ranks(self, lease: Lease, plan: Plan, narrowing: Narrowing) -> dict[str, Rank]:
+        params = narrowed(self.params.values, narrowing)
         if plan.max_cached_hist_node != self._trees.cached_nodes:
             params["max_cached_hist_node"] = plan.max_cached_hist_node
         boosting = Boosting(
@@ -109,8 +111,8 @@ class Fit:
             self.objective,
             self.custom_metric,
             self.callbacks,
-            self.model,
-            schema,
+            self.model and narrowing.narrow(self.model),
+            narrowing,
             {name: value for name, value in xgboost.get_config().items() if name != "nthread"},
         )
         addresses = [worker.address for worker in plan.workers]

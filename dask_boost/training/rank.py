@@ -16,10 +16,11 @@ from xgboost.callback import TrainingCallback
 from dask_boost._internals import spillable_bytes
 from dask_boost.cluster import process_memory
 from dask_boost.cluster.agent import Agent
-from dask_boost.data.schema import Schema
+from dask_boost.data.narrowing import Narrowing
 from dask_boost.errors import BudgetError
 from dask_boost.planning.memory import MODEL_COPIES
 from dask_boost.training.metrics import evaluate
+from dask_boost.training.wide_view import WideView
 
 History = dict[str, dict[str, list[float]]]
 
@@ -29,6 +30,7 @@ class Boosting:
     """What all ranks are asked to do."""
 
     params: dict[str, Any]
+    """These, like ``model``, are in the narrowing's columns."""
     rounds: int
     train: str
     evals: list[tuple[str, str]]
@@ -37,7 +39,7 @@ class Boosting:
     custom_metric: Callable[..., Any] | None
     callbacks: list[TrainingCallback]
     model: xgboost.Booster | None
-    schema: Schema
+    narrowing: Narrowing
     xgboost_config: dict[str, Any]
 
 
@@ -86,14 +88,10 @@ class _Loop:
 
     def run(self) -> tuple[xgboost.Booster, History]:
         job = self._job
-        booster = xgboost.Booster(
-            job.params | {"nthread": self._rank.nthread},
-            [self._train, *(shard for shard, _ in self._evals)],
-            model_file=job.model,
-        )
-        job.schema.record_on(booster)
+        booster = self._booster_from(job.model)
+        job.narrowing.schema.record_on(booster)
         for callback in job.callbacks:
-            booster = _model_from(callback, "before_training", booster)
+            booster = self._model_from(callback, "before_training", booster)
         for epoch in range(job.rounds):
             self._agent.check_lease(self._rank.lease)
             if self._stops("before_iteration", booster, epoch):
@@ -104,8 +102,32 @@ class _Loop:
             if self._stops("after_iteration", booster, epoch):
                 break
         for callback in job.callbacks:
-            booster = _model_from(callback, "after_training", booster)
+            booster = self._model_from(callback, "after_training", booster)
         return booster, self._history
+
+    def _booster_from(self, model: xgboost.Booster | None) -> xgboost.Booster:
+        return xgboost.Booster(
+            self._job.params | {"nthread": self._rank.nthread},
+            [self._train, *(shard for shard, _ in self._evals)],
+            model_file=model,
+        )
+
+    def _for_callbacks(self, booster: xgboost.Booster) -> xgboost.Booster:
+        narrowing, params = self._job.narrowing, {"nthread": self._rank.nthread}
+        if narrowing.kept is None:
+            return booster
+        return WideView(booster, lambda narrow: narrowing.widen(narrow, params))
+
+    def _model_from(
+        self, callback: TrainingCallback, hook: str, booster: xgboost.Booster
+    ) -> xgboost.Booster:
+        model = getattr(callback, hook)(model=self._for_callbacks(booster))
+        if not isinstance(model, xgboost.Booster):
+            raise TypeError(f"{type(callback).__name__}.{hook} must return the model.")
+        if isinstance(model, WideView):
+            return model.narrow
+        narrowing = self._job.narrowing
+        return model if narrowing.kept is None else self._booster_from(narrowing.narrow(model))
 
     def _shard(self, matrix: str) -> xgboost.DMatrix:
         shard = self._agent.holding(matrix).shard
@@ -127,7 +149,8 @@ class _Loop:
         callbacks = self._job.callbacks
         default = getattr(TrainingCallback, hook)
         active = [getattr(c, hook) for c in callbacks if getattr(type(c), hook) is not default]
-        stop = any(method(booster, epoch, self._history) for method in active)
+        model = self._for_callbacks(booster)
+        stop = any(method(model, epoch, self._history) for method in active)
         if active and collective.is_distributed():
             return bool(collective.allreduce(np.array([stop], np.int32), collective.Op.MAX)[0])
         return stop
@@ -150,10 +173,3 @@ class _Loop:
             grown = size - rank.memory_without_model - spillable_bytes(self._agent.worker)
             size += (MODEL_COPIES - 1) * max(0, grown)
         return size - rank.memory_ceiling
-
-
-def _model_from(callback: TrainingCallback, hook: str, booster: xgboost.Booster) -> xgboost.Booster:
-    model = getattr(callback, hook)(model=booster)
-    if not isinstance(model, xgboost.Booster):
-        raise TypeError(f"{type(callback).__name__}.{hook} must return the model.")
-    return model

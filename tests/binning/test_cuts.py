@@ -7,6 +7,7 @@ import xgboost
 from dask_boost.binning import forest
 from dask_boost.binning.cuts import Cuts, summary_size
 from dask_boost.binning.summary import summarise
+from dask_boost.data.sparse import from_dense
 
 ROWS = 60_000
 DISTRIBUTIONS = {
@@ -33,10 +34,11 @@ def leaves(values, weights, size, window):
     ]
 
 
-def cuts_of(values, weights=None, max_bin=256, window=5000):
+def cuts_of(values, weights=None, max_bin=256, window=5000, least=0):
     values = np.asarray(values, np.float32).reshape(len(values), -1)
     size = summary_size(max_bin)
-    return Cuts.of(forest.finish(leaves(values, weights, size, window), size), max_bin)
+    shares = least / np.maximum(1, (~np.isnan(values)).sum(axis=0))
+    return Cuts.of(forest.finish(leaves(values, weights, size, window), size), max_bin, shares)
 
 
 def xgboost_cuts(matrix):
@@ -121,3 +123,31 @@ def test_who_summarises_which_windows_makes_no_difference(seed):
     shared, alone = forest.finish(itertools.chain(*forests), 64), forest.finish(nodes, 64)
     np.testing.assert_array_equal(shared.values, alone.values)
     np.testing.assert_array_equal(shared.weights, alone.weights)
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_sparse_rows_have_the_summary_of_dense_ones(weighted):
+    rng = np.random.default_rng(0)
+    X = rng.integers(-300, 300, (4000, 90)).astype(np.float32)
+    X[rng.random(X.shape) > np.linspace(0, 1, 90) ** 2] = np.nan
+    weights = rng.integers(0, 4, 4000).astype(np.float32) if weighted else None
+    dense, ours = summarise(X, weights, 2048), summarise(from_dense(X), weights, 2048)
+    for name in ("offsets", "values", "weights"):
+        np.testing.assert_array_equal(getattr(ours, name), getattr(dense, name))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_bins_hold_the_least_number_of_values_and_cover_them_all(seed):
+    rng = np.random.default_rng(seed)
+    X = (rng.normal(rng.normal(0, 2, 60), 1, (900, 60)) ** 3).round(seed % 3).astype(np.float32)
+    X[np.arange(900)[:, None] >= np.geomspace(1, 900, 60)] = np.nan
+    adopted = xgboost_cuts(cuts_of(X, window=400, least=16).reference(None))
+    for column, edges in zip(X.T, adopted, strict=True):
+        values = column[~np.isnan(column)]
+        assert edges[0] < values.min() <= values.max() < edges[-1]
+        counts = np.histogram(values, edges)[0]
+        # The greatest value may have taken a bin for itself.
+        if len(counts) > 1 and edges[-2] == values.max():
+            counts = [*counts[:-2], sum(counts[-2:])]
+        assert min(counts) >= min(16, len(values))
+        assert len(counts) >= min(len(values) // 64, len(set(values)) // 32)

@@ -6,7 +6,6 @@ import pyarrow as pa
 import pytest
 
 from dask_boost import DataError
-from dask_boost.data.blocks import even_slices, rebatch
 from dask_boost.data.categories import Categories
 from dask_boost.data.convert import Converter
 from dask_boost.data.row_order import RowOrder
@@ -88,18 +87,6 @@ def test_categories_keep_an_agreed_order_and_are_otherwise_sorted():
     assert Categories.union([declared, Categories(()), declared]) == Categories(("10", "9"), True)
     floats = Categories.declared(pd.Index([2.0, 10.0]))
     assert Categories.union([declared, floats]) == Categories(("2", "9", "10"), True)
-
-
-@pytest.mark.parametrize("seed", range(10))
-def test_rebatching_keeps_every_row_in_order(seed):
-    rng = np.random.default_rng(seed)
-    rows, size = np.arange(rng.integers(1, 200)), int(rng.integers(1, 50))
-    batches = list(rebatch(np.split(rows, np.sort(rng.integers(0, len(rows), 9))), size))
-    np.testing.assert_array_equal(np.concatenate(batches), rows)
-    assert all(len(batch) == size for batch in batches[:-1])
-    slices = [rows[start:stop] for start, stop in even_slices(len(rows), size)]
-    np.testing.assert_array_equal(np.concatenate(slices), rows)
-    assert max(map(len, slices)) <= size
 
 
 def test_row_order_ignores_partitioning_and_notices_permutation():

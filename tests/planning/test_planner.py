@@ -51,7 +51,7 @@ def test_missing_values_and_sparse_columns_make_the_cache_larger():
 def test_a_great_many_pages_are_made_larger():
     (worker,) = decide(job(20 * 10**6, 500, Trees(max_depth=8)), cluster(4 * GIB)).workers
     assert worker.fits
-    assert worker._layout.batch_values > 2**23
+    assert worker._layout.batch_words > 2**23
 
 
 def test_rows_follow_threads_until_memory_stops_them():

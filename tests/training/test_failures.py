@@ -2,6 +2,7 @@
 
 import _thread
 import os
+import signal
 import threading
 import traceback
 
@@ -69,6 +70,7 @@ def test_an_error_that_xgboost_finds_on_one_rank(client):
 
 
 def test_ctrl_c(client):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     started = Event("boosting", client)
     threading.Thread(target=lambda: started.wait(60) and _thread.interrupt_main()).start()
     dtrain = DaskQuantileDMatrix(client, chunked(X), chunked(Y), storage="disk")

@@ -1,0 +1,54 @@
+"""Sets of column numbers that cost nothing for being wide."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+
+@dataclass(frozen=True)
+class ColumnSet:
+    edges: tuple[int, ...] = ()
+    """The start and stop of each run of columns, in order."""
+
+    @classmethod
+    def first(cls, width: int) -> ColumnSet:
+        return cls((0, width))
+
+    @classmethod
+    def of(cls, positions: Iterable[int]) -> ColumnSet:
+        starts = np.fromiter(positions, np.int64)
+        return cls(tuple(np.setxor1d(starts, starts + 1).tolist()))
+
+    @classmethod
+    def union(cls, parts: Iterable[ColumnSet]) -> ColumnSet:
+        result = cls()
+        for part in set(parts):
+            result = result._combine(part, np.logical_or)
+        return result
+
+    @property
+    def runs(self) -> list[tuple[int, int]]:
+        return list(zip(self.edges[::2], self.edges[1::2], strict=True))
+
+    @property
+    def positions(self) -> np.ndarray:
+        return np.concatenate([np.empty(0, int), *(np.arange(*run) for run in self.runs)])
+
+    def holds(self, columns: ArrayLike) -> np.ndarray:
+        """Whether each of these columns is in the set."""
+        return np.searchsorted(np.array(self.edges, np.int64), columns, "right") % 2 == 1
+
+    def __bool__(self) -> bool:
+        return bool(self.edges)
+
+    def __sub__(self, other: ColumnSet) -> ColumnSet:
+        return self._combine(other, lambda ours, theirs: ours & ~theirs)
+
+    def _combine(self, other: ColumnSet, rule: Callable[..., np.ndarray]) -> ColumnSet:
+        edges = np.unique(np.array(self.edges + other.edges, np.int64))
+        inside = rule(self.holds(edges), other.holds(edges))
+        return ColumnSet(tuple(edges[np.diff(inside, prepend=False)].tolist()))

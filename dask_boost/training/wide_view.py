@@ -1,0 +1,67 @@
+"""What a callback sees of a model that is being trained on only the columns with values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import xgboost
+
+_OWN = {"narrow", "_widen", "_wide", "_copy", "_copy_is_of"}
+_SAME_AT_ANY_WIDTH = {
+    "__class__",
+    "attr",
+    "attributes",
+    "best_iteration",
+    "best_score",
+    "num_boosted_rounds",
+    "save_config",
+    "set_attr",
+    "set_param",
+}
+_UNSUPPORTED = {"boost", "load_config", "load_model", "update"}
+
+
+class WideView(xgboost.Booster):
+    """Saves, predicts and dumps with the user's columns, through a copy made when it is needed.
+
+    Early stopping and schedules need none, and what they set reaches the model being trained.
+    """
+
+    def __init__(
+        self, narrow: xgboost.Booster, widen: Callable[[xgboost.Booster], xgboost.Booster]
+    ) -> None:
+        self.narrow, self._widen = narrow, widen
+        self._copy_is_of: object = None
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in _OWN:
+            return object.__getattribute__(self, name)
+        if name in _UNSUPPORTED:
+            raise NotImplementedError(
+                f"A callback cannot call {name} on the model in a sparse fit. Call it on "
+                "model.copy(), or pass a model to start from as xgb_model."
+            )
+        return getattr(self.narrow if name in _SAME_AT_ANY_WIDTH else self._wide(), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _OWN:
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self.narrow, name, value)
+
+    def __getitem__(self, rounds: Any) -> WideView:
+        return WideView(self.narrow[rounds], self._widen)
+
+    def __del__(self) -> None:
+        """Both models free themselves."""
+
+    def _wide(self) -> xgboost.Booster:
+        state = self.narrow.num_boosted_rounds(), self.narrow.attributes()
+        if state != self._copy_is_of:
+            # On the communicator's thread, loading a model would wait for the other ranks.
+            with ThreadPoolExecutor(1) as thread:
+                self._copy = thread.submit(self._widen, self.narrow).result()
+            self._copy_is_of = state
+        return self._copy
