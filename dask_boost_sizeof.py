@@ -1,10 +1,13 @@
-"""Tells Dask the size of pydata's sparse arrays. By itself it takes a GCXS for 50 bytes.
+"""Tells Dask the size of the sparse arrays that it would take for 50 bytes.
 
 Dask imports this at start-up, through an entry point, so it stands outside the package and its
 heavy imports.
 """
 
+from importlib.metadata import version
 from typing import Any
+
+from packaging.version import Version
 
 
 def register(sizeof: Any) -> None:
@@ -13,3 +16,11 @@ def register(sizeof: Any) -> None:
         import sparse
 
         sizeof.register((sparse.COO, sparse.GCXS), lambda array: int(array.nbytes))
+
+    if Version(version("dask")) < Version("2026.11"):
+        # This takes the place of Dask's own hook, which knows SciPy's matrices but not its arrays.
+        @sizeof.register_lazy("scipy")
+        def register_scipy() -> None:
+            from scipy.sparse import sparray, spmatrix
+
+            sizeof.register((sparray, spmatrix), lambda a: sum(map(sizeof, vars(a).values())))

@@ -33,7 +33,7 @@ def read_paragraphs(topic):
 
 def vectorize(texts):
     """A Dask array of CSR blocks. Dask cannot tell its width or its kind of block by itself."""
-    blocks = texts.to_dask_array()
+    blocks = texts.astype(object).to_dask_array()
     return blocks.map_blocks(
         VECTORIZER.transform,
         new_axis=1,

@@ -24,6 +24,8 @@ class Cuts:
     offsets: np.ndarray
     values: np.ndarray
     max_bin: int
+    summary_points: int
+    """How large the summary was that they are drawn from."""
 
     @classmethod
     def of(cls, summary: Summary, max_bin: int, least_shares: np.ndarray) -> Cuts:
@@ -34,7 +36,7 @@ class Cuts:
                 for a, b in stripes(summary.offsets)
             ]
         )
-        return cls(edges.offsets, edges.values, max_bin)
+        return cls(edges.offsets, edges.values, max_bin, len(summary.values))
 
     def column(self, position: int) -> np.ndarray:
         return self.values[self.offsets[position] : self.offsets[position + 1]]

@@ -6,6 +6,7 @@ import contextlib
 import queue
 import time
 import uuid
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -74,8 +75,10 @@ class Lease:
         """Run ``function(agent, job)`` as a task on the worker that each job is for."""
         run_id = uuid.uuid4().hex
         threads = {worker.address: worker.nthread for worker in self.workers}
-        return self._wait(
-            [
+        with warnings.catch_warnings():
+            # The cuts of wide data are large, and Dask's advice on that is no use to the caller.
+            warnings.filterwarnings("ignore", "Sending large graph")
+            futures = [
                 self.client.submit(
                     run_stage,
                     Stage(self.id, phase, threads[address], function, job),
@@ -86,7 +89,7 @@ class Lease:
                 )
                 for i, (address, job) in enumerate(jobs.items())
             ]
-        )
+        return self._wait(futures)
 
     def compute(self, graph: Mapping[Key, Any], keys: list[Key]) -> list[Any]:
         return self._wait(self.client.get(graph, keys, sync=False))

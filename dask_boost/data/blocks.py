@@ -108,22 +108,48 @@ def rebatch(arrays: Iterable[Values], words: int, period: int = sys.maxsize) -> 
 
     The batches do not depend on how the rows arrive.
     """
-    pending: list[Values] = []
-    room, done = words, 0
+    batch, done = _Batch(words, period), 0
     for array in arrays:
         start = 0
         while start < array.shape[0]:
-            rows = min(_rows_within(array, start, room), period - done % period)
-            if rows or not pending:
+            rows = min(_rows_within(array, start, batch.room), period - done % period)
+            if rows or not batch.rows:
                 rows = max(1, rows)
-                pending.append(_slice(array, start, start + rows))
-                room -= words_in(pending[-1])
+                batch.add(_slice(array, start, start + rows))
                 start, done = start + rows, done + rows
-            if not rows or room <= 0 or done % period == 0:
-                yield _drain(pending)
-                room = words
-    if pending:
-        yield _drain(pending)
+            if not rows or batch.room <= 0 or done % period == 0:
+                yield batch.drain()
+    if batch.rows:
+        yield batch.drain()
+
+
+class _Batch:
+    """Dense pieces are copied in as they come, so that the batch is never held twice."""
+
+    def __init__(self, words: int, most_rows: int) -> None:
+        self._words, self._most_rows = words, most_rows
+        self._pieces: list[Values] = []
+        self._joined: np.ndarray | None = None
+        self.rows, self.room = 0, words
+
+    def add(self, piece: Values) -> None:
+        if not self.rows or scipy.sparse.issparse(piece):
+            self._pieces.append(piece)
+        else:
+            if self._joined is None:
+                rows = min(self._most_rows, self._words // piece[0].size)
+                self._joined = np.empty_like(piece, shape=(rows, *piece.shape[1:]))
+                self._joined[: self.rows] = self._pieces.pop()
+            self._joined[self.rows : self.rows + len(piece)] = piece
+        self.rows += piece.shape[0]
+        self.room -= words_in(piece)
+
+    def drain(self) -> Values:
+        pieces, joined, rows = self._pieces, self._joined, self.rows
+        self._pieces, self._joined, self.rows, self.room = [], None, 0, self._words
+        if joined is not None:
+            return joined[:rows]
+        return pieces[0] if len(pieces) == 1 else scipy.sparse.vstack(pieces)
 
 
 def _words_before(values: Values) -> np.ndarray:
@@ -140,10 +166,3 @@ def _rows_within(values: Values, start: int, words: int) -> int:
 def _slice(values: Values, start: int, stop: int) -> Values:
     # SciPy would copy all the rows.
     return values if stop - start == values.shape[0] else values[start:stop]
-
-
-def _drain(pending: list[Values]) -> Values:
-    join = scipy.sparse.vstack if scipy.sparse.issparse(pending[0]) else np.concatenate
-    joined = pending[0] if len(pending) == 1 else join(pending)
-    pending.clear()
-    return joined

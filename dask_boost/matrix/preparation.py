@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -136,10 +135,9 @@ class Preparation:
         }
         with self.timed("loading"):
             gather(self._lease, plan, {train: wanted}, self._limits)
-        threads = {worker.address: worker._sorting_threads for worker in plan.workers}
         with self.timed("summarising"):
             max_bin = self._trees.max_bin
-            cuts = summarising.find_cuts(self._lease, train, form, max_bin, windows, threads)
+            cuts = summarising.find_cuts(self._lease, plan, train, form, max_bin, windows)
         return Binning(form, cuts)
 
     def _needs_cuts(self, form: Form) -> bool:
@@ -172,11 +170,13 @@ class Preparation:
         job, cluster = self._job(), self._budgets()
         if (likely := make_plan(job, cluster)).fits:
             return likely
-        # How many bins sparse data gets is too uncertain to refuse it for its histograms.
-        trees = replace(job.trees, max_depth=1) if job.matrices[0].fill else job.trees
-        fewest = replace(job, trees=trees, bins=job.matrices[0].width, widest_column=1)
-        least = make_plan(fewest, cluster)
-        return least if least.fits else decide(job, cluster)
+        train = job.matrices[0]
+        fewest = replace(job, bins=train.width, widest_column=1, summary_points=train.width)
+        if not train.fill:
+            return least if (least := make_plan(fewest, cluster)).fits else decide(job, cluster)
+        # Sparse columns may well have one bin, or hundreds. Only counting them gives a remedy.
+        shallow = make_plan(replace(fewest, trees=replace(job.trees, max_depth=1)), cluster)
+        return shallow if shallow.fits else decide(fewest, cluster)
 
     def _job(self) -> Job:
         form, max_bin = self._form(), self._trees.max_bin
@@ -196,15 +196,14 @@ class Preparation:
         if cuts:
             bins = cuts.bins(narrowing.categorical_columns)
         else:
-            train = shapes[0]
-            values = train.stored(train.rows) / train.width if train.fill else train.rows
-            most = 1 if self._trees.linear else max(1, min(max_bin, math.ceil(values)))
+            most = 1 if self._trees.linear else max(1, min(max_bin, shapes[0].rows))
             bins = np.full(narrowing.width, most)
             for position, column in categories.items():
                 bins[narrowing.column_of(position)] = len(column.labels)
         sorts = self._needs_cuts(form) and (not cuts or "summarising" in self.seconds)
         window = summarising.window_rows(self._train, form) if sorts else 0
-        return Job(shapes, self._trees, int(bins.sum()), int(bins.max()), window)
+        points = cuts.summary_points if cuts else None
+        return Job(shapes, self._trees, int(bins.sum()), int(bins.max()), window, points)
 
     def _budgets(self, *, spillable: bool = True) -> list[Budget]:
         ids = self._ids

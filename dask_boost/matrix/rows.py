@@ -46,7 +46,7 @@ class Rows:
         if not self.count:
             empty = np.empty((0, self.widths[field]), np.float32)
             yield sparse.from_dense(empty) if self.as_sparse and field == FEATURES else empty
-        for batch in rebatch(self._arrays(agent, field), words, period):
+        for batch in rebatch(self._arrays(agent, field), words, min(period, self.count)):
             agent.check_lease(self.lease)
             yield batch
             del batch

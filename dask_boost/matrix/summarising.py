@@ -8,18 +8,21 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
+from dask.utils import format_bytes
 
 from dask_boost.binning import forest
 from dask_boost.binning.cuts import Cuts, summary_size
 from dask_boost.binning.summary import Summary, merge, summarise
+from dask_boost.cluster import process_memory
 from dask_boost.cluster.agent import Agent
 from dask_boost.cluster.lease import Lease
 from dask_boost.cluster.threads import parallel_map
 from dask_boost.data.blocks import FEATURES, Values, column_counts, rows_in
 from dask_boost.data.narrowing import Narrowing
-from dask_boost.errors import DataError
+from dask_boost.errors import BudgetError, DataError
 from dask_boost.matrix.dataset import Dataset, Form
 from dask_boost.matrix.rows import Rows
+from dask_boost.planning.plan import Plan
 
 _MOST_CATEGORIES = 2**24
 _SPARSE_VALUES_PER_BIN = 16
@@ -51,31 +54,33 @@ class _Summarise:
     first_window: int
     size: int
     threads: int
+    allowed: int
     counts_values: bool
 
 
 def find_cuts(
     lease: Lease,
+    plan: Plan,
     dataset: Dataset,
     form: Form,
     max_bin: int,
     ranges: Mapping[str, range],
-    threads: Mapping[str, int],
 ) -> Cuts:
     """``ranges`` are whole windows, in order, whose blocks the workers hold."""
     size, window = summary_size(max_bin), window_rows(dataset, form)
     least = _least_values(dataset, form.narrowing)
     jobs = {
-        worker: _Summarise(
+        worker.address: _Summarise(
             Rows.of(lease.id, dataset, rows, form),
             window,
             rows.start // window,
             size,
-            threads[worker],
+            worker._sorting_threads,
+            worker.allowed,
             bool((least > 1).any()),
         )
-        for worker, rows in ranges.items()
-        if rows
+        for worker in plan.workers
+        if (rows := ranges[worker.address])
     }
     forests, counts = zip(*lease.run("summarising", _summarise, jobs), strict=True)
     least_shares = np.where(least > 1, least / np.maximum(1, sum(counts)), 0)
@@ -114,11 +119,25 @@ def _summarise(agent: Agent, job: _Summarise) -> tuple[list[forest.Node], np.nda
 
     summaries = parallel_map(summarise_run, _runs(agent, job, counts), job.threads)
     join = functools.partial(merge, size=job.size)
-    leaves = (
-        forest.Node(number, 1, functools.reduce(join, (summary for _, summary in runs)))
-        for number, runs in itertools.groupby(summaries, lambda item: item[0])
-    )
-    return forest.grow(leaves, job.size), counts
+    nodes: list[forest.Node] = []
+    for number, runs in itertools.groupby(summaries, lambda item: item[0]):
+        leaf = forest.Node(number, 1, functools.reduce(join, (summary for _, summary in runs)))
+        nodes = forest.grow([*nodes, leaf], job.size)
+        _check_room(agent, nodes, job.allowed)
+    return nodes, counts
+
+
+def _check_room(agent: Agent, nodes: list[forest.Node], allowed: int) -> None:
+    """The plan cannot know how many distinct values there are. Merging holds them twice."""
+    size = sum(8 * len(node.summary.values) for node in nodes)
+    ceiling = (allowed + agent.allotment.memory_limit) // 2
+    if size > allowed // 10 and process_memory.resident() + 2 * size > ceiling:
+        raise BudgetError(
+            f"The columns have so many distinct values that summarising them takes over "
+            f"{format_bytes(size)} on worker {agent.worker.name}, which is allowed "
+            f"{format_bytes(allowed)}. Their histograms would take more. Give the workers more "
+            "memory, round the values, or use fewer columns."
+        )
 
 
 def _runs(agent: Agent, job: _Summarise, counts: np.ndarray) -> Iterator[_Run]:

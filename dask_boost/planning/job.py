@@ -109,6 +109,8 @@ class Job:
     """The most bins that one column has."""
     sorting_rows: int = 0
     """Rows in one of the windows that are summarised, or 0 if an earlier fit found the cuts."""
+    summary_points: int | None = None
+    """In the summary of all rows, once that is known."""
 
 
 @dataclass(frozen=True)

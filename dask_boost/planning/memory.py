@@ -125,6 +125,7 @@ class Projection:
         # One summary for each level of the tree on either edge, and two for the merge under way.
         count = 2 * math.log2(windows + 1) + 2
         points = min(train.width * size * count, 2 * train.stored(self.rows(train)))
+        points = min(points, count * (self.job.summary_points or math.inf))
         kept = 8 * (points + count * train.width)
         rows = min(window, train.rows)
         if train.fill:
@@ -148,6 +149,7 @@ class Projection:
         terms["per-row state"] += self._training_state()
         terms |= {"histograms": self._histograms(cached_nodes), "model": model_bytes}
         train = self.job.matrices[0]
+        terms["columns"] = 96 * train.width  # Lists to sample from, and another copy of the cuts.
         if self.layout.on_disk[0]:
             # Each page has buffers of its own for splitting rows. Rounds touch more and more of
             # them: half after the first, nine tenths after sixty.
@@ -225,10 +227,10 @@ class Projection:
     def _batch_bytes(self, shape: Shape) -> float:
         whole = not shape.binned and shape in self._matrices(on_disk=False)
         rows = self.rows(shape) if whole else self._batch_rows(shape)
-        # The pieces and the batch they are joined into, and the blocks at either end of it.
-        # Encoding a sparse block takes two more of its size.
-        block = min(shape.words(self.rows(shape)), BLOCK_WORDS)
-        return 8 * self._row_words(shape) * rows + (16 if shape.fill else 8) * block
+        # The batch, and two blocks on their way into it.
+        words = self._row_words(shape) * rows + 2 * min(shape.words(self.rows(shape)), BLOCK_WORDS)
+        # Sparse pieces are joined all at once, and encoding one takes copies.
+        return (8 if shape.fill else 4) * words
 
     def _pages(self, shape: Shape) -> int:
         return max(1, math.ceil(self.rows(shape) / max(1, self._batch_rows(shape))))

@@ -2,6 +2,7 @@
 
 import pickle
 
+import dask.array as da
 import numpy as np
 import pytest
 import scipy.sparse
@@ -220,3 +221,12 @@ def test_too_many_bins_are_refused_with_a_remedy(client):
     csr, labels = random_csr(100_000, 100_000, 30)
     with pytest.raises(BudgetError, match=r"largest term is histograms.*max_depth="):
         fit(client, parts(csr, 20_000), chunked(labels, 10**5), {"max_depth": 12})
+
+
+def test_summaries_that_outgrow_a_worker_are_refused(client):
+    def part(block_id):
+        return random_csr(20_000, 100_000, 100, block_id[0])[0]
+
+    data = da.map_blocks(part, chunks=((20_000,) * 40, (100_000,)), meta=WIDE[:0, :0])
+    with pytest.raises(BudgetError, match="so many distinct values"):
+        fit(client, data, da.zeros(800_000))
