@@ -6,7 +6,6 @@ import functools
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
-import scipy.sparse
 import xgboost.dask
 from harness import (
     MIB,
@@ -65,16 +64,12 @@ def million(_):
 def frame_partition(seed, rows, columns, a_row):
     X, y = sparse_partition(seed, rows, columns, a_row)
     X.data = np.ceil(X.data * 2)  # Counts.
-    csc, dtype = scipy.sparse.csc_array(X), pd.SparseDtype(np.float32, 0)
-    arrays = (pd.arrays.SparseArray.from_spmatrix(csc[:, [i]]) for i in range(columns))
-    table = {
-        f"x{i}": pd.arrays.SparseArray(a.sp_values, a.sp_index, dtype=dtype)
-        for i, a in enumerate(arrays)
-    }
+    by_column = enumerate(X.T.tocsr())
+    table = {f"x{i}": pd.arrays.SparseArray(c.toarray()[0], fill_value=0) for i, c in by_column}
     return pd.DataFrame(table | {"y": y})
 
 
-def frame(_, rows=50_000, columns=10_000, a_row=105, partitions=28):
+def frame(_, rows=50_000, columns=10_000, a_row=109, partitions=28):
     first = frame_partition(0, rows, columns, a_row)
     make = functools.partial(frame_partition, rows=rows, columns=columns, a_row=a_row)
     with cluster(memory_limit="2GiB") as client, measure(client) as measured:
