@@ -34,9 +34,10 @@ def boost(client, dtrain, callbacks=()):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=5)
-    repeats = parser.parse_args().repeats
+    parser.add_argument("--memory-limit", default="auto", help="which decides the page size")
+    args = parser.parse_args()
     describe_machine()
-    with cluster() as client:
+    with cluster(memory_limit=args.memory_limit) as client:
         X, y = lazy_table(ROWS, COLUMNS)
         memory, disk = (
             dask_boost.DaskQuantileDMatrix(client, X, y, storage=storage)
@@ -48,7 +49,7 @@ def main():
             "disk, cold": functools.partial(boost, client, disk, [EvictCache()]),
             "disk, warm": functools.partial(boost, client, disk),
         }
-        times = alternate(runs, repeats)
+        times = alternate(runs, args.repeats)
     table = pd.DataFrame(times).T
     print(table.assign(ratio=table["seconds"] / times["memory"]["seconds"]).round(2))
 

@@ -18,6 +18,9 @@ from dask_boost.planning.spread import PARTS, row_ranges, shares
 _BATCH_WORDS = (BLOCK_WORDS, BLOCK_WORDS // 4)
 _PAGE_WORDS = (2 * BLOCK_WORDS, *_BATCH_WORDS, *(n * BLOCK_WORDS for n in (4, 8, 16, 64)))
 """Larger pages come last. They take more to hold, but a great many pages take more still."""
+_ROOMY_PAGE_WORDS = tuple(n * BLOCK_WORDS for n in (16, 8, 4))
+_ROOMY_PAGE_SHARE = 1 / 16
+"""Fewer pages boost faster, so larger ones come first where a batch takes at most this share."""
 _MODEL_SHARE = 0.1
 """What is kept for the model when its worst case, every tree full and no early stop, won't fit."""
 
@@ -151,18 +154,20 @@ class _Planner:
         if usage.layout and usage.layout.parts == parts:
             if usage.has_all_shards:
                 yield usage.layout
-            yield from filter(usage.layout.has_shard_of, self._all_layouts(parts, usage))
-        yield from self._all_layouts(parts, usage)
+            yield from filter(usage.layout.has_shard_of, self._all_layouts(budget, parts))
+        yield from self._all_layouts(budget, parts)
 
-    def _all_layouts(self, parts: int, usage: Usage) -> Iterator[Layout]:
-        matrices = self.job.matrices
+    def _all_layouts(self, budget: Budget, parts: int) -> Iterator[Layout]:
+        matrices, usage = self.job.matrices, budget.usage
+        roomy = [n for n in _ROOMY_PAGE_WORDS if 4 * n <= _ROOMY_PAGE_SHARE * budget.allowed]
+        page_words = dict.fromkeys([*roomy, *_PAGE_WORDS])
         optional = [i for i, shape in enumerate(matrices) if shape.storage == "auto"]
         optional.sort(key=lambda i: -matrices[i].rows)
         for count in range(len(optional) + 1):
             on_disk = tuple(
                 shape.storage == "disk" or i in optional[:count] for i, shape in enumerate(matrices)
             )
-            for batch_words in _PAGE_WORDS if any(on_disk) else _BATCH_WORDS:
+            for batch_words in page_words if any(on_disk) else _BATCH_WORDS:
                 if not usage.blocks_spilled:
                     yield Layout(parts, on_disk, batch_words, blocks_on_disk=False)
                 yield Layout(parts, on_disk, batch_words, blocks_on_disk=True)

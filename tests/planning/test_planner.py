@@ -49,9 +49,17 @@ def test_missing_values_and_sparse_columns_make_the_cache_larger():
 
 
 def test_a_great_many_pages_are_made_larger():
-    (worker,) = decide(job(20 * 10**6, 500, Trees(max_depth=8)), cluster(4 * GIB)).workers
-    assert worker.fits
-    assert worker._layout.batch_words > 2**23
+    def page(rows):
+        (worker,) = decide(job(rows, 500, Trees(max_depth=8)), cluster(2 * GIB)).workers
+        assert worker.fits
+        return worker._layout.batch_words
+
+    assert page(8 * 10**6) > page(10**6)
+
+
+def test_a_roomy_worker_has_larger_pages():
+    plan = decide(job(10**6, 100, storage="disk"), cluster(GIB, 16 * GIB))
+    assert [worker._layout.batch_words for worker in plan.workers] == [2**23, 2**26]
 
 
 def test_rows_follow_threads_until_memory_stops_them():
