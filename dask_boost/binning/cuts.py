@@ -11,6 +11,10 @@ import xgboost
 
 from dask_boost.binning.summary import Summary, bucket_numbers, run_starts, stripes
 
+Thresholds = tuple[np.ndarray, np.ndarray]
+"""The columns and the values at which a model splits."""
+NO_THRESHOLDS: Thresholds = (np.empty(0, int), np.empty(0, np.float32))
+
 
 def summary_size(max_bin: int) -> int:
     """Points a column in a summary. Four a bin keep bins within a few percent of equal."""
@@ -28,15 +32,29 @@ class Cuts:
     """How large the summary was that they are drawn from."""
 
     @classmethod
-    def of(cls, summary: Summary, max_bin: int, least_shares: np.ndarray) -> Cuts:
-        """``least_shares`` gives the share of each column's weight that a bin must hold."""
-        edges = Summary.side_by_side(
-            [
-                _merge_thin(_edges(summary.columns(a, b), max_bin), least_shares[a:b])
-                for a, b in stripes(summary.offsets)
-            ]
-        )
+    def of(
+        cls,
+        summary: Summary,
+        max_bin: int,
+        least_shares: np.ndarray,
+        thresholds: Thresholds = NO_THRESHOLDS,
+    ) -> Cuts:
+        """``least_shares`` gives the share of each column's weight that a bin must hold.
+
+        Bins are not merged across ``thresholds``: XGBoost runs a model it continues on the bins.
+        """
+        columns, values = thresholds
+        parts = []
+        for a, b in stripes(summary.offsets):
+            edges, own = _edges(summary.columns(a, b), max_bin), (a <= columns) & (columns < b)
+            needed = _next_edges(edges, columns[own] - a, values[own])
+            parts.append(_merge_thin(edges, least_shares[a:b], needed))
+        edges = Summary.side_by_side(parts)
         return cls(edges.offsets, edges.values, max_bin, len(summary.values))
+
+    def has_edges_of(self, other: Cuts) -> bool:
+        same_sizes = np.array_equal(self.offsets, other.offsets)
+        return same_sizes and np.array_equal(self.values, other.values)
 
     def column(self, position: int) -> np.ndarray:
         return self.values[self.offsets[position] : self.offsets[position + 1]]
@@ -73,8 +91,18 @@ def _edges(summary: Summary, max_bin: int) -> Summary:
     return summary.take(points, np.add.reduceat(summary.weights, points))
 
 
-def _merge_thin(edges: Summary, least_shares: np.ndarray) -> Summary:
-    """Going up each column, join bins until they hold its least share."""
+def _next_edges(edges: Summary, columns: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """The first edge at or above each value, if the value has edges on both sides."""
+
+    def in_order(major: np.ndarray, minor: np.ndarray) -> np.ndarray:
+        return np.column_stack([major, minor]).astype(np.float64).view(np.complex128)[:, 0]
+
+    points = in_order(edges.point_columns, edges.values).searchsorted(in_order(columns, values))
+    return points[(edges.offsets[columns] < points) & (points < edges.offsets[columns + 1])]
+
+
+def _merge_thin(edges: Summary, least_shares: np.ndarray, needed: np.ndarray) -> Summary:
+    """Going up each column, join bins until they hold its least share. Needed edges stay."""
     merged = (least_shares > 0) & (edges.sizes > 1)
     keep = ~merged[edges.point_columns]
     first, stop = edges.offsets[:-1][merged], edges.offsets[1:][merged]
@@ -90,6 +118,9 @@ def _merge_thin(edges: Summary, least_shares: np.ndarray) -> Summary:
         enough_left = (following < end) & (before[end] - before[following] >= weight)
         growing = growing[enough_left]
         latest[growing] = following[enough_left]
+    needed = needed[merged[edges.point_columns[needed]]]
+    keep[needed] = True
+    np.maximum.at(latest, first.searchsorted(needed, "right") - 1, needed)
     # XGBoost's range for a column reaches as far again from zero as its outer points, and a split
     # of present from missing sends values beyond that the wrong way.
     top, greatest = edges.values[latest], edges.values[stop - 1]

@@ -21,6 +21,8 @@ from dask_boost.errors import DataError
 _Document = dict[str, Any]
 """A model in XGBoost's JSON format."""
 _NO_CATEGORIES: _Document = {"enc": [], "feature_segments": [], "sorted_idx": []}
+NO_CONSTRAINTS = {"monotone_constraints": "()", "interaction_constraints": ""}
+"""The parameters that name columns. A renumbered model keeps all the others."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,15 +91,15 @@ class Narrowing:
             )
         return columns
 
-    def widen(self, booster: xgboost.Booster, params: Mapping[str, Any]) -> xgboost.Booster:
-        """The model as if XGBoost had seen all the columns, and these parameters."""
+    def widen(self, booster: xgboost.Booster, constraints: Mapping[str, Any]) -> xgboost.Booster:
+        """The model as if XGBoost had seen all the columns, and these constraints on them."""
         if self.kept is None:
             return booster
         wide = _renumbered(booster, self.schema.width, self.kept.take, self._stored_categories)
         wide.feature_names = self.schema.names and list(self.schema.names)
         wide.feature_types = self.schema.types and list(self.schema.types)
         with xgboost.config_context(verbosity=0):  # It would call some of them unused.
-            wide = xgboost.Booster(dict(params), model_file=wide)
+            wide = xgboost.Booster(dict(constraints), model_file=wide)
             wide.num_features()  # Applies them now.
         return wide
 
@@ -112,11 +114,25 @@ class Narrowing:
         return model["cats"]
 
 
+def thresholds(booster: xgboost.Booster) -> tuple[np.ndarray, np.ndarray]:
+    """The column and the value of each split in a model's trees."""
+    trees = _tree_model(_document(booster)).get("trees", ())
+
+    def of_splits(name: str, dtype: type) -> np.ndarray:
+        parts = [np.array(tree[name], dtype)[_splits(tree)] for tree in trees]
+        return np.concatenate([np.empty(0, dtype), *parts])
+
+    return of_splits("split_indices", int), of_splits("split_conditions", np.float32)
+
+
 def split_positions(booster: xgboost.Booster) -> np.ndarray:
     """The columns that a model's trees split on."""
-    trees = _tree_model(_document(booster)).get("trees", ())
-    used = [np.array(tree["split_indices"])[_splits(tree)] for tree in trees]
-    return np.unique(np.concatenate([np.empty(0, int), *used]))
+    return np.unique(thresholds(booster)[0])
+
+
+def constraints_in(booster: xgboost.Booster) -> dict[str, str]:
+    params = _tree_params(json.loads(booster.save_config()))
+    return {n: params[n] for n, unset in NO_CONSTRAINTS.items() if params.get(n, unset) != unset}
 
 
 def _renumbered(
@@ -137,6 +153,10 @@ def _renumbered(
         tree["tree_param"]["num_feature"] = str(width)
     result = xgboost.Booster(model_file=bytearray(json.dumps(document), "ascii"))
     result.set_attr(**booster.attributes())
+    config = json.loads(booster.save_config())
+    config["learner"]["learner_model_param"]["num_feature"] = str(width)
+    _tree_params(config).update(NO_CONSTRAINTS)
+    result.load_config(json.dumps(config))
     return result
 
 
@@ -148,9 +168,17 @@ def _document(booster: xgboost.Booster) -> _Document:
     return json.loads(bare.save_raw("json"))
 
 
-def _tree_model(document: _Document) -> _Document:
+def _tree_booster(document: _Document) -> _Document:
     booster = document["learner"]["gradient_booster"]
-    return booster.get("gbtree", booster)["model"]  # Dart wraps its trees.
+    return booster.get("gbtree", booster)  # Dart wraps its trees.
+
+
+def _tree_model(document: _Document) -> _Document:
+    return _tree_booster(document)["model"]
+
+
+def _tree_params(config: _Document) -> _Document:
+    return _tree_booster(config).get("tree_train_param", {})
 
 
 def _splits(tree: _Document) -> np.ndarray:

@@ -38,8 +38,7 @@ class Field:
     def of(cls, name: str, collection: Any, **options: Any) -> Field:
         if isinstance(collection, da.Array):
             collection = _in_whole_rows(name, collection)
-            if _declared_sparse(collection):
-                options["fill"] = getattr(meta_from_array(collection), "fill_value", 0)
+            options["fill"] = _declared_fill(collection)
             columns, width = None, int(math.prod(collection.shape[1:]))
         elif isinstance(collection, dd.DataFrame):
             columns, width = tuple(collection.columns), len(collection.columns)
@@ -144,6 +143,10 @@ def _declared_sparse(array: da.Array) -> bool:
     return sparse.is_sparse_array(meta_from_array(array))
 
 
+def _declared_fill(array: da.Array) -> Any:
+    return getattr(meta_from_array(array), "fill_value", 0) if _declared_sparse(array) else 0
+
+
 def _in_whole_rows(name: str, array: da.Array) -> da.Array:
     if array.ndim not in (1, 2):
         raise DataError(f"{name} has {array.ndim} dimensions. Reshape it to rows by columns.")
@@ -153,7 +156,7 @@ def _in_whole_rows(name: str, array: da.Array) -> da.Array:
         raise DataError(f"{name} has an unknown number of columns. Call compute_chunk_sizes().")
     if array.numblocks[1] == 1:
         return array
-    array = array.map_blocks(sparse.sliceable, meta=meta_from_array(array))
+    array = array.map_blocks(sparse.joinable, _declared_fill(array), meta=meta_from_array(array))
     if math.isnan(array.shape[0]) or _declared_sparse(array):
         return array.rechunk({1: -1}, method="tasks")
     # Joining the columns of tall chunks must not make partitions far larger than the user's.

@@ -29,6 +29,12 @@ def sliceable(partition: Any) -> Any:
     return partition.tocsr() if scipy.sparse.issparse(partition) else partition
 
 
+def joinable(partition: Any, declared_fill: Any) -> Any:
+    """Dask resets the fill value of the COOs that it moves, and pydata joins only equal ones."""
+    loses_fill = declared_fill != 0 and is_sparse_array(partition)
+    return from_array(partition) if loses_fill else sliceable(partition)
+
+
 def from_array(array: Any) -> Values:
     """A copy of the stored entries. Duplicates add up, as they do in ``toarray``."""
     if scipy.sparse.issparse(array):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,7 +11,7 @@ from dask.task_spec import GraphNode
 from dask.typing import Key
 from distributed import Client
 
-from dask_boost.binning.cuts import Cuts
+from dask_boost.binning.cuts import Cuts, Thresholds
 from dask_boost.data.blocks import FEATURES
 from dask_boost.data.catalog import Catalog
 from dask_boost.data.column_set import ColumnSet
@@ -37,6 +38,8 @@ class Binning:
 
     form: Form
     cuts: Cuts | None
+    cuts_for: Callable[[Thresholds], Cuts] | None = None
+    """Where bins are merged, the cuts depend on the model that a fit continues."""
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
 
 

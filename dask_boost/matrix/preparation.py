@@ -12,9 +12,10 @@ from functools import cached_property
 import numpy as np
 import xgboost
 
+from dask_boost.binning.cuts import NO_THRESHOLDS, Thresholds
 from dask_boost.cluster.lease import Lease
 from dask_boost.config import Limits
-from dask_boost.data.narrowing import Narrowing, split_positions
+from dask_boost.data.narrowing import Narrowing, thresholds
 from dask_boost.data.schema import Schema
 from dask_boost.errors import BudgetError
 from dask_boost.matrix import loading, summarising
@@ -52,6 +53,8 @@ class Preparation:
         self._limits = Limits.from_config()
         self._owner = train.ref or train
         """The matrix whose columns and cuts the fit uses."""
+        self._suits_model: dict[str, bool] = {}
+        """By a binning's token."""
 
     def plan(self) -> Plan:
         for dataset in self.datasets:
@@ -105,17 +108,27 @@ class Preparation:
         # A linear model has a weight for every column, and no histograms to save on.
         if not owner.is_sparse or self._trees.linear:
             return Form(Narrowing(schema), owner.is_sparse)
-        return Form(Narrowing.keeping(schema, owner.filled_positions(schema), self._splits), True)
+        used, _ = self._splits
+        return Form(Narrowing.keeping(schema, owner.filled_positions(schema), used), True)
 
     @cached_property
-    def _splits(self) -> np.ndarray:
-        return np.empty(0, int) if self._model is None else split_positions(self._model)
+    def _splits(self) -> Thresholds:
+        return NO_THRESHOLDS if self._model is None else thresholds(self._model)
+
+    def _thresholds(self) -> Thresholds:
+        positions, values = self._splits
+        return self._form().narrowing.columns.searchsorted(positions), values
 
     def _has_binning(self) -> bool:
         if not self._owner.is_read or (known := self._owner.state.binning) is None:
             return False
         same_bins = known.cuts is None or known.cuts.max_bin == self._trees.max_bin
-        return same_bins and known.form == self._form()
+        if not (same_bins and known.form == self._form()):
+            return False
+        if known.cuts and known.cuts_for and known.token not in self._suits_model:
+            wanted = known.cuts_for(self._thresholds())
+            self._suits_model[known.token] = known.cuts.has_edges_of(wanted)
+        return self._suits_model.get(known.token, True)
 
     def _find_binning(self, plan: Plan) -> Binning:
         train, form = self._train, self._form()
@@ -136,9 +149,11 @@ class Preparation:
         with self.timed("loading"):
             gather(self._lease, plan, {train: wanted}, self._limits)
         with self.timed("summarising"):
-            max_bin = self._trees.max_bin
-            cuts = summarising.find_cuts(self._lease, plan, train, form, max_bin, windows)
-        return Binning(form, cuts)
+            binning = summarising.find_binning(
+                self._lease, plan, train, form, self._trees.max_bin, windows, self._thresholds
+            )
+        self._suits_model[binning.token] = True
+        return binning
 
     def _needs_cuts(self, form: Form) -> bool:
         """XGBoost finds its own for raw values, but only ours tell how many sparse data gets."""

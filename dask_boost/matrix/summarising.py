@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 from dask.utils import format_bytes
 
 from dask_boost.binning import forest
-from dask_boost.binning.cuts import Cuts, summary_size
+from dask_boost.binning.cuts import NO_THRESHOLDS, Cuts, Thresholds, summary_size
 from dask_boost.binning.summary import Summary, merge, summarise
 from dask_boost.cluster import process_memory
 from dask_boost.cluster.agent import Agent
@@ -20,7 +20,7 @@ from dask_boost.cluster.threads import parallel_map
 from dask_boost.data.blocks import FEATURES, Values, column_counts, rows_in
 from dask_boost.data.narrowing import Narrowing
 from dask_boost.errors import BudgetError, DataError
-from dask_boost.matrix.dataset import Dataset, Form
+from dask_boost.matrix.dataset import Binning, Dataset, Form
 from dask_boost.matrix.rows import Rows
 from dask_boost.planning.plan import Plan
 
@@ -58,17 +58,19 @@ class _Summarise:
     counts_values: bool
 
 
-def find_cuts(
+def find_binning(
     lease: Lease,
     plan: Plan,
     dataset: Dataset,
     form: Form,
     max_bin: int,
     ranges: Mapping[str, range],
-) -> Cuts:
+    thresholds: Callable[[], Thresholds],
+) -> Binning:
     """``ranges`` are whole windows, in order, whose blocks the workers hold."""
     size, window = summary_size(max_bin), window_rows(dataset, form)
     least = _least_values(dataset, form.narrowing)
+    merges = bool((least > 1).any())
     jobs = {
         worker.address: _Summarise(
             Rows.of(lease.id, dataset, rows, form),
@@ -77,16 +79,18 @@ def find_cuts(
             size,
             worker._sorting_threads,
             worker.allowed,
-            bool((least > 1).any()),
+            merges,
         )
         for worker in plan.workers
         if (rows := ranges[worker.address])
     }
     forests, counts = zip(*lease.run("summarising", _summarise, jobs), strict=True)
     least_shares = np.where(least > 1, least / np.maximum(1, sum(counts)), 0)
-    cuts = Cuts.of(forest.finish(itertools.chain(*forests), size), max_bin, least_shares)
+    summary = forest.finish(itertools.chain(*forests), size)
+    cuts_for = functools.partial(Cuts.of, summary, max_bin, least_shares)
+    cuts = cuts_for(thresholds() if merges else NO_THRESHOLDS)
     _check_codes(cuts, form.narrowing)
-    return cuts
+    return Binning(form, cuts, cuts_for if merges else None)
 
 
 def _least_values(dataset: Dataset, narrowing: Narrowing) -> np.ndarray:

@@ -15,7 +15,7 @@ from xgboost.callback import TrainingCallback
 from xgboost.collective import Config
 
 from dask_boost.cluster.lease import Lease
-from dask_boost.data.narrowing import Narrowing
+from dask_boost.data.narrowing import NO_CONSTRAINTS, Narrowing, constraints_in
 from dask_boost.matrix.dataset import Dataset
 from dask_boost.matrix.loading import forget
 from dask_boost.matrix.preparation import Preparation
@@ -64,7 +64,7 @@ class Fit:
                 booster, history = lease.run("boosting", boost, ranks)[0]
             printer.finish()
             report = Report(plan, lease.ask("peaks", lease.id), dict(preparation.seconds))
-        booster = narrowing.widen(booster, self.params.values)
+        booster = narrowing.widen(booster, self._constraints)
         # What suited the workers should not follow the model to wherever it is used next.
         booster.set_param({"nthread": self.params.nthread or 0})
         if plan.max_cached_hist_node != self._trees.cached_nodes:
@@ -99,8 +99,14 @@ class Fit:
             model_bytes=len(self.model.save_raw()) if self.model else 0,
         )
 
+    @cached_property
+    def _constraints(self) -> dict[str, Any]:
+        """As in XGBoost, those of ``xgb_model`` hold unless the parameters give others."""
+        given = {n: value for n, value in self.params.values.items() if n in NO_CONSTRAINTS}
+        return (constraints_in(self.model) if self.model else {}) | given
+
     def _ranks(self, lease: Lease, plan: Plan, narrowing: Narrowing) -> dict[str, Rank]:
-        params = narrowed(self.params.values, narrowing)
+        params = narrowed(self.params.values | self._constraints, narrowing)
         if plan.max_cached_hist_node != self._trees.cached_nodes:
             params["max_cached_hist_node"] = plan.max_cached_hist_node
         boosting = Boosting(
@@ -113,6 +119,7 @@ class Fit:
             self.callbacks,
             self.model and narrowing.narrow(self.model),
             narrowing,
+            self._constraints,
             {name: value for name, value in xgboost.get_config().items() if name != "nthread"},
         )
         addresses = [worker.address for worker in plan.workers]

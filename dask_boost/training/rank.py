@@ -40,6 +40,8 @@ class Boosting:
     callbacks: list[TrainingCallback]
     model: xgboost.Booster | None
     narrowing: Narrowing
+    constraints: dict[str, Any]
+    """In the user's columns."""
     xgboost_config: dict[str, Any]
 
 
@@ -113,10 +115,10 @@ class _Loop:
         )
 
     def _for_callbacks(self, booster: xgboost.Booster) -> xgboost.Booster:
-        narrowing, params = self._job.narrowing, {"nthread": self._rank.nthread}
+        narrowing, constraints = self._job.narrowing, self._job.constraints
         if narrowing.kept is None:
             return booster
-        return WideView(booster, lambda narrow: narrowing.widen(narrow, params))
+        return WideView(booster, lambda narrow: narrowing.widen(narrow, constraints))
 
     def _model_from(
         self, callback: TrainingCallback, hook: str, booster: xgboost.Booster

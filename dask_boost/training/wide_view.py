@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import xgboost
 
-_OWN = {"narrow", "_widen", "_wide", "_copy", "_copy_is_of"}
+from dask_boost.data.narrowing import NO_CONSTRAINTS
+
+_OWN = {"narrow", "set_param", "_widen", "_wide", "_copy", "_copy_is_of"}
 _SAME_AT_ANY_WIDTH = {
     "__class__",
     "attr",
@@ -16,10 +18,9 @@ _SAME_AT_ANY_WIDTH = {
     "best_iteration",
     "best_score",
     "num_boosted_rounds",
-    "save_config",
     "set_attr",
-    "set_param",
 }
+_ABOUT_COLUMNS = {"feature_names", "feature_types", *NO_CONSTRAINTS}
 _UNSUPPORTED = {"boost", "load_config", "load_model", "update"}
 
 
@@ -49,7 +50,16 @@ class WideView(xgboost.Booster):
         if name in _OWN:
             object.__setattr__(self, name, value)
         else:
+            _check_settable(name)
             setattr(self.narrow, name, value)
+
+    def set_param(self, params: Any, value: Any = None) -> None:
+        pairs = [(params, value)] if isinstance(params, str) else params
+        pairs = list(pairs.items() if isinstance(pairs, Mapping) else pairs)
+        for name, _ in pairs:
+            _check_settable(name)
+        self.narrow.set_param(pairs)
+        self._copy_is_of = None
 
     def __getitem__(self, rounds: Any) -> WideView:
         return WideView(self.narrow[rounds], self._widen)
@@ -65,3 +75,11 @@ class WideView(xgboost.Booster):
                 self._copy = thread.submit(self._widen, self.narrow).result()
             self._copy_is_of = state
         return self._copy
+
+
+def _check_settable(name: str) -> None:
+    if name in _ABOUT_COLUMNS:
+        raise NotImplementedError(
+            f"A callback cannot set {name} in a sparse fit. Give constraints in the parameters, "
+            "and names and types to the matrix."
+        )

@@ -135,6 +135,18 @@ def test_a_fill_value_survives_dask_moving_the_partition(client):
     assert not blocks_of(moved, fill=np.nan)[0].absent_zeros
 
 
+def test_a_fill_value_survives_joining_columns_across_workers(client):
+    blocks = np.hsplit(nan_for_zero(X), 2)
+    meta = sparse.COO.from_numpy(blocks[0][:0, :0], fill_value=np.nan)
+    futures = [
+        client.submit(sparse.COO.from_numpy, block, np.nan, workers=[worker])
+        for block, worker in zip(blocks, client.nthreads(), strict=True)
+    ]
+    columns = [da.from_delayed(f, blocks[0].shape, meta=meta) for f in futures]
+    booster = fit(client, da.concatenate(columns, axis=1), chunked(y), min_values_per_bin=1)
+    assert_same_model(booster, oracle(nan_for_zero(X), y), nan_for_zero(X))
+
+
 def test_sparse_text_is_refused():
     with pytest.raises(DataError, match="unsupported dtype"):
         blocks_of(pd.DataFrame({"x": pd.arrays.SparseArray(["a", None])}))

@@ -131,6 +131,69 @@ def test_further_training_on_data_that_lacks_a_column_the_model_uses(client):
     )
 
 
+def test_further_training_keeps_the_models_parameters(client):
+    params, dtrain = {"eta": 0.05, "monotone_constraints": SIGNS}, matrix(client)
+    booster = dask_boost.train(client, params, dtrain, 2)["booster"]
+    for _ in range(2):
+        booster = dask_boost.train(client, {}, dtrain, 2, xgb_model=booster)["booster"]
+    assert_same_model(booster, oracle(WIDE, y, params, 6), WIDE)
+
+
+def test_a_model_can_be_refreshed(client):
+    model, params = oracle(WIDE, y), {"process_type": "update", "updater": "refresh"}
+    dtrain = dask_boost.DaskDMatrix(client, parts(WIDE), chunked(2 * y))
+    booster = dask_boost.train(client, params, dtrain, ROUNDS, xgb_model=model)["booster"]
+    expected = xgboost.train(params, xgboost.DMatrix(WIDE, 2 * y), ROUNDS, xgb_model=model)
+    assert booster.num_boosted_rounds() == ROUNDS
+    assert_same_model(booster, expected, WIDE)
+
+
+def test_bins_are_not_merged_where_the_model_splits(client):
+    rng = np.random.default_rng(0)
+    counts = scipy.sparse.random(
+        4000, 50, 0.03, "csr", "f4", rng, data_rvs=lambda n: rng.integers(1, 6, n)
+    )
+    labels = (counts @ rng.normal(size=50)).astype("f4")
+    model = oracle(counts[500:], labels[500:], rounds=40)
+
+    def starting_error(dtrain):
+        options = {"evals": [(dtrain, "train")], "xgb_model": model, "verbose_eval": False}
+        return dask_boost.train(client, {"eta": 0}, dtrain, 1, **options)["history"]["train"][
+            "rmse"
+        ]
+
+    def fresh_trees(dtrain):
+        return dask_boost.train(client, {}, dtrain)["booster"].get_dump()
+
+    merged, whole = (
+        matrix(client, counts[:500], labels[:500], min_values_per_bin=n) for n in (None, 1)
+    )
+    before = fresh_trees(merged)
+    assert_close(starting_error(merged), starting_error(whole))
+    assert fresh_trees(merged) == before
+
+
+def test_continuing_on_merged_bins_equals_training_at_once(client):
+    csr, labels = random_csr(3000, 400, 8)
+    labels = labels + csr[:, :40].sum(axis=1).A1
+    dtrain = matrix(client, csr, labels, min_values_per_bin=None)
+    first = dask_boost.train(client, {}, dtrain, 3)["booster"]
+    out = dask_boost.train(client, {}, dtrain, 3, xgb_model=first)
+    assert "binning" not in out["report"].seconds
+    assert_same_model(out["booster"], dask_boost.train(client, {}, dtrain, 6)["booster"], csr)
+
+
+class Constrain(TrainingCallback):
+    def before_training(self, model):
+        model.set_param("monotone_constraints", str(SIGNS))
+        return model
+
+
+def test_a_callback_cannot_set_constraints(client):
+    with pytest.raises(NotImplementedError, match="cannot set monotone_constraints"):
+        dask_boost.train(client, {}, matrix(client), 1, callbacks=[Constrain()])
+
+
 class Inspect(TrainingCallback):
     def after_iteration(self, model, epoch, evals_log):
         predicted = pickle.loads(pickle.dumps(model)).inplace_predict(WIDE[:9])
