@@ -92,13 +92,18 @@ def _edges(summary: Summary, max_bin: int) -> Summary:
 
 
 def _next_edges(edges: Summary, columns: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """The first edge at or above each value, if the value has edges on both sides."""
+    """The edges that send rows to the same side of each value as all the edges would."""
 
     def in_order(major: np.ndarray, minor: np.ndarray) -> np.ndarray:
         return np.column_stack([major, minor]).astype(np.float64).view(np.complex128)[:, 0]
 
     points = in_order(edges.point_columns, edges.values).searchsorted(in_order(columns, values))
-    return points[(edges.offsets[columns] < points) & (points < edges.offsets[columns + 1])]
+    first, stop = edges.offsets[columns], edges.offsets[columns + 1]
+    points, first, stop, values = (a[points < stop] for a in (points, first, stop, values))
+    # XGBoost takes a first bin for the bottom of the column's range, so it is kept small.
+    lowest = edges.values[first]
+    points += (points == first) & (values > lowest - np.abs(lowest))
+    return points[(first < points) & (points < stop)]
 
 
 def _merge_thin(edges: Summary, least_shares: np.ndarray, needed: np.ndarray) -> Summary:

@@ -55,6 +55,7 @@ class Params:
             alphas.count(",") + 1 if isinstance(alphas, str) else np.size(alphas),
         )
         linear = values.get("booster") == "gblinear"
+        updates = values.get("process_type") == "update"
         return Trees(
             max_bin=int(values.get("max_bin", Trees.max_bin)),
             max_depth=int(values.get("max_depth", Trees.max_depth)),
@@ -68,7 +69,7 @@ class Params:
             samples_by_gradient=values.get("sampling_method") == "gradient_based",
             approx=values.get("tree_method") == "approx",
             linear=linear,
-            one_rank=linear or values.get("objective") == "survival:cox",
+            one_rank=linear or updates or values.get("objective") == "survival:cox",
             plain_objective=_objective(values) in _GREATEST_HESSIANS,
             python_objective=python_objective,
             cached_nodes=int(values.get("max_cached_hist_node", Trees.cached_nodes)),

@@ -151,10 +151,10 @@ def test_a_model_can_be_refreshed(client):
 def test_bins_are_not_merged_where_the_model_splits(client):
     rng = np.random.default_rng(0)
     counts = scipy.sparse.random(
-        4000, 50, 0.03, "csr", "f4", rng, data_rvs=lambda n: rng.integers(1, 6, n)
+        4000, 100, 0.02, "csr", "f4", rng, data_rvs=lambda n: rng.integers(1, 6, n)
     )
-    labels = (counts @ rng.normal(size=50)).astype("f4")
-    model = oracle(counts[500:], labels[500:], rounds=40)
+    labels = (counts @ rng.normal(size=100)).astype("f4")
+    model = oracle(counts[500:], labels[500:], rounds=100)
 
     def starting_error(dtrain):
         options = {"evals": [(dtrain, "train")], "xgb_model": model, "verbose_eval": False}
