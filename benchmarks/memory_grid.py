@@ -93,7 +93,7 @@ CASES = {
     "approx": Case(400_000, 50, {"tree_method": "approx"}, raw=True, rounds=2),
     "CSR": Case(1_000_000, 1000, sparse={"a_row": 20}),
     "CSR, 200,000 columns": Case(200_000, 200_000, limit="2GiB", sparse={"a_row": 40}),
-    "CSR, few histograms": Case(200_000, 200_000, limit="1.25GiB", sparse={"a_row": 40}),
+    "CSR, few histograms": Case(200_000, 200_000, sparse={"a_row": 40}),
     "CSR, binary": Case(400_000, 10**6, limit="2GiB", sparse={"a_row": 30, "binary": True}),
     "CSR, uniform": Case(500_000, 3000, limit="2GiB", sparse={"a_row": 60, "zipf": False}),
     "CSR, spills": Case(2_000_000, 500, sparse={"a_row": 50}),
