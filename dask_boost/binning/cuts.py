@@ -95,6 +95,7 @@ def _next_edges(edges: Summary, columns: np.ndarray, values: np.ndarray) -> np.n
     """The edges that send rows to the same side of each value as all the edges would."""
 
     def in_order(major: np.ndarray, minor: np.ndarray) -> np.ndarray:
+        # NumPy orders complex numbers by the real part first, so one search covers all columns.
         return np.column_stack([major, minor]).astype(np.float64).view(np.complex128)[:, 0]
 
     points = in_order(edges.point_columns, edges.values).searchsorted(in_order(columns, values))

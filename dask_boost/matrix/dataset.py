@@ -11,7 +11,7 @@ from dask.task_spec import GraphNode
 from dask.typing import Key
 from distributed import Client
 
-from dask_boost.binning.cuts import Cuts, Thresholds
+from dask_boost.binning.cuts import NO_THRESHOLDS, Cuts, Thresholds
 from dask_boost.data.blocks import FEATURES
 from dask_boost.data.catalog import Catalog
 from dask_boost.data.column_set import ColumnSet
@@ -40,7 +40,15 @@ class Binning:
     cuts: Cuts | None
     cuts_for: Callable[[Thresholds], Cuts] | None = None
     """Where bins are merged, the cuts depend on the model that a fit continues."""
+    drawn_for: Thresholds = NO_THRESHOLDS
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    def suits(self, thresholds: Thresholds) -> bool:
+        """Whether a model with these splits would get the same cuts."""
+        same_splits = all(map(np.array_equal, thresholds, self.drawn_for))
+        if same_splits or self.cuts is None or self.cuts_for is None:
+            return True
+        return self.cuts.has_edges_of(self.cuts_for(thresholds))
 
 
 @dataclass(frozen=True)

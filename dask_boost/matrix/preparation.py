@@ -125,9 +125,8 @@ class Preparation:
         same_bins = known.cuts is None or known.cuts.max_bin == self._trees.max_bin
         if not (same_bins and known.form == self._form()):
             return False
-        if known.cuts and known.cuts_for and known.token not in self._suits_model:
-            wanted = known.cuts_for(self._thresholds())
-            self._suits_model[known.token] = known.cuts.has_edges_of(wanted)
+        if known.cuts_for and known.token not in self._suits_model:
+            self._suits_model[known.token] = known.suits(self._thresholds())
         return self._suits_model.get(known.token, True)
 
     def _find_binning(self, plan: Plan) -> Binning:
@@ -149,11 +148,9 @@ class Preparation:
         with self.timed("loading"):
             gather(self._lease, plan, {train: wanted}, self._limits)
         with self.timed("summarising"):
-            binning = summarising.find_binning(
+            return summarising.find_binning(
                 self._lease, plan, train, form, self._trees.max_bin, windows, self._thresholds
             )
-        self._suits_model[binning.token] = True
-        return binning
 
     def _needs_cuts(self, form: Form) -> bool:
         """XGBoost finds its own for raw values, but only ours tell how many sparse data gets."""

@@ -88,9 +88,10 @@ def find_binning(
     least_shares = np.where(least > 1, least / np.maximum(1, sum(counts)), 0)
     summary = forest.finish(itertools.chain(*forests), size)
     cuts_for = functools.partial(Cuts.of, summary, max_bin, least_shares)
-    cuts = cuts_for(thresholds() if merges else NO_THRESHOLDS)
+    drawn_for = thresholds() if merges else NO_THRESHOLDS
+    cuts = cuts_for(drawn_for)
     _check_codes(cuts, form.narrowing)
-    return Binning(form, cuts, cuts_for if merges else None)
+    return Binning(form, cuts, cuts_for if merges else None, drawn_for)
 
 
 def _least_values(dataset: Dataset, narrowing: Narrowing) -> np.ndarray:
