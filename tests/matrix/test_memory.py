@@ -115,7 +115,8 @@ def test_a_split_of_one_frame_is_read_within_the_limit(client):
 
 
 def test_a_new_eval_set_beside_shards_that_fill_the_workers(client):
-    dtrain = DaskQuantileDMatrix(client, *lazy(700_000, 200, nan=True))
+    # The shards must fit in RAM even on workers that earlier tests have grown to 360 MiB.
+    dtrain = DaskQuantileDMatrix(client, *lazy(600_000, 200, nan=True))
     params = {"eta": 1, "max_depth": 2}
     assert storages(dask_boost.train(client, params, dtrain, 1)) == ["memory", "memory"]
     dvalid = DaskQuantileDMatrix(client, *lazy(250_000, 200, 250_000))
