@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import pickle
 import re
+import stat
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,6 +23,10 @@ from distributed.spill import SpillBuffer
 from xgboost.core import XGBoostError
 from xgboost.tracker import RabitTracker
 
+MEMORY_KILL_TOPIC = "worker-restart-memory"
+"""A Nanny logs an event here, with the address under "worker", when it kills for memory."""
+Descriptor = tuple[int, int]
+"""A file descriptor and its inode, which tells it from a later one with the same number."""
 _SHUFFLE_TASKS = re.compile("(shuffle|hash.join).transfer|(task|simple|disk)shuffle|broadcastjoin")
 
 
@@ -54,6 +60,11 @@ async def run_on_worker(scheduler: Scheduler, address: str, function: Callable[.
         raise RuntimeError(reply["exception_text"])
 
 
+async def restart_worker(scheduler: Scheduler, nanny: str) -> None:
+    """Have a Nanny kill its worker, after which it starts another."""
+    await scheduler.rpc(nanny).kill(timeout=1, reason="dask-boost-timeout")
+
+
 def address_reached_by(scheduler: Scheduler, worker: str) -> str:
     """The scheduler's end of a worker's connection: an address that this worker can reach."""
     return scheduler.stream_comms[worker].comm.local_address
@@ -77,6 +88,16 @@ def spilled_bytes(worker: Worker) -> int:
 def spill_one(worker: Worker) -> int:
     """Move the least recently used result to disk. Returns its size, or -1 if none can go."""
     return worker.data.evict() if isinstance(worker.data, SpillBuffer) and worker.data.fast else -1
+
+
+def xgboost_sockets() -> set[Descriptor]:
+    """The process's inheritable sockets. XGBoost's are, and those that Python opens are not."""
+    found = set()
+    for number in map(int, os.listdir("/dev/fd")):
+        with contextlib.suppress(OSError):
+            if os.get_inheritable(number) and stat.S_ISSOCK((status := os.fstat(number)).st_mode):
+                found.add((number, status.st_ino))
+    return found
 
 
 def stop_tracker(tracker: RabitTracker) -> None:

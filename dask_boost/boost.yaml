@@ -1,6 +1,10 @@
 boost:
   # How long a fit waits for the first worker of a cluster that has none.
   wait-for-workers: 30 minutes
+  # How long a fit that has lost a worker waits for another, before it goes on without.
+  wait-for-replacement: 8 seconds
+  # How long a worker may be frozen, paused or cut off before a fit gives up on it.
+  worker-timeout: 60 seconds
 
   memory:
     # The share of a worker's memory limit that its process may reach. Dask pauses at 0.8.

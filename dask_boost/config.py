@@ -13,8 +13,14 @@ from dask.utils import parse_bytes, parse_timedelta
 dask.config.update_defaults(yaml.safe_load(files(__package__).joinpath("boost.yaml").read_text()))
 
 
-def seconds(key: str) -> float:
-    return parse_timedelta(dask.config.get(f"boost.{key}"))
+def seconds(key: str, least: float = 0) -> float:
+    value = dask.config.get(f"boost.{key}")
+    with contextlib.suppress(ValueError, KeyError, TypeError, IndexError):
+        if (duration := parse_timedelta(value)) >= least:
+            return duration
+    raise ValueError(
+        f"boost.{key} is {value!r}. Give a duration of at least {least:g} s, such as '30 seconds'."
+    )
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,12 @@
 """The errors dask_boost raises."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import xgboost
+
 
 class DaskBoostError(Exception):
     """Base of all our errors. Raised as itself when the cluster is set up wrongly."""
@@ -19,3 +26,8 @@ class BudgetError(MemoryError, DaskBoostError):
 
 class TrainingError(DaskBoostError, RuntimeError):
     """The cluster failed during a fit."""
+
+    booster: xgboost.Booster | None = None
+    """The model as of the last snapshot, if a round was completed."""
+    history: dict[str, dict[str, list[float]]] | None = None
+    """The metrics of that model's rounds."""

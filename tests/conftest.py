@@ -1,8 +1,6 @@
-import gc
-
 import pytest
 
-from tests.support import leftovers, start_cluster, wait_until
+from tests.support import start_cluster, wait_until_clean
 
 
 @pytest.fixture(scope="session")
@@ -17,11 +15,5 @@ def client(shared_client):
     workers = set(shared_client.nthreads())
     with shared_client.as_current():
         yield shared_client
-
-    def clean():
-        if not any(leftovers(shared_client).values()):
-            return True
-        gc.collect()
-
-    wait_until(clean, lambda: leftovers(shared_client))
+    wait_until_clean(shared_client)
     assert set(shared_client.nthreads()) == workers, "a worker was restarted"

@@ -1,6 +1,7 @@
 """Clusters, data and the single-process oracle that the tests share."""
 
 import contextlib
+import gc
 import threading
 import time
 from pathlib import Path
@@ -8,10 +9,12 @@ from pathlib import Path
 import dask.array as da
 import numpy as np
 import pandas as pd
+import psutil
 import xgboost
 from distributed import Client, LocalCluster
 
 import dask_boost
+from dask_boost import _internals
 
 ROUNDS = 5
 
@@ -45,18 +48,33 @@ def spill_files(client):
     return [path for paths in client.run(find).values() for path in paths]
 
 
+def xgboost_ports():
+    numbers = {number for number, _ in _internals.xgboost_sockets()}
+    return [c.laddr for c in psutil.Process().net_connections("tcp") if c.fd in numbers]
+
+
 def leftovers(client):
     def on_worker(dask_worker):
         agent = dask_worker.extensions.get("dask_boost")
         threads = [t.name for t in threading.enumerate() if t.name.startswith("dask-boost")]
         folders = list(map(str, Path(dask_worker.local_directory).glob("dask-boost-*")))
-        return [*(agent.holdings if agent else ()), *threads, *folders]
+        # A tracker and a communicator's threads each have a socket.
+        return [*(agent.holdings if agent else ()), *threads, *folders, *xgboost_ports()]
 
     def on_scheduler(dask_scheduler):
         plugin = dask_scheduler.plugins.get("dask-boost")
-        return [*plugin._leases, *plugin._matrices] if plugin else []
+        return [*plugin._leases, *plugin._matrices, *xgboost_ports()] if plugin else []
 
     return client.run(on_worker) | {"scheduler": client.run_on_scheduler(on_scheduler)}
+
+
+def wait_until_clean(client):
+    def clean():
+        if not any(leftovers(client).values()):
+            return True
+        gc.collect()
+
+    wait_until(clean, lambda: leftovers(client))
 
 
 def coarse_data(rows=3000, columns=6, seed=0):

@@ -7,30 +7,30 @@ import contextlib
 import functools
 import shutil
 import threading
+import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from distributed import Worker, get_worker
 from distributed.protocol import to_serialize
+from xgboost.collective import Config
 
 from dask_boost import _internals
 from dask_boost.cluster import messages, process_memory
+from dask_boost.cluster.failures import Interrupted
+from dask_boost.cluster.outbox import Outbox
 from dask_boost.cluster.probe import probe
 from dask_boost.cluster.threads import ThreadBudget, limit_shared_pools
+from dask_boost.cluster.tracker import Tracker
 from dask_boost.config import Limits
 from dask_boost.data.blocks import Block, BlockKey
-from dask_boost.data.disk import Disk, is_in_memory
+from dask_boost.data.disk import Disk, is_in_memory, remove_abandoned
 from dask_boost.data.store import BlockStore
-from dask_boost.errors import TrainingError
 from dask_boost.planning.job import Usage
 from dask_boost.planning.resources import Allotment, Probe, allot
 
 _installing = threading.Lock()
-
-
-class Abandoned(TrainingError):
-    """Ends work whose fit or matrix has gone. Whoever ended those has the real cause."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,9 @@ class Holding:
 class _Lease:
     id: str
     sampler: process_memory.PeakSampler
+    outbox: Outbox
     cleanup: contextlib.ExitStack
+    ended: threading.Event = field(default_factory=threading.Event)
 
 
 class Agent:
@@ -70,6 +72,7 @@ class Agent:
         self.holdings: dict[str, Holding] = {}
         self._dropped: set[str] = set()
         self._lease: _Lease | None = None
+        self._tracker: Tracker | None = None
         self._holdings_lock = threading.Lock()
         self._freeing = asyncio.Lock()
         self.stage_lock = threading.Lock()
@@ -88,8 +91,8 @@ class Agent:
 
     async def close(self) -> None:
         """Dask calls this when the worker closes, and then removes the worker's directory."""
-        if self._lease:
-            self.end_lease(self._lease.id)
+        self._abandon_lease()
+        await self.stop_tracker()
         await self.drop(list(self.holdings))
 
     def probe(self) -> Probe:
@@ -101,35 +104,58 @@ class Agent:
             self.threads.resize(allotment.nthread)
 
     def begin_lease(self, lease: str, nthread: int) -> None:
-        if self._lease:
-            self.end_lease(self._lease.id)
+        self._abandon_lease()
         cleanup = contextlib.ExitStack()
         cleanup.enter_context(limit_shared_pools(nthread))
         sampler = process_memory.PeakSampler("loading")
         cleanup.callback(sampler.stop)
         self.threads.resize(nthread)
-        self._lease = _Lease(lease, sampler, cleanup)
+        self._lease = _Lease(lease, sampler, Outbox(self.worker, lease), cleanup)
 
-    def end_lease(self, lease: str) -> None:
-        if self._lease and self._lease.id == lease:
-            self._lease.cleanup.close()
+    async def end_lease(self, lease: str, patience: float) -> tuple[dict[str, int], list[str]]:
+        """Returns the peak memory by phase, and the matrices that this worker has data of."""
+        peaks = {}
+        if (current := self._lease) and current.id == lease:
+            self._abandon_lease()
+            deadline = time.monotonic() + patience
+            while self.stage_lock.locked() and time.monotonic() < deadline:
+                await asyncio.sleep(0.02)
+            await current.outbox.flush()
+            peaks = current.sampler.peaks
+        return peaks, [
+            m for m, held in list(self.holdings.items()) if held.shard or held.blocks.keys()
+        ]
+
+    def _abandon_lease(self) -> None:
+        if current := self._lease:
             self._lease = None
+            current.ended.set()
+            current.outbox.close()
+            current.cleanup.close()
             self.threads.resize(self.allotment.nthread)
 
     def check_lease(self, lease: str) -> _Lease:
         """Also stops Dask from rerunning a rank on a new worker that has the old one's address."""
         current = self._lease
         if current is None or current.id != lease:
-            raise Abandoned(f"The fit no longer holds worker {self.worker.name}.")
+            raise Interrupted(f"The fit no longer holds worker {self.worker.name}.")
         return current
 
-    def peaks(self, lease: str) -> dict[str, int]:
-        return dict(self.check_lease(lease).sampler.peaks)
+    async def start_tracker(self, lease: str, ranks: int, config: Config) -> dict[str, Any]:
+        self.check_lease(lease)
+        await self.stop_tracker()
+        self._tracker = await asyncio.to_thread(Tracker, ranks, self.worker.address, config)
+        return self._tracker.worker_args
+
+    async def stop_tracker(self) -> None:
+        tracker, self._tracker = self._tracker, None
+        if tracker:
+            await asyncio.to_thread(tracker.stop)
 
     def holding(self, matrix: str) -> Holding:
         with self._holdings_lock:
             if matrix in self._dropped:
-                raise Abandoned("The matrix was closed while it was in use.")
+                raise Interrupted("The matrix was closed while it was in use.")
             return self.holdings.setdefault(matrix, Holding(BlockStore(self.disk)))
 
     def block_keys(self, matrices: Sequence[str]) -> list[set[BlockKey]]:
@@ -165,6 +191,7 @@ class Agent:
         files = sum(h.blocks.disk_bytes for h in ours) + sum(s.disk_bytes for s in shards)
         spillable = _internals.spillable_bytes(self.worker)
         directory = self.disk.directory(limits)
+        remove_abandoned(directory)
         in_memory = is_in_memory(directory)
         limit = Usage.disk_allowance if limits.disk_limit is None else limits.disk_limit
         other_files = self.disk.used - files
@@ -192,25 +219,37 @@ class Agent:
         loop = self.worker.loop.asyncio_loop  # type: ignore[attr-defined]
         return asyncio.run_coroutine_threadsafe(coroutine, loop).result()
 
-    def fetch(self, peer: str, matrix: str, keys: dict[BlockKey, bool]) -> list[Block]:
+    def fetch(self, lease: str, peer: str, matrix: str, keys: dict[BlockKey, bool]) -> list[Block]:
         """Get blocks from another worker, which lets go of those marked True."""
 
         async def call() -> list[Block]:
-            return await self.worker.rpc(peer).dask_boost_blocks(
-                matrix=matrix, keys=[(*key, move) for key, move in keys.items()]
+            wanted = [(*key, move) for key, move in keys.items()]
+            reply = asyncio.create_task(
+                self.worker.rpc(peer).dask_boost_blocks(matrix=matrix, keys=wanted)
             )
+            try:
+                while not reply.done():  # A frozen peer never answers.
+                    self.check_lease(lease)
+                    await asyncio.wait([reply], timeout=0.1)
+                return reply.result()
+            except OSError as error:
+                raise Interrupted(
+                    f"Worker {self.worker.name} cannot reach {peer}: {error}."
+                ) from None
+            finally:
+                reply.cancel()
 
         return self.run_on_loop(call())
 
     async def _serve(self, request: bytes) -> bytes:
         return await messages.serve(self, request)
 
-    async def _send_blocks(self, matrix: str, keys: list[tuple[str, int, int, bool]]) -> Any:
+    async def _send_blocks(self, matrix: str, keys: list[tuple[Any, ...]]) -> Any:
         store = self.holding(matrix).blocks
-        blocks = await asyncio.to_thread(lambda: [store.get(BlockKey(*key[:3])) for key in keys])
+        blocks = await asyncio.to_thread(lambda: [store.get(BlockKey(*key[:-1])) for key in keys])
         for key in keys:
-            if key[3]:
-                store.discard(BlockKey(*key[:3]))
+            if key[-1]:
+                store.discard(BlockKey(*key[:-1]))
         return to_serialize(blocks)
 
 

@@ -9,7 +9,8 @@ from distributed import Client, get_client
 
 from dask_boost._version import __version__
 from dask_boost.cluster import messages
-from dask_boost.cluster.plugin import SAME_VERSION, BoostPlugin
+from dask_boost.cluster.messages import SAME_VERSION
+from dask_boost.cluster.plugin import BoostPlugin
 from dask_boost.errors import DaskBoostError
 
 

@@ -1,19 +1,34 @@
-"""Tells the failure that ended a fit from the ones it caused on other workers."""
+"""The ways in which the cluster can end an attempt that another attempt may finish."""
 
 from __future__ import annotations
 
-import re
+import enum
+from dataclasses import dataclass
 
-from distributed import KilledWorker
-from distributed.comm import CommClosedError
-from xgboost.core import XGBoostError
-
-from dask_boost.cluster.agent import Abandoned
-
-_COLLECTIVE_SOURCES = re.compile(r"\[(socket|comm|loop|allreduce|allgather|broadcast)\.(cc|h):")
+from dask_boost.errors import TrainingError
 
 
-def is_consequence(error: BaseException) -> bool:
-    if isinstance(error, XGBoostError):
-        return bool(_COLLECTIVE_SOURCES.search(str(error)))
-    return isinstance(error, Abandoned | CommClosedError | KilledWorker)
+class Interrupted(TrainingError):
+    """If a worker was lost, or failed with another error, that is the real cause."""
+
+
+class Unreachable(Interrupted):
+    """A rank could not connect to the tracker or to a peer."""
+
+
+class Fate(enum.Enum):
+    LEFT = "left the cluster"
+    SILENT = "was silent for boost.worker-timeout, and was removed from the cluster"
+    PAUSED = "stayed paused for boost.worker-timeout, with work of the fit waiting on it"
+    OUT_OF_MEMORY = "was killed for exceeding its memory limit"
+
+
+@dataclass(frozen=True)
+class Loss:
+    address: str
+    name: str
+    fate: Fate
+
+    def __str__(self) -> str:
+        who = self.address if self.name == self.address else f"{self.name} ({self.address})"
+        return f"Worker {who} {self.fate.value}."

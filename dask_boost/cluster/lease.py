@@ -2,68 +2,100 @@
 
 from __future__ import annotations
 
+import asyncio
+import concurrent.futures
 import contextlib
 import queue
 import time
 import uuid
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from dask.typing import Key
-from distributed import Client, Future
+from distributed import Client, Future, KilledWorker
 
 from dask_boost import config
 from dask_boost.cluster import connection
 from dask_boost.cluster.agent import Agent
-from dask_boost.cluster.failures import is_consequence
+from dask_boost.cluster.failures import Fate, Interrupted, Loss
+from dask_boost.cluster.plugin import News
 from dask_boost.cluster.stage import Stage, run_stage
+from dask_boost.cluster.watchdog import TASK_PREFIX
 from dask_boost.errors import TrainingError
 from dask_boost.planning.resources import Allotment
 
-_CHECK_SECONDS = 0.5
-"""How often the scheduler is asked about lost workers, whose tasks would wait for ever."""
-_CAUSE_SECONDS = 5
-"""How long a failure that merely follows from another waits for its cause to arrive."""
+_NEWS_SECONDS = 0.25
+"""How often the scheduler is asked for events, and for lost workers, whose tasks would hang."""
 _PRIORITY = 1000
 
 
 class Lease:
     """Fits take turns: entering waits until no other fit holds the workers."""
 
-    def __init__(self, client: Client, nthread: int | None = None) -> None:
+    def __init__(
+        self, client: Client, nthread: int | None, on_event: Callable[[Any], None]
+    ) -> None:
         self.client = client
-        self.id = uuid.uuid4().hex
+        self.turn = uuid.uuid4().hex
+        self.timeout = config.seconds("worker-timeout", least=2)
+        self.is_cut_off = False
+        # These describe the latest attempt.
+        self.id = ""
         self.workers: list[Allotment] = []
-        self.topic = f"dask-boost-{client.id}"
-        self.on_event: Callable[[dict[str, Any]], None] = lambda event: None
+        self.losses: list[Loss] = []
+        self.peaks: dict[str, dict[str, int]] = {}
         self._nthread = nthread
-        self._inbox: queue.SimpleQueue[Future | dict[str, Any]] = queue.SimpleQueue()
-        self._cleanup = contextlib.ExitStack()
+        self._will_restart = False
+        self._on_event = on_event
 
     def __enter__(self) -> Lease:
         connection.register(self.client)
         with contextlib.ExitStack() as cleanup:
-            cleanup.callback(self._release)
-            while not self.workers:
-                granted = self.call("acquire", self.client.id, self.id, self._nthread)
-                if granted == []:
-                    self._wait_for_a_worker()
-                self.workers = granted or []
-            self.client.subscribe_topic(self.topic, self._receive)
-            cleanup.callback(self.client.unsubscribe_topic, self.topic)
-            self._cleanup = cleanup.pop_all()
+            cleanup.push(self)
+            while not self.call("acquire", self.client.id, self.turn, self.timeout):
+                pass
+            cleanup.pop_all()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._cleanup.close()
+        # If the scheduler is out of reach, it releases the lease when it misses the client.
+        with contextlib.suppress(Exception):
+            self.call("release", self.turn)
+
+    @contextlib.contextmanager
+    def attempt(self, *, will_restart: bool) -> Iterator[None]:
+        """Workers refuse the work of any attempt but the latest."""
+        self.id, self.losses, self._will_restart = uuid.uuid4().hex, [], will_restart
+        try:
+            while not (workers := self.call("begin", self.turn, self.id, self._nthread)):
+                self._wait_for_a_worker()
+            self.workers = workers
+            yield
+        except Interrupted:
+            self._end(interrupted=True)
+            raise
+        except BaseException:
+            with contextlib.suppress(Exception):
+                self._end(interrupted=False)
+            raise
+        self._end(interrupted=False)
+
+    def wait_for_replacements(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while len(self.call("workers")) < len(self.workers) and time.monotonic() < deadline:
+            time.sleep(_NEWS_SECONDS)
 
     def call(self, method: str, *args: Any) -> Any:
         """Call the scheduler plugin."""
-        try:
-            return connection.call(self.client, method, *args)
-        except OSError as error:
-            raise TrainingError(f"A connection within the cluster broke: {error}") from error
+        cause = None
+        if self.client.status == "running" and not self.is_cut_off:
+            try:
+                return connection.call(self.client, method, *args)
+            except OSError as error:
+                # Each further call would wait for Dask's connection timeout.
+                self.is_cut_off, cause = True, error
+        raise TrainingError("The client has lost its connection to the scheduler.") from cause
 
     def ask(self, *call: Any) -> dict[str, Any]:
         """Call a method on the agent of each leased worker."""
@@ -73,6 +105,7 @@ class Lease:
         self, phase: str, function: Callable[[Agent, Any], Any], jobs: Mapping[str, Any]
     ) -> list[Any]:
         """Run ``function(agent, job)`` as a task on the worker that each job is for."""
+        self._check_losses(can_move=False)
         run_id = uuid.uuid4().hex
         threads = {worker.address: worker.nthread for worker in self.workers}
         with warnings.catch_warnings():
@@ -82,81 +115,124 @@ class Lease:
                 self.client.submit(
                     run_stage,
                     Stage(self.id, phase, threads[address], function, job),
-                    key=(f"boost-{phase}-{run_id}", i),
+                    key=(f"{TASK_PREFIX}{phase}-{run_id}", i),
                     workers=[address],
                     retries=0,
                     priority=_PRIORITY,
                 )
                 for i, (address, job) in enumerate(jobs.items())
             ]
-        return self._wait(futures)
+        return self._results(futures, can_move=False)
 
     def compute(self, graph: Mapping[Key, Any], keys: list[Key]) -> list[Any]:
-        return self._wait(self.client.get(graph, keys, sync=False))
+        """Dask moves these tasks off a worker that leaves, so their work need not be lost."""
+        return self._results(self.client.get(graph, keys, sync=False), can_move=True)
 
-    def _wait(self, futures: Sequence[Future]) -> list[Any]:
+    def _results(self, futures: Sequence[Future], *, can_move: bool) -> list[Any]:
+        async def gather() -> list[Any]:
+            return await self.client.gather(futures, asynchronous=True)
+
+        loop = self.client.loop.asyncio_loop  # type: ignore[union-attr]
         try:
-            self._watch(futures)
-            return self.client.gather(futures)
+            self._wait_for_tasks(futures, can_move)
+            # A result can be lost with its worker too.
+            gathering = asyncio.run_coroutine_threadsafe(gather(), loop)
+            try:
+                for _ in self._as_completed([gathering], can_move):
+                    _raise_failures(futures)
+                return gathering.result()
+            finally:
+                gathering.cancel()
         finally:
             # A traceback would keep the futures, and so their tasks, alive.
             for future in futures:
                 future.release()
 
-    def _watch(self, futures: Sequence[Future]) -> None:
-        pending = {future.key for future in futures}
+    def _wait_for_tasks(self, futures: Sequence[Future], can_move: bool) -> None:
+        try:
+            for future in self._as_completed(futures, can_move):
+                _raise_failures([future])
+            return
+        except Interrupted as error:
+            interruption = error
+        except _Cancelled as cancelled:
+            self._take(self.call("news", self.turn))
+            raise cancelled.explained(can_move, self.losses) from None
+        # A rank that raises breaks its peers' connections, and their errors may come first.
+        self._end(interrupted=True)
+        deadline = time.monotonic() + (0 if self.losses else self.timeout)
+        while not all(future.done() for future in futures) and time.monotonic() < deadline:
+            time.sleep(0.02)
         for future in futures:
-            future.add_done_callback(self._inbox.put)
-        consequence: BaseException | None = None
-        deadline, next_check = float("inf"), time.monotonic() + _CHECK_SECONDS
-        while pending and time.monotonic() < deadline:
+            with contextlib.suppress(Interrupted, _Cancelled):
+                _raise_failures([future])
+        raise interruption
+
+    def _as_completed(
+        self, futures: Sequence[Future | concurrent.futures.Future[Any]], can_move: bool
+    ) -> Iterator[Any]:
+        done: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        for future in futures:
+            future.add_done_callback(done.put)
+        pending, next_news = len(futures), time.monotonic() + _NEWS_SECONDS
+        while pending:
             with contextlib.suppress(queue.Empty):
-                item = self._inbox.get(timeout=_CHECK_SECONDS)
-                if isinstance(item, dict):
-                    self.on_event(item)
-                elif item.key in pending:
-                    pending.remove(item.key)
-                    try:
-                        if item.status != "finished":
-                            item.result()
-                    except Exception as error:
-                        if not is_consequence(error):
-                            raise
-                        consequence = consequence or error
-                        deadline = min(deadline, time.monotonic() + _CAUSE_SECONDS)
-            if time.monotonic() >= next_check:
-                self._check_workers()
-                next_check = time.monotonic() + _CHECK_SECONDS
-        if consequence:
-            self._check_workers()
-            raise TrainingError(
-                f"The workers lost touch with each other: {consequence}"
-            ) from consequence
+                future = done.get(timeout=max(0, next_news - time.monotonic()))
+                pending -= 1
+                yield future
+            if pending and time.monotonic() >= next_news:
+                self._take(self.call("news", self.turn))
+                self._check_losses(can_move)
+                next_news = time.monotonic() + _NEWS_SECONDS
 
-    def _check_workers(self) -> None:
-        if lost := self.call("lost", self.id):
-            raise TrainingError(
-                f"Worker {', '.join(lost)} left the cluster during the fit. Its log tells why; "
-                "train again once the cluster is stable."
-            )
+    def _take(self, news: News) -> None:
+        self.losses, self.peaks = news.losses, news.peaks
+        for event in news.events:
+            self._on_event(event)
 
-    def _receive(self, event: tuple[float, dict[str, Any]]) -> None:
-        if event[1]["lease"] == self.id:
-            self._inbox.put(event[1])
+    def _check_losses(self, can_move: bool) -> None:
+        goes_on = (
+            can_move
+            and self._will_restart
+            and len(self.losses) < len(self.workers)
+            and all(loss.fate in (Fate.LEFT, Fate.SILENT) for loss in self.losses)
+        )
+        if self.losses and not goes_on:
+            raise Interrupted(" ".join(map(str, self.losses)))
+
+    def _end(self, *, interrupted: bool) -> None:
+        self._take(self.call("end", self.turn, interrupted))
 
     def _wait_for_a_worker(self) -> None:
         seconds = config.seconds("wait-for-workers")
         try:
             # Unlike `wait_for_workers`, a task also makes an adaptive cluster grow.
-            self.client.submit(int, key=f"boost-wait-{uuid.uuid4().hex}").result(seconds)
+            self.client.submit(int, key=f"{TASK_PREFIX}wait-{uuid.uuid4().hex}").result(seconds)
         except TimeoutError:
             raise TrainingError(
                 f"The cluster had no workers for {seconds:g} s. Start some, or raise "
                 "boost.wait-for-workers."
             ) from None
 
-    def _release(self) -> None:
-        # If the scheduler is out of reach, it releases the lease when it misses the client.
-        if self.client.status == "running":
-            with contextlib.suppress(Exception):
-                self.call("release", self.id)
+
+class _Cancelled(TrainingError):
+    def explained(self, is_loading: bool, losses: Sequence[Loss]) -> TrainingError:
+        if not is_loading:
+            return self
+        return TrainingError(
+            " ".join(map(str, [*losses, ""]))
+            + "Some of the data is gone and cannot be computed again: it was scattered to a worker "
+            "that has left, or its futures were cancelled. Read it from storage inside the graph, "
+            "or scatter it with broadcast=True, and make a new matrix."
+        )
+
+
+def _raise_failures(futures: Sequence[Future]) -> None:
+    for future in futures:
+        if future.status == "cancelled":
+            raise _Cancelled("Dask cancelled the fit's tasks. Was the cluster restarted?")
+        if future.status == "error":
+            try:
+                future.result()
+            except KilledWorker as error:
+                raise Interrupted(f"Workers keep dying while they run {error.task}.") from None

@@ -9,6 +9,7 @@ from typing import Any
 import cloudpickle
 
 HANDLER = "dask_boost"
+SAME_VERSION = "Install the same dask_boost and XGBoost on the client, scheduler and workers."
 
 
 def request(method: str, *args: Any) -> bytes:

@@ -29,6 +29,8 @@ class BlockKey(NamedTuple):
     field: str
     partition: int
     piece: int
+    content: int = 0
+    """Tells apart the blocks of a partition that was computed twice and came out differently."""
 
 
 @dataclass(frozen=True)

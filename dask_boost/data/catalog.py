@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import zlib
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ import numpy as np
 
 from dask_boost.data.blocks import FEATURES, Block, BlockKey, words_in
 from dask_boost.data.categories import ColumnKinds
+from dask_boost.data.checksum import Checksum
 from dask_boost.data.occupancy import Occupancy, is_well_filled
 from dask_boost.data.row_order import RowOrder
 from dask_boost.data.source import check_equal_rows
@@ -29,23 +30,20 @@ class BlockInfo(NamedTuple):
     """Those of them that are in columns which the block does not fill well."""
     emptiest: float
     """The share of rows that have a value, in the column that has fewest."""
-    checksum: int
-    """Of a sample of the rows: enough to tell that a partition came out differently."""
+    checksum: Checksum
 
     @classmethod
-    def of(cls, key: BlockKey, block: Block, counts: np.ndarray) -> BlockInfo:
+    def of(cls, place: BlockKey, block: Block, counts: np.ndarray) -> BlockInfo:
         """``counts`` are those of the columns that have any value."""
-        rows, width = block.values.shape
-        sample = block.values[:: max(1, rows // 64)]
-        arrays = (sample.indptr, sample.indices, sample.data) if block.is_sparse else (sample,)
+        (rows, width), checksum = block.values.shape, Checksum.of(block)
         return cls(
-            key,
+            place._replace(content=checksum.unordered ^ checksum.ordered),
             rows,
             words_in(block.values),
             int(counts.sum()),
             int(counts[~is_well_filled(counts, rows)].sum()),
             float(counts.min() / rows) if len(counts) == width else 0,
-            zlib.crc32(b"".join(array.tobytes() for array in arrays)),
+            checksum,
         )
 
 
@@ -113,15 +111,9 @@ class Catalog:
             spans.append(Span(block.key, start, stop))
         return spans
 
-    def check_unchanged(self, reloaded: Receipt) -> None:
-        known = {block for blocks in self.blocks.values() for block in blocks}
-        for block in reloaded.blocks:
-            if block not in known:
-                raise self.changed(block.key)
-
-    @staticmethod
-    def changed(key: BlockKey) -> DataError:
-        return DataError(
-            f"Partition {key.partition} of {key.field} had to be computed again and came out "
-            "differently. Persist the collection or write it to Parquet, and make a new matrix."
-        )
+    @cached_property
+    def checksums(self) -> dict[str, Checksum]:
+        return {
+            name: sum((block.checksum for block in blocks), Checksum())
+            for name, blocks in self.blocks.items()
+        }

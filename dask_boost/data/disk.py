@@ -28,16 +28,24 @@ class _Folder:
     """A directory only its owner can enter. It is locked for as long as its process lives."""
 
     def __init__(self, base: Path) -> None:
-        # Locks need not reach across hosts, so each host looks only at its own folders.
-        prefix = f"dask-boost-{socket.gethostname()}-"
-        for other in base.glob(f"{prefix}????????"):
-            _remove_if_abandoned(other)
-        self.path = Path(tempfile.mkdtemp(prefix=prefix, dir=base))
+        remove_abandoned(base)
+        self.path = Path(tempfile.mkdtemp(prefix=_prefix(), dir=base))
         descriptor = os.open(self.path, os.O_RDONLY)
         with contextlib.suppress(OSError):  # Some cluster file systems have no locks.
             fcntl.flock(descriptor, fcntl.LOCK_SH)
         weakref.finalize(self, os.close, descriptor)
         weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
+
+
+def remove_abandoned(base: Path) -> None:
+    """Delete the folders of workers that were killed."""
+    for folder in base.glob(f"{_prefix()}????????"):
+        _remove_if_abandoned(folder)
+
+
+def _prefix() -> str:
+    # Locks need not reach across hosts, so each host looks only at its own folders.
+    return f"dask-boost-{socket.gethostname()}-"
 
 
 def _remove_if_abandoned(folder: Path) -> None:

@@ -15,12 +15,11 @@ import numpy as np
 import xgboost
 
 from dask_boost.data.blocks import Values
+from dask_boost.data.model_json import Document, document_of, tree_model, tree_params
 from dask_boost.data.schema import Schema
 from dask_boost.errors import DataError
 
-_Document = dict[str, Any]
-"""A model in XGBoost's JSON format."""
-_NO_CATEGORIES: _Document = {"enc": [], "feature_segments": [], "sorted_idx": []}
+_NO_CATEGORIES: Document = {"enc": [], "feature_segments": [], "sorted_idx": []}
 NO_CONSTRAINTS = {"monotone_constraints": "()", "interaction_constraints": ""}
 """The parameters that name columns. A renumbered model keeps all the others."""
 
@@ -104,19 +103,19 @@ class Narrowing:
         return wide
 
     @cached_property
-    def _stored_categories(self) -> _Document:
+    def _stored_categories(self) -> Document:
         """XGBoost takes labels only from frames, so we borrow them from a model of one row."""
         if not self.schema.categories:
             return _NO_CATEGORIES
         row = self.schema.for_xgboost(np.zeros((1, self.schema.width), np.float32))
         matrix = xgboost.DMatrix(**row, label=[0], enable_categorical=True, nthread=1)
-        model = _tree_model(_document(xgboost.train({"nthread": 1}, matrix, 1)))
+        model = tree_model(document_of(xgboost.train({"nthread": 1}, matrix, 1)))
         return model["cats"]
 
 
 def thresholds(booster: xgboost.Booster) -> tuple[np.ndarray, np.ndarray]:
     """The column and the value of each split in a model's trees."""
-    trees = _tree_model(_document(booster)).get("trees", ())
+    trees = tree_model(document_of(booster)).get("trees", ())
 
     def of_splits(name: str, dtype: type) -> np.ndarray:
         parts = [np.array(tree[name], dtype)[_splits(tree)] for tree in trees]
@@ -131,7 +130,7 @@ def split_positions(booster: xgboost.Booster) -> np.ndarray:
 
 
 def constraints_in(booster: xgboost.Booster) -> dict[str, str]:
-    params = _tree_params(json.loads(booster.save_config()))
+    params = tree_params(json.loads(booster.save_config()))
     return {n: params[n] for n, unset in NO_CONSTRAINTS.items() if params.get(n, unset) != unset}
 
 
@@ -139,11 +138,11 @@ def _renumbered(
     booster: xgboost.Booster,
     width: int,
     renumber: Callable[[np.ndarray], np.ndarray],
-    categories: _Document,
+    categories: Document,
 ) -> xgboost.Booster:
-    document = _document(booster)
+    document = document_of(booster)
     document["learner"]["learner_model_param"]["num_feature"] = str(width)
-    model = _tree_model(document)
+    model = tree_model(document)
     if "trees" in model:
         model["cats"] = categories
     for tree in model.get("trees", ()):
@@ -155,31 +154,10 @@ def _renumbered(
     result.set_attr(**booster.attributes())
     config = json.loads(booster.save_config())
     config["learner"]["learner_model_param"]["num_feature"] = str(width)
-    _tree_params(config).update(NO_CONSTRAINTS)
+    tree_params(config).update(NO_CONSTRAINTS)
     result.load_config(json.dumps(config))
     return result
 
 
-def _document(booster: xgboost.Booster) -> _Document:
-    """Without the user's text, which XGBoost does not escape as JSON requires."""
-    bare = booster.copy()
-    bare.feature_names = bare.feature_types = None
-    bare.set_attr(**dict.fromkeys(bare.attributes()))
-    return json.loads(bare.save_raw("json"))
-
-
-def _tree_booster(document: _Document) -> _Document:
-    booster = document["learner"]["gradient_booster"]
-    return booster.get("gbtree", booster)  # Dart wraps its trees.
-
-
-def _tree_model(document: _Document) -> _Document:
-    return _tree_booster(document)["model"]
-
-
-def _tree_params(config: _Document) -> _Document:
-    return _tree_booster(config).get("tree_train_param", {})
-
-
-def _splits(tree: _Document) -> np.ndarray:
+def _splits(tree: Document) -> np.ndarray:
     return np.array(tree["left_children"]) != -1

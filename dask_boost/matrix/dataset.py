@@ -14,6 +14,7 @@ from distributed import Client
 from dask_boost.binning.cuts import NO_THRESHOLDS, Cuts, Thresholds
 from dask_boost.data.blocks import FEATURES
 from dask_boost.data.catalog import Catalog
+from dask_boost.data.checksum import Checksum
 from dask_boost.data.column_set import ColumnSet
 from dask_boost.data.encoder import Encoder
 from dask_boost.data.narrowing import Narrowing
@@ -70,6 +71,8 @@ class Loaded:
     built: dict[str, Built] = field(default_factory=dict)
     """How each worker held its rows when this was last trained on."""
     has_shards: bool = False
+    earlier_checksums: dict[str, Checksum] = field(default_factory=dict)
+    """By field, if the source is being read anew. It must give the same rows, in any order."""
 
 
 @dataclass(eq=False)
@@ -97,9 +100,13 @@ class Dataset:
 
     @property
     def state(self) -> Loaded:
-        if self.loaded is None:
-            raise DataError("The matrix was closed while it was in use. Make a new one.")
+        self.check_open()
+        assert self.loaded is not None
         return self.loaded
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise DataError("The matrix was closed while it was in use. Make a new one.")
 
     @property
     def catalog(self) -> Catalog:

@@ -6,12 +6,12 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from dask_boost.cluster.agent import Abandoned, Agent
+from dask_boost.cluster.agent import Agent
+from dask_boost.cluster.failures import Interrupted
 from dask_boost.cluster.lease import Lease
 from dask_boost.cluster.staging import Stager
 from dask_boost.config import Limits
 from dask_boost.data.blocks import BLOCK_WORDS, BlockKey
-from dask_boost.data.catalog import Catalog
 from dask_boost.matrix import loading
 from dask_boost.matrix.dataset import Dataset
 from dask_boost.planning.plan import Plan
@@ -60,8 +60,8 @@ def gather(
     if absent := _absent(needs, holders):
         loading.read_again(lease, absent, limits)
         holders = _holders(lease, list(wanted))
-        for keys in _absent(needs, holders).values():
-            raise Catalog.changed(min(keys))
+        if _absent(needs, holders):
+            raise Interrupted("A worker left with partitions that it had just loaded.")
     pulls = defaultdict(list)
     for dataset, by_worker in needs.items():
         for worker, pull in _pulls(dataset, by_worker, holders[dataset]):
@@ -122,11 +122,7 @@ def _gather(agent: Agent, job: _Gather) -> None:
     for matrix in job.spill:
         agent.holding(matrix).blocks.spill(job.limits)
     for pull in job.pulls:
-        agent.check_lease(job.lease)
         stager = Stager(pull.matrix, job.limits, _GATHERING_SHARE)
-        try:
-            blocks = agent.fetch(pull.peer, pull.matrix, pull.keys)
-        except OSError as error:
-            raise Abandoned(f"Worker {pull.peer} does not answer: {error}") from error
+        blocks = agent.fetch(job.lease, pull.peer, pull.matrix, pull.keys)
         for key, block in zip(pull.keys, blocks, strict=True):
             stager.store(key, block)

@@ -94,9 +94,10 @@ def _store(stager: Stager, target: Target, index: int, partition: Any, persisted
         if is_view and not persisted:
             # A view would keep all of its partition alive.
             block = Block(block.values.copy(order="K"), block.labels)
-        key, (columns, counts) = BlockKey(converter.field, index, piece), block.filled()
-        stager.store(key, block, borrowed=is_view and persisted)
-        return BlockInfo.of(key, block, counts), block.labels, Occupancy.of(block, columns, counts)
+        columns, counts = block.filled()
+        info = BlockInfo.of(BlockKey(converter.field, index, piece), block, counts)
+        stager.store(info.key, block, borrowed=is_view and persisted)
+        return info, block.labels, Occupancy.of(block, columns, counts)
 
     most = stager.working_room() // (2 * memory.CONVERSION_BYTES)
     with stager.agent.threads.widen(min(len(makers), most)) as threads:

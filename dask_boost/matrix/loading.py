@@ -12,10 +12,12 @@ from dask.typing import Key
 from dask_boost.cluster import connection
 from dask_boost.cluster.lease import Lease
 from dask_boost.cluster.stage import detaching_errors
+from dask_boost.cluster.watchdog import TASK_PREFIX
 from dask_boost.config import Limits
 from dask_boost.data.blocks import FEATURES, BlockKey
 from dask_boost.data.catalog import Catalog, Receipt
 from dask_boost.data.graph import check_same_shuffles, needed_keys, partition_graph, recipes
+from dask_boost.errors import DataError
 from dask_boost.matrix.dataset import Dataset, Loaded
 from dask_boost.matrix.intake import Intake, Target, join, take_in
 
@@ -24,27 +26,56 @@ _Group = list[tuple[Dataset, str]]
 """Fields with equally many partitions, which one task a partition loads together."""
 
 
+class Changed(DataError):
+    """A source came out differently the second time."""
+
+    @classmethod
+    def of(cls, field: str) -> Changed:
+        return cls(
+            f"Some of {field} had to be computed again, and came out differently. Seed what is "
+            "random in it or write it to Parquet, and make a new matrix."
+        )
+
+
 def read(lease: Lease, datasets: Sequence[Dataset], limits: Limits) -> None:
     """Load whole data sets, in one graph because they often come from one source."""
     graph, keys = partition_graph([f for dataset in datasets for f in dataset.fields.values()])
     remaining = iter(keys)
     for dataset in datasets:
+        earlier = dataset.loaded or Loaded()
+        forget(dataset, wait=True)
         dataset.loaded = Loaded(
-            graph=graph, keys={name: next(remaining) for name in dataset.fields}
+            graph=graph,
+            keys={name: next(remaining) for name in dataset.fields},
+            binning=earlier.binning,
+            earlier_checksums=earlier.earlier_checksums,
         )
         check_same_shuffles(graph, dataset.loaded.keys)
         lease.call("own", dataset.client.id, [dataset.loaded.id])
     receipts = _compute(lease, dict.fromkeys(datasets), limits)
     for dataset, receipt in zip(datasets, receipts, strict=True):
-        dataset.state.catalog = Catalog(list(dataset.fields), receipt)
+        catalog = Catalog(list(dataset.fields), receipt)
+        for name, checksum in dataset.state.earlier_checksums.items():
+            if not catalog.checksums[name].has_rows_of(checksum):
+                raise Changed.of(name)
+        dataset.state.catalog = catalog
 
 
 def read_again(
     lease: Lease, blocks: Mapping[Dataset, Collection[BlockKey]], limits: Limits
 ) -> None:
-    """Recompute the partitions behind blocks that were released once binned."""
+    """Recompute the partitions behind blocks that were lost, or released once binned.
+
+    A data set whose blocks differ becomes unread: a shuffle may only have reordered its rows.
+    """
+    changed = []
     for dataset, receipt in zip(blocks, _compute(lease, blocks, limits), strict=True):
-        dataset.catalog.check_unchanged(receipt)
+        if missing := set(blocks[dataset]) - {block.key for block in receipt.blocks}:
+            state = dataset.state
+            state.earlier_checksums, state.catalog = dataset.catalog.checksums, None
+            changed.append(min(missing).field)
+    if changed:
+        raise Changed.of(changed[0])
 
 
 def forget(dataset: Dataset, *, wait: bool) -> None:
@@ -71,7 +102,7 @@ def _compute(
             every = range(len(columns[0]))
             wanted.update(every if keys is None else (k.partition for k in keys if k.field == name))
         loads += [(intake, i, [keys[i] for keys in columns]) for i in sorted(wanted)]
-    name = f"boost-load-{uuid.uuid4().hex}"
+    name = f"{TASK_PREFIX}load-{uuid.uuid4().hex}"
     planned = recipes(graph, [keys for *_, keys in loads])
     for i, ((intake, partition, _), recipe) in enumerate(zip(loads, planned, strict=True)):
         inputs = map(TaskRef, recipe.inputs)
@@ -119,7 +150,7 @@ def _intake(group: _Group, limits: Limits) -> Intake:
 def _join(graph: dict[Key, Any], keys: list[Key]) -> Key:
     """Add a tree of tasks that joins receipts in order."""
     while len(keys) > 1:
-        name = f"boost-count-{uuid.uuid4().hex}"
+        name = f"{TASK_PREFIX}count-{uuid.uuid4().hex}"
         groups = [keys[start : start + _FAN_IN] for start in range(0, len(keys), _FAN_IN)]
         keys = [(name, i) for i in range(len(groups))]
         for key, group in zip(keys, groups, strict=True):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -42,10 +42,18 @@ class Preparation:
         evals: Sequence[Dataset],
         trees: Trees,
         model: xgboost.Booster | None,
+        *,
+        prefers_disk: bool = False,
+        on_read: Callable[[], None] = lambda: None,
     ) -> None:
+        """``prefers_disk`` is for ``storage="auto"``. ``on_read`` may refuse the data."""
         self.datasets = list(dict.fromkeys([train, *evals]))
         self.seconds: defaultdict[str, float] = defaultdict(float)
+        self.phase = "loading"
+        self.followed: Plan | None = None
         self._lease = lease
+        self._prefers_disk = prefers_disk
+        self._on_read = on_read
         self._train = train
         self._evals = evals
         self._trees = trees
@@ -57,7 +65,20 @@ class Preparation:
         """By a binning's token."""
 
     def plan(self) -> Plan:
+        return _again_if_changed(self._plan)
+
+    def build(self) -> Plan:
+        """Returns the plan that was followed."""
+        return _again_if_changed(self._build)
+
+    def drop_sketches(self) -> None:
+        """XGBoost may have sketched raw shards on only some ranks when they were interrupted."""
+        if not self._train.binned and self._train.loaded:
+            self._lease.ask("keep_shards", [self._train.loaded.id], ())
+
+    def _plan(self) -> Plan:
         for dataset in self.datasets:
+            dataset.check_open()
             dataset.encoder(self._form().narrowing)  # Columns are matched before any is read.
         if unread := [dataset for dataset in self.datasets if not dataset.is_read]:
             if not (plan := self._provisional_plan()).fits:
@@ -69,17 +90,18 @@ class Preparation:
             owner = Preparation(self._lease, self._owner, [], self._trees, self._model)
             if not (plan := owner.plan()).fits:
                 return plan
+        self._on_read()
         if not self._has_binning():
             if not (plan := self._provisional_plan()).fits:
                 return plan
             self._owner.state.binning = self._find_binning(plan)
         return decide(self._job(), self._budgets())
 
-    def build(self) -> Plan:
-        """Returns the plan that was followed."""
-        plan = _unless_refused(self.plan())
+    def _build(self) -> Plan:
+        plan = _unless_refused(self._plan())
         if self._spill_dask_data(plan):
             plan = _unless_refused(decide(self._job(), self._budgets(spillable=False)))
+        self.followed = plan
         builder = Builder(self._lease, self.datasets, self.binning, plan, self._limits)
         if builder.has_work:
             with self.timed("loading"):
@@ -97,9 +119,11 @@ class Preparation:
 
     @contextlib.contextmanager
     def timed(self, phase: str) -> Iterator[None]:
-        start = time.monotonic()
-        yield
-        self.seconds[phase] += time.monotonic() - start
+        self.phase, start = phase, time.monotonic()
+        try:
+            yield
+        finally:
+            self.seconds[phase] += time.monotonic() - start
 
     def _form(self) -> Form:
         owner, schema = self._owner, self._owner.schema()
@@ -204,6 +228,8 @@ class Preparation:
             )
             for dataset in self.datasets
         )
+        if self._prefers_disk:
+            shapes = tuple(replace(s, storage="disk") if s.storage == "auto" else s for s in shapes)
         cuts = self.binning.cuts if self._has_binning() else None
         if cuts:
             bins = cuts.bins(narrowing.categorical_columns)
@@ -230,6 +256,14 @@ class Preparation:
                 usage = replace(usage, layout=earlier.layout, has_all_shards=complete)
             usages.append(usage)
         return budgets(self._lease.workers, usages, self._limits.memory_fraction)
+
+
+def _again_if_changed(step: Callable[[], Plan]) -> Plan:
+    try:
+        return step()
+    except loading.Changed:
+        pass  # What changed is now unread. If it is read whole, only the order may differ.
+    return step()
 
 
 def _unless_refused(plan: Plan) -> Plan:

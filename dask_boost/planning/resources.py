@@ -50,6 +50,18 @@ def allot(probes: Sequence[Probe]) -> list[Allotment]:
     return sorted(allotments, key=lambda worker: (-worker.nthread, -worker.memory_limit))
 
 
+def seated(workers: Sequence[Allotment], earlier: Sequence[str]) -> list[Allotment]:
+    """Give newcomers the ranks of those that left, so that the others keep their rows."""
+    present = {worker.address: worker for worker in workers}
+    if len(workers) != len(earlier):
+        return list(workers)
+    seats = set(earlier)
+    newcomers = (worker for worker in workers if worker.address not in seats)
+    order = [present.get(address) or next(newcomers) for address in earlier]
+    same_shares = [worker.nthread for worker in order] == [worker.nthread for worker in workers]
+    return order if same_shares else list(workers)
+
+
 def _threads(neighbours: Sequence[Probe]) -> list[int]:
     """Deal out one host's cores in turns. Every worker gets a thread, even if cores run out."""
     masks = {probe.affinity for probe in neighbours}

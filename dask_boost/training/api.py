@@ -9,6 +9,7 @@ from typing import Any
 
 import xgboost
 from distributed import Client
+from pandas.api.types import is_integer
 from xgboost.callback import EarlyStopping, TrainingCallback
 from xgboost.collective import Config
 
@@ -19,6 +20,7 @@ from dask_boost.matrix.dataset import Dataset
 from dask_boost.planning.plan import Plan
 from dask_boost.training.fit import Fit, TrainResult
 from dask_boost.training.params import Parameters, Params
+from dask_boost.training.request import DEFAULT_RESTARTS, Request
 
 Evals = Sequence[tuple[DaskDMatrix, str]]
 Model = xgboost.Booster | str | os.PathLike[str] | bytearray
@@ -38,12 +40,22 @@ def train(
     callbacks: Sequence[TrainingCallback] | None = None,
     custom_metric: Callable[..., Any] | None = None,
     coll_cfg: Config | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    max_restarts: int = DEFAULT_RESTARTS,
 ) -> TrainResult:
     """Train a model across the cluster, as ``xgboost.dask.train`` does.
 
     Returns ``{"booster": ..., "history": ..., "report": ...}``. Raises ``BudgetError`` if the
     job does not fit on the workers, and ``DataError`` if the data cannot be used.
+
+    A lost worker costs a restart from the last snapshot, of which there may be ``max_restarts``.
+    ``checkpoint`` is a directory or fsspec URL where the client keeps the fit's progress, and
+    from which the same call resumes.
     """
+    if isinstance(max_restarts, bool) or not is_integer(max_restarts) or max_restarts < 0:
+        raise ValueError(f"max_restarts is {max_restarts!r}. Give an integer of at least 0.")
+    if not isinstance(coll_cfg, Config | None):
+        raise TypeError(f"coll_cfg is {coll_cfg!r}. Give an xgboost.collective.Config.")
     callbacks = list(callbacks or ())
     for callback in callbacks:
         if not isinstance(callback, TrainingCallback):
@@ -52,13 +64,21 @@ def train(
         if not evals:
             raise ValueError("early_stopping_rounds needs something to watch. Pass evals.")
         callbacks.append(EarlyStopping(rounds=early_stopping_rounds))
-    return replace(
-        _fit(client, params, dtrain, num_boost_round, evals, obj, xgb_model),
+    request = replace(
+        _request(client, params, dtrain, num_boost_round, evals, obj, xgb_model),
         custom_metric=custom_metric,
         callbacks=callbacks,
         print_period=int(verbose_eval or 0),
         collective_config=coll_cfg or Config(),
-    ).run()
+        checkpoint=checkpoint,
+        max_restarts=max_restarts,
+    )
+    if checkpoint is not None and request.params.updates_trees:
+        raise ValueError(
+            "XGBoost cannot save a model half way through process_type='update'. Leave checkpoint "
+            "unset."
+        )
+    return Fit(request).run()
 
 
 def plan(
@@ -75,10 +95,10 @@ def plan(
 
     It reads the data, unless the shape alone rules the job out. ``train`` does not read it again.
     """
-    return _fit(client, params, dtrain, num_boost_round, evals, obj, xgb_model).plan()
+    return Fit(_request(client, params, dtrain, num_boost_round, evals, obj, xgb_model)).plan()
 
 
-def _fit(
+def _request(
     client: Client | None,
     params: Parameters,
     dtrain: DaskDMatrix,
@@ -86,7 +106,7 @@ def _fit(
     evals: Evals | None,
     objective: Callable[..., Any] | None,
     model: Model | None,
-) -> Fit:
+) -> Request:
     client = client_or_default(client)
     dataset = dataset_of(dtrain, "dtrain")
     if objective is None and not dataset.fields.keys() & {"label", "label_lower_bound"}:
@@ -94,7 +114,7 @@ def _fit(
     if model is not None and not isinstance(model, xgboost.Booster):
         model = xgboost.Booster(model_file=model)
     checked = _evals(evals or (), dataset)
-    return Fit(client, Params.of(params, dataset), dataset, checked, rounds, objective, model)
+    return Request(client, Params.of(params, dataset), dataset, checked, rounds, objective, model)
 
 
 def _evals(evals: Evals, train: Dataset) -> list[tuple[Dataset, str]]:

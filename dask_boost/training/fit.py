@@ -3,31 +3,38 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any, TypedDict
+import weakref
+from collections.abc import Callable
+from typing import TypedDict, TypeVar
 
 import xgboost
 from distributed import Client
-from xgboost.callback import TrainingCallback
-from xgboost.collective import Config
 
 from dask_boost.cluster.lease import Lease
-from dask_boost.data.narrowing import NO_CONSTRAINTS, Narrowing, constraints_in
-from dask_boost.matrix.dataset import Dataset
+from dask_boost.cluster.ring import Ring
+from dask_boost.data.narrowing import Narrowing
+from dask_boost.errors import TrainingError
 from dask_boost.matrix.loading import forget
 from dask_boost.matrix.preparation import Preparation
-from dask_boost.planning.job import Trees
 from dask_boost.planning.plan import Plan
+from dask_boost.training import identity
+from dask_boost.training.checkpoint import Checkpoints
 from dask_boost.training.constraints import narrowed
-from dask_boost.training.params import Params
+from dask_boost.training.metrics import History
 from dask_boost.training.printing import RoundPrinter
-from dask_boost.training.rank import Boosting, History, Rank, boost
+from dask_boost.training.progress import Progress
+from dask_boost.training.rank import Boosting, Rank, Round, boost
+from dask_boost.training.recovery import Attempts
 from dask_boost.training.report import Report
+from dask_boost.training.request import Request
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
 
 _VARYING = ("model", "Dask's data")
+_warned_of_plain_tcp: weakref.WeakSet[Client] = weakref.WeakSet()
 
 
 class TrainResult(TypedDict):
@@ -36,119 +43,169 @@ class TrainResult(TypedDict):
     report: Report
 
 
-@dataclass(frozen=True)
 class Fit:
-    client: Client
-    params: Params
-    train: Dataset
-    evals: Sequence[tuple[Dataset, str]]
-    rounds: int
-    objective: Callable[..., Any] | None = None
-    model: xgboost.Booster | None = None
-    custom_metric: Callable[..., Any] | None = None
-    callbacks: list[TrainingCallback] = field(default_factory=list)
-    print_period: int = 0
-    collective_config: Config = field(default_factory=Config)
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._lease = Lease(request.client, request.params.nthread, self._on_round)
+        self._printer = RoundPrinter(request.print_period)
+        self._progress = Progress()
+        self._checkpoints: Checkpoints | None = None
+        self._narrowing: Narrowing | None = None
+        self._has_checked_data = False
+        if request.checkpoint is not None:
+            self._checkpoints = Checkpoints(request.checkpoint)
+            self._progress = self._checkpoints.resume(request.rounds)
+            self._checkpoints.require("parameters", identity.of_parameters(request))
+        self._attempts = Attempts(self._lease, request.max_restarts, self._progress)
 
     def plan(self) -> Plan:
-        with self._prepare() as (_, preparation):
-            return preparation.plan()
+        return self._attempt(Preparation.plan)
 
     def run(self) -> TrainResult:
-        with self._prepare() as (lease, preparation):
-            plan = preparation.build()
-            narrowing = preparation.binning.form.narrowing
-            printer = lease.on_event = RoundPrinter(self.print_period)
-            with preparation.timed("boosting"):
-                ranks = self._ranks(lease, plan, narrowing)
-                booster, history = lease.run("boosting", boost, ranks)[0]
-            printer.finish()
-            report = Report(plan, lease.ask("peaks", lease.id), dict(preparation.seconds))
-        booster = narrowing.widen(booster, self._constraints)
-        # What suited the workers should not follow the model to wherever it is used next.
-        booster.set_param({"nthread": self.params.nthread or 0})
-        if plan.max_cached_hist_node != self._trees.cached_nodes:
-            booster.set_param({"max_cached_hist_node": self._trees.cached_nodes})
+        try:
+            plan, booster, history = self._attempt(self._train)
+        except TrainingError as error:
+            if self._progress.rounds and self._narrowing:
+                error.booster = self._for_user(self._progress.booster())
+                error.history = self._progress.history()
+            raise
+        finally:
+            if self._checkpoints:
+                self._checkpoints.save(self._progress)
+        self._printer.finish()
+        booster, cached_nodes = self._for_user(booster), self._request.trees.cached_nodes
+        if plan.max_cached_hist_node != cached_nodes:
+            booster.set_param({"max_cached_hist_node": cached_nodes})
+        attempts = self._attempts
+        report = Report(plan, self._lease.peaks, dict(attempts.seconds), tuple(attempts.recoveries))
         return {"booster": booster, "history": history, "report": report}
 
-    @contextlib.contextmanager
-    def _prepare(self) -> Iterator[tuple[Lease, Preparation]]:
-        evals = [dataset for dataset, _ in self.evals]
-        with Lease(self.client, self.params.nthread) as lease:
-            self._warn_if_capped(lease)
+    def _attempt(self, work: Callable[[Preparation], T]) -> T:
+        """As often as it takes, or as ``max_restarts`` allows."""
+        request, train = self._request, self._request.train
+
+        def prepare(prefers_disk: bool) -> Preparation:
+            return Preparation(
+                self._lease,
+                train,
+                request.eval_sets,
+                request.trees,
+                request.model,
+                prefers_disk=prefers_disk,
+                on_read=self._check_data,
+            )
+
+        def warn_and_work(preparation: Preparation) -> T:
+            if not self._attempts.recoveries:
+                self._warn_if_capped()
+            return work(preparation)
+
+        with self._lease:
             # After a failure only the binned shards of earlier fits are worth their room.
             disposable = [
                 dataset
-                for dataset in {self.train, self.train.ref or self.train, *evals}
-                if not (dataset.loaded and dataset.loaded.has_shards and self.train.binned)
+                for dataset in {train, train.ref or train, *request.eval_sets}
+                if not (dataset.loaded and dataset.loaded.has_shards and train.binned)
             ]
             try:
-                yield lease, Preparation(lease, self.train, evals, self._trees, self.model)
+                return self._attempts.run(prepare, warn_and_work)
             except BaseException:
                 for dataset in disposable:
                     with contextlib.suppress(Exception):
-                        forget(dataset, wait=True)
+                        forget(dataset, wait=not self._lease.is_cut_off)
                 raise
 
-    @cached_property
-    def _trees(self) -> Trees:
-        return self.params.trees(
-            self.train,
-            self.rounds,
-            python_objective=self.objective is not None,
-            model_bytes=len(self.model.save_raw()) if self.model else 0,
-        )
+    def _train(self, preparation: Preparation) -> tuple[Plan, xgboost.Booster, History]:
+        plan = preparation.build()
+        self._narrowing = preparation.binning.form.narrowing
+        with preparation.timed("boosting"):
+            ranks = self._ranks(plan, self._narrowing)
+            booster, history = self._lease.run("boosting", boost, ranks)[0]
+        return plan, booster, history
 
-    @cached_property
-    def _constraints(self) -> dict[str, Any]:
-        """As in XGBoost, those of ``xgb_model`` hold unless the parameters give others."""
-        given = {n: value for n, value in self.params.values.items() if n in NO_CONSTRAINTS}
-        return (constraints_in(self.model) if self.model else {}) | given
+    def _check_data(self) -> None:
+        # Once: a recovery may read the same rows again in another order.
+        if self._checkpoints and not self._has_checked_data:
+            self._checkpoints.require("data", identity.of_data(self._request))
+            self._has_checked_data = True
+            if self._progress.rounds:
+                logger.warning("Resuming from round %d of the checkpoint.", self._progress.rounds)
 
-    def _ranks(self, lease: Lease, plan: Plan, narrowing: Narrowing) -> dict[str, Rank]:
-        params = narrowed(self.params.values | self._constraints, narrowing)
-        if plan.max_cached_hist_node != self._trees.cached_nodes:
-            params["max_cached_hist_node"] = plan.max_cached_hist_node
-        boosting = Boosting(
-            params,
-            self.rounds,
-            self.train.state.id,
-            [(dataset.state.id, name) for dataset, name in self.evals],
-            self.objective,
-            self.custom_metric,
-            self.callbacks,
-            self.model and narrowing.narrow(self.model),
-            narrowing,
-            self._constraints,
-            {name: value for name, value in xgboost.get_config().items() if name != "nthread"},
-        )
-        addresses = [worker.address for worker in plan.workers]
-        communicator = None
-        if len(addresses) > 1:
-            communicator = lease.call("start_tracker", lease.id, addresses, self.collective_config)
+    def _on_round(self, event: Round) -> None:
+        self._attempts.caught_up()
+        self._printer.add(event.number, event.scores)
+        if event.snapshot:
+            self._progress.add(event.snapshot)
+        if self._checkpoints:
+            self._checkpoints.save_if_due(self._progress)
+
+    def _for_user(self, booster: xgboost.Booster) -> xgboost.Booster:
+        assert self._narrowing is not None
+        booster = self._narrowing.widen(booster, self._request.constraints)
+        # What suited the workers should not follow the model to wherever it is used next.
+        booster.set_param({"nthread": self._request.params.nthread or 0})
+        return booster
+
+    def _ranks(self, plan: Plan, narrowing: Narrowing) -> dict[str, Rank]:
+        lease, boosting = self._lease, self._boosting(plan, narrowing)
+        ring = self._ring([worker.address for worker in plan.workers])
         limits = {worker.address: worker.memory_limit for worker in lease.workers}
         return {
             worker.address: Rank(
                 boosting,
                 lease.id,
-                lease.topic,
                 number,
                 worker.nthread,
                 # Halfway from what is allowed to the limit is still short of being killed.
                 (worker.allowed + limits[worker.address]) // 2,
                 sum(n for term, n in worker.phases["boosting"].items() if term not in _VARYING),
-                communicator,
-                self.collective_config,
+                ring,
             )
             for number, worker in enumerate(plan.workers)
         }
 
-    def _warn_if_capped(self, lease: Lease) -> None:
-        fewest = min(worker.nthread for worker in lease.workers)
-        if self.params.nthread and self.params.nthread > fewest:
+    def _boosting(self, plan: Plan, narrowing: Narrowing) -> Boosting:
+        request = self._request
+        params = narrowed(request.params.values | request.constraints, narrowing)
+        if plan.max_cached_hist_node != request.trees.cached_nodes:
+            params["max_cached_hist_node"] = plan.max_cached_hist_node
+        return Boosting(
+            params,
+            request.rounds,
+            request.train.state.id,
+            [(dataset.state.id, name) for dataset, name in request.evals],
+            request.objective,
+            request.custom_metric,
+            request.callbacks,
+            request.model and narrowing.narrow(request.model),
+            narrowing,
+            request.constraints,
+            {name: value for name, value in xgboost.get_config().items() if name != "nthread"},
+            resumption=self._progress.resumption(),
+            cached_nodes=None if request.trees.linear else plan.max_cached_hist_node,
+            takes_snapshots=not request.params.updates_trees,
+            snapshots_last_round=self._checkpoints is not None,
+        )
+
+    def _ring(self, ranks: list[str]) -> Ring | None:
+        lease, config = self._lease, self._request.collective_config
+        tracker = lease.call("start_boosting", lease.turn, ranks, config)
+        if tracker is None:
+            return None
+        if ranks[0].startswith(("tls://", "wss://")) and lease.client not in _warned_of_plain_tcp:
+            _warned_of_plain_tcp.add(lease.client)
             warnings.warn(
-                f"nthread={self.params.nthread} is capped at each worker's share of its host's "
-                f"cores, which is as low as {fewest}. Leave nthread unset, or start workers with "
-                "more threads.",
+                "This cluster uses TLS, but XGBoost's own traffic between the workers is plain "
+                "TCP, neither encrypted nor authenticated. Keep the workers on a private network.",
+                stacklevel=9,
+            )
+        return Ring(tracker, config, lease.timeout)
+
+    def _warn_if_capped(self) -> None:
+        wanted, fewest = self._request.params.nthread, min(w.nthread for w in self._lease.workers)
+        if wanted and wanted > fewest:
+            warnings.warn(
+                f"nthread={wanted} is capped at each worker's share of its host's cores, which "
+                f"is as low as {fewest}. Leave nthread unset, or start workers with more threads.",
                 stacklevel=6,
             )

@@ -11,6 +11,7 @@ from xgboost import collective
 
 Scores = dict[str, dict[str, float]]
 """By eval set, and then by metric."""
+History = dict[str, dict[str, list[float]]]
 
 
 def evaluate(

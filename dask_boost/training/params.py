@@ -43,6 +43,10 @@ class Params:
             _fit_to_bins(values, train)
         return cls(values, nthread if nthread > 0 else None)
 
+    @property
+    def updates_trees(self) -> bool:
+        return self.values.get("process_type") == "update"
+
     def trees(
         self, train: Dataset, rounds: int, *, python_objective: bool, model_bytes: int
     ) -> Trees:
@@ -55,7 +59,6 @@ class Params:
             alphas.count(",") + 1 if isinstance(alphas, str) else np.size(alphas),
         )
         linear = values.get("booster") == "gblinear"
-        updates = values.get("process_type") == "update"
         return Trees(
             max_bin=int(values.get("max_bin", Trees.max_bin)),
             max_depth=int(values.get("max_depth", Trees.max_depth)),
@@ -69,7 +72,7 @@ class Params:
             samples_by_gradient=values.get("sampling_method") == "gradient_based",
             approx=values.get("tree_method") == "approx",
             linear=linear,
-            one_rank=linear or updates or values.get("objective") == "survival:cox",
+            one_rank=linear or self.updates_trees or values.get("objective") == "survival:cox",
             plain_objective=_objective(values) in _GREATEST_HESSIANS,
             python_objective=python_objective,
             cached_nodes=int(values.get("max_cached_hist_node", Trees.cached_nodes)),

@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
-from typing import Any
+from dask_boost.training.metrics import Scores
 
 
 class RoundPrinter:
     def __init__(self, period: int) -> None:
         self._period = period
+        self._latest = -1
         self._unprinted: str | None = None
 
-    def __call__(self, event: dict[str, Any]) -> None:
-        if not self._period:
+    def add(self, number: int, scores: Scores) -> None:
+        """A round that is redone after a recovery is not printed again."""
+        if not (self._period and scores) or number <= self._latest:
             return
-        scores = [
+        items = [
             f"{name}-{metric}:{value:.5f}"
-            for name, metrics in event["scores"].items()
+            for name, metrics in scores.items()
             for metric, value in metrics.items()
         ]
-        self._unprinted = "\t".join([f"[{event['round']}]", *scores])
-        if event["round"] % self._period == 0:
+        self._latest, self._unprinted = number, "\t".join([f"[{number}]", *items])
+        if number % self._period == 0:
             self.finish()
 
     def finish(self) -> None:

@@ -16,13 +16,23 @@ from xgboost.callback import TrainingCallback
 from dask_boost._internals import spillable_bytes
 from dask_boost.cluster import process_memory
 from dask_boost.cluster.agent import Agent
+from dask_boost.cluster.ring import Ring
 from dask_boost.data.narrowing import Narrowing
 from dask_boost.errors import BudgetError
 from dask_boost.planning.memory import MODEL_COPIES
-from dask_boost.training.metrics import evaluate
+from dask_boost.training.metrics import History, Scores, evaluate
+from dask_boost.training.sampling import Sampling
+from dask_boost.training.snapshots import Resumption, Snapshot, Snapshots
 from dask_boost.training.wide_view import WideView
 
-History = dict[str, dict[str, list[float]]]
+
+@dataclass(frozen=True)
+class Round:
+    """What rank 0 tells the client after each."""
+
+    number: int
+    scores: Scores
+    snapshot: Snapshot | None
 
 
 @dataclass(frozen=True)
@@ -43,42 +53,40 @@ class Boosting:
     constraints: dict[str, Any]
     """In the user's columns."""
     xgboost_config: dict[str, Any]
+    resumption: Resumption | None
+    cached_nodes: int | None
+    """The most histograms that are kept, which an earlier attempt may have planned otherwise."""
+    takes_snapshots: bool
+    snapshots_last_round: bool
 
 
 @dataclass(frozen=True)
 class Rank:
     boosting: Boosting
     lease: str
-    topic: str
     number: int
     nthread: int
     memory_ceiling: int
     memory_without_model: int
     """As projected. Whatever the process grows beyond this is taken to be the model."""
-    communicator: dict[str, Any] | None
+    ring: Ring | None
     """None for a lone rank."""
-    collective_config: collective.Config
 
 
 def boost(agent: Agent, rank: Rank) -> tuple[xgboost.Booster, History] | None:
     """Rank 0 returns the model, which all have."""
-    with (
-        xgboost.config_context(**rank.boosting.xgboost_config),
-        _communicator(rank),
-    ):
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(xgboost.config_context(**rank.boosting.xgboost_config))
+        if rank.ring:
+            ended = agent.check_lease(rank.lease).ended
+            stack.enter_context(rank.ring.member(rank.number, str(agent.worker.name), ended))
         booster, history = _Loop(agent, rank).run()
     return (booster.reset(), history) if rank.number == 0 else None
 
 
-def _communicator(rank: Rank) -> contextlib.AbstractContextManager[Any]:
-    if rank.communicator is None:
-        return contextlib.nullcontext()
-    config = rank.collective_config
-    # Ranks follow the task ids, sorted as text.
-    arguments = config.get_comm_config(rank.communicator | {"dmlc_task_id": f"{rank.number:08}"})
-    if getattr(config, "worker_port", None) is not None:  # XGBoost 3.2 has none.
-        arguments = config.update_worker_args(arguments)
-    return collective.CommunicatorContext(**arguments)
+def _apply_settings(booster: xgboost.Booster) -> None:
+    """XGBoost does this lazily and with all ranks, so it must not fall to one rank's snapshot."""
+    booster.num_boosted_rounds()
 
 
 class _Loop:
@@ -94,18 +102,39 @@ class _Loop:
         job.narrowing.schema.record_on(booster)
         for callback in job.callbacks:
             booster = self._model_from(callback, "before_training", booster)
-        for epoch in range(job.rounds):
-            self._agent.check_lease(self._rank.lease)
-            if self._stops("before_iteration", booster, epoch):
-                break
-            booster.update(self._train, epoch, fobj=job.objective)
-            self._check_memory(epoch + 1)
-            self._record(booster, epoch)
-            if self._stops("after_iteration", booster, epoch):
-                break
+        self._boost(booster)
         for callback in job.callbacks:
             booster = self._model_from(callback, "after_training", booster)
         return booster, self._history
+
+    def _boost(self, booster: xgboost.Booster) -> None:
+        job, rank = self._job, self._rank
+        _apply_settings(booster)
+        snapshots, first = Snapshots(booster, job.callbacks), 0
+        if job.resumption:
+            self._history = snapshots.restore(job.resumption, job.params)
+            booster.set_param({"nthread": rank.nthread, "max_cached_hist_node": job.cached_nodes})
+            first = job.resumption.state.rounds
+        sampling = Sampling(booster) if job.takes_snapshots else None
+        for epoch in range(first, job.rounds):
+            outbox = self._agent.check_lease(rank.lease).outbox
+            if self._stops("before_iteration", booster, epoch):
+                return
+            if sampling and epoch > first:
+                sampling.before_round()
+            booster.update(self._train, epoch, fobj=job.objective)
+            self._check_memory(epoch + 1)
+            scores = self._evaluate(booster)
+            stops = self._stops("after_iteration", booster, epoch)
+            _apply_settings(booster)
+            if rank.number == 0:
+                is_last = job.snapshots_last_round and epoch + 1 == job.rounds
+                # A stop is not recorded. Resumed, the callbacks decide on it again.
+                wanted = job.takes_snapshots and not stops and (snapshots.is_due or is_last)
+                snapshot = snapshots.take(epoch + 1, self._history) if wanted else None
+                outbox.put(Round(epoch, scores, snapshot))
+            if stops:
+                return
 
     def _booster_from(self, model: xgboost.Booster | None) -> xgboost.Booster:
         return xgboost.Booster(
@@ -136,15 +165,13 @@ class _Loop:
         assert shard is not None
         return shard.dmatrix
 
-    def _record(self, booster: xgboost.Booster, epoch: int) -> None:
-        job, rank = self._job, self._rank
+    def _evaluate(self, booster: xgboost.Booster) -> Scores:
+        job = self._job
         scores = evaluate(booster, self._evals, job.custom_metric, job.objective is not None)
         for name, metrics in scores.items():
             for metric, value in metrics.items():
                 self._history.setdefault(name, {}).setdefault(metric, []).append(value)
-        if rank.number == 0 and scores:
-            event = {"lease": rank.lease, "round": epoch, "scores": scores}
-            self._agent.worker.log_event(rank.topic, event)
+        return scores
 
     def _stops(self, hook: str, booster: xgboost.Booster, epoch: int) -> bool:
         """If a callback stops one rank, say on a timer, it stops them all."""

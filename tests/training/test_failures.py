@@ -1,26 +1,29 @@
 """A failure reaches the caller with its own cause, and the next fit works."""
 
 import _thread
-import os
 import signal
 import threading
+import time
 import traceback
 
+import dask
+import numpy as np
 import pytest
 from distributed import Event
+from distributed.comm import CommClosedError
 from xgboost import collective
 from xgboost.callback import TrainingCallback
 from xgboost.core import XGBoostError
 
 import dask_boost
-from dask_boost import DaskQuantileDMatrix, TrainingError
+from dask_boost import DaskQuantileDMatrix
 from tests.support import (
+    Tally,
     assert_same_model,
     chunked,
     coarse_data,
     leftovers,
     oracle,
-    start_cluster,
     wait_until,
 )
 
@@ -85,11 +88,63 @@ def test_ctrl_c(client):
     assert_recovers(client, dtrain)
 
 
-def test_a_killed_worker_is_an_error_and_not_a_hang():
-    with start_cluster(n_workers=2) as client:
-        dtrain = DaskQuantileDMatrix(client, chunked(X), chunked(Y))
-        dask_boost.train(client, {}, dtrain, 1)
-        with pytest.raises(TrainingError, match=r"Worker 1 .* left the cluster"):
-            dask_boost.train(client, {}, dtrain, 9, callbacks=[OnRank(1, lambda: os._exit(1))])
-        client.wait_for_workers(2)
-        assert_same_model(dask_boost.train(client, {}, dtrain, 5)["booster"], oracle(X, Y), X)
+def raise_on_rank_one(error):
+    def function(predicted, dtrain):
+        if collective.get_rank() == 1:
+            raise error
+        return predicted - dtrain.get_label(), np.ones_like(predicted)
+
+    return function
+
+
+@pytest.mark.parametrize(
+    "error", [KeyError("mine"), ConnectionResetError("mine"), CommClosedError("mine")], ids=repr
+)
+def test_an_error_in_an_objective_is_not_retried(client, tmp_path, error):
+    tally, objective = Tally(tmp_path), raise_on_rank_one(error)
+
+    def counted(predicted, dtrain):
+        tally.add(collective.get_rank())
+        return objective(predicted, dtrain)
+
+    dtrain = DaskQuantileDMatrix(client, chunked(X), chunked(Y))
+    with pytest.raises(type(error), match="mine") as caught:
+        dask_boost.train(client, {}, dtrain, obj=counted)
+    assert tally.items().count("1") == 1
+    assert caught.value.__context__ is None
+
+
+def test_an_error_in_a_metric(client):
+    def metric(predicted, dtrain):
+        return "m", users_bug() if collective.get_rank() else 0
+
+    dtrain = DaskQuantileDMatrix(client, chunked(X), chunked(Y))
+    with pytest.raises(KeyError, match="the real cause") as caught:
+        dask_boost.train(client, {}, dtrain, evals=[(dtrain, "train")], custom_metric=metric)
+    assert "users_bug" in "".join(traceback.format_tb(caught.tb))
+    assert_recovers(client, dtrain)
+
+
+def test_a_slow_rank_is_not_taken_for_a_lost_one(client):
+    dtrain = DaskQuantileDMatrix(client, chunked(X), chunked(Y))
+    slow = OnRank(1, lambda: time.sleep(3))
+    with dask.config.set({"boost.worker-timeout": "2s"}):
+        out = dask_boost.train(client, {}, dtrain, 5, callbacks=[slow], max_restarts=0)
+    assert_same_model(out["booster"], oracle(X, Y), X)
+
+
+@pytest.mark.parametrize(
+    ("settings", "arguments", "message"),
+    [
+        ({}, {"max_restarts": -1}, "max_restarts is -1"),
+        ({}, {"max_restarts": None}, "max_restarts is None"),
+        ({}, {"coll_cfg": {"timeout": 1}}, "xgboost.collective.Config"),
+        ({"boost.worker-timeout": "soon"}, {}, "boost.worker-timeout is 'soon'"),
+        ({"boost.worker-timeout": "10ms"}, {}, "at least 2 s"),
+        ({"boost.wait-for-replacement": None}, {}, "boost.wait-for-replacement is None"),
+    ],
+)
+def test_bad_settings_are_refused(client, settings, arguments, message):
+    dtrain = DaskQuantileDMatrix(client, chunked(X).map_blocks(users_bug, meta=X[:0]), chunked(Y))
+    with dask.config.set(settings), pytest.raises((ValueError, TypeError), match=message):
+        dask_boost.train(client, {}, dtrain, **arguments)

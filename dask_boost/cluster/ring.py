@@ -1,0 +1,138 @@
+"""A rank's membership of XGBoost's communicator, from which it can always be freed."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from xgboost import collective
+from xgboost.core import XGBoostError
+
+from dask_boost._internals import Descriptor, xgboost_sockets
+from dask_boost.cluster import sockets
+from dask_boost.cluster.failures import Interrupted, Unreachable
+from dask_boost.cluster.tracker import cause_in
+from dask_boost.errors import TrainingError
+
+_COLLECTIVE_SOURCES = re.compile(
+    r"\[(socket|comm|loop|allreduce|allgather|broadcast|poll_utils)\.(cc|h):"
+)
+_TICK_SECONDS = 0.1
+_CONNECT_SECONDS = 10
+_LEAVE_SECONDS = 1
+
+
+@dataclass(frozen=True)
+class Ring:
+    """What every rank needs in order to join."""
+
+    tracker: dict[str, Any]
+    config: collective.Config
+    timeout: float
+
+    @contextlib.contextmanager
+    def member(self, rank: int, worker: str, ended: threading.Event) -> Iterator[None]:
+        """Any wait on the other ranks stops once ``ended`` is set, or a link stays silent."""
+        context = collective.CommunicatorContext(**self._arguments(rank))
+        links = self._join(context, worker, ended)
+        guard = _Guard(lambda: links, self.timeout, ended.is_set)
+        try:
+            with guard:
+                yield
+        except XGBoostError as error:
+            if guard.silent_peer:
+                raise Interrupted(
+                    f"The link from worker {worker} to {guard.silent_peer} was silent for "
+                    "boost.worker-timeout."
+                ) from None
+            if ended.is_set() or _COLLECTIVE_SOURCES.search(str(error)):
+                raise Interrupted(f"Worker {worker} lost a peer: {cause_in(error)}") from None
+            raise
+        finally:
+            try:
+                with _Guard(_opened_from_now(), self.timeout, ended.is_set, _LEAVE_SECONDS):
+                    context.__exit__()
+            except XGBoostError:
+                # That must hide no error of the user's, nor leave a thread of XGBoost's listening.
+                sockets.sever(links)
+
+    def _arguments(self, rank: int) -> dict[str, Any]:
+        # Ranks follow the task ids, sorted as text. XGBoost's retries would only delay a restart.
+        own: dict[str, Any] = {"dmlc_task_id": f"{rank:08}", "dmlc_retry": 1}
+        arguments = self.config.get_comm_config(self.tracker | own)
+        if getattr(self.config, "worker_port", None) is not None:  # XGBoost 3.2 has none.
+            arguments = self.config.update_worker_args(arguments)
+        return arguments
+
+    def _join(
+        self, context: collective.CommunicatorContext, worker: str, ended: threading.Event
+    ) -> set[Descriptor]:
+        port = int(context.args.get("dmlc_worker_port") or 0)
+        sockets.wait_for_port(port)
+        opened = _opened_from_now()
+        try:
+            with _Guard(opened, min(self.timeout, _CONNECT_SECONDS), ended.is_set):
+                context.__enter__()
+        except XGBoostError as error:
+            sockets.sever(opened())
+            raise self._failure_to_join(error, worker, port) from None
+        return opened()
+
+    def _failure_to_join(self, error: XGBoostError, worker: str, port: int) -> TrainingError:
+        if target := re.search(r"Failed to connect to (\S+:\d+)", str(error)):
+            what = "tracker" if "connect to the tracker" in str(error) else "port of another worker"
+            return Unreachable(
+                f"Worker {worker} cannot reach XGBoost's {what} at {target[1]}. Allow TCP between "
+                "the workers, or name open ports in coll_cfg."
+            )
+        if port and "bind" in str(error):
+            return TrainingError(
+                f"Worker {worker} cannot listen on port {port}: {cause_in(error)} Give worker_port "
+                "in coll_cfg a free port, and another for each worker on a host."
+            )
+        return Interrupted(f"Worker {worker} could not join the others: {cause_in(error)}")
+
+
+def _opened_from_now() -> Callable[[], set[Descriptor]]:
+    before = xgboost_sockets()
+    return lambda: xgboost_sockets() - before
+
+
+class _Guard:
+    """A thread that severs some sockets if told to, or if one goes unanswered for too long."""
+
+    def __init__(
+        self,
+        watched: Callable[[], set[Descriptor]],
+        timeout: float,
+        has_ended: Callable[[], bool],
+        grace: float = 0,
+    ) -> None:
+        self.silent_peer: str | None = None
+        self._watched, self._timeout = watched, timeout
+        self._has_ended, self._grace = has_ended, grace
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="dask-boost-guard", daemon=True)
+
+    def __enter__(self) -> None:
+        self._thread.start()
+
+    def __exit__(self, *exception: object) -> None:
+        self._stopped.set()
+        self._thread.join()
+
+    def _run(self) -> None:
+        waited, silences = 0.0, dict[Descriptor, float]()
+        while not self._stopped.wait(_TICK_SECONDS):
+            waited, watched = waited + _TICK_SECONDS, self._watched()
+            unanswered = filter(sockets.is_unanswered, watched)
+            silences = {link: silences.get(link, 0) + _TICK_SECONDS for link in unanswered}
+            for link, seconds in silences.items():
+                if seconds >= self._timeout:
+                    self.silent_peer = sockets.peer_of(link) or "a peer"
+            if self.silent_peer or (waited >= self._grace and self._has_ended()):
+                sockets.sever(watched)

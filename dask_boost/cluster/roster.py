@@ -1,0 +1,147 @@
+"""The scheduler's knowledge of the workers, and its calls to their agents."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Coroutine, Iterable, Mapping
+from typing import Any
+
+from distributed import Scheduler, Status
+
+from dask_boost import _internals
+from dask_boost._version import __version__
+from dask_boost.cluster import agent, messages
+from dask_boost.cluster.failures import Interrupted
+from dask_boost.errors import DaskBoostError
+from dask_boost.planning.resources import Allotment, Probe, allot
+
+_UP = (Status.init, Status.running, Status.paused)
+_QUIET_SECONDS = 3
+"""Cleaning up does not wait for a worker that has sent no heartbeat for this long."""
+
+
+class Roster:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.probes: dict[str, Probe] = {}
+        self._scheduler = scheduler
+        self._allotments: dict[str, Allotment] = {}
+        self._learning = asyncio.Lock()
+        self._departures: dict[str, asyncio.Future[None]] = {}
+        self._background: set[asyncio.Task[Any]] = set()
+
+    def close(self) -> None:
+        for task in self._background:
+            task.cancel()
+
+    def later(self, coroutine: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+        task = asyncio.create_task(coroutine)
+        self._background.add(task)
+        task.add_done_callback(self._background.discard)
+        return task
+
+    def remove(self, worker: str) -> None:
+        self.probes.pop(worker, None)
+        self._allotments.pop(worker, None)
+        if departure := self._departures.pop(worker, None):
+            departure.set_result(None)
+        self.later(self.learn())
+
+    def is_up(self, worker: str) -> bool:
+        return worker in self._scheduler.workers and self._scheduler.workers[worker].status in _UP
+
+    async def workers(self) -> list[Allotment]:
+        """The workers that can take work, the largest first."""
+        for address, error in (await self.learn()).items():
+            raise DaskBoostError(
+                f"Worker {address} cannot load dask_boost: {error}. {messages.SAME_VERSION}"
+            )
+        for probe in self.probes.values():
+            if probe.versions[0] != __version__:
+                raise DaskBoostError(
+                    f"Worker {probe.address} has dask_boost {probe.versions[0]}, and the client "
+                    f"has {__version__}. {messages.SAME_VERSION}"
+                )
+        xgboosts = {probe.versions[1]: probe.address for probe in self.probes.values()}
+        if len(xgboosts) > 1:
+            found = ", ".join(f"{version} on {worker}" for version, worker in xgboosts.items())
+            raise DaskBoostError(
+                f"The workers' XGBoost versions differ: {found}. {messages.SAME_VERSION}"
+            )
+        return [worker for worker in self._allotments.values() if self.is_up(worker.address)]
+
+    async def learn(self) -> dict[str, Exception]:
+        """Probe new workers and share out their hosts again. Returns the probes that failed."""
+        async with self._learning:
+            new = [w for w in self._scheduler.workers if w not in self.probes and self.is_up(w)]
+            results = await asyncio.gather(*map(self._probe, new), return_exceptions=True)
+            failures = {}
+            for worker, result in zip(new, results, strict=True):
+                if isinstance(result, Probe) and worker in self._scheduler.workers:
+                    self.probes[worker] = result
+                elif isinstance(result, Exception) and not isinstance(result, Interrupted):
+                    failures[worker] = result
+            before = self._allotments
+            self._allotments = {w.address: w for w in allot(list(self.probes.values()))}
+            changed = [w for w in self._allotments.values() if w != before.get(w.address)]
+            await self.tell({w.address: ("set_allotment", w) for w in changed})
+            return failures
+
+    async def ask(self, calls: Mapping[str, tuple[Any, ...]]) -> dict[str, Any]:
+        """Call a method, with arguments, on each of some workers' agents."""
+        results = await asyncio.gather(*(self._call(w, *call) for w, call in calls.items()))
+        return dict(zip(calls, results, strict=True))
+
+    async def tell(self, calls: Mapping[str, tuple[Any, ...]]) -> dict[str, Any]:
+        """For cleaning up. Returns the answers of the workers that are alive to give one."""
+        answers = {}
+
+        async def call(worker: str) -> None:
+            results = await asyncio.gather(
+                self._call(worker, *calls[worker]), return_exceptions=True
+            )
+            if not isinstance(results[0], BaseException):
+                answers[worker] = results[0]
+
+        waiting = {worker: self.later(call(worker)) for worker in calls}
+        while waiting:
+            heartbeats = self._heartbeats(waiting)
+            await asyncio.wait(waiting.values(), timeout=_QUIET_SECONDS)
+            alive = self._heartbeats(waiting).items() - heartbeats.items()
+            waiting = {w: waiting[w] for w, _ in alive if not waiting[w].done()}
+        return dict(answers)
+
+    async def wait_for_signs(self, workers: Iterable[str]) -> None:
+        """Until each has either sent a heartbeat or been removed."""
+        unknown = self._heartbeats(workers)
+        while unknown := dict(unknown.items() & self._heartbeats(unknown).items()):
+            await asyncio.sleep(0.05)
+
+    def _heartbeats(self, workers: Iterable[str]) -> dict[str, float]:
+        states = self._scheduler.workers
+        return {worker: states[worker].last_seen for worker in workers if worker in states}
+
+    async def _probe(self, worker: str) -> Probe:
+        await self._reach(
+            worker, lambda: _internals.run_on_worker(self._scheduler, worker, agent.install)
+        )
+        return await self._call(worker, "probe")
+
+    async def _call(self, worker: str, method: str, *args: Any) -> Any:
+        def send() -> Coroutine[Any, Any, bytes]:
+            handler = getattr(self._scheduler.rpc(worker), messages.HANDLER)
+            return handler(request=messages.request(method, *args))
+
+        return messages.result(await self._reach(worker, send))
+
+    async def _reach(self, worker: str, send: Callable[[], Coroutine[Any, Any, Any]]) -> Any:
+        """Dask would go on trying to connect to a worker that has gone."""
+        if worker in self._scheduler.workers:
+            departure = self._departures.setdefault(worker, asyncio.Future())
+            reply = self.later(send())
+            await asyncio.wait([reply, departure], return_when=asyncio.FIRST_COMPLETED)
+            if not reply.cancel():
+                try:
+                    return reply.result()
+                except OSError as error:
+                    raise Interrupted(f"The scheduler cannot reach {worker}: {error}.") from None
+        raise Interrupted(f"Worker {worker} left the cluster.")

@@ -1,0 +1,81 @@
+"""Notices, on the scheduler, the workers that hold a fit up without leaving."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from dask.utils import key_split
+from distributed import Scheduler, Status
+from distributed.scheduler import WorkerState
+
+from dask_boost import _internals
+from dask_boost.cluster.failures import Fate
+
+TASK_PREFIX = "boost-"
+"""The keys of a fit's own tasks start with this."""
+_TICK_SECONDS = 0.25
+
+
+class Watchdog:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        timeout: float,
+        report: Callable[[WorkerState, Fate], None],
+        later: Callable[[Coroutine[Any, Any, Any]], Any],
+    ) -> None:
+        self._scheduler, self._timeout = scheduler, timeout
+        self._report, self._later = report, later
+
+    async def run(self) -> None:
+        heartbeats: dict[str, float] = {}
+        silent: Counter[str] = Counter()
+        paused: Counter[str] = Counter()
+        # Ticks, not the clock: a scheduler that was itself held up must not blame every worker.
+        most = self._timeout / _TICK_SECONDS
+        while True:
+            await asyncio.sleep(_TICK_SECONDS)
+            for address, worker in list(self._scheduler.workers.items()):
+                silent[address] = (
+                    silent[address] + 1 if heartbeats.get(address) == worker.last_seen else 0
+                )
+                paused[address] = paused[address] + 1 if worker.status != Status.running else 0
+                heartbeats[address] = worker.last_seen
+                if silent[address] >= most:
+                    self._report(worker, Fate.SILENT)
+                    await self._remove(worker)
+                elif paused[address] >= most:
+                    paused[address] = 0
+                    if _holds_up_a_fit(worker):
+                        self._report(worker, Fate.PAUSED)
+
+    async def _remove(self, worker: WorkerState) -> None:
+        """As Dask does after ``worker-ttl``. Until then it would send tasks there, and wait."""
+        await self._scheduler.remove_worker(
+            worker.address, close=not worker.nanny, stimulus_id=f"dask-boost-timeout-{time.time()}"
+        )
+        if worker.nanny:
+            self._later(self._restart(worker.nanny))
+
+    async def _restart(self, nanny: str) -> None:
+        with contextlib.suppress(OSError):  # Its host may be what has gone.
+            await _internals.restart_worker(self._scheduler, nanny)
+
+
+def _holds_up_a_fit(worker: WorkerState) -> bool:
+    """A pause stops no running task, so a rank that has started trains on."""
+    pending = [task for task in worker.processing if task not in worker.executing]
+    seen = set(pending)
+    while pending:
+        task = pending.pop()
+        if key_split(task.key).startswith(TASK_PREFIX):
+            return True
+        waiters = (task.waiters or set()) - seen
+        seen |= waiters
+        pending += waiters
+    return False

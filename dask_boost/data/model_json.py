@@ -1,0 +1,58 @@
+"""Models in XGBoost's JSON format, for the changes that its API has no call for."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+import xgboost
+
+Document = dict[str, Any]
+
+
+def document_of(booster: xgboost.Booster) -> Document:
+    """Without the user's text, which XGBoost does not escape as JSON requires."""
+    bare = booster.copy()
+    forget_text(bare)
+    return json.loads(bare.save_raw("json"))
+
+
+def forget_text(booster: xgboost.Booster) -> None:
+    booster.feature_names = booster.feature_types = None
+    booster.set_attr(**dict.fromkeys(booster.attributes()))
+
+
+def tree_model(document: Document) -> Document:
+    return _tree_booster(document)["model"]
+
+
+def tree_params(config: Document) -> Document:
+    return _tree_booster(config).get("tree_train_param", {})
+
+
+def joined(first: xgboost.Booster, later: Iterable[xgboost.Booster]) -> xgboost.Booster:
+    """The reverse of slicing: the first model, followed by the rounds of the later ones."""
+    document = document_of(first)
+    model = tree_model(document)
+    # Trees are turned into text as they come, which takes a tenth of the memory.
+    texts = list(map(_text, model["trees"]))
+    for part in (tree_model(document_of(booster)) for booster in later):
+        model["iteration_indptr"] += [len(texts) + end for end in part["iteration_indptr"][1:]]
+        model["tree_info"] += part["tree_info"]
+        texts += [_text(tree | {"id": len(texts) + i}) for i, tree in enumerate(part["trees"])]
+    model["gbtree_model_param"]["num_trees"] = str(len(texts))
+    model["trees"] = "TREES"
+    text = _text(document).replace('"TREES"', f"[{','.join(texts)}]")
+    result = xgboost.Booster(model_file=bytearray(text, "ascii"))
+    result.feature_names, result.feature_types = first.feature_names, first.feature_types
+    return result
+
+
+def _tree_booster(document: Document) -> Document:
+    booster = document["learner"]["gradient_booster"]
+    return booster.get("gbtree", booster)  # Dart wraps its trees.
+
+
+def _text(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"))

@@ -1,0 +1,142 @@
+"""A directory of checkpoints, which the client writes so that a fit can outlive it."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+import time
+import uuid
+from typing import Any
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from dask_boost.errors import DataError
+from dask_boost.training import checkpoint_format
+from dask_boost.training.checkpoint_format import Damaged, Identity, Saved
+from dask_boost.training.progress import Progress
+
+logger = logging.getLogger(__name__)
+
+_FINISHED = re.compile(r"checkpoint-(\d+)\.zip")
+_UNFINISHED = re.compile(r"checkpoint-[0-9a-f]{32}\.partial")
+_TIME_SHARE = 0.01
+_LEAST_SECONDS = 1
+_MOST_DIFFERENCES = 5
+
+
+class Checkpoints:
+    """Keeps the newest, and the one before it to fall back on."""
+
+    def __init__(self, location: str | os.PathLike[str]) -> None:
+        if not isinstance(location, str | os.PathLike) or not os.fspath(location):
+            raise TypeError(f"checkpoint is {location!r}. Give the path or URL of a directory.")
+        self._location = os.fspath(location)
+        self._files, self._directory = fsspec.url_to_fs(self._location)
+        self._identity: Identity = {}
+        self._newest: str | None = None
+        self._saved_rounds = 0
+        self._due = 0.0
+        try:
+            self._files.makedirs(self._directory, exist_ok=True)
+            self._files.rm_file(self._write_partial(b""))
+        except OSError as error:
+            raise DataError(
+                f"Checkpoints cannot be written to {self._location}: {error}. Give a directory "
+                "that the client can write to."
+            ) from error
+
+    def resume(self, rounds: int) -> Progress:
+        """From the newest that is whole. With no checkpoints at all, from the start."""
+        damage = []
+        for name in self._finished():
+            path = self._path(name)
+            try:
+                saved = checkpoint_format.load(self._files.cat_file(path), path)
+            except Damaged as error:
+                damage.append(str(error))
+                continue
+            if saved.progress.rounds > rounds:
+                raise DataError(
+                    f"The checkpoint in {self._location} has {saved.progress.rounds} rounds, and "
+                    f"num_boost_round is {rounds}. Ask for at least as many, or give another "
+                    "directory."
+                )
+            if damage:
+                logger.warning("%s Falling back to %s.", " ".join(damage), name)
+            self._identity, self._newest = saved.identity, name
+            self._saved_rounds = saved.progress.rounds
+            return saved.progress
+        if damage:
+            raise DataError(f"{' '.join(damage)} Delete it to train from the start.")
+        return Progress()
+
+    def require(self, section: str, ours: dict[str, Any]) -> None:
+        """Refuse to go on if the checkpoint has other values, and record these in later ones."""
+        theirs = self._identity.setdefault(section, ours)
+        differences = [
+            f"{name} differs" if section == "data" else f"{name} was {was}, and is now {now}"
+            for name in dict.fromkeys([*ours, *theirs])
+            if (was := theirs.get(name, "unset")) != (now := ours.get(name, "unset"))
+        ]
+        if differences:
+            advice = (
+                " The rows must come in the same order, which a merge or shuffle does not ensure; "
+                "write its result to Parquet first."
+            )
+            raise DataError(
+                f"The checkpoint in {self._location} is from a fit with other {section}: "
+                f"{'; '.join(differences[:_MOST_DIFFERENCES])}. Give another directory, or delete "
+                f"this one to start again.{advice if section == 'data' else ''}"
+            )
+
+    def save_if_due(self, progress: Progress) -> None:
+        if time.monotonic() >= self._due:
+            self.save(progress)
+
+    def save(self, progress: Progress) -> None:
+        if progress.rounds <= self._saved_rounds:
+            return
+        start = time.monotonic()
+        try:
+            self._save(progress)
+        except Exception as error:  # Each file system has errors of its own.
+            logger.warning("No checkpoint could be written to %s: %r", self._location, error)
+        self._due = start + max(_LEAST_SECONDS, (time.monotonic() - start) / _TIME_SHARE)
+
+    def _save(self, progress: Progress) -> None:
+        name = f"checkpoint-{progress.rounds:08}.zip"
+        self._remove(_UNFINISHED)
+        partial = self._write_partial(checkpoint_format.dump(Saved(self._identity, progress)))
+        self._files.mv(partial, self._path(name))
+        kept, self._newest, self._saved_rounds = (self._newest, name), name, progress.rounds
+        self._remove(_FINISHED, *kept)
+
+    def _write_partial(self, content: bytes) -> str:
+        path = self._path(f"checkpoint-{uuid.uuid4().hex}.partial")
+        with self._files.open(path, "wb") as file:
+            file.write(content)
+            if isinstance(self._files, LocalFileSystem):
+                # Or else a crash of the host could empty the file after it is renamed.
+                file.flush()
+                os.fsync(file.fileno())
+        return path
+
+    def _remove(self, pattern: re.Pattern[str], *kept: str | None) -> None:
+        for name in self._names():
+            if pattern.fullmatch(name) and name not in kept:
+                self._files.rm_file(self._path(name))
+
+    def _finished(self) -> list[str]:
+        """From the newest."""
+        matches = filter(None, map(_FINISHED.fullmatch, self._names()))
+        return [match[0] for match in sorted(matches, key=lambda match: -int(match[1]))]
+
+    def _names(self) -> list[str]:
+        self._files.invalidate_cache(self._directory)
+        found = self._files.find(self._directory, maxdepth=1)
+        return [path.rpartition("/")[2] for path in found]
+
+    def _path(self, name: str) -> str:
+        return f"{self._directory.rstrip('/')}/{name}"

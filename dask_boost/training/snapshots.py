@@ -1,0 +1,162 @@
+"""Takes a rank's state between two rounds, and puts it back in another attempt."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import cloudpickle
+import xgboost
+from xgboost.callback import TrainingCallback
+
+from dask_boost.data.model_json import forget_text
+from dask_boost.training.metrics import History
+
+T = TypeVar("T")
+
+_TIME_SHARE = 0.01
+_LEAST_SECONDS = 0.5
+_MOST_SECONDS = 3
+"""Between snapshots. Waiting longer would not make the same trees cheaper to send."""
+_REWRITES_ROUNDS = (b"gblinear", b"weight_drop")
+"""A model with these in it changes what earlier rounds have made, so it is sent whole."""
+
+
+@dataclass(frozen=True)
+class State:
+    """All that the next round depends on, apart from the trees."""
+
+    rounds: int
+    attributes: dict[str, str]
+    config: str
+    """With any learning rate that a schedule has set, and the state of the random numbers."""
+    history: bytes
+    callbacks: dict[str, dict[str, bytes]]
+    """The attributes that have changed since ``before_training``. Pickled, as the history is."""
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    since: int
+    """The rounds that earlier snapshots hold. With none, ``trees`` is the whole model."""
+    trees: bytes
+    state: State
+
+
+@dataclass(frozen=True)
+class Resumption:
+    model: bytes
+    state: State
+
+
+class Snapshots:
+    """Made once the callbacks have had their ``before_training``."""
+
+    def __init__(self, booster: xgboost.Booster, callbacks: Sequence[TrainingCallback]) -> None:
+        self._booster = booster
+        self._callbacks = _by_name(callbacks)
+        self._at_start = _off_thread(self._digests)
+        self._rounds = self._model_rounds = 0
+        self._is_whole = False
+        self._due = 0.0
+
+    @property
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._due
+
+    def take(self, rounds: int, history: History) -> Snapshot:
+        start = time.monotonic()
+        snapshot = _off_thread(lambda: self._take(rounds, history))
+        seconds = max(_LEAST_SECONDS, (time.monotonic() - start) / _TIME_SHARE)
+        self._due = start + (seconds if self._is_whole else min(seconds, _MOST_SECONDS))
+        return snapshot
+
+    def restore(self, resumption: Resumption, params: dict[str, Any]) -> History:
+        """In place, because a callback may have kept the model."""
+        booster, state = self._booster, resumption.state
+        booster.load_model(bytearray(resumption.model))
+        booster.set_param(params)
+        if state.config:
+            booster.load_config(state.config)
+        for name, callback in self._callbacks.items():
+            saved = state.callbacks.get(name, {})
+            vars(callback).update({key: pickle.loads(value) for key, value in saved.items()})
+        self._rounds, self._model_rounds = state.rounds, booster.num_boosted_rounds()
+        self._is_whole = _rewrites_rounds(resumption.model)
+        return pickle.loads(state.history)
+
+    def _take(self, rounds: int, history: History) -> Snapshot:
+        booster, model_rounds = self._booster, self._booster.num_boosted_rounds()
+        # A callback may have added rounds of its own, or loaded another model.
+        has_grown_alike = model_rounds - self._model_rounds == rounds - self._rounds
+        since, trees = 0, b""
+        if self._rounds and has_grown_alike and not self._is_whole:
+            part = booster[self._model_rounds :]
+            forget_text(part)
+            since, trees = self._rounds, bytes(part.save_raw())
+        if not since or _rewrites_rounds(trees):
+            since, trees = 0, bytes(booster.save_raw())
+            self._is_whole = _rewrites_rounds(trees)
+        self._rounds, self._model_rounds = rounds, model_rounds
+        changed = {
+            name: {
+                key: value
+                for key, value in self._pickled(callback).items()
+                if hash(value) != self._at_start.get((name, key))
+            }
+            for name, callback in self._callbacks.items()
+        }
+        config, past = booster.save_config(), cloudpickle.dumps(history)
+        attributes = {key: value or "" for key, value in booster.attributes().items()}
+        return Snapshot(since, trees, State(rounds, attributes, config, past, changed))
+
+    def _digests(self) -> dict[tuple[str, str], int]:
+        return {
+            (name, key): hash(value)
+            for name, callback in self._callbacks.items()
+            for key, value in self._pickled(callback).items()
+        }
+
+    def _pickled(self, callback: TrainingCallback) -> dict[str, bytes]:
+        pickled = {}
+        for key, value in vars(callback).items():
+            is_live_model = isinstance(value, xgboost.Booster) and (
+                getattr(value, "narrow", value) is self._booster
+            )
+            if not is_live_model:
+                # An open file or a lock is for `before_training` to make again.
+                with contextlib.suppress(Exception):
+                    pickled[key] = cloudpickle.dumps(value)
+        return pickled
+
+
+def _by_name(callbacks: Sequence[TrainingCallback]) -> dict[str, TrainingCallback]:
+    """A script that resumes from a checkpoint may have gained or lost callbacks."""
+    seen: Counter[str] = Counter()
+    named = {}
+    for callback in callbacks:
+        kind = type(callback).__name__
+        seen[kind] += 1
+        named[f"{kind} {seen[kind]}"] = callback
+    return named
+
+
+def _rewrites_rounds(model: bytes) -> bool:
+    return any(mark in model for mark in _REWRITES_ROUNDS)
+
+
+def _off_thread(function: Callable[[], T]) -> T:
+    """On the communicator's thread, copying a model would wait for the other ranks."""
+
+    def quietly() -> T:
+        with xgboost.config_context(verbosity=0):
+            return function()
+
+    with ThreadPoolExecutor(1, "dask-boost-snapshot") as thread:
+        return thread.submit(quietly).result()

@@ -1,0 +1,148 @@
+"""Holds a worker at some point of a fit, and does something to it there."""
+
+import os
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from distributed import Status
+from xgboost import collective
+from xgboost.callback import TrainingCallback
+
+import dask_boost
+from dask_boost.cluster import connection, ring, staging
+from dask_boost.matrix import gathering, shards, summarising
+from dask_boost.planning.resources import seated
+from dask_boost.training import rank
+from tests.support import wait_until
+
+PHASES = {
+    "reading": (staging.Stager, "store", 2),
+    "gathering": (gathering, "_gather", 1),
+    "summarising": (summarising, "summarise", 1),
+    "binning": (shards, "_features", 1),
+    "joining": (ring.Ring, "_arguments", 1),
+    "boosting": (rank, "evaluate", 7),
+    "leaving": (ring, "_opened_from_now", 2),
+}
+"""A function that a worker calls in each, and the call at which it is held."""
+NO_REPLACEMENT = {"boost.wait-for-replacement": "0s"}
+IMPATIENT = {"boost.worker-timeout": "2s"}
+
+
+def refill(client, count):
+    """A retired worker takes its Nanny along, and the cluster does not make up for it."""
+    cluster = client.cluster
+
+    def is_full():
+        for name, nanny in list(cluster.workers.items()):
+            if nanny.status == Status.closed:
+                cluster.worker_spec.pop(name, None)
+        cluster.scale(count)
+        return len(client.nthreads()) == count
+
+    wait_until(is_full)
+
+
+def in_rank_order(client):
+    """As the next fit will have them."""
+
+    async def seats(dask_scheduler):
+        plugin = dask_scheduler.plugins["dask-boost"]
+        return [worker.address for worker in seated(await plugin.workers(), plugin._seats)]
+
+    connection.register(client)
+    return client.run_on_scheduler(seats)
+
+
+class Trap:
+    def __init__(self, client, directory, phase, number=0):
+        self.client, self.address = client, in_rank_order(client)[number]
+        self._reached, self._released = directory / "reached", directory / "released"
+        self.pid = self.run(_set_trap, phase, self._reached, self._released)
+
+    def run(self, function, *args):
+        return self.client.run(function, *args, workers=[self.address])[self.address]
+
+    def train(self, manner, *args, **options):
+        """Train, and call ``manner(self)`` once the worker is held."""
+        with ThreadPoolExecutor(1) as pool:
+            fitting = pool.submit(dask_boost.train, self.client, *args, **options)
+            try:
+                wait_until(lambda: self._reached.exists() or fitting.done())
+                assert self._reached.exists(), f"never held: {fitting.exception()!r}"
+                manner(self)
+            finally:
+                self._released.touch()
+            return fitting.result()
+
+    def wait_until_gone(self):
+        wait_until(lambda: self.address not in self.client.nthreads())
+
+
+def _set_trap(phase, reached, released):
+    owner, name, call = PHASES[phase]
+    original, calls = getattr(owner, name), iter(range(call - 1, -1, -1))
+
+    def held(*args, **kwargs):
+        if next(calls, None) == 0:
+            setattr(owner, name, original)
+            reached.touch()
+            wait_until(released.exists, seconds=60)
+        return original(*args, **kwargs)
+
+    setattr(owner, name, held)
+    return os.getpid()
+
+
+def kill(trap):
+    os.kill(trap.pid, signal.SIGKILL)
+
+
+def freeze(trap):
+    os.kill(trap.pid, signal.SIGSTOP)
+
+
+def retire(trap):
+    assert trap.client.retire_workers([trap.address])
+
+
+def close(trap):
+    """As ``--lifetime`` with ``--lifetime-restart`` does."""
+    trap.run(lambda dask_worker: dask_worker.loop.add_callback(dask_worker.close_gracefully, True))
+    trap.wait_until_gone()
+
+
+def set_paused(dask_worker, paused):
+    # The memory monitor would undo it.
+    dask_worker.memory_manager.memory_pause_fraction = False if paused else 0.8
+    dask_worker.status = Status.paused if paused else Status.running
+
+
+class At(TrainingCallback):
+    """Calls ``action`` on one worker after some rounds. A file makes that once for each."""
+
+    def __init__(self, directory, epochs, number, action):
+        self.directory, self.epochs, self.number, self.action = directory, epochs, number, action
+
+    def after_iteration(self, model, epoch, evals_log):
+        mark = self.directory / f"at-{epoch}"
+        if epoch in self.epochs and collective.get_rank() == self.number and not mark.exists():
+            mark.touch()
+            self.action()
+        return False
+
+
+class Paced(TrainingCallback):
+    """Makes rounds slow enough that a short fit has several snapshots."""
+
+    def __init__(self, seconds):
+        self.seconds = seconds
+
+    def before_iteration(self, model, epoch, evals_log):
+        time.sleep(self.seconds)
+        return False
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)

@@ -1,0 +1,70 @@
+"""Every phase of a fit, by every manner of losing a worker."""
+
+import dask
+import pytest
+import xgboost
+
+import dask_boost
+from dask_boost import DaskQuantileDMatrix
+from tests.recovery.faults import (
+    IMPATIENT,
+    NO_REPLACEMENT,
+    PHASES,
+    Trap,
+    close,
+    freeze,
+    kill,
+    retire,
+)
+from tests.support import assert_close, assert_same_model, chunked, coarse_data, oracle
+
+X, Y = coarse_data()
+ROUNDS = 12
+MANNERS = {
+    kill: ({}, "left the cluster", 2),
+    close: ({}, "left the cluster", 2),
+    retire: (NO_REPLACEMENT, "left the cluster", 1),
+    freeze: (IMPATIENT, "was silent", 2),
+}
+"""The settings, what the report says, and how many workers finish the fit."""
+
+
+def cases():
+    for phase in PHASES:
+        for manner in MANNERS:
+            # Rank 0 has the tracker, the snapshots and the result. Only it summarises so few rows.
+            for number in (0, 1) if phase in ("joining", "boosting") else (0,):
+                is_quick = manner in (kill, retire) or (phase, number) == ("boosting", 1)
+                yield pytest.param(
+                    phase,
+                    manner,
+                    number,
+                    id=f"{phase}-{manner.__name__}-{number}",
+                    marks=() if is_quick else pytest.mark.slow,
+                )
+
+
+@pytest.mark.parametrize(("phase", "manner", "number"), list(cases()))
+def test_the_fit_goes_on(mortal, tmp_path, phase, manner, number):
+    settings, fate, workers = MANNERS[manner]
+    dtrain = DaskQuantileDMatrix(mortal, chunked(X, 100), chunked(Y, 100), storage="disk")
+    with dask.config.set(settings):
+        trap = Trap(mortal, tmp_path, phase, number)
+        out = trap.train(manner, {}, dtrain, ROUNDS, evals=[(dtrain, "train")], verbose_eval=False)
+
+    local, history = xgboost.DMatrix(X, Y), {}
+    expected = xgboost.train(
+        {}, local, ROUNDS, evals=[(local, "train")], evals_result=history, verbose_eval=False
+    )
+    assert_same_model(out["booster"], expected, X)
+    assert_close(out["history"]["train"]["rmse"], history["train"]["rmse"])
+    (recovery,) = out["report"].recoveries
+    assert trap.address in recovery.cause
+    assert fate in recovery.cause
+    assert len(out["report"].plan.workers) == workers
+    assert sum(worker.rows for worker in out["report"].plan.workers) == len(X)
+
+    following = dask_boost.train(mortal, {}, dtrain, 5)
+    assert_same_model(following["booster"], oracle(X, Y), X)
+    assert "binning" not in following["report"].seconds
+    dtrain.close()
