@@ -2,6 +2,10 @@
 
 import contextlib
 import gc
+import os
+import signal
+import socket
+import subprocess
 import threading
 import time
 from pathlib import Path
@@ -32,6 +36,23 @@ def start_cluster(n_workers, threads_per_worker=1, **options):
         Client(cluster, set_as_default=False) as client,
     ):
         yield client
+
+
+@contextlib.contextmanager
+def running(command, **options):
+    """A process, with all that it starts."""
+    process = subprocess.Popen(list(map(str, command)), start_new_session=True, **options)
+    try:
+        yield process
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
 
 
 def wait_until(condition, describe=lambda: "", seconds=20):

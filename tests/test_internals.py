@@ -1,4 +1,7 @@
-"""Pins the undocumented behaviour that ``_internals`` relies on."""
+"""Pins the undocumented behaviour that ``_internals`` relies on.
+
+``restart_worker`` and ``MEMORY_KILL_TOPIC`` take a worker's death, so ``tests/recovery`` has them.
+"""
 
 import socket
 
@@ -56,6 +59,17 @@ def test_a_workers_tasks_and_results(client):
     assert spilled >= before >= 8 * 10**6
     assert after == 0
     assert result.result().sum() == 10**6
+
+
+def test_xgboosts_sockets_are_told_from_pythons():
+    before = _internals.xgboost_sockets()
+    with socket.create_server(("127.0.0.1", 0)):
+        assert _internals.xgboost_sockets() == before
+        tracker = RabitTracker(2, "127.0.0.1")
+        tracker.start()
+        assert len(_internals.xgboost_sockets() - before) == 1
+    _internals.stop_tracker(tracker)
+    assert _internals.xgboost_sockets() == before
 
 
 def test_stopping_a_tracker_that_no_rank_has_joined_frees_its_port():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import contextlib
+import logging
 import queue
 import time
 import uuid
@@ -24,6 +25,8 @@ from dask_boost.cluster.stage import Stage, run_stage
 from dask_boost.cluster.watchdog import TASK_PREFIX
 from dask_boost.errors import TrainingError
 from dask_boost.planning.resources import Allotment
+
+logger = logging.getLogger(__name__)
 
 _NEWS_SECONDS = 0.25
 """How often the scheduler is asked for events, and for lost workers, whose tasks would hang."""
@@ -205,6 +208,7 @@ class Lease:
 
     def _wait_for_a_worker(self) -> None:
         seconds = config.seconds("wait-for-workers")
+        logger.warning("The cluster has no workers. Waiting up to %g s for one.", seconds)
         try:
             # Unlike `wait_for_workers`, a task also makes an adaptive cluster grow.
             self.client.submit(int, key=f"{TASK_PREFIX}wait-{uuid.uuid4().hex}").result(seconds)

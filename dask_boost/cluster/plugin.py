@@ -259,7 +259,7 @@ class BoostPlugin(SchedulerPlugin):
     def _grant(self) -> None:
         if (lease := self._granted) and not lease.granted.is_set():
             lease.granted.set()
-            watchdog = Watchdog(self._scheduler, lease.timeout, self._lose, self._roster.later)
+            watchdog = Watchdog(self._scheduler, self._roster, lease.timeout, self._lose)
             lease.watchdog = self._roster.later(watchdog.run())
 
     def _lose(self, worker: WorkerState, fate: Fate) -> None:

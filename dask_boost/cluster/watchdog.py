@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Coroutine
-from typing import Any
+from collections.abc import Callable
 
 from dask.utils import key_split
 from distributed import Scheduler, Status
@@ -15,22 +15,27 @@ from distributed.scheduler import WorkerState
 
 from dask_boost import _internals
 from dask_boost.cluster.failures import Fate
+from dask_boost.cluster.roster import Roster
+
+logger = logging.getLogger(__name__)
 
 TASK_PREFIX = "boost-"
 """The keys of a fit's own tasks start with this."""
 _TICK_SECONDS = 0.25
+_IMPORTING = 5
+"""A new worker gets so many timeouts: it is silent while it imports us, from a slow disk maybe."""
 
 
 class Watchdog:
     def __init__(
         self,
         scheduler: Scheduler,
+        roster: Roster,
         timeout: float,
         report: Callable[[WorkerState, Fate], None],
-        later: Callable[[Coroutine[Any, Any, Any]], Any],
     ) -> None:
-        self._scheduler, self._timeout = scheduler, timeout
-        self._report, self._later = report, later
+        self._scheduler, self._roster = scheduler, roster
+        self._timeout, self._report = timeout, report
 
     async def run(self) -> None:
         heartbeats: dict[str, float] = {}
@@ -46,30 +51,37 @@ class Watchdog:
                 )
                 paused[address] = paused[address] + 1 if worker.status != Status.running else 0
                 heartbeats[address] = worker.last_seen
-                if silent[address] >= most:
+                if silent[address] >= most * (1 if address in self._roster.probes else _IMPORTING):
                     self._report(worker, Fate.SILENT)
                     await self._remove(worker)
                 elif paused[address] >= most:
                     paused[address] = 0
-                    if _holds_up_a_fit(worker):
+                    if _holds_up_a_fit(self._scheduler, worker):
                         self._report(worker, Fate.PAUSED)
 
     async def _remove(self, worker: WorkerState) -> None:
         """As Dask does after ``worker-ttl``. Until then it would send tasks there, and wait."""
+        logger.warning("Removing %s, which was silent for boost.worker-timeout.", worker.address)
         await self._scheduler.remove_worker(
             worker.address, close=not worker.nanny, stimulus_id=f"dask-boost-timeout-{time.time()}"
         )
         if worker.nanny:
-            self._later(self._restart(worker.nanny))
+            self._roster.later(self._restart(worker.nanny))
 
     async def _restart(self, nanny: str) -> None:
         with contextlib.suppress(OSError):  # Its host may be what has gone.
             await _internals.restart_worker(self._scheduler, nanny)
 
 
-def _holds_up_a_fit(worker: WorkerState) -> bool:
+def _holds_up_a_fit(scheduler: Scheduler, worker: WorkerState) -> bool:
     """A pause stops no running task, so a rank that has started trains on."""
     pending = [task for task in worker.processing if task not in worker.executing]
+    if scheduler.running:
+        pending += [
+            t for t in scheduler.unrunnable if worker.address in (t.worker_restrictions or ())
+        ]
+    else:
+        pending += [*scheduler.unrunnable, *scheduler.queued]
     seen = set(pending)
     while pending:
         task = pending.pop()

@@ -102,7 +102,7 @@ class Checkpoints:
         try:
             self._save(progress)
         except Exception as error:  # Each file system has errors of its own.
-            logger.warning("No checkpoint could be written to %s: %r", self._location, error)
+            logger.warning("No checkpoint could be written to %s: %s", self._location, repr(error))
         self._due = start + max(_LEAST_SECONDS, (time.monotonic() - start) / _TIME_SHARE)
 
     def _save(self, progress: Progress) -> None:

@@ -112,7 +112,7 @@ class _Loop:
         _apply_settings(booster)
         snapshots, first = Snapshots(booster, job.callbacks), 0
         if job.resumption:
-            self._history = snapshots.restore(job.resumption, job.params)
+            self._history = snapshots.restore(job.resumption)
             booster.set_param({"nthread": rank.nthread, "max_cached_hist_node": job.cached_nodes})
             first = job.resumption.state.rounds
         sampling = Sampling(booster) if job.takes_snapshots else None

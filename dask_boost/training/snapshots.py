@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import cloudpickle
 import xgboost
@@ -77,13 +77,12 @@ class Snapshots:
         self._due = start + (seconds if self._is_whole else min(seconds, _MOST_SECONDS))
         return snapshot
 
-    def restore(self, resumption: Resumption, params: dict[str, Any]) -> History:
+    def restore(self, resumption: Resumption) -> History:
         """In place, because a callback may have kept the model."""
         booster, state = self._booster, resumption.state
+        config = state.config or booster.save_config()
         booster.load_model(bytearray(resumption.model))
-        booster.set_param(params)
-        if state.config:
-            booster.load_config(state.config)
+        booster.load_config(config)
         for name, callback in self._callbacks.items():
             saved = state.callbacks.get(name, {})
             vars(callback).update({key: pickle.loads(value) for key, value in saved.items()})

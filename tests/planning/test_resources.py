@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from dask_boost.planning.resources import Probe, allot
+from dask_boost.planning.resources import Allotment, Probe, allot, seated
 from dask_boost.planning.spread import PARTS, row_ranges, shares
 
 GIB = 2**30
@@ -68,3 +68,13 @@ def test_what_one_rank_cannot_take_goes_to_the_others():
         7 * PARTS // 16,
         PARTS // 8,
     ]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_newcomers_take_the_ranks_of_those_that_left(seed):
+    rng = np.random.default_rng(seed)
+    earlier = [f"old {i}" for i in rng.permutation(8)]
+    present = [name if rng.random() < 0.6 else f"new {i}" for i, name in enumerate(earlier)]
+    workers = [Allotment(name, name, "host", 2, 2**30) for name in sorted(present)]
+    assert [worker.address for worker in seated(workers, earlier)] == present
+    assert seated(workers[1:], earlier) == workers[1:]

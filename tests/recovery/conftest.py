@@ -6,6 +6,12 @@ import pytest
 from tests.recovery.faults import refill
 from tests.support import start_cluster, wait_until_clean
 
+SETTINGS = {
+    "distributed.worker.multiprocessing-method": "forkserver",
+    # Dask would close a Nanny whose worker happens to be down again 15 s after an earlier loss.
+    "distributed.deploy.lost-worker-timeout": "1 hour",
+}
+
 
 @pytest.fixture(scope="package")
 def forked_client():
@@ -13,7 +19,7 @@ def forked_client():
     forkserver.set_forkserver_preload(["dask_boost", "distributed.nanny", "pytest"])
     forkserver.ensure_running()
     with (
-        dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"}),
+        dask.config.set(SETTINGS),
         start_cluster(n_workers=2, memory_limit="1GiB") as client,
     ):
         yield client

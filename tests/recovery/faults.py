@@ -36,8 +36,8 @@ def refill(client, count):
 
     def is_full():
         for name, nanny in list(cluster.workers.items()):
-            if nanny.status == Status.closed:
-                cluster.worker_spec.pop(name, None)
+            if nanny.status in (Status.closing_gracefully, Status.closing, Status.closed):
+                del cluster.worker_spec[name], cluster.workers[name]
         cluster.scale(count)
         return len(client.nthreads()) == count
 
@@ -73,8 +73,11 @@ class Trap:
                 assert self._reached.exists(), f"never held: {fitting.exception()!r}"
                 manner(self)
             finally:
-                self._released.touch()
+                self.release()
             return fitting.result()
+
+    def release(self):
+        self._released.touch()
 
     def wait_until_gone(self):
         wait_until(lambda: self.address not in self.client.nthreads())
@@ -99,6 +102,11 @@ def kill(trap):
     os.kill(trap.pid, signal.SIGKILL)
 
 
+def kill_all(trap):
+    for pid in trap.client.run(os.getpid).values():
+        os.kill(pid, signal.SIGKILL)
+
+
 def freeze(trap):
     os.kill(trap.pid, signal.SIGSTOP)
 
@@ -113,7 +121,7 @@ def close(trap):
     trap.wait_until_gone()
 
 
-def set_paused(dask_worker, paused):
+def set_paused(paused, dask_worker):
     # The memory monitor would undo it.
     dask_worker.memory_manager.memory_pause_fraction = False if paused else 0.8
     dask_worker.status = Status.paused if paused else Status.running

@@ -1,0 +1,119 @@
+"""Fits whose workers are killed, closed or frozen at random. Each must give the same model."""
+
+import argparse
+import collections
+import contextlib
+import faulthandler
+import logging
+import os
+import signal
+import threading
+import time
+
+import dask
+import numpy as np
+from harness import cluster, describe_machine, lazy_table, partition
+from xgboost.callback import LearningRateScheduler
+
+import dask_boost
+
+WORKERS, ROWS, COLUMNS, ROUNDS = 3, 300_000, 20, 40
+HANG_SECONDS = 180
+HOLDOUT = partition(999, 10_000, COLUMNS, nan=0.02)[:, :-1]
+
+
+def fit(client, storage):
+    X, y = lazy_table(ROWS, COLUMNS, partition_bytes=1e6, nan=0.02)
+    edge = ROWS * 9 // 10
+    with (
+        dask_boost.DaskQuantileDMatrix(client, X[:edge], y[:edge], storage=storage) as dtrain,
+        dask_boost.DaskQuantileDMatrix(client, X[edge:], y[edge:]) as dvalid,
+    ):
+        return dask_boost.train(
+            client,
+            {"colsample_bytree": 0.9, "colsample_bynode": 0.8},
+            dtrain,
+            ROUNDS,
+            evals=[(dvalid, "valid")],
+            early_stopping_rounds=10,
+            callbacks=[LearningRateScheduler(lambda epoch: 0.5 * 0.98**epoch)],
+            verbose_eval=False,
+        )
+
+
+def is_same(out, expected):
+    ours, theirs = (
+        np.append(o["booster"].inplace_predict(HOLDOUT), o["history"]["valid"]["rmse"])
+        for o in (out, expected)
+    )
+    same_stop = out["booster"].best_iteration == expected["booster"].best_iteration
+    return same_stop and ours.shape == theirs.shape and np.allclose(ours, theirs, 1e-4, 1e-4)
+
+
+def close(dask_worker):
+    dask_worker.loop.add_callback(dask_worker.close_gracefully, True)
+
+
+def strike(client, address, pid, manner):
+    with contextlib.suppress(OSError):  # The other strike may have been there first.
+        if manner == "close":
+            client.run(close, workers=[address], on_error="ignore")
+        else:
+            os.kill(pid, getattr(signal, manner))
+
+
+def disturbed_fit(client, rng, seconds):
+    client.wait_for_workers(WORKERS)
+    workers = sorted(client.run(os.getpid, on_error="ignore").items(), key=lambda item: item[1])
+    manners = rng.choice(["SIGKILL", "close", "SIGSTOP"], rng.integers(1, 3), p=[0.7, 0.15, 0.15])
+    victims = rng.choice(len(workers), len(manners), replace=False)
+    # The first strike falls within the fit, and the second often within its recovery.
+    times = np.cumsum(rng.uniform(0.02, 0.75 * seconds, len(manners)))
+    timers = [
+        threading.Timer(at, strike, (client, *workers[victim], manner))
+        for at, victim, manner in zip(times, victims, manners, strict=True)
+    ]
+    for timer in timers:
+        timer.start()
+    out = fit(client, str(rng.choice(["memory", "disk"])))
+    for timer in timers:
+        timer.cancel()
+        timer.join()
+    for _, pid in workers:  # One that froze too late for the fit to notice.
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGCONT)
+    return out, manners
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--fits", type=int, default=50)
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    describe_machine()
+    logging.getLogger("dask_boost").setLevel(logging.ERROR)
+    # Left alone, Dask closes a Nanny whose worker is down again 15 s after an earlier loss.
+    dask.config.set({"distributed.deploy.lost-worker-timeout": "1h", "boost.worker-timeout": "5s"})
+    rng, phases, right, disturbed = np.random.default_rng(args.seed), collections.Counter(), 0, 0
+    with cluster(WORKERS) as client:
+        fit(client, "memory")
+        start = time.monotonic()
+        expected = fit(client, "memory")
+        seconds = time.monotonic() - start
+        for number in range(args.fits):
+            faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
+            out, manners = disturbed_fit(client, rng, seconds)
+            recoveries, same = out["report"].recoveries, is_same(out, expected)
+            right, disturbed = right + same, disturbed + bool(recoveries)
+            phases.update(recovery.phase for recovery in recoveries)
+            story = ", ".join(f"{r.phase} {r.seconds:.1f} s" for r in recoveries)
+            print(
+                f"{number} {'right' if same else 'WRONG'} {'+'.join(manners)}: {story}", flush=True
+            )
+        faulthandler.cancel_dump_traceback_later()
+    print(f"{right} of {args.fits} right; {disturbed} interrupted; restarts in {dict(phases)}")
+    raise SystemExit(right != args.fits)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,104 @@
+"""Three hosts, two networks, a firewall and a scheduler behind a proxy."""
+
+import subprocess
+
+import dask
+import pytest
+from xgboost.collective import Config
+
+import dask_boost
+from dask_boost import DaskQuantileDMatrix, TrainingError
+from tests.deployment.hosts import HUB, Hosts, ip_of
+from tests.recovery.faults import IMPATIENT, NO_REPLACEMENT, Trap
+from tests.support import (
+    assert_same_model,
+    chunked,
+    coarse_data,
+    oracle,
+    wait_until,
+    wait_until_clean,
+)
+
+X, Y = coarse_data()
+EXPECTED = oracle(X, Y, rounds=12)
+
+
+@pytest.fixture(scope="module")
+def network(tmp_path_factory):
+    with Hosts(3, tmp_path_factory.mktemp("hosts")) as hosts:
+        try:
+            hosts.connect()
+        except (OSError, subprocess.CalledProcessError) as error:
+            pytest.skip(f"needs root, iproute2 and nftables: {error}")
+        hosts.start()
+        yield hosts
+
+
+@pytest.fixture
+def hosts(network):
+    network.revive()
+    with dask.config.set(IMPATIENT | NO_REPLACEMENT):
+        yield network
+    wait_until_clean(network.client)
+
+
+def matrix(hosts):
+    return DaskQuantileDMatrix(hosts.client, chunked(X), chunked(Y))
+
+
+def test_training(hosts):
+    out = dask_boost.train(hosts.client, {}, matrix(hosts), 12, max_restarts=0)
+    assert {hosts.host_of(worker.address) for worker in out["report"].plan.workers} == {1, 2, 3}
+    assert_same_model(out["booster"], EXPECTED, X)
+
+
+def test_an_unreachable_tracker_is_named(hosts):
+    config = Config(tracker_host_ip=ip_of(HUB), tracker_port=9091)
+    with pytest.raises(TrainingError, match=f"cannot reach XGBoost's tracker at {ip_of(HUB)}:9091"):
+        dask_boost.train(hosts.client, {}, matrix(hosts), coll_cfg=config)
+
+
+def test_a_link_between_workers_that_is_cut_for_a_while(hosts, tmp_path, caplog):
+    def cut(trap):
+        hosts.cut_from_peers(hosts.host_of(trap.address))
+        trap.release()
+        wait_until(lambda: "Restart 1" in caplog.text)
+        hosts.mend(hosts.host_of(trap.address))
+
+    out = Trap(hosts.client, tmp_path, "boosting", 1).train(cut, {}, matrix(hosts), 12)
+    assert len(out["report"].plan.workers) == 3
+    assert out["report"].recoveries
+    assert_same_model(out["booster"], EXPECTED, X)
+
+
+@pytest.mark.slow
+def test_a_link_between_workers_that_stays_cut(hosts, tmp_path):
+    trap = Trap(hosts.client, tmp_path, "boosting", 1)
+    host = hosts.host_of(trap.address)
+    with pytest.raises(
+        TrainingError, match=r"cannot reach XGBoost's .* at 198\.18\.2\.\d:\d+"
+    ) as caught:
+        trap.train(lambda _: hosts.cut_from_peers(host), {}, matrix(hosts), 12, max_restarts=1)
+    assert caught.value.booster.num_boosted_rounds() >= 1
+    hosts.mend(host)
+    assert_same_model(dask_boost.train(hosts.client, {}, matrix(hosts), 12)["booster"], EXPECTED, X)
+
+
+@pytest.mark.parametrize(
+    ("fault", "phase", "number"),
+    [
+        pytest.param(Hosts.kill, "joining", 1, marks=pytest.mark.slow),
+        pytest.param(Hosts.kill, "joining", 0, marks=pytest.mark.slow),
+        pytest.param(Hosts.kill, "reading", 2, marks=pytest.mark.slow),
+        pytest.param(Hosts.isolate, "boosting", 2, marks=pytest.mark.slow),
+        (Hosts.kill, "boosting", 0),
+    ],
+)
+def test_a_host_that_vanishes_takes_no_other_along(hosts, tmp_path, fault, phase, number):
+    trap = Trap(hosts.client, tmp_path, phase, number)
+    host, others = hosts.host_of(trap.address), set(hosts.client.nthreads()) - {trap.address}
+    dtrain = DaskQuantileDMatrix(hosts.client, chunked(X, 100), chunked(Y, 100))
+    out = trap.train(lambda _: fault(hosts, host), {}, dtrain, 12)
+    assert {worker.address for worker in out["report"].plan.workers} == others
+    assert "was silent" in out["report"].recoveries[0].cause
+    assert_same_model(out["booster"], EXPECTED, X)

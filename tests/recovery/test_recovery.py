@@ -1,0 +1,291 @@
+"""What a recovery keeps, and when there is none."""
+
+import os
+import signal
+import time
+
+import dask
+import dask.array as da
+import dask.dataframe as dd
+import numpy as np
+import pytest
+from xgboost.callback import EarlyStopping, LearningRateScheduler, TrainingCallback
+
+import dask_boost
+from dask_boost import BudgetError, DaskDMatrix, DaskQuantileDMatrix, TrainingError
+from tests.recovery.faults import (
+    IMPATIENT,
+    NO_REPLACEMENT,
+    At,
+    Paced,
+    Trap,
+    die,
+    in_rank_order,
+    kill_all,
+    refill,
+    retire,
+    set_paused,
+)
+from tests.support import (
+    Tally,
+    assert_close,
+    assert_same_model,
+    chunked,
+    coarse_data,
+    coarse_frame,
+    oracle,
+)
+
+X, Y = coarse_data()
+X_VALID, Y_VALID = coarse_data(600, seed=1)
+
+
+def matrix(client, **options):
+    return DaskQuantileDMatrix(client, chunked(X), chunked(Y), **options)
+
+
+class Jitter(TrainingCallback):
+    """Has state that only a pickle can carry."""
+
+    def __init__(self):
+        self.rng = np.random.default_rng(0)
+
+    def before_iteration(self, model, epoch, evals_log):
+        model.set_param("lambda", self.rng.uniform(0, 50))
+        return False
+
+
+def test_the_result_is_that_of_an_undisturbed_fit(mortal, tmp_path, capsys):
+    params = {"colsample_bytree": 0.9, "colsample_bynode": 0.7, "subsample": 0.8}
+    dtrain, dvalid = matrix(mortal), DaskQuantileDMatrix(mortal, chunked(X_VALID), chunked(Y_VALID))
+
+    def train(*more):
+        schedule = LearningRateScheduler(lambda epoch: 0.9 - epoch / 200)
+        callbacks = [*more, schedule, Jitter(), EarlyStopping(rounds=20, save_best=True)]
+        out = dask_boost.train(
+            mortal, params, dtrain, 100, evals=[(dvalid, "valid")], callbacks=callbacks
+        )
+        return out, capsys.readouterr().out
+
+    expected, lines = train()
+    best, rounds = expected["booster"].best_iteration, len(expected["history"]["valid"]["rmse"])
+    assert rounds == best + 21 < 100
+    # The second death comes while early stopping is counting down.
+    deaths = At(tmp_path, [best // 2], 1, die), At(tmp_path, [rounds - 2], 0, die)
+    out, printed = train(Paced(0.06), *deaths)
+
+    first, second = out["report"].recoveries
+    assert 0 < first.round <= best // 2
+    assert best < second.round < rounds
+    assert out["booster"].best_iteration == best
+    assert_same_model(out["booster"], expected["booster"], X)
+    assert_close(out["history"]["valid"]["rmse"], expected["history"]["valid"]["rmse"])
+    numbers = [[line.split()[0] for line in text.splitlines()] for text in (printed, lines)]
+    assert numbers[0] == numbers[1]
+
+
+def test_survivors_keep_their_shards_when_a_stranger_replaces_rank_zero(mortal, tmp_path):
+    def shards(dask_worker):
+        return [
+            id(held.shard.dmatrix)
+            for held in dask_worker.extensions["dask_boost"].holdings.values()
+        ]
+
+    def replace(trap):
+        before.update(mortal.run(shards))
+        retire(trap)
+        refill(mortal, 2)
+
+    before, tally = {}, Tally(tmp_path / "reads")
+
+    def counted(block, block_id):
+        tally.add(block_id[0])
+        return block
+
+    features = chunked(X, 750).map_blocks(counted, meta=X[:0])
+    dtrain = DaskQuantileDMatrix(mortal, features, chunked(Y, 750))
+    survivor = in_rank_order(mortal)[1]
+    out = Trap(mortal, tmp_path, "boosting").train(replace, {}, dtrain, 9)
+    assert_same_model(out["booster"], oracle(X, Y, rounds=9), X)
+    assert out["report"].plan.workers[1].address == survivor
+    assert mortal.run(shards)[survivor] == before[survivor]
+    assert tally.items() == ["0", "0", "1", "1", "2", "3"]
+
+
+def test_max_restarts_ends_it_with_the_model_so_far(mortal, tmp_path):
+    dtrain = matrix(mortal)
+    callbacks = [Paced(0.1), At(tmp_path, [1, 12], 1, die)]
+    with pytest.raises(TrainingError, match=r"left the cluster.*max_restarts=1") as caught:
+        dask_boost.train(
+            mortal, {}, dtrain, 20, evals=[(dtrain, "t")], callbacks=callbacks, max_restarts=1
+        )
+    rounds = caught.value.booster.num_boosted_rounds()
+    assert 4 <= rounds <= 13
+    assert len(caught.value.history["t"]["rmse"]) == rounds
+    assert_same_model(caught.value.booster, oracle(X, Y, rounds=rounds), X)
+
+
+def test_a_worker_that_restarted_between_fits(mortal):
+    dtrain = matrix(mortal)
+    dask_boost.plan(mortal, {}, dtrain)
+    mortal.restart_workers([in_rank_order(mortal)[0]])
+    out = dask_boost.train(mortal, {}, dtrain, 5, max_restarts=0)
+    assert_same_model(out["booster"], oracle(X, Y), X)
+
+
+def test_raw_shards_and_persisted_input(mortal, tmp_path):
+    features, labels = dask.persist(chunked(X) + 0, chunked(Y) + 0)
+    dtrain = DaskDMatrix(mortal, features, labels)
+    out = dask_boost.train(mortal, {}, dtrain, 9, callbacks=[At(tmp_path, [3], 0, die)])
+    assert len(out["report"].recoveries) == 1
+    assert_same_model(out["booster"], oracle(X, Y, rounds=9), X)
+
+
+def test_scattered_data_that_is_lost(mortal, tmp_path):
+    features = da.from_delayed(mortal.scatter(X), X.shape, X.dtype)
+    dtrain = DaskQuantileDMatrix(mortal, features, chunked(Y))
+    with pytest.raises(TrainingError, match=r"cannot be computed again.*scattered") as caught:
+        Trap(mortal, tmp_path, "boosting").train(kill_all, {}, dtrain, 9)
+    assert caught.value.booster.num_boosted_rounds() >= 1
+
+
+def test_a_source_that_comes_out_in_another_order(mortal, tmp_path):
+    """As the partitions of a merge do."""
+    frame = dd.from_pandas(coarse_frame(), 3).map_partitions(
+        lambda part: part.sample(frac=1, random_state=np.random.default_rng())
+    )
+    dtrain = DaskQuantileDMatrix(mortal, frame.drop(columns="y"), frame["y"])
+    out = dask_boost.train(mortal, {}, dtrain, 9, callbacks=[At(tmp_path, [3], 1, die)])
+    assert len(out["report"].recoveries) == 1
+    assert_same_model(out["booster"], oracle(X, Y, rounds=9), X)
+
+
+def test_a_source_that_comes_out_with_other_rows(mortal, tmp_path):
+    def spoil_one(block):
+        return np.append(block[:-1], np.random.default_rng().random()).astype(block.dtype)
+
+    dtrain = DaskQuantileDMatrix(mortal, chunked(X), chunked(Y).map_blocks(spoil_one, meta=Y[:0]))
+    with pytest.raises(TrainingError, match=r"label had to be computed again.*differently"):
+        dask_boost.train(mortal, {}, dtrain, 9, callbacks=[At(tmp_path, [3], 1, die)])
+
+
+def test_survivors_that_cannot_hold_the_job(mortal, tmp_path):
+    features, labels = (chunked(array, 10**4) for array in coarse_data(200_000))
+    dtrain = DaskQuantileDMatrix(mortal, features, labels, storage="disk")
+    half = max(worker.disk for worker in dask_boost.plan(mortal, {}, dtrain).workers)
+    with (
+        dask.config.set(NO_REPLACEMENT | {"boost.disk.limit": 1.1 * half}),
+        pytest.raises(TrainingError, match=r"left the cluster.*cannot go on.*disk") as caught,
+    ):
+        Trap(mortal, tmp_path, "boosting", 1).train(retire, {}, dtrain, 9)
+    assert isinstance(caught.value.__cause__, BudgetError)
+    assert caught.value.booster.num_boosted_rounds() >= 1
+
+
+def exceed_the_limit():
+    hoard = np.ones(2**27)
+    time.sleep(30)
+    return hoard
+
+
+def test_a_kill_for_memory_is_named_and_not_retried(mortal, tmp_path):
+    with pytest.raises(TrainingError, match=r"Worker .* exceeding its memory limit") as caught:
+        dask_boost.train(
+            mortal, {}, matrix(mortal), 9, callbacks=[At(tmp_path, [3], 1, exceed_the_limit)]
+        )
+    assert caught.value.booster.num_boosted_rounds() >= 1
+
+
+@pytest.mark.slow
+def test_a_kill_for_memory_is_retried_on_disk_if_that_frees_much(mortal, tmp_path):
+    features = da.random.default_rng(0).integers(
+        0, 4, (2_000_000, 50), chunks=(10**5, 50), dtype="u1"
+    )
+    dtrain = DaskQuantileDMatrix(mortal, features, features[:, 0])
+    assert {worker.storage for worker in dask_boost.plan(mortal, {}, dtrain, 4).workers} == {
+        "memory"
+    }
+    out = dask_boost.train(
+        mortal, {}, dtrain, 4, callbacks=[At(tmp_path, [1], 1, exceed_the_limit)]
+    )
+    assert "memory limit" in out["report"].recoveries[0].cause
+    assert out["report"].plan.workers[1].storage == "disk"
+    assert out["booster"].num_boosted_rounds() == 4
+
+
+def test_a_paused_worker_is_left_out(mortal, tmp_path):
+    dtrain = matrix(mortal)
+    trap = Trap(mortal, tmp_path, "binning", 1)
+    try:
+        with dask.config.set(IMPATIENT | NO_REPLACEMENT):
+            out = trap.train(lambda trap: trap.run(set_paused, True), {}, dtrain, 5)
+    finally:
+        trap.run(set_paused, False)
+    assert "paused" in out["report"].recoveries[0].cause
+    assert len(out["report"].plan.workers) == 1
+    assert_same_model(out["booster"], oracle(X, Y), X)
+    assert len(dask_boost.train(mortal, {}, dtrain, 1)["report"].plan.workers) == 2
+
+
+@pytest.mark.slow
+def test_a_pause_does_not_stop_a_rank_that_has_started(mortal, tmp_path):
+    def pause(trap):
+        trap.run(set_paused, True)
+        time.sleep(3)
+
+    trap = Trap(mortal, tmp_path, "boosting", 1)
+    try:
+        with dask.config.set(IMPATIENT):
+            out = trap.train(pause, {}, matrix(mortal), 9, max_restarts=0)
+    finally:
+        trap.run(set_paused, False)
+    assert_same_model(out["booster"], oracle(X, Y, rounds=9), X)
+
+
+@pytest.mark.slow
+def test_every_worker_paused_is_an_error(mortal):
+    mortal.run(set_paused, True)
+    try:
+        with (
+            dask.config.set(IMPATIENT | NO_REPLACEMENT),
+            pytest.raises(TrainingError, match="Every worker is paused"),
+        ):
+            dask_boost.train(mortal, {}, matrix(mortal))
+    finally:
+        mortal.run(set_paused, False)
+
+
+@pytest.mark.slow
+def test_a_worker_that_froze_before_the_fit(mortal):
+    worker = in_rank_order(mortal)[0]
+    os.kill(mortal.run(os.getpid)[worker], signal.SIGSTOP)
+    with dask.config.set(IMPATIENT):
+        assert_same_model(
+            dask_boost.train(mortal, {}, matrix(mortal), 5)["booster"], oracle(X, Y), X
+        )
+
+
+def test_all_workers_die_and_their_files_are_removed(mortal, tmp_path):
+    def kill_spillers(trap):
+        assert len(list(spill.iterdir())) == 2
+        kill_all(trap)
+
+    spill = tmp_path / "spill"
+    with dask.config.set({"boost.disk.directory": spill}), matrix(mortal, storage="disk") as dtrain:
+        out = Trap(mortal, tmp_path, "boosting").train(kill_spillers, {}, dtrain, 9)
+    assert_same_model(out["booster"], oracle(X, Y, rounds=9), X)
+    assert not list(spill.iterdir())
+
+
+def test_adapt_spares_the_workers_of_a_fit_and_of_its_shards(mortal, tmp_path):
+    def retirable():
+        return set(mortal.sync(mortal.scheduler.workers_to_close, target=0))
+
+    def check(trap):
+        assert not retirable()
+
+    dtrain = matrix(mortal)
+    Trap(mortal, tmp_path, "boosting").train(check, {}, dtrain, 9)
+    assert not retirable()
+    dtrain.close()
+    assert retirable() == set(mortal.nthreads())
