@@ -8,6 +8,7 @@ import socket
 import subprocess
 import threading
 import time
+from concurrent.futures import Future
 from pathlib import Path
 
 import dask.array as da
@@ -48,6 +49,20 @@ def running(command, **options):
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+
+
+def in_background(function, *args, **options):
+    """Returns a future. Unlike an executor's, the thread does not outlast a test's timeout."""
+
+    def run():
+        try:
+            future.set_result(function(*args, **options))
+        except BaseException as error:
+            future.set_exception(error)
+
+    future = Future()
+    threading.Thread(target=run, daemon=True).start()
+    return future
 
 
 def free_port():

@@ -67,6 +67,7 @@ def test_xgboosts_sockets_are_told_from_pythons():
         assert _internals.xgboost_sockets() == before
         tracker = RabitTracker(2, "127.0.0.1")
         tracker.start()
+        tracker.worker_args()  # Waits until it runs, and so can be stopped.
         assert len(_internals.xgboost_sockets() - before) == 1
     _internals.stop_tracker(tracker)
     assert _internals.xgboost_sockets() == before

@@ -9,7 +9,6 @@ import time
 from collections import Counter
 from collections.abc import Callable
 
-from dask.utils import key_split
 from distributed import Scheduler, Status
 from distributed.scheduler import WorkerState
 
@@ -85,7 +84,7 @@ def _holds_up_a_fit(scheduler: Scheduler, worker: WorkerState) -> bool:
     seen = set(pending)
     while pending:
         task = pending.pop()
-        if key_split(task.key).startswith(TASK_PREFIX):
+        if task.group_key.startswith(TASK_PREFIX):
             return True
         waiters = (task.waiters or set()) - seen
         seen |= waiters

@@ -8,6 +8,8 @@ import xgboost
 
 from dask_boost.data.model_json import tree_params
 
+_SHARES = ("colsample", "subsample")
+
 
 class Sampling:
     """From 3.3 on, XGBoost keeps its generator in the configuration, which snapshots hold.
@@ -21,10 +23,11 @@ class Sampling:
         config = json.loads(booster.save_config())
         if "rng_state" not in config["learner"]["generic_param"]:
             booster.set_param({"seed_per_iteration": True})
-            shares = [v for name, v in tree_params(config).items() if name.startswith("colsample")]
+            shares = [v for name, v in tree_params(config).items() if name.startswith(_SHARES)]
             self._renews_sampler = any(float(share) < 1 for share in shares)
 
     def before_round(self) -> None:
         if self._renews_sampler:
-            # The column sampler is seeded only when it is made, which this brings about.
+            # This has the column sampler made anew, as in a resumed fit. Only then is it seeded,
+            # with a draw that shifts those of the rows.
             self._booster.load_config(self._booster.save_config())

@@ -3,7 +3,6 @@
 import os
 import signal
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 from distributed import Status
 from xgboost import collective
@@ -14,7 +13,7 @@ from dask_boost.cluster import connection, ring, staging
 from dask_boost.matrix import gathering, shards, summarising
 from dask_boost.planning.resources import seated
 from dask_boost.training import rank
-from tests.support import wait_until
+from tests.support import in_background, wait_until
 
 PHASES = {
     "reading": (staging.Stager, "store", 2),
@@ -66,15 +65,14 @@ class Trap:
 
     def train(self, manner, *args, **options):
         """Train, and call ``manner(self)`` once the worker is held."""
-        with ThreadPoolExecutor(1) as pool:
-            fitting = pool.submit(dask_boost.train, self.client, *args, **options)
-            try:
-                wait_until(lambda: self._reached.exists() or fitting.done())
-                assert self._reached.exists(), f"never held: {fitting.exception()!r}"
-                manner(self)
-            finally:
-                self.release()
-            return fitting.result()
+        fitting = in_background(dask_boost.train, self.client, *args, **options)
+        try:
+            wait_until(lambda: self._reached.exists() or fitting.done(), seconds=60)
+            assert self._reached.exists(), f"never held: {fitting.exception()!r}"
+            manner(self)
+        finally:
+            self.release()
+        return fitting.result()
 
     def release(self):
         self._released.touch()

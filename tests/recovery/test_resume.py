@@ -1,7 +1,6 @@
 """The same script, run again after its client or its scheduler has died."""
 
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -16,6 +15,7 @@ from tests.support import (
     chunked,
     coarse_data,
     free_port,
+    in_background,
     oracle,
     running,
     wait_until,
@@ -62,10 +62,9 @@ def test_the_scheduler_is_killed(client, tmp_path):
         running([*dask, "scheduler", *options, address]) as scheduler,
         running([*dask, "worker", address, "--nworkers", 2, *options, "127.0.0.1"]) as workers,
         Client(address, set_as_default=False, timeout=20) as doomed,
-        ThreadPoolExecutor() as pool,
     ):
         doomed.wait_for_workers(2)
-        fitting = pool.submit(script, doomed, tmp_path)
+        fitting = in_background(script, doomed, tmp_path)
         saved = wait_for_progress(tmp_path)
         scheduler.kill()
         with pytest.raises(TrainingError, match="connection to the scheduler") as caught:
