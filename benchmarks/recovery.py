@@ -55,8 +55,8 @@ def snapshot_cost(args):
             "longest gap": log["at"].diff().max(),
         }
 
-    with cluster() as client:
-        dtrain = dask_boost.DaskQuantileDMatrix(client, *lazy_table(args.rows or 100_000, 20))
+    with cluster(args.workers) as client:
+        dtrain = dask_boost.DaskQuantileDMatrix(client, *lazy_table(args.rows or 10_000, 20))
         runs = {
             "none": functools.partial(run, False, False),
             "snapshots": functools.partial(run, True, False),
@@ -111,6 +111,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["snapshots", "dense", "sparse"])
     parser.add_argument("--rows", type=int)
+    parser.add_argument("--workers", type=int, default=2, help="for snapshots")
     parser.add_argument("--rounds", type=int)
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()

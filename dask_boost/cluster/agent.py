@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
+import logging
 import shutil
 import threading
 import time
@@ -30,6 +31,7 @@ from dask_boost.data.store import BlockStore
 from dask_boost.planning.job import Usage
 from dask_boost.planning.resources import Allotment, Probe, allot
 
+logger = logging.getLogger(__name__)
 _installing = threading.Lock()
 
 
@@ -140,6 +142,13 @@ class Agent:
         if current is None or current.id != lease:
             raise Interrupted(f"The fit no longer holds worker {self.worker.name}.")
         return current
+
+    def restart_deadlocked(self) -> None:
+        """The thread would keep its slot, its histograms and its shards for good."""
+        logger.error("XGBoost has deadlocked after losing a peer. Closing this worker.")
+        self.worker.loop.add_callback(
+            self.worker.close, nanny=False, executor_wait=False, reason="xgboost-deadlock"
+        )
 
     async def start_tracker(self, lease: str, ranks: int, config: Config) -> dict[str, Any]:
         self.check_lease(lease)

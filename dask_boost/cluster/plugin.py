@@ -24,7 +24,7 @@ from dask_boost.errors import TrainingError
 from dask_boost.planning.resources import Allotment, seated
 
 _ACQUIRE_SECONDS = 0.5
-_WIND_DOWN_SECONDS = 1
+_WIND_DOWN_SECONDS = 2
 """How long the ranks get to leave in good order when no attempt is to follow."""
 _NEWS_SECONDS = 0.2
 """A Nanny's word on why its worker died may come a little after the death."""

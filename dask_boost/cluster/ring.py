@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
-import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -14,14 +14,15 @@ from xgboost.core import XGBoostError
 
 from dask_boost._internals import Descriptor, xgboost_sockets
 from dask_boost.cluster import sockets
+from dask_boost.cluster.agent import Agent
 from dask_boost.cluster.failures import Interrupted, Unreachable
+from dask_boost.cluster.guard import Guard
 from dask_boost.cluster.tracker import cause_in
 from dask_boost.errors import TrainingError
 
 _COLLECTIVE_SOURCES = re.compile(
     r"\[(socket|comm|loop|allreduce|allgather|broadcast|poll_utils)\.(cc|h):"
 )
-_TICK_SECONDS = 0.1
 _CONNECT_SECONDS = 10
 _LEAVE_SECONDS = 1
 
@@ -35,14 +36,18 @@ class Ring:
     timeout: float
 
     @contextlib.contextmanager
-    def member(self, rank: int, worker: str, ended: threading.Event) -> Iterator[None]:
-        """Any wait on the other ranks stops once ``ended`` is set, or a link stays silent."""
+    def member(self, rank: int, agent: Agent, lease: str) -> Iterator[None]:
+        """Any wait on the other ranks stops once the attempt ends, or a link stays silent."""
+        worker, ended = str(agent.worker.name), agent.check_lease(lease).ended
+        guarding = functools.partial(Guard, ended=ended, on_deadlock=agent.restart_deadlocked)
         context = collective.CommunicatorContext(**self._arguments(rank))
-        links = self._join(context, worker, ended)
-        guard = _Guard(lambda: links, self.timeout, ended.is_set)
+        links = self._join(context, worker, guarding)
+        guard = guarding(lambda: links, self.timeout)
+        sockets.reset_on_close(links, True)
         try:
             with guard:
                 yield
+            sockets.reset_on_close(links, False)  # The last message may still be on its way.
         except XGBoostError as error:
             if guard.silent_peer:
                 raise Interrupted(
@@ -54,7 +59,7 @@ class Ring:
             raise
         finally:
             try:
-                with _Guard(_opened_from_now(), self.timeout, ended.is_set, _LEAVE_SECONDS):
+                with guarding(_opened_from_now(), self.timeout, grace=_LEAVE_SECONDS):
                     context.__exit__()
             except XGBoostError:
                 # That must hide no error of the user's, nor leave a thread of XGBoost's listening.
@@ -69,13 +74,13 @@ class Ring:
         return arguments
 
     def _join(
-        self, context: collective.CommunicatorContext, worker: str, ended: threading.Event
+        self, context: collective.CommunicatorContext, worker: str, guarding: Callable[..., Guard]
     ) -> set[Descriptor]:
         port = int(context.args.get("dmlc_worker_port") or 0)
         sockets.wait_for_port(port)
         opened = _opened_from_now()
         try:
-            with _Guard(opened, min(self.timeout, _CONNECT_SECONDS), ended.is_set):
+            with guarding(opened, min(self.timeout, _CONNECT_SECONDS)):
                 context.__enter__()
         except XGBoostError as error:
             sockets.sever(opened())
@@ -100,39 +105,3 @@ class Ring:
 def _opened_from_now() -> Callable[[], set[Descriptor]]:
     before = xgboost_sockets()
     return lambda: xgboost_sockets() - before
-
-
-class _Guard:
-    """A thread that severs some sockets if told to, or if one goes unanswered for too long."""
-
-    def __init__(
-        self,
-        watched: Callable[[], set[Descriptor]],
-        timeout: float,
-        has_ended: Callable[[], bool],
-        grace: float = 0,
-    ) -> None:
-        self.silent_peer: str | None = None
-        self._watched, self._timeout = watched, timeout
-        self._has_ended, self._grace = has_ended, grace
-        self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="dask-boost-guard", daemon=True)
-
-    def __enter__(self) -> None:
-        self._thread.start()
-
-    def __exit__(self, *exception: object) -> None:
-        self._stopped.set()
-        self._thread.join()
-
-    def _run(self) -> None:
-        waited, silences = 0.0, dict[Descriptor, float]()
-        while not self._stopped.wait(_TICK_SECONDS):
-            waited, watched = waited + _TICK_SECONDS, self._watched()
-            unanswered = filter(sockets.is_unanswered, watched)
-            silences = {link: silences.get(link, 0) + _TICK_SECONDS for link in unanswered}
-            for link, seconds in silences.items():
-                if seconds >= self._timeout:
-                    self.silent_peer = sockets.peer_of(link) or "a peer"
-            if self.silent_peer or (waited >= self._grace and self._has_ended()):
-                sockets.sever(watched)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
 import socket
+import struct
 import time
 from collections.abc import Iterator
 
@@ -12,6 +14,7 @@ import psutil
 
 from dask_boost._internals import Descriptor, xgboost_sockets
 
+_NO_ADDRESS = bytes(16)
 _LINGER_SECONDS = 70
 """Linux keeps a closed connection for a minute."""
 
@@ -19,8 +22,17 @@ _LINGER_SECONDS = 70
 def sever(descriptors: set[Descriptor]) -> None:
     """Whoever waits on one of these wakes with an error. XGBoost still closes them itself."""
     for connection in _opened(descriptors):
+        # On Linux, connecting to no address resets a connection. See `reset_on_close` for why.
+        ctypes.CDLL(None).connect(connection.fileno(), _NO_ADDRESS, len(_NO_ADDRESS))
         with contextlib.suppress(OSError):
             connection.shutdown(socket.SHUT_RDWR)
+
+
+def reset_on_close(descriptors: set[Descriptor], resets: bool) -> None:
+    """XGBoost handles a reset soundly, and an orderly close with a race that can deadlock it."""
+    for connection in _opened(descriptors):
+        with contextlib.suppress(OSError):
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", resets, 0))
 
 
 def accepted_on(port: int) -> set[Descriptor]:

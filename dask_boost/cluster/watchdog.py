@@ -68,7 +68,7 @@ class Watchdog:
             self._roster.later(self._restart(worker.nanny))
 
     async def _restart(self, nanny: str) -> None:
-        with contextlib.suppress(OSError):  # Its host may be what has gone.
+        with contextlib.suppress(Exception):  # Its host may be gone, or the kill slow.
             await _internals.restart_worker(self._scheduler, nanny)
 
 

@@ -31,10 +31,14 @@ def tree_params(config: Document) -> Document:
     return _tree_booster(config).get("tree_train_param", {})
 
 
-def joined(first: xgboost.Booster, later: Iterable[xgboost.Booster]) -> xgboost.Booster:
+def joined(
+    first: xgboost.Booster, later: Iterable[xgboost.Booster], categories: Document | None
+) -> xgboost.Booster:
     """The reverse of slicing: the first model, followed by the rounds of the later ones."""
     document = document_of(first)
     model = tree_model(document)
+    if categories:
+        model["cats"] = categories
     # Trees are turned into text as they come, which takes a tenth of the memory.
     texts = list(map(_text, model["trees"]))
     for part in (tree_model(document_of(booster)) for booster in later):

@@ -94,7 +94,7 @@ class Narrowing:
         """The model as if XGBoost had seen all the columns, and these constraints on them."""
         if self.kept is None:
             return booster
-        wide = _renumbered(booster, self.schema.width, self.kept.take, self._stored_categories)
+        wide = _renumbered(booster, self.schema.width, self.kept.take, self.stored_categories)
         wide.feature_names = self.schema.names and list(self.schema.names)
         wide.feature_types = self.schema.types and list(self.schema.types)
         with xgboost.config_context(verbosity=0):  # It would call some of them unused.
@@ -103,7 +103,7 @@ class Narrowing:
         return wide
 
     @cached_property
-    def _stored_categories(self) -> Document:
+    def stored_categories(self) -> Document:
         """XGBoost takes labels only from frames, so we borrow them from a model of one row."""
         if not self.schema.categories:
             return _NO_CATEGORIES

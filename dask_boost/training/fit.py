@@ -66,7 +66,7 @@ class Fit:
             plan, booster, history = self._attempt(self._train)
         except TrainingError as error:
             if self._progress.rounds and self._narrowing:
-                error.booster = self._for_user(self._progress.booster())
+                error.booster = self._for_user(self._progress.booster(self._narrowing))
                 error.history = self._progress.history()
             raise
         finally:
@@ -181,7 +181,7 @@ class Fit:
             narrowing,
             request.constraints,
             {name: value for name, value in xgboost.get_config().items() if name != "nthread"},
-            resumption=self._progress.resumption(),
+            resumption=self._progress.resumption(narrowing),
             cached_nodes=None if request.trees.linear else plan.max_cached_hist_node,
             takes_snapshots=not request.params.updates_trees,
             snapshots_last_round=self._checkpoints is not None,

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import xgboost
 
 from dask_boost.data.model_json import joined
+from dask_boost.data.narrowing import Narrowing
 from dask_boost.training.metrics import History
 from dask_boost.training.snapshots import Resumption, Snapshot, State
 
@@ -33,17 +34,19 @@ class Progress:
         assert self.state is not None
         return pickle.loads(self.state.history)
 
-    def booster(self) -> xgboost.Booster:
+    def booster(self, narrowing: Narrowing) -> xgboost.Booster:
         """With the columns that the ranks see."""
         assert self.state is not None
         models = (xgboost.Booster(model_file=bytearray(piece)) for piece in self.pieces)
         booster = next(models)
-        if len(self.pieces) > 1:
-            booster = joined(booster, models)
+        # The XGBoost that wrote a checkpoint may have encoded the labels otherwise than this one.
+        is_labelled = narrowing.kept is None and narrowing.schema.categories
+        if len(self.pieces) > 1 or (is_labelled and b"gblinear" not in self.pieces[0]):
+            booster = joined(booster, models, narrowing.stored_categories if is_labelled else None)
         booster.set_attr(**dict.fromkeys(booster.attributes()) | self.state.attributes)
         return booster
 
-    def resumption(self) -> Resumption | None:
+    def resumption(self, narrowing: Narrowing) -> Resumption | None:
         if self.state is None:
             return None
-        return Resumption(bytes(self.booster().save_raw()), self.state)
+        return Resumption(bytes(self.booster(narrowing).save_raw()), self.state)

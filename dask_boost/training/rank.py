@@ -78,8 +78,7 @@ def boost(agent: Agent, rank: Rank) -> tuple[xgboost.Booster, History] | None:
     with contextlib.ExitStack() as stack:
         stack.enter_context(xgboost.config_context(**rank.boosting.xgboost_config))
         if rank.ring:
-            ended = agent.check_lease(rank.lease).ended
-            stack.enter_context(rank.ring.member(rank.number, str(agent.worker.name), ended))
+            stack.enter_context(rank.ring.member(rank.number, agent, rank.lease))
         booster, history = _Loop(agent, rank).run()
     return (booster.reset(), history) if rank.number == 0 else None
 
@@ -180,7 +179,9 @@ class _Loop:
         active = [getattr(c, hook) for c in callbacks if getattr(type(c), hook) is not default]
         model = self._for_callbacks(booster)
         stop = any(method(model, epoch, self._history) for method in active)
-        if active and collective.is_distributed():
+        # XGBoost may report a failed exchange only at the next one. So one ends each round, and
+        # no snapshot holds a tree or a metric that was made from half a sum.
+        if (active or hook == "after_iteration") and collective.is_distributed():
             return bool(collective.allreduce(np.array([stop], np.int32), collective.Op.MAX)[0])
         return stop
 

@@ -2,13 +2,16 @@
 
 import os
 import signal
+import threading
 import time
+import types
 
 import dask
 import dask.array as da
 import dask.dataframe as dd
 import numpy as np
 import pytest
+import xgboost
 from xgboost.callback import EarlyStopping, LearningRateScheduler, TrainingCallback
 
 import dask_boost
@@ -263,6 +266,39 @@ def test_a_worker_that_froze_before_the_fit(mortal):
         assert_same_model(
             dask_boost.train(mortal, {}, matrix(mortal), 5)["booster"], oracle(X, Y), X
         )
+
+
+def deadlock_when_the_link_breaks():
+    """XGBoost's own deadlock is a race. Here a thread sleeps for good in a frame of its module."""
+
+    def sleep(lock):
+        lock.acquire()
+        lock.acquire()
+
+    def update_or_sleep(*args, **options):
+        try:
+            update(*args, **options)
+        except xgboost.core.XGBoostError:
+            types.FunctionType(sleep.__code__, vars(xgboost.core))(threading.Lock())
+
+    update, xgboost.Booster.update = xgboost.Booster.update, update_or_sleep
+
+
+def test_a_survivor_that_deadlocks_inside_xgboost_is_replaced(mortal, tmp_path):
+    survivor = in_rank_order(mortal)[0]
+    mortal.run(deadlock_when_the_link_breaks, workers=[survivor])
+
+    # Dying within the update leaves the peer inside its own.
+    def objective(predicted, dtrain):
+        if xgboost.collective.get_rank() == 1 and not (tmp_path / "died").exists():
+            (tmp_path / "died").touch()
+            die()
+        return predicted - dtrain.get_label(), np.ones_like(predicted)
+
+    out = dask_boost.train(mortal, {"base_score": 0}, matrix(mortal), 5, obj=objective)
+    assert survivor not in mortal.nthreads()
+    assert len(out["report"].plan.workers) == 2
+    assert_same_model(out["booster"], oracle(X, Y, {"base_score": 0}), X)
 
 
 def test_all_workers_die_and_their_files_are_removed(mortal, tmp_path):
