@@ -8,6 +8,7 @@ import pickle
 import re
 import stat
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import dask
@@ -20,6 +21,7 @@ from dask.task_spec import GraphNode
 from dask.typing import Key
 from distributed import Scheduler, Worker
 from distributed.spill import SpillBuffer
+from xgboost.callback import EarlyStopping
 from xgboost.core import XGBoostError
 from xgboost.tracker import RabitTracker
 
@@ -98,6 +100,19 @@ def xgboost_sockets() -> set[Descriptor]:
             if os.get_inheritable(number) and stat.S_ISSOCK((status := os.fstat(number)).st_mode):
                 found.add((number, status.st_ino))
     return found
+
+
+def communicator_runs() -> bool:
+    """Whether the thread that does a communicator's sending lives. In a deadlock it has ended."""
+    for task in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):
+            if (task / "comm").read_text().endswith(">lw\n"):
+                return True
+    return False
+
+
+def min_delta(stopper: EarlyStopping) -> float:
+    return stopper._min_delta
 
 
 def stop_tracker(tracker: RabitTracker) -> None:

@@ -10,10 +10,12 @@ import dask.dataframe as dd
 import numpy as np
 import pytest
 from distributed import get_worker, wait
+from xgboost.callback import EarlyStopping
 from xgboost.tracker import RabitTracker
 
+import dask_boost
 from dask_boost import _internals
-from tests.support import coarse_frame
+from tests.support import chunked, coarse_data, coarse_frame
 
 
 def test_joint_graph_reads_each_file_once_and_keeps_the_partitions(tmp_path):
@@ -71,6 +73,21 @@ def test_xgboosts_sockets_are_told_from_pythons():
         assert len(_internals.xgboost_sockets() - before) == 1
     _internals.stop_tracker(tracker)
     assert _internals.xgboost_sockets() == before
+
+
+def test_a_communicator_has_a_thread_of_its_own(client):
+    def objective(predicted, dtrain):
+        assert _internals.communicator_runs()
+        return predicted, np.ones_like(predicted)
+
+    X, y = coarse_data()
+    dtrain = dask_boost.DaskQuantileDMatrix(client, chunked(X), chunked(y))
+    dask_boost.train(client, {}, dtrain, 1, obj=objective)
+    assert not any(client.run(_internals.communicator_runs).values())
+
+
+def test_min_delta():
+    assert _internals.min_delta(EarlyStopping(rounds=1, min_delta=0.5)) == 0.5
 
 
 def test_stopping_a_tracker_that_no_rank_has_joined_frees_its_port():

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from dask_boost._internals import Descriptor
+from dask_boost._internals import Descriptor, communicator_runs
 from dask_boost.cluster import sockets
 
 _TICK_SECONDS = 0.1
@@ -69,8 +69,8 @@ class Guard:
                     return
 
     def _cpu_time_in_xgboost(self) -> int | None:
-        """None while the thread runs other code, such as a callback, which may well sleep."""
+        """None while the thread may sleep for good reason: in a callback, or on a slow disk."""
         module = sys._current_frames()[self._guarded].f_globals.get("__name__", "")
-        if module.partition(".")[0] != "xgboost" or sys.platform != "linux":
+        if module.partition(".")[0] != "xgboost" or sys.platform != "linux" or communicator_runs():
             return None
         return time.clock_gettime_ns(time.pthread_getcpuclockid(self._guarded))

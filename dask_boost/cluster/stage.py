@@ -38,6 +38,9 @@ def detaching_errors(function: Callable[..., Any], *args: Any) -> Any:
     """Dask keeps a traceback, and its frames would keep partitions, shards and histograms."""
     try:
         return function(*args)
+    except SystemExit as stop:
+        # Dask would end the worker, and the fit would restart only to end the next.
+        raise RuntimeError(f"Code run by the fit called sys.exit({stop.code!r}).") from stop
     except Exception as error:
         _forget_variables(error)
         gc.collect()
@@ -46,8 +49,8 @@ def detaching_errors(function: Callable[..., Any], *args: Any) -> Any:
 
 def _forget_variables(error: BaseException | None) -> None:
     seen = set()
-    while error is not None and error not in seen:
-        seen.add(error)
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
         if error.__traceback__:
             error.__traceback__ = tblib.Traceback(error.__traceback__).as_traceback()
         error = error.__cause__ or error.__context__

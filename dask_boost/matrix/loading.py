@@ -16,6 +16,7 @@ from dask_boost.cluster.watchdog import TASK_PREFIX
 from dask_boost.config import Limits
 from dask_boost.data.blocks import FEATURES, BlockKey
 from dask_boost.data.catalog import Catalog, Receipt
+from dask_boost.data.checksum import Checksum
 from dask_boost.data.graph import check_same_shuffles, needed_keys, partition_graph, recipes
 from dask_boost.errors import DataError
 from dask_boost.matrix.dataset import Dataset, Loaded
@@ -55,10 +56,19 @@ def read(lease: Lease, datasets: Sequence[Dataset], limits: Limits) -> None:
     receipts = _compute(lease, dict.fromkeys(datasets), limits)
     for dataset, receipt in zip(datasets, receipts, strict=True):
         catalog = Catalog(list(dataset.fields), receipt)
-        for name, checksum in dataset.state.earlier_checksums.items():
-            if not catalog.checksums[name].has_rows_of(checksum):
-                raise Changed.of(name)
+        if earlier_checksums := dataset.state.earlier_checksums:
+            _check_same_rows(earlier_checksums, catalog.checksums)
         dataset.state.catalog = catalog
+
+
+def _check_same_rows(earlier: Mapping[str, Checksum], now: Mapping[str, Checksum]) -> None:
+    for name in earlier:
+        if not now[name].has_rows_of(earlier[name]):
+            raise Changed.of(name)
+    # Were only one of these reordered, the rows would have other labels.
+    reordered = {name for name in earlier if now[name] != earlier[name]}
+    if "label" in earlier and len(odd := reordered & {FEATURES, "label"}) == 1:
+        raise Changed.of(odd.pop())
 
 
 def read_again(

@@ -7,6 +7,7 @@ import os
 import re
 import time
 import uuid
+from pathlib import Path
 from typing import Any
 
 import fsspec
@@ -33,18 +34,25 @@ class Checkpoints:
         if not isinstance(location, str | os.PathLike) or not os.fspath(location):
             raise TypeError(f"checkpoint is {location!r}. Give the path or URL of a directory.")
         self._location = os.fspath(location)
-        self._files, self._directory = fsspec.url_to_fs(self._location)
+        if "://" in self._location:
+            self._files, self._directory = fsspec.url_to_fs(self._location)
+        else:  # fsspec would take "::" in a path for a chain of URLs.
+            self._files, self._directory = (
+                LocalFileSystem(),
+                str(Path(location).expanduser().absolute()),
+            )
         self._identity: Identity = {}
         self._newest: str | None = None
         self._saved_rounds = 0
         self._due = 0.0
         try:
             self._files.makedirs(self._directory, exist_ok=True)
-            self._files.rm_file(self._write_partial(b""))
+            self._files.mv(self._write_partial(b""), self._partial_path())
+            self._remove(_UNFINISHED)
         except OSError as error:
             raise DataError(
-                f"Checkpoints cannot be written to {self._location}: {error}. Give a directory "
-                "that the client can write to."
+                f"Checkpoints cannot be written to {self._location}: {error!r}. Give a directory "
+                "that the client can write to, and a URL without *, ? or [."
             ) from error
 
     def resume(self, rounds: int) -> Progress:
@@ -114,7 +122,7 @@ class Checkpoints:
         self._remove(_FINISHED, *kept)
 
     def _write_partial(self, content: bytes) -> str:
-        path = self._path(f"checkpoint-{uuid.uuid4().hex}.partial")
+        path = self._partial_path()
         with self._files.open(path, "wb") as file:
             file.write(content)
             if isinstance(self._files, LocalFileSystem):
@@ -137,6 +145,9 @@ class Checkpoints:
         self._files.invalidate_cache(self._directory)
         found = self._files.find(self._directory, maxdepth=1)
         return [path.rpartition("/")[2] for path in found]
+
+    def _partial_path(self) -> str:
+        return self._path(f"checkpoint-{uuid.uuid4().hex}.partial")
 
     def _path(self, name: str) -> str:
         return f"{self._directory.rstrip('/')}/{name}"

@@ -207,5 +207,5 @@ class Fit:
             warnings.warn(
                 f"nthread={wanted} is capped at each worker's share of its host's cores, which "
                 f"is as low as {fewest}. Leave nthread unset, or start workers with more threads.",
-                stacklevel=6,
+                stacklevel=7,
             )

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from xgboost.callback import EarlyStopping
 
+from dask_boost import _internals
 from dask_boost.training.request import Request
 
 _WITHOUT_EFFECT = {"device", "max_cached_hist_node", "validate_parameters", "verbosity"}
@@ -27,7 +28,7 @@ def of_parameters(request: Request) -> dict[str, Any]:
         "min_values_per_bin": train.min_values_per_bin,
         "feature_weights": None if weights is None else _digest(weights),
         "evals": [name for _, name in request.evals] or None,
-        "early stopping": [[c.rounds, c.data, c.metric_name] for c in stoppers] or None,
+        "early stopping": list(map(_settings, stoppers)) or None,
         "xgb_model": model and hashlib.sha256(model.save_raw()).hexdigest()[:16],
     }
     return json.loads(_text({name: value for name, value in given.items() if value is not None}))
@@ -48,6 +49,16 @@ def of_data(request: Request) -> dict[str, str]:
         columns = [schema.width, schema.names, schema.types, labels, zeros]
         identity[f"the column layout of {role}"] = _digest(columns)
     return identity
+
+
+def _settings(stopper: EarlyStopping) -> dict[str, Any]:
+    return {
+        "rounds": stopper.rounds,
+        "data_name": stopper.data,
+        "metric_name": stopper.metric_name,
+        "maximize": stopper.maximize,
+        "min_delta": _internals.min_delta(stopper),
+    }
 
 
 def _digest(value: Any) -> str:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import pickle
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -16,6 +14,7 @@ import xgboost
 from xgboost.callback import TrainingCallback
 
 from dask_boost.data.model_json import forget_text
+from dask_boost.training.callback_state import CallbackState, Changes
 from dask_boost.training.metrics import History
 
 T = TypeVar("T")
@@ -37,8 +36,8 @@ class State:
     config: str
     """With any learning rate that a schedule has set, and the state of the random numbers."""
     history: bytes
-    callbacks: dict[str, dict[str, bytes]]
-    """The attributes that have changed since ``before_training``. Pickled, as the history is."""
+    """Pickled."""
+    callbacks: Changes
 
 
 @dataclass(frozen=True)
@@ -60,8 +59,7 @@ class Snapshots:
 
     def __init__(self, booster: xgboost.Booster, callbacks: Sequence[TrainingCallback]) -> None:
         self._booster = booster
-        self._callbacks = _by_name(callbacks)
-        self._at_start = _off_thread(self._digests)
+        self._callbacks = _off_thread(lambda: CallbackState(callbacks, booster))
         self._rounds = self._model_rounds = 0
         self._is_whole = False
         self._due = 0.0
@@ -83,9 +81,7 @@ class Snapshots:
         config = state.config or booster.save_config()
         booster.load_model(bytearray(resumption.model))
         booster.load_config(config)
-        for name, callback in self._callbacks.items():
-            saved = state.callbacks.get(name, {})
-            vars(callback).update({key: pickle.loads(value) for key, value in saved.items()})
+        self._callbacks.restore(state.callbacks)
         self._rounds, self._model_rounds = state.rounds, booster.num_boosted_rounds()
         self._is_whole = _rewrites_rounds(resumption.model)
         return pickle.loads(state.history)
@@ -103,47 +99,10 @@ class Snapshots:
             since, trees = 0, bytes(booster.save_raw())
             self._is_whole = _rewrites_rounds(trees)
         self._rounds, self._model_rounds = rounds, model_rounds
-        changed = {
-            name: {
-                key: value
-                for key, value in self._pickled(callback).items()
-                if hash(value) != self._at_start.get((name, key))
-            }
-            for name, callback in self._callbacks.items()
-        }
+        changed = self._callbacks.changes()
         config, past = booster.save_config(), cloudpickle.dumps(history)
         attributes = {key: value or "" for key, value in booster.attributes().items()}
         return Snapshot(since, trees, State(rounds, attributes, config, past, changed))
-
-    def _digests(self) -> dict[tuple[str, str], int]:
-        return {
-            (name, key): hash(value)
-            for name, callback in self._callbacks.items()
-            for key, value in self._pickled(callback).items()
-        }
-
-    def _pickled(self, callback: TrainingCallback) -> dict[str, bytes]:
-        pickled = {}
-        for key, value in vars(callback).items():
-            is_live_model = isinstance(value, xgboost.Booster) and (
-                getattr(value, "narrow", value) is self._booster
-            )
-            if not is_live_model:
-                # An open file or a lock is for `before_training` to make again.
-                with contextlib.suppress(Exception):
-                    pickled[key] = cloudpickle.dumps(value)
-        return pickled
-
-
-def _by_name(callbacks: Sequence[TrainingCallback]) -> dict[str, TrainingCallback]:
-    """A script that resumes from a checkpoint may have gained or lost callbacks."""
-    seen: Counter[str] = Counter()
-    named = {}
-    for callback in callbacks:
-        kind = type(callback).__name__
-        seen[kind] += 1
-        named[f"{kind} {seen[kind]}"] = callback
-    return named
 
 
 def _rewrites_rounds(model: bytes) -> bool:

@@ -16,6 +16,7 @@ from xgboost.callback import EarlyStopping, LearningRateScheduler, TrainingCallb
 
 import dask_boost
 from dask_boost import BudgetError, DaskDMatrix, DaskQuantileDMatrix, TrainingError
+from dask_boost.cluster import guard
 from tests.recovery.faults import (
     IMPATIENT,
     NO_REPLACEMENT,
@@ -172,6 +173,15 @@ def test_a_source_that_comes_out_with_other_rows(mortal, tmp_path):
         dask_boost.train(mortal, {}, dtrain, 9, callbacks=[At(tmp_path, [3], 1, die)])
 
 
+def test_labels_that_come_out_in_another_order_than_their_rows(mortal, tmp_path):
+    labels = chunked(Y).map_blocks(
+        lambda part: np.random.default_rng().permutation(part), meta=Y[:0]
+    )
+    dtrain = DaskQuantileDMatrix(mortal, chunked(X), labels)
+    with pytest.raises(TrainingError, match="label had to be computed again"):
+        dask_boost.train(mortal, {}, dtrain, 9, callbacks=[At(tmp_path, [3], 1, die)])
+
+
 def test_survivors_that_cannot_hold_the_job(mortal, tmp_path):
     features, labels = (chunked(array, 10**4) for array in coarse_data(200_000))
     dtrain = DaskQuantileDMatrix(mortal, features, labels, storage="disk")
@@ -281,6 +291,7 @@ def deadlock_when_the_link_breaks():
         except xgboost.core.XGBoostError:
             types.FunctionType(sleep.__code__, vars(xgboost.core))(threading.Lock())
 
+    guard.communicator_runs = lambda: False
     update, xgboost.Booster.update = xgboost.Booster.update, update_or_sleep
 
 

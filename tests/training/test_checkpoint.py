@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 import scipy.sparse
 import xgboost
-from xgboost.callback import LearningRateScheduler, TrainingCallback
+from xgboost.callback import EarlyStopping, LearningRateScheduler, TrainingCallback
 
 import dask_boost
 from dask_boost import DaskDMatrix, DaskQuantileDMatrix, DataError
+from dask_boost.training import checkpoint_format
 from tests.support import (
     Tally,
     assert_close,
@@ -205,6 +206,9 @@ def test_another_fit_is_refused(client, tmp_path):
     refused("obj was unset, and is now squared_error", obj=squared_error)
     refused("xgb_model was unset", xgb_model=oracle(X, Y))
     refused("evals was unset", evals=[(dtrain, "train")])
+    refused(
+        "early stopping was unset.*'min_delta': 2", callbacks=[EarlyStopping(rounds=1, min_delta=2)]
+    )
     refused("has 4 rounds, and num_boost_round is 3", rounds=3)
     refused("the data of dtrain differs", dtrain=matrix(client, X=changed(X, (1234, 5))))
     refused("the label of dtrain differs", dtrain=matrix(client, y=changed(Y, 2999)))
@@ -247,6 +251,14 @@ def test_a_place_that_cannot_be_written_is_refused(client, tmp_path):
     assert (tmp_path / "file").read_text() == "mine"
 
 
+def test_paths_with_signs_that_fsspec_would_read(client, tmp_path):
+    dtrain = matrix(client)
+    dask_boost.train(client, {}, dtrain, 1, checkpoint=str(tmp_path / "run[1]::a b"))
+    assert [path.parent.name for path in tmp_path.rglob("*.*")] == ["run[1]::a b"]
+    with pytest.raises(DataError, match="a URL without"):
+        dask_boost.train(client, {}, dtrain, 1, checkpoint="memory://run[1]")
+
+
 def test_a_write_that_fails_harms_neither_the_fit_nor_the_checkpoint(
     client, tmp_path, monkeypatch, caplog
 ):
@@ -256,7 +268,7 @@ def test_a_write_that_fails_harms_neither_the_fit_nor_the_checkpoint(
     dtrain = matrix(client)
     dask_boost.train(client, {}, dtrain, 3, checkpoint=tmp_path)
     before = {path: path.read_bytes() for path in tmp_path.glob("*.zip")}
-    monkeypatch.setattr(type(fsspec.filesystem("file")), "mv", fail)
+    monkeypatch.setattr(checkpoint_format, "dump", fail)
     out = dask_boost.train(client, {}, dtrain, 5, checkpoint=tmp_path)
     assert_same_model(out["booster"], oracle(X, Y), X)
     assert "disk full" in caplog.text

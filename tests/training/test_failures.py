@@ -1,10 +1,13 @@
 """A failure reaches the caller with its own cause, and the next fit works."""
 
 import _thread
+import os
 import signal
+import sys
 import threading
 import time
 import traceback
+from dataclasses import dataclass
 
 import dask
 import numpy as np
@@ -88,6 +91,32 @@ def test_ctrl_c(client):
     assert_recovers(client, dtrain)
 
 
+@dataclass
+class Unhashable(Exception):
+    note: str
+
+
+def test_sys_exit_in_a_callback_ends_the_fit_and_no_worker(client):
+    dtrain = DaskQuantileDMatrix(client, chunked(X), chunked(Y))
+    with pytest.raises(RuntimeError, match=r"sys.exit\('diverged'\)"):
+        dask_boost.train(client, {}, dtrain, callbacks=[OnRank(1, lambda: sys.exit("diverged"))])
+
+
+def test_a_rank_that_waits_on_a_file_is_not_taken_for_deadlocked(client, tmp_path):
+    class Saves(TrainingCallback):
+        def after_iteration(self, model, epoch, evals_log):
+            if collective.get_rank() == 1:
+                users_bug()
+            model.save_model(pipe)
+
+    os.mkfifo(pipe := tmp_path / "model.ubj")
+    dtrain = DaskQuantileDMatrix(client, chunked(X), chunked(Y))
+    with pytest.raises(KeyError):  # After two seconds of waiting for rank 0.
+        dask_boost.train(client, {}, dtrain, callbacks=[Saves()])
+    assert pipe.read_bytes()
+    assert_recovers(client, dtrain)
+
+
 def raise_on_rank_one(error):
     def function(predicted, dtrain):
         if collective.get_rank() == 1:
@@ -98,7 +127,7 @@ def raise_on_rank_one(error):
 
 
 @pytest.mark.parametrize(
-    "error", [KeyError("mine"), ConnectionResetError("mine"), CommClosedError("mine")], ids=repr
+    "error", [Unhashable("mine"), ConnectionResetError("mine"), CommClosedError("mine")], ids=repr
 )
 def test_an_error_in_an_objective_is_not_retried(client, tmp_path, error):
     tally, objective = Tally(tmp_path), raise_on_rank_one(error)
