@@ -72,12 +72,14 @@ def storages(out):
     return [worker.storage for worker in out["report"].plan.workers]
 
 
+@pytest.mark.slow
 def test_more_data_than_the_cluster_has_memory(client):
     out = train(client, *lazy(3_000_000, 200))
     assert storages(out) == ["disk", "disk"]
     assert_learns(out)
 
 
+@pytest.mark.slow
 def test_persisted_data_that_fills_the_workers(client):
     features, labels = client.persist(list(lazy(1_500_000, 200)))
     wait([features, labels])
@@ -114,6 +116,7 @@ def test_a_split_of_one_frame_is_read_within_the_limit(client):
     assert_learns(out)
 
 
+@pytest.mark.slow
 def test_a_new_eval_set_beside_shards_that_fill_the_workers(client):
     # The shards must fit in RAM even on workers that earlier tests have grown to 360 MiB.
     dtrain = DaskQuantileDMatrix(client, *lazy(600_000, 200, nan=True))
@@ -123,6 +126,7 @@ def test_a_new_eval_set_beside_shards_that_fill_the_workers(client):
     assert_learns(dask_boost.train(client, params, dtrain, 1, evals=[(dvalid, "v")]))
 
 
+@pytest.mark.slow
 def test_a_model_that_outgrows_the_workers(client):
     rng = np.random.default_rng(0)
     dtrain = DaskQuantileDMatrix(
@@ -144,10 +148,12 @@ def test_bad_settings(client, setting):
         fit(client, chunked(X), chunked(Y))
 
 
+@pytest.mark.slow
 def test_partitions_of_a_quarter_of_the_limit(client):
     assert_learns(train(client, *lazy(1_200_000, 200, chunk_rows=300_000)))
 
 
+@pytest.mark.slow
 def test_unequal_workers_and_one_without_a_limit():
     with start_cluster(n_workers=1, memory_limit=None) as client:
         client.cluster.new_spec["options"] = client.cluster.new_spec["options"] | {
@@ -330,6 +336,7 @@ dask_boost.train(client, {{"max_depth": 1}}, dtrain, 10**6, evals=[(dtrain, "tra
     wait_until(lambda: not any(leftovers(client).values()), lambda: leftovers(client))
 
 
+@pytest.mark.slow
 def test_twenty_fits_do_not_grow_a_worker(client):
     sizes = []
     for i in range(20):

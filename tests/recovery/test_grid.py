@@ -34,7 +34,7 @@ def cases():
         for manner in MANNERS:
             # Rank 0 has the tracker, the snapshots and the result. Only it summarises so few rows.
             for number in (0, 1) if phase in ("joining", "boosting") else (0,):
-                is_quick = manner in (kill, retire) or (phase, number) == ("boosting", 1)
+                is_quick = manner is kill or (phase, number) == ("boosting", 1)
                 yield pytest.param(
                     phase,
                     manner,

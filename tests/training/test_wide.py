@@ -286,6 +286,7 @@ def test_too_many_bins_are_refused_with_a_remedy(client):
         fit(client, parts(csr, 20_000), chunked(labels, 10**5), {"max_depth": 12})
 
 
+@pytest.mark.slow
 def test_summaries_that_outgrow_a_worker_are_refused(client):
     def part(block_id):
         return random_csr(20_000, 100_000, 100, block_id[0])[0]
