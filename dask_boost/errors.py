@@ -1,7 +1,9 @@
-"""The errors dask_boost raises."""
+"""The errors and warnings dask_boost raises."""
 
 from __future__ import annotations
 
+import inspect
+import warnings
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -31,3 +33,10 @@ class TrainingError(DaskBoostError, RuntimeError):
     """The model as of the last snapshot, if a round was completed."""
     history: dict[str, dict[str, list[float]]] | None = None
     """The metrics of that model's rounds."""
+
+
+def warn(message: str) -> None:
+    """Points at the user's call, however deep in ours this is."""
+    modules = (call.frame.f_globals.get("__name__", "") for call in inspect.stack(0))
+    level = next(i for i, name in enumerate(modules, 1) if name.split(".")[0] != __package__)
+    warnings.warn(message, stacklevel=level)

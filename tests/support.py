@@ -164,3 +164,13 @@ class Tally:
 
     def items(self):
         return sorted(self.path.read_text().splitlines())
+
+
+def counted(array, tally, rows=700):
+    """A lazy array that adds to the tally whenever a partition is computed."""
+
+    def read(block):
+        tally.add(block.shape[0])
+        return block
+
+    return chunked(array, rows).map_blocks(read, meta=array[:0])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from dask_boost.errors import TrainingError
@@ -32,3 +33,7 @@ class Loss:
     def __str__(self) -> str:
         who = self.address if self.name == self.address else f"{self.name} ({self.address})"
         return f"Worker {who} {self.fate.value}."
+
+
+def told(losses: Iterable[Loss]) -> str:
+    return " ".join(map(str, losses))

@@ -19,7 +19,9 @@ from distributed import Client, Future, KilledWorker
 from dask_boost import config
 from dask_boost.cluster import connection
 from dask_boost.cluster.agent import Agent
-from dask_boost.cluster.failures import Fate, Interrupted, Loss
+from dask_boost.cluster.calling import check_not_cancelled
+from dask_boost.cluster.claims import Claim
+from dask_boost.cluster.failures import Fate, Interrupted, Loss, told
 from dask_boost.cluster.plugin import News
 from dask_boost.cluster.stage import Stage, run_stage
 from dask_boost.cluster.watchdog import TASK_PREFIX
@@ -31,13 +33,18 @@ logger = logging.getLogger(__name__)
 _NEWS_SECONDS = 0.25
 """How often the scheduler is asked for events, and for lost workers, whose tasks would hang."""
 _PRIORITY = 1000
+_DATA_IS_GONE = (
+    "Some of the data is gone and cannot be computed again: it was scattered to a worker that has "
+    "left, or its futures were cancelled. Read it from storage inside the graph, or scatter it "
+    "with broadcast=True, and make a new matrix."
+)
 
 
 class Lease:
-    """Fits take turns: entering waits until no other fit holds the workers."""
+    """Entering waits until no other fit holds any of what is claimed."""
 
     def __init__(
-        self, client: Client, nthread: int | None, on_event: Callable[[Any], None]
+        self, client: Client, claim: Claim, nthread: int | None, on_event: Callable[[Any], None]
     ) -> None:
         self.client = client
         self.turn = uuid.uuid4().hex
@@ -48,16 +55,16 @@ class Lease:
         self.workers: list[Allotment] = []
         self.losses: list[Loss] = []
         self.peaks: dict[str, dict[str, int]] = {}
+        self._claim = claim
         self._nthread = nthread
         self._will_restart = False
         self._on_event = on_event
 
     def __enter__(self) -> Lease:
-        connection.register(self.client)
         with contextlib.ExitStack() as cleanup:
             cleanup.push(self)
-            while not self.call("acquire", self.client.id, self.turn, self.timeout):
-                pass
+            while not self.call("acquire", self.client.id, self.turn, self._claim, self.timeout):
+                check_not_cancelled()
             cleanup.pop_all()
         return self
 
@@ -86,7 +93,9 @@ class Lease:
 
     def wait_for_replacements(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
-        while len(self.call("workers")) < len(self.workers) and time.monotonic() < deadline:
+        wanted = max(1, len(self.workers))
+        while len(self.call("workers", self.turn)) < wanted and time.monotonic() < deadline:
+            check_not_cancelled()
             time.sleep(_NEWS_SECONDS)
 
     def call(self, method: str, *args: Any) -> Any:
@@ -103,6 +112,10 @@ class Lease:
     def ask(self, *call: Any) -> dict[str, Any]:
         """Call a method on the agent of each leased worker."""
         return self.call("ask", {worker.address: call for worker in self.workers})
+
+    def ask_all(self, *call: Any) -> dict[str, Any]:
+        """Also on the claimed workers that have joined since the attempt began."""
+        return self.call("ask_all", self.turn, *call)
 
     def run(
         self, phase: str, function: Callable[[Agent, Any], Any], jobs: Mapping[str, Any]
@@ -129,7 +142,9 @@ class Lease:
 
     def compute(self, graph: Mapping[Key, Any], keys: list[Key]) -> list[Any]:
         """Dask moves these tasks off a worker that leaves, so their work need not be lost."""
-        return self._results(self.client.get(graph, keys, sync=False), can_move=True)
+        workers = self._claim.workers and [worker.address for worker in self.workers]
+        futures = self.client.get(graph, keys, workers=workers, sync=False)
+        return self._results(futures, can_move=True)
 
     def _results(self, futures: Sequence[Future], *, can_move: bool) -> list[Any]:
         async def gather() -> list[Any]:
@@ -158,9 +173,11 @@ class Lease:
             return
         except Interrupted as error:
             interruption = error
-        except _Cancelled as cancelled:
+        except _Cancelled:
             self._take(self.call("news", self.turn))
-            raise cancelled.explained(can_move, self.losses) from None
+            if not can_move:
+                raise
+            raise TrainingError(f"{told(self.losses)} {_DATA_IS_GONE}".lstrip()) from None
         # A rank that raises breaks its peers' connections, and their errors may come first.
         self._end(interrupted=True)
         deadline = time.monotonic() + (0 if self.losses else self.timeout)
@@ -179,6 +196,7 @@ class Lease:
             future.add_done_callback(done.put)
         pending, next_news = len(futures), time.monotonic() + _NEWS_SECONDS
         while pending:
+            check_not_cancelled()
             with contextlib.suppress(queue.Empty):
                 future = done.get(timeout=max(0, next_news - time.monotonic()))
                 pending -= 1
@@ -201,34 +219,40 @@ class Lease:
             and all(loss.fate in (Fate.LEFT, Fate.SILENT) for loss in self.losses)
         )
         if self.losses and not goes_on:
-            raise Interrupted(" ".join(map(str, self.losses)))
+            raise Interrupted(told(self.losses))
 
     def _end(self, *, interrupted: bool) -> None:
         self._take(self.call("end", self.turn, interrupted))
 
     def _wait_for_a_worker(self) -> None:
+        if self._claim.workers:
+            self.wait_for_replacements(config.seconds("wait-for-replacement"))
+            if not self.call("workers", self.turn):
+                raise TrainingError(
+                    f"None of the matrix's workers, {sorted(self._claim.workers)}, is in the "
+                    "cluster any more. Make a new matrix on others."
+                )
+            return
         seconds = config.seconds("wait-for-workers")
         logger.warning("The cluster has no workers. Waiting up to %g s for one.", seconds)
+        # Unlike `wait_for_workers`, a task also makes an adaptive cluster grow.
+        task = self.client.submit(int, key=f"{TASK_PREFIX}wait-{uuid.uuid4().hex}")
+        deadline = time.monotonic() + seconds
         try:
-            # Unlike `wait_for_workers`, a task also makes an adaptive cluster grow.
-            self.client.submit(int, key=f"{TASK_PREFIX}wait-{uuid.uuid4().hex}").result(seconds)
-        except TimeoutError:
-            raise TrainingError(
-                f"The cluster had no workers for {seconds:g} s. Start some, or raise "
-                "boost.wait-for-workers."
-            ) from None
+            while not task.done():
+                check_not_cancelled()
+                if time.monotonic() > deadline:
+                    raise TrainingError(
+                        f"The cluster had no workers for {seconds:g} s. Start some, or raise "
+                        "boost.wait-for-workers."
+                    )
+                time.sleep(0.05)
+        finally:
+            task.release()
 
 
 class _Cancelled(TrainingError):
-    def explained(self, is_loading: bool, losses: Sequence[Loss]) -> TrainingError:
-        if not is_loading:
-            return self
-        return TrainingError(
-            " ".join(map(str, [*losses, ""]))
-            + "Some of the data is gone and cannot be computed again: it was scattered to a worker "
-            "that has left, or its futures were cancelled. Read it from storage inside the graph, "
-            "or scatter it with broadcast=True, and make a new matrix."
-        )
+    pass
 
 
 def _raise_failures(futures: Sequence[Future]) -> None:

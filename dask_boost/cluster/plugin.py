@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,6 +15,7 @@ from xgboost.collective import Config
 from dask_boost import _internals
 from dask_boost._version import __version__
 from dask_boost.cluster import messages
+from dask_boost.cluster.claims import Claim
 from dask_boost.cluster.failures import Fate, Interrupted, Loss
 from dask_boost.cluster.roster import Roster
 from dask_boost.cluster.tracker import Tracker
@@ -57,12 +57,20 @@ class _Attempt:
 @dataclass
 class _Lease:
     client: str
+    claim: Claim
     timeout: float
     granted: asyncio.Event = field(default_factory=asyncio.Event)
     watchdog: asyncio.Task[None] | None = None
     attempt: _Attempt = field(default_factory=_Attempt)
     stalled: set[str] = field(default_factory=set)
     """Workers that are left out for as long as they stay paused."""
+
+    def lose(self, worker: WorkerState, fate: Fate) -> None:
+        attempt, address = self.attempt, worker.address
+        if fate is Fate.PAUSED:
+            self.stalled.add(address)
+        if fate is Fate.PAUSED or address in (attempt.ranks or attempt.workers):
+            attempt.losses[address] = Loss(address, str(worker.name), fate)
 
 
 class BoostPlugin(SchedulerPlugin):
@@ -74,10 +82,10 @@ class BoostPlugin(SchedulerPlugin):
     async def start(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._roster = Roster(scheduler)
-        self._leases: dict[str, _Lease] = {}  # In order of arrival; the first is the one granted.
-        self._matrices: defaultdict[str, set[str]] = defaultdict(set)  # By client.
+        self._leases: dict[str, _Lease] = {}  # In order of arrival.
+        self._matrices: dict[str, dict[str, str]] = {}  # Each one's holders, and their clients.
         self._held: dict[str, list[str]] = {}  # Matrices, by the worker that has data of them.
-        self._seats: list[str] = []
+        self._seats: dict[frozenset[str] | None, list[str]] = {}
         scheduler.handlers[messages.HANDLER] = self._serve
 
     async def close(self) -> None:
@@ -93,50 +101,62 @@ class BoostPlugin(SchedulerPlugin):
     def remove_worker(self, scheduler: Scheduler, worker: str, **kwargs: Any) -> None:
         self._roster.remove(worker)
         self._held.pop(worker, None)
-        if (lease := self._granted) and (state := lease.attempt.workers.get(worker)):
-            is_full = 0 < _NEARLY_FULL * state.memory_limit <= state.memory.process
-            if worker not in lease.attempt.losses:
-                self._lose(state, Fate.OUT_OF_MEMORY if is_full else Fate.LEFT)
+        for lease in self._granted:
+            if (state := lease.attempt.workers.get(worker)) and worker not in lease.attempt.losses:
+                is_full = 0 < _NEARLY_FULL * state.memory_limit <= state.memory.process
+                lease.lose(state, Fate.OUT_OF_MEMORY if is_full else Fate.LEFT)
 
     def log_event(self, topic: str, msg: Any) -> None:
-        lease = self._granted if topic == _internals.MEMORY_KILL_TOPIC else None
-        if lease and (state := lease.attempt.workers.get(msg["worker"])):
-            self._lose(state, Fate.OUT_OF_MEMORY)
+        for lease in self._granted if topic == _internals.MEMORY_KILL_TOPIC else ():
+            if state := lease.attempt.workers.get(msg["worker"]):
+                lease.lose(state, Fate.OUT_OF_MEMORY)
 
     def remove_client(self, scheduler: Scheduler, client: str) -> None:
         for turn, lease in self._leases.items():
             if lease.client == client:
                 self._roster.later(self.release(turn))
-        if client in self._matrices:
-            self._roster.later(self.drop(client, list(self._matrices[client])))
+        for matrix, holders in self._matrices.items():
+            for holder in [holder for holder, own in holders.items() if own == client]:
+                self._roster.later(self.drop(holder, matrix))
 
     def valid_workers_downscaling(
         self, scheduler: Scheduler, workers: list[WorkerState]
     ) -> list[WorkerState]:
-        live = set().union(*self._matrices.values())
-        needed = {worker for worker, held in self._held.items() if live.intersection(held)}
-        if lease := self._granted:
+        needed = {worker for worker, held in self._held.items() if self._matrices.keys() & held}
+        for lease in self._granted:
             # Until the ranks are chosen, Dask may load partitions on any worker.
-            attempt = lease.attempt
-            needed.update(
-                attempt.ranks if attempt.ranks and not attempt.ended else scheduler.workers
-            )
+            ranks = None if lease.attempt.ended else lease.attempt.ranks
+            needed.update(ranks or (w.address for w in workers if lease.claim.covers(w.name)))
         return [worker for worker in workers if worker.address not in needed]
 
-    async def workers(self) -> list[Allotment]:
-        """Those that an attempt would get."""
-        lease, states = self._granted, self._scheduler.workers
+    def names(self, workers: Sequence[str]) -> frozenset[str]:
+        """Of the workers that have these names or addresses."""
+        states = self._scheduler.workers.values()
+        names = {alias: str(w.name) for w in states for alias in (w.address, str(w.name))}
+        if unknown := [worker for worker in workers if worker not in names]:
+            raise ValueError(
+                f"workers has {unknown[0]!r}, and the cluster has no worker of that name or "
+                f"address. Choose from {sorted(set(names.values()))[:20]}, or wait for it to join."
+            )
+        return frozenset(names[worker] for worker in workers)
+
+    async def workers(self, turn: str | None = None) -> list[Allotment]:
+        """All, or those that a fit's next attempt would get."""
         workers = await self._roster.workers()
-        stalled = lease.stalled if lease else ()
+        if turn is None:
+            return workers
+        lease, states = self._lease(turn), self._scheduler.workers
         return [
             worker
             for worker in workers
-            if worker.address not in stalled or states[worker.address].status == Status.running
+            if lease.claim.covers(worker.name)
+            if worker.address not in lease.stalled
+            or states[worker.address].status == Status.running
         ]
 
-    async def acquire(self, client: str, turn: str, timeout: float) -> bool:
+    async def acquire(self, client: str, turn: str, claim: Claim, timeout: float) -> bool:
         """Queue for the workers. Returns False after a short wait; call again to keep waiting."""
-        lease = self._leases.setdefault(turn, _Lease(client, timeout))
+        lease = self._leases.setdefault(turn, _Lease(client, claim, timeout))
         self._grant()
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(lease.granted.wait(), _ACQUIRE_SECONDS)
@@ -146,14 +166,15 @@ class BoostPlugin(SchedulerPlugin):
         """Start an attempt on the workers there are. Returns them in rank order."""
         lease = self._lease(turn)
         attempt = lease.attempt = _Attempt(attempt_id)
-        workers = seated(await self.workers(), self._seats)
+        seats = self._seats.setdefault(lease.claim.workers, [])
+        workers = seated(await self.workers(turn), seats)
         if not workers and lease.stalled.intersection(self._scheduler.workers):
             raise TrainingError(
                 "Every worker is paused, which Dask does when one is short of memory. Free what "
                 "they hold, or restart them."
             )
         workers = [replace(w, nthread=min(w.nthread, nthread or w.nthread)) for w in workers]
-        self._seats = [worker.address for worker in workers] or self._seats
+        seats[:] = [worker.address for worker in workers] or seats
         attempt.workers = {w.address: self._scheduler.workers[w.address] for w in workers}
         await self.ask({w.address: ("begin_lease", attempt_id, w.nthread) for w in workers})
         return workers
@@ -182,8 +203,9 @@ class BoostPlugin(SchedulerPlugin):
 
     def report(self, attempt_id: str, events: list[Any]) -> None:
         """Called by the ranks."""
-        if (lease := self._granted) and lease.attempt.id == attempt_id:
-            lease.attempt.events += events
+        for lease in self._granted:
+            if lease.attempt.id == attempt_id:
+                lease.attempt.events += events
 
     def news(self, turn: str) -> News:
         attempt = self._lease(turn).attempt
@@ -211,7 +233,7 @@ class BoostPlugin(SchedulerPlugin):
             await asyncio.sleep(_NEWS_SECONDS)
             for address, state in attempt.workers.items():
                 if not (self._roster.is_up(address) or address in attempt.losses):
-                    self._lose(state, Fate.LEFT)
+                    lease.lose(state, Fate.LEFT)
         return self.news(turn)
 
     async def release(self, turn: str) -> None:
@@ -224,23 +246,31 @@ class BoostPlugin(SchedulerPlugin):
         self._leases.pop(turn, None)
         self._grant()
 
-    def own(self, client: str, matrices: list[str]) -> None:
-        """Have these dropped if the client goes."""
-        self._matrices[client].update(matrices)
+    def own(self, client: str, holder: str, matrix: str) -> None:
+        """The workers keep a matrix until all its holders have dropped it, or lost their client."""
+        self._matrices.setdefault(matrix, {})[holder] = client
 
-    async def drop(self, client: str, matrices: list[str]) -> None:
-        self._matrices[client].difference_update(matrices)
-        if not self._matrices[client]:
-            del self._matrices[client]
-        await self._roster.tell(dict.fromkeys(self._scheduler.workers, ("drop", matrices)))
+    def share(self, client: str, holder: str, matrix: str) -> bool:
+        """Own it too, unless it has gone."""
+        if matrix in self._matrices:
+            self.own(client, holder, matrix)
+        return matrix in self._matrices
+
+    async def drop(self, holder: str, matrix: str) -> None:
+        holders = self._matrices.get(matrix, {})
+        holders.pop(holder, None)
+        if not holders:
+            self._matrices.pop(matrix, None)
+            await self._roster.tell(dict.fromkeys(self._scheduler.workers, ("drop", [matrix])))
 
     async def ask(self, calls: Mapping[str, tuple[Any, ...]]) -> dict[str, Any]:
         return await self._roster.ask(calls)
 
-    async def ask_all(self, *call: Any) -> dict[str, Any]:
+    async def ask_all(self, turn: str, *call: Any) -> dict[str, Any]:
         """Includes workers that joined during a fit, as Dask may have loaded partitions there."""
         await self._roster.learn()
-        return await self.ask(dict.fromkeys(self._roster.probes, call))
+        claim, probes = self._lease(turn).claim, self._roster.probes.values()
+        return await self.ask({probe.address: call for probe in probes if claim.covers(probe.name)})
 
     async def _serve(self, version: str, request: bytes) -> dict[str, Any]:
         # Every release keeps this envelope, so that any two can tell that they differ.
@@ -248,8 +278,8 @@ class BoostPlugin(SchedulerPlugin):
         return {"version": __version__, "reply": reply}
 
     @property
-    def _granted(self) -> _Lease | None:
-        return next(iter(self._leases.values()), None)
+    def _granted(self) -> list[_Lease]:
+        return [lease for lease in self._leases.values() if lease.granted.is_set()]
 
     def _lease(self, turn: str) -> _Lease:
         if turn not in self._leases:
@@ -257,16 +287,13 @@ class BoostPlugin(SchedulerPlugin):
         return self._leases[turn]
 
     def _grant(self) -> None:
-        if (lease := self._granted) and not lease.granted.is_set():
-            lease.granted.set()
-            watchdog = Watchdog(self._scheduler, self._roster, lease.timeout, self._lose)
-            lease.watchdog = self._roster.later(watchdog.run())
-
-    def _lose(self, worker: WorkerState, fate: Fate) -> None:
-        if (lease := self._granted) is None:
-            return
-        attempt, address = lease.attempt, worker.address
-        if fate is Fate.PAUSED:
-            lease.stalled.add(address)
-        if fate is Fate.PAUSED or address in (attempt.ranks or attempt.workers):
-            attempt.losses[address] = Loss(address, str(worker.name), fate)
+        """No fit overtakes one that it conflicts with, so none waits for ever."""
+        earlier: list[Claim] = []
+        for lease in self._leases.values():
+            if not (lease.granted.is_set() or any(map(lease.claim.conflicts_with, earlier))):
+                lease.granted.set()
+                watchdog = Watchdog(
+                    self._scheduler, self._roster, lease.claim, lease.timeout, lease.lose
+                )
+                lease.watchdog = self._roster.later(watchdog.run())
+            earlier.append(lease.claim)

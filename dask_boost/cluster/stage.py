@@ -26,7 +26,7 @@ class Stage:
 def run_stage(stage: Stage) -> Any:
     agent = Agent.of()
     # A stage of an abandoned fit may still be winding down.
-    with agent.stage_lock, openmp_threads(stage.nthread):
+    with agent.stage_lock, agent.threads.whole(), openmp_threads(stage.nthread):
         agent.check_lease(stage.lease).sampler.enter(stage.phase)
         try:
             return detaching_errors(stage.function, agent, stage.job)

@@ -62,6 +62,17 @@ class ThreadBudget:
         finally:
             self._give_back(extra)
 
+    @contextmanager
+    def whole(self) -> Iterator[None]:
+        """Wait for the tasks that are under way. No other starts from now until the end."""
+        with self._changed:
+            self._taken += (size := self._size)
+            self._changed.wait_for(lambda: not self._holders)
+        try:
+            yield
+        finally:
+            self._give_back(size)
+
     def _all(self) -> int:
         return self._size
 

@@ -13,6 +13,7 @@ from distributed import Scheduler, Status
 from distributed.scheduler import WorkerState
 
 from dask_boost import _internals
+from dask_boost.cluster.claims import Claim
 from dask_boost.cluster.failures import Fate
 from dask_boost.cluster.roster import Roster
 
@@ -30,10 +31,11 @@ class Watchdog:
         self,
         scheduler: Scheduler,
         roster: Roster,
+        claim: Claim,
         timeout: float,
         report: Callable[[WorkerState, Fate], None],
     ) -> None:
-        self._scheduler, self._roster = scheduler, roster
+        self._scheduler, self._roster, self._claim = scheduler, roster, claim
         self._timeout, self._report = timeout, report
 
     async def run(self) -> None:
@@ -45,6 +47,9 @@ class Watchdog:
         while True:
             await asyncio.sleep(_TICK_SECONDS)
             for address, worker in list(self._scheduler.workers.items()):
+                # Any fit waits for a new worker to be probed.
+                if address in self._roster.probes and not self._claim.covers(worker.name):
+                    continue
                 silent[address] = (
                     silent[address] + 1 if heartbeats.get(address) == worker.last_seen else 0
                 )
@@ -55,7 +60,7 @@ class Watchdog:
                     await self._remove(worker)
                 elif paused[address] >= most:
                     paused[address] = 0
-                    if _holds_up_a_fit(self._scheduler, worker):
+                    if self._claim.covers(worker.name) and _holds_up_a_fit(self._scheduler, worker):
                         self._report(worker, Fate.PAUSED)
 
     async def _remove(self, worker: WorkerState) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -131,6 +131,11 @@ def check_equal_rows(rows: dict[str, int]) -> None:
             )
     if rows.get(FEATURES) == 0:
         raise DataError("data has no rows. Check the filters that produce it.")
+
+
+def check_one_per_column(argument: str, values: Sized, width: int) -> None:
+    if len(values) != width:
+        raise DataError(f"{argument} has {len(values)} entries for {width} columns. Give one each.")
 
 
 def _check_names(name: str, frame: dd.DataFrame) -> None:

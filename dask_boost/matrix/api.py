@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Generator, Iterable, Sequence
 from typing import Any, Self
 
 import dask
@@ -14,11 +14,12 @@ from pandas.api.types import is_integer
 
 from dask_boost.cluster import connection
 from dask_boost.data.blocks import FEATURES
-from dask_boost.data.source import Collection, Field, check_equal_rows
+from dask_boost.data.source import Collection, Field, check_equal_rows, check_one_per_column
 from dask_boost.errors import DataError
 from dask_boost.matrix.dataset import Dataset
 from dask_boost.matrix.loading import forget
 
+Workers = str | int | Iterable[str | int]
 _STORAGES = ("auto", "memory", "disk")
 _FEATURE_TYPES = ("c", "q", "i", "int", "float")
 
@@ -27,8 +28,9 @@ class DaskDMatrix:
     """Training data whose raw values XGBoost keeps, as ``approx`` and ``gblinear`` require.
 
     The arguments are those of ``xgboost.dask.DaskDMatrix``, and ``storage``: ``"memory"``,
-    ``"disk"``, or ``"auto"`` for memory where it fits. The collections are computed by the first
-    ``train`` or ``plan``, and the result stays on the workers until the matrix is closed.
+    ``"disk"``, or ``"auto"`` for memory where it fits. ``workers`` keeps the fits on this matrix
+    to those names or addresses. The collections are computed by the first fit or ``plan``, and the
+    result stays on the workers until the matrix is closed.
     """
 
     def __init__(
@@ -50,6 +52,7 @@ class DaskDMatrix:
         feature_weights: Any = None,
         enable_categorical: bool = True,
         storage: str = "auto",
+        workers: Workers | None = None,
     ) -> None:
         client = connection.client_or_default(client)
         if storage not in _STORAGES:
@@ -80,11 +83,15 @@ class DaskDMatrix:
             storage=storage,
             feature_names=_names(feature_names, features),
             feature_types=_types(feature_types, features.width),
-            feature_weights=_weights(feature_weights, features.width),
+            feature_weights=feature_weights,
+            workers=_workers(workers),
         )
+        if not dask.is_dask_collection(feature_weights):
+            self._dataset.feature_weights = self._dataset.column_weights
         self.feature_names = feature_names
         self.feature_types = feature_types
-        weakref.finalize(self, forget, self._dataset, wait=False).atexit = False
+        self.enable_categorical = enable_categorical
+        self._free_when_collected()
 
     def num_col(self) -> int:
         return self._dataset.features.width
@@ -99,6 +106,18 @@ class DaskDMatrix:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        """Making a matrix computes nothing, so there is nothing to wait for."""
+        yield from ()
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._free_when_collected()
+
+    def _free_when_collected(self) -> None:
+        weakref.finalize(self, forget, self._dataset, wait=False).atexit = False
 
 
 class DaskQuantileDMatrix(DaskDMatrix):
@@ -131,6 +150,7 @@ class DaskQuantileDMatrix(DaskDMatrix):
         enable_categorical: bool = True,
         max_quantile_batches: int | None = None,
         storage: str = "auto",
+        workers: Workers | None = None,
         min_values_per_bin: int | None = None,
     ) -> None:
         if ref is not None and not isinstance(ref, DaskQuantileDMatrix):
@@ -155,6 +175,7 @@ class DaskQuantileDMatrix(DaskDMatrix):
             feature_weights=feature_weights,
             enable_categorical=enable_categorical,
             storage=storage,
+            workers=workers,
         )
         self.max_bin = max_bin
         self._ref = ref  # Keeps it from being collected.
@@ -183,15 +204,10 @@ def _check_at_least(argument: str, value: Any, least: int) -> None:
         raise ValueError(f"{argument} is {value!r}. Give an integer of at least {least}.")
 
 
-def _one_per_column(argument: str, values: Sequence[Any], width: int) -> None:
-    if len(values) != width:
-        raise DataError(f"{argument} has {len(values)} entries for {width} columns. Give one each.")
-
-
 def _names(given: Sequence[str] | None, features: Field) -> tuple[str, ...] | None:
     names = None if given is None else tuple(map(str, given))
     if names is not None:
-        _one_per_column("feature_names", names, features.width)
+        check_one_per_column("feature_names", names, features.width)
     for name, count in Counter(names or features.names).items():
         if count > 1:
             raise DataError(f"feature_names has {name!r} {count} times. Make the names unique.")
@@ -205,17 +221,16 @@ def _types(given: Sequence[str] | None, width: int) -> tuple[str, ...] | None:
     if given is None or hasattr(given, "to_arrow"):
         return None
     types = (given,) * width if isinstance(given, str) else tuple(given)
-    _one_per_column("feature_types", types, width)
+    check_one_per_column("feature_types", types, width)
     if unknown := set(types) - set(_FEATURE_TYPES):
         raise DataError(f"feature_types has {unknown.pop()!r}. Choose from {_FEATURE_TYPES}.")
     return types
 
 
-def _weights(given: Any, width: int) -> np.ndarray | None:
+def _workers(given: Workers | None) -> tuple[str, ...] | None:
     if given is None:
         return None
-    weights = np.asarray(dask.compute(given)[0], np.float32).ravel()
-    _one_per_column("feature_weights", weights.tolist(), width)
-    if not (weights >= 0).all() or not weights.any():
-        raise DataError("feature_weights must not be negative, NaN or all zero.")
-    return weights
+    workers = (given,) if isinstance(given, str | int) else tuple(given)
+    if not workers:
+        raise ValueError("workers is empty. Name at least one, or leave it unset for all.")
+    return tuple(map(str, workers))

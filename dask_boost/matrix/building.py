@@ -72,7 +72,7 @@ class Builder:
     def bin(self) -> None:
         form, train = self._binning.form, self._datasets[0]
         cuts = self._binning.cuts if train.binned else None
-        weights = train.feature_weights
+        weights = train.column_weights
         if weights is not None:
             weights = weights[train.encoder(form.narrowing).sources]
         jobs = {}
@@ -93,7 +93,7 @@ class Builder:
                     worker.nthread, self._limits, form.narrowing, cuts, specs
                 )
         self._lease.run("binning", shards.build, jobs)
-        self._lease.call("ask_all", "drop_blocks", self._ids)
+        self._lease.ask_all("drop_blocks", self._ids)
 
     def remember(self) -> None:
         """Let the next plan prefer what is now built."""

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
 
+import dask
 import numpy as np
 from dask.task_spec import GraphNode
 from dask.typing import Key
@@ -20,7 +23,7 @@ from dask_boost.data.encoder import Encoder
 from dask_boost.data.narrowing import Narrowing
 from dask_boost.data.occupancy import Occupancy
 from dask_boost.data.schema import CATEGORICAL, Schema
-from dask_boost.data.source import Field
+from dask_boost.data.source import Field, check_one_per_column
 from dask_boost.errors import DataError
 from dask_boost.planning.job import Layout
 
@@ -71,24 +74,46 @@ class Loaded:
     built: dict[str, Built] = field(default_factory=dict)
     """How each worker held its rows when this was last trained on."""
     has_shards: bool = False
+    holder: str | None = field(default_factory=lambda: uuid.uuid4().hex)
+    """Tells apart the pickled copies that share this. None in one that has yet to own it."""
     earlier_checksums: dict[str, Checksum] = field(default_factory=dict)
     """By field, if the source is being read anew. It must give the same rows, in any order."""
 
 
 @dataclass(eq=False)
 class Dataset:
-    client: Client
+    client: Client | None
+    """None in a pickled copy, until its first fit."""
     fields: dict[str, Field]
     binned: bool
     storage: str
     feature_names: tuple[str, ...] | None
     feature_types: tuple[str, ...] | None
-    feature_weights: np.ndarray | None
+    feature_weights: Any
+    """As given, because computing a Dask collection has to wait for the first fit."""
+    workers: Collection[str] | None = None
+    """As given, and from the first fit on a frozenset of their names."""
     max_bin: int | None = None
     min_values_per_bin: int | None = None
     ref: Dataset | None = None
     loaded: Loaded | None = None
     closed: bool = False
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    def __getstate__(self) -> dict[str, Any]:
+        loaded = self.loaded and replace(self.loaded, holder=None)
+        return vars(self) | {"client": None, "loaded": loaded}
+
+    @cached_property
+    def column_weights(self) -> np.ndarray | None:
+        if self.feature_weights is None:
+            return None
+        given = dask.compute(self.feature_weights, scheduler=self.client)[0]
+        weights = np.asarray(given, np.float32).ravel()
+        check_one_per_column("feature_weights", weights, self.features.width)
+        if not (weights >= 0).all() or not weights.any():
+            raise DataError("feature_weights must not be negative, NaN or all zero.")
+        return weights
 
     @property
     def features(self) -> Field:

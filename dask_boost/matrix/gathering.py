@@ -80,7 +80,7 @@ _Holders = dict[Dataset, dict[BlockKey, list[str]]]
 
 def _holders(lease: Lease, datasets: list[Dataset]) -> _Holders:
     ids = [dataset.state.id for dataset in datasets]
-    held: dict[str, list[set[BlockKey]]] = lease.call("ask_all", "block_keys", ids)
+    held: dict[str, list[set[BlockKey]]] = lease.ask_all("block_keys", ids)
     holders: _Holders = {dataset: {} for dataset in datasets}
     for worker, inventory in held.items():
         for dataset, keys in zip(datasets, inventory, strict=True):

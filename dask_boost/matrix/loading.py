@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import uuid
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from dask.task_spec import List, Task, TaskRef
@@ -52,7 +53,8 @@ def read(lease: Lease, datasets: Sequence[Dataset], limits: Limits) -> None:
             earlier_checksums=earlier.earlier_checksums,
         )
         check_same_shuffles(graph, dataset.loaded.keys)
-        lease.call("own", dataset.client.id, [dataset.loaded.id])
+        dataset.client = dataset.client or lease.client
+        lease.call("own", dataset.client.id, dataset.loaded.holder, dataset.loaded.id)
     receipts = _compute(lease, dict.fromkeys(datasets), limits)
     for dataset, receipt in zip(datasets, receipts, strict=True):
         catalog = Catalog(list(dataset.fields), receipt)
@@ -88,13 +90,21 @@ def read_again(
         raise Changed.of(changed[0])
 
 
+def adopt(lease: Lease, dataset: Dataset) -> None:
+    """A pickled copy uses what the workers hold for its original, if that is still open."""
+    if dataset.loaded and not dataset.loaded.holder:
+        dataset.client, holder = lease.client, uuid.uuid4().hex
+        is_held = lease.call("share", lease.client.id, holder, dataset.loaded.id)
+        dataset.loaded = replace(dataset.loaded, holder=holder) if is_held else None
+
+
 def forget(dataset: Dataset, *, wait: bool) -> None:
     """Free all that the workers hold. The next fit would read the source again."""
     loaded, dataset.loaded = dataset.loaded, None
     client = dataset.client
-    if loaded is not None and client.status == "running":
+    if loaded and loaded.holder and client and client.status == "running":
         send = connection.call if wait and not client.asynchronous else connection.call_soon
-        send(client, "drop", client.id, [loaded.id])
+        send(client, "drop", loaded.holder, loaded.id)
 
 
 def _compute(

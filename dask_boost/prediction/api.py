@@ -17,6 +17,7 @@ from dask.utils import format_bytes
 from distributed import Client, Future
 
 from dask_boost.cluster import connection
+from dask_boost.cluster.calling import driver
 from dask_boost.config import Limits
 from dask_boost.data.blocks import FEATURES
 from dask_boost.data.categories import Categories
@@ -33,8 +34,9 @@ Trained = Mapping[str, Any] | xgboost.Booster | Future
 _MOST_INTERACTING_COLUMNS = 8000
 
 
+@driver
 def predict(
-    client: Client | None,
+    client: Client,
     model: Trained,
     data: DaskDMatrix | da.Array | dd.DataFrame,
     *,
@@ -65,8 +67,9 @@ def predict(
     return _predict(client, model, data, None, options, missing, validate_features)
 
 
+@driver
 def inplace_predict(
-    client: Client | None,
+    client: Client,
     model: Trained,
     data: da.Array | dd.DataFrame,
     *,
@@ -89,7 +92,7 @@ def inplace_predict(
 
 
 def _predict(
-    client: Client | None,
+    client: Client,
     model: Trained,
     data: Any,
     base_margin: Collection | None,
@@ -97,7 +100,6 @@ def _predict(
     missing: float | None,
     validate_features: bool,
 ) -> Collection:
-    client = connection.client_or_default(client)
     serialised = bytes(_booster(model).save_raw())
     booster = Model(serialised).booster
     margin = None if base_margin is None else Field.of("base_margin", base_margin)

@@ -13,7 +13,7 @@ from pandas.api.types import is_integer
 from xgboost.callback import EarlyStopping, TrainingCallback
 from xgboost.collective import Config
 
-from dask_boost.cluster.connection import client_or_default
+from dask_boost.cluster.calling import driver
 from dask_boost.errors import DataError
 from dask_boost.matrix.api import DaskDMatrix, dataset_of
 from dask_boost.matrix.dataset import Dataset
@@ -26,8 +26,9 @@ Evals = Sequence[tuple[DaskDMatrix, str]]
 Model = xgboost.Booster | str | os.PathLike[str] | bytearray
 
 
+@driver
 def train(
-    client: Client | None,
+    client: Client,
     params: Parameters,
     dtrain: DaskDMatrix,
     num_boost_round: int = 10,
@@ -81,8 +82,9 @@ def train(
     return Fit(request).run()
 
 
+@driver
 def plan(
-    client: Client | None,
+    client: Client,
     params: Parameters,
     dtrain: DaskDMatrix,
     num_boost_round: int = 10,
@@ -99,7 +101,7 @@ def plan(
 
 
 def _request(
-    client: Client | None,
+    client: Client,
     params: Parameters,
     dtrain: DaskDMatrix,
     rounds: int,
@@ -107,7 +109,6 @@ def _request(
     objective: Callable[..., Any] | None,
     model: Model | None,
 ) -> Request:
-    client = client_or_default(client)
     dataset = dataset_of(dtrain, "dtrain")
     if objective is None and not dataset.fields.keys() & {"label", "label_lower_bound"}:
         raise DataError("dtrain has no label. Pass one to the matrix.")

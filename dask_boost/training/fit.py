@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import warnings
 import weakref
 from collections.abc import Callable
 from typing import TypedDict, TypeVar
@@ -12,11 +11,13 @@ from typing import TypedDict, TypeVar
 import xgboost
 from distributed import Client
 
+from dask_boost.cluster import connection
+from dask_boost.cluster.claims import Claim
 from dask_boost.cluster.lease import Lease
 from dask_boost.cluster.ring import Ring
 from dask_boost.data.narrowing import Narrowing
-from dask_boost.errors import TrainingError
-from dask_boost.matrix.loading import forget
+from dask_boost.errors import TrainingError, warn
+from dask_boost.matrix.loading import adopt, forget
 from dask_boost.matrix.preparation import Preparation
 from dask_boost.planning.plan import Plan
 from dask_boost.training import identity
@@ -46,7 +47,7 @@ class TrainResult(TypedDict):
 class Fit:
     def __init__(self, request: Request) -> None:
         self._request = request
-        self._lease = Lease(request.client, request.params.nthread, self._on_round)
+        self._lease = Lease(request.client, _claim(request), request.params.nthread, self._on_round)
         self._printer = RoundPrinter(request.print_period)
         self._progress = Progress()
         self._checkpoints: Checkpoints | None = None
@@ -101,10 +102,12 @@ class Fit:
             return work(preparation)
 
         with self._lease:
+            for dataset in request.datasets:
+                adopt(self._lease, dataset)
             # After a failure only the binned shards of earlier fits are worth their room.
             disposable = [
                 dataset
-                for dataset in {train, train.ref or train, *request.eval_sets}
+                for dataset in request.datasets
                 if not (dataset.loaded and dataset.loaded.has_shards and train.binned)
             ]
             try:
@@ -194,18 +197,25 @@ class Fit:
             return None
         if ranks[0].startswith(("tls://", "wss://")) and lease.client not in _warned_of_plain_tcp:
             _warned_of_plain_tcp.add(lease.client)
-            warnings.warn(
+            warn(
                 "This cluster uses TLS, but XGBoost's own traffic between the workers is plain "
-                "TCP, neither encrypted nor authenticated. Keep the workers on a private network.",
-                stacklevel=9,
+                "TCP, neither encrypted nor authenticated. Keep the workers on a private network."
             )
         return Ring(tracker, config, lease.timeout)
 
     def _warn_if_capped(self) -> None:
         wanted, fewest = self._request.params.nthread, min(w.nthread for w in self._lease.workers)
         if wanted and wanted > fewest:
-            warnings.warn(
+            warn(
                 f"nthread={wanted} is capped at each worker's share of its host's cores, which "
-                f"is as low as {fewest}. Leave nthread unset, or start workers with more threads.",
-                stacklevel=7,
+                f"is as low as {fewest}. Leave nthread unset, or start workers with more threads."
             )
+
+
+def _claim(request: Request) -> Claim:
+    connection.register(request.client)
+    train = request.train
+    if isinstance(train.workers, tuple):
+        train.workers = connection.call(request.client, "names", train.workers)
+    workers = None if train.workers is None else frozenset(train.workers)
+    return Claim(workers, frozenset(dataset.id for dataset in request.datasets))

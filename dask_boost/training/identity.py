@@ -17,7 +17,7 @@ _WITHOUT_EFFECT = {"device", "max_cached_hist_node", "validate_parameters", "ver
 
 def of_parameters(request: Request) -> dict[str, Any]:
     """Of a function only the name counts, and of the callbacks only early stopping."""
-    train, model, weights = request.train, request.model, request.train.feature_weights
+    train, model, weights = request.train, request.model, request.train.column_weights
     functions = {"obj": request.objective, "custom_metric": request.custom_metric}
     stoppers = [c for c in request.callbacks if isinstance(c, EarlyStopping)]
     given = {

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from dask_boost import config
-from dask_boost.cluster.failures import Fate, Interrupted, Loss, Unreachable
+from dask_boost.cluster.failures import Fate, Interrupted, Loss, Unreachable, told
 from dask_boost.cluster.lease import Lease
 from dask_boost.errors import BudgetError, TrainingError
 from dask_boost.matrix.loading import Changed
@@ -58,7 +58,7 @@ class Attempts:
             self.caught_up()
             self._interrupted_at = time.monotonic()
             if self._lease.losses:
-                cause = " ".join(map(str, self._lease.losses))
+                cause = told(self._lease.losses)
             elif is_unreachable and not self.recoveries:
                 raise TrainingError(cause)  # It never worked, so it is the set-up.
             self._restart(cause, preparation)

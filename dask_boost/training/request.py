@@ -41,6 +41,10 @@ class Request:
     def eval_sets(self) -> list[Dataset]:
         return [dataset for dataset, _ in self.evals]
 
+    @property
+    def datasets(self) -> set[Dataset]:
+        return {self.train, self.train.ref or self.train, *self.eval_sets}
+
     @cached_property
     def trees(self) -> Trees:
         return self.params.trees(

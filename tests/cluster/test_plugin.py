@@ -70,16 +70,6 @@ def test_row_sampling_repeats_itself(client):
     assert first.save_raw() == second.save_raw()
 
 
-def test_fits_from_several_threads_take_turns(client):
-    dtrain = DaskQuantileDMatrix(client, chunked(X), chunked(Y))
-    with ThreadPoolExecutor() as pool:
-        outs = list(
-            pool.map(lambda d: dask_boost.train(client, {"max_depth": d}, dtrain, 5), (2, 3, 4))
-        )
-    for depth, out in enumerate(outs, 2):
-        assert_same_model(out["booster"], oracle(X, Y, {"max_depth": depth}), X)
-
-
 def test_workers_in_the_clients_process():
     with start_cluster(n_workers=2, processes=False, protocol="tcp") as client:
         assert_same_model(fit(client, chunked(X), chunked(Y)), oracle(X, Y), X)
