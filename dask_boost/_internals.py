@@ -21,6 +21,7 @@ from dask.task_spec import GraphNode
 from dask.typing import Key
 from distributed import Scheduler, Worker
 from distributed.spill import SpillBuffer
+from xgboost import Booster, XGBModel
 from xgboost.callback import EarlyStopping
 from xgboost.core import XGBoostError
 from xgboost.tracker import RabitTracker
@@ -113,6 +114,11 @@ def communicator_runs() -> bool:
 
 def min_delta(stopper: EarlyStopping) -> float:
     return stopper._min_delta
+
+
+def set_booster(estimator: XGBModel, booster: Booster) -> None:
+    """What ``get_booster`` returns. ``load_model`` would also overwrite the parameters."""
+    estimator._Booster = booster
 
 
 def stop_tracker(tracker: RabitTracker) -> None:

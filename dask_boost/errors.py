@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import inspect
 import warnings
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from pandas.api.types import is_integer
 
 if TYPE_CHECKING:
     import xgboost
@@ -33,6 +35,11 @@ class TrainingError(DaskBoostError, RuntimeError):
     """The model as of the last snapshot, if a round was completed."""
     history: dict[str, dict[str, list[float]]] | None = None
     """The metrics of that model's rounds."""
+
+
+def check_at_least(argument: str, value: Any, least: int) -> None:
+    if not (is_integer(value) and value >= least):
+        raise ValueError(f"{argument} is {value!r}. Give an integer of at least {least}.")
 
 
 def warn(message: str) -> None:

@@ -40,7 +40,8 @@ class Shard:
     """A worker's rows of a matrix, as XGBoost holds them."""
 
     token: str
-    dmatrix: Any
+    dmatrices: list[Any]
+    """One, or for each fold one to train on and one to test."""
     memory_bytes: int
     """How much the process grew by when this was built."""
     disk_bytes: int

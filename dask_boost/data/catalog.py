@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 from bisect import bisect_left, bisect_right
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -14,7 +15,9 @@ import numpy as np
 from dask_boost.data.blocks import FEATURES, Block, BlockKey, words_in
 from dask_boost.data.categories import ColumnKinds
 from dask_boost.data.checksum import Checksum
+from dask_boost.data.classes import check_class_count
 from dask_boost.data.occupancy import Occupancy, is_well_filled
+from dask_boost.data.queries import Queries
 from dask_boost.data.row_order import RowOrder
 from dask_boost.data.source import check_equal_rows
 from dask_boost.errors import DataError
@@ -64,6 +67,8 @@ class Receipt:
     orders: dict[str, RowOrder] = field(default_factory=dict)
     largest_partition: int = 0
     occupancy: Occupancy = field(default_factory=Occupancy)
+    classes: frozenset[str] = frozenset()
+    queries: Queries | None = None
 
     @classmethod
     def join(cls, *parts: Receipt) -> Receipt:
@@ -74,7 +79,12 @@ class Receipt:
         blocks = [block for part in parts for block in part.blocks]
         kinds = ColumnKinds.union([part.kinds for part in parts])
         largest = max(part.largest_partition for part in parts)
-        return cls(blocks, kinds, orders, largest, Occupancy.union([p.occupancy for p in parts]))
+        occupancy = Occupancy.union([part.occupancy for part in parts])
+        classes = frozenset[str]().union(*(part.classes for part in parts))
+        check_class_count(len(classes))
+        runs = [part.queries for part in parts if part.queries]
+        queries = Queries.join(runs) if runs else None
+        return cls(blocks, kinds, orders, largest, occupancy, classes, queries)
 
 
 class Catalog:
@@ -84,21 +94,30 @@ class Catalog:
         self.kinds = receipt.kinds
         self.occupancy = receipt.occupancy
         self.largest_partition = receipt.largest_partition
-        self.blocks: dict[str, list[BlockInfo]] = {name: [] for name in fields}
-        for block in receipt.blocks:
-            self.blocks[block.key.field].append(block)
-        self._offsets = {
-            name: [0, *accumulate(block.rows for block in blocks)]
+        self.classes = receipt.classes
+        self.is_regrouped = False
+        self._number(fields, receipt)
+        # These two describe the source, and so outlast a regrouping.
+        self.checksums = {
+            name: sum((block.checksum for block in blocks), Checksum())
             for name, blocks in self.blocks.items()
         }
-        check_equal_rows({name: offsets[-1] for name, offsets in self._offsets.items()})
-        self.rows = self._offsets[FEATURES][-1]
+        self.partition_rows = Counter[int]()
+        for block in self.blocks[FEATURES]:
+            self.partition_rows[block.key.partition] += block.rows
         for name, order in receipt.orders.items():
             if order.is_permutation_of(receipt.orders[FEATURES]):
                 raise DataError(
                     f"data and {name} have the same index in different orders, so their rows do "
                     "not match. Select both from one frame, after any sort or shuffle."
                 )
+
+    def regrouped(self, receipt: Receipt) -> Catalog:
+        """The same rows in other blocks, which no one partition can give back."""
+        catalog = copy.copy(self)
+        catalog.is_regrouped = True
+        catalog._number(list(self.blocks), receipt)
+        return catalog
 
     def spans(self, name: str, rows: range) -> list[Span]:
         if not rows:
@@ -111,9 +130,18 @@ class Catalog:
             spans.append(Span(block.key, start, stop))
         return spans
 
-    @cached_property
-    def checksums(self) -> dict[str, Checksum]:
-        return {
-            name: sum((block.checksum for block in blocks), Checksum())
+    def _number(self, fields: Sequence[str], receipt: Receipt) -> None:
+        self.blocks: dict[str, list[BlockInfo]] = {name: [] for name in fields}
+        for block in receipt.blocks:
+            self.blocks[block.key.field].append(block)
+        self._offsets = {
+            name: [0, *accumulate(block.rows for block in blocks)]
             for name, blocks in self.blocks.items()
         }
+        check_equal_rows({name: offsets[-1] for name, offsets in self._offsets.items()})
+        self.rows = self._offsets[FEATURES][-1]
+        self.is_scattered = bool(receipt.queries and receipt.queries.is_scattered)
+        self.query_starts: np.ndarray | None = None
+        """And the end of the last."""
+        if receipt.queries and not self.is_scattered:
+            self.query_starts = np.append(0, np.cumsum(receipt.queries.sizes))

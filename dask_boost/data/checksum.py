@@ -35,7 +35,7 @@ class Checksum:
         else:
             slices, hash_rows = [(i, i + _STEP) for i in range(0, block.rows, _STEP)], _dense_rows
         labels = {position: _label_bits(names) for position, names in block.labels.items()}
-        parts = (_mix(hash_rows(block.values[start:stop], labels)) for start, stop in slices)
+        parts = (mix(hash_rows(block.values[start:stop], labels)) for start, stop in slices)
         return sum(map(cls.of_hashes, parts), cls())
 
     def __add__(self, later: Checksum) -> Checksum:
@@ -81,10 +81,10 @@ def _codes(column: np.ndarray) -> np.ndarray:
 
 
 def _factors(positions: np.ndarray) -> np.ndarray:
-    return _mix(positions.astype(np.uint64) + np.uint64(1)) | np.uint64(1)
+    return mix(positions.astype(np.uint64) + np.uint64(1)) | np.uint64(1)
 
 
-def _mix(numbers: np.ndarray) -> np.ndarray:
+def mix(numbers: np.ndarray) -> np.ndarray:
     """The finaliser of SplitMix64. Without it, changes in two rows could cancel."""
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         numbers = (numbers ^ (numbers >> np.uint64(shift))) * np.uint64(factor)

@@ -12,7 +12,7 @@ import pandas as pd
 import pyarrow as pa
 from pandas.api import types
 
-from dask_boost.data import sparse
+from dask_boost.data import queries, sparse
 from dask_boost.data.blocks import (
     BLOCK_WORDS,
     FEATURES,
@@ -22,6 +22,7 @@ from dask_boost.data.blocks import (
     rows_in,
     sparse_slices,
 )
+from dask_boost.data.classes import class_block
 from dask_boost.data.column_set import ColumnSet
 from dask_boost.errors import DataError
 
@@ -98,6 +99,12 @@ class Converter:
     """What the collection declares, if the partitions are to be held to it."""
     fill: Any = 0
     """The fill value it declares. Dask resets a pydata COO's to zero when it moves or spills it."""
+    as_classes: bool = False
+
+    @property
+    def holds_ids(self) -> bool:
+        """Values that only name something, so that they need not be numbers."""
+        return self.as_classes or self.field == queries.QID
 
     def table(self, partition: Any, where: str) -> Table:
         table = self._as_table(partition, where)
@@ -126,6 +133,11 @@ class Converter:
 
     def convert(self, table: Table, where: str) -> Block:
         """The block may be a view of the table."""
+        if self.holds_ids:
+            column, subject = _only_column(table), self._subject(0, where)
+            if self.as_classes:
+                return class_block(column, subject)
+            return Block(queries.hashed(column, subject))
         with np.errstate(over="ignore"):  # An overflow is reported as an infinite value.
             if self.is_sparse(table):
                 is_frame = isinstance(table, pd.DataFrame)
@@ -297,6 +309,11 @@ class Converter:
 
 def label_texts(labels: Iterable[Any]) -> list[str]:
     return [label if type(label) is str else label_text(label) for label in list(labels)]
+
+
+def _only_column(table: Table) -> pd.Series:
+    dense = np.asarray(table.todense()) if sparse.is_sparse_array(table) else table
+    return pd.DataFrame(dense, copy=False).iloc[:, 0]
 
 
 def _float32(array: np.ndarray) -> np.ndarray:

@@ -33,6 +33,7 @@ class Field:
     collection: Collection
     converter: Converter
     width: int
+    counted_rows: tuple[int, ...] | None = None
 
     @classmethod
     def of(cls, name: str, collection: Any, **options: Any) -> Field:
@@ -95,10 +96,10 @@ class Field:
 
     @property
     def partition_rows(self) -> tuple[int, ...] | None:
-        """Each partition's length, where Dask knows it without computing."""
+        """Each partition's length, where Dask knows it or it has been counted."""
         if isinstance(self.collection, da.Array) and not math.isnan(self.collection.shape[0]):
             return tuple(map(int, self.collection.chunks[0]))
-        return None
+        return self.counted_rows
 
     @property
     def largest_partition(self) -> int:
@@ -108,6 +109,8 @@ class Field:
 
     def check_dtypes(self) -> None:
         name = self.converter.field
+        if self.converter.holds_ids:
+            return
         if isinstance(self.collection, dd.DataFrame):
             for column, dtype in self.collection.dtypes.items():
                 check_dtype(dtype, f"Column {column!r} of {name}")
@@ -119,7 +122,7 @@ class Field:
         assert isinstance(self.collection, dd.DataFrame)
         columns = tuple(self.collection.columns[list(positions)])
         converter = replace(self.converter, columns=columns, width=len(columns))
-        return Field(self.collection[list(columns)], converter, len(columns))
+        return Field(self.collection[list(columns)], converter, len(columns), self.counted_rows)
 
 
 def check_equal_rows(rows: dict[str, int]) -> None:

@@ -10,12 +10,11 @@ from typing import Any, Self
 import dask
 import numpy as np
 from distributed import Client
-from pandas.api.types import is_integer
 
 from dask_boost.cluster import connection
 from dask_boost.data.blocks import FEATURES
 from dask_boost.data.source import Collection, Field, check_equal_rows, check_one_per_column
-from dask_boost.errors import DataError
+from dask_boost.errors import DataError, check_at_least
 from dask_boost.matrix.dataset import Dataset
 from dask_boost.matrix.loading import forget
 
@@ -57,8 +56,8 @@ class DaskDMatrix:
         client = connection.client_or_default(client)
         if storage not in _STORAGES:
             raise ValueError(f"storage is {storage!r}. Choose one of {_STORAGES}.")
-        if group is not None or qid is not None:
-            raise NotImplementedError("Ranking, with `group` or `qid`, is not supported.")
+        if group is not None:
+            raise NotImplementedError("group is not supported. Pass qid, with each row's query.")
         self.missing = np.nan if missing is None else float(missing)
         features = Field.of(
             FEATURES, data, missing=self.missing, enable_categorical=enable_categorical
@@ -67,6 +66,7 @@ class DaskDMatrix:
             "label": label,
             "weight": weight,
             "base_margin": base_margin,
+            "qid": qid,
             "label_lower_bound": label_lower_bound,
             "label_upper_bound": label_upper_bound,
         }
@@ -155,8 +155,10 @@ class DaskQuantileDMatrix(DaskDMatrix):
     ) -> None:
         if ref is not None and not isinstance(ref, DaskQuantileDMatrix):
             raise TypeError(f"ref must be a DaskQuantileDMatrix, not {type(ref).__name__}.")
-        _check_at_least("max_bin", max_bin, 2)
-        _check_at_least("min_values_per_bin", min_values_per_bin, 1)
+        if max_bin is not None:
+            check_at_least("max_bin", max_bin, 2)
+        if min_values_per_bin is not None:
+            check_at_least("min_values_per_bin", min_values_per_bin, 1)
         if ref is not None and min_values_per_bin not in (None, ref._dataset.min_values_per_bin):
             raise ValueError("The cuts are those of ref. Give min_values_per_bin to that matrix.")
         super().__init__(
@@ -197,11 +199,6 @@ def dataset_of(matrix: Any, role: str) -> Dataset:
     if matrix._dataset.closed:
         raise DataError(f"{role} is closed. Make a new matrix.")
     return matrix._dataset
-
-
-def _check_at_least(argument: str, value: Any, least: int) -> None:
-    if value is not None and not (is_integer(value) and value >= least):
-        raise ValueError(f"{argument} is {value!r}. Give an integer of at least {least}.")
 
 
 def _names(given: Sequence[str] | None, features: Field) -> tuple[str, ...] | None:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from dask_boost.cluster.lease import Lease
 from dask_boost.config import Limits
-from dask_boost.matrix import shards
+from dask_boost.data.folds import Folds
+from dask_boost.matrix import folding, shards
 from dask_boost.matrix.dataset import Binning, Built, Dataset
 from dask_boost.matrix.gathering import gather, planned_ranges
 from dask_boost.matrix.rows import Rows
@@ -33,16 +34,16 @@ class Builder:
         binning: Binning,
         plan: Plan,
         limits: Limits,
+        folds: Folds | None,
     ) -> None:
         self._lease, self._binning, self._plan, self._limits = lease, binning, plan, limits
-        self._datasets = datasets
+        self._datasets, self._folds = datasets, folds
         self._ids = [dataset.state.id for dataset in datasets]
         self._wanted = self._find_wanted()
         held = lease.ask("shard_tokens", self._ids)
-        if not datasets[0].binned and any(
-            w[0].token not in held[a] for a, w in self._wanted.items()
-        ):
-            # XGBoost sketches raw shards together, once, so they are rebuilt all or none.
+        # XGBoost sketches raw shards together, once, and folds take a count of all labels.
+        all_or_none = folds or not datasets[0].binned
+        if all_or_none and any(w[0].token not in held[a] for a, w in self._wanted.items()):
             held = {worker: tokens[1:] for worker, tokens in held.items()}
         self._lacking = {
             worker: [shard for shard in wanted if shard.token not in held[worker]]
@@ -75,7 +76,12 @@ class Builder:
         weights = train.column_weights
         if weights is not None:
             weights = weights[train.encoder(form.narrowing).sources]
-        jobs = {}
+        foldings, jobs = {}, {}
+        if self._folds:
+            rows = {
+                a: Rows.of(self._lease.id, train, w[0].rows, form) for a, w in self._wanted.items()
+            }
+            foldings = folding.foldings(self._lease, self._folds, train, rows)
         for worker in self._plan.workers:
             specs = [
                 shards.ShardSpec(
@@ -85,6 +91,7 @@ class Builder:
                     shard.on_disk,
                     worker._layout.batch_words,
                     weights if shard.dataset is train else None,
+                    foldings.get(worker.address),
                 )
                 for shard in self._lacking[worker.address]
             ]
@@ -108,9 +115,10 @@ class Builder:
         workers = self._plan.workers
         wanted: dict[str, list[_Wanted]] = {worker.address: [] for worker in workers}
         for i, dataset in enumerate(self._datasets):
+            role = f"{self._binning.token} {self._ids[i]} {not i} {self._folds}"
             ranges = planned_ranges(self._plan, dataset)
             pages = {w.address: w._layout.batch_words * w._layout.on_disk[i] for w in workers}
             for worker, rows in ranges.items():
-                token = f"{self._binning.token} {self._ids[i]} {not i} {rows} {pages[worker]}"
+                token = f"{role} {rows} {pages[worker]}"
                 wanted[worker].append(_Wanted(dataset, rows, bool(pages[worker]), token))
         return wanted

@@ -18,10 +18,12 @@ from dask_boost.binning.cuts import NO_THRESHOLDS, Cuts, Thresholds
 from dask_boost.data.blocks import FEATURES
 from dask_boost.data.catalog import Catalog
 from dask_boost.data.checksum import Checksum
+from dask_boost.data.classes import Classes
 from dask_boost.data.column_set import ColumnSet
 from dask_boost.data.encoder import Encoder
 from dask_boost.data.narrowing import Narrowing
 from dask_boost.data.occupancy import Occupancy
+from dask_boost.data.queries import QID, QID_WORDS
 from dask_boost.data.schema import CATEGORICAL, Schema
 from dask_boost.data.source import Field, check_one_per_column
 from dask_boost.errors import DataError
@@ -34,6 +36,7 @@ class Form:
 
     narrowing: Narrowing
     is_sparse: bool
+    classes: Classes | None = None
 
 
 @dataclass(frozen=True)
@@ -118,6 +121,22 @@ class Dataset:
     @property
     def features(self) -> Field:
         return self.fields[FEATURES]
+
+    @property
+    def side_widths(self) -> dict[str, int]:
+        """The words a row in the blocks of each field but the features."""
+        sides = {name: field.width for name, field in self.fields.items() if name != FEATURES}
+        return sides | ({QID: QID_WORDS} if QID in sides else {})
+
+    @property
+    def has_classes(self) -> bool:
+        return "label" in self.fields and self.fields["label"].converter.as_classes
+
+    def read_label_as_classes(self) -> None:
+        """Several columns are left as they are: each answers a question of yes or no."""
+        if (label := self.fields["label"]).width == 1:
+            converter = replace(label.converter, as_classes=True)
+            self.fields["label"] = replace(label, converter=converter)
 
     @property
     def names(self) -> tuple[str, ...] | None:

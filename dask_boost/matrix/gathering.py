@@ -38,7 +38,8 @@ class _Gather:
 
 
 def planned_ranges(plan: Plan, dataset: Dataset) -> dict[str, range]:
-    ranges = row_ranges(dataset.catalog.rows, [worker._layout.parts for worker in plan.workers])
+    parts = [worker._layout.parts for worker in plan.workers]
+    ranges = row_ranges(dataset.catalog.rows, parts, dataset.catalog.query_starts)
     return {worker.address: rows for worker, rows in zip(plan.workers, ranges, strict=True)}
 
 

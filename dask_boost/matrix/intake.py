@@ -16,6 +16,7 @@ from dask_boost.data.categories import ColumnKinds
 from dask_boost.data.convert import Converter, is_view_of
 from dask_boost.data.graph import Recipe
 from dask_boost.data.occupancy import Occupancy
+from dask_boost.data.queries import QID, Queries
 from dask_boost.data.row_order import RowOrder
 from dask_boost.planning import memory
 
@@ -88,7 +89,7 @@ def _store(stager: Stager, target: Target, index: int, partition: Any, persisted
     table = converter.table(partition, where)
     makers = converter.pieces(table, where)
 
-    def store_piece(piece: int) -> tuple[BlockInfo, dict[int, list[str]], Occupancy]:
+    def store_piece(piece: int) -> tuple[Receipt, dict[int, list[str]], Occupancy]:
         block = makers[piece]()
         is_view = is_view_of(block, table)
         if is_view and not persisted:
@@ -97,13 +98,18 @@ def _store(stager: Stager, target: Target, index: int, partition: Any, persisted
         columns, counts = block.filled()
         info = BlockInfo.of(BlockKey(converter.field, index, piece), block, counts)
         stager.store(info.key, block, borrowed=is_view and persisted)
-        return info, block.labels, Occupancy.of(block, columns, counts)
+        receipt = Receipt(
+            [info],
+            classes=frozenset(block.labels[0] if converter.as_classes else ()),
+            queries=Queries.of(block.values) if converter.field == QID else None,
+        )
+        return receipt, block.labels, Occupancy.of(block, columns, counts)
 
     most = stager.working_room() // (2 * memory.CONVERSION_BYTES)
     with stager.agent.threads.widen(min(len(makers), most)) as threads:
         pieces = list(parallel_map(store_piece, range(len(makers)), threads))
     orders = {converter.field: RowOrder.of(partition)} if target.check_order else {}
-    receipt = Receipt([info for info, *_ in pieces], orders=orders)
+    receipt = Receipt.join(Receipt(orders=orders), *(own for own, *_ in pieces))
     if converter.field != FEATURES:
         return receipt
     return replace(

@@ -39,6 +39,10 @@ class Changed(DataError):
         )
 
 
+class Unread(Exception):
+    """Regrouped blocks are lacking. Their data set has to be read whole."""
+
+
 def read(lease: Lease, datasets: Sequence[Dataset], limits: Limits) -> None:
     """Load whole data sets, in one graph because they often come from one source."""
     graph, keys = partition_graph([f for dataset in datasets for f in dataset.fields.values()])
@@ -80,14 +84,21 @@ def read_again(
 
     A data set whose blocks differ becomes unread: a shuffle may only have reordered its rows.
     """
+    if regrouped := [dataset for dataset in blocks if dataset.catalog.is_regrouped]:
+        for dataset in regrouped:
+            _mark_unread(dataset)
+        raise Unread
     changed = []
     for dataset, receipt in zip(blocks, _compute(lease, blocks, limits), strict=True):
         if missing := set(blocks[dataset]) - {block.key for block in receipt.blocks}:
-            state = dataset.state
-            state.earlier_checksums, state.catalog = dataset.catalog.checksums, None
+            _mark_unread(dataset)
             changed.append(min(missing).field)
     if changed:
         raise Changed.of(changed[0])
+
+
+def _mark_unread(dataset: Dataset) -> None:
+    dataset.state.earlier_checksums, dataset.state.catalog = dataset.catalog.checksums, None
 
 
 def adopt(lease: Lease, dataset: Dataset) -> None:

@@ -15,6 +15,8 @@ import xgboost
 from dask_boost.binning.cuts import NO_THRESHOLDS, Thresholds
 from dask_boost.cluster.lease import Lease
 from dask_boost.config import Limits
+from dask_boost.data.classes import Classes
+from dask_boost.data.folds import Folds
 from dask_boost.data.narrowing import Narrowing, thresholds
 from dask_boost.data.schema import Schema
 from dask_boost.errors import BudgetError
@@ -22,6 +24,7 @@ from dask_boost.matrix import loading, summarising
 from dask_boost.matrix.building import Builder
 from dask_boost.matrix.dataset import Binning, Dataset, Form
 from dask_boost.matrix.gathering import gather, planned_ranges
+from dask_boost.matrix.regrouping import regroup
 from dask_boost.matrix.shapes import shape_of
 from dask_boost.planning.job import Job, Trees
 from dask_boost.planning.plan import Plan
@@ -44,15 +47,20 @@ class Preparation:
         model: xgboost.Booster | None,
         *,
         prefers_disk: bool = False,
-        on_read: Callable[[], None] = lambda: None,
+        folds: Folds | None = None,
+        on_read: Callable[[Classes | None], Trees] | None = None,
     ) -> None:
-        """``prefers_disk`` is for ``storage="auto"``. ``on_read`` may refuse the data."""
+        """``prefers_disk`` is for ``storage="auto"``.
+
+        ``on_read`` may refuse the data, and returns the trees now that the classes are known.
+        """
         self.datasets = list(dict.fromkeys([train, *evals]))
         self.seconds: defaultdict[str, float] = defaultdict(float)
         self.phase = "loading"
         self.followed: Plan | None = None
         self._lease = lease
         self._prefers_disk = prefers_disk
+        self._folds = folds
         self._on_read = on_read
         self._train = train
         self._evals = evals
@@ -86,11 +94,22 @@ class Preparation:
             self._make_room_to_load()
             with self.timed("loading"):
                 loading.read(self._lease, unread, self._limits)
+        for dataset in self.datasets:
+            if dataset.catalog.is_scattered:
+                if not (plan := self._provisional_plan()).fits:
+                    return plan
+                self._make_room_to_load()
+                with self.timed("loading"):
+                    regroup(self._lease, plan, dataset, self._limits)
         if self._owner is not self._train and not self._has_binning():
             owner = Preparation(self._lease, self._owner, [], self._trees, self._model)
             if not (plan := owner.plan()).fits:
                 return plan
-        self._on_read()
+        if classes := self._classes():
+            for dataset in self.datasets:
+                classes.numbers(dataset.catalog.classes)  # Refuses any others.
+        if self._on_read:
+            self._trees = self._on_read(classes)
         if not self._has_binning():
             if not (plan := self._provisional_plan()).fits:
                 return plan
@@ -102,7 +121,7 @@ class Preparation:
         if self._spill_dask_data(plan):
             plan = _unless_refused(decide(self._job(), self._budgets(spillable=False)))
         self.followed = plan
-        builder = Builder(self._lease, self.datasets, self.binning, plan, self._limits)
+        builder = Builder(self._lease, self.datasets, self.binning, plan, self._limits, self._folds)
         if builder.has_work:
             with self.timed("loading"):
                 builder.fetch_blocks()
@@ -131,9 +150,17 @@ class Preparation:
             schema = Schema.of(self._model).continued_on(schema)
         # A linear model has a weight for every column, and no histograms to save on.
         if not owner.is_sparse or self._trees.linear:
-            return Form(Narrowing(schema), owner.is_sparse)
+            return Form(Narrowing(schema), owner.is_sparse, self._classes())
         used, _ = self._splits
-        return Form(Narrowing.keeping(schema, owner.filled_positions(schema), used), True)
+        narrowing = Narrowing.keeping(schema, owner.filled_positions(schema), used)
+        return Form(narrowing, True, self._classes())
+
+    def _classes(self) -> Classes | None:
+        if not (self._train.has_classes and self._train.is_read):
+            return None
+        return (
+            Classes.of(self._model) if self._model else Classes.found(self._train.catalog.classes)
+        )
 
     @cached_property
     def _splits(self) -> Thresholds:
@@ -222,7 +249,7 @@ class Preparation:
                 dataset,
                 form,
                 binned=dataset.is_binned_with(self._train, form),
-                evaluated=dataset in self._evals,
+                evaluated=dataset in self._evals or self._folds is not None,
                 may_lose_categories=bool(categories)
                 and (dataset is not self._owner or self._model is not None),
             )
@@ -259,11 +286,17 @@ class Preparation:
 
 
 def _again_if_changed(step: Callable[[], Plan]) -> Plan:
-    try:
-        return step()
-    except loading.Changed:
-        pass  # What changed is now unread. If it is read whole, only the order may differ.
-    return step()
+    has_changed = False
+    while True:
+        try:
+            return step()
+        except loading.Unread:
+            pass
+        except loading.Changed:
+            # What changed is now unread. If it is read whole, only the order may differ.
+            if has_changed:
+                raise
+            has_changed = True
 
 
 def _unless_refused(plan: Plan) -> Plan:

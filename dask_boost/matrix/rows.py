@@ -12,6 +12,7 @@ from dask_boost.cluster.agent import Agent
 from dask_boost.data import sparse
 from dask_boost.data.blocks import FEATURES, Values, rebatch
 from dask_boost.data.catalog import Span
+from dask_boost.data.classes import Classes
 from dask_boost.data.encoder import Encoder
 from dask_boost.matrix.dataset import Dataset, Form
 
@@ -25,6 +26,7 @@ class Rows:
     widths: dict[str, int]
     encoder: Encoder
     as_sparse: bool
+    classes: Classes | None
 
     @classmethod
     def of(cls, lease: str, dataset: Dataset, rows: range, form: Form) -> Rows:
@@ -33,31 +35,48 @@ class Rows:
             dataset.state.id,
             len(rows),
             {name: dataset.catalog.spans(name, rows) for name in dataset.fields},
-            {name: field.width for name, field in dataset.fields.items()}
-            | {FEATURES: form.narrowing.width},
+            dataset.side_widths | {FEATURES: form.narrowing.width},
             dataset.encoder(form.narrowing),
             form.is_sparse,
+            form.classes,
         )
 
     def batches(
-        self, agent: Agent, field: str, words: int, period: int = sys.maxsize
+        self,
+        agent: Agent,
+        field: str,
+        words: int,
+        period: int = sys.maxsize,
+        kept: np.ndarray | None = None,
     ) -> Iterator[Values]:
         """At least one batch, because XGBoost takes an empty batch but not the lack of any."""
-        if not self.count:
+        arrays, count = self._arrays(agent, field), self.count
+        if kept is not None:
+            arrays, count = _masked(arrays, kept), int(kept.sum())
+        if not count:
             empty = np.empty((0, self.widths[field]), np.float32)
             yield sparse.from_dense(empty) if self.as_sparse and field == FEATURES else empty
-        for batch in rebatch(self._arrays(agent, field), words, min(period, self.count)):
+        for batch in rebatch(arrays, words, min(period, count)):
             agent.check_lease(self.lease)
             yield batch
             del batch
 
-    def whole(self, agent: Agent, field: str) -> Values:
-        return next(self.batches(agent, field, sys.maxsize))
+    def whole(self, agent: Agent, field: str, kept: np.ndarray | None = None) -> Values:
+        return next(self.batches(agent, field, sys.maxsize, kept=kept))
 
     def _arrays(self, agent: Agent, field: str) -> Iterator[Values]:
         for block in agent.holding(self.matrix).blocks.read(self.spans[field]):
             if field == FEATURES:
                 yield from self.encoder.encode(block, as_sparse=self.as_sparse)
+            elif field == "label" and self.classes:
+                yield self.classes.numbers(block.labels[0])[block.values.astype(np.intp)]
             else:
                 yield block.values
             del block
+
+
+def _masked(arrays: Iterator[Values], kept: np.ndarray) -> Iterator[Values]:
+    stop = 0
+    for array in arrays:
+        start, stop = stop, stop + array.shape[0]
+        yield array[np.flatnonzero(kept[start:stop])]

@@ -34,7 +34,7 @@ def shape_of(
     return Shape(
         rows=rows,
         width=width,
-        side_values=sum(f.width for name, f in dataset.fields.items() if name != FEATURES),
+        side_values=sum(dataset.side_widths.values()),
         storage=dataset.storage,
         binned=binned,
         filled=1 - absent / max(1, rows * features.width),
@@ -48,4 +48,5 @@ def shape_of(
         is_frame=features.is_frame,
         converted_whole=dataset.is_sparse,
         evaluated=evaluated,
+        query_starts=dataset.catalog.query_starts if dataset.is_read else None,
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import xgboost
@@ -17,6 +17,8 @@ from dask_boost.config import Limits
 from dask_boost.data.blocks import FEATURES, Values
 from dask_boost.data.disk import Claim
 from dask_boost.data.narrowing import Narrowing
+from dask_boost.data.queries import QID, query_sizes, query_weights
+from dask_boost.matrix.folding import Folding
 from dask_boost.matrix.rows import Rows
 from dask_boost.planning.memory import page_headroom
 
@@ -29,6 +31,7 @@ class ShardSpec:
     on_disk: bool
     batch_words: int
     feature_weights: np.ndarray | None
+    folding: Folding | None
 
 
 @dataclass(frozen=True)
@@ -95,40 +98,68 @@ class _Cache:
 
 
 def _shard(agent: Agent, job: Build, spec: ShardSpec, reference: xgboost.DMatrix | None) -> Shard:
-    before = process_memory.resident()
-    cache = _Cache(agent, job.limits) if spec.on_disk else None
-    dmatrix = _features(agent, job, spec, reference, cache)
-    for name in spec.rows.spans.keys() - {FEATURES}:
-        values = spec.rows.whole(agent, name)
-        dmatrix.set_info(**{name: values[:, 0] if values.shape[1] == 1 else values})
+    before, dmatrices, disk_bytes = process_memory.resident(), [], 0
+    for part, kept in _parts(agent, spec):
+        cache = _Cache(agent, job.limits) if spec.on_disk else None
+        dmatrices.append(dmatrix := _features(agent, job, part, kept, reference, cache))
+        _set_info(agent, part, kept, dmatrix)
+        if cache:
+            cache.measure()
+            disk_bytes += cache.claim.nbytes
+            # XGBoost deletes its own files, so their directory has to outlive the matrix.
+            weakref.finalize(dmatrix, lambda claim: None, cache.claim)
+    process_memory.trim()
+    return Shard(spec.token, dmatrices, max(0, process_memory.resident() - before), disk_bytes)
+
+
+def _parts(agent: Agent, spec: ShardSpec) -> Iterator[tuple[ShardSpec, np.ndarray | None]]:
+    """Each DMatrix of a shard, and a mask of its rows unless it has them all."""
+    if spec.folding is None:
+        yield spec, None
+        return
+    folds = spec.folding.of_rows(agent, spec.rows)
+    # Like any sparse eval set, these keep their values.
+    test = replace(spec, binned=spec.binned and not spec.rows.as_sparse)
+    for fold in range(spec.folding.folds.count):
+        yield spec, folds != fold
+        yield test, folds == fold
+
+
+def _set_info(
+    agent: Agent, spec: ShardSpec, kept: np.ndarray | None, dmatrix: xgboost.DMatrix
+) -> None:
+    sizes = None
+    if QID in spec.rows.spans:
+        # Set afterwards, queries are whole wherever the pages end.
+        dmatrix.set_group(sizes := query_sizes(spec.rows.whole(agent, QID, kept)))
+    for name in spec.rows.spans.keys() - {FEATURES, QID}:
+        values = spec.rows.whole(agent, name, kept)
+        values = values[:, 0] if values.shape[1] == 1 else values
+        if name == "weight" and sizes is not None:
+            values = query_weights(values, sizes)
+        dmatrix.set_info(**{name: values})
     if spec.feature_weights is not None:
         dmatrix.set_info(feature_weights=spec.feature_weights)
-    if cache:
-        cache.measure()
-        # XGBoost deletes its own files, so their directory has to outlive the matrix.
-        weakref.finalize(dmatrix, lambda claim: None, cache.claim)
-    process_memory.trim()
-    grown = max(0, process_memory.resident() - before)
-    return Shard(spec.token, dmatrix, grown, cache.claim.nbytes if cache else 0)
 
 
 def _features(
     agent: Agent,
     job: Build,
     spec: ShardSpec,
+    kept: np.ndarray | None,
     reference: xgboost.DMatrix | None,
     cache: _Cache | None,
 ) -> xgboost.DMatrix:
     def batches() -> Iterator[Values]:
         bins = len(job.cuts.values) if job.cuts else 0
-        for batch in spec.rows.batches(agent, FEATURES, spec.batch_words):
+        for batch in spec.rows.batches(agent, FEATURES, spec.batch_words, kept=kept):
             if cache:
                 cache.check(page_headroom(batch.shape[0], batch.shape[1], batch.size, bins))
             yield batch
             del batch
 
     if not (spec.binned or cache):
-        arguments = job.narrowing.for_xgboost(spec.rows.whole(agent, FEATURES))
+        arguments = job.narrowing.for_xgboost(spec.rows.whole(agent, FEATURES, kept))
         return xgboost.DMatrix(**arguments, nthread=job.nthread, enable_categorical=True)
     iterator = _Batches(batches, job.narrowing, str(cache.claim.path / "page") if cache else None)
     if not (spec.binned and job.cuts):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -56,6 +57,11 @@ class Shape:
     converted_whole: bool = False
     """A sparse partition is; a dense one is converted a block at a time."""
     evaluated: bool = False
+    query_starts: np.ndarray | None = field(default=None, compare=False)
+
+    @cached_property
+    def largest_query(self) -> int:
+        return 1 if self.query_starts is None else int(np.diff(self.query_starts).max())
 
     def stored(self, rows: int) -> float:
         """The most values that so many rows have."""
@@ -96,6 +102,11 @@ class Trees:
     cached_nodes: int = 65536
     """The most histograms the user lets XGBoost keep; this is its own default."""
     initial_model_bytes: int = 0
+    sorts_scores: bool = False
+    """For a metric such as AUC or NDCG."""
+    ranks_queries: bool = False
+    folds: int = 1
+    """In cross-validation, so many models grow together. Each has all rows, to train or test."""
 
 
 @dataclass(frozen=True)

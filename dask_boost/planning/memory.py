@@ -61,7 +61,14 @@ class Projection:
     ranks: int
 
     def rows(self, shape: Shape) -> int:
-        return -(-shape.rows * self.layout.parts // PARTS)
+        share = -(-shape.rows * self.layout.parts // PARTS)
+        return min(shape.rows, share + shape.largest_query - 1)
+
+    @property
+    def _shard_count(self) -> int:
+        """For each matrix. A fold has one shard to train on and one to test."""
+        folds = self.job.trees.folds
+        return 2 * folds if folds > 1 else 1
 
     @property
     def block_bytes(self) -> int:
@@ -70,7 +77,12 @@ class Projection:
     @property
     def cache_bytes(self) -> int:
         """The files XGBoost writes."""
-        return int(sum(self._pages(m) * self._page_bytes(m) for m in self._matrices(on_disk=True)))
+        return int(
+            sum(
+                self._pages(m) * self._folded_bytes(m, self._batch_rows(m))
+                for m in self._matrices(on_disk=True)
+            )
+        )
 
     @property
     def disk_headroom(self) -> int:
@@ -112,9 +124,8 @@ class Projection:
         node = (
             _NODE_BYTES + 48 * trees.outputs if trees.vector_leaf else _NODE_BYTES * trees.outputs
         )
-        return (
-            6 * trees.initial_model_bytes + rounds * trees.parallel_trees * self.tree_nodes * node
-        )
+        count = trees.folds * rounds * trees.parallel_trees
+        return 6 * trees.initial_model_bytes + count * self.tree_nodes * node
 
     def summarising(self, threads: int) -> Terms:
         train, window = self.job.matrices[0], self.job.sorting_rows
@@ -142,13 +153,16 @@ class Projection:
         # The reference matrix and its sketch, and a count of each bin for each thread.
         cuts = self.job.bins * (100 + 8 * self.nthread) + 200 * self.job.matrices[0].width
         labels = max(8 * self.rows(m) * m.side_values for m in self.job.matrices)
+        if self.job.trees.folds > 1:
+            # A fold's rows are copied out of each batch, and sorting by class takes an index.
+            batch, labels = 2 * batch, labels + 16 * self.rows(self.job.matrices[0])
         return self._shards() | {"batch": batch + page + labels, "cuts": cuts}
 
     def boosting(self, cached_nodes: int, model_bytes: int) -> Terms:
         terms = self._shards()
         terms["per-row state"] += self._training_state()
+        train, folds = self.job.matrices[0], self.job.trees.folds
         terms |= {"histograms": self._histograms(cached_nodes), "model": model_bytes}
-        train = self.job.matrices[0]
         terms["columns"] = 96 * train.width  # Lists to sample from, and another copy of the cuts.
         if self.layout.on_disk[0]:
             # Each page has buffers of its own for splitting rows. Rounds touch more and more of
@@ -161,6 +175,8 @@ class Projection:
             stored = train.stored(self.rows(train))
             own = min(2.4 * MIB * train.width, 48 * stored) + 200 * train.width
             terms["sketch"] = own + 32 * min(8 * self.job.bins, stored) * self.ranks
+        for term in terms.keys() & {"histograms", "columns", "page buffers"}:
+            terms[term] *= folds
         return terms
 
     def _matrices(self, *, on_disk: bool) -> list[Shape]:
@@ -168,11 +184,18 @@ class Projection:
         return [shape for shape, spilled in pairs if spilled == on_disk]
 
     def _shards(self) -> Terms:
+        mapped = sum(map(self._mapped_bytes, self._matrices(on_disk=True)))
+        sides = sum(4 * self.rows(m) * m.side_values for m in self.job.matrices)
         return {
-            "bins": sum(self._bin_bytes(m, self.rows(m)) for m in self._matrices(on_disk=False)),
-            "cache pages": sum(map(self._mapped_bytes, self._matrices(on_disk=True))),
-            "per-row state": sum(4 * self.rows(m) * m.side_values for m in self.job.matrices),
+            "bins": sum(self._folded_bytes(m, self.rows(m)) for m in self._matrices(on_disk=False)),
+            "cache pages": self._shard_count * mapped,
+            "per-row state": self.job.trees.folds * sides,
         }
+
+    def _folded_bytes(self, shape: Shape, rows: int) -> float:
+        folds = self.job.trees.folds
+        tests = (self._shard_count - folds) * _cuts_bytes(shape.width, self.job.bins)
+        return folds * self._bin_bytes(shape, rows) + tests
 
     def _mapped_bytes(self, shape: Shape) -> float:
         """A pass touches one copy of one page's bins. Of the pages read ahead, only the start."""
@@ -249,8 +272,13 @@ class Projection:
         per_row += 0 if trees.plain_objective else 8
         if trees.python_objective:
             per_row += 32 * trees.outputs
-        evaluated = sum(self.rows(m) for m in self.job.matrices if m.evaluated)
-        return per_row * self.rows(train) + (16 + 8 * trees.outputs) * evaluated
+        per_row += 24 if trees.ranks_queries else 0  # The order in each query, and its scratch.
+        evaluated = [self.rows(m) for m in self.job.matrices if m.evaluated]
+        # Each row trains in all folds but one.
+        training = per_row * self.rows(train) * max(1, trees.folds - 1)
+        scoring = (16 + 8 * trees.outputs) * sum(evaluated) * trees.folds
+        sorting = (40 + 4 * trees.outputs) * max(evaluated, default=0) if trees.sorts_scores else 0
+        return training + scoring + sorting
 
     def _histograms(self, cached_nodes: int) -> float:
         nodes = self.histogram_nodes

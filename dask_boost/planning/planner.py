@@ -118,7 +118,8 @@ class _Planner:
         chosen = [(budget, self._best(budget, n, len(ranks))) for budget, n in ranks]
         # Ranks add up their histograms, so all must build the same ones.
         cached = min(self._cached_nodes(budget, projection) for budget, projection in chosen)
-        ranges = row_ranges(self.job.matrices[0].rows, [n for _, n in ranks])
+        train = self.job.matrices[0]
+        ranges = row_ranges(train.rows, [n for _, n in ranks], train.query_starts)
         workers = [
             replace(self._project(budget, projection, cached), rows=len(rows))
             for (budget, projection), rows in zip(chosen, ranges, strict=True)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
+import numpy as np
+
 PARTS = 2**20
 """Shares are whole numbers of parts, so that equal shares always give equal rows."""
 
@@ -21,7 +23,11 @@ def shares(threads: Sequence[int], most: Sequence[int] | None = None) -> list[in
     return result
 
 
-def row_ranges(rows: int, parts: Sequence[int]) -> list[range]:
-    """Consecutive ranges that cover all rows. The first is never empty if any rows exist."""
+def row_ranges(
+    rows: int, parts: Sequence[int], query_starts: np.ndarray | None = None
+) -> list[range]:
+    """Consecutive ranges that cover all rows and split no query. The first is never empty."""
     edges = [-(-rows * edge // sum(parts)) for edge in accumulate(parts, initial=0)]
+    if query_starts is not None:
+        edges = query_starts[query_starts.searchsorted(edges)].tolist()
     return [range(start, stop) for start, stop in pairwise(edges)]

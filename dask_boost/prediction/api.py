@@ -2,36 +2,21 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import dask.array as da
 import dask.dataframe as dd
 import numpy as np
-import pandas as pd
 import xgboost
-from dask.utils import format_bytes
 from distributed import Client, Future
 
-from dask_boost.cluster import connection
 from dask_boost.cluster.calling import driver
-from dask_boost.config import Limits
-from dask_boost.data.blocks import FEATURES
-from dask_boost.data.categories import Categories
-from dask_boost.data.encoder import Encoder
-from dask_boost.data.narrowing import Narrowing, split_positions
-from dask_boost.data.schema import Schema
-from dask_boost.data.source import Collection, Field
-from dask_boost.errors import BudgetError, DataError
-from dask_boost.matrix.api import DaskDMatrix, dataset_of
-from dask_boost.prediction.mapping import map_predictor
-from dask_boost.prediction.predictor import Mode, Model, Predictor
+from dask_boost.data.source import Collection
+from dask_boost.matrix.api import DaskDMatrix
+from dask_boost.prediction.request import Prediction
 
 Trained = Mapping[str, Any] | xgboost.Booster | Future
-_MOST_INTERACTING_COLUMNS = 8000
 
 
 @driver
@@ -64,7 +49,9 @@ def predict(
         "iteration_range": iteration_range,
         "strict_shape": strict_shape,
     }
-    return _predict(client, model, data, None, options, missing, validate_features)
+    return Prediction(_booster(model), options, missing, validate_features).lazily(
+        client, data, None
+    )
 
 
 @driver
@@ -88,64 +75,8 @@ def inplace_predict(
         "iteration_range": iteration_range,
         "strict_shape": strict_shape,
     }
-    return _predict(client, model, data, base_margin, options, missing, validate_features)
-
-
-def _predict(
-    client: Client,
-    model: Trained,
-    data: Any,
-    base_margin: Collection | None,
-    options: dict[str, Any],
-    missing: float | None,
-    validate_features: bool,
-) -> Collection:
-    serialised = bytes(_booster(model).save_raw())
-    booster = Model(serialised).booster
-    margin = None if base_margin is None else Field.of("base_margin", base_margin)
-    if isinstance(data, DaskDMatrix):
-        dataset = dataset_of(data, "data")
-        features, names = dataset.features, dataset.names
-        margin = margin or dataset.fields.get("base_margin")
-    else:
-        features = Field.of(FEATURES, data, missing=np.nan if missing is None else missing)
-        names = features.names
-    schema = Schema.of(booster)
-    if not validate_features and not set(schema.names or ()) <= set(names or ()):
-        names = None
-    positions = schema.positions_in(names, features.width)
-    if positions is not None and isinstance(features.collection, dd.DataFrame):
-        features, positions = features.select(positions), None
-    features.check_dtypes()
-    schema = _with_declared_categories(schema, features)
-
-    linear = json.loads(booster.save_config())["learner"]["gradient_booster"]["name"] == "gblinear"
-    if options.get("pred_interactions"):
-        _check_interactions(schema)
-    every_column = linear or any(options.get(n) for n in ("pred_contribs", "pred_interactions"))
-    mode = Mode(options, needs_dmatrix=every_column or bool(options.get("pred_leaf")))
-    narrowing = Narrowing(schema)
-    if features.may_be_sparse and not every_column:
-        narrowing = Narrowing.keeping(schema, split_positions(booster))
-        booster = narrowing.narrow(booster)
-        serialised = bytes(booster.save_raw())
-    # Two rows, because XGBoost drops the first dimension of some results for one.
-    probe = np.zeros((2, narrowing.width), np.float32)
-    row_shape = mode.run(booster, narrowing.types, probe, None).shape[1:]
-    predictor = Predictor(
-        mode,
-        features.converter,
-        Encoder(narrowing, positions, features.is_frame),
-        row_shape,
-        as_frame=isinstance(data, dd.DataFrame | dd.Series) and len(row_shape) < 2,
-        memory_fraction=Limits.from_config().memory_fraction,
-    )
-    connection.register(client)
-    connection.call(client, "workers")  # Checks their versions and gives each its threads.
-    key = f"boost-model-{hashlib.blake2b(serialised, digest_size=16).hexdigest()}"
-    return map_predictor(
-        client, predictor, client.submit(Model, serialised, key=key), features, margin
-    )
+    prediction = Prediction(_booster(model), options, missing, validate_features)
+    return prediction.lazily(client, data, base_margin)
 
 
 def _booster(model: Trained) -> xgboost.Booster:
@@ -157,35 +88,3 @@ def _booster(model: Trained) -> xgboost.Booster:
             f"{type(model).__name__}."
         )
     return found
-
-
-def _check_interactions(schema: Schema) -> None:
-    if schema.width > _MOST_INTERACTING_COLUMNS:
-        raise BudgetError(
-            f"The interactions of {schema.width:,} columns take "
-            f"{format_bytes(4 * schema.width**2)} a row. Use pred_contribs, or a model of at most "
-            f"{_MOST_INTERACTING_COLUMNS:,} columns."
-        )
-
-
-def _with_declared_categories(schema: Schema, features: Field) -> Schema:
-    """A model trained on codes has no labels, so the frame's own codes are all there is."""
-    if not isinstance(features.collection, dd.DataFrame):
-        return schema
-    declared = {}
-    for position in set(schema.categorical_positions) - schema.categories.keys():
-        column = features.collection.iloc[:, [position]].squeeze(axis=1)
-        if isinstance(column.dtype, pd.CategoricalDtype):
-            if not column.cat.known:
-                raise DataError(
-                    f"{schema.describe(position)} has unknown categories, and the model stores "
-                    "none. Cast it to the CategoricalDtype it had in training."
-                )
-            own = declared[position] = Categories.declared(column.dtype.categories)
-            if own.integer and own.labels != tuple(map(str, range(len(own.labels)))):
-                raise DataError(
-                    f"{schema.describe(position)} has integer categories, and the model stores "
-                    "none, so it may be trained on their values or on their codes. Pass whichever "
-                    "it was, with astype(float) or .cat.codes."
-                )
-    return replace(schema, categories=schema.categories | declared)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import uuid
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -68,12 +69,20 @@ def map_predictor(
         return dd.from_graph(graph, meta, data.collection.divisions, keys, "boost-predict")
     layers = HighLevelGraph.from_collections(name, graph, dependencies=())
     chunks = (tuple(lengths), *((size,) for size in predictor.row_shape))
-    return da.Array(layers, name, chunks, meta=np.empty((0,) * len(chunks), np.float32))
+    return da.Array(layers, name, chunks, meta=np.empty((0,) * len(chunks), predictor.dtype))
+
+
+def counted(client: Client, field: Field) -> Field:
+    """With the length of each partition, which may take a pass over the data."""
+    if field.partition_rows:
+        return field
+    graph, (keys,) = partition_graph([field])
+    return replace(field, counted_rows=tuple(_lengths(client, graph, field, keys)))
 
 
 def _frame_meta(predictor: Predictor, data: Field) -> Any:
     index = dd.utils.make_meta(data.collection).index
-    return predictor.wrap(np.empty((0, *predictor.row_shape), np.float32), index)
+    return predictor.wrap(np.empty((0, *predictor.row_shape), predictor.dtype), index)
 
 
 def _pieces(data: Field, predictor: Predictor) -> list[int]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,9 +16,10 @@ from dask.utils import format_bytes
 
 from dask_boost.cluster.agent import Agent
 from dask_boost.cluster.threads import openmp_threads
-from dask_boost.data.blocks import Values
+from dask_boost.data.blocks import FEATURES, Values
 from dask_boost.data.convert import Converter, Table
 from dask_boost.data.encoder import Encoder
+from dask_boost.data.source import check_equal_rows
 from dask_boost.errors import BudgetError, DataError
 from dask_boost.planning.memory import CONVERSION_BYTES
 
@@ -48,8 +50,19 @@ class Mode:
     options: dict[str, Any]
     needs_dmatrix: bool
     """Only values and margins of trees can be predicted in place, which is faster."""
+    finish: Callable[[np.ndarray], np.ndarray]
+    """Turns XGBoost's result into the user's, such as probabilities into labels."""
 
     def run(
+        self,
+        booster: xgboost.Booster,
+        types: list[str] | None,
+        values: Values,
+        margin: np.ndarray | None,
+    ) -> np.ndarray:
+        return self.finish(self._predict(booster, types, values, margin))
+
+    def _predict(
         self,
         booster: xgboost.Booster,
         types: list[str] | None,
@@ -78,34 +91,56 @@ class Predictor:
     converter: Converter
     encoder: Encoder
     row_shape: tuple[int, ...]
-    as_frame: bool
+    dtype: np.dtype
     memory_fraction: float
+    as_frame: bool = False
 
     @property
     def row_values(self) -> int:
         return int(np.prod(self.row_shape))
 
     def __call__(self, partition: Any, model: Model, margin: Any = None) -> Any:
-        table = self.converter.table(partition, _WHERE)
-        rows = table.shape[0]
-        margins = None if margin is None else _margins(margin, rows)
-        agent = Agent.of()
-        at_once, types = self._most_at_once(agent, table), self.encoder.narrowing.types
+        table, agent = self.converter.table(partition, _WHERE), Agent.of()
+
+        @contextlib.contextmanager
+        def free_threads(values: int) -> Iterator[None]:
+            with agent.threads.widen(values // _ROWS_A_THREAD) as threads, openmp_threads(threads):
+                yield
+
+        at_once = self._most_at_once(agent, table)
         with agent.threads.one(lambda: at_once):
-            result, stop = np.empty((rows, *self.row_shape), np.float32), 0
-            for values in self._encoded(table):
-                start, stop = stop, stop + values.shape[0]
-                own_margins = None if margins is None else margins[start:stop]
-                wanted = values.shape[0] * self.row_values // _ROWS_A_THREAD
-                with agent.threads.widen(wanted) as threads, openmp_threads(threads):
-                    part = self.mode.run(model.booster, types, values, own_margins)
-                result[start:stop] = part.reshape(-1, *self.row_shape)
+            result = self._by_slices(table, model.booster, margin, free_threads)
         return self.wrap(result, partition.index) if self.as_frame else result
+
+    def here(self, data: Any, booster: xgboost.Booster, margin: Any) -> np.ndarray:
+        """Away from the cluster, with the threads that the model asks for."""
+        if margin is not None:
+            check_equal_rows({FEATURES: data.shape[0], "base_margin": margin.shape[0]})
+        table = self.converter.table(data, _WHERE)
+        return self._by_slices(table, booster, margin, contextlib.nullcontext)
+
+    def _by_slices(
+        self,
+        table: Table,
+        booster: xgboost.Booster,
+        margin: Any,
+        threads_for: Callable[[int], contextlib.AbstractContextManager[Any]],
+    ) -> np.ndarray:
+        rows, types = table.shape[0], self.encoder.narrowing.types
+        margins = None if margin is None else _margins(margin, rows)
+        result, stop = np.empty((rows, *self.row_shape), self.dtype), 0
+        for values in self._encoded(table):
+            start, stop = stop, stop + values.shape[0]
+            own_margins = None if margins is None else margins[start:stop]
+            with threads_for(values.shape[0] * self.row_values):
+                part = self.mode.run(booster, types, values, own_margins)
+            result[start:stop] = part.reshape(-1, *self.row_shape)
+        return result
 
     @staticmethod
     def wrap(result: np.ndarray, index: pd.Index) -> pd.Series | pd.DataFrame:
         if result.ndim == 1:
-            return pd.Series(result, index, name=0, copy=False)
+            return pd.Series(result, index, result.dtype, name=0, copy=False)
         return pd.DataFrame(result, index, copy=False)
 
     def _encoded(self, table: Table) -> Iterator[Values]:

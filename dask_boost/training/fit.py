@@ -6,27 +6,33 @@ import contextlib
 import logging
 import weakref
 from collections.abc import Callable
-from typing import TypedDict, TypeVar
+from typing import Any, TypedDict, TypeVar
 
 import xgboost
 from distributed import Client
+from xgboost.collective import Config
 
 from dask_boost.cluster import connection
+from dask_boost.cluster.agent import Agent
 from dask_boost.cluster.claims import Claim
 from dask_boost.cluster.lease import Lease
 from dask_boost.cluster.ring import Ring
+from dask_boost.data.classes import Classes
 from dask_boost.data.narrowing import Narrowing
 from dask_boost.errors import TrainingError, warn
 from dask_boost.matrix.loading import adopt, forget
 from dask_boost.matrix.preparation import Preparation
+from dask_boost.planning.job import Trees
 from dask_boost.planning.plan import Plan
 from dask_boost.training import identity
 from dask_boost.training.checkpoint import Checkpoints
 from dask_boost.training.constraints import narrowed
+from dask_boost.training.fold_rank import Table, cross_validate
+from dask_boost.training.loop import Boosting, Rank, Round
 from dask_boost.training.metrics import History
 from dask_boost.training.printing import RoundPrinter
 from dask_boost.training.progress import Progress
-from dask_boost.training.rank import Boosting, Rank, Round, boost
+from dask_boost.training.rank import boost
 from dask_boost.training.recovery import Attempts
 from dask_boost.training.report import Report
 from dask_boost.training.request import Request
@@ -45,10 +51,10 @@ class TrainResult(TypedDict):
 
 
 class Fit:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, printer: RoundPrinter) -> None:
         self._request = request
         self._lease = Lease(request.client, _claim(request), request.params.nthread, self._on_round)
-        self._printer = RoundPrinter(request.print_period)
+        self._printer = printer
         self._progress = Progress()
         self._checkpoints: Checkpoints | None = None
         self._narrowing: Narrowing | None = None
@@ -64,7 +70,7 @@ class Fit:
 
     def run(self) -> TrainResult:
         try:
-            plan, booster, history = self._attempt(self._train)
+            plan, (booster, history) = self._on_ranks(boost)
         except TrainingError as error:
             if self._progress.rounds and self._narrowing:
                 error.booster = self._for_user(self._progress.booster(self._narrowing))
@@ -73,13 +79,15 @@ class Fit:
         finally:
             if self._checkpoints:
                 self._checkpoints.save(self._progress)
-        self._printer.finish()
         booster, cached_nodes = self._for_user(booster), self._request.trees.cached_nodes
         if plan.max_cached_hist_node != cached_nodes:
             booster.set_param({"max_cached_hist_node": cached_nodes})
         attempts = self._attempts
         report = Report(plan, self._lease.peaks, dict(attempts.seconds), tuple(attempts.recoveries))
         return {"booster": booster, "history": history, "report": report}
+
+    def cross_validate(self) -> Table:
+        return self._on_ranks(cross_validate)[1]
 
     def _attempt(self, work: Callable[[Preparation], T]) -> T:
         """As often as it takes, or as ``max_restarts`` allows."""
@@ -90,15 +98,16 @@ class Fit:
                 self._lease,
                 train,
                 request.eval_sets,
-                request.trees,
+                self._request.trees,
                 request.model,
                 prefers_disk=prefers_disk,
+                folds=request.folds,
                 on_read=self._check_data,
             )
 
         def warn_and_work(preparation: Preparation) -> T:
             if not self._attempts.recoveries:
-                self._warn_if_capped()
+                self._warn_of_limits()
             return work(preparation)
 
         with self._lease:
@@ -118,21 +127,30 @@ class Fit:
                         forget(dataset, wait=not self._lease.is_cut_off)
                 raise
 
-    def _train(self, preparation: Preparation) -> tuple[Plan, xgboost.Booster, History]:
-        plan = preparation.build()
-        self._narrowing = preparation.binning.form.narrowing
-        with preparation.timed("boosting"):
-            ranks = self._ranks(plan, self._narrowing)
-            booster, history = self._lease.run("boosting", boost, ranks)[0]
-        return plan, booster, history
+    def _on_ranks(self, loop: Callable[[Agent, Rank], Any]) -> tuple[Plan, Any]:
+        """The plan that was followed, and what rank 0 returned."""
 
-    def _check_data(self) -> None:
+        def work(preparation: Preparation) -> tuple[Plan, Any]:
+            plan = preparation.build()
+            self._narrowing = preparation.binning.form.narrowing
+            with preparation.timed("boosting"):
+                ranks = self._ranks(plan, self._narrowing)
+                return plan, self._lease.run("boosting", loop, ranks)[0]
+
+        result = self._attempt(work)
+        self._printer.finish()
+        return result
+
+    def _check_data(self, classes: Classes | None) -> Trees:
+        if classes:
+            self._request = self._request.with_classes(classes)
         # Once: a recovery may read the same rows again in another order.
         if self._checkpoints and not self._has_checked_data:
             self._checkpoints.require("data", identity.of_data(self._request))
             self._has_checked_data = True
             if self._progress.rounds:
                 logger.warning("Resuming from round %d of the checkpoint.", self._progress.rounds)
+        return self._request.trees
 
     def _on_round(self, event: Round) -> None:
         self._attempts.caught_up()
@@ -144,9 +162,13 @@ class Fit:
 
     def _for_user(self, booster: xgboost.Booster) -> xgboost.Booster:
         assert self._narrowing is not None
-        booster = self._narrowing.widen(booster, self._request.constraints)
+        request = self._request
+        booster = self._narrowing.widen(booster, request.constraints)
         # What suited the workers should not follow the model to wherever it is used next.
-        booster.set_param({"nthread": self._request.params.nthread or 0})
+        booster.set_param({"nthread": request.params.nthread or 0})
+        booster.set_param(request.metrics.restored(request.params.values))
+        if request.classes:
+            request.classes.record_on(booster)
         return booster
 
     def _ranks(self, plan: Plan, narrowing: Narrowing) -> dict[str, Rank]:
@@ -170,6 +192,7 @@ class Fit:
     def _boosting(self, plan: Plan, narrowing: Narrowing) -> Boosting:
         request = self._request
         params = narrowed(request.params.values | request.constraints, narrowing)
+        params = request.metrics.for_ranks(params)
         if plan.max_cached_hist_node != request.trees.cached_nodes:
             params["max_cached_hist_node"] = plan.max_cached_hist_node
         return Boosting(
@@ -178,7 +201,7 @@ class Fit:
             request.train.state.id,
             [(dataset.state.id, name) for dataset, name in request.evals],
             request.objective,
-            request.custom_metric,
+            request.metrics,
             request.callbacks,
             request.model and narrowing.narrow(request.model),
             narrowing,
@@ -186,12 +209,12 @@ class Fit:
             {name: value for name, value in xgboost.get_config().items() if name != "nthread"},
             resumption=self._progress.resumption(narrowing),
             cached_nodes=None if request.trees.linear else plan.max_cached_hist_node,
-            takes_snapshots=not request.params.updates_trees,
+            takes_snapshots=not request.params.obstacle_to_snapshots,
             snapshots_last_round=self._checkpoints is not None,
         )
 
     def _ring(self, ranks: list[str]) -> Ring | None:
-        lease, config = self._lease, self._request.collective_config
+        lease, config = self._lease, self._request.collective_config or Config()
         tracker = lease.call("start_boosting", lease.turn, ranks, config)
         if tracker is None:
             return None
@@ -203,7 +226,9 @@ class Fit:
             )
         return Ring(tracker, config, lease.timeout)
 
-    def _warn_if_capped(self) -> None:
+    def _warn_of_limits(self) -> None:
+        if (reason := self._request.reason_for_one_rank) and len(self._lease.workers) > 1:
+            warn(f"This fit runs on one worker, because in XGBoost {reason}.")
         wanted, fewest = self._request.params.nthread, min(w.nthread for w in self._lease.workers)
         if wanted and wanted > fewest:
             warn(

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
+import xgboost
 
+from dask_boost.data.classes import Classes
 from dask_boost.errors import DataError, DeviceError
 from dask_boost.matrix.dataset import Dataset
 from dask_boost.planning.job import Trees
+from dask_boost.training.areas import MEASURES
+from dask_boost.training.intercept import levels_in
 
 Parameters = Mapping[str, Any] | Iterable[tuple[str, Any]]
 _GREATEST_HESSIANS = {
@@ -20,6 +24,14 @@ _GREATEST_HESSIANS = {
     "multi:softmax": 0.5,
     "multi:softprob": 0.5,
 }
+_DEFAULT_METRICS = {
+    "rank:map": "map",
+    "rank:ndcg": "ndcg",
+    "rank:pairwise": "ndcg",
+    "survival:cox": "cox-nloglik",
+}
+"""Those that matter to how a fit is run."""
+_QUERY_METRICS = ("map", "ndcg", "pre")
 
 
 @dataclass(frozen=True)
@@ -28,78 +40,134 @@ class Params:
     """Without those that are set for each rank."""
     nthread: int | None
     """None is all that a worker has."""
+    inherited: dict[str, Any]
+    """What ``xgb_model`` brings along, of the parameters that decide how a fit is run."""
 
     @classmethod
-    def of(cls, given: Parameters, train: Dataset) -> Params:
-        values = _as_dict(given)
+    def of(cls, given: Parameters, train: Dataset, model: xgboost.Booster | None) -> Params:
+        values = as_dict(given)
         nthread = max(int(values.pop(name, 0)) for name in ("nthread", "n_jobs"))
         if (device := values.get("device", "cpu")) != "cpu":
             raise DeviceError(f"device is {device!r}, and only 'cpu' is supported. Leave it unset.")
         if values.get("tree_method") == "exact":
             raise ValueError("tree_method='exact' cannot be distributed. Use 'hist' or 'approx'.")
-        if str(values.get("objective")).startswith("rank:"):
-            raise NotImplementedError("Ranking objectives are not supported.")
         if train.binned:
             _fit_to_bins(values, train)
-        return cls(values, nthread if nthread > 0 else None)
+        return cls(values, nthread if nthread > 0 else None, _settings_of(model) if model else {})
+
+    def with_classes(self, classes: Classes) -> Params:
+        """Fills in what the user has left open."""
+        count, values = len(classes.labels), dict(self.values)
+        usual = "multi:softprob" if count > 2 else "binary:logistic"
+        objective = values.setdefault("objective", self.inherited.get("objective", usual))
+        if objective.startswith("multi:"):
+            if int(values.setdefault("num_class", count)) != count:
+                raise DataError(
+                    f"num_class is {values['num_class']}, and the labels have {count} classes. "
+                    "Leave num_class unset."
+                )
+        elif count > 2:
+            raise DataError(
+                f"The labels have {count} classes, and the objective {objective} is for two. Leave "
+                "objective unset, or choose multi:softprob."
+            )
+        return replace(self, values=values)
+
+    @property
+    def objective(self) -> str:
+        return str(self._get("objective", "reg:squarederror"))
+
+    @property
+    def is_linear(self) -> bool:
+        return self._get("booster", "") == "gblinear"
 
     @property
     def updates_trees(self) -> bool:
         return self.values.get("process_type") == "update"
 
-    def trees(
-        self, train: Dataset, rounds: int, *, python_objective: bool, model_bytes: int
-    ) -> Trees:
-        values, label = self.values, train.fields.get("label")
-        alphas = values.get("quantile_alpha", values.get("expectile_alpha", 0))
+    @property
+    def learns_position_bias(self) -> bool:
+        return str(self._get("lambdarank_unbiased", 0)).lower() in ("1", "true")
+
+    @property
+    def obstacle_to_snapshots(self) -> str | None:
+        if self.learns_position_bias:
+            return "lambdarank_unbiased"
+        return "process_type='update'" if self.updates_trees else None
+
+    @property
+    def metrics(self) -> list[str]:
+        named = self.values.get("eval_metric", ())
+        return [named] if isinstance(named, str) else list(dict.fromkeys(named))
+
+    @property
+    def all_metrics(self) -> list[str]:
+        named = [*self.inherited.get("eval_metric", ()), *self.metrics]
+        if named or str(self.values.get("disable_default_eval_metric")).lower() in ("1", "true"):
+            return named
+        return [_DEFAULT_METRICS.get(self.objective, "")]
+
+    @property
+    def query_metrics(self) -> list[str]:
+        return [m for m in self.all_metrics if m.rstrip("-").split("@")[0] in _QUERY_METRICS]
+
+    def trees(self, train: Dataset, *, python_objective: bool) -> Trees:
+        values = self.values
         outputs = max(
-            int(values.get("num_class", 1)),
-            int(values.get("num_target", 1)),
-            label.width if label else 1,
-            alphas.count(",") + 1 if isinstance(alphas, str) else np.size(alphas),
+            int(self._get("num_class", 1)),
+            int(self._get("num_target", 1)),
+            train.side_widths.get("label", 1),
+            len(levels_in(values.get("quantile_alpha", values.get("expectile_alpha", 0)))),
         )
-        linear = values.get("booster") == "gblinear"
         return Trees(
             max_bin=int(values.get("max_bin", Trees.max_bin)),
             max_depth=int(values.get("max_depth", Trees.max_depth)),
             max_leaves=int(values.get("max_leaves", 0)),
-            least_leaf_rows=1 if python_objective else _least_leaf_rows(values, train),
+            least_leaf_rows=1 if python_objective else self._least_leaf_rows(train),
             lossguide=values.get("grow_policy") == "lossguide",
             outputs=outputs,
             vector_leaf=values.get("multi_strategy") == "multi_output_tree",
             parallel_trees=int(values.get("num_parallel_tree", 1)),
-            rounds=rounds,
             samples_by_gradient=values.get("sampling_method") == "gradient_based",
             approx=values.get("tree_method") == "approx",
-            linear=linear,
-            one_rank=linear or self.updates_trees or values.get("objective") == "survival:cox",
-            plain_objective=_objective(values) in _GREATEST_HESSIANS,
+            linear=self.is_linear,
+            plain_objective=self.objective in _GREATEST_HESSIANS,
             python_objective=python_objective,
             cached_nodes=int(values.get("max_cached_hist_node", Trees.cached_nodes)),
-            initial_model_bytes=model_bytes,
+            sorts_scores=bool(self.query_metrics or MEASURES.keys() & self.all_metrics),
+            ranks_queries=self.objective.startswith("rank:"),
         )
 
+    def _get(self, name: str, default: Any) -> Any:
+        return self.values.get(name, self.inherited.get(name, default))
 
-def _objective(values: dict[str, Any]) -> str:
-    return values.get("objective", "reg:squarederror")
-
-
-def _least_leaf_rows(values: dict[str, Any], train: Dataset) -> float:
-    """``min_child_weight`` bounds the size of a tree, where a row's hessian is bounded."""
-    hessian = _GREATEST_HESSIANS.get(_objective(values))
-    if hessian is None or "weight" in train.fields:
-        return 1
-    hessian *= max(1, float(values.get("scale_pos_weight", 1)))
-    return max(1, float(values.get("min_child_weight", 1)) / hessian)
+    def _least_leaf_rows(self, train: Dataset) -> float:
+        """``min_child_weight`` bounds the size of a tree, where a row's hessian is bounded."""
+        hessian = _GREATEST_HESSIANS.get(self.objective)
+        if hessian is None or "weight" in train.fields:
+            return 1
+        hessian *= max(1, float(self.values.get("scale_pos_weight", 1)))
+        return max(1, float(self.values.get("min_child_weight", 1)) / hessian)
 
 
-def _as_dict(given: Parameters) -> dict[str, Any]:
+def as_dict(given: Parameters) -> dict[str, Any]:
     """In a list of pairs, ``eval_metric`` may come several times."""
     pairs = list(given.items() if isinstance(given, Mapping) else given)
     values = {name: value for name, value in pairs if value is not None}
     if len(metrics := [value for name, value in pairs if name == "eval_metric"]) > 1:
         values["eval_metric"] = metrics
     return values
+
+
+def _settings_of(model: xgboost.Booster) -> dict[str, Any]:
+    learner = json.loads(model.save_config())["learner"]
+    return {
+        **learner["learner_model_param"],
+        **learner["objective"].get("lambdarank_param", {}),
+        "objective": learner["objective"]["name"],
+        "booster": learner["gradient_booster"]["name"],
+        "eval_metric": [metric["name"] for metric in learner["metrics"]],
+    }
 
 
 def _fit_to_bins(values: dict[str, Any], train: Dataset) -> None:

@@ -6,8 +6,8 @@ from dask_boost.training.metrics import Scores
 
 
 class RoundPrinter:
-    def __init__(self, period: int) -> None:
-        self._period = period
+    def __init__(self, period: int | bool | None, shows_deviation: bool = False) -> None:
+        self._period, self._shows_deviation = int(period or 0), shows_deviation
         self._latest = -1
         self._unprinted: str | None = None
 
@@ -16,7 +16,7 @@ class RoundPrinter:
         if not (self._period and scores) or number <= self._latest:
             return
         items = [
-            f"{name}-{metric}:{value:.5f}"
+            f"{name}-{metric}:{self._text(value)}"
             for name, metrics in scores.items()
             for metric, value in metrics.items()
         ]
@@ -29,3 +29,7 @@ class RoundPrinter:
         if self._unprinted:
             print(self._unprinted, flush=True)
         self._unprinted = None
+
+    def _text(self, value: float | tuple[float, float]) -> str:
+        numbers = value[: 1 + self._shows_deviation] if isinstance(value, tuple) else (value,)
+        return "+".join(f"{number:.5f}" for number in numbers)

@@ -4,21 +4,31 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import xgboost
 from distributed import Client
-from xgboost.callback import TrainingCallback
+from xgboost.callback import EarlyStopping, TrainingCallback
 from xgboost.collective import Config
 
+from dask_boost.data.classes import Classes
+from dask_boost.data.folds import Folds
 from dask_boost.data.narrowing import NO_CONSTRAINTS, constraints_in
+from dask_boost.data.queries import QID
+from dask_boost.errors import DataError, check_at_least
+from dask_boost.matrix.api import DaskDMatrix, dataset_of
 from dask_boost.matrix.dataset import Dataset
 from dask_boost.planning.job import Trees
-from dask_boost.training.params import Params
+from dask_boost.training.fold_rank import SETS
+from dask_boost.training.metrics import Metrics
+from dask_boost.training.one_rank import check_queries, reason_for_one_rank
+from dask_boost.training.params import Parameters, Params
 
 DEFAULT_RESTARTS = 3
+Evals = Sequence[tuple[DaskDMatrix, str]]
+Model = xgboost.Booster | str | os.PathLike[str] | bytearray
 
 
 @dataclass(frozen=True)
@@ -32,26 +42,79 @@ class Request:
     model: xgboost.Booster | None = None
     custom_metric: Callable[..., Any] | None = None
     callbacks: list[TrainingCallback] = field(default_factory=list)
-    print_period: int = 0
-    collective_config: Config = field(default_factory=Config)
+    collective_config: Config | None = None
     checkpoint: str | os.PathLike[str] | None = None
     max_restarts: int = DEFAULT_RESTARTS
+    folds: Folds | None = None
+    classes: Classes | None = None
+    """A classifier's, once its labels are read."""
+
+    @classmethod
+    def of(
+        cls,
+        client: Client,
+        params: Parameters,
+        dtrain: DaskDMatrix,
+        rounds: int,
+        evals: Evals | None,
+        objective: Callable[..., Any] | None,
+        model: Model | None,
+    ) -> Request:
+        train = dataset_of(dtrain, "dtrain")
+        if objective is None and not train.fields.keys() & {"label", "label_lower_bound"}:
+            raise DataError("dtrain has no label. Pass one to the matrix.")
+        if model is not None and not isinstance(model, xgboost.Booster):
+            model = xgboost.Booster(model_file=model)
+        checked = _evals(evals or (), train)
+        return cls(
+            client, Params.of(params, train, model), train, checked, rounds, objective, model
+        )
+
+    def __post_init__(self) -> None:
+        check_at_least("max_restarts", self.max_restarts, 0)
+        if not isinstance(self.collective_config, Config | None):
+            raise TypeError(
+                f"coll_cfg is {self.collective_config!r}. Give an xgboost.collective.Config."
+            )
+        if self.checkpoint is not None and (obstacle := self.params.obstacle_to_snapshots):
+            raise ValueError(
+                f"XGBoost cannot save a model half way through {obstacle}. Leave checkpoint unset."
+            )
+        check_queries(self.params, self.train, self.scored_sets)
+
+    def with_classes(self, classes: Classes) -> Request:
+        return replace(self, params=self.params.with_classes(classes), classes=classes)
 
     @property
     def eval_sets(self) -> list[Dataset]:
         return [dataset for dataset, _ in self.evals]
 
     @property
+    def scored_sets(self) -> Sequence[tuple[Dataset, str]]:
+        return [(self.train, name) for name in SETS] if self.folds else self.evals
+
+    @property
     def datasets(self) -> set[Dataset]:
         return {self.train, self.train.ref or self.train, *self.eval_sets}
 
+    @property
+    def metrics(self) -> Metrics:
+        by_query = frozenset(name for dataset, name in self.scored_sets if QID in dataset.fields)
+        return Metrics(self.params.metrics, by_query, self.custom_metric, bool(self.objective))
+
+    @property
+    def reason_for_one_rank(self) -> str | None:
+        scored = [dataset for dataset, _ in self.scored_sets]
+        return reason_for_one_rank(self.params, self.train, scored, bool(self.objective))
+
     @cached_property
     def trees(self) -> Trees:
-        return self.params.trees(
-            self.train,
-            self.rounds,
-            python_objective=self.objective is not None,
-            model_bytes=len(self.model.save_raw()) if self.model else 0,
+        return replace(
+            self.params.trees(self.train, python_objective=self.objective is not None),
+            rounds=self.rounds,
+            one_rank=self.reason_for_one_rank is not None,
+            initial_model_bytes=len(self.model.save_raw()) if self.model else 0,
+            folds=self.folds.count if self.folds else 1,
         )
 
     @cached_property
@@ -59,3 +122,28 @@ class Request:
         """As in XGBoost, those of ``xgb_model`` hold unless the parameters give others."""
         given = {n: value for n, value in self.params.values.items() if n in NO_CONSTRAINTS}
         return (constraints_in(self.model) if self.model else {}) | given
+
+
+def with_early_stopping(
+    callbacks: Sequence[TrainingCallback] | None, rounds: int | None, maximize: bool | None = None
+) -> list[TrainingCallback]:
+    checked = list(callbacks or ())
+    for callback in checked:
+        if not isinstance(callback, TrainingCallback):
+            raise TypeError(f"{callback!r} is not an xgboost.callback.TrainingCallback.")
+    return [*checked, EarlyStopping(rounds=rounds, maximize=maximize)] if rounds else checked
+
+
+def _evals(evals: Evals, train: Dataset) -> list[tuple[Dataset, str]]:
+    checked: dict[str, Dataset] = {}
+    for matrix, name in evals:
+        if name in checked:
+            raise ValueError(f"Two eval sets are named {name!r}. Give each its own name.")
+        dataset = checked[name] = dataset_of(matrix, f"The eval set {name!r}")
+        ours, theirs = (d.side_widths.get("label", 0) for d in (train, dataset))
+        if ours and theirs != ours:
+            raise DataError(
+                f"The eval set {name!r} has {theirs} label columns and dtrain has {ours}. "
+                "Give both the same labels."
+            )
+    return [(dataset, name) for name, dataset in checked.items()]

@@ -4,20 +4,17 @@ from __future__ import annotations
 
 import pickle
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 import cloudpickle
 import xgboost
 from xgboost.callback import TrainingCallback
 
 from dask_boost.data.model_json import forget_text
+from dask_boost.training.across_ranks import alone
 from dask_boost.training.callback_state import CallbackState, Changes
 from dask_boost.training.metrics import History
-
-T = TypeVar("T")
 
 _TIME_SHARE = 0.01
 _LEAST_SECONDS = 0.5
@@ -59,7 +56,7 @@ class Snapshots:
 
     def __init__(self, booster: xgboost.Booster, callbacks: Sequence[TrainingCallback]) -> None:
         self._booster = booster
-        self._callbacks = _off_thread(lambda: CallbackState(callbacks, booster))
+        self._callbacks = alone(lambda: CallbackState(callbacks, booster))
         self._rounds = self._model_rounds = 0
         self._is_whole = False
         self._due = 0.0
@@ -70,7 +67,7 @@ class Snapshots:
 
     def take(self, rounds: int, history: History) -> Snapshot:
         start = time.monotonic()
-        snapshot = _off_thread(lambda: self._take(rounds, history))
+        snapshot = alone(lambda: self._take(rounds, history))
         seconds = max(_LEAST_SECONDS, (time.monotonic() - start) / _TIME_SHARE)
         self._due = start + (seconds if self._is_whole else min(seconds, _MOST_SECONDS))
         return snapshot
@@ -107,14 +104,3 @@ class Snapshots:
 
 def _rewrites_rounds(model: bytes) -> bool:
     return any(mark in model for mark in _REWRITES_ROUNDS)
-
-
-def _off_thread(function: Callable[[], T]) -> T:
-    """On the communicator's thread, copying a model would wait for the other ranks."""
-
-    def quietly() -> T:
-        with xgboost.config_context(verbosity=0):
-            return function()
-
-    with ThreadPoolExecutor(1, "dask-boost-snapshot") as thread:
-        return thread.submit(quietly).result()

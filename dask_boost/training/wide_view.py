@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import xgboost
 
 from dask_boost.data.narrowing import NO_CONSTRAINTS
+from dask_boost.training.across_ranks import alone
 
 _OWN = {"narrow", "set_param", "_widen", "_wide", "_copy", "_copy_is_of"}
 _SAME_AT_ANY_WIDTH = {
@@ -70,9 +70,7 @@ class WideView(xgboost.Booster):
     def _wide(self) -> xgboost.Booster:
         state = self.narrow.num_boosted_rounds(), self.narrow.attributes()
         if state != self._copy_is_of:
-            # On the communicator's thread, loading a model would wait for the other ranks.
-            with ThreadPoolExecutor(1) as thread:
-                self._copy = thread.submit(self._widen, self.narrow).result()
+            self._copy = alone(lambda: self._widen(self.narrow))
             self._copy_is_of = state
         return self._copy
 

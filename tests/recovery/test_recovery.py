@@ -91,7 +91,7 @@ def test_the_result_is_that_of_an_undisturbed_fit(mortal, tmp_path, capsys):
 def test_survivors_keep_their_shards_when_a_stranger_replaces_rank_zero(mortal, tmp_path):
     def shards(dask_worker):
         return [
-            id(held.shard.dmatrix)
+            id(held.shard.dmatrices[0])
             for held in dask_worker.extensions["dask_boost"].holdings.values()
         ]
 

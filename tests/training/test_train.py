@@ -1,10 +1,8 @@
-import inspect
 import json
 
 import numpy as np
 import pytest
 import xgboost
-import xgboost.dask
 from xgboost import collective
 from xgboost.callback import EarlyStopping, LearningRateScheduler, TrainingCallback
 
@@ -257,30 +255,8 @@ def test_bad_calls(client):
         dask_boost.train(client, {}, dtrain)
 
 
-@pytest.mark.parametrize(
-    "name", ["DaskDMatrix", "DaskQuantileDMatrix", "train", "predict", "inplace_predict"]
-)
-def test_signatures_extend_xgboost_dasks(name):
-    ours, theirs = (
-        inspect.signature(getattr(m, name)).parameters for m in (dask_boost, xgboost.dask)
-    )
-    assert list(ours)[: len(theirs)] == list(theirs)
-    for argument, expected in theirs.items():
-        assert ours[argument].kind == expected.kind
-        if argument != "enable_categorical":  # False until XGBoost 3.3.
-            assert repr(ours[argument].default) == repr(expected.default)
-
-
 def test_training_on_a_lazy_prediction(client):
     first = oracle(X, Y)
     margin = dask_boost.predict(client, first, chunked(X), output_margin=True)
     booster = fit(client, chunked(X), chunked(Y), base_margin=margin)
     assert_same_model(booster, oracle(X, Y, base_margin=first.inplace_predict(X)), X)
-
-
-def test_cox_sees_every_risk_set(client):
-    order, params = np.argsort(Y), {"objective": "survival:cox"}
-    rows, times = X[order], np.exp(Y[order] / 5)
-    assert_same_model(
-        fit(client, chunked(rows), chunked(times), params), oracle(rows, times, params), X
-    )

@@ -1,0 +1,248 @@
+"""What the five estimators share. XGBoost's own classes supply the tags, attributes and files."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import os
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+import dask
+import numpy as np
+import xgboost
+from distributed import Client
+from xgboost.collective import Config
+
+from dask_boost import _internals
+from dask_boost.cluster.calling import drive
+from dask_boost.cluster.connection import client_or_default
+from dask_boost.data import in_memory
+from dask_boost.estimators.functions import as_objective, split_metrics
+from dask_boost.estimators.samples import Sample, eval_samples
+from dask_boost.matrix.api import DaskDMatrix, DaskQuantileDMatrix
+from dask_boost.prediction.request import Prediction
+from dask_boost.training.fit import Fit
+from dask_boost.training.printing import RoundPrinter
+from dask_boost.training.request import DEFAULT_RESTARTS, Model, Request, with_early_stopping
+
+Rounds = tuple[int, int] | None
+_NOT_FOR_XGBOOST = {"allow_group_split", "checkpoint", "coll_cfg", "max_restarts", "storage"}
+_MISPLACED = {
+    "client": "Set the estimator's client attribute.",
+    "min_values_per_bin": "Give it to a DaskQuantileDMatrix, and call train.",
+    "workers": "Give it to a DaskQuantileDMatrix, and call train.",
+}
+
+
+class Estimator(xgboost.XGBModel):
+    _client: Client | None = None
+    _ranks_queries = False
+
+    def __init__(
+        self,
+        *,
+        coll_cfg: Config | None = None,
+        storage: str = "auto",
+        checkpoint: str | os.PathLike[str] | None = None,
+        max_restarts: int = DEFAULT_RESTARTS,
+        **kwargs: Any,
+    ) -> None:
+        # The classes in between would choose an objective, which here is left to the labels.
+        xgboost.XGBModel.__init__(self, **{"enable_categorical": True} | kwargs)
+        self.coll_cfg = coll_cfg
+        self.storage = storage
+        self.checkpoint = checkpoint
+        self.max_restarts = max_restarts
+
+    @property
+    def client(self) -> Client:
+        """Dask's default client, unless another is set. A clone keeps it, and a pickle does not."""
+        return client_or_default(self._client)
+
+    @client.setter
+    def client(self, client: Client | None) -> None:
+        self._client = client
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        kinds = [kind for kind in type(self).__mro__ if issubclass(kind, xgboost.XGBModel)]
+        arguments = [a for kind in kinds for a in inspect.signature(kind).parameters.values()]
+        names = sorted(
+            {a.name for a in arguments if a.kind not in (a.VAR_KEYWORD, a.VAR_POSITIONAL)}
+        )
+        return {name: getattr(self, name) for name in names} | getattr(self, "kwargs", {})
+
+    def get_xgb_params(self) -> dict[str, Any]:
+        params = {n: v for n, v in super().get_xgb_params().items() if n not in _NOT_FOR_XGBOOST}
+        if isinstance(state := self.random_state, np.random.RandomState | np.random.Generator):
+            params["random_state"] = int(state.choice(2**31 - 1))
+        return params
+
+    def fit(  # type: ignore[override]
+        self,
+        X: Any,
+        y: Any,
+        *,
+        sample_weight: Any = None,
+        base_margin: Any = None,
+        eval_set: Sequence[tuple[Any, Any]] | None = None,
+        verbose: int | bool | None = True,
+        xgb_model: Model | xgboost.XGBModel | None = None,
+        sample_weight_eval_set: Sequence[Any] | None = None,
+        base_margin_eval_set: Sequence[Any] | None = None,
+        feature_weights: Any = None,
+    ) -> Self:
+        """Train across the cluster, on Dask collections or on data in memory."""
+        evals = eval_samples(
+            eval_set,
+            sample_weight_eval_set=sample_weight_eval_set,
+            base_margin_eval_set=base_margin_eval_set,
+        )
+        train = Sample(X, y, sample_weight, base_margin)
+        return self._fit(train, evals, verbose, xgb_model, feature_weights)
+
+    def predict(
+        self,
+        X: Any,
+        *,
+        output_margin: bool = False,
+        validate_features: bool = True,
+        base_margin: Any = None,
+        iteration_range: Rounds = None,  # type: ignore[override]
+    ) -> Any:
+        """Lazily for a Dask collection. Data in memory gives an array, and needs no cluster."""
+        prediction = self._prediction(iteration_range, validate_features, output_margin)
+        return self._predict(
+            prediction if output_margin else self._decided(prediction), X, base_margin
+        )
+
+    def apply(self, X: Any, iteration_range: Rounds = None) -> Any:  # type: ignore[override]
+        """The leaf that each row ends in, in each tree."""
+        prediction = self._prediction(iteration_range, pred_leaf=True)
+        return self._predict(replace(prediction, frame_dimensions=0), X, None, known_chunks=True)
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        yield from ()
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_client"}
+
+    def __sklearn_clone__(self) -> Self:
+        clone = super().__sklearn_clone__()  # type: ignore[misc]
+        if self._client is not None:
+            clone.client = self._client
+        return clone
+
+    def _fit(
+        self,
+        train: Sample,
+        evals: list[Sample],
+        verbose: int | bool | None,
+        model: Model | xgboost.XGBModel | None,
+        feature_weights: Any,
+    ) -> Self:
+        for name in _MISPLACED.keys() & getattr(self, "kwargs", {}):
+            raise TypeError(f"{name} is no parameter of an estimator. {_MISPLACED[name]}")
+        if self.early_stopping_rounds and not evals:
+            raise ValueError("early_stopping_rounds needs something to watch. Pass eval_set.")
+        client = self.client
+        model = model.get_booster() if isinstance(model, xgboost.XGBModel) else model
+        weights = self.feature_weights if feature_weights is None else feature_weights
+
+        def work() -> Estimator:
+            with contextlib.ExitStack() as stack:
+                dtrain = stack.enter_context(self._matrix(client, train, weights))
+                matrices = [
+                    dtrain
+                    if own.is_same_as(train)
+                    else stack.enter_context(self._matrix(client, own))
+                    for own in evals
+                ]
+                request = self._request(client, dtrain, matrices, model)
+                result = Fit(request, RoundPrinter(verbose)).run()
+            _internals.set_booster(self, result["booster"])
+            self.evals_result_ = result["history"] or None  # type: ignore[assignment]
+            return self
+
+        return drive(client, work)
+
+    def _matrix(self, client: Client, sample: Sample, feature_weights: Any = None) -> DaskDMatrix:
+        needs_raw_values = self.tree_method == "approx" or self.booster == "gblinear"
+        return (DaskDMatrix if needs_raw_values else DaskQuantileDMatrix)(
+            client,
+            **sample.for_matrix(),
+            missing=self.missing,
+            feature_types=self.feature_types,
+            feature_weights=feature_weights,
+            enable_categorical=self.enable_categorical,
+            storage=self.storage,
+        )
+
+    def _request(
+        self, client: Client, dtrain: DaskDMatrix, evals: list[DaskDMatrix], model: Model | None
+    ) -> Request:
+        metrics, custom_metric = split_metrics(self.eval_metric, self._ranks_queries)
+        params = self.get_xgb_params() | {"eval_metric": metrics or None}
+        named = [(matrix, f"validation_{i}") for i, matrix in enumerate(evals)]
+        rounds = self.get_num_boosting_rounds()
+        request = Request.of(client, params, dtrain, rounds, named, None, model)
+        objective: Any = self.objective
+        is_weighted = "weight" in request.train.fields
+        return replace(
+            request,
+            objective=as_objective(objective, is_weighted) if callable(objective) else None,
+            custom_metric=custom_metric,
+            callbacks=with_early_stopping(self.callbacks, self.early_stopping_rounds),
+            collective_config=self.coll_cfg,
+            checkpoint=self.checkpoint,
+            max_restarts=self.max_restarts,
+        )
+
+    def _prediction(
+        self,
+        rounds: Rounds,
+        validate_features: bool = True,
+        output_margin: bool = False,
+        **more: Any,
+    ) -> Prediction:
+        booster, (first, stop) = self.get_booster(), rounds or (0, 0)
+        best = booster.attr("best_iteration")
+        if not stop and best and self.booster != "gblinear":
+            stop = int(best) + 1
+        options = {
+            "output_margin": output_margin,
+            "iteration_range": (first, stop),
+            "strict_shape": False,
+        }
+        return Prediction(
+            booster, options | more, self.missing, validate_features, frame_dimensions=1
+        )
+
+    def _decided(self, prediction: Prediction) -> Prediction:
+        """With whatever turns XGBoost's values into this estimator's answers."""
+        return prediction
+
+    def _predict(
+        self, prediction: Prediction, X: Any, base_margin: Any, known_chunks: bool = False
+    ) -> Any:
+        if not (dask.is_dask_collection(X) or isinstance(X, DaskDMatrix)):
+            return prediction.here(X, base_margin)
+        client = self.client
+        margin = in_memory.collection(base_margin, "base_margin")
+        return drive(client, lambda: prediction.lazily(client, X, margin, known_chunks))
+
+    def _score(self, measure: Callable[..., float], X: Any, *columns: Any) -> float:
+        """Predictions and ``columns`` come to the client, to be measured there."""
+        if not any(map(dask.is_dask_collection, (X, *columns))):
+            return measure(self.predict(X), *columns)
+        client = self.client
+
+        def work() -> float:
+            prediction = self._decided(self._prediction(None))
+            is_lazy = dask.is_dask_collection(X)
+            found = prediction.lazily(client, X, None) if is_lazy else prediction.here(X, None)
+            return measure(*dask.compute(found, *columns, scheduler=client, traverse=False))
+
+        return drive(client, work)
