@@ -2,9 +2,10 @@
 
 import argparse
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from tempfile import TemporaryDirectory
 
+import dask.array as da
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
@@ -12,6 +13,10 @@ from distributed import wait
 from harness import MIB, cluster, describe_machine, lazy_sparse, lazy_table, measure
 
 import dask_boost
+from dask_boost.data.folds import Folds
+from dask_boost.training.fit import Fit
+from dask_boost.training.printing import RoundPrinter
+from dask_boost.training.request import Request
 
 
 @dataclass
@@ -36,9 +41,13 @@ class Case:
     partition_bytes: float = 40e6
     sparse: dict | None = None
     """Arguments of ``lazy_sparse``."""
+    queries: str | None = None
+    """Sorted or scattered."""
+    folds: int = 0
 
 
 LOSSGUIDE = {"grow_policy": "lossguide", "max_depth": 0}
+RANKING = {"objective": "rank:ndcg"}
 CASES = {
     "small": Case(20_000, 20),
     "medium": Case(1_000_000, 50),
@@ -84,6 +93,12 @@ CASES = {
     "AUC": Case(4_000_000, 8, {"eval_metric": "auc"}, classes=2, eval_rows=4_000_000),
     "dart, subsample": Case(6_000_000, 8, {"booster": "dart", "rate_drop": 0.5, "subsample": 0.5}),
     "random forest": Case(2_000_000, 8, {"num_parallel_tree": 20, "subsample": 0.6}, rounds=1),
+    "AUC, 5 classes": Case(1_500_000, 8, {"eval_metric": "auc"}, classes=5, eval_rows=2_000_000),
+    "ranking": Case(4_000_000, 8, RANKING, queries="sorted", eval_rows=2_000_000),
+    "ranking, scattered": Case(1_500_000, 200, RANKING, nan=0.02, queries="scattered"),
+    "3 folds": Case(2_000_000, 20, folds=3),
+    "5 folds, spills": Case(600_000, 100, nan=0.02, folds=5),
+    "CSR, 3 folds": Case(400_000, 1000, sparse={"a_row": 20}, folds=3),
     "persisted": Case(5_000_000, 50, persisted=True),
     "Parquet": Case(2_000_000, 50, parquet=True),
     "Parquet, 2 threads": Case(2_000_000, 50, parquet=True, workers=1, threads=2),
@@ -110,6 +125,10 @@ def matrix(client, case, rows, folder):
     else:
         X, y = lazy_table(rows, case.columns, case.partition_bytes, nan=case.nan, rare=case.rare)
     weight = abs(y) if case.weighted else None
+    qid = None
+    if case.queries:
+        numbers, y = da.arange(rows, chunks=10**6), y > 0
+        qid = numbers // 20 if case.queries == "sorted" else numbers % (rows // 20)
     if case.classes:
         y = (abs(y) * 50).astype(int) % case.classes
     if case.targets > 1:
@@ -127,7 +146,17 @@ def matrix(client, case, rows, folder):
         X, y = client.persist([X.map_blocks(np.copy), y.map_blocks(np.copy)])
         wait([X, y])
     kind = dask_boost.DaskDMatrix if case.raw else dask_boost.DaskQuantileDMatrix
-    return kind(client, X, y, weight=weight)
+    return kind(client, X, y, weight=weight, qid=qid)
+
+
+def fit(client, case, params, dtrain, evals):
+    if not case.folds:
+        options = {"evals": evals, "verbose_eval": False}
+        return dask_boost.train(client, params, dtrain, case.rounds, **options)["report"]
+    # `cv` returns only its table.
+    request = Request.of(client, params, dtrain, case.rounds, None, None, None)
+    request = replace(request, folds=Folds(case.folds, 0, shuffle=True, stratified=False))
+    return Fit(request, RoundPrinter(False)).cross_validate()[1]
 
 
 def run(case, verbose):
@@ -140,13 +169,10 @@ def run(case, verbose):
         evals = [(matrix(client, case, case.eval_rows, folder), "valid")] if case.eval_rows else []
         try:
             with measure(client) as measured:
-                out = dask_boost.train(
-                    client, params, dtrain, case.rounds, evals=evals, verbose_eval=False
-                )
+                report = fit(client, case, params, dtrain, evals)
         except dask_boost.BudgetError as error:
             print(f"  refused after {measured.seconds:.1f} s: {error}")
             return {"storage": "refused", "measured": measured.peak // MIB}
-    report = out["report"]
     worker = min(report.plan.workers, key=lambda w: w.projected / measured.peaks[w.address])
     if verbose:
         for phase, peak in report.measured[worker.address].items():

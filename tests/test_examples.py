@@ -22,3 +22,11 @@ def test_text(tmp_path):
     accuracy, guessing = map(float, re.findall(r": (0\.\d+)$", output.stdout, re.MULTILINE))
     assert accuracy > guessing + 0.2
     assert "1,048,576 columns" in output.stdout
+
+
+def test_tuning(tmp_path):
+    command = [sys.executable, EXAMPLES / "tuning.py"]
+    output = subprocess.run(command, cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True)
+    pruned, binned = map(int, re.findall(r"(?:Pruned|Binned) (\d+)", output.stdout))
+    assert pruned > 0
+    assert binned == 1

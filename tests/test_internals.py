@@ -9,13 +9,14 @@ import dask.core
 import dask.dataframe as dd
 import numpy as np
 import pytest
+import xgboost
 from distributed import get_worker, wait
 from xgboost.callback import EarlyStopping
 from xgboost.tracker import RabitTracker
 
 import dask_boost
 from dask_boost import _internals
-from tests.support import chunked, coarse_data, coarse_frame
+from tests.support import chunked, coarse_data, coarse_frame, oracle
 
 
 def test_joint_graph_reads_each_file_once_and_keeps_the_partitions(tmp_path):
@@ -97,3 +98,9 @@ def test_stopping_a_tracker_that_no_rank_has_joined_frees_its_port():
     _internals.stop_tracker(tracker)
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(("127.0.0.1", port))
+
+
+def test_an_estimator_is_given_its_booster():
+    estimator, booster = xgboost.XGBRegressor(), oracle(*coarse_data(100))
+    _internals.set_booster(estimator, booster)
+    assert estimator.get_booster() is booster

@@ -13,7 +13,7 @@ from dask_boost.planning.job import Job, Layout, Usage
 from dask_boost.planning.memory import Projection, Terms
 from dask_boost.planning.plan import Plan, WorkerPlan
 from dask_boost.planning.resources import Allotment
-from dask_boost.planning.spread import PARTS, row_ranges, shares
+from dask_boost.planning.spread import PARTS, row_ranges, shares, without_empty
 
 _BATCH_WORDS = (BLOCK_WORDS, BLOCK_WORDS // 4)
 _PAGE_WORDS = (2 * BLOCK_WORDS, *_BATCH_WORDS, *(n * BLOCK_WORDS for n in (4, 8, 16, 64)))
@@ -100,7 +100,9 @@ class _Planner:
         threads = [budget.worker.nthread for budget in self.cluster]
         # A rank needs rows; for a handful of them one worker is plenty.
         rows = self.job.matrices[0].rows
-        if rows < 2 * sum(threads) or self.job.trees.one_rank:
+        # With this many, no shuffled fold takes all of a rank's.
+        least = 2 if self.job.trees.folds == 1 else 32
+        if rows < least * sum(threads) or self.job.trees.one_rank:
             yield [PARTS] + [0] * (len(threads) - 1)
             return
         yield shares(threads)
@@ -109,16 +111,17 @@ class _Planner:
         if sum(earlier) == PARTS:
             yield earlier
         most = [self._capacity(budget) for budget in self.cluster]
-        most = [parts if parts * rows >= 2 * PARTS else 0 for parts in most]
+        most = [parts if parts * rows >= least * PARTS else 0 for parts in most]
         if sum(most) >= PARTS:
             yield shares(threads, most)
 
     def plan(self, parts: Sequence[int]) -> Plan:
+        train = self.job.matrices[0]
+        parts = without_empty(train.rows, parts, train.query_starts)
         ranks = [(budget, n) for budget, n in zip(self.cluster, parts, strict=True) if n]
         chosen = [(budget, self._best(budget, n, len(ranks))) for budget, n in ranks]
         # Ranks add up their histograms, so all must build the same ones.
         cached = min(self._cached_nodes(budget, projection) for budget, projection in chosen)
-        train = self.job.matrices[0]
         ranges = row_ranges(train.rows, [n for _, n in ranks], train.query_starts)
         workers = [
             replace(self._project(budget, projection, cached), rows=len(rows))

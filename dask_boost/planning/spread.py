@@ -31,3 +31,14 @@ def row_ranges(
     if query_starts is not None:
         edges = query_starts[query_starts.searchsorted(edges)].tolist()
     return [range(start, stop) for start, stop in pairwise(edges)]
+
+
+def without_empty(rows: int, parts: Sequence[int], query_starts: np.ndarray | None) -> list[int]:
+    """A share that lies within one query goes to the rank which has that query."""
+    result, owner = list(parts), 0
+    for rank, own in enumerate(row_ranges(rows, parts, query_starts) if rows else ()):
+        if own:
+            owner = rank
+        elif rank != owner:
+            result[owner], result[rank] = result[owner] + result[rank], 0
+    return result

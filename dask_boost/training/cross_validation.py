@@ -66,7 +66,7 @@ def cv(
     )
     if stratified:
         _check_has_strata(request.train)
-    table = Fit(request, RoundPrinter(verbose_eval, show_stdv)).cross_validate()
+    table, _ = Fit(request, RoundPrinter(verbose_eval, show_stdv)).cross_validate()
     return pd.DataFrame(table) if as_pandas else table
 
 

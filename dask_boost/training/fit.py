@@ -82,12 +82,15 @@ class Fit:
         booster, cached_nodes = self._for_user(booster), self._request.trees.cached_nodes
         if plan.max_cached_hist_node != cached_nodes:
             booster.set_param({"max_cached_hist_node": cached_nodes})
-        attempts = self._attempts
-        report = Report(plan, self._lease.peaks, dict(attempts.seconds), tuple(attempts.recoveries))
-        return {"booster": booster, "history": history, "report": report}
+        return {"booster": booster, "history": history, "report": self._report(plan)}
 
-    def cross_validate(self) -> Table:
-        return self._on_ranks(cross_validate)[1]
+    def cross_validate(self) -> tuple[Table, Report]:
+        plan, table = self._on_ranks(cross_validate)
+        return table, self._report(plan)
+
+    def _report(self, plan: Plan) -> Report:
+        attempts = self._attempts
+        return Report(plan, self._lease.peaks, dict(attempts.seconds), tuple(attempts.recoveries))
 
     def _attempt(self, work: Callable[[Preparation], T]) -> T:
         """As often as it takes, or as ``max_restarts`` allows."""
@@ -201,6 +204,7 @@ class Fit:
             request.train.state.id,
             [(dataset.state.id, name) for dataset, name in request.evals],
             request.objective,
+            request.trees.outputs,
             request.metrics,
             request.callbacks,
             request.model and narrowing.narrow(request.model),

@@ -60,7 +60,7 @@ def cross_validate(agent: Agent, rank: Rank) -> Table:
                 break
             by_fold = []
             for booster, pair in zip(boosters, pairs, strict=True):
-                booster.update(pair[0], epoch, fobj=job.objective)
+                loop.update(booster, pair[0], epoch)
                 parts = job.metrics.built_in_and_custom(booster, list(zip(pair, SETS, strict=True)))
                 by_fold.append(merged(*parts))
             loop.check_memory(epoch + 1)

@@ -13,7 +13,8 @@ from xgboost import collective
 
 from dask_boost.training.across_ranks import greatest, quantiles
 
-_AVERAGED_BEFORE = {"reg:absoluteerror": (3, 4), "reg:quantileerror": (3, 5)}
+XGBOOST = Version(xgboost.__version__).release[:2]
+AVERAGED_BEFORE = {"reg:absoluteerror": (3, 4), "reg:quantileerror": (3, 5)}
 
 
 def levels_in(alphas: Any) -> np.ndarray:
@@ -25,7 +26,7 @@ def levels_in(alphas: Any) -> np.ndarray:
 def intercept(params: Mapping[str, Any], shard: xgboost.DMatrix) -> dict[str, str]:
     """The parameter that sets it, unless XGBoost or the user gets it right."""
     objective = params.get("objective", "")
-    is_averaged = Version(xgboost.__version__).release < _AVERAGED_BEFORE.get(objective, ())
+    is_averaged = AVERAGED_BEFORE.get(objective, ()) > XGBOOST
     is_estimated = "base_score" not in params and int(params.get("boost_from_average", 1))
     levels = levels_in(params.get("quantile_alpha", ()) if "quantile" in objective else 0.5)
     if not (is_averaged and is_estimated and len(levels) and collective.is_distributed()):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import xgboost
 from dask.utils import format_bytes
 from xgboost.callback import TrainingCallback
@@ -44,6 +45,7 @@ class Boosting:
     evals: list[tuple[str, str]]
     """Each eval set's matrix and name."""
     objective: Callable[..., Any] | None
+    outputs: int
     metrics: Metrics
     callbacks: list[TrainingCallback]
     model: xgboost.Booster | None
@@ -98,6 +100,14 @@ class Loop:
         if model is None and self.job.objective is None:
             params |= intercept(params, shards[0])
         return xgboost.Booster(params, list(shards), model_file=model)
+
+    def update(self, booster: xgboost.Booster, shard: xgboost.DMatrix, epoch: int) -> None:
+        """A Python objective never sees an empty shard, as a rank may have in a fold."""
+        objective, nothing = self.job.objective, np.empty((0, self.job.outputs), np.float32)
+        is_spared = objective and not shard.num_row()
+        booster.update(
+            shard, epoch, fobj=(lambda *_: (nothing, nothing)) if is_spared else objective
+        )
 
     def stops(self, hook: str, model: Any, epoch: int) -> bool:
         """If a callback stops one rank, say on a timer, it stops them all."""

@@ -82,6 +82,10 @@ class Params:
         return self._get("booster", "") == "gblinear"
 
     @property
+    def has_vector_leaves(self) -> bool:
+        return self.values.get("multi_strategy") == "multi_output_tree"
+
+    @property
     def updates_trees(self) -> bool:
         return self.values.get("process_type") == "update"
 
@@ -126,7 +130,7 @@ class Params:
             least_leaf_rows=1 if python_objective else self._least_leaf_rows(train),
             lossguide=values.get("grow_policy") == "lossguide",
             outputs=outputs,
-            vector_leaf=values.get("multi_strategy") == "multi_output_tree",
+            vector_leaf=self.has_vector_leaves,
             parallel_trees=int(values.get("num_parallel_tree", 1)),
             samples_by_gradient=values.get("sampling_method") == "gradient_based",
             approx=values.get("tree_method") == "approx",

@@ -58,7 +58,7 @@ class _FitLoop(Loop):
                 return
             if sampling and epoch > first:
                 sampling.before_round()
-            booster.update(self._train, epoch, fobj=job.objective)
+            self.update(booster, self._train, epoch)
             self.check_memory(epoch + 1)
             record(self.history, scores := job.metrics.evaluate(booster, self._evals))
             stops = self.stops("after_iteration", self._for_callbacks(booster), epoch)

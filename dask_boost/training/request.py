@@ -105,7 +105,8 @@ class Request:
     @property
     def reason_for_one_rank(self) -> str | None:
         scored = [dataset for dataset, _ in self.scored_sets]
-        return reason_for_one_rank(self.params, self.train, scored, bool(self.objective))
+        objective = "" if self.objective else self.params.objective
+        return reason_for_one_rank(self.params, objective, self.train, scored, self.folds)
 
     @cached_property
     def trees(self) -> Trees:

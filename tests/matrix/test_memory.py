@@ -26,6 +26,7 @@ from tests.support import (
     assert_same_model,
     chunked,
     coarse_data,
+    counted,
     fit,
     leftovers,
     oracle,
@@ -344,3 +345,42 @@ def test_twenty_fits_do_not_grow_a_worker(client):
         sizes.append(sum(client.run(lambda: psutil.Process().memory_info().rss).values()))
     # Keeping even the labels and bins of each fit would add 20 MB a time.
     assert max(sizes[-4:]) - max(sizes[:4]) < 20 * MIB
+
+
+def test_a_second_fit_reads_and_bins_nothing_and_is_planned_afresh(client, tmp_path):
+    def hold(nbytes, dask_worker):
+        dask_worker.ballast = np.ones(nbytes, np.int8)
+
+    reads, deep = Tally(tmp_path), {"max_depth": 13}
+    dtrain = DaskQuantileDMatrix(client, counted(np.tile(X, 15), reads), chunked(Y))
+    first = dask_boost.train(client, deep, dtrain, 1)["report"]
+    room = min(w.allowed - w.projected for w in first.plan.workers)
+    client.run(hold, room + 10 * MIB)
+    try:
+        second = dask_boost.train(client, deep, dtrain, 1)["report"]
+    finally:
+        client.run(hold, 0)
+    assert len(reads.items()) == 5
+    assert list(second.seconds) == ["boosting"]
+    assert second.plan.max_cached_hist_node < first.plan.max_cached_hist_node
+    assert all(worker.fits for worker in second.plan.workers)
+
+
+@pytest.mark.slow
+def test_folds_that_are_larger_than_the_cluster(client):
+    with DaskQuantileDMatrix(client, *lazy(600_000, 200, nan=True)) as dtrain:
+        table = dask_boost.cv(client, {"eta": 1, "max_depth": 2}, dtrain, 1, nfold=4)
+        assert spill_files(client)
+    assert table["test-rmse-mean"].item() < 0.01
+
+
+@pytest.mark.slow
+def test_scattered_queries_that_are_larger_than_the_cluster(client):
+    features, labels = lazy(3_000_000, 200)
+    qid = da.random.default_rng(0).integers(0, 100_000, 3_000_000, chunks=70_000)
+    dtrain = DaskQuantileDMatrix(client, features, labels, qid=qid)
+    params = {"objective": "rank:ndcg", "max_depth": 3}
+    out = dask_boost.train(client, params, dtrain, 2, evals=[(dtrain, "x")])
+    assert out["history"]["x"]["ndcg@32"][-1] > 0.999
+    for worker in out["report"].plan.workers:
+        assert max(out["report"].measured[worker.address].values()) <= worker.allowed

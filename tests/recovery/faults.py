@@ -10,9 +10,10 @@ from xgboost.callback import TrainingCallback
 
 import dask_boost
 from dask_boost.cluster import connection, ring, staging
+from dask_boost.data import query_sort
 from dask_boost.matrix import gathering, shards, summarising
 from dask_boost.planning.resources import seated
-from dask_boost.training import rank
+from dask_boost.training import metrics
 from tests.support import in_background, wait_until
 
 PHASES = {
@@ -21,10 +22,11 @@ PHASES = {
     "summarising": (summarising, "summarise", 1),
     "binning": (shards, "_features", 1),
     "joining": (ring.Ring, "_arguments", 1),
-    "boosting": (rank, "evaluate", 7),
+    "boosting": (metrics.Metrics, "evaluate", 7),
     "leaving": (ring, "_opened_from_now", 2),
 }
 """A function that a worker calls in each, and the call at which it is held."""
+REGROUPING = {"dealing": (query_sort, "deal", 1), "sorting": (query_sort, "deal", 2)}
 NO_REPLACEMENT = {"boost.wait-for-replacement": "0s"}
 IMPATIENT = {"boost.worker-timeout": "2s"}
 
@@ -82,7 +84,7 @@ class Trap:
 
 
 def _set_trap(phase, reached, released):
-    owner, name, call = PHASES[phase]
+    owner, name, call = (PHASES | REGROUPING)[phase]
     original, calls = getattr(owner, name), iter(range(call - 1, -1, -1))
 
     def held(*args, **kwargs):

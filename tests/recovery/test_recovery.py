@@ -25,6 +25,7 @@ from tests.recovery.faults import (
     Trap,
     die,
     in_rank_order,
+    kill,
     kill_all,
     refill,
     retire,
@@ -336,3 +337,25 @@ def test_adapt_spares_the_workers_of_a_fit_and_of_its_shards(mortal, tmp_path):
     assert not retirable()
     dtrain.close()
     assert retirable() == set(mortal.nthreads())
+
+
+@pytest.mark.parametrize("phase", ["dealing", "sorting", "boosting"])
+def test_scattered_queries_after_a_death(mortal, tmp_path, phase):
+    grades, qid, params = (
+        np.digitize(Y, [0, 5]),
+        np.arange(len(Y)) % 300,
+        {"objective": "rank:ndcg"},
+    )
+    dtrain = DaskQuantileDMatrix(mortal, chunked(X), chunked(grades), qid=chunked(qid))
+    out = Trap(mortal, tmp_path, phase).train(kill, params, dtrain, 9)
+    order = np.argsort(qid, kind="stable")
+    assert len(out["report"].recoveries) == 1
+    assert_same_model(out["booster"], oracle(X[order], grades[order], params, 9, qid=qid[order]), X)
+
+
+def test_cross_validation_after_a_death(mortal, tmp_path):
+    dtrain = matrix(mortal)
+    expected = dask_boost.cv(mortal, {}, dtrain, 4)
+    table = dask_boost.cv(mortal, {}, dtrain, 4, callbacks=[At(tmp_path, [2], 1, die)])
+    assert (tmp_path / "at-2").exists()
+    assert_close(table, expected)

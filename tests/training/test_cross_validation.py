@@ -140,6 +140,13 @@ def test_categories_on_a_rank_with_nothing_to_train_on(client, kind):
     assert_same_table(dask_boost.cv(client, {"max_depth": 2}, dtrain, 2, **options), expected)
 
 
+@pytest.mark.filterwarnings("ignore:This fit runs on one worker")
+def test_absolute_error_on_unshuffled_folds(client):
+    params, options = {"objective": "reg:absoluteerror", "max_depth": 2}, {"nfold": 2, "shuffle": 0}
+    table = dask_boost.cv(client, params, DaskDMatrix(client, chunked(X), chunked(Y)), 2, **options)
+    assert_same_table(table, xgboost.cv(params, xgboost.DMatrix(X, Y), 2, **options))
+
+
 def test_bad_calls(client):
     def cv(rows=None, qid=None, **options):
         dtrain = DaskQuantileDMatrix(client, chunked(X[:rows]), chunked(Y[:rows]), qid=qid)

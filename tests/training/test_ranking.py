@@ -53,7 +53,8 @@ def assert_ranks_alike(client, params, dtrain, expected):
 def test_no_query_is_split(client, kind, storage):
     qid = chunked(QIDS[kind], 100)
     dtrain = DaskQuantileDMatrix(client, chunked(X), chunked(Y, 999), qid=qid, storage=storage)
-    assert_ranks_alike(client, PARAMS, dtrain, single_process(PARAMS, X, Y, QIDS[kind]))
+    out = assert_ranks_alike(client, PARAMS, dtrain, single_process(PARAMS, X, Y, QIDS[kind]))
+    assert len(out["report"].plan.workers) == (1 if kind == "one query" else 2)
 
 
 def test_sorted_queries_are_read_once_and_left_in_place(client, tmp_path):

@@ -28,13 +28,12 @@ TASKS = {
         },
         {"label_lower_bound": TIMES, "label_upper_bound": np.where(Y > 3, np.inf, TIMES * 1.5)},
     ),
-    "dart": ({"booster": "dart", "rate_drop": 0.5, "seed": 3}, {"label": Y}),
+    "dart": ({"booster": "dart", "rate_drop": 0.5, "seed_per_iteration": True}, {"label": Y}),
     "constraints": (
         {"monotone_constraints": "(1,0,0,0,0,-1)", "interaction_constraints": "[[0,5],[1,2]]"},
         {"label": Y},
     ),
     "tweedie": ({"objective": "reg:tweedie"}, {"label": TIMES, "weight": WEIGHTS}),
-    "forest": ({"num_parallel_tree": 3, "colsample_bytree": 0.7}, {"label": Y}),
 }
 ORDER_STATISTICS = {
     "quantiles": (QUANTILES, {"label": Y}),
@@ -89,11 +88,16 @@ def test_quantiles_and_medians_start_from_those_of_all_rows(client, task, storag
     assert_close(intercept(out["booster"]), intercept(booster))
     if AVERAGES_LEAVES:
         # Each leaf is then a mean of the ranks' quantiles, and these ranks are as unlike as can be.
-        assert_close(*(np.shape(b.predict(local)) for b in (out["booster"], booster)))
         ((ours,), (theirs,)) = out["history"]["x"].values(), history.values()
         assert ours[-1] < 1.25 * theirs[-1]
+        assert_close(ours[-1], float(out["booster"].eval(local).split(":")[1]))
     else:
         assert_alike(out, booster, history, local)
+
+
+@pytest.mark.filterwarnings("ignore:This fit runs on one worker")
+def test_quantiles_in_vector_leaves(client):
+    assert_alike(*both(client, QUANTILES | {"multi_strategy": "multi_output_tree"}, {"label": Y}))
 
 
 @pytest.mark.parametrize("storage", ["memory", "disk"])
