@@ -98,7 +98,7 @@ CASES = {
     "ranking, scattered": Case(1_500_000, 200, RANKING, nan=0.02, queries="scattered"),
     "3 folds": Case(2_000_000, 20, folds=3),
     "5 folds, spills": Case(600_000, 100, nan=0.02, folds=5),
-    "CSR, 3 folds": Case(400_000, 1000, sparse={"a_row": 20}, folds=3),
+    "CSR, 3 folds": Case(400_000, 1000, limit="2GiB", sparse={"a_row": 20}, folds=3),
     "persisted": Case(5_000_000, 50, persisted=True),
     "Parquet": Case(2_000_000, 50, parquet=True),
     "Parquet, 2 threads": Case(2_000_000, 50, parquet=True, workers=1, threads=2),

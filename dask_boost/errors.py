@@ -42,8 +42,8 @@ def check_at_least(argument: str, value: Any, least: int) -> None:
         raise ValueError(f"{argument} is {value!r}. Give an integer of at least {least}.")
 
 
-def warn(message: str) -> None:
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Points at the user's call, however deep in ours this is."""
     modules = (call.frame.f_globals.get("__name__", "") for call in inspect.stack(0))
     level = next(i for i, name in enumerate(modules, 1) if name.split(".")[0] != __package__)
-    warnings.warn(message, stacklevel=level)
+    warnings.warn(message, category, stacklevel=level)

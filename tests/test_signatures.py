@@ -4,6 +4,7 @@ import pytest
 import xgboost.dask
 
 import dask_boost
+from tests.support import chunked, coarse_data
 
 ESTIMATORS = [name for name in xgboost.dask.__all__ if name.startswith("DaskXGB")]
 METHODS = ["fit", "predict", "apply", "predict_proba", "save_model", "load_model"]
@@ -11,8 +12,8 @@ METHODS = ["fit", "predict", "apply", "predict_proba", "save_model", "load_model
 
 def assert_extends(ours, theirs):
     ours, theirs = (inspect.signature(function).parameters for function in (ours, theirs))
-    positional = [name for name, p in theirs.items() if p.kind == p.POSITIONAL_OR_KEYWORD]
-    assert list(ours)[: len(positional)] == positional
+    named = [name for name, p in theirs.items() if p.kind != p.VAR_KEYWORD]
+    assert list(ours)[: len(named)] == named
     for name, expected in theirs.items():
         assert ours[name].kind == expected.kind
         if name != "enable_categorical":  # False until XGBoost 3.3.
@@ -36,3 +37,12 @@ def test_estimators(name):
     for parameter, value in theirs(enable_categorical=True).get_params().items():
         if value != "rank:pairwise":  # The ranker's objective until XGBoost 3.3.
             assert repr(defaults[parameter]) == repr(value), parameter
+
+
+def test_keywords_by_position_still_work(client):
+    X, y = map(chunked, coarse_data(100))
+    dtrain = dask_boost.DaskDMatrix(client, X, y)
+    with pytest.warns(FutureWarning, match="Pass evals by keyword") as caught:
+        out = dask_boost.train(client, {}, dtrain, 1, [(dtrain, "x")])
+    assert list(out["history"]) == ["x"]
+    assert caught[0].filename == __file__

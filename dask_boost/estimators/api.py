@@ -12,6 +12,7 @@ import xgboost
 from distributed import Client
 from xgboost.collective import Config
 
+from dask_boost._positional import also_by_position
 from dask_boost.data.classes import Classes
 from dask_boost.data.queries import QID
 from dask_boost.errors import DataError
@@ -92,6 +93,7 @@ class DaskXGBRanker(Estimator, xgboost.XGBRanker):  # type: ignore[misc]
 
     _ranks_queries = True
 
+    @also_by_position
     def __init__(
         self,
         *,
@@ -105,6 +107,7 @@ class DaskXGBRanker(Estimator, xgboost.XGBRanker):  # type: ignore[misc]
         super().__init__(objective=objective, coll_cfg=coll_cfg, **kwargs)
         self.allow_group_split = allow_group_split
 
+    @also_by_position
     def fit(  # type: ignore[override]
         self,
         X: Any,
@@ -160,6 +163,7 @@ def _with_queries(sample: Sample) -> Sample:
 
 
 class _Forest(Estimator):
+    @also_by_position
     def __init__(
         self,
         *,

@@ -16,6 +16,7 @@ from distributed import Client
 from xgboost.collective import Config
 
 from dask_boost import _internals
+from dask_boost._positional import also_by_position
 from dask_boost.cluster.calling import drive
 from dask_boost.cluster.connection import client_or_default
 from dask_boost.data import in_memory
@@ -79,6 +80,7 @@ class Estimator(xgboost.XGBModel):
             params["random_state"] = int(state.choice(2**31 - 1))
         return params
 
+    @also_by_position
     def fit(  # type: ignore[override]
         self,
         X: Any,
@@ -102,6 +104,7 @@ class Estimator(xgboost.XGBModel):
         train = Sample(X, y, sample_weight, base_margin)
         return self._fit(train, evals, verbose, xgb_model, feature_weights)
 
+    @also_by_position
     def predict(
         self,
         X: Any,

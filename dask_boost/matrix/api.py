@@ -11,6 +11,7 @@ import dask
 import numpy as np
 from distributed import Client
 
+from dask_boost._positional import also_by_position
 from dask_boost.cluster import connection
 from dask_boost.data.blocks import FEATURES
 from dask_boost.data.source import Collection, Field, check_equal_rows, check_one_per_column
@@ -32,6 +33,7 @@ class DaskDMatrix:
     result stays on the workers until the matrix is closed.
     """
 
+    @also_by_position
     def __init__(
         self,
         client: Client | None,
@@ -128,6 +130,7 @@ class DaskQuantileDMatrix(DaskDMatrix):
     values that a numeric column's bin may hold: by default 16 in sparse columns, and 1 in others.
     """
 
+    @also_by_position
     def __init__(
         self,
         client: Client | None,

@@ -11,6 +11,7 @@ import numpy as np
 import xgboost
 from distributed import Client, Future
 
+from dask_boost._positional import also_by_position
 from dask_boost.cluster.calling import driver
 from dask_boost.data.source import Collection
 from dask_boost.matrix.api import DaskDMatrix
@@ -19,6 +20,7 @@ from dask_boost.prediction.request import Prediction
 Trained = Mapping[str, Any] | xgboost.Booster | Future
 
 
+@also_by_position
 @driver
 def predict(
     client: Client,
@@ -54,6 +56,7 @@ def predict(
     )
 
 
+@also_by_position
 @driver
 def inplace_predict(
     client: Client,

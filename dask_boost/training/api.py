@@ -11,6 +11,7 @@ from distributed import Client
 from xgboost.callback import TrainingCallback
 from xgboost.collective import Config
 
+from dask_boost._positional import also_by_position
 from dask_boost.cluster.calling import driver
 from dask_boost.matrix.api import DaskDMatrix
 from dask_boost.planning.plan import Plan
@@ -20,6 +21,7 @@ from dask_boost.training.printing import RoundPrinter
 from dask_boost.training.request import DEFAULT_RESTARTS, Evals, Model, Request, with_early_stopping
 
 
+@also_by_position
 @driver
 def train(
     client: Client,
