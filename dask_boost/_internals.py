@@ -17,6 +17,7 @@ from dask._task_spec import convert_legacy_graph
 from dask.base import collections_to_expr
 from dask.core import flatten
 from dask.dataframe.dask_expr._expr import are_co_aligned
+from dask.sizeof import sizeof
 from dask.task_spec import GraphNode
 from dask.typing import Key
 from distributed import Scheduler, Worker
@@ -80,7 +81,7 @@ def running_tasks(worker: Worker) -> int:
 
 def spillable_bytes(worker: Worker) -> int:
     """The size of the task results that the worker holds in RAM and could move to disk."""
-    return int(worker.data.fast.total_weight) if isinstance(worker.data, SpillBuffer) else 0
+    return int(getattr(getattr(worker.data, "fast", None), "total_weight", 0))
 
 
 def spilled_bytes(worker: Worker) -> int:
@@ -90,7 +91,27 @@ def spilled_bytes(worker: Worker) -> int:
 
 def spill_one(worker: Worker) -> int:
     """Move the least recently used result to disk. Returns its size, or -1 if none can go."""
-    return worker.data.evict() if isinstance(worker.data, SpillBuffer) and worker.data.fast else -1
+    return worker.data.evict() if spillable_bytes(worker) else -1  # type: ignore[attr-defined]
+
+
+def is_cuda_worker(worker: Worker) -> bool:
+    """dask-cuda has no class of worker, but gives each of its own some plugins."""
+    return any(type(p).__module__.startswith("dask_cuda.") for p in worker.plugins.values())
+
+
+def rmm_pool_bytes(worker: Worker) -> int:
+    plugins: list[Any] = [p for p in worker.plugins.values() if type(p).__name__ == "RMMSetup"]
+    return sum(plugin.initial_pool_size or 0 for plugin in plugins)
+
+
+def device_memory_limit(worker: Worker) -> int | None:
+    limit = getattr(getattr(worker.data, "device_buffer", None), "n", None)
+    return None if limit is None else int(limit)
+
+
+def gpu_result_bytes(worker: Worker) -> int:
+    """The size of the task results that dask-cuda holds on the GPU."""
+    return sum(map(sizeof, list(getattr(worker.data, "device", {}).values())))
 
 
 def xgboost_sockets() -> set[Descriptor]:

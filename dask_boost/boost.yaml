@@ -10,6 +10,10 @@ boost:
     # The share of a worker's memory limit that its process may reach. Dask pauses at 0.8.
     fraction: 0.75
 
+  gpu:
+    # The share of a GPU's free memory that a fit may plan on.
+    fraction: 0.9
+
   disk:
     # Where workers spill. Null is each worker's local directory. $VARIABLES expand on the worker.
     directory: null

@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 from dataclasses import dataclass
 from importlib.resources import files
+from typing import Any
 
 import dask
+import xgboost
 import yaml
 from dask.utils import parse_bytes, parse_timedelta
 
@@ -23,6 +25,11 @@ def seconds(key: str, least: float = 0) -> float:
     )
 
 
+def xgboost_config() -> dict[str, Any]:
+    """XGBoost's global settings on the client, which hold on the workers too."""
+    return {name: value for name, value in xgboost.get_config().items() if name != "nthread"}
+
+
 @dataclass(frozen=True)
 class Limits:
     """The client's memory and disk settings, which travel to the workers with its work."""
@@ -30,23 +37,25 @@ class Limits:
     memory_fraction: float = 0.75
     disk_directory: str | None = None
     disk_limit: int | None = None
+    gpu_fraction: float = 0.9
 
     @classmethod
     def from_config(cls) -> Limits:
-        fraction = dask.config.get("boost.memory.fraction")
-        if (
-            isinstance(fraction, bool)
-            or not isinstance(fraction, int | float)
-            or not 0 < fraction <= 1
-        ):
-            raise ValueError(f"boost.memory.fraction is {fraction!r}. Give a number in (0, 1].")
         directory = dask.config.get("boost.disk.directory")
         limit = dask.config.get("boost.disk.limit")
         return cls(
-            fraction,
+            _fraction("memory"),
             None if directory is None else str(directory),
             None if limit is None else _disk_limit(limit),
+            _fraction("gpu"),
         )
+
+
+def _fraction(of: str) -> float:
+    fraction = dask.config.get(f"boost.{of}.fraction")
+    if isinstance(fraction, bool) or not isinstance(fraction, int | float) or not 0 < fraction <= 1:
+        raise ValueError(f"boost.{of}.fraction is {fraction!r}. Give a number in (0, 1].")
+    return fraction
 
 
 def _disk_limit(value: str | float) -> int:

@@ -1,10 +1,13 @@
 """The same numbers, in each sparse container that users hold them in."""
 
+import operator
+
 import dask
 import dask.array as da
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
+import pytest
 import scipy.sparse
 import sparse
 
@@ -49,6 +52,29 @@ CONTAINERS = {
 }
 
 
+def on_gpu(module, function, prepare=lambda X: X):
+    """The library is imported, or the test skipped, only once the container is used."""
+    return lambda X: operator.attrgetter(function)(pytest.importorskip(module))(prepare(X))
+
+
+def frame_with_nulls(X):
+    """cuDF reads pandas' NaN as null."""
+    return pd.DataFrame(nan_for_zero(X)).rename(columns=str)
+
+
+GPU_CONTAINERS = {
+    "CuPy": on_gpu("cupy", "asarray", nan_for_zero),
+    "CuPy, float64 by columns": on_gpu(
+        "cupy", "asarray", lambda X: np.asfortranarray(nan_for_zero(X), float)
+    ),
+    "cuDF": on_gpu("cudf", "from_pandas", frame_with_nulls),
+    **{
+        f"cupyx {form}": on_gpu("cupyx.scipy.sparse", f"{form}_matrix", scipy.sparse.csr_matrix)
+        for form in ("csr", "csc", "coo")
+    },
+}
+
+
 def sparse_data(rows=2400, columns=40, seed=0):
     """Small whole numbers, with empty rows, columns and runs of rows. Zero decides the label."""
     rng = np.random.default_rng(seed)
@@ -59,7 +85,7 @@ def sparse_data(rows=2400, columns=40, seed=0):
 
 
 def collection(parts, meta=None):
-    if isinstance(parts[0], pd.DataFrame):
+    if hasattr(parts[0], "iloc"):
         return dd.from_delayed(list(map(dask.delayed, parts)), meta=parts[0].iloc[:0])
     name = f"parts-{dask.base.tokenize(np.random.default_rng().random())}"
     chunks = (tuple(part.shape[0] for part in parts), parts[0].shape[1:])
@@ -68,7 +94,8 @@ def collection(parts, meta=None):
 
 
 def held_in(container, X, rows=600):
-    make = CONTAINERS.get(container, container)
+    make = (CONTAINERS | GPU_CONTAINERS).get(container, container)
     parts = [make(X[start : start + rows]) for start in range(0, len(X), rows)]
     # Only the meta keeps a pydata array's fill value. The others go without, as users' often do.
-    return collection(parts, parts[0] if isinstance(parts[0], sparse.SparseArray) else None)
+    declares = isinstance(parts[0], sparse.SparseArray) or container in GPU_CONTAINERS
+    return collection(parts, parts[0] if declares else None)

@@ -4,6 +4,7 @@
 """
 
 import socket
+from types import SimpleNamespace
 
 import dask.core
 import dask.dataframe as dd
@@ -104,3 +105,21 @@ def test_an_estimator_is_given_its_booster():
     estimator, booster = xgboost.XGBRegressor(), oracle(*coarse_data(100))
     _internals.set_booster(estimator, booster)
     assert estimator.get_booster() is booster
+
+
+@pytest.mark.gpu
+def test_what_is_read_from_dask_cuda(tmp_path):
+    """This needs dask-cuda itself, but no GPU."""
+    files = pytest.importorskip("dask_cuda.device_host_file")
+    from dask_cuda.plugins import RMMSetup
+
+    data = files.DeviceHostFile(str(tmp_path), device_memory_limit=5000, memory_limit=10**6)
+    data["host"], data.device["gpu"] = np.zeros(100), np.zeros(10)
+    pool = RMMSetup(4096, None, False, False, None, None, False, None)
+    worker = SimpleNamespace(data=data, plugins={"pool": pool})
+    assert _internals.is_cuda_worker(worker)
+    assert _internals.rmm_pool_bytes(worker) == 4096
+    assert _internals.device_memory_limit(worker) == 5000
+    assert _internals.gpu_result_bytes(worker) == 80
+    assert _internals.spillable_bytes(worker) == _internals.spill_one(worker) == 800
+    assert _internals.spill_one(worker) == -1

@@ -9,6 +9,7 @@ from itertools import pairwise
 import numpy as np
 import scipy.sparse
 
+from dask_boost.data import gpu
 from dask_boost.data.blocks import Values
 
 _STRIPE_POINTS = 2**17
@@ -66,7 +67,10 @@ class Summary:
 
 
 def summarise(values: Values, weights: np.ndarray | None, size: int) -> Summary:
-    """Summarise rows in about ``size`` points a column. Sparse rows must store no NaN."""
+    """Summarise rows in about ``size`` points a column. Sparse rows must store no NaN.
+
+    Dense rows are sorted on the device that they are on.
+    """
     if scipy.sparse.issparse(values):
         parts = _sparse_stripes(values, weights)
     else:
@@ -132,9 +136,24 @@ def run_starts(*keys: np.ndarray) -> np.ndarray:
 
 def _dense_stripes(values: np.ndarray, weights: np.ndarray | None, size: int) -> Iterator[Summary]:
     for start in range(0, values.shape[1], _STRIPE_COLUMNS):
-        columns = np.array(values[:, start : start + _STRIPE_COLUMNS].T, order="C")
+        columns = values[:, start : start + _STRIPE_COLUMNS].T.copy(order="C")
         columns += 0  # Turns -0.0 into 0.0.
-        yield Summary.of_columns([_column_points(column, weights, size) for column in columns])
+        yield Summary.of_columns(
+            [_column_points(*pair, size) for pair in _sorted(columns, weights)]
+        )
+
+
+def _sorted(
+    columns: Values, weights: np.ndarray | None
+) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
+    """Each column on the host, with the weights in its order."""
+    if weights is None:
+        columns.sort(axis=1)
+        yield from ((column, None) for column in gpu.to_host(columns))
+        return
+    for column in columns:
+        order = column.argsort()
+        yield gpu.to_host(column[order]), weights[gpu.to_host(order)]
 
 
 def _sparse_stripes(values: Values, weights: np.ndarray | None) -> Iterator[Summary]:
@@ -152,11 +171,6 @@ def _sparse_stripes(values: Values, weights: np.ndarray | None) -> Iterator[Summ
 def _column_points(
     column: np.ndarray, weights: np.ndarray | None, size: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    if weights is None:
-        column.sort()
-    else:
-        order = column.argsort()
-        column, weights = column[order], weights[order]
     count = int(np.searchsorted(column, np.float32(np.nan)))  # NaN sorts last.
     column = column[:count]
     cumulative = None if weights is None else np.cumsum(weights[:count], dtype=np.float64)

@@ -20,6 +20,7 @@ from xgboost.collective import Config
 from dask_boost import _internals
 from dask_boost.cluster import messages, process_memory
 from dask_boost.cluster.failures import Interrupted
+from dask_boost.cluster.gpu_use import gpu_usage
 from dask_boost.cluster.outbox import Outbox
 from dask_boost.cluster.probe import probe
 from dask_boost.cluster.threads import ThreadBudget, limit_shared_pools
@@ -28,6 +29,7 @@ from dask_boost.config import Limits
 from dask_boost.data.blocks import Block, BlockKey
 from dask_boost.data.disk import Disk, is_in_memory, remove_abandoned
 from dask_boost.data.store import BlockStore
+from dask_boost.planning.devices import is_cuda
 from dask_boost.planning.job import Usage
 from dask_boost.planning.resources import Allotment, Probe, allot
 
@@ -45,6 +47,8 @@ class Shard:
     memory_bytes: int
     """How much the process grew by when this was built."""
     disk_bytes: int
+    device: str
+    gpu_bytes: int
 
 
 @dataclass
@@ -57,6 +61,7 @@ class Holding:
 @dataclass
 class _Lease:
     id: str
+    device: str
     sampler: process_memory.PeakSampler
     outbox: Outbox
     cleanup: contextlib.ExitStack
@@ -98,6 +103,10 @@ class Agent:
         await self.stop_tracker()
         await self.drop(list(self.holdings))
 
+    @property
+    def title(self) -> str:
+        return f"worker {self.worker.name}"
+
     def probe(self) -> Probe:
         return probe(self.worker)
 
@@ -106,14 +115,14 @@ class Agent:
         if not self._lease:
             self.threads.resize(allotment.nthread)
 
-    def begin_lease(self, lease: str, nthread: int) -> None:
+    def begin_lease(self, lease: str, nthread: int, device: str) -> None:
         self._abandon_lease()
         cleanup = contextlib.ExitStack()
         cleanup.enter_context(limit_shared_pools(nthread))
         sampler = process_memory.PeakSampler("loading")
         cleanup.callback(sampler.stop)
         self.threads.resize(nthread)
-        self._lease = _Lease(lease, sampler, Outbox(self.worker, lease), cleanup)
+        self._lease = _Lease(lease, device, sampler, Outbox(self.worker, lease), cleanup)
 
     async def end_lease(self, lease: str, patience: float) -> tuple[dict[str, int], list[str]]:
         """Returns the peak memory by phase, and the matrices that this worker has data of."""
@@ -193,7 +202,7 @@ class Agent:
             if held.shard and held.shard.token not in tokens:
                 await asyncio.to_thread(setattr, held, "shard", None)
 
-    def usage(self, matrices: Sequence[str], limits: Limits) -> Usage:
+    def usage(self, matrices: Sequence[str], limits: Limits, uses_rmm: bool) -> Usage:
         process_memory.trim()
         ours = list(filter(None, map(self.holdings.get, matrices)))
         shards = [held.shard for held in ours if held.shard]
@@ -205,6 +214,8 @@ class Agent:
         in_memory = is_in_memory(directory)
         limit = Usage.disk_allowance if limits.disk_limit is None else limits.disk_limit
         other_files = self.disk.used - files
+        device = self._lease.device if self._lease else "cpu"
+        on_gpu = sum(shard.gpu_bytes for shard in shards if shard.device == device)
         return Usage(
             held=max(0, process_memory.resident() - memory - spillable) + in_memory * other_files,
             spillable=spillable,
@@ -216,6 +227,7 @@ class Agent:
             file_system=directory.stat().st_dev,
             disk_is_memory=in_memory,
             blocks_spilled=any(held.blocks.spilled for held in ours),
+            gpu=gpu_usage(self.worker, device, on_gpu, uses_rmm) if is_cuda(device) else None,
         )
 
     async def spill_dask_data(self, nbytes: int) -> None:

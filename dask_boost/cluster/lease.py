@@ -26,6 +26,7 @@ from dask_boost.cluster.plugin import News
 from dask_boost.cluster.stage import Stage, run_stage
 from dask_boost.cluster.watchdog import TASK_PREFIX
 from dask_boost.errors import TrainingError
+from dask_boost.planning.devices import Wish
 from dask_boost.planning.resources import Allotment
 
 logger = logging.getLogger(__name__)
@@ -44,7 +45,12 @@ class Lease:
     """Entering waits until no other fit holds any of what is claimed."""
 
     def __init__(
-        self, client: Client, claim: Claim, nthread: int | None, on_event: Callable[[Any], None]
+        self,
+        client: Client,
+        claim: Claim,
+        wish: Wish,
+        nthread: int | None,
+        on_event: Callable[[Any], None],
     ) -> None:
         self.client = client
         self.turn = uuid.uuid4().hex
@@ -55,7 +61,7 @@ class Lease:
         self.workers: list[Allotment] = []
         self.losses: list[Loss] = []
         self.peaks: dict[str, dict[str, int]] = {}
-        self._claim = claim
+        self._claim, self._wish = claim, wish
         self._nthread = nthread
         self._will_restart = False
         self._on_event = on_event
@@ -63,7 +69,9 @@ class Lease:
     def __enter__(self) -> Lease:
         with contextlib.ExitStack() as cleanup:
             cleanup.push(self)
-            while not self.call("acquire", self.client.id, self.turn, self._claim, self.timeout):
+            while not self.call(
+                "acquire", self.client.id, self.turn, self._claim, self._wish, self.timeout
+            ):
                 check_not_cancelled()
             cleanup.pop_all()
         return self
@@ -91,10 +99,14 @@ class Lease:
             raise
         self._end(interrupted=False)
 
+    @property
+    def has_gpus(self) -> bool:
+        return any(worker.gpu for worker in self.workers)
+
     def wait_for_replacements(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
         wanted = max(1, len(self.workers))
-        while len(self.call("workers", self.turn)) < wanted and time.monotonic() < deadline:
+        while len(self.call("ranks", self.turn)) < wanted and time.monotonic() < deadline:
             check_not_cancelled()
             time.sleep(_NEWS_SECONDS)
 
@@ -142,7 +154,9 @@ class Lease:
 
     def compute(self, graph: Mapping[Key, Any], keys: list[Key]) -> list[Any]:
         """Dask moves these tasks off a worker that leaves, so their work need not be lost."""
-        workers = self._claim.workers and [worker.address for worker in self.workers]
+        # Other workers may lack what it takes to read a GPU's data, or a GPU to read it onto.
+        is_confined = self._claim.workers or self.has_gpus
+        workers = [worker.address for worker in self.workers] if is_confined else None
         futures = self.client.get(graph, keys, workers=workers, sync=False)
         return self._results(futures, can_move=True)
 

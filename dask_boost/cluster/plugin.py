@@ -21,6 +21,7 @@ from dask_boost.cluster.roster import Roster
 from dask_boost.cluster.tracker import Tracker
 from dask_boost.cluster.watchdog import Watchdog
 from dask_boost.errors import TrainingError
+from dask_boost.planning.devices import Wish, assign, check_ranks, gpus_within_reach
 from dask_boost.planning.resources import Allotment, seated
 
 _ACQUIRE_SECONDS = 0.5
@@ -58,6 +59,8 @@ class _Attempt:
 class _Lease:
     client: str
     claim: Claim
+    wish: Wish
+    """The first attempt settles it, so that a fit that loses its GPUs does not move to CPUs."""
     timeout: float
     granted: asyncio.Event = field(default_factory=asyncio.Event)
     watchdog: asyncio.Task[None] | None = None
@@ -85,7 +88,7 @@ class BoostPlugin(SchedulerPlugin):
         self._leases: dict[str, _Lease] = {}  # In order of arrival.
         self._matrices: dict[str, dict[str, str]] = {}  # Each one's holders, and their clients.
         self._held: dict[str, list[str]] = {}  # Matrices, by the worker that has data of them.
-        self._seats: dict[frozenset[str] | None, list[str]] = {}
+        self._seats: dict[tuple[frozenset[str] | None, str], list[str]] = {}
         scheduler.handlers[messages.HANDLER] = self._serve
 
     async def close(self) -> None:
@@ -141,7 +144,7 @@ class BoostPlugin(SchedulerPlugin):
         return frozenset(names[worker] for worker in workers)
 
     async def workers(self, turn: str | None = None) -> list[Allotment]:
-        """All, or those that a fit's next attempt would get."""
+        """All, or those that a fit's next attempt could choose from."""
         workers = await self._roster.workers()
         if turn is None:
             return workers
@@ -154,9 +157,19 @@ class BoostPlugin(SchedulerPlugin):
             or states[worker.address].status == Status.running
         ]
 
-    async def acquire(self, client: str, turn: str, claim: Claim, timeout: float) -> bool:
+    async def ranks(self, turn: str) -> list[Allotment]:
+        """Those of its workers that have its device."""
+        workers = await self.workers(turn)
+        return assign(self._lease(turn).wish.for_training(workers), workers)
+
+    async def acquire(
+        self, client: str, turn: str, claim: Claim, wish: Wish, timeout: float
+    ) -> bool:
         """Queue for the workers. Returns False after a short wait; call again to keep waiting."""
-        lease = self._leases.setdefault(turn, _Lease(client, claim, timeout))
+        if claim.workers and turn not in self._leases:
+            workers = [worker for worker in await self.workers() if claim.covers(worker.name)]
+            claim = replace(claim, gpus=gpus_within_reach(wish.for_training(workers), workers))
+        lease = self._leases.setdefault(turn, _Lease(client, claim, wish, timeout))
         self._grant()
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(lease.granted.wait(), _ACQUIRE_SECONDS)
@@ -166,8 +179,12 @@ class BoostPlugin(SchedulerPlugin):
         """Start an attempt on the workers there are. Returns them in rank order."""
         lease = self._lease(turn)
         attempt = lease.attempt = _Attempt(attempt_id)
-        seats = self._seats.setdefault(lease.claim.workers, [])
-        workers = seated(await self.workers(turn), seats)
+        available = await self.workers(turn)
+        device = lease.wish.for_training(available)
+        lease.wish = Wish(device) if available else lease.wish
+        seats = self._seats.setdefault((lease.claim.workers, device), [])
+        workers = seated(assign(device, available), seats)
+        check_ranks(device, available, workers)
         if not workers and lease.stalled.intersection(self._scheduler.workers):
             raise TrainingError(
                 "Every worker is paused, which Dask does when one is short of memory. Free what "
@@ -176,7 +193,9 @@ class BoostPlugin(SchedulerPlugin):
         workers = [replace(w, nthread=min(w.nthread, nthread or w.nthread)) for w in workers]
         seats[:] = [worker.address for worker in workers] or seats
         attempt.workers = {w.address: self._scheduler.workers[w.address] for w in workers}
-        await self.ask({w.address: ("begin_lease", attempt_id, w.nthread) for w in workers})
+        await self.ask(
+            {w.address: ("begin_lease", attempt_id, w.nthread, w.device) for w in workers}
+        )
         return workers
 
     async def start_boosting(

@@ -12,6 +12,7 @@ import xgboost
 from distributed import Worker
 
 from dask_boost._version import __version__
+from dask_boost.cluster.gpu_probe import probe_cuda
 from dask_boost.planning.resources import Probe
 
 
@@ -34,4 +35,5 @@ def probe(worker: Worker) -> Probe:
         memory_limit=worker.memory_manager.memory_limit,
         host_memory=distributed.system.memory_limit(),
         versions=(__version__, xgboost.__version__),
+        cuda=probe_cuda(worker),
     )

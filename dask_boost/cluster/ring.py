@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -13,12 +14,13 @@ from xgboost import collective
 from xgboost.core import XGBoostError
 
 from dask_boost._internals import Descriptor, xgboost_sockets
-from dask_boost.cluster import sockets
+from dask_boost.cluster import nccl, sockets
 from dask_boost.cluster.agent import Agent
 from dask_boost.cluster.failures import Interrupted, Unreachable
 from dask_boost.cluster.guard import Guard
 from dask_boost.cluster.tracker import cause_in
 from dask_boost.errors import TrainingError
+from dask_boost.planning.devices import is_cuda
 
 _COLLECTIVE_SOURCES = re.compile(
     r"\[(socket|comm|loop|allreduce|allgather|broadcast|poll_utils)\.(cc|h):"
@@ -38,11 +40,15 @@ class Ring:
     @contextlib.contextmanager
     def member(self, rank: int, agent: Agent, lease: str) -> Iterator[None]:
         """Any wait on the other ranks stops once the attempt ends, or a link stays silent."""
-        worker, ended = str(agent.worker.name), agent.check_lease(lease).ended
+        worker, held = str(agent.worker.name), agent.check_lease(lease)
+        ended, patience = held.ended, math.inf
+        if is_cuda(held.device):
+            nccl.follow_dask(agent.worker.address)
+            patience = self.timeout / 2
         guarding = functools.partial(Guard, ended=ended, on_deadlock=agent.restart_deadlocked)
         context = collective.CommunicatorContext(**self._arguments(rank))
         links = self._join(context, worker, guarding)
-        guard = guarding(lambda: links, self.timeout)
+        guard = guarding(lambda: links, self.timeout, patience=patience)
         sockets.reset_on_close(links, True)
         try:
             with guard:
@@ -54,6 +60,8 @@ class Ring:
                     f"The link from worker {worker} to {guard.silent_peer} was silent for "
                     "boost.worker-timeout."
                 ) from None
+            if "NCCL" in str(error) and not ended.is_set():
+                raise nccl.failure(error, worker) from None
             if ended.is_set() or _COLLECTIVE_SOURCES.search(str(error)):
                 raise Interrupted(f"Worker {worker} lost a peer: {cause_in(error)}") from None
             raise

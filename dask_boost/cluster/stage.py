@@ -11,6 +11,7 @@ import tblib
 
 from dask_boost.cluster import process_memory
 from dask_boost.cluster.agent import Agent
+from dask_boost.cluster.gpu_use import working_on
 from dask_boost.cluster.threads import openmp_threads
 
 
@@ -27,9 +28,11 @@ def run_stage(stage: Stage) -> Any:
     agent = Agent.of()
     # A stage of an abandoned fit may still be winding down.
     with agent.stage_lock, agent.threads.whole(), openmp_threads(stage.nthread):
-        agent.check_lease(stage.lease).sampler.enter(stage.phase)
+        lease = agent.check_lease(stage.lease)
+        lease.sampler.enter(stage.phase)
         try:
-            return detaching_errors(stage.function, agent, stage.job)
+            with working_on(lease.device, agent.title):
+                return detaching_errors(stage.function, agent, stage.job)
         finally:
             process_memory.trim()
 

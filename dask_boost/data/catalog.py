@@ -33,6 +33,7 @@ class BlockInfo(NamedTuple):
     """Those of them that are in columns which the block does not fill well."""
     emptiest: float
     """The share of rows that have a value, in the column that has fewest."""
+    longest_row: int
     checksum: Checksum
 
     @classmethod
@@ -46,6 +47,7 @@ class BlockInfo(NamedTuple):
             int(counts.sum()),
             int(counts[~is_well_filled(counts, rows)].sum()),
             float(counts.min() / rows) if len(counts) == width else 0,
+            int(np.diff(block.values.indptr).max()) if block.is_sparse else width,
             checksum,
         )
 

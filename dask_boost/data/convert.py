@@ -12,7 +12,7 @@ import pandas as pd
 import pyarrow as pa
 from pandas.api import types
 
-from dask_boost.data import queries, sparse
+from dask_boost.data import gpu, queries, sparse
 from dask_boost.data.blocks import (
     BLOCK_WORDS,
     FEATURES,
@@ -107,7 +107,9 @@ class Converter:
         return self.as_classes or self.field == queries.QID
 
     def table(self, partition: Any, where: str) -> Table:
-        table = self._as_table(partition, where)
+        return self._checked_width(self._as_table(partition, where), where)
+
+    def _checked_width(self, table: Table, where: str) -> Table:
         if self.width not in (None, table.shape[1]) and table.shape[0]:
             raise DataError(
                 f"{where} of {self.field} has {table.shape[1]:,} columns, and the collection "
@@ -153,7 +155,14 @@ class Converter:
         self._check_values(block.values, where)
         return block
 
+    def on_gpu(self, partition: Any, where: str) -> Block:
+        """Dense numbers, without leaving the GPU."""
+        values = gpu.as_float32(self._checked_width(self._select(partition, where), where))
+        self._check_values(values := self._blank_missing(values), where)
+        return Block(values)
+
     def _as_table(self, partition: Any, where: str) -> Table:
+        partition = gpu.to_host(partition)
         if isinstance(partition, pd.Series):
             return partition.to_frame()
         if isinstance(partition, pd.DataFrame):
@@ -166,7 +175,7 @@ class Converter:
             return partition.reshape((partition.shape[0], 1)) if partition.ndim == 1 else partition
         raise DataError(
             f"{where} of {self.field} is a {type(partition).__name__}, which is not supported. "
-            "Use pandas frames, or arrays of NumPy, SciPy or pydata's sparse."
+            "Use frames of pandas or cuDF, or arrays of NumPy, CuPy, SciPy or pydata's sparse."
         )
 
     def is_sparse(self, table: Table) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import scipy.sparse
 
-from dask_boost.data import sparse
+from dask_boost.data import gpu, sparse
 from dask_boost.data.blocks import BLOCK_WORDS, Block, Values, sparse_slices
 from dask_boost.data.column_set import ColumnSet
 from dask_boost.data.narrowing import Narrowing
@@ -85,7 +85,7 @@ class Encoder:
             values = values.copy(order="K")
         self._recode(values, lambda column: (slice(None), column), block.labels)
         if self._zero_is_missing.any():
-            values[(values == 0) & self._zero_is_missing] = np.nan
+            values[(values == 0) & gpu.beside(values, self._zero_is_missing)] = np.nan
         return values
 
     def _sparse(self, block: Block) -> Values:

@@ -13,7 +13,7 @@ import pandas as pd
 from dask.sizeof import sizeof
 from dask.task_spec import DataNode
 
-from dask_boost.data import sparse
+from dask_boost.data import gpu, sparse
 from dask_boost.data.blocks import BLOCK_WORDS, even_slices
 from dask_boost.data.convert import row_slice
 from dask_boost.data.source import Collection
@@ -23,7 +23,7 @@ _PARTITION_BYTES = 4 * BLOCK_WORDS
 
 def table(data: Any, argument: str) -> Any:
     """A pandas object, or an array whose rows can be sliced."""
-    data = data.to_pandas() if hasattr(data, "to_pandas") else data
+    data = data.to_pandas() if hasattr(data, "to_pandas") else gpu.to_host(data)
     if isinstance(data, pd.Index | pd.api.extensions.ExtensionArray):
         return pd.Series(data)
     if isinstance(data, pd.DataFrame | pd.Series):

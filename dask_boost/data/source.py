@@ -15,7 +15,7 @@ import numpy as np
 from dask.array.utils import meta_from_array
 from pandas.api import types
 
-from dask_boost.data import sparse
+from dask_boost.data import gpu, sparse
 from dask_boost.data.blocks import BLOCK_WORDS, FEATURES
 from dask_boost.data.convert import Converter, check_dtype, column_name
 from dask_boost.errors import DataError
@@ -74,10 +74,20 @@ class Field:
             return self.width >= _WIDE or _declared_sparse(self.collection)
         return any(map(sparse.is_sparse_dtype, self._dtypes))
 
+    @cached_property
+    def meta(self) -> Any:
+        """A partition of no rows."""
+        return (dd.utils.make_meta if self.is_frame else meta_from_array)(self.collection)
+
     @property
+    def is_on_gpu(self) -> bool:
+        return gpu.holds(self.meta)
+
+    @cached_property
     def _dtypes(self) -> Any:
-        collection = self.collection
-        return collection.dtypes if isinstance(collection, dd.DataFrame) else [collection.dtype]
+        """Those of pandas, as cuDF has others for categories."""
+        meta: Any = gpu.to_host(self.meta) if self.is_frame else self.collection
+        return meta.dtypes if isinstance(self.collection, dd.DataFrame) else [meta.dtype]
 
     @cached_property
     def names(self) -> tuple[str, ...] | None:
@@ -112,10 +122,10 @@ class Field:
         if self.converter.holds_ids:
             return
         if isinstance(self.collection, dd.DataFrame):
-            for column, dtype in self.collection.dtypes.items():
+            for column, dtype in self._dtypes.items():
                 check_dtype(dtype, f"Column {column!r} of {name}")
         else:
-            check_dtype(self.collection.dtype, name)
+            check_dtype(self._dtypes[0], name)
 
     def select(self, positions: Sequence[int]) -> Field:
         """Only these of a frame's columns, so that the others are neither read nor judged."""

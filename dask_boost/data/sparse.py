@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import scipy.sparse
 
+from dask_boost.data import gpu
 from dask_boost.data.blocks import Values
 
 MOST_COLUMNS = 2**31 - 1
@@ -17,7 +18,7 @@ MOST_COLUMNS = 2**31 - 1
 
 def is_sparse_array(array: Any) -> bool:
     # Importing pydata's package takes seconds, and it need not be installed.
-    return scipy.sparse.issparse(array) or type(array).__module__.partition(".")[0] == "sparse"
+    return scipy.sparse.issparse(array) or gpu.package_of(array) == "sparse" or gpu.is_sparse(array)
 
 
 def is_sparse_dtype(dtype: Any) -> bool:
@@ -26,7 +27,11 @@ def is_sparse_dtype(dtype: Any) -> bool:
 
 def sliceable(partition: Any) -> Any:
     """Some of SciPy's formats cannot be sliced."""
-    return partition.tocsr() if scipy.sparse.issparse(partition) else partition
+    return (
+        partition.tocsr()
+        if scipy.sparse.issparse(partition) or gpu.is_sparse(partition)
+        else partition
+    )
 
 
 def joinable(partition: Any, declared_fill: Any) -> Any:

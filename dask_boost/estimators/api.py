@@ -60,10 +60,14 @@ class DaskXGBClassifier(Estimator, xgboost.XGBClassifier):  # type: ignore[misc]
         X: Any,
         validate_features: bool = True,
         base_margin: Any = None,
-        iteration_range: Rounds = None,  # type: ignore[override]
+        iteration_range: Rounds = None,
+        *,
+        device: str | None = None,
     ) -> Any:
         """An array with a column for each of ``classes_``."""
-        prediction = read_as(self._prediction(iteration_range, validate_features), labels=False)
+        prediction = read_as(
+            self._prediction(X, device, iteration_range, validate_features), labels=False
+        )
         return self._predict(prediction, X, base_margin)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:

@@ -19,7 +19,7 @@ from dask_boost import _internals
 from dask_boost._positional import also_by_position
 from dask_boost.cluster.calling import drive
 from dask_boost.cluster.connection import client_or_default
-from dask_boost.data import in_memory
+from dask_boost.data import gpu, in_memory
 from dask_boost.estimators.functions import as_objective, split_metrics
 from dask_boost.estimators.samples import Sample, eval_samples
 from dask_boost.matrix.api import DaskDMatrix, DaskQuantileDMatrix
@@ -28,7 +28,7 @@ from dask_boost.training.fit import Fit
 from dask_boost.training.printing import RoundPrinter
 from dask_boost.training.request import DEFAULT_RESTARTS, Model, Request, with_early_stopping
 
-Rounds = tuple[int, int] | None
+Rounds = tuple[int | np.integer, int | np.integer] | None
 _NOT_FOR_XGBOOST = {"allow_group_split", "checkpoint", "coll_cfg", "max_restarts", "storage"}
 _MISPLACED = {
     "client": "Set the estimator's client attribute.",
@@ -112,17 +112,18 @@ class Estimator(xgboost.XGBModel):
         output_margin: bool = False,
         validate_features: bool = True,
         base_margin: Any = None,
-        iteration_range: Rounds = None,  # type: ignore[override]
+        iteration_range: Rounds = None,
+        device: str | None = None,
     ) -> Any:
         """Lazily for a Dask collection. Data in memory gives an array, and needs no cluster."""
-        prediction = self._prediction(iteration_range, validate_features, output_margin)
+        prediction = self._prediction(X, device, iteration_range, validate_features, output_margin)
         return self._predict(
             prediction if output_margin else self._decided(prediction), X, base_margin
         )
 
-    def apply(self, X: Any, iteration_range: Rounds = None) -> Any:  # type: ignore[override]
+    def apply(self, X: Any, iteration_range: Rounds = None, *, device: str | None = None) -> Any:
         """The leaf that each row ends in, in each tree."""
-        prediction = self._prediction(iteration_range, pred_leaf=True)
+        prediction = self._prediction(X, device, iteration_range, pred_leaf=True)
         return self._predict(replace(prediction, frame_dimensions=0), X, None, known_chunks=True)
 
     def __await__(self) -> Generator[Any, None, Self]:
@@ -205,12 +206,16 @@ class Estimator(xgboost.XGBModel):
 
     def _prediction(
         self,
+        X: Any,
+        device: str | None,
         rounds: Rounds,
         validate_features: bool = True,
         output_margin: bool = False,
         **more: Any,
     ) -> Prediction:
         booster, (first, stop) = self.get_booster(), rounds or (0, 0)
+        # Data in memory is predicted here, where the device that trained need not be.
+        device = device or (self.device if _is_lazy(X) else None)
         best = booster.attr("best_iteration")
         if not stop and best and self.booster != "gblinear":
             stop = int(best) + 1
@@ -220,7 +225,7 @@ class Estimator(xgboost.XGBModel):
             "strict_shape": False,
         }
         return Prediction(
-            booster, options | more, self.missing, validate_features, frame_dimensions=1
+            booster, options | more, self.missing, validate_features, device, frame_dimensions=1
         )
 
     def _decided(self, prediction: Prediction) -> Prediction:
@@ -230,7 +235,7 @@ class Estimator(xgboost.XGBModel):
     def _predict(
         self, prediction: Prediction, X: Any, base_margin: Any, known_chunks: bool = False
     ) -> Any:
-        if not (dask.is_dask_collection(X) or isinstance(X, DaskDMatrix)):
+        if not _is_lazy(X):
             return prediction.here(X, base_margin)
         client = self.client
         margin = in_memory.collection(base_margin, "base_margin")
@@ -239,13 +244,17 @@ class Estimator(xgboost.XGBModel):
     def _score(self, measure: Callable[..., float], X: Any, *columns: Any) -> float:
         """Predictions and ``columns`` come to the client, to be measured there."""
         if not any(map(dask.is_dask_collection, (X, *columns))):
-            return measure(self.predict(X), *columns)
+            return measure(self.predict(X), *map(gpu.to_host, columns))
         client = self.client
 
         def work() -> float:
-            prediction = self._decided(self._prediction(None))
-            is_lazy = dask.is_dask_collection(X)
-            found = prediction.lazily(client, X, None) if is_lazy else prediction.here(X, None)
-            return measure(*dask.compute(found, *columns, scheduler=client, traverse=False))
+            prediction = self._decided(self._prediction(X, None, None))
+            found = prediction.lazily(client, X, None) if _is_lazy(X) else prediction.here(X, None)
+            computed = dask.compute(found, *columns, scheduler=client, traverse=False)
+            return measure(*map(gpu.to_host, computed))
 
         return drive(client, work)
+
+
+def _is_lazy(X: Any) -> bool:
+    return dask.is_dask_collection(X) or isinstance(X, DaskDMatrix)

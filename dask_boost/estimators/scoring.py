@@ -12,6 +12,7 @@ from dask_boost.data.convert import Converter
 from dask_boost.data.narrowing import NO_CONSTRAINTS
 from dask_boost.data.queries import QID, hashes_in, query_sizes
 from dask_boost.data.source import check_equal_rows
+from dask_boost.planning.devices import read_device
 from dask_boost.training.metrics import Metrics
 
 
@@ -38,6 +39,8 @@ def ranking(params: dict[str, Any], metrics: Metrics, found: Any, y: Any, qid: A
         base_margin=np.asarray(found)[order],
         group=query_sizes(words[order]),
     )
-    params = {name: value for name, value in params.items() if name not in NO_CONSTRAINTS}
+    _, params, _ = read_device(
+        {n: v for n, v in params.items() if v is not None and n not in NO_CONSTRAINTS}
+    )
     booster = xgboost.train(metrics.for_ranks(params), scored, 1, obj=lambda *_: (zeros, zeros + 1))
     return list(metrics.evaluate(booster, [(scored, "X")])["X"].values())[-1]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dask_boost.cluster.lease import Lease
-from dask_boost.config import Limits
+from dask_boost.config import Limits, xgboost_config
 from dask_boost.data.folds import Folds
 from dask_boost.matrix import folding, shards
 from dask_boost.matrix.dataset import Binning, Built, Dataset
@@ -19,7 +19,7 @@ from dask_boost.planning.plan import Plan
 class _Wanted:
     dataset: Dataset
     rows: range
-    on_disk: bool
+    place: str
     token: str
     """Equal for two shards if one can stand in for the other."""
 
@@ -88,8 +88,7 @@ class Builder:
                     shard.token,
                     Rows.of(self._lease.id, shard.dataset, shard.rows, form),
                     shard.dataset.is_binned_with(train, form),
-                    shard.on_disk,
-                    worker._layout.batch_words,
+                    shard.place,
                     weights if shard.dataset is train else None,
                     foldings.get(worker.address),
                 )
@@ -97,7 +96,14 @@ class Builder:
             ]
             if specs:
                 jobs[worker.address] = shards.Build(
-                    worker.nthread, self._limits, form.narrowing, cuts, specs
+                    worker.nthread,
+                    worker.device,
+                    worker._layout,
+                    self._limits,
+                    form.narrowing,
+                    cuts,
+                    specs,
+                    xgboost_config(),
                 )
         self._lease.run("binning", shards.build, jobs)
         self._lease.ask_all("drop_blocks", self._ids)
@@ -117,8 +123,9 @@ class Builder:
         for i, dataset in enumerate(self._datasets):
             role = f"{self._binning.token} {self._ids[i]} {not i} {self._folds}"
             ranges = planned_ranges(self._plan, dataset)
-            pages = {w.address: w._layout.batch_words * w._layout.on_disk[i] for w in workers}
-            for worker, rows in ranges.items():
-                token = f"{role} {rows} {pages[worker]}"
-                wanted[worker].append(_Wanted(dataset, rows, bool(pages[worker]), token))
+            for worker in workers:
+                rows, place = ranges[worker.address], worker._layout.places[i]
+                pages = worker._layout.batch_words if place == "disk" else place
+                token = f"{role} {rows} {pages} {worker.device}"
+                wanted[worker.address].append(_Wanted(dataset, rows, place, token))
         return wanted

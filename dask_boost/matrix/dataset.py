@@ -36,7 +36,8 @@ class Form:
 
     narrowing: Narrowing
     is_sparse: bool
-    classes: Classes | None = None
+    classes: Classes | None
+    on_gpu: bool
 
 
 @dataclass(frozen=True)
@@ -173,9 +174,9 @@ class Dataset:
     def is_binned_with(self, train: Dataset, form: Form) -> bool:
         """An eval set can be binned only if the training matrix has cuts to lend.
 
-        Sparse ones are not: XGBoost visits every column of every row to predict from bins.
+        Sparse ones are not on a CPU, where predicting from bins visits every column of every row.
         """
-        return self.binned and train.binned and (self is train or not form.is_sparse)
+        return self.binned and train.binned and (self is train or form.on_gpu or not form.is_sparse)
 
     def schema(self) -> Schema:
         """Until the matrix is read, this lacks the categories and the zeros."""

@@ -10,6 +10,7 @@ from dask_boost.cluster import process_memory
 from dask_boost.cluster.staging import Stager
 from dask_boost.cluster.threads import parallel_map
 from dask_boost.config import Limits
+from dask_boost.data import gpu
 from dask_boost.data.blocks import FEATURES, Block, BlockKey
 from dask_boost.data.catalog import BlockInfo, Receipt
 from dask_boost.data.categories import ColumnKinds
@@ -86,6 +87,8 @@ def join(parts: Sequence[Receipts]) -> Receipts:
 
 def _store(stager: Stager, target: Target, index: int, partition: Any, persisted: bool) -> Receipt:
     converter, where = target.converter, f"partition {index}"
+    # Blocks wait in host memory, which can spill and leaves the GPU's to XGBoost.
+    persisted, partition = persisted and not gpu.holds(partition), gpu.to_host(partition)
     table = converter.table(partition, where)
     makers = converter.pieces(table, where)
 

@@ -148,12 +148,14 @@ class Preparation:
         owner, schema = self._owner, self._owner.schema()
         if self._model is not None:
             schema = Schema.of(self._model).continued_on(schema)
+        narrowing, on_gpu = Narrowing(schema), self._lease.has_gpus
         # A linear model has a weight for every column, and no histograms to save on.
-        if not owner.is_sparse or self._trees.linear:
-            return Form(Narrowing(schema), owner.is_sparse, self._classes())
-        used, _ = self._splits
-        narrowing = Narrowing.keeping(schema, owner.filled_positions(schema), used)
-        return Form(narrowing, True, self._classes())
+        if owner.is_sparse and not self._trees.linear:
+            narrowing = Narrowing.keeping(schema, owner.filled_positions(schema), self._splits[0])
+        elif on_gpu and schema.categories:
+            # A GPU is given bare codes, and widening is what puts the labels into a model.
+            narrowing = Narrowing.keeping(schema, narrowing.columns)
+        return Form(narrowing, owner.is_sparse, self._classes(), on_gpu)
 
     def _classes(self) -> Classes | None:
         if not (self._train.has_classes and self._train.is_read):
@@ -274,15 +276,17 @@ class Preparation:
         ids = self._ids
         built = self._train.loaded.built if self._train.loaded else {}
         tokens = self._lease.ask("shard_tokens", ids) if built and self._has_binning() else {}
-        usages = []
-        for address, usage in self._lease.ask("usage", ids, self._limits).items():
+        usages, uses_rmm = [], xgboost.get_config()["use_rmm"]
+        for address, usage in self._lease.ask("usage", ids, self._limits, uses_rmm).items():
             if not spillable:
                 usage = replace(usage, held=usage.held + usage.spillable, spillable=0)
             if earlier := built.get(address):
                 complete = len(ids) == len(self.datasets) and earlier.tokens == tokens.get(address)
                 usage = replace(usage, layout=earlier.layout, has_all_shards=complete)
             usages.append(usage)
-        return budgets(self._lease.workers, usages, self._limits.memory_fraction)
+        return budgets(
+            self._lease.workers, usages, self._limits.memory_fraction, self._limits.gpu_fraction
+        )
 
 
 def _again_if_changed(step: Callable[[], Plan]) -> Plan:

@@ -39,6 +39,9 @@ def shape_of(
         binned=binned,
         filled=1 - absent / max(1, rows * features.width),
         fill=fill,
+        longest_row=max(
+            (block.longest_row + zeros for block in blocks), default=1 if fill else None
+        ),
         has_missing=absent > 0 or may_lose_categories or uncounted,
         has_sparse_column=uncounted or any(block.emptiest < _SPARSE_COLUMN for block in blocks),
         block_words=sum(block.words for block in blocks) or unread_words,

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import xgboost
@@ -14,12 +16,15 @@ from dask_boost.binning.cuts import Cuts
 from dask_boost.cluster import process_memory
 from dask_boost.cluster.agent import Agent, Shard
 from dask_boost.config import Limits
-from dask_boost.data.blocks import FEATURES, Values
+from dask_boost.data import gpu
+from dask_boost.data.blocks import FEATURES, Values, rows_in
 from dask_boost.data.disk import Claim
 from dask_boost.data.narrowing import Narrowing
 from dask_boost.data.queries import QID, query_sizes, query_weights
 from dask_boost.matrix.folding import Folding
 from dask_boost.matrix.rows import Rows
+from dask_boost.planning.devices import is_cuda
+from dask_boost.planning.job import Layout
 from dask_boost.planning.memory import page_headroom
 
 
@@ -28,8 +33,7 @@ class ShardSpec:
     token: str
     rows: Rows
     binned: bool
-    on_disk: bool
-    batch_words: int
+    place: str
     feature_weights: np.ndarray | None
     folding: Folding | None
 
@@ -37,14 +41,17 @@ class ShardSpec:
 @dataclass(frozen=True)
 class Build:
     nthread: int
+    device: str
+    layout: Layout
     limits: Limits
     narrowing: Narrowing
     cuts: Cuts | None
     shards: list[ShardSpec]
+    xgboost_config: dict[str, Any]
 
 
 def build(agent: Agent, job: Build) -> None:
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), xgboost.config_context(**job.xgboost_config):
         # An eval set may have fewer rows than there are ranks, and a rank may have none.
         warnings.filterwarnings("ignore", ".*Empty dataset")
         reference = job.cuts.reference(job.narrowing.types) if job.cuts else None
@@ -61,9 +68,10 @@ class _Batches(xgboost.DataIter):
         self,
         batches: Callable[[], Iterator[Values]],
         narrowing: Narrowing,
-        cache_prefix: str | None,
+        on_host: bool = False,
+        **paging: Any,
     ) -> None:
-        super().__init__(cache_prefix=cache_prefix, on_host=False)
+        super().__init__(on_host=on_host, **paging)
         self._batches = batches
         self._narrowing = narrowing
         self._pass: Iterator[Values] | None = None
@@ -98,9 +106,10 @@ class _Cache:
 
 
 def _shard(agent: Agent, job: Build, spec: ShardSpec, reference: xgboost.DMatrix | None) -> Shard:
-    before, dmatrices, disk_bytes = process_memory.resident(), [], 0
-    for part, kept in _parts(agent, spec):
-        cache = _Cache(agent, job.limits) if spec.on_disk else None
+    before, free = process_memory.resident(), gpu.free_bytes(job.device)
+    dmatrices, disk_bytes = [], 0
+    for part, kept in _parts(agent, spec, job.device):
+        cache = _Cache(agent, job.limits) if spec.place == "disk" else None
         dmatrices.append(dmatrix := _features(agent, job, part, kept, reference, cache))
         _set_info(agent, part, kept, dmatrix)
         if cache:
@@ -109,17 +118,20 @@ def _shard(agent: Agent, job: Build, spec: ShardSpec, reference: xgboost.DMatrix
             # XGBoost deletes its own files, so their directory has to outlive the matrix.
             weakref.finalize(dmatrix, lambda claim: None, cache.claim)
     process_memory.trim()
-    return Shard(spec.token, dmatrices, max(0, process_memory.resident() - before), disk_bytes)
+    grown, taken = process_memory.resident() - before, free - gpu.free_bytes(job.device)
+    return Shard(spec.token, dmatrices, max(0, grown), disk_bytes, job.device, max(0, taken))
 
 
-def _parts(agent: Agent, spec: ShardSpec) -> Iterator[tuple[ShardSpec, np.ndarray | None]]:
+def _parts(
+    agent: Agent, spec: ShardSpec, device: str
+) -> Iterator[tuple[ShardSpec, np.ndarray | None]]:
     """Each DMatrix of a shard, and a mask of its rows unless it has them all."""
     if spec.folding is None:
         yield spec, None
         return
     folds = spec.folding.of_rows(agent, spec.rows)
-    # Like any sparse eval set, these keep their values.
-    test = replace(spec, binned=spec.binned and not spec.rows.as_sparse)
+    # Like any sparse eval set on a CPU, these keep their values.
+    test = replace(spec, binned=spec.binned and (is_cuda(device) or not spec.rows.as_sparse))
     for fold in range(spec.folding.folds.count):
         yield spec, folds != fold
         yield test, folds == fold
@@ -150,24 +162,37 @@ def _features(
     reference: xgboost.DMatrix | None,
     cache: _Cache | None,
 ) -> xgboost.DMatrix:
+    is_empty = not (spec.rows.count if kept is None else kept.any())
+    pages_to_gpu = is_cuda(job.device) and spec.place != "gpu" and not is_empty
+    # Sparse rows are binned on the host, from where XGBoost moves bins but cannot page them.
+    uploads = pages_to_gpu or (is_cuda(job.device) and not spec.rows.as_sparse)
+    words = job.layout.batch_words
+    period = rows_in(words, job.narrowing.width) if uploads else sys.maxsize
+
     def batches() -> Iterator[Values]:
         bins = len(job.cuts.values) if job.cuts else 0
-        for batch in spec.rows.batches(agent, FEATURES, spec.batch_words, kept=kept):
+        for batch in spec.rows.batches(agent, FEATURES, words, period, kept):
             if cache:
                 cache.check(page_headroom(batch.shape[0], batch.shape[1], batch.size, bins))
-            yield batch
+            yield gpu.upload(batch) if uploads else batch
             del batch
 
+    options: dict[str, Any] = {"nthread": job.nthread, "enable_categorical": True}
     if not (spec.binned or cache):
         arguments = job.narrowing.for_xgboost(spec.rows.whole(agent, FEATURES, kept))
-        return xgboost.DMatrix(**arguments, nthread=job.nthread, enable_categorical=True)
-    iterator = _Batches(batches, job.narrowing, str(cache.claim.path / "page") if cache else None)
+        return xgboost.DMatrix(**arguments, **options)
+    paging: dict[str, Any] = {}
+    if cache and (pages_to_gpu or not is_cuda(job.device)):
+        paging = {"cache_prefix": str(cache.claim.path / "page")}
+    elif pages_to_gpu:
+        paging = {
+            "cache_prefix": "",
+            "on_host": True,
+            "min_cache_page_bytes": job.layout.page_bytes,
+        }
+        options["cache_host_ratio"] = 1.0  # XGBoost would size its share by all of the GPU.
+    iterator = _Batches(batches, job.narrowing, **paging)
     if not (spec.binned and job.cuts):
-        return xgboost.DMatrix(iterator, nthread=job.nthread, enable_categorical=True)
-    return (xgboost.ExtMemQuantileDMatrix if cache else xgboost.QuantileDMatrix)(
-        iterator,
-        ref=reference,
-        max_bin=job.cuts.max_bin,
-        nthread=job.nthread,
-        enable_categorical=True,
-    )
+        return xgboost.DMatrix(iterator, **options)
+    kind = xgboost.ExtMemQuantileDMatrix if paging else xgboost.QuantileDMatrix
+    return kind(iterator, ref=reference, max_bin=job.cuts.max_bin, **options)

@@ -17,11 +17,13 @@ from dask_boost.cluster import process_memory
 from dask_boost.cluster.agent import Agent
 from dask_boost.cluster.lease import Lease
 from dask_boost.cluster.threads import parallel_map
+from dask_boost.data import gpu
 from dask_boost.data.blocks import FEATURES, Values, column_counts, rows_in
 from dask_boost.data.narrowing import Narrowing
 from dask_boost.errors import BudgetError, DataError
 from dask_boost.matrix.dataset import Binning, Dataset, Form
 from dask_boost.matrix.rows import Rows
+from dask_boost.planning.devices import is_cuda
 from dask_boost.planning.plan import Plan
 
 _MOST_CATEGORIES = 2**24
@@ -56,6 +58,7 @@ class _Summarise:
     threads: int
     allowed: int
     counts_values: bool
+    device: str
 
 
 def find_binning(
@@ -80,6 +83,7 @@ def find_binning(
             worker._sorting_threads,
             worker.allowed,
             merges,
+            worker.device,
         )
         for worker in plan.workers
         if (rows := ranges[worker.address])
@@ -120,7 +124,9 @@ def _summarise(agent: Agent, job: _Summarise) -> tuple[list[forest.Node], np.nda
 
     def summarise_run(run: _Run) -> tuple[int, Summary]:
         number, values, weights = run
-        return number, summarise(values, weights, job.size)
+        with gpu.using(job.device):
+            uploads = is_cuda(job.device) and not job.rows.as_sparse
+            return number, summarise(gpu.upload(values) if uploads else values, weights, job.size)
 
     summaries = parallel_map(summarise_run, _runs(agent, job, counts), job.threads)
     join = functools.partial(merge, size=job.size)

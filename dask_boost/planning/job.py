@@ -47,6 +47,8 @@ class Shape:
     """The share of values that are not missing."""
     fill: Fill | None = None
     """In place of that, where XGBoost is given sparse rows."""
+    longest_row: int | None = None
+    """The most values that one of those has."""
     has_missing: bool = False
     has_sparse_column: bool = False
     block_words: int | None = None
@@ -129,16 +131,30 @@ class Layout:
     """How one worker holds its rows."""
 
     parts: int
-    on_disk: tuple[bool, ...]
-    """For each matrix."""
+    places: tuple[str, ...]
+    """For each matrix: ``"gpu"``, ``"memory"`` or ``"disk"``."""
     batch_words: int
     """What is handed to XGBoost at a time. On disk, each batch becomes one page."""
     blocks_on_disk: bool
+    page_bytes: int = 0
+    """Of the pages that a GPU reads from RAM."""
 
     def has_shard_of(self, other: Layout) -> bool:
         """Whether the training shard built for one serves the other."""
-        same_pages = not self.on_disk[0] or self.batch_words == other.batch_words
-        return (self.parts, self.on_disk[0]) == (other.parts, other.on_disk[0]) and same_pages
+        same_pages = self.places[0] != "disk" or self.batch_words == other.batch_words
+        return (self.parts, self.places[0]) == (other.parts, other.places[0]) and same_pages
+
+
+@dataclass(frozen=True)
+class GpuUsage:
+    free: int
+    """To XGBoost, counting what the fit's own shards take."""
+    limit: int | None = None
+    """dask-cuda's ``device_memory_limit``."""
+    pool: int = 0
+    """What RMM has set aside, and XGBoost cannot use."""
+    results: int = 0
+    """What Dask keeps there."""
 
 
 @dataclass(frozen=True)
@@ -165,3 +181,4 @@ class Usage:
     """That of the shards it has from an earlier fit."""
     has_all_shards: bool = False
     """With that layout, only boosting remains to be done."""
+    gpu: GpuUsage | None = None

@@ -80,14 +80,14 @@ class Projection:
         return int(
             sum(
                 self._pages(m) * self._folded_bytes(m, self._batch_rows(m))
-                for m in self._matrices(on_disk=True)
+                for m in self._placed("disk")
             )
         )
 
     @property
     def disk_headroom(self) -> int:
         headroom = 0
-        for shape in self._matrices(on_disk=True):
+        for shape in self._placed("disk"):
             rows = self._batch_rows(shape)
             stored = self._stored(shape, rows) if shape.fill else rows * shape.width
             headroom = max(headroom, page_headroom(rows, shape.width, stored, self.job.bins))
@@ -149,7 +149,7 @@ class Projection:
 
     def binning(self) -> Terms:
         batch = max(self._batch_bytes(m) for m in self.job.matrices)
-        page = max((self._page_bytes(m) for m in self._matrices(on_disk=True)), default=0)
+        page = max((self._page_bytes(m) for m in self._placed("disk")), default=0)
         # The reference matrix and its sketch, and a count of each bin for each thread.
         cuts = self.job.bins * (100 + 8 * self.nthread) + 200 * self.job.matrices[0].width
         labels = max(8 * self.rows(m) * m.side_values for m in self.job.matrices)
@@ -164,12 +164,8 @@ class Projection:
         train, folds = self.job.matrices[0], self.job.trees.folds
         terms |= {"histograms": self._histograms(cached_nodes), "model": model_bytes}
         terms["columns"] = 96 * train.width  # Lists to sample from, and another copy of the cuts.
-        if self.layout.on_disk[0]:
-            # Each page has buffers of its own for splitting rows. Rounds touch more and more of
-            # them: half after the first, nine tenths after sixty.
-            splits = min(_NODE_BATCH // 2, (self.histogram_nodes + 1) // 2)
-            splits = 1 if self.job.trees.lossguide else splits
-            terms["page buffers"] = self._pages(train) * splits * 32 * 2**10
+        if self.layout.places[0] == "disk":
+            terms["page buffers"] = self._page_buffers()
         if not train.binned and not self.job.trees.linear:
             # XGBoost 3.2 gathers every rank's sketch on every rank.
             stored = train.stored(self.rows(train))
@@ -179,15 +175,27 @@ class Projection:
             terms[term] *= folds
         return terms
 
-    def _matrices(self, *, on_disk: bool) -> list[Shape]:
-        pairs = zip(self.job.matrices, self.layout.on_disk, strict=True)
-        return [shape for shape, spilled in pairs if spilled == on_disk]
+    def on_gpu(self, cached_nodes: int) -> dict[str, Terms]:
+        return {}
+
+    def _placed(self, *places: str) -> list[Shape]:
+        pairs = zip(self.job.matrices, self.layout.places, strict=True)
+        return [shape for shape, place in pairs if place in places]
+
+    def _page_buffers(self) -> float:
+        """Each page has its own for splitting rows.
+
+        Rounds touch more and more of them: half after the first, nine tenths after sixty.
+        """
+        splits = min(_NODE_BATCH // 2, (self.histogram_nodes + 1) // 2)
+        splits = 1 if self.job.trees.lossguide else splits
+        return self._pages(self.job.matrices[0]) * splits * 32 * 2**10
 
     def _shards(self) -> Terms:
-        mapped = sum(map(self._mapped_bytes, self._matrices(on_disk=True)))
+        mapped = sum(map(self._mapped_bytes, self._placed("disk")))
         sides = sum(4 * self.rows(m) * m.side_values for m in self.job.matrices)
         return {
-            "bins": sum(self._folded_bytes(m, self.rows(m)) for m in self._matrices(on_disk=False)),
+            "bins": sum(self._folded_bytes(m, self.rows(m)) for m in self._placed("memory", "gpu")),
             "cache pages": self._shard_count * mapped,
             "per-row state": self.job.trees.folds * sides,
         }
@@ -248,7 +256,7 @@ class Projection:
         return shape.words(rows) / rows
 
     def _batch_bytes(self, shape: Shape) -> float:
-        whole = not shape.binned and shape in self._matrices(on_disk=False)
+        whole = not shape.binned and shape in self._placed("memory", "gpu")
         rows = self.rows(shape) if whole else self._batch_rows(shape)
         # The batch, and two blocks on their way into it.
         words = self._row_words(shape) * rows + 2 * min(shape.words(self.rows(shape)), BLOCK_WORDS)

@@ -19,11 +19,15 @@ class WorkerPlan:
     rows: int
     nthread: int
     device: str
+    gpu: str | None
+    """Its UUID."""
     storage: str
-    """Where the training shard lives: ``"memory"`` or ``"disk"``."""
+    """Where the training shard lives: ``"gpu"``, ``"memory"`` or ``"disk"``."""
     allowed: int
     phases: dict[str, dict[str, int]]
     """The projected memory of the worker's process, by phase and term."""
+    gpu_allowed: int
+    gpu_phases: dict[str, dict[str, int]]
     disk: int
     disk_allowed: int
     _layout: Layout = field(repr=False)
@@ -35,8 +39,13 @@ class WorkerPlan:
         return max(sum(terms.values()) for terms in self.phases.values())
 
     @property
+    def gpu_projected(self) -> int:
+        return max((sum(terms.values()) for terms in self.gpu_phases.values()), default=0)
+
+    @property
     def fits(self) -> bool:
-        return self.projected <= self.allowed and self.disk <= self.disk_allowed
+        fits_host = self.projected <= self.allowed and self.disk <= self.disk_allowed
+        return fits_host and self.gpu_projected <= self.gpu_allowed
 
 
 @dataclass(frozen=True, repr=False)
@@ -69,6 +78,17 @@ def worker_table(plan: Plan, **more_columns: list[str]) -> str:
             "allowed": format_bytes(worker.allowed),
             "projected": format_bytes(worker.projected),
         }
+        | _gpu_columns(worker)
         for worker in plan.workers
     ]
     return pd.DataFrame(rows).assign(**more_columns).to_string(index=False)
+
+
+def _gpu_columns(worker: WorkerPlan) -> dict[str, str]:
+    if worker.gpu is None:
+        return {}
+    return {
+        "GPU": worker.gpu[:12],
+        "GPU allowed": format_bytes(worker.gpu_allowed),
+        "GPU projected": format_bytes(worker.gpu_projected),
+    }

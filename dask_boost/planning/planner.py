@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 
+from dask_boost.config import Limits
 from dask_boost.data.blocks import BLOCK_WORDS
 from dask_boost.planning import memory
+from dask_boost.planning.gpu_memory import GpuProjection
 from dask_boost.planning.job import Job, Layout, Usage
 from dask_boost.planning.memory import Projection, Terms
 from dask_boost.planning.plan import Plan, WorkerPlan
@@ -21,6 +25,8 @@ _PAGE_WORDS = (2 * BLOCK_WORDS, *_BATCH_WORDS, *(n * BLOCK_WORDS for n in (4, 8,
 _ROOMY_PAGE_WORDS = tuple(n * BLOCK_WORDS for n in (16, 8, 4))
 _ROOMY_PAGE_SHARE = 1 / 16
 """Fewer pages boost faster, so larger ones come first where a batch takes at most this share."""
+_GPU_BATCH_WORDS = tuple(n * BLOCK_WORDS for n in (16, 4, 1))
+_GPU_PAGE_SHARES = (1 / 16, 1 / 64)
 _MODEL_SHARE = 0.1
 """What is kept for the model when its worst case, every tree full and no early stop, won't fit."""
 
@@ -33,10 +39,14 @@ class Budget:
     usage: Usage
     allowed: int
     disk_allowed: int
+    gpu_allowed: int = 0
 
 
 def budgets(
-    workers: Sequence[Allotment], usages: Sequence[Usage], memory_fraction: float
+    workers: Sequence[Allotment],
+    usages: Sequence[Usage],
+    memory_fraction: float,
+    gpu_fraction: float = Limits.gpu_fraction,
 ) -> list[Budget]:
     """Workers that spill to one file system share its free space."""
     pairs = list(zip(workers, usages, strict=True))
@@ -54,6 +64,9 @@ def budgets(
             usage,
             int(worker.memory_limit * memory_fraction),
             min(usage.disk_allowance, free((worker.host, usage.file_system), usage)),
+            int(min(usage.gpu.free * gpu_fraction, usage.gpu.limit or math.inf))
+            if usage.gpu
+            else 0,
         )
         for worker, usage in pairs
     ]
@@ -97,7 +110,7 @@ class _Planner:
     whole_model: bool
 
     def spreads(self) -> Iterator[list[int]]:
-        threads = [budget.worker.nthread for budget in self.cluster]
+        threads = [budget.worker.share for budget in self.cluster]
         # A rank needs rows; for a handful of them one worker is plenty.
         rows = self.job.matrices[0].rows
         # With this many, no shuffled fold takes all of a rank's.
@@ -145,12 +158,14 @@ class _Planner:
         """The first layout that fits, or else the one that comes closest."""
         misses = []
         for layout in self._layouts(budget, parts):
-            projection = Projection(self.job, layout, budget.worker.nthread, ranks)
+            kind = GpuProjection if budget.worker.gpu else Projection
+            projection = kind(self.job, layout, budget.worker.nthread, ranks)
             worker = self._project(budget, projection, 1)
             if worker.fits:
                 return projection
-            misses.append((max(worker.projected, worker.allowed), worker.disk, projection))
-        return min(misses, key=lambda miss: miss[:2])[2]
+            excess = max(0, worker.gpu_projected - worker.gpu_allowed)
+            misses.append((excess, max(worker.projected, worker.allowed), worker.disk, projection))
+        return min(misses, key=lambda miss: miss[:3])[3]
 
     def _layouts(self, budget: Budget, parts: int) -> Iterator[Layout]:
         """From the fastest to the smallest, after the one that is already built."""
@@ -162,19 +177,34 @@ class _Planner:
         yield from self._all_layouts(budget, parts)
 
     def _all_layouts(self, budget: Budget, parts: int) -> Iterator[Layout]:
-        matrices, usage = self.job.matrices, budget.usage
+        for places in self._placings(on_gpu=budget.worker.gpu is not None):
+            for batch_words, page_bytes in self._sizes(budget, places):
+                for blocks_on_disk in (True,) if budget.usage.blocks_spilled else (False, True):
+                    yield Layout(parts, places, batch_words, blocks_on_disk, page_bytes)
+
+    def _placings(self, *, on_gpu: bool) -> Iterator[tuple[str, ...]]:
+        """Matrices move to each slower place in turn, the largest first."""
+        matrices, order = self.job.matrices, ["gpu", "memory", "disk"][not on_gpu :]
+        allowed = {"auto": order, "memory": order[:-1], "disk": order[-1:]}
+        # XGBoost has no way to page raw values to a GPU that we could plan for.
+        choices = [["gpu"] if on_gpu and not m.binned else allowed[m.storage] for m in matrices]
+        places = [own[0] for own in choices]
+        yield tuple(places)
+        for place in order[1:]:
+            for i in sorted(range(len(matrices)), key=lambda i: -matrices[i].rows):
+                if place in choices[i][1:]:
+                    places[i] = place
+                    yield tuple(places)
+
+    def _sizes(self, budget: Budget, places: tuple[str, ...]) -> Iterable[tuple[int, int]]:
+        """Of a batch in words, and of a page for the GPU in bytes."""
+        if budget.worker.gpu:
+            pages = [int(share * budget.gpu_allowed) for share in _GPU_PAGE_SHARES]
+            return product(_GPU_BATCH_WORDS, pages if "memory" in places else [0])
         roomy = [n for n in _ROOMY_PAGE_WORDS if 4 * n <= _ROOMY_PAGE_SHARE * budget.allowed]
-        page_words = dict.fromkeys([*roomy, *_PAGE_WORDS])
-        optional = [i for i, shape in enumerate(matrices) if shape.storage == "auto"]
-        optional.sort(key=lambda i: -matrices[i].rows)
-        for count in range(len(optional) + 1):
-            on_disk = tuple(
-                shape.storage == "disk" or i in optional[:count] for i, shape in enumerate(matrices)
-            )
-            for batch_words in page_words if any(on_disk) else _BATCH_WORDS:
-                if not usage.blocks_spilled:
-                    yield Layout(parts, on_disk, batch_words, blocks_on_disk=False)
-                yield Layout(parts, on_disk, batch_words, blocks_on_disk=True)
+        return product(
+            dict.fromkeys([*roomy, *_PAGE_WORDS]) if "disk" in places else _BATCH_WORDS, [0]
+        )
 
     def _cached_nodes(self, budget: Budget, projection: Projection) -> int:
         # Told how many nodes a tree can have, XGBoost does not allocate ahead for more.
@@ -182,6 +212,11 @@ class _Planner:
         wanted = min(wanted, projection.histogram_nodes or wanted)
         if self._project(budget, projection, wanted).fits:
             return wanted
+        if budget.worker.gpu:
+            candidates = range(2, wanted + 1)
+            return 1 + bisect_left(
+                candidates, True, key=lambda n: not self._project(budget, projection, n).fits
+            )
         boosting = self._project(budget, projection, 1).phases["boosting"]
         spare = budget.allowed - sum(boosting.values()) + boosting.get("Dask's data", 0)
         most = bisect_left(
@@ -237,11 +272,13 @@ class _Planner:
             rows=projection.rows(self.job.matrices[0]),
             nthread=worker.nthread,
             device=worker.device,
-            storage="disk" if layout.on_disk[0] else "memory",
+            gpu=worker.gpu.uuid if worker.gpu else None,
+            storage=layout.places[0],
             allowed=budget.allowed,
-            phases={
-                name: {term: int(size) for term, size in (base | terms).items() if size >= 1}
-                for name, terms in phases.items()
+            phases={name: _whole(base | terms) for name, terms in phases.items()},
+            gpu_allowed=budget.gpu_allowed,
+            gpu_phases={
+                name: _whole(terms) for name, terms in projection.on_gpu(cached_nodes).items()
             },
             disk=disk,
             disk_allowed=budget.disk_allowed,
@@ -264,3 +301,7 @@ class _Planner:
         partitions = max(least, min(reading, room - shards))
         staged = max(0, min(staged, room - shards - partitions))
         return {"partitions": partitions, "blocks": staged, "earlier shards": shards}
+
+
+def _whole(terms: Terms) -> dict[str, int]:
+    return {term: int(size) for term, size in terms.items() if size >= 1}

@@ -10,13 +10,14 @@ from typing import Any, TypeVar
 from dask.utils import format_bytes
 
 from dask_boost.config import Limits
-from dask_boost.planning.job import Job, Usage
+from dask_boost.planning.job import GpuUsage, Job, Usage
 from dask_boost.planning.plan import Plan, WorkerPlan
 from dask_boost.planning.planner import Budget, fits_among, make_plan
 
 T = TypeVar("T")
 
 _MOST_WORKERS = 4096
+_NOTABLE = 0.05
 _HEADROOM = 1.05
 """A remedy should still work when the workers hold a little more than they do now."""
 
@@ -28,7 +29,7 @@ def decide(job: Job, cluster: Sequence[Budget]) -> Plan:
         return plan
     worker = max(
         (worker for worker in plan.workers if not worker.fits),
-        key=lambda worker: worker.projected / worker.allowed,
+        key=lambda w: (w.gpu_projected > w.gpu_allowed, w.projected / w.allowed),
     )
     budget = next(budget for budget in cluster if budget.worker.address == worker.address)
     remedies = "; or ".join(_remedies(job, cluster, worker, budget))
@@ -37,19 +38,39 @@ def decide(job: Job, cluster: Sequence[Budget]) -> Plan:
 
 def _cause(worker: WorkerPlan, budget: Budget) -> str:
     subject = f"Worker {worker.name} ({worker.address}) is projected to need"
+    if worker.gpu_projected > worker.gpu_allowed:
+        return (
+            f"{subject} {format_bytes(worker.gpu_projected)} of GPU memory for its {worker.rows:,} "
+            f"rows, and is allowed {format_bytes(worker.gpu_allowed)}. "
+            f"{_largest(worker.gpu_phases)[1]}"
+        )
     if worker.projected <= worker.allowed:
         return (
             f"{subject} {format_bytes(worker.disk)} of disk for its {worker.rows:,} rows, and is "
             f"allowed {format_bytes(worker.disk_allowed)}."
         )
-    phase, terms = max(worker.phases.items(), key=lambda item: sum(item[1].values()))
-    term, size = max(terms.items(), key=lambda item: item[1])
+    phase, largest = _largest(worker.phases)
     return (
         f"{subject} {format_bytes(worker.projected)} of memory while {phase} its {worker.rows:,} "
         f"rows, and is allowed {format_bytes(worker.allowed)} of its "
-        f"{format_bytes(budget.worker.memory_limit)}. The largest term is {term}, at "
-        f"{format_bytes(size)}."
+        f"{format_bytes(budget.worker.memory_limit)}. {largest}"
     )
+
+
+def _largest(phases: dict[str, dict[str, int]]) -> tuple[str, str]:
+    phase, terms = max(phases.items(), key=lambda item: sum(item[1].values()))
+    term, size = max(terms.items(), key=lambda item: item[1])
+    return phase, f"The largest term is {term}, at {format_bytes(size)}."
+
+
+def _gpu_remedies(worker: WorkerPlan, usage: GpuUsage) -> Iterator[str]:
+    yield f"{format_bytes(int(_HEADROOM * worker.gpu_projected))} allowed on each GPU"
+    if usage.limit and usage.limit < min(worker.gpu_projected, usage.free):
+        yield f"a device_memory_limit above its {format_bytes(usage.limit)}"
+    if usage.pool:
+        yield f"an rmm_pool_size below its {format_bytes(usage.pool)}, which XGBoost cannot use"
+    if usage.results > _NOTABLE * worker.gpu_projected:
+        yield f"releasing the {format_bytes(usage.results)} that Dask has persisted on the GPU"
 
 
 def _remedies(
@@ -59,7 +80,9 @@ def _remedies(
         changed = [replace(b, usage=replace(b.usage, **usage)) for b in cluster]
         return make_plan(job, changed).fits
 
-    if worker.projected > worker.allowed:
+    if budget.usage.gpu and worker.gpu_projected > worker.gpu_allowed:
+        yield from _gpu_remedies(worker, budget.usage.gpu)
+    elif worker.projected > worker.allowed:
         # Steps of a hundredth, up to a million times what the worker has.
         factors = [1.01**step for step in range(1400)]
         roomy = replace(budget, disk_allowed=Usage.disk_free)
@@ -108,7 +131,11 @@ def _fits_on(job: Job, budget: Budget, workers: int) -> bool:
 
 
 def _scaled(budget: Budget, factor: float) -> Budget:
-    return replace(budget, allowed=int(budget.allowed * factor))
+    return replace(
+        budget,
+        allowed=int(budget.allowed * factor),
+        gpu_allowed=int(budget.gpu_allowed * min(1, factor)),
+    )
 
 
 def _with_matrices(job: Job, **changes: Any) -> Job:

@@ -4,7 +4,29 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Gpu:
+    uuid: str
+    card: str
+    """The UUID of the whole GPU, where this is a MIG instance. NCCL takes one rank a card."""
+    name: str
+    place: tuple[int, ...]
+    """On the PCI bus. Unlike an index, it is the same in every job and container on a host."""
+    number: int = 0
+    """The N of ``cuda:N``: its order among the GPUs that the workers on its host can see."""
+
+
+@dataclass(frozen=True)
+class Cuda:
+    gpus: tuple[Gpu, ...] = ()
+    """In the order of the worker's own ordinals."""
+    obstacle: str | None = "there is no GPU"
+    is_dedicated: bool = False
+    """A worker of dask-cuda."""
+    has_nccl: bool = True
 
 
 @dataclass(frozen=True)
@@ -23,6 +45,7 @@ class Probe:
     host_memory: int
     versions: tuple[str, str] = ("", "")
     """Of dask_boost and XGBoost."""
+    cuda: Cuda = Cuda()
 
 
 @dataclass(frozen=True)
@@ -35,6 +58,19 @@ class Allotment:
     nthread: int
     memory_limit: int
     device: str = "cpu"
+    """As this worker's XGBoost names it."""
+    cuda: Cuda = Cuda()
+    seat: int = 0
+    """Its number among the workers on its host."""
+
+    @property
+    def gpu(self) -> Gpu | None:
+        return self.cuda.gpus[int(self.device[5:])] if self.device.startswith("cuda:") else None
+
+    @property
+    def share(self) -> int:
+        """Its claim to rows, beside the other ranks'."""
+        return 1 if self.gpu else self.nthread
 
 
 def allot(probes: Sequence[Probe]) -> list[Allotment]:
@@ -43,9 +79,17 @@ def allot(probes: Sequence[Probe]) -> list[Allotment]:
     for probe in sorted(probes, key=lambda probe: (len(probe.name), probe.name)):
         hosts[probe.host].append(probe)
     allotments = [
-        Allotment(probe.address, probe.name, probe.host, nthread, _memory_limit(probe, neighbours))
+        Allotment(
+            probe.address,
+            probe.name,
+            probe.host,
+            nthread,
+            _memory_limit(probe, neighbours),
+            cuda=_numbered(probe.cuda, neighbours),
+            seat=seat,
+        )
         for neighbours in hosts.values()
-        for probe, nthread in zip(neighbours, _threads(neighbours), strict=True)
+        for seat, (probe, nthread) in enumerate(zip(neighbours, _threads(neighbours), strict=True))
     ]
     return sorted(allotments, key=lambda worker: (-worker.nthread, -worker.memory_limit))
 
@@ -58,8 +102,14 @@ def seated(workers: Sequence[Allotment], earlier: Sequence[str]) -> list[Allotme
     seats = set(earlier)
     newcomers = (worker for worker in workers if worker.address not in seats)
     order = [present.get(address) or next(newcomers) for address in earlier]
-    same_shares = [worker.nthread for worker in order] == [worker.nthread for worker in workers]
+    same_shares = [worker.share for worker in order] == [worker.share for worker in workers]
     return order if same_shares else list(workers)
+
+
+def _numbered(cuda: Cuda, neighbours: Sequence[Probe]) -> Cuda:
+    known = sorted({(gpu.place, gpu.uuid) for probe in neighbours for gpu in probe.cuda.gpus})
+    gpus = (replace(gpu, number=known.index((gpu.place, gpu.uuid))) for gpu in cuda.gpus)
+    return replace(cuda, gpus=tuple(gpus))
 
 
 def _threads(neighbours: Sequence[Probe]) -> list[int]:

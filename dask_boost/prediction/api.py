@@ -36,11 +36,12 @@ def predict(
     validate_features: bool = True,
     iteration_range: tuple[int, int] = (0, 0),
     strict_shape: bool = False,
+    device: str | None = None,
 ) -> Collection:
     """Predict lazily, keeping the order of the rows.
 
     A frame gives a Series or DataFrame with its index. An array or a matrix gives an array, and
-    so does any result of more than two dimensions.
+    so does any result of more than two dimensions. ``device`` need not be the one that trained.
     """
     options = {
         "output_margin": output_margin,
@@ -51,7 +52,7 @@ def predict(
         "iteration_range": iteration_range,
         "strict_shape": strict_shape,
     }
-    return Prediction(_booster(model), options, missing, validate_features).lazily(
+    return Prediction(_booster(model), options, missing, validate_features, device).lazily(
         client, data, None
     )
 
@@ -69,6 +70,7 @@ def inplace_predict(
     validate_features: bool = True,
     base_margin: Collection | None = None,
     strict_shape: bool = False,
+    device: str | None = None,
 ) -> Collection:
     """As ``predict``, for values or margins, and with an optional ``base_margin``."""
     if predict_type not in ("value", "margin"):
@@ -78,7 +80,7 @@ def inplace_predict(
         "iteration_range": iteration_range,
         "strict_shape": strict_shape,
     }
-    prediction = Prediction(_booster(model), options, missing, validate_features)
+    prediction = Prediction(_booster(model), options, missing, validate_features, device)
     return prediction.lazily(client, data, base_margin)
 
 

@@ -18,6 +18,7 @@ from dask.typing import Key
 from distributed import Client, Future
 
 from dask_boost import _internals
+from dask_boost.data import gpu
 from dask_boost.data.blocks import BLOCK_WORDS
 from dask_boost.data.convert import row_slice
 from dask_boost.data.graph import partition_graph
@@ -69,7 +70,7 @@ def map_predictor(
         return dd.from_graph(graph, meta, data.collection.divisions, keys, "boost-predict")
     layers = HighLevelGraph.from_collections(name, graph, dependencies=())
     chunks = (tuple(lengths), *((size,) for size in predictor.row_shape))
-    return da.Array(layers, name, chunks, meta=np.empty((0,) * len(chunks), predictor.dtype))
+    return da.Array(layers, name, chunks, meta=predictor.empty(0))
 
 
 def counted(client: Client, field: Field) -> Field:
@@ -81,8 +82,7 @@ def counted(client: Client, field: Field) -> Field:
 
 
 def _frame_meta(predictor: Predictor, data: Field) -> Any:
-    index = dd.utils.make_meta(data.collection).index
-    return predictor.wrap(np.empty((0, *predictor.row_shape), predictor.dtype), index)
+    return predictor.wrap(predictor.empty(0), data.meta.index)
 
 
 def _pieces(data: Field, predictor: Predictor) -> list[int]:
@@ -137,9 +137,11 @@ def _lengths(client: Client, graph: dict[Key, Any], field: Field, keys: list[Key
     if field.partition_rows:
         return field.partition_rows
     name = f"boost-count-{uuid.uuid4().hex}"
-    counts = {(name, i): Task((name, i), np.shape, TaskRef(key)) for i, key in enumerate(keys)}
+    counts = {
+        (name, i): Task((name, i), getattr, TaskRef(key), "shape") for i, key in enumerate(keys)
+    }
     return [shape[0] for shape in client.get(graph | counts, list(counts))]
 
 
 def _join_margins(parts: list[Any], start: int, stop: int) -> np.ndarray:
-    return np.concatenate([np.asarray(part) for part in parts])[start:stop]
+    return np.concatenate([np.asarray(gpu.to_host(part)) for part in parts])[start:stop]

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,15 +15,19 @@ import xgboost
 from dask.sizeof import sizeof
 from dask.utils import format_bytes
 
+from dask_boost.cluster import gpu_use
 from dask_boost.cluster.agent import Agent
 from dask_boost.cluster.threads import openmp_threads
-from dask_boost.data.blocks import FEATURES, Values
-from dask_boost.data.convert import Converter, Table
+from dask_boost.data import gpu
+from dask_boost.data.blocks import BLOCK_WORDS, FEATURES, Values, even_slices, rows_in
+from dask_boost.data.convert import Converter, row_slice
 from dask_boost.data.encoder import Encoder
 from dask_boost.data.source import check_equal_rows
 from dask_boost.errors import BudgetError, DataError
+from dask_boost.planning.devices import Wish, is_cuda
 from dask_boost.planning.memory import CONVERSION_BYTES
 
+_GPU_SLICE_WORDS = 4 * BLOCK_WORDS
 _WHERE = "a partition"
 _ROWS_A_THREAD = 256
 """Fewer rows than this are not worth waking another thread for."""
@@ -33,8 +38,17 @@ class Model:
 
     def __init__(self, serialised: bytes) -> None:
         self._serialised = serialised
-        self.booster = xgboost.Booster(model_file=bytearray(serialised))
-        self.booster.num_features()  # Configures it now, before threads share it.
+        self._boosters: dict[str, xgboost.Booster] = {}
+        self._lock = threading.Lock()
+
+    def on(self, device: str = "cpu", where: str = "the client") -> xgboost.Booster:
+        with self._lock:
+            if device not in self._boosters:
+                booster = xgboost.Booster(model_file=bytearray(self._serialised))
+                booster.set_param({"device": device})
+                gpu_use.confirm(booster, device, where)  # Configures it, before threads share it.
+                self._boosters[device] = booster
+            return self._boosters[device]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Model, (self._serialised,)
@@ -50,7 +64,7 @@ class Mode:
     options: dict[str, Any]
     needs_dmatrix: bool
     """Only values and margins of trees can be predicted in place, which is faster."""
-    finish: Callable[[np.ndarray], np.ndarray]
+    finish: Callable[[np.ndarray], np.ndarray] | None
     """Turns XGBoost's result into the user's, such as probabilities into labels."""
 
     def run(
@@ -60,7 +74,9 @@ class Mode:
         values: Values,
         margin: np.ndarray | None,
     ) -> np.ndarray:
-        return self.finish(self._predict(booster, types, values, margin))
+        margin = None if margin is None else gpu.beside(values, margin)
+        result = self._predict(booster, types, values, margin)
+        return self.finish(gpu.to_host(result)) if self.finish else result
 
     def _predict(
         self,
@@ -93,6 +109,7 @@ class Predictor:
     row_shape: tuple[int, ...]
     dtype: np.dtype
     memory_fraction: float
+    wish: Wish
     as_frame: bool = False
 
     @property
@@ -100,55 +117,79 @@ class Predictor:
         return int(np.prod(self.row_shape))
 
     def __call__(self, partition: Any, model: Model, margin: Any = None) -> Any:
-        table, agent = self.converter.table(partition, _WHERE), Agent.of()
+        agent = Agent.of()
+        device = self.wish.on(agent.allotment, self.wish.device or "cpu")
 
         @contextlib.contextmanager
         def free_threads(values: int) -> Iterator[None]:
             with agent.threads.widen(values // _ROWS_A_THREAD) as threads, openmp_threads(threads):
                 yield
 
-        at_once = self._most_at_once(agent, table)
-        with agent.threads.one(lambda: at_once):
-            result = self._by_slices(table, model.booster, margin, free_threads)
+        at_once, result = self._most_at_once(agent, partition), self.empty(partition.shape[0])
+        with agent.threads.one(lambda: at_once), gpu_use.working_on(device, agent.title):
+            self._fill(
+                result, partition, margin, model.on(device, agent.title), device, free_threads
+            )
         return self.wrap(result, partition.index) if self.as_frame else result
 
     def here(self, data: Any, booster: xgboost.Booster, margin: Any) -> np.ndarray:
         """Away from the cluster, with the threads that the model asks for."""
         if margin is not None:
             check_equal_rows({FEATURES: data.shape[0], "base_margin": margin.shape[0]})
-        table = self.converter.table(data, _WHERE)
-        return self._by_slices(table, booster, margin, contextlib.nullcontext)
-
-    def _by_slices(
-        self,
-        table: Table,
-        booster: xgboost.Booster,
-        margin: Any,
-        threads_for: Callable[[int], contextlib.AbstractContextManager[Any]],
-    ) -> np.ndarray:
-        rows, types = table.shape[0], self.encoder.narrowing.types
-        margins = None if margin is None else _margins(margin, rows)
-        result, stop = np.empty((rows, *self.row_shape), self.dtype), 0
-        for values in self._encoded(table):
-            start, stop = stop, stop + values.shape[0]
-            own_margins = None if margins is None else margins[start:stop]
-            with threads_for(values.shape[0] * self.row_values):
-                part = self.mode.run(booster, types, values, own_margins)
-            result[start:stop] = part.reshape(-1, *self.row_shape)
+        device, result = self.wish.device or "cpu", self.empty(data.shape[0])
+        if device != "cpu":
+            device = "cuda:0" if device == "cuda" else device
+            booster = Model(bytes(booster.save_raw())).on(device)
+        with gpu_use.working_on(device, "the client"):
+            self._fill(result, data, margin, booster, device, contextlib.nullcontext)
         return result
 
-    @staticmethod
-    def wrap(result: np.ndarray, index: pd.Index) -> pd.Series | pd.DataFrame:
+    def empty(self, rows: int) -> Any:
+        """Results go where their data is, whichever device predicts them."""
+        make = gpu.empty if self.wish.data_is_on_gpu else np.empty
+        return make((rows, *self.row_shape), self.dtype)
+
+    def wrap(self, result: Any, index: Any) -> Any:
+        if self.wish.data_is_on_gpu:
+            return gpu.labelled(result, index)
         if result.ndim == 1:
             return pd.Series(result, index, result.dtype, name=0, copy=False)
         return pd.DataFrame(result, index, copy=False)
 
-    def _encoded(self, table: Table) -> Iterator[Values]:
-        for piece in self.converter.pieces(table, _WHERE, self.row_values):
-            block = piece()
+    def _fill(
+        self,
+        result: Any,
+        partition: Any,
+        margin: Any,
+        booster: xgboost.Booster,
+        device: str,
+        threads_for: Callable[[int], contextlib.AbstractContextManager[Any]],
+    ) -> None:
+        margins = None if margin is None else _margins(margin, len(result))
+        mode, stop = self.mode, 0
+        for values in self._encoded(partition, is_cuda(device)):
+            if is_cuda(device) and scipy.sparse.issparse(values):
+                mode = replace(mode, needs_dmatrix=True)  # Only that takes sparse rows to a GPU.
+            elif is_cuda(device):
+                values = gpu.upload(values)
+            start, stop = stop, stop + values.shape[0]
+            own_margins = None if margins is None else margins[start:stop]
+            with threads_for(values.shape[0] * self.row_values):
+                part = mode.run(booster, self.encoder.narrowing.types, values, own_margins)
+            result[start:stop] = gpu.beside(result, part.reshape(-1, *self.row_shape))
+
+    def _encoded(self, partition: Any, on_gpu: bool) -> Iterator[Values]:
+        if on_gpu and gpu.is_dense_numbers(partition):
+            most = rows_in(_GPU_SLICE_WORDS, max(self.converter.width or 1, self.row_values))
+            parts = (row_slice(partition, *rows) for rows in even_slices(len(partition), most))
+            blocks = (self.converter.on_gpu(part, _WHERE) for part in parts)
+        else:
+            table = self.converter.table(partition, _WHERE)
+            blocks = (piece() for piece in self.converter.pieces(table, _WHERE, self.row_values))
+        for block in blocks:
             yield from self.encoder.encode(block, as_sparse=block.is_sparse)
 
-    def _most_at_once(self, agent: Agent, table: Table) -> int:
+    def _most_at_once(self, agent: Agent, table: Any) -> int:
         """How many such partitions can be predicted side by side, in half the allowance."""
         allowed, rows = int(agent.allotment.memory_limit * self.memory_fraction), table.shape[0]
         if (size := 4 * rows * self.row_values) > allowed // 2:
@@ -157,7 +198,7 @@ class Predictor:
                 f"the {format_bytes(allowed)} that worker {agent.worker.name} is allowed. "
                 "Use smaller partitions."
             )
-        whole = 3 * sizeof(table) if self.converter.is_sparse(table) else 0
+        whole = 3 * sizeof(table) if gpu.holds(table) or self.converter.is_sparse(table) else 0
         return allowed // 2 // (size + whole + CONVERSION_BYTES)
 
 

@@ -17,15 +17,16 @@ from distributed import Client
 
 from dask_boost.cluster import connection
 from dask_boost.config import Limits
-from dask_boost.data import in_memory
+from dask_boost.data import gpu, in_memory
 from dask_boost.data.blocks import FEATURES
 from dask_boost.data.categories import Categories
 from dask_boost.data.encoder import Encoder
 from dask_boost.data.narrowing import Narrowing, split_positions
 from dask_boost.data.schema import Schema
 from dask_boost.data.source import Collection, Field
-from dask_boost.errors import BudgetError, DataError
+from dask_boost.errors import BudgetError, DataError, DeviceError
 from dask_boost.matrix.api import DaskDMatrix, dataset_of
+from dask_boost.planning.devices import Wish, is_cuda, spelled
 from dask_boost.prediction.mapping import counted, map_predictor
 from dask_boost.prediction.predictor import Mode, Model, Predictor
 
@@ -39,7 +40,8 @@ class Prediction:
     """Those of ``Booster.predict``."""
     missing: float | None
     validate_features: bool
-    finish: Callable[[np.ndarray], np.ndarray] = np.asarray
+    device: str | None
+    finish: Callable[[np.ndarray], np.ndarray] | None = None
     frame_dimensions: int = 2
     """A Dask frame gives a Series or a frame if the result has at most so many."""
 
@@ -58,14 +60,17 @@ class Prediction:
             features = self._field(data)
             names = features.names
         serialised = bytes(self.booster.save_raw())
-        copy = Model(serialised).booster
+        copy = Model(serialised).on()
         predictor, booster, features = self._match(copy, features, names)
         if isinstance(data, dd.DataFrame | dd.Series):
             predictor = replace(
                 predictor, as_frame=len(predictor.row_shape) < self.frame_dimensions
             )
         connection.register(client)
-        connection.call(client, "workers")  # Checks their versions and gives each its threads.
+        # This also checks their versions, and gives each its threads.
+        workers = connection.call(client, "workers")
+        wish = replace(predictor.wish, device=predictor.wish.for_prediction(workers))
+        predictor = replace(predictor, wish=wish)
         serialised = serialised if booster is copy else bytes(booster.save_raw())
         key = f"boost-model-{hashlib.blake2b(serialised, digest_size=16).hexdigest()}"
         model = client.submit(Model, serialised, key=key)
@@ -114,8 +119,16 @@ class Prediction:
             probe.shape[1:],
             probe.dtype,
             Limits.from_config().memory_fraction,
+            Wish(_device(self.device, linear), features.is_on_gpu),
         )
         return predictor, booster, features
+
+
+def _device(given: str | None, linear: bool) -> str | None:
+    device = None if given is None else spelled(given)
+    if linear and is_cuda(device):
+        raise DeviceError("gblinear predicts only on CPUs. Leave device unset.")
+    return "cpu" if linear else device
 
 
 def _check_interactions(schema: Schema) -> None:
@@ -133,9 +146,9 @@ def _with_declared_categories(schema: Schema, features: Field) -> Schema:
         return schema
     declared = {}
     for position in set(schema.categorical_positions) - schema.categories.keys():
-        column = features.collection.iloc[:, [position]].squeeze(axis=1)
+        column = gpu.to_host(features.meta).iloc[:, position]
         if isinstance(column.dtype, pd.CategoricalDtype):
-            if not column.cat.known:
+            if not dd.utils.has_known_categories(column):
                 raise DataError(
                     f"{schema.describe(position)} has unknown categories, and the model stores "
                     "none. Cast it to the CategoricalDtype it had in training."

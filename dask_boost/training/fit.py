@@ -15,8 +15,10 @@ from xgboost.collective import Config
 from dask_boost.cluster import connection
 from dask_boost.cluster.agent import Agent
 from dask_boost.cluster.claims import Claim
+from dask_boost.cluster.gpu_use import try_out
 from dask_boost.cluster.lease import Lease
 from dask_boost.cluster.ring import Ring
+from dask_boost.config import xgboost_config
 from dask_boost.data.classes import Classes
 from dask_boost.data.narrowing import Narrowing
 from dask_boost.errors import TrainingError, warn
@@ -53,7 +55,9 @@ class TrainResult(TypedDict):
 class Fit:
     def __init__(self, request: Request, printer: RoundPrinter) -> None:
         self._request = request
-        self._lease = Lease(request.client, _claim(request), request.params.nthread, self._on_round)
+        self._lease = Lease(
+            request.client, _claim(request), request.wish, request.params.nthread, self._on_round
+        )
         self._printer = printer
         self._progress = Progress()
         self._checkpoints: Checkpoints | None = None
@@ -108,9 +112,10 @@ class Fit:
                 on_read=self._check_data,
             )
 
-        def warn_and_work(preparation: Preparation) -> T:
+        def check_and_work(preparation: Preparation) -> T:
             if not self._attempts.recoveries:
                 self._warn_of_limits()
+            self._check_devices()
             return work(preparation)
 
         with self._lease:
@@ -123,7 +128,7 @@ class Fit:
                 if not (dataset.loaded and dataset.loaded.has_shards and train.binned)
             ]
             try:
-                return self._attempts.run(prepare, warn_and_work)
+                return self._attempts.run(prepare, check_and_work)
             except BaseException:
                 for dataset in disposable:
                     with contextlib.suppress(Exception):
@@ -184,6 +189,7 @@ class Fit:
                 lease.id,
                 number,
                 worker.nthread,
+                worker.device,
                 # Halfway from what is allowed to the limit is still short of being killed.
                 (worker.allowed + limits[worker.address]) // 2,
                 sum(n for term, n in worker.phases["boosting"].items() if term not in _VARYING),
@@ -210,7 +216,7 @@ class Fit:
             request.model and narrowing.narrow(request.model),
             narrowing,
             request.constraints,
-            {name: value for name, value in xgboost.get_config().items() if name != "nthread"},
+            xgboost_config(),
             resumption=self._progress.resumption(narrowing),
             cached_nodes=None if request.trees.linear else plan.max_cached_hist_node,
             takes_snapshots=not request.params.obstacle_to_snapshots,
@@ -230,6 +236,12 @@ class Fit:
             )
         return Ring(tracker, config, lease.timeout)
 
+    def _check_devices(self) -> None:
+        if self._lease.has_gpus:
+            self._request.check_for_gpus()
+        if devices := {w.address: w.device for w in self._lease.workers if w.device != "cpu"}:
+            self._lease.run("loading", _try_out, devices)
+
     def _warn_of_limits(self) -> None:
         if (reason := self._request.reason_for_one_rank) and len(self._lease.workers) > 1:
             warn(f"This fit runs on one worker, because in XGBoost {reason}.")
@@ -239,6 +251,10 @@ class Fit:
                 f"nthread={wanted} is capped at each worker's share of its host's cores, which "
                 f"is as low as {fewest}. Leave nthread unset, or start workers with more threads."
             )
+
+
+def _try_out(agent: Agent, device: str) -> None:
+    try_out(device, agent.title)
 
 
 def _claim(request: Request) -> Claim:

@@ -13,7 +13,7 @@ from dask.utils import format_bytes
 from xgboost.callback import TrainingCallback
 
 from dask_boost._internals import spillable_bytes
-from dask_boost.cluster import process_memory
+from dask_boost.cluster import gpu_use, process_memory
 from dask_boost.cluster.agent import Agent
 from dask_boost.cluster.ring import Ring
 from dask_boost.data.narrowing import Narrowing
@@ -66,6 +66,7 @@ class Rank:
     lease: str
     number: int
     nthread: int
+    device: str
     memory_ceiling: int
     memory_without_model: int
     """As projected. Whatever the process grows beyond this is taken to be the model."""
@@ -96,10 +97,15 @@ class Loop:
         self, shards: Sequence[xgboost.DMatrix], model: xgboost.Booster | None
     ) -> xgboost.Booster:
         """It is to be trained on the first shard."""
-        params = self.job.params | {"nthread": self.rank.nthread}
+        params = self.job.params | {"nthread": self.rank.nthread, "device": self.rank.device}
         if model is None and self.job.objective is None:
             params |= intercept(params, shards[0])
-        return xgboost.Booster(params, list(shards), model_file=model)
+        booster = xgboost.Booster(params, list(shards), model_file=model)
+        self.confirm_device(booster)
+        return booster
+
+    def confirm_device(self, booster: xgboost.Booster) -> None:
+        gpu_use.confirm(booster, self.rank.device, self.agent.title)
 
     def update(self, booster: xgboost.Booster, shard: xgboost.DMatrix, epoch: int) -> None:
         """A Python objective never sees an empty shard, as a rank may have in a fold."""

@@ -10,8 +10,9 @@ from typing import Any
 import xgboost
 
 from dask_boost.data.classes import Classes
-from dask_boost.errors import DataError, DeviceError
+from dask_boost.errors import DataError, warn
 from dask_boost.matrix.dataset import Dataset
+from dask_boost.planning.devices import read_device
 from dask_boost.planning.job import Trees
 from dask_boost.training.areas import MEASURES
 from dask_boost.training.intercept import levels_in
@@ -40,6 +41,7 @@ class Params:
     """Without those that are set for each rank."""
     nthread: int | None
     """None is all that a worker has."""
+    device: str | None
     inherited: dict[str, Any]
     """What ``xgb_model`` brings along, of the parameters that decide how a fit is run."""
 
@@ -47,13 +49,17 @@ class Params:
     def of(cls, given: Parameters, train: Dataset, model: xgboost.Booster | None) -> Params:
         values = as_dict(given)
         nthread = max(int(values.pop(name, 0)) for name in ("nthread", "n_jobs"))
-        if (device := values.get("device", "cpu")) != "cpu":
-            raise DeviceError(f"device is {device!r}, and only 'cpu' is supported. Leave it unset.")
+        device, values, outdated = read_device(values)
+        if outdated:
+            instead = f"Set device={device!r}." if device else "Leave it out."
+            warn(f"XGBoost no longer has {' or '.join(outdated)}. {instead}", FutureWarning)
         if values.get("tree_method") == "exact":
             raise ValueError("tree_method='exact' cannot be distributed. Use 'hist' or 'approx'.")
         if train.binned:
             _fit_to_bins(values, train)
-        return cls(values, nthread if nthread > 0 else None, _settings_of(model) if model else {})
+        return cls(
+            values, nthread if nthread > 0 else None, device, _settings_of(model) if model else {}
+        )
 
     def with_classes(self, classes: Classes) -> Params:
         """Fills in what the user has left open."""

@@ -18,6 +18,9 @@ def boost(agent: Agent, rank: Rank) -> tuple[xgboost.Booster, History] | None:
     loop = _FitLoop(agent, rank)
     with loop.joined():
         booster = loop.run()
+        loop.confirm_device(booster)  # A callback may have set another.
+    # Opening a model starts CUDA, which the client may lack and should be spared.
+    booster.set_param({"device": "cpu"})
     return (booster.reset(), loop.history) if rank.number == 0 else None
 
 
@@ -49,7 +52,7 @@ class _FitLoop(Loop):
         _apply_settings(booster)
         snapshots, first = Snapshots(booster, job.callbacks), 0
         if job.resumption:
-            self.history = snapshots.restore(job.resumption)
+            self.history = snapshots.restore(job.resumption, rank.device)
             booster.set_param({"nthread": rank.nthread, "max_cached_hist_node": job.cached_nodes})
             first = job.resumption.state.rounds
         sampling = Sampling(booster) if job.takes_snapshots else None

@@ -12,7 +12,7 @@ from typing import TypeVar
 from dask_boost import config
 from dask_boost.cluster.failures import Fate, Interrupted, Loss, Unreachable, told
 from dask_boost.cluster.lease import Lease
-from dask_boost.errors import BudgetError, TrainingError
+from dask_boost.errors import BudgetError, DeviceError, TrainingError
 from dask_boost.matrix.loading import Changed
 from dask_boost.matrix.preparation import Preparation
 from dask_boost.training.progress import Progress
@@ -48,7 +48,7 @@ class Attempts:
                 return result
             except Interrupted as error:
                 cause, is_unreachable = str(error), isinstance(error, Unreachable)
-            except (BudgetError, Changed) as error:
+            except (BudgetError, Changed, DeviceError) as error:
                 if not self.recoveries:
                     raise
                 cause = self.recoveries[-1].cause

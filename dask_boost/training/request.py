@@ -17,9 +17,10 @@ from dask_boost.data.classes import Classes
 from dask_boost.data.folds import Folds
 from dask_boost.data.narrowing import NO_CONSTRAINTS, constraints_in
 from dask_boost.data.queries import QID
-from dask_boost.errors import DataError, check_at_least
+from dask_boost.errors import DataError, DeviceError, check_at_least
 from dask_boost.matrix.api import DaskDMatrix, dataset_of
 from dask_boost.matrix.dataset import Dataset
+from dask_boost.planning.devices import Wish, is_cuda
 from dask_boost.planning.job import Trees
 from dask_boost.training.fold_rank import SETS
 from dask_boost.training.metrics import Metrics
@@ -96,6 +97,25 @@ class Request:
     @property
     def datasets(self) -> set[Dataset]:
         return {self.train, self.train.ref or self.train, *self.eval_sets}
+
+    @property
+    def wish(self) -> Wish:
+        device, fields = self.params.device, self.train.fields.values()
+        if self.params.is_linear or self.params.updates_trees:
+            if is_cuda(device):
+                raise DeviceError(
+                    "gblinear and process_type='update' run only on CPUs. Leave device unset."
+                )
+            device = device or "cpu"
+        return Wish(device, any(field.is_on_gpu for field in fields))
+
+    def check_for_gpus(self) -> None:
+        for dataset in (self.train, *self.eval_sets):
+            if dataset.storage == "disk" and not (dataset.binned and self.train.binned):
+                raise DeviceError(
+                    "A GPU cannot page the raw values of a DaskDMatrix. Use a DaskQuantileDMatrix, "
+                    "leave storage unset, or set device='cpu'."
+                )
 
     @property
     def metrics(self) -> Metrics:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import pickle
 import time
 from collections.abc import Sequence
@@ -72,12 +73,13 @@ class Snapshots:
         self._due = start + (seconds if self._is_whole else min(seconds, _MOST_SECONDS))
         return snapshot
 
-    def restore(self, resumption: Resumption) -> History:
+    def restore(self, resumption: Resumption, device: str) -> History:
         """In place, because a callback may have kept the model."""
         booster, state = self._booster, resumption.state
-        config = state.config or booster.save_config()
+        config = json.loads(state.config or booster.save_config())
+        config["learner"]["generic_param"]["device"] = device  # It has rank 0's, as that was then.
         booster.load_model(bytearray(resumption.model))
-        booster.load_config(config)
+        booster.load_config(json.dumps(config))
         self._callbacks.restore(state.callbacks)
         self._rounds, self._model_rounds = state.rounds, booster.num_boosted_rounds()
         self._is_whole = _rewrites_rounds(resumption.model)

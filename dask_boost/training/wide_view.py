@@ -21,6 +21,7 @@ _SAME_AT_ANY_WIDTH = {
     "set_attr",
 }
 _ABOUT_COLUMNS = {"feature_names", "feature_types", *NO_CONSTRAINTS}
+_WHEN = "in a sparse fit, or with categories on a GPU"
 _UNSUPPORTED = {"boost", "load_config", "load_model", "update"}
 
 
@@ -41,7 +42,7 @@ class WideView(xgboost.Booster):
             return object.__getattribute__(self, name)
         if name in _UNSUPPORTED:
             raise NotImplementedError(
-                f"A callback cannot call {name} on the model in a sparse fit. Call it on "
+                f"A callback cannot call {name} on the model {_WHEN}. Call it on "
                 "model.copy(), or pass a model to start from as xgb_model."
             )
         return getattr(self.narrow if name in _SAME_AT_ANY_WIDTH else self._wide(), name)
@@ -78,6 +79,6 @@ class WideView(xgboost.Booster):
 def _check_settable(name: str) -> None:
     if name in _ABOUT_COLUMNS:
         raise NotImplementedError(
-            f"A callback cannot set {name} in a sparse fit. Give constraints in the parameters, "
+            f"A callback cannot set {name} {_WHEN}. Give constraints in the parameters, "
             "and names and types to the matrix."
         )

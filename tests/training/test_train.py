@@ -240,7 +240,7 @@ def test_the_model_does_not_keep_the_workers_thread_count(client):
 
 def test_bad_calls(client):
     dtrain = matrix(client)
-    with pytest.raises(DeviceError, match="cuda"):
+    with pytest.raises(DeviceError, match="no worker has it"):
         dask_boost.train(client, {"device": "cuda"}, dtrain)
     with pytest.raises(TypeError, match="dtrain must be"):
         dask_boost.train(client, {}, xgboost.DMatrix(X, Y))

@@ -1,0 +1,77 @@
+"""Makes sure that XGBoost is on the device it was given, and measures the room there."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import warnings
+from collections.abc import Iterator
+
+import numpy as np
+import xgboost
+from distributed import Worker
+from xgboost.core import XGBoostError
+
+from dask_boost import _internals
+from dask_boost.cluster.tracker import cause_in
+from dask_boost.data import gpu
+from dask_boost.errors import BudgetError, DeviceError
+from dask_boost.planning.devices import is_cuda
+from dask_boost.planning.job import GpuUsage
+
+
+def confirm(booster: xgboost.Booster, device: str, where: str) -> None:
+    """XGBoost only warns when it takes the CPU, or another GPU, in place of one it cannot use."""
+    used = json.loads(booster.save_config())["learner"]["generic_param"]["device"]
+    if used != device and not used[:4] == device[:4] == "sycl":
+        raise DeviceError(
+            f"XGBoost was given {device} on {where}, and took {used}. Its CUDA "
+            f"{xgboost.build_info().get('CUDA_VERSION', ['none'])[0]} finds no such GPU: check "
+            "that nvidia-smi shows one, and that version or a later one. Or set device='cpu'."
+        )
+
+
+def try_out(device: str, where: str) -> None:
+    """This also starts CUDA, so that what it takes of both memories is there to be measured."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            booster = xgboost.train({"device": device}, xgboost.DMatrix(np.zeros((1, 1)), [0]), 1)
+        except XGBoostError as error:
+            raise DeviceError(
+                f"The XGBoost on {where} cannot use {device}: {cause_in(error)} Install one that "
+                "is built for it, or set device='cpu'."
+            ) from None
+    confirm(booster, device, where)
+
+
+@contextlib.contextmanager
+def working_on(device: str, where: str) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(gpu.using(device))
+        except (ImportError, RuntimeError) as error:
+            raise DeviceError(
+                f"CuPy cannot use {device} on {where}: {error}. Install the CuPy for a CUDA "
+                "version that nvidia-smi shows there, or an earlier one. Or set device='cpu'."
+            ) from None
+        stack.callback(gpu.release_cache, device)
+        try:
+            yield
+        except (XGBoostError, MemoryError) as error:
+            is_full = gpu.package_of(error) == "cupy" or "Memory allocation error" in str(error)
+            if not (is_cuda(device) and is_full):
+                raise
+            raise BudgetError(
+                f"The GPU of {where} ran out of memory: other work on it, or XGBoost, takes more "
+                "than was planned. Lower boost.gpu.fraction, so that more is paged from the host."
+            ) from None
+
+
+def gpu_usage(worker: Worker, device: str, own_bytes: int, uses_pool: bool) -> GpuUsage:
+    """An RMM pool is memory that XGBoost lacks, unless it is built and set to draw on it."""
+    pool, results = _internals.rmm_pool_bytes(worker), _internals.gpu_result_bytes(worker)
+    free = gpu.free_bytes(device) + own_bytes
+    if uses_pool and xgboost.build_info().get("USE_RMM"):
+        free, pool = free + max(0, pool - results), 0
+    return GpuUsage(free, _internals.device_memory_limit(worker), pool, results)

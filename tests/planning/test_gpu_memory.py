@@ -1,0 +1,89 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from dask_boost.planning.job import Fill, GpuUsage, Shape, Trees
+from dask_boost.planning.planner import budgets
+from dask_boost.planning.refusal import decide
+from dask_boost.planning.resources import Allotment, Cuda, Gpu
+from tests.planning.test_planner import GIB, IDLE, job, storages
+
+
+def cluster(*usages, ram=64 * GIB, threads=(1, 8)):
+    workers = [
+        Allotment(
+            f"{i}", f"{i}", f"{i}", threads[i], ram, "cuda:0", Cuda((Gpu(f"GPU-{i}", "", "", ()),))
+        )
+        for i in range(len(usages))
+    ]
+    return budgets(workers, [replace(IDLE, gpu=usage) for usage in usages], 0.75)
+
+
+ROOMY, SMALL = GpuUsage(80 * GIB), GpuUsage(8 * GIB)
+LARGE = job(20 * 10**6, 1000)
+
+
+def test_from_the_gpu_to_ram_and_then_to_disk():
+    assert storages(decide(LARGE, cluster(ROOMY))) == ["gpu"]
+    assert storages(decide(LARGE, cluster(replace(ROOMY, limit=8 * GIB)))) == ["memory"]
+    assert storages(decide(LARGE, cluster(SMALL, ram=8 * GIB))) == ["disk"]
+    assert storages(decide(job(1000, 5, storage="disk"), cluster(ROOMY))) == ["disk"]
+
+
+def test_pages_in_ram_count_against_the_worker():
+    (resident,), (paged,) = (decide(LARGE, cluster(usage)).workers for usage in (ROOMY, SMALL))
+    assert resident.gpu_phases["boosting"]["bins"] == 20 * 10**9
+    assert "bins" not in resident.phases["boosting"]
+    assert paged.phases["boosting"]["bins"] == 20 * 10**9
+    assert paged.gpu_projected <= paged.gpu_allowed == int(0.9 * SMALL.free)
+
+
+def test_gpus_get_equal_rows_whatever_their_threads_and_the_plan_shows_them():
+    plan = decide(LARGE, cluster(ROOMY, SMALL))
+    assert [(w.rows, w.storage) for w in plan.workers] == [(10**7, "gpu"), (10**7, "memory")]
+    assert "GPU-1" in repr(plan)
+
+
+def test_the_largest_matrix_leaves_the_gpu_first():
+    both = replace(LARGE, matrices=(*LARGE.matrices, Shape(10**6, 1000, evaluated=True)))
+    assert decide(both, cluster(SMALL)).workers[0]._layout.places == ("memory", "gpu")
+
+
+def test_one_long_sparse_row_lengthens_all():
+    fill = Fill.of([10**7], [10**8], 0, 10**8)
+    for longest, storage in [(20, "gpu"), (1000, "memory")]:
+        sparse = job(10**7, 2000, fill=fill, longest_row=longest, has_missing=True)
+        assert storages(decide(replace(sparse, bins=10**5), cluster(SMALL))) == [storage]
+
+
+def test_the_histogram_cache_shrinks_to_fit():
+    plan = decide(job(10**6, 100, Trees(max_depth=14, rounds=2)), cluster(SMALL))
+    assert plan.fits
+    assert 1 < plan.max_cached_hist_node < 2**14 - 1
+
+
+@pytest.mark.parametrize(
+    ("usage", "remedy"),
+    [
+        (SMALL, "such workers"),
+        (replace(ROOMY, limit=GIB), "a device_memory_limit above its 1.00 GiB"),
+        (replace(SMALL, pool=70 * GIB), "an rmm_pool_size below its 70.00 GiB"),
+        (replace(SMALL, results=70 * GIB), "releasing the 70.00 GiB"),
+    ],
+)
+def test_refusals(usage, remedy):
+    refusal = decide(job(3 * 10**8, 5), cluster(usage)).refusal
+    assert "of GPU memory" in refusal
+    assert "The largest term is per-row state" in refusal
+    assert remedy in refusal
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_job_that_fits_a_gpu_fits_a_larger_one_no_slower(seed):
+    rng, order = np.random.default_rng(seed), ["gpu", "memory", "disk", None]
+    own = job(int(10 ** rng.uniform(5, 7.5)), int(10 ** rng.uniform(1, 3)), has_missing=seed % 2)
+    plans = [decide(own, cluster(GpuUsage(n * GIB), ram=16 * GIB)) for n in (1, 4, 16, 64)]
+    places = [order.index(plan.workers[0].storage if plan.fits else None) for plan in plans]
+    assert places == sorted(places, reverse=True)
+    assert plans[-1].fits
