@@ -3,6 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import xgboost
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -16,6 +17,7 @@ def test_flights(tmp_path):
     assert xgboost.Booster(model_file=tmp_path / "flights.json").num_boosted_rounds() == 100
 
 
+@pytest.mark.slow
 def test_text(tmp_path):
     command = [sys.executable, EXAMPLES / "text.py"]
     output = subprocess.run(command, cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True)
@@ -24,6 +26,7 @@ def test_text(tmp_path):
     assert "1,048,576 columns" in output.stdout
 
 
+@pytest.mark.slow
 def test_tuning(tmp_path):
     command = [sys.executable, EXAMPLES / "tuning.py"]
     output = subprocess.run(command, cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True)
