@@ -14,8 +14,8 @@ from harness import MIB, cluster, describe_machine, lazy_sparse, lazy_table, mea
 
 import dask_boost
 from dask_boost.data.folds import Folds
+from dask_boost.diagnostics.printing import RoundPrinter
 from dask_boost.training.fit import Fit
-from dask_boost.training.printing import RoundPrinter
 from dask_boost.training.request import Request
 
 

@@ -2,6 +2,7 @@
 
 from dask_boost._version import __version__
 from dask_boost.cluster.communicator import CommunicatorContext
+from dask_boost.diagnostics.dashboard import dask_setup as dask_setup
 from dask_boost.errors import BudgetError, DaskBoostError, DataError, DeviceError, TrainingError
 from dask_boost.estimators.api import (
     DaskXGBClassifier,

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
 import pickle
 import re
 import stat
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +23,11 @@ from dask.sizeof import sizeof
 from dask.task_spec import GraphNode
 from dask.typing import Key
 from distributed import Scheduler, Worker
+from distributed.http.scheduler.info import IndividualPlots
 from distributed.spill import SpillBuffer
 from xgboost import Booster, XGBModel
 from xgboost.callback import EarlyStopping
-from xgboost.core import XGBoostError
+from xgboost.core import _LIB, XGBoostError
 from xgboost.tracker import RabitTracker
 
 MEMORY_KILL_TOPIC = "worker-restart-memory"
@@ -72,6 +75,29 @@ async def restart_worker(scheduler: Scheduler, nanny: str) -> None:
 def address_reached_by(scheduler: Scheduler, worker: str) -> str:
     """The scheduler's end of a worker's connection: an address that this worker can reach."""
     return scheduler.stream_comms[worker].comm.local_address
+
+
+def add_to_dashboard(scheduler: Scheduler, title: str, routes: list[tuple[str, Any, Any]]) -> None:
+    """Serve these from a running scheduler, and list the first where dask-labextension looks.
+
+    Nothing is served if an administrator has turned off Dask's own pages.
+    """
+    application, page = scheduler.http_application, routes[0][0]
+
+    class Listing(IndividualPlots):
+        def write(self, plots: Any) -> None:
+            super().write(plots | {f"Individual {title}": f"/{page}"})
+
+    for rule in application.wildcard_router.rules:
+        if rule.target is IndividualPlots:
+            listing = rule.matcher.regex.pattern  # type: ignore[attr-defined]
+            prefix = listing.rpartition("/")[0]
+            own = [(f"{prefix}/{path}", *rest) for path, *rest in routes]
+            application.add_handlers(".*", [*own, (listing, Listing, rule.target_kwargs)])
+            if bokeh_pages := sys.modules.get("distributed.dashboard.scheduler"):
+                bokeh_pages.template_variables(scheduler)["plots"].append(
+                    {"url": page, "name": title}
+                )
 
 
 def running_tasks(worker: Worker) -> int:
@@ -122,6 +148,19 @@ def xgboost_sockets() -> set[Descriptor]:
             if os.get_inheritable(number) and stat.S_ISSOCK((status := os.fstat(number)).st_mode):
                 found.add((number, status.st_ino))
     return found
+
+
+@contextlib.contextmanager
+def xgboost_logging_to(receive: Callable[[str], None]) -> Iterator[None]:
+    """Each thread has its own receiver."""
+    callback = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(
+        lambda message: receive(message.decode(errors="replace"))
+    )
+    _LIB.XGBRegisterLogCallback(callback)
+    try:
+        yield
+    finally:
+        _LIB.XGBRegisterLogCallback(_LIB.callback)
 
 
 def communicator_runs() -> bool:

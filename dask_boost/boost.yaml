@@ -1,4 +1,6 @@
 boost:
+  # Whether the client shows bars, or in a log a line now and then.
+  progress: true
   # How long a fit waits for the first worker of a cluster that has none.
   wait-for-workers: 30 minutes
   # How long a fit that has lost a worker waits for another, before it goes on without.

@@ -25,6 +25,12 @@ def seconds(key: str, least: float = 0) -> float:
     )
 
 
+def flag(key: str) -> bool:
+    if not isinstance(value := dask.config.get(f"boost.{key}"), int):
+        raise ValueError(f"boost.{key} is {value!r}. Give True or False.")
+    return bool(value)
+
+
 def xgboost_config() -> dict[str, Any]:
     """XGBoost's global settings on the client, which hold on the workers too."""
     return {name: value for name, value in xgboost.get_config().items() if name != "nthread"}

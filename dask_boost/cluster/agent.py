@@ -21,7 +21,7 @@ from dask_boost import _internals
 from dask_boost.cluster import messages, process_memory
 from dask_boost.cluster.failures import Interrupted
 from dask_boost.cluster.gpu_use import gpu_usage
-from dask_boost.cluster.outbox import Outbox
+from dask_boost.cluster.outbox import Odometer, Outbox
 from dask_boost.cluster.probe import probe
 from dask_boost.cluster.threads import ThreadBudget, limit_shared_pools
 from dask_boost.cluster.tracker import Tracker
@@ -29,6 +29,7 @@ from dask_boost.config import Limits
 from dask_boost.data.blocks import Block, BlockKey
 from dask_boost.data.disk import Disk, is_in_memory, remove_abandoned
 from dask_boost.data.store import BlockStore
+from dask_boost.events import Event
 from dask_boost.planning.devices import is_cuda
 from dask_boost.planning.job import Usage
 from dask_boost.planning.resources import Allotment, Probe, allot
@@ -64,6 +65,7 @@ class _Lease:
     device: str
     sampler: process_memory.PeakSampler
     outbox: Outbox
+    odometer: Odometer
     cleanup: contextlib.ExitStack
     ended: threading.Event = field(default_factory=threading.Event)
 
@@ -115,14 +117,24 @@ class Agent:
         if not self._lease:
             self.threads.resize(allotment.nthread)
 
-    def begin_lease(self, lease: str, nthread: int, device: str) -> None:
+    def begin_lease(self, lease: str, nthread: int, device: str, pace: float) -> None:
         self._abandon_lease()
         cleanup = contextlib.ExitStack()
         cleanup.enter_context(limit_shared_pools(nthread))
         sampler = process_memory.PeakSampler("loading")
         cleanup.callback(sampler.stop)
         self.threads.resize(nthread)
-        self._lease = _Lease(lease, device, sampler, Outbox(self.worker, lease), cleanup)
+        outbox = Outbox(self.worker, lease)
+        odometer = Odometer(outbox, self.worker.address, pace)
+        self._lease = _Lease(lease, device, sampler, outbox, odometer, cleanup)
+
+    def tell(self, event: Event) -> None:
+        if current := self._lease:
+            current.outbox.put(event)
+
+    def advance(self, phase: str, amount: int) -> None:
+        if current := self._lease:
+            current.odometer.advance(phase, amount, lambda: self.disk.used)
 
     async def end_lease(self, lease: str, patience: float) -> tuple[dict[str, int], list[str]]:
         """Returns the peak memory by phase, and the matrices that this worker has data of."""

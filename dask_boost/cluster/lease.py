@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import contextlib
-import logging
 import queue
 import time
 import uuid
@@ -26,10 +25,9 @@ from dask_boost.cluster.plugin import News
 from dask_boost.cluster.stage import Stage, run_stage
 from dask_boost.cluster.watchdog import TASK_PREFIX
 from dask_boost.errors import TrainingError
+from dask_boost.events import Completed, Notice, Started
 from dask_boost.planning.devices import Wish
 from dask_boost.planning.resources import Allotment
-
-logger = logging.getLogger(__name__)
 
 _NEWS_SECONDS = 0.25
 """How often the scheduler is asked for events, and for lost workers, whose tasks would hang."""
@@ -50,8 +48,10 @@ class Lease:
         claim: Claim,
         wish: Wish,
         nthread: int | None,
-        on_event: Callable[[Any], None],
+        tell: Callable[[Any], None],
     ) -> None:
+        """``tell`` is given each event, and None whenever the scheduler has been asked for more."""
+        self.tell = tell
         self.client = client
         self.turn = uuid.uuid4().hex
         self.timeout = config.seconds("worker-timeout", least=2)
@@ -64,7 +64,6 @@ class Lease:
         self._claim, self._wish = claim, wish
         self._nthread = nthread
         self._will_restart = False
-        self._on_event = on_event
 
     def __enter__(self) -> Lease:
         with contextlib.ExitStack() as cleanup:
@@ -98,6 +97,13 @@ class Lease:
                 self._end(interrupted=False)
             raise
         self._end(interrupted=False)
+
+    @contextlib.contextmanager
+    def step(self, phase: str, total: int, unit: str) -> Iterator[None]:
+        """Work that the workers count off, with ``Agent.advance``."""
+        self.tell(Started(phase, total, unit))
+        yield
+        self.tell(Completed())
 
     @property
     def has_gpus(self) -> bool:
@@ -134,7 +140,8 @@ class Lease:
     ) -> list[Any]:
         """Run ``function(agent, job)`` as a task on the worker that each job is for."""
         self._check_losses(can_move=False)
-        run_id = uuid.uuid4().hex
+        # Dask's dashboard would take "boosting" for a hash, and leave it out of the name.
+        name = f"{TASK_PREFIX}{phase.replace('boosting', 'training')}-{uuid.uuid4().hex}"
         threads = {worker.address: worker.nthread for worker in self.workers}
         with warnings.catch_warnings():
             # The cuts of wide data are large, and Dask's advice on that is no use to the caller.
@@ -143,7 +150,7 @@ class Lease:
                 self.client.submit(
                     run_stage,
                     Stage(self.id, phase, threads[address], function, job),
-                    key=(f"{TASK_PREFIX}{phase}-{run_id}", i),
+                    key=(name, i),
                     workers=[address],
                     retries=0,
                     priority=_PRIORITY,
@@ -222,8 +229,8 @@ class Lease:
 
     def _take(self, news: News) -> None:
         self.losses, self.peaks = news.losses, news.peaks
-        for event in news.events:
-            self._on_event(event)
+        for event in [*news.events, None]:
+            self.tell(event)
 
     def _check_losses(self, can_move: bool) -> None:
         goes_on = (
@@ -248,7 +255,7 @@ class Lease:
                 )
             return
         seconds = config.seconds("wait-for-workers")
-        logger.warning("The cluster has no workers. Waiting up to %g s for one.", seconds)
+        self.tell(Notice(f"The cluster has no workers. Waiting up to {seconds:g} s for one."))
         # Unlike `wait_for_workers`, a task also makes an adaptive cluster grow.
         task = self.client.submit(int, key=f"{TASK_PREFIX}wait-{uuid.uuid4().hex}")
         deadline = time.monotonic() + seconds

@@ -29,6 +29,8 @@ _WIND_DOWN_SECONDS = 2
 """How long the ranks get to leave in good order when no attempt is to follow."""
 _NEWS_SECONDS = 0.2
 """A Nanny's word on why its worker died may come a little after the death."""
+_LEAST_PACE, _REPORTS_A_SECOND = 0.25, 50
+"""The more workers there are, the less often each tells the scheduler of its progress."""
 _NEARLY_FULL = 0.9
 """A worker that dies this near its limit is taken to be the kernel's or the batch system's kill."""
 
@@ -193,8 +195,9 @@ class BoostPlugin(SchedulerPlugin):
         workers = [replace(w, nthread=min(w.nthread, nthread or w.nthread)) for w in workers]
         seats[:] = [worker.address for worker in workers] or seats
         attempt.workers = {w.address: self._scheduler.workers[w.address] for w in workers}
+        pace = max(_LEAST_PACE, len(workers) / _REPORTS_A_SECOND)
         await self.ask(
-            {w.address: ("begin_lease", attempt_id, w.nthread, w.device) for w in workers}
+            {w.address: ("begin_lease", attempt_id, w.nthread, w.device, pace) for w in workers}
         )
         return workers
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from xgboost import collective
+from xgboost import collective, config_context
 from xgboost.core import XGBoostError
 
 from dask_boost._internals import Descriptor, xgboost_sockets
@@ -19,12 +19,10 @@ from dask_boost.cluster.agent import Agent
 from dask_boost.cluster.failures import Interrupted, Unreachable
 from dask_boost.cluster.guard import Guard
 from dask_boost.cluster.tracker import cause_in
+from dask_boost.cluster.xgboost_log import COLLECTIVE_SOURCES
 from dask_boost.errors import TrainingError
 from dask_boost.planning.devices import is_cuda
 
-_COLLECTIVE_SOURCES = re.compile(
-    r"\[(socket|comm|loop|allreduce|allgather|broadcast|poll_utils)\.(cc|h):"
-)
 _CONNECT_SECONDS = 10
 _LEAVE_SECONDS = 1
 
@@ -62,7 +60,7 @@ class Ring:
                 ) from None
             if "NCCL" in str(error) and not ended.is_set():
                 raise nccl.failure(error, worker) from None
-            if ended.is_set() or _COLLECTIVE_SOURCES.search(str(error)):
+            if ended.is_set() or re.search(rf"\[{COLLECTIVE_SOURCES}", str(error)):
                 raise Interrupted(f"Worker {worker} lost a peer: {cause_in(error)}") from None
             raise
         finally:
@@ -88,7 +86,8 @@ class Ring:
         sockets.wait_for_port(port)
         opened = _opened_from_now()
         try:
-            with guarding(opened, min(self.timeout, _CONNECT_SECONDS)):
+            # The threads that this starts keep that verbosity. They would log each lost peer.
+            with guarding(opened, min(self.timeout, _CONNECT_SECONDS)), config_context(verbosity=0):
                 context.__enter__()
         except XGBoostError as error:
             sockets.sever(opened())

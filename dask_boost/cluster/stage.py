@@ -9,7 +9,7 @@ from typing import Any
 
 import tblib
 
-from dask_boost.cluster import process_memory
+from dask_boost.cluster import process_memory, xgboost_log
 from dask_boost.cluster.agent import Agent
 from dask_boost.cluster.gpu_use import working_on
 from dask_boost.cluster.threads import openmp_threads
@@ -30,8 +30,9 @@ def run_stage(stage: Stage) -> Any:
     with agent.stage_lock, agent.threads.whole(), openmp_threads(stage.nthread):
         lease = agent.check_lease(stage.lease)
         lease.sampler.enter(stage.phase)
+        lease.odometer.settle(stage.phase, agent.disk.used)
         try:
-            with working_on(lease.device, agent.title):
+            with working_on(lease.device, agent.title), xgboost_log.forwarded(agent.tell):
                 return detaching_errors(stage.function, agent, stage.job)
         finally:
             process_memory.trim()

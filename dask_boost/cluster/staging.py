@@ -11,6 +11,7 @@ from dask_boost.config import Limits
 from dask_boost.data.blocks import Block, BlockKey
 from dask_boost.data.disk import is_in_memory
 from dask_boost.errors import BudgetError
+from dask_boost.events import Spilled
 from dask_boost.planning.memory import STAGING_SHARE
 
 
@@ -63,6 +64,8 @@ class Stager:
             self.agent.disk.check(1 + sum(store.memory_bytes for store in stores), self._limits)
         except BudgetError as error:
             return str(error)
+        if not self.holding.blocks.spilled:
+            self.agent.tell(Spilled(str(self.agent.worker.name)))
         for store in stores:
             if store.keys() or store is self.holding.blocks:
                 store.spill(self._limits)

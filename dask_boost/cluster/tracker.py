@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from distributed.comm import get_address_host
+from xgboost import config_context
 from xgboost.collective import Config
 from xgboost.core import XGBoostError
 from xgboost.tracker import RabitTracker
@@ -27,7 +28,9 @@ class Tracker:
             self._tracker = RabitTracker(
                 ranks, host, port, sortby="task", timeout=config.tracker_timeout or 0
             )
-            self._tracker.start()
+            # Its thread keeps that verbosity. The ranks report whatever goes wrong.
+            with config_context(verbosity=0):
+                self._tracker.start()
         except (XGBoostError, OSError) as error:
             raise TrainingError(
                 f"XGBoost's tracker cannot listen on {host}:{port}. Set tracker_host_ip and "

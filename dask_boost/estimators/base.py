@@ -20,12 +20,12 @@ from dask_boost._positional import also_by_position
 from dask_boost.cluster.calling import drive
 from dask_boost.cluster.connection import client_or_default
 from dask_boost.data import gpu, in_memory
+from dask_boost.diagnostics.printing import RoundPrinter
 from dask_boost.estimators.functions import as_objective, split_metrics
 from dask_boost.estimators.samples import Sample, eval_samples
 from dask_boost.matrix.api import DaskDMatrix, DaskQuantileDMatrix
-from dask_boost.prediction.request import Prediction
+from dask_boost.prediction.request import Prediction, best_rounds
 from dask_boost.training.fit import Fit
-from dask_boost.training.printing import RoundPrinter
 from dask_boost.training.request import DEFAULT_RESTARTS, Model, Request, with_early_stopping
 
 Rounds = tuple[int | np.integer, int | np.integer] | None
@@ -216,12 +216,9 @@ class Estimator(xgboost.XGBModel):
         booster, (first, stop) = self.get_booster(), rounds or (0, 0)
         # Data in memory is predicted here, where the device that trained need not be.
         device = device or (self.device if _is_lazy(X) else None)
-        best = booster.attr("best_iteration")
-        if not stop and best and self.booster != "gblinear":
-            stop = int(best) + 1
         options = {
             "output_margin": output_margin,
-            "iteration_range": (first, stop),
+            "iteration_range": (first, stop or best_rounds(booster)[1]),
             "strict_shape": False,
         }
         return Prediction(

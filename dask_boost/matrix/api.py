@@ -11,6 +11,7 @@ import dask
 import numpy as np
 from distributed import Client
 
+from dask_boost import views
 from dask_boost._positional import also_by_position
 from dask_boost.cluster import connection
 from dask_boost.data.blocks import FEATURES
@@ -102,6 +103,19 @@ class DaskDMatrix:
         """Free the workers' memory and disk. Garbage collection does this too."""
         self._dataset.closed = True
         forget(self._dataset, wait=True)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}: {_summary(self._dataset)}>"
+
+    def _repr_html_(self) -> str:
+        dataset = self._dataset
+        return views.render(
+            "matrix",
+            kind=type(self).__name__,
+            summary=_summary(dataset),
+            names=dataset.names,
+            plan=dataset.loaded and dataset.loaded.plan,
+        )
 
     def __enter__(self) -> Self:
         return self
@@ -202,6 +216,22 @@ def dataset_of(matrix: Any, role: str) -> Dataset:
     if matrix._dataset.closed:
         raise DataError(f"{role} is closed. Make a new matrix.")
     return matrix._dataset
+
+
+def _summary(dataset: Dataset) -> str:
+    """Of what is known without computing anything."""
+    features, loaded = dataset.features, dataset.loaded
+    rows = dataset.catalog.rows if dataset.is_read else sum(features.partition_rows or ())
+    kind = "sparse columns" if dataset.is_read and dataset.is_sparse else "columns"
+    state = "on the workers" if loaded and loaded.has_shards else "read" if loaded else "not read"
+    return ", ".join(
+        [
+            f"{rows:,} rows" if rows else "uncounted rows",
+            f"{features.width:,} {kind}",
+            *(f"with {name}" for name in dataset.side_widths),
+            "closed" if dataset.closed else state,
+        ]
+    )
 
 
 def _names(given: Sequence[str] | None, features: Field) -> tuple[str, ...] | None:

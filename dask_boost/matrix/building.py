@@ -105,7 +105,9 @@ class Builder:
                     specs,
                     xgboost_config(),
                 )
-        self._lease.run("binning", shards.build, jobs)
+        count = sum(len(shard.rows) for lacking in self._lacking.values() for shard in lacking)
+        with self._lease.step("binning", count * (self._folds.count if self._folds else 1), "rows"):
+            self._lease.run("binning", shards.build, jobs)
         self._lease.ask_all("drop_blocks", self._ids)
 
     def remember(self) -> None:
@@ -114,6 +116,7 @@ class Builder:
             w.address: Built(w._layout, [shard.token for shard in self._wanted[w.address]])
             for w in self._plan.workers
         }
+        self._datasets[0].state.plan = self._plan
         for dataset in self._datasets:
             dataset.state.has_shards = True
 

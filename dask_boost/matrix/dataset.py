@@ -28,6 +28,7 @@ from dask_boost.data.schema import CATEGORICAL, Schema
 from dask_boost.data.source import Field, check_one_per_column
 from dask_boost.errors import DataError
 from dask_boost.planning.job import Layout
+from dask_boost.planning.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,7 @@ class Loaded:
     binning: Binning | None = None
     built: dict[str, Built] = field(default_factory=dict)
     """How each worker held its rows when this was last trained on."""
+    plan: Plan | None = None
     has_shards: bool = False
     holder: str | None = field(default_factory=lambda: uuid.uuid4().hex)
     """Tells apart the pickled copies that share this. None in one that has yet to own it."""

@@ -77,6 +77,7 @@ def take_in(intake: Intake, index: int, recipe: Recipe, *inputs: Any) -> Receipt
         del partitions
         if size > memory.MIB:
             process_memory.trim()
+    stager.agent.advance("loading", 1)
     return {m: replace(receipt, largest_partition=size) for m, receipt in join(receipts).items()}
 
 

@@ -133,14 +133,16 @@ def _compute(
             every = range(len(columns[0]))
             wanted.update(every if keys is None else (k.partition for k in keys if k.field == name))
         loads += [(intake, i, [keys[i] for keys in columns]) for i in sorted(wanted)]
-    name = f"{TASK_PREFIX}load-{uuid.uuid4().hex}"
+    name = f"{TASK_PREFIX}loading-{uuid.uuid4().hex}"
     planned = recipes(graph, [keys for *_, keys in loads])
     for i, ((intake, partition, _), recipe) in enumerate(zip(loads, planned, strict=True)):
         inputs = map(TaskRef, recipe.inputs)
         graph[name, i] = Task(
             (name, i), detaching_errors, take_in, intake, partition, recipe, *inputs
         )
-    (receipts,) = lease.compute(graph, [_join(graph, [(name, i) for i in range(len(loads))])])
+    root = _join(graph, [(name, i) for i in range(len(loads))])
+    with lease.step("loading", len(loads), "partitions"):
+        (receipts,) = lease.compute(graph, [root])
     return [receipts[dataset.state.id] for dataset in blocks]
 
 
@@ -181,7 +183,7 @@ def _intake(group: _Group, limits: Limits) -> Intake:
 def _join(graph: dict[Key, Any], keys: list[Key]) -> Key:
     """Add a tree of tasks that joins receipts in order."""
     while len(keys) > 1:
-        name = f"{TASK_PREFIX}count-{uuid.uuid4().hex}"
+        name = f"{TASK_PREFIX}counting-{uuid.uuid4().hex}"
         groups = [keys[start : start + _FAN_IN] for start in range(0, len(keys), _FAN_IN)]
         keys = [(name, i) for i in range(len(groups))]
         for key, group in zip(keys, groups, strict=True):

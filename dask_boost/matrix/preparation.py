@@ -20,6 +20,7 @@ from dask_boost.data.folds import Folds
 from dask_boost.data.narrowing import Narrowing, thresholds
 from dask_boost.data.schema import Schema
 from dask_boost.errors import BudgetError
+from dask_boost.events import Planned
 from dask_boost.matrix import loading, summarising
 from dask_boost.matrix.building import Builder
 from dask_boost.matrix.dataset import Binning, Dataset, Form
@@ -121,6 +122,7 @@ class Preparation:
         if self._spill_dask_data(plan):
             plan = _unless_refused(decide(self._job(), self._budgets(spillable=False)))
         self.followed = plan
+        self._lease.tell(Planned(plan))
         builder = Builder(self._lease, self.datasets, self.binning, plan, self._limits, self._folds)
         if builder.has_work:
             with self.timed("loading"):

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
-import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -51,9 +51,7 @@ class Build:
 
 
 def build(agent: Agent, job: Build) -> None:
-    with warnings.catch_warnings(), xgboost.config_context(**job.xgboost_config):
-        # An eval set may have fewer rows than there are ranks, and a rank may have none.
-        warnings.filterwarnings("ignore", ".*Empty dataset")
+    with xgboost.config_context(**job.xgboost_config):
         reference = job.cuts.reference(job.narrowing.types) if job.cuts else None
         for spec in job.shards:
             holding = agent.holding(spec.rows.matrix)
@@ -169,17 +167,23 @@ def _features(
     words = job.layout.batch_words
     period = rows_in(words, job.narrowing.width) if uploads else sys.maxsize
 
+    passes = itertools.count()
+
     def batches() -> Iterator[Values]:
         bins = len(job.cuts.values) if job.cuts else 0
+        # Of XGBoost's passes over a quantile matrix, the second bins, and takes most of the time.
+        is_counted = next(passes) == int(spec.binned)
         for batch in spec.rows.batches(agent, FEATURES, words, period, kept):
             if cache:
                 cache.check(page_headroom(batch.shape[0], batch.shape[1], batch.size, bins))
             yield gpu.upload(batch) if uploads else batch
+            agent.advance("binning", batch.shape[0] * is_counted)
             del batch
 
     options: dict[str, Any] = {"nthread": job.nthread, "enable_categorical": True}
     if not (spec.binned or cache):
         arguments = job.narrowing.for_xgboost(spec.rows.whole(agent, FEATURES, kept))
+        agent.advance("binning", arguments["data"].shape[0])
         return xgboost.DMatrix(**arguments, **options)
     paging: dict[str, Any] = {}
     if cache and (pages_to_gpu or not is_cuda(job.device)):

@@ -88,7 +88,8 @@ def find_binning(
         for worker in plan.workers
         if (rows := ranges[worker.address])
     }
-    forests, counts = zip(*lease.run("summarising", _summarise, jobs), strict=True)
+    with lease.step("summarising", dataset.catalog.rows, "rows"):
+        forests, counts = zip(*lease.run("summarising", _summarise, jobs), strict=True)
     least_shares = np.where(least > 1, least / np.maximum(1, sum(counts)), 0)
     summary = forest.finish(itertools.chain(*forests), size)
     cuts_for = functools.partial(Cuts.of, summary, max_bin, least_shares)
@@ -164,4 +165,5 @@ def _runs(agent: Agent, job: _Summarise, counts: np.ndarray) -> Iterator[_Run]:
             counts += column_counts(values)
         own = None if weights is None else weights[start : start + values.shape[0]]
         yield job.first_window + number, values, own
+        agent.advance("summarising", values.shape[0])
         del values

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import pandas as pd
 from dask.utils import format_bytes
 
+from dask_boost import views
 from dask_boost.planning.job import Layout
 
 
@@ -64,6 +65,9 @@ class Plan:
 
     def __repr__(self) -> str:
         return "\n".join([worker_table(self), *([self.refusal] if self.refusal else [])])
+
+    def _repr_html_(self) -> str:
+        return views.render("plan", plan=self)
 
 
 def worker_table(plan: Plan, **more_columns: list[str]) -> str:

@@ -13,11 +13,11 @@ from xgboost.collective import Config
 
 from dask_boost._positional import also_by_position
 from dask_boost.cluster.calling import driver
+from dask_boost.diagnostics.printing import RoundPrinter
 from dask_boost.matrix.api import DaskDMatrix
 from dask_boost.planning.plan import Plan
 from dask_boost.training.fit import Fit, TrainResult
 from dask_boost.training.params import Parameters
-from dask_boost.training.printing import RoundPrinter
 from dask_boost.training.request import DEFAULT_RESTARTS, Evals, Model, Request, with_early_stopping
 
 

@@ -14,12 +14,12 @@ from xgboost.collective import Config
 from dask_boost.cluster.calling import driver
 from dask_boost.data.folds import MOST_FOLDS, Folds
 from dask_boost.data.queries import QID
+from dask_boost.diagnostics.printing import RoundPrinter
 from dask_boost.errors import DataError, check_at_least
 from dask_boost.matrix.api import DaskDMatrix
 from dask_boost.matrix.dataset import Dataset
 from dask_boost.training.fit import Fit
 from dask_boost.training.params import Parameters, as_dict
-from dask_boost.training.printing import RoundPrinter
 from dask_boost.training.request import DEFAULT_RESTARTS, Request, with_early_stopping
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import weakref
 from collections.abc import Callable
 from typing import Any, TypedDict, TypeVar
@@ -21,7 +20,10 @@ from dask_boost.cluster.ring import Ring
 from dask_boost.config import xgboost_config
 from dask_boost.data.classes import Classes
 from dask_boost.data.narrowing import Narrowing
+from dask_boost.diagnostics.audience import Audience
+from dask_boost.diagnostics.printing import RoundPrinter
 from dask_boost.errors import TrainingError, warn
+from dask_boost.events import Ended, Event, Notice, Round, Started
 from dask_boost.matrix.loading import adopt, forget
 from dask_boost.matrix.preparation import Preparation
 from dask_boost.planning.job import Trees
@@ -30,16 +32,15 @@ from dask_boost.training import identity
 from dask_boost.training.checkpoint import Checkpoints
 from dask_boost.training.constraints import narrowed
 from dask_boost.training.fold_rank import Table, cross_validate
-from dask_boost.training.loop import Boosting, Rank, Round
+from dask_boost.training.loop import Boosting, Rank
 from dask_boost.training.metrics import History
-from dask_boost.training.printing import RoundPrinter
 from dask_boost.training.progress import Progress
 from dask_boost.training.rank import boost
 from dask_boost.training.recovery import Attempts
 from dask_boost.training.report import Report
 from dask_boost.training.request import Request
+from dask_boost.training.snapshots import Snapshot
 
-logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _VARYING = ("model", "Dask's data")
@@ -56,9 +57,9 @@ class Fit:
     def __init__(self, request: Request, printer: RoundPrinter) -> None:
         self._request = request
         self._lease = Lease(
-            request.client, _claim(request), request.wish, request.params.nthread, self._on_round
+            request.client, _claim(request), request.wish, request.params.nthread, self._on_event
         )
-        self._printer = printer
+        self._audience = Audience.of(request.client, printer)
         self._progress = Progress()
         self._checkpoints: Checkpoints | None = None
         self._narrowing: Narrowing | None = None
@@ -86,15 +87,15 @@ class Fit:
         booster, cached_nodes = self._for_user(booster), self._request.trees.cached_nodes
         if plan.max_cached_hist_node != cached_nodes:
             booster.set_param({"max_cached_hist_node": cached_nodes})
-        return {"booster": booster, "history": history, "report": self._report(plan)}
+        return {"booster": booster, "history": history, "report": self._report(plan, history)}
 
     def cross_validate(self) -> tuple[Table, Report]:
         plan, table = self._on_ranks(cross_validate)
-        return table, self._report(plan)
+        return table, self._report(plan, {})
 
-    def _report(self, plan: Plan) -> Report:
-        attempts = self._attempts
-        return Report(plan, self._lease.peaks, dict(attempts.seconds), tuple(attempts.recoveries))
+    def _report(self, plan: Plan, history: History) -> Report:
+        attempts, peaks = self._attempts, self._lease.peaks
+        return Report(plan, peaks, dict(attempts.seconds), tuple(attempts.recoveries), history)
 
     def _attempt(self, work: Callable[[Preparation], T]) -> T:
         """As often as it takes, or as ``max_restarts`` allows."""
@@ -128,12 +129,16 @@ class Fit:
                 if not (dataset.loaded and dataset.loaded.has_shards and train.binned)
             ]
             try:
-                return self._attempts.run(prepare, check_and_work)
-            except BaseException:
+                result = self._attempts.run(prepare, check_and_work)
+            except BaseException as error:
+                # Only its kind: the dashboard is open to all, and a message may quote the data.
+                self._audience.tell(Ended(f"It ended with {type(error).__name__}."))
                 for dataset in disposable:
                     with contextlib.suppress(Exception):
                         forget(dataset, wait=not self._lease.is_cut_off)
                 raise
+        self._audience.tell(Ended(None))
+        return result
 
     def _on_ranks(self, loop: Callable[[Agent, Rank], Any]) -> tuple[Plan, Any]:
         """The plan that was followed, and what rank 0 returned."""
@@ -143,11 +148,11 @@ class Fit:
             self._narrowing = preparation.binning.form.narrowing
             with preparation.timed("boosting"):
                 ranks = self._ranks(plan, self._narrowing)
+                rounds, done = self._request.rounds, self._progress.rounds
+                self._audience.tell(Started("boosting", rounds, "rounds", done))
                 return plan, self._lease.run("boosting", loop, ranks)[0]
 
-        result = self._attempt(work)
-        self._printer.finish()
-        return result
+        return self._attempt(work)
 
     def _check_data(self, classes: Classes | None) -> Trees:
         if classes:
@@ -156,17 +161,19 @@ class Fit:
         if self._checkpoints and not self._has_checked_data:
             self._checkpoints.require("data", identity.of_data(self._request))
             self._has_checked_data = True
-            if self._progress.rounds:
-                logger.warning("Resuming from round %d of the checkpoint.", self._progress.rounds)
+            if rounds := self._progress.rounds:
+                self._audience.tell(Notice(f"Resuming from round {rounds} of the checkpoint."))
         return self._request.trees
 
-    def _on_round(self, event: Round) -> None:
-        self._attempts.caught_up()
-        self._printer.add(event.number, event.scores)
-        if event.snapshot:
-            self._progress.add(event.snapshot)
-        if self._checkpoints:
-            self._checkpoints.save_if_due(self._progress)
+    def _on_event(self, event: Event | Snapshot | None) -> None:
+        if isinstance(event, Snapshot):
+            self._progress.add(event)
+            return
+        self._audience.tell(event)
+        if isinstance(event, Round):
+            self._attempts.caught_up()
+            if self._checkpoints:
+                self._checkpoints.save_if_due(self._progress)
 
     def _for_user(self, booster: xgboost.Booster) -> xgboost.Booster:
         assert self._narrowing is not None

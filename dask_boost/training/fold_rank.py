@@ -8,8 +8,9 @@ import numpy as np
 import xgboost
 
 from dask_boost.cluster.agent import Agent
-from dask_boost.training.loop import Loop, Rank, Round
-from dask_boost.training.metrics import Scores, merged, record
+from dask_boost.events import Round, Scores
+from dask_boost.training.loop import Loop, Rank
+from dask_boost.training.metrics import merged, record
 
 SETS = ("train", "test")
 Table = dict[str, list[float]]
@@ -67,7 +68,7 @@ def cross_validate(agent: Agent, rank: Rank) -> Table:
             record(loop.history, scores := _spread(by_fold))
             stops = loop.stops("after_iteration", models, epoch)
             if rank.number == 0:
-                loop.tell(Round(epoch, scores, None))
+                loop.tell(Round(epoch, scores))
             if stops:
                 kept = models.best_iteration + 1 if models.attr("best_iteration") else None
                 break

@@ -18,20 +18,12 @@ from dask_boost.cluster.agent import Agent
 from dask_boost.cluster.ring import Ring
 from dask_boost.data.narrowing import Narrowing
 from dask_boost.errors import BudgetError
+from dask_boost.events import Round
 from dask_boost.planning.memory import MODEL_COPIES
 from dask_boost.training.across_ranks import greatest
 from dask_boost.training.intercept import intercept
-from dask_boost.training.metrics import History, Metrics, Scores
+from dask_boost.training.metrics import History, Metrics
 from dask_boost.training.snapshots import Resumption, Snapshot
-
-
-@dataclass(frozen=True)
-class Round:
-    """What rank 0 tells the client after each."""
-
-    number: int
-    scores: Scores
-    snapshot: Snapshot | None
 
 
 @dataclass(frozen=True)
@@ -125,7 +117,7 @@ class Loop:
         # no snapshot holds a tree or a metric that was made from half a sum.
         return bool(greatest(stop)) if active or hook == "after_iteration" else stop
 
-    def tell(self, event: Round) -> None:
+    def tell(self, event: Round | Snapshot) -> None:
         self.agent.check_lease(self.rank.lease).outbox.put(event)
 
     def check_memory(self, rounds: int) -> None:

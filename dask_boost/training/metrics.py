@@ -12,11 +12,10 @@ import scipy.special
 import xgboost
 from xgboost import collective
 
+from dask_boost.events import Scores
 from dask_boost.training.across_ranks import greatest, summed
 from dask_boost.training.areas import MEASURES, areas
 
-Scores = dict[str, dict[str, Any]]
-"""By eval set, and then by metric: a number, or in cross-validation a mean and a deviation."""
 History = dict[str, dict[str, list[Any]]]
 Evals = Sequence[tuple[xgboost.DMatrix, str]]
 

@@ -6,7 +6,8 @@ import xgboost
 from xgboost.callback import TrainingCallback
 
 from dask_boost.cluster.agent import Agent
-from dask_boost.training.loop import Loop, Rank, Round
+from dask_boost.events import Round
+from dask_boost.training.loop import Loop, Rank
 from dask_boost.training.metrics import History, record
 from dask_boost.training.sampling import Sampling
 from dask_boost.training.snapshots import Snapshots
@@ -69,9 +70,9 @@ class _FitLoop(Loop):
             if rank.number == 0:
                 is_last = job.snapshots_last_round and epoch + 1 == job.rounds
                 # A stop is not recorded. Resumed, the callbacks decide on it again.
-                wanted = job.takes_snapshots and not stops and (snapshots.is_due or is_last)
-                snapshot = snapshots.take(epoch + 1, self.history) if wanted else None
-                self.tell(Round(epoch, scores, snapshot))
+                if job.takes_snapshots and not stops and (snapshots.is_due or is_last):
+                    self.tell(snapshots.take(epoch + 1, self.history))
+                self.tell(Round(epoch, scores))
             if stops:
                 return
 

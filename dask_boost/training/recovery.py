@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -13,12 +12,12 @@ from dask_boost import config
 from dask_boost.cluster.failures import Fate, Interrupted, Loss, Unreachable, told
 from dask_boost.cluster.lease import Lease
 from dask_boost.errors import BudgetError, DeviceError, TrainingError
+from dask_boost.events import Notice
 from dask_boost.matrix.loading import Changed
 from dask_boost.matrix.preparation import Preparation
 from dask_boost.training.progress import Progress
 from dask_boost.training.report import Recovery
 
-logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _WORTH_SPILLING = 0.1
@@ -86,13 +85,11 @@ class Attempts:
                 "raise it if they are expected to come and go."
             )
         self.recoveries.append(Recovery(cause, preparation.phase, self._progress.rounds, 0))
-        logger.warning(
-            "%s Restart %d of at most %d goes on from round %d%s.",
-            cause,
-            len(self.recoveries),
-            self._max_restarts,
-            self._progress.rounds,
-            ", with the shards on disk" if killed else "",
+        self._lease.tell(
+            Notice(
+                f"{cause} Restart {len(self.recoveries)} of at most {self._max_restarts} goes on "
+                f"from round {self._progress.rounds}{', with the shards on disk' * bool(killed)}."
+            )
         )
         self._lease.wait_for_replacements(self._replacement_seconds)
 

@@ -1,0 +1,1 @@
+"""Shows a fit while it runs. Everything here only listens to its events."""

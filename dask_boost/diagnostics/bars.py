@@ -1,0 +1,92 @@
+"""A bar for each phase in a terminal or a notebook, and a line now and then in a log."""
+
+from __future__ import annotations
+
+import sys
+import time
+from typing import Any
+
+from dask_boost.diagnostics.status import Status, Step
+from dask_boost.events import Event, Round
+
+_QUICK_SECONDS = 0.5
+"""A phase that is over sooner is not shown, or a search of small fits would fill the screen."""
+_LINE_SECONDS = 30
+_TEXT = "{n_fmt}/{total_fmt}{unit} [{elapsed}<{remaining}, {rate_noinv_fmt}{postfix}]"
+
+
+class Bars:
+    def __init__(self) -> None:
+        self._step: Step | None = None
+        self._meter: _Meter | None = None
+        self._spilling: str | None = None
+
+    def __call__(self, event: Event | None, status: Status) -> None:
+        if isinstance(event, Round):
+            return  # They come in bunches, which a tick follows.
+        if self._meter and self._step:
+            self._meter.show(self._step.done, status.latest_scores)
+            if self._step is not status.step or not self._step.is_open:
+                self._meter.close()
+                self._meter = None
+        if status.step and status.step is not self._step:
+            self._step, self._meter = status.step, _Meter(status.step)
+        if status.spilling != self._spilling:
+            self._spilling = status.spilling
+            _tqdm().write(status.spilling, sys.stderr)
+
+
+class _Meter:
+    def __init__(self, step: Step) -> None:
+        self._options: dict[str, Any] = {
+            "total": step.total,
+            "initial": step.done,
+            "unit": f" {step.unit}",
+            "unit_scale": step.total >= 100_000,
+        }
+        self._phase, self._done, self._scores = step.phase, step.done, ""
+        self._start = self._last_line = time.monotonic()
+        self._bar = _tqdm()(
+            desc=f"{step.phase:<11}",
+            bar_format="{l_bar}{bar}| " + _TEXT,
+            disable=None,  # Where there is no one to watch it.
+            delay=_QUICK_SECONDS,
+            miniters=0,
+            smoothing=0,
+            dynamic_ncols=True,
+            **self._options,
+        )
+        self._is_plain = self._bar.disable
+
+    def show(self, done: int, scores: str) -> None:
+        more, self._done = done - self._done, done
+        self._scores = scores if self._phase == "boosting" else ""
+        if not self._is_plain:
+            self._bar.set_postfix_str(self._scores, refresh=False)
+            self._bar.update(more)
+        elif time.monotonic() - self._last_line >= _LINE_SECONDS:
+            self._write_line()
+
+    def close(self) -> None:
+        self._bar.close()
+        if self._is_plain and time.monotonic() - self._start >= _QUICK_SECONDS:
+            self._write_line()
+
+    def _write_line(self) -> None:
+        self._last_line = time.monotonic()
+        line = self._bar.format_meter(
+            self._done,
+            elapsed=self._last_line - self._start,
+            prefix=self._phase,
+            postfix=self._scores,
+            bar_format="{desc}: {percentage:.0f}% " + _TEXT,
+            **self._options,
+        )
+        print(line, file=sys.stderr, flush=True)
+
+
+def _tqdm() -> Any:
+    # On import it looks for a notebook and its widgets, and warns if it finds only the first.
+    from tqdm.auto import tqdm
+
+    return tqdm
