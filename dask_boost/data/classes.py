@@ -70,13 +70,18 @@ class Classes:
     @classmethod
     def of(cls, booster: xgboost.Booster) -> Classes:
         """A model with no record has the classes 0, 1 and so on."""
-        if text := booster.attr(_ATTRIBUTE):
-            record = json.loads(text)
-            if record["version"] > _VERSION:
-                raise DataError("The model was written by a newer dask_boost. Upgrade to read it.")
-            return cls(tuple(record["labels"]))
+        if recorded := cls.recorded_on(booster):
+            return recorded
         config = json.loads(booster.save_config())["learner"]["learner_model_param"]
         return cls(tuple(range(max(2, int(config["num_class"])))))
+
+    @classmethod
+    def recorded_on(cls, booster: xgboost.Booster) -> Classes | None:
+        if not (text := booster.attr(_ATTRIBUTE)):
+            return None
+        if (record := json.loads(text))["version"] > _VERSION:
+            raise DataError("The model was written by a newer dask_boost. Upgrade to read it.")
+        return cls(tuple(record["labels"]))
 
     def record_on(self, booster: xgboost.Booster) -> None:
         booster.set_attr(**{_ATTRIBUTE: json.dumps({"version": _VERSION, "labels": self.labels})})

@@ -101,9 +101,7 @@ class Prediction:
         schema = _with_declared_categories(schema, features)
         if options.get("pred_interactions"):
             _check_interactions(schema)
-        linear = (
-            json.loads(booster.save_config())["learner"]["gradient_booster"]["name"] == "gblinear"
-        )
+        linear = _is_linear(booster)
         every_column = linear or any(options.get(n) for n in ("pred_contribs", "pred_interactions"))
         mode = Mode(options, every_column or bool(options.get("pred_leaf")), self.finish)
         narrowing = Narrowing(schema)
@@ -122,6 +120,16 @@ class Prediction:
             Wish(_device(self.device, linear), features.is_on_gpu),
         )
         return predictor, booster, features
+
+
+def best_rounds(booster: xgboost.Booster) -> tuple[int, int]:
+    """The ``iteration_range`` that early stopping chose, or else all."""
+    best = booster.attr("best_iteration")
+    return 0, int(best) + 1 if best and not _is_linear(booster) else 0
+
+
+def _is_linear(booster: xgboost.Booster) -> bool:
+    return json.loads(booster.save_config())["learner"]["gradient_booster"]["name"] == "gblinear"
 
 
 def _device(given: str | None, linear: bool) -> str | None:

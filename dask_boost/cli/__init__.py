@@ -1,0 +1,1 @@
+"""What ``dask boost`` does. Its options are in ``dask_boost_cli``."""

@@ -1,0 +1,84 @@
+"""``dask boost predict``."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+import dask
+import dask.dataframe as dd
+import fsspec
+import numpy as np
+import pandas as pd
+import xgboost
+from click import ClickException
+from xgboost.core import XGBoostError
+
+from dask_boost.cli import outputs, tables
+from dask_boost.cli.cluster import Cluster
+from dask_boost.data.classes import Classes
+from dask_boost.estimators.classification import read_as
+from dask_boost.prediction.request import Prediction, best_rounds
+
+
+def predict(
+    cluster: Cluster,
+    say: Callable[[str], None],
+    data: str,
+    model: str,
+    output: str,
+    keep: Sequence[str],
+    probabilities: bool,
+    device: str | None,
+) -> None:
+    booster, keep = _load(model), list(dict.fromkeys(keep))
+    classes = Classes.recorded_on(booster)
+    if probabilities and not classes:
+        raise ClickException(f"{model} has no class labels. Leave out --probabilities.")
+    table = tables.read(data, [*keep, *(booster.feature_names or ())])
+    prediction = Prediction(booster, {"iteration_range": best_rounds(booster)}, None, True, device)
+    prediction = read_as(prediction, labels=False) if classes else prediction
+    # A model without names goes by position, and the kept columns would shift its own.
+    features = table if booster.feature_names else table.drop(columns=keep)
+    # Dask would merge the partitions of the few kept columns otherwise than those of the features.
+    untuned = dask.config.set({"optimization.tune.active": False})
+    with untuned, outputs.new_folder(output) as folder, cluster.connect() as client:
+        parts = (table[keep], prediction.lazily(client, features, None))
+        join = functools.partial(_result, classes=classes, probabilities=probabilities)
+        result = dd.map_partitions(join, *parts, meta=join(*map(dd.utils.make_meta, parts)))
+        digits = len(str(result.npartitions - 1))
+        result.to_parquet(
+            folder,
+            write_index=False,
+            schema=None,
+            # Readers that sort the files by name then keep the order of the rows.
+            name_function=lambda i: f"part.{i:0{digits}}.parquet",
+        )
+    say(f"Wrote the predictions to {output}.")
+
+
+def _load(url: str) -> xgboost.Booster:
+    with fsspec.open(url) as file:
+        content = bytearray(file.read())
+    try:
+        return xgboost.Booster(model_file=content)
+    except (XGBoostError, ValueError):
+        raise ClickException(f"{url} is not an XGBoost model in JSON or UBJSON.") from None
+
+
+def _result(
+    kept: pd.DataFrame, predicted: pd.DataFrame, classes: Classes | None, probabilities: bool
+) -> pd.DataFrame:
+    values = predicted.to_numpy()
+    if classes:
+        labels = classes.array[values.argmax(axis=1)]
+        columns = {"prediction": pd.array(labels, "string") if labels.dtype == object else labels}
+        if probabilities:
+            columns |= {f"probability_{c}": values[:, i] for i, c in enumerate(classes.labels)}
+    elif values.ndim == 1:
+        columns = {"prediction": values}
+    else:
+        columns = {f"prediction_{i}": column for i, column in enumerate(np.transpose(values))}
+    if taken := columns.keys() & set(kept.columns):
+        raise ClickException(f"--keep has {taken.pop()!r}, and so has the output. Leave it out.")
+    return kept.assign(**columns)

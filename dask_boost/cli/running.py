@@ -1,0 +1,51 @@
+"""Runs a command as a batch job needs it: with brief errors, and cleaning up when it is ended."""
+
+from __future__ import annotations
+
+import signal
+import sys
+import warnings
+from dataclasses import fields
+from typing import Any
+
+import click
+import dask
+from xgboost.core import XGBoostError
+
+from dask_boost.cli import predicting, training
+from dask_boost.cli.cluster import Cluster
+from dask_boost.cluster.tracker import cause_in
+from dask_boost.errors import DaskBoostError
+
+_COMMANDS: dict[str, Any] = {
+    "plan": training.plan,
+    "predict": predicting.predict,
+    "train": training.train,
+}
+
+
+def run(command: str, options: dict[str, Any]) -> None:
+    cluster = Cluster(**{field.name: options.pop(field.name) for field in fields(Cluster)})
+    quiet = options.pop("quiet")
+    # A batch system sends this at the end of a job's time.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    warnings.showwarning = lambda message, *_: click.echo(f"Warning: {message}", err=True)
+    try:
+        with dask.config.set({"boost.progress": False} if quiet else {}):
+            _COMMANDS[command](cluster, _ignore if quiet else click.echo, **options)
+    except click.ClickException:
+        raise
+    except Exception as error:
+        raise click.ClickException(_in_a_line(error)) from None
+
+
+def _ignore(text: str) -> None:
+    pass
+
+
+def _in_a_line(error: Exception) -> str:
+    if isinstance(error, XGBoostError):
+        first = str(error).strip().partition("\n")[0].rpartition(": ")[2]
+        return f"XGBoost: {first or cause_in(error)}"
+    text = " ".join(str(error).split())
+    return text if isinstance(error, DaskBoostError) else f"{type(error).__name__}: {text}"

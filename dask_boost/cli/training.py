@@ -1,0 +1,114 @@
+"""``dask boost train`` and ``dask boost plan``."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import click
+import dask.config
+import dask.dataframe as dd
+from distributed import Client
+
+import dask_boost
+from dask_boost.cli import outputs, tables
+from dask_boost.cli.cluster import Cluster
+from dask_boost.cli.task import inferred
+from dask_boost.matrix.api import dataset_of
+from dask_boost.training.params import as_dict
+
+Say = Callable[[str], None]
+
+
+class _Job:
+    """Making one checks all that can be checked without a cluster."""
+
+    def __init__(
+        self,
+        data: str,
+        target: str,
+        task: str | None,
+        drop: Sequence[str],
+        params: Sequence[str],
+        rounds: int,
+        valid: str | None,
+    ) -> None:
+        self._params = as_dict(map(_parameter, params))
+        self._target, self._task, self._rounds = target, task, rounds
+        self._table = tables.read(data, [target, *drop])
+        self._features = [name for name in self._table.columns if name not in (target, *drop)]
+        if not self._features:
+            raise click.ClickException(f"{data} has no columns left to learn from.")
+        self._valid = None if valid is None else tables.read(valid, [target, *self._features])
+
+    def arguments(self, client: Client, say: Say) -> dict[str, Any]:
+        """Those that ``train`` and ``plan`` share."""
+        if self._task is None:
+            self._task, reason = inferred(self._table[self._target], self._params.get("objective"))
+            say(f"The task is {self._task}, as {reason}. --task chooses another.")
+        return {
+            "params": self._params,
+            "dtrain": self._matrix(client, self._table),
+            "num_boost_round": self._rounds,
+            "evals": [] if self._valid is None else [(self._matrix(client, self._valid), "valid")],
+        }
+
+    def _matrix(self, client: Client, table: dd.DataFrame) -> dask_boost.DaskDMatrix:
+        params = self._params
+        is_raw = params.get("tree_method") == "approx" or params.get("booster") == "gblinear"
+        kind = dask_boost.DaskDMatrix if is_raw else dask_boost.DaskQuantileDMatrix
+        matrix = kind(client, table[self._features], table[self._target])
+        if self._task == "classification":
+            dataset_of(matrix, "DATA").read_label_as_classes()
+        return matrix
+
+
+def train(
+    cluster: Cluster,
+    say: Say,
+    model: str,
+    early_stopping: int | None,
+    checkpoint: str | None,
+    report: str | None,
+    **options: Any,
+) -> None:
+    if early_stopping and not options["valid"]:
+        raise click.ClickException("--early-stopping needs something to watch. Give --valid.")
+    job = _Job(**options)
+    with contextlib.ExitStack() as stack:
+        save_model = stack.enter_context(outputs.new_file(model))
+        save_report = stack.enter_context(outputs.new_file(report)) if report else None
+        client = stack.enter_context(cluster.connect())
+        out = dask_boost.train(
+            client,
+            **job.arguments(client, say),
+            early_stopping_rounds=early_stopping,
+            checkpoint=checkpoint,
+            verbose_eval=False,
+        )
+        booster = out["booster"]
+        save_model(bytes(booster.save_raw("json" if model.endswith(".json") else "ubj")))
+        if save_report:
+            save_report(out["report"].to_json().encode())
+    last = booster.best_iteration if early_stopping else booster.num_boosted_rounds() - 1
+    say(repr(out["report"]))
+    for metric, values in out["history"].get("valid", {}).items():
+        say(f"valid-{metric}: {values[last]:.5g}")
+    say(f"Saved {model}, which predicts with {last + 1} rounds.")
+
+
+def plan(cluster: Cluster, say: Say, **options: Any) -> None:
+    job = _Job(**options)
+    with cluster.connect() as client:
+        found = dask_boost.plan(client, **job.arguments(client, say))
+    click.echo(repr(found).removesuffix(f"\n{found.refusal}"))
+    if found.refusal:
+        raise click.ClickException(found.refusal)
+
+
+def _parameter(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not (name and equals):
+        raise click.ClickException(f"--param is {text!r}. Give NAME=VALUE, such as max_depth=8.")
+    return name.strip(), dask.config.interpret_value(value.strip())
