@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
-import warnings
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -19,6 +19,9 @@ from dask_boost.errors import BudgetError, DeviceError
 from dask_boost.planning.devices import is_cuda
 from dask_boost.planning.job import GpuUsage
 
+_IS_FULL = re.compile("Memory allocation error|out_of_memory")
+"""As XGBoost says it, and RMM, which allocates for CuPy once cuDF is imported."""
+
 
 def confirm(booster: xgboost.Booster, device: str, where: str) -> None:
     """XGBoost only warns when it takes the CPU, or another GPU, in place of one it cannot use."""
@@ -31,18 +34,24 @@ def confirm(booster: xgboost.Booster, device: str, where: str) -> None:
         )
 
 
+@contextlib.contextmanager
+def first_use(device: str, where: str) -> Iterator[None]:
+    """XGBoost's warnings are left out, as ``confirm`` is to follow."""
+    try:
+        with xgboost.config_context(verbosity=0):
+            yield
+    except XGBoostError as error:
+        raise DeviceError(
+            f"The XGBoost on {where} cannot use {device}: {cause_in(error)} Install one that "
+            "is built for it, or set device='cpu'."
+        ) from None
+
+
 def try_out(device: str, where: str) -> None:
     """This also starts CUDA, so that what it takes of both memories is there to be measured."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        try:
-            booster = xgboost.train({"device": device}, xgboost.DMatrix(np.zeros((1, 1)), [0]), 1)
-        except XGBoostError as error:
-            raise DeviceError(
-                f"The XGBoost on {where} cannot use {device}: {cause_in(error)} Install one that "
-                "is built for it, or set device='cpu'."
-            ) from None
-    confirm(booster, device, where)
+    with first_use(device, where):
+        booster = xgboost.train({"device": device}, xgboost.DMatrix(np.zeros((1, 1)), [0]), 1)
+        confirm(booster, device, where)
 
 
 @contextlib.contextmanager
@@ -59,7 +68,7 @@ def working_on(device: str, where: str) -> Iterator[None]:
         try:
             yield
         except (XGBoostError, MemoryError) as error:
-            is_full = gpu.package_of(error) == "cupy" or "Memory allocation error" in str(error)
+            is_full = gpu.package_of(error) == "cupy" or _IS_FULL.search(str(error))
             if not (is_cuda(device) and is_full):
                 raise
             raise BudgetError(

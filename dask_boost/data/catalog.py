@@ -20,7 +20,6 @@ from dask_boost.data.occupancy import Occupancy, is_well_filled
 from dask_boost.data.queries import Queries
 from dask_boost.data.row_order import RowOrder
 from dask_boost.data.source import check_equal_rows
-from dask_boost.errors import DataError
 
 
 class BlockInfo(NamedTuple):
@@ -108,11 +107,7 @@ class Catalog:
         for block in self.blocks[FEATURES]:
             self.partition_rows[block.key.partition] += block.rows
         for name, order in receipt.orders.items():
-            if order.is_permutation_of(receipt.orders[FEATURES]):
-                raise DataError(
-                    f"data and {name} have the same index in different orders, so their rows do "
-                    "not match. Select both from one frame, after any sort or shuffle."
-                )
+            order.check_against(receipt.orders[FEATURES], name)
 
     def regrouped(self, receipt: Receipt) -> Catalog:
         """The same rows in other blocks, which no one partition can give back."""

@@ -33,7 +33,7 @@ class DaskXGBRegressor(Estimator, xgboost.XGBRegressor):  # type: ignore[misc]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The coefficient of determination, R²."""
-        return self._score(scoring.r2, X, y, sample_weight)
+        return self._score(scoring.r2, X, y=y, sample_weight=sample_weight)
 
 
 class DaskXGBClassifier(Estimator, xgboost.XGBClassifier):  # type: ignore[misc]
@@ -72,7 +72,7 @@ class DaskXGBClassifier(Estimator, xgboost.XGBClassifier):  # type: ignore[misc]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The accuracy."""
-        return self._score(scoring.accuracy, X, y, sample_weight)
+        return self._score(scoring.accuracy, X, y=y, sample_weight=sample_weight)
 
     def _matrix(self, client: Client, sample: Sample, feature_weights: Any = None) -> DaskDMatrix:
         matrix = super()._matrix(client, sample, feature_weights)
@@ -148,7 +148,7 @@ class DaskXGBRanker(Estimator, xgboost.XGBRanker):  # type: ignore[misc]
         names, custom = split_metrics(self.eval_metric, by_query=True)
         metrics = Metrics(names, frozenset({"X"}), custom, output_margin=False)
         measure = functools.partial(scoring.ranking, self.get_xgb_params(), metrics)
-        return self._score(measure, sample.X, y, sample.qid)
+        return self._score(measure, sample.X, y=y, qid=sample.qid)
 
     def _matrix(self, client: Client, sample: Sample, feature_weights: Any = None) -> DaskDMatrix:
         return super()._matrix(client, _with_queries(sample), feature_weights)

@@ -20,6 +20,7 @@ from dask_boost._positional import also_by_position
 from dask_boost.cluster.calling import drive
 from dask_boost.cluster.connection import client_or_default
 from dask_boost.data import gpu, in_memory
+from dask_boost.data.row_order import check_same_order
 from dask_boost.diagnostics.printing import RoundPrinter
 from dask_boost.estimators.functions import as_objective, split_metrics
 from dask_boost.estimators.samples import Sample, eval_samples
@@ -73,6 +74,17 @@ class Estimator(xgboost.XGBModel):
             {a.name for a in arguments if a.kind not in (a.VAR_KEYWORD, a.VAR_POSITIONAL)}
         )
         return {name: getattr(self, name) for name in names} | getattr(self, "kwargs", {})
+
+    def set_params(self, **params: Any) -> Self:
+        """XGBoost would give a fitted model all of them, even a device that only workers have."""
+        for name, value in params.items():
+            if hasattr(self, name):
+                setattr(self, name, value)
+            else:
+                self.kwargs = getattr(self, "kwargs", {}) | {name: value}
+        if "n_jobs" in params and self.__sklearn_is_fitted__():
+            self.get_booster().set_param({"nthread": self.n_jobs or 0})
+        return self
 
     def get_xgb_params(self) -> dict[str, Any]:
         params = {n: v for n, v in super().get_xgb_params().items() if n not in _NOT_FOR_XGBOOST}
@@ -165,6 +177,7 @@ class Estimator(xgboost.XGBModel):
                     for own in evals
                 ]
                 request = self._request(client, dtrain, matrices, model)
+                request = replace(request, came_from_gpu=gpu.holds(train.X))
                 result = Fit(request, RoundPrinter(verbose)).run()
             _internals.set_booster(self, result["booster"])
             self.evals_result_ = result["history"] or None  # type: ignore[assignment]
@@ -235,19 +248,21 @@ class Estimator(xgboost.XGBModel):
         if not _is_lazy(X):
             return prediction.here(X, base_margin)
         client = self.client
-        margin = in_memory.collection(base_margin, "base_margin")
+        margin = in_memory.collection(base_margin, "base_margin", keep_index=True)
         return drive(client, lambda: prediction.lazily(client, X, margin, known_chunks))
 
-    def _score(self, measure: Callable[..., float], X: Any, *columns: Any) -> float:
+    def _score(self, measure: Callable[..., float], X: Any, **columns: Any) -> float:
         """Predictions and ``columns`` come to the client, to be measured there."""
-        if not any(map(dask.is_dask_collection, (X, *columns))):
-            return measure(self.predict(X), *map(gpu.to_host, columns))
+        if not any(map(dask.is_dask_collection, (X, *columns.values()))):
+            return measure(self.predict(X), *map(gpu.to_host, columns.values()))
         client = self.client
 
         def work() -> float:
+            for name, column in columns.items():
+                check_same_order(client, X, column, name)
             prediction = self._decided(self._prediction(X, None, None))
             found = prediction.lazily(client, X, None) if _is_lazy(X) else prediction.here(X, None)
-            computed = dask.compute(found, *columns, scheduler=client, traverse=False)
+            computed = dask.compute(found, *columns.values(), scheduler=client, traverse=False)
             return measure(*map(gpu.to_host, computed))
 
         return drive(client, work)

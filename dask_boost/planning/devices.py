@@ -52,6 +52,8 @@ def read_device(params: Mapping[str, Any]) -> tuple[str | None, dict[str, Any], 
         # The others went with training on either device.
         outdated[f"predictor={predictor!r}"] = "cuda" if predictor == "gpu_predictor" else None
     said |= {setting: device for setting, device in outdated.items() if device}
+    if "gpu" in str(rest.get("updater")):
+        said[f"updater={rest['updater']!r}"] = "cuda"
     chosen = max(said.values(), key=len, default=None)
     if any(
         device != chosen and not (device == "cuda" and is_cuda(chosen)) for device in said.values()

@@ -45,8 +45,9 @@ class Model:
         with self._lock:
             if device not in self._boosters:
                 booster = xgboost.Booster(model_file=bytearray(self._serialised))
-                booster.set_param({"device": device})
-                gpu_use.confirm(booster, device, where)  # Configures it, before threads share it.
+                with gpu_use.first_use(device, where):
+                    booster.set_param({"device": device})
+                    gpu_use.confirm(booster, device, where)  # Configures it, before it is shared.
                 self._boosters[device] = booster
             return self._boosters[device]
 

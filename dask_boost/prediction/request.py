@@ -22,6 +22,7 @@ from dask_boost.data.blocks import FEATURES
 from dask_boost.data.categories import Categories
 from dask_boost.data.encoder import Encoder
 from dask_boost.data.narrowing import Narrowing, split_positions
+from dask_boost.data.row_order import check_same_order
 from dask_boost.data.schema import Schema
 from dask_boost.data.source import Collection, Field
 from dask_boost.errors import BudgetError, DataError, DeviceError
@@ -59,6 +60,8 @@ class Prediction:
         else:
             features = self._field(data)
             names = features.names
+        if margin:
+            check_same_order(client, features.collection, margin.collection, "base_margin")
         serialised = bytes(self.booster.save_raw())
         copy = Model(serialised).on()
         predictor, booster, features = self._match(copy, features, names)
@@ -117,7 +120,7 @@ class Prediction:
             probe.shape[1:],
             probe.dtype,
             Limits.from_config().memory_fraction,
-            Wish(_device(self.device, linear), features.is_on_gpu),
+            Wish(_device(self.device, linear, options), features.is_on_gpu),
         )
         return predictor, booster, features
 
@@ -132,11 +135,14 @@ def _is_linear(booster: xgboost.Booster) -> bool:
     return json.loads(booster.save_config())["learner"]["gradient_booster"]["name"] == "gblinear"
 
 
-def _device(given: str | None, linear: bool) -> str | None:
+def _device(given: str | None, linear: bool, options: dict[str, Any]) -> str | None:
     device = None if given is None else spelled(given)
-    if linear and is_cuda(device):
-        raise DeviceError("gblinear predicts only on CPUs. Leave device unset.")
-    return "cpu" if linear else device
+    if not (linear or options.get("approx_contribs")):
+        return device
+    if is_cuda(device):
+        what = "gblinear" if linear else "approx_contribs"
+        raise DeviceError(f"XGBoost predicts with {what} only on CPUs. Set device='cpu'.")
+    return "cpu"
 
 
 def _check_interactions(schema: Schema) -> None:

@@ -49,6 +49,8 @@ class Request:
     folds: Folds | None = None
     classes: Classes | None = None
     """A classifier's, once its labels are read."""
+    came_from_gpu: bool = False
+    """An estimator's data in memory, which travels through the host's."""
 
     @classmethod
     def of(
@@ -107,7 +109,7 @@ class Request:
                     "gblinear and process_type='update' run only on CPUs. Leave device unset."
                 )
             device = device or "cpu"
-        return Wish(device, any(field.is_on_gpu for field in fields))
+        return Wish(device, self.came_from_gpu or any(field.is_on_gpu for field in fields))
 
     def check_for_gpus(self) -> None:
         for dataset in (self.train, *self.eval_sets):

@@ -250,3 +250,17 @@ def test_awaited_and_as_tasks(client):
     tasks = [client.submit(DaskXGBClassifier(**SMALL).fit, X, THREE, pure=False) for _ in range(3)]
     for model in client.gather(tasks):
         assert_close(model.predict_proba(X), chances)
+
+
+def test_scores_and_margins_refuse_rows_in_another_order(client):
+    X, y = coarse_data(500)
+    shuffled = pd.DataFrame(X, columns=list("abcdef")).assign(y=y).sample(frac=1, random_state=0)
+    by_index = dd.from_pandas(shuffled, npartitions=3)
+    model = DaskXGBRegressor(n_estimators=3).fit(by_index.drop(columns="y"), by_index.y)
+    for data, column in [(by_index, shuffled.y), (by_index.sort_values("a"), by_index.y)]:
+        with pytest.raises(DataError, match="data and y have the same index in different"):
+            model.score(data, column)
+        with pytest.raises(DataError, match="data and base_margin have the same index"):
+            model.predict(data, base_margin=column)
+    expected = model.score(shuffled, shuffled.y)
+    assert model.score(by_index, shuffled.y.sort_index()) == pytest.approx(expected)

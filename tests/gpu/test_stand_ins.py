@@ -112,16 +112,29 @@ def test_devices_that_a_cpu_cluster_lacks(client, tmp_path):
     for params, message in [
         ({"device": "sycl:cpu"}, "cannot use sycl:cpu"),
         ({"device": "tpu"}, "Choose 'cpu'"),
+        ({"device": "cpu", "updater": "grow_gpu_hist"}, "name different devices"),
     ]:
         with pytest.raises(DeviceError, match=message):
             dask_boost.train(client, params, dtrain)
     assert not reads.items()
+    with pytest.raises(DeviceError, match="cannot use sycl"):
+        dask_boost.predict(client, oracle(X, Y), chunked(X), device="sycl").compute(
+            scheduler=client
+        )
+    with pytest.raises(DeviceError, match="approx_contribs only on CPUs"):
+        dask_boost.predict(client, oracle(X, Y), chunked(X), approx_contribs=True, device="cuda")
+
+
+@needs_no_gpu
+def test_data_in_memory_on_a_gpu_asks_for_one(client, monkeypatch):
+    with pytest.raises(DeviceError, match="no worker has it"):
+        dask_boost.DaskXGBRegressor().fit(stand_in(monkeypatch, "cupy").asarray(X), Y)
 
 
 @needs_no_gpu
 def test_an_estimator_from_gpus_predicts_on_cpus_and_imports_nothing_for_them(client):
     model = dask_boost.DaskXGBRegressor(n_estimators=2).fit(X, Y)
-    model.device = "cuda"
+    model.set_params(tree_method="gpu_hist", device="cuda")
     with pytest.raises(DeviceError, match="device='cpu'"):
         model.predict(chunked(X))
     assert (model.predict(chunked(X), device="cpu").compute() == model.predict(X)).all()
@@ -141,6 +154,8 @@ def test_what_cupy_raises_gets_a_remedy(monkeypatch):
         gpu_use.working_on("cuda:0", "worker 3"),
     ):
         raise full
+    with pytest.raises(BudgetError), gpu_use.working_on("cuda:0", "worker 3"):
+        raise MemoryError("std::bad_alloc: out_of_memory: CUDA error")
     monkeypatch.setattr(cupy.Device, "__enter__", too_old)
     with pytest.raises(DeviceError, match=r"cuda:0 on worker 3: cudaErrorInsufficientDriver\. "):
         gpu_use.working_on("cuda:0", "worker 3").__enter__()
