@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 
-import dask
 import dask.dataframe as dd
 import fsspec
 import numpy as np
@@ -36,14 +35,17 @@ def predict(
     if probabilities and not classes:
         raise ClickException(f"{model} has no class labels. Leave out --probabilities.")
     table = tables.read(data, [*keep, *(booster.feature_names or ())])
-    prediction = Prediction(booster, {"iteration_range": best_rounds(booster)}, None, True, device)
+    options = {
+        "output_margin": False,
+        "iteration_range": best_rounds(booster),
+        "strict_shape": False,
+    }
+    prediction = Prediction(booster, options, None, True, device)
     prediction = read_as(prediction, labels=False) if classes else prediction
     # A model without names goes by position, and the kept columns would shift its own.
     features = table if booster.feature_names else table.drop(columns=keep)
-    # Dask would merge the partitions of the few kept columns otherwise than those of the features.
-    untuned = dask.config.set({"optimization.tune.active": False})
-    with untuned, outputs.new_folder(output) as folder, cluster.connect() as client:
-        parts = (table[keep], prediction.lazily(client, features, None))
+    with outputs.new_folder(output) as folder, cluster.connect() as client:
+        parts = [prediction.lazily(client, features, None), *([table[keep]] if keep else [])]
         join = functools.partial(_result, classes=classes, probabilities=probabilities)
         result = dd.map_partitions(join, *parts, meta=join(*map(dd.utils.make_meta, parts)))
         digits = len(str(result.npartitions - 1))
@@ -67,8 +69,13 @@ def _load(url: str) -> xgboost.Booster:
 
 
 def _result(
-    kept: pd.DataFrame, predicted: pd.DataFrame, classes: Classes | None, probabilities: bool
+    predicted: pd.DataFrame,
+    kept: pd.DataFrame | None = None,
+    *,
+    classes: Classes | None,
+    probabilities: bool,
 ) -> pd.DataFrame:
+    kept = pd.DataFrame(index=predicted.index) if kept is None else kept
     values = predicted.to_numpy()
     if classes:
         labels = classes.array[values.argmax(axis=1)]

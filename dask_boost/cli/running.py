@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import signal
 import sys
 import warnings
@@ -14,7 +15,6 @@ from xgboost.core import XGBoostError
 
 from dask_boost.cli import predicting, training
 from dask_boost.cli.cluster import Cluster
-from dask_boost.cluster.tracker import cause_in
 from dask_boost.errors import DaskBoostError
 
 _COMMANDS: dict[str, Any] = {
@@ -45,7 +45,7 @@ def _ignore(text: str) -> None:
 
 def _in_a_line(error: Exception) -> str:
     if isinstance(error, XGBoostError):
-        first = str(error).strip().partition("\n")[0].rpartition(": ")[2]
-        return f"XGBoost: {first or cause_in(error)}"
+        said = re.sub(r"\[[\d:]+\] \S+:\d+: ", "", str(error)).strip()
+        return f"XGBoost: {said.splitlines()[0]}"
     text = " ".join(str(error).split())
     return text if isinstance(error, DaskBoostError) else f"{type(error).__name__}: {text}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dask
 import dask.dataframe as dd
 import pandas as pd
 from click import ClickException
@@ -16,7 +17,8 @@ def inferred(target: dd.Series, objective: str | None) -> tuple[str, str]:
         is_classes = objective.startswith(("binary:", "multi:"))
         return "classification" if is_classes else "regression", f"the objective is {objective}"
     name = repr(target.name)
-    values = _distinct(target.map_partitions(_distinct, meta=(None, object)).compute())
+    found = dask.compute(*map(dask.delayed(_distinct), target.to_delayed()))
+    values = _distinct(pd.concat(found))
     kind, is_few = types.infer_dtype(values), len(values) <= _MOST_NUMBERED_CLASSES
     if kind == "boolean":
         return "classification", f"{name} is true or false"

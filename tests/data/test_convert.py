@@ -94,6 +94,7 @@ def test_row_order_ignores_partitioning_and_notices_permutation():
         return sum((RowOrder.of(pd.Series(0, index)) for index in indexes), RowOrder())
 
     assert order([5, 6], [7]) == order([5], [6, 7])
-    assert order([5, 6], [7]).is_permutation_of(order([7], [5, 6]))
-    assert not order([5, 6], [7]).is_permutation_of(order([0, 1, 2]))
-    assert not order([0, 1], [0]).is_permutation_of(order([0], [0, 1]))
+    with pytest.raises(DataError, match="data and label have the same index"):
+        order([5, 6], [7]).check_against(order([7], [5, 6]), "label")
+    order([5, 6], [7]).check_against(order([0, 1, 2]), "label")
+    order([0, 1], [0]).check_against(order([0], [0, 1]), "label")

@@ -1,0 +1,222 @@
+import json
+import logging
+import signal
+import subprocess
+import sys
+import warnings
+
+import dask
+import fsspec
+import numpy as np
+import pandas as pd
+import pytest
+import xgboost
+from click.testing import CliRunner
+
+from dask_boost.cli import tables
+from dask_boost_cli import boost
+from tests.support import assert_close, coarse_frame, oracle, running, wait_until
+
+TABLE = coarse_frame(900)
+FEATURES = TABLE.drop(columns="y")
+SPECIES = np.array(["ant", "bée", "$cat$"])[np.digitize(TABLE.y, [-3, 3])]
+DASK = [sys.executable, "-m", "dask", "boost"]
+
+
+@pytest.fixture
+def command(client, tmp_path, monkeypatch):
+    """Runs on the shared cluster, in a folder that has the table in three files."""
+
+    def run(line, *more, fails=False):
+        arguments = [*line.split(), *more]
+        if "--scheduler" not in line:
+            arguments += ["--scheduler", client.scheduler.address]
+        with warnings.catch_warnings():
+            result = CliRunner().invoke(boost, arguments, catch_exceptions=False)
+        assert result.exit_code == fails, result.output
+        assert not list(tmp_path.glob(".*"))
+        return result.stderr[result.stderr.index("Error: ") :] if fails else result.output
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    write(TABLE.assign(id=[f"row {i}" for i in TABLE.index]), tmp_path / "table")
+    level = logging.getLogger("distributed").level
+    yield run
+    logging.getLogger("distributed").setLevel(level)
+
+
+def write(table, folder, files=3):
+    folder.mkdir()
+    for i, rows in enumerate(np.array_split(np.arange(len(table)), files)):
+        table.iloc[rows].to_parquet(folder / f"{i}.parquet")
+
+
+def test_a_regression_is_that_of_xgboost(command, tmp_path):
+    output = command(
+        "train table --target y --drop id --model new/m.json --rounds 5 -p max_depth=3 -p eta=1e-1"
+    )
+    assert "The task is regression" in output
+    expected = oracle(FEATURES, TABLE.y, {"max_depth": 3, "eta": 0.1}).inplace_predict(FEATURES)
+    assert_close(xgboost.Booster(model_file="new/m.json").inplace_predict(FEATURES), expected)
+    write(pd.read_parquet("table").iloc[:, ::-1], tmp_path / "many", files=12)
+    (tmp_path / "out").mkdir()
+    command("predict many --model new/m.json --output out --keep id --keep a")
+    result = pd.read_parquet("out")
+    assert list(result) == ["id", "a", "prediction"]
+    assert_close(result.prediction, expected)
+    assert result.id.tolist() == [f"row {i}" for i in TABLE.index]
+
+
+def test_text_labels_early_stopping_a_checkpoint_and_a_report(command):
+    table = FEATURES.assign(species=SPECIES).set_axis(TABLE.index + 7).rename_axis("id")
+    table[:600].to_parquet("train.pq")
+    table[600:].to_parquet("valid.pq")
+    line = "train train.pq --target species --model m --valid valid.pq --early-stopping 2"
+    line += (
+        " --checkpoint run --report r.json -p eta=1 -p eval_metric=merror -p eval_metric=mlogloss"
+    )
+    assert "classification, as 'species' holds text" in command(line)
+    assert command(line, "--quiet") == ""
+    classes, codes = np.unique(SPECIES, return_inverse=True)
+    expected = xgboost.XGBClassifier(learning_rate=1, early_stopping_rounds=2).fit(
+        FEATURES[:600], codes[:600], eval_set=[(FEATURES[600:], codes[600:])], verbose=False
+    )
+    with open("r.json") as file:
+        scores = json.load(file)["history"]["valid"]
+    assert list(scores) == ["merror", "mlogloss"]
+    assert_close(scores["mlogloss"], expected.evals_result()["validation_0"]["mlogloss"])
+    command("predict valid.pq --model m --output out --keep id --probabilities")
+    result = pd.read_parquet("out")
+    assert result.id.tolist() == table.index[600:].tolist()
+    assert result.prediction.tolist() == classes[expected.predict(FEATURES[600:])].tolist()
+    probabilities = result[[f"probability_{label}" for label in classes]]
+    assert_close(probabilities, expected.predict_proba(FEATURES[600:]))
+
+
+@pytest.mark.parametrize(
+    ("target", "options", "expected"),
+    [
+        (TABLE.y > 0, "", [False, True]),
+        ((TABLE.y > 0) * 4.0 + 3, "", [3, 7]),
+        (pd.Categorical(SPECIES), "", sorted(set(SPECIES))),
+        (TABLE.y.round().astype(int), "", None),
+        ((TABLE.y > 0) * 1, "--task regression", None),
+        ((TABLE.y > 0) * 2, "-p objective=count:poisson -p tree_method=approx", None),
+    ],
+)
+def test_the_task(command, target, options, expected):
+    FEATURES.assign(t=target).to_parquet("t.parquet")
+    command(f"train t.parquet --target t --model m.ubj --rounds 1 {options}")
+    record = xgboost.Booster(model_file="m.ubj").attr("dask_boost_classes")
+    assert (record and json.loads(record)["labels"]) == expected
+
+
+def test_globs_urls_and_folders_as_spark_writes_them(command, tmp_path):
+    root = tmp_path / "day=1" / "hive"
+    TABLE.assign(city=SPECIES).to_parquet(root, partition_cols=["city"], basename_template="p{i}")
+    (root / "_SUCCESS").touch()
+    (root / "_temporary").mkdir()
+    (root / "_temporary" / "junk").write_text("junk")
+    (tmp_path / "table" / "_SUCCESS").touch()
+    for data in ("table/*", "table/?.parquet", f"file://{tmp_path}/table", root, f"{root}/*"):
+        assert command(f"plan {data} --target y").count(" 450 ") == 2
+    command(f"train {root} --target y --model memory://m.json --rounds 1")
+    with fsspec.open("memory://m.json") as file:
+        assert json.load(file)["learner"]["feature_names"] == [*FEATURES, "city"]
+
+
+def test_files_that_differ_in_harmless_ways(command, tmp_path, monkeypatch):
+    monkeypatch.setattr(tables, "_PARTITION_VALUES", 700)
+    ids = pd.array([None, *range(2**60, 2**60 + 899)], "Int64")
+    table = TABLE.assign(id=ids, a=TABLE.a.where(TABLE.index >= 300, TABLE.a // 1))
+    table.loc[:299, "b"] = np.nan
+    (tmp_path / "t").mkdir()
+    table[:300].astype({"a": int}).assign(b=None).to_parquet("t/1", row_group_size=50)
+    table[300:].iloc[:, ::-1].set_index(["id", "y"]).to_parquet("t/2")
+    table[:0].to_parquet("t/10")
+    command("train t --target y --drop id --model m.json --rounds 5")
+    command("predict t --model m.json --output out --keep id")
+    assert len(list(tmp_path.glob("out/*"))) > 4
+    result, features = pd.read_parquet("out"), table[list(FEATURES)]
+    assert result.id.tolist() == ids.tolist()
+    assert_close(result.prediction, oracle(features, table.y).inplace_predict(features))
+
+
+def test_the_model_of_another_program_with_several_outputs(command):
+    params = {"objective": "reg:quantileerror", "quantile_alpha": [0.1, 0.9]}
+    booster = oracle(FEATURES, TABLE.y, params)
+    booster.save_model("m.json")
+    command("predict table --model m.json --output out")
+    result = pd.read_parquet("out")
+    assert list(result) == ["prediction_0", "prediction_1"]
+    assert_close(result, booster.inplace_predict(FEATURES))
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("train t.csv --target y", "t.csv is not Parquet, or is cut short.\nConvert it"),
+        ("train . --target y", "is not Parquet"),
+        ("train nowhere --target y", "nowhere has no files"),
+        ("train table --target Y", "no column 'Y'"),
+        ("train table --target y --drop ID", "no column 'ID'"),
+        ("train uneven --target y", "has the column 'z'"),
+        ("train table --target y --valid uneven/1.parquet", "no column 'id'"),
+        ("train table --target y --early-stopping 3", "Give --valid"),
+        ("train table --target y -p eta", "Give NAME=VALUE"),
+        ("train table --target y -p eta=fast", "XGBoost: "),
+        ("train table --target y -p objective=magic", "Unknown objective"),
+        ("train table --target y -p device=tpu", "Choose 'cpu'"),
+        ("train table --target y --task classification", "classes must be"),
+        ("train odd.parquet --target y", "Column 'when'"),
+        ("train odd.parquet --target text --drop when", "numbers as text"),
+        ("train table --target y --report table", "is a folder"),
+        ("train table --target y --scheduler-file none", "none has not appeared"),
+        ("plan table --target y -p max_depth=20 -p num_parallel_tree=9999999", "What would work"),
+        ("predict table --model t.csv --output out", "not an XGBoost model"),
+        ("predict table --model m.json --output table", "exists already"),
+        ("predict table --model m.json --output out --probabilities", "no class labels"),
+        ("predict uneven/*.parquet --model m.json --output out", "has the column 'z'"),
+        ("predict infinite --model m.json --output out", "infinite"),
+    ],
+)
+def test_an_error_is_brief_and_leaves_all_as_it_was(command, tmp_path, line, message):
+    TABLE.to_csv("t.csv")
+    TABLE.assign(when=pd.Timestamp(0), text=TABLE.y.astype(str)).to_parquet("odd.parquet")
+    write(TABLE, tmp_path / "uneven", files=1)
+    TABLE.assign(z=1).to_parquet("uneven/1.parquet")
+    write(TABLE.assign(a=TABLE.a.where(TABLE.index < 899, np.inf)), tmp_path / "infinite")
+    oracle(FEATURES, TABLE.y).save_model("m.json")
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
+    with dask.config.set({"distributed.comm.timeouts.connect": 1 if "none" in line else 30}):
+        error = command(line + " --model m.json" * line.startswith("train"), fails=True)
+    assert message in error
+    assert len(error.splitlines()) <= 2
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*.*")} == before
+    assert not (tmp_path / "out").exists()
+
+
+def test_on_a_local_cluster_an_error_is_all_that_is_written(tmp_path):
+    TABLE.assign(a=np.inf).to_parquet(tmp_path / "t.parquet")
+    line = "train t.parquet --target y --model m.json --workers 2 --quiet"
+    result = subprocess.run([*DASK, *line.split()], cwd=tmp_path, capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert result.stderr.startswith("Error: ")
+    assert len(result.stderr.splitlines()) == 1
+
+
+def test_a_job_that_is_ended_leaves_only_its_checkpoint(client, tmp_path):
+    TABLE.to_parquet(tmp_path / "t.parquet")
+    client.write_scheduler_file(tmp_path / "scheduler.json")
+    line = "train t.parquet --target y --model m.json --rounds 99999 -p max_depth=1"
+    line += " --checkpoint run --scheduler-file scheduler.json"
+    with running([*DASK, *line.split()], cwd=tmp_path) as process:
+        wait_until(lambda: list(tmp_path.glob("run/*.zip")), seconds=60)
+        process.terminate()
+        assert process.wait() == 143
+    assert {path.name for path in tmp_path.iterdir()} == {"run", "scheduler.json", "t.parquet"}
+
+
+def test_other_dask_commands_do_not_import_the_package():
+    code = "import sys, dask_boost_cli; sys.exit(any(m in sys.modules for m in ('numpy', 'dask')))"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
