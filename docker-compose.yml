@@ -19,7 +19,9 @@ x-worker: &worker
 services:
   scheduler:
     <<: *service
-    command: dask scheduler --host 0.0.0.0 --port 8786 --dashboard-address 0.0.0.0:8787
+    command: >-
+      dask scheduler --host 0.0.0.0 --port 8786 --dashboard-address 0.0.0.0:8787
+      --preload dask_boost
     # Whoever reaches the scheduler can run code, so nothing is published beyond this machine.
     ports:
       - 127.0.0.1:8786:8786

@@ -11,6 +11,8 @@ from pandas.api.types import is_integer
 if TYPE_CHECKING:
     import xgboost
 
+_OURS = (__package__, "contextlib")
+
 
 class DaskBoostError(Exception):
     """Base of all our errors. Raised as itself when the cluster is set up wrongly."""
@@ -45,5 +47,5 @@ def check_at_least(argument: str, value: Any, least: int) -> None:
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Points at the user's call, however deep in ours this is."""
     modules = (call.frame.f_globals.get("__name__", "") for call in inspect.stack(0))
-    level = next(i for i, name in enumerate(modules, 1) if name.split(".")[0] != __package__)
+    level = next(i for i, name in enumerate(modules, 1) if name.split(".")[0] not in _OURS)
     warnings.warn(message, category, stacklevel=level)

@@ -1,6 +1,7 @@
 """Pins the undocumented behaviour that ``_internals`` relies on.
 
 ``restart_worker`` and ``MEMORY_KILL_TOPIC`` take a worker's death, so ``tests/recovery`` has them.
+``add_to_dashboard`` is in ``tests/diagnostics``.
 """
 
 import socket
@@ -17,7 +18,7 @@ from xgboost.tracker import RabitTracker
 
 import dask_boost
 from dask_boost import _internals
-from tests.support import chunked, coarse_data, coarse_frame, oracle
+from tests.support import chunked, coarse_data, coarse_frame, in_background, oracle
 
 
 def test_joint_graph_reads_each_file_once_and_keeps_the_partitions(tmp_path):
@@ -123,3 +124,16 @@ def test_what_is_read_from_dask_cuda(tmp_path):
     assert _internals.gpu_result_bytes(worker) == 80
     assert _internals.spillable_bytes(worker) == _internals.spill_one(worker) == 800
     assert _internals.spill_one(worker) == -1
+
+
+def test_xgboost_logs_to_the_receiver_of_its_own_thread():
+    def train(name):
+        xgboost.train({name: 1}, xgboost.DMatrix([[0]], [0]), 1)
+
+    messages = []
+    with _internals.xgboost_logging_to(messages.append):
+        train("ours")
+        in_background(train, "theirs").result()
+    with pytest.warns(UserWarning, match="later"):
+        train("later")
+    assert ['"ours"' in message for message in messages] == [True]

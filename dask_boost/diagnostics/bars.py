@@ -12,7 +12,7 @@ from dask_boost.events import Event, Round
 _QUICK_SECONDS = 0.5
 """A phase that is over sooner is not shown, or a search of small fits would fill the screen."""
 _LINE_SECONDS = 30
-_TEXT = "{n_fmt}/{total_fmt}{unit} [{elapsed}<{remaining}, {rate_noinv_fmt}{postfix}]"
+_TEXT = "{n_fmt}/{total_fmt} [{elapsed}<{remaining}, {rate_noinv_fmt}{postfix}]"
 
 
 class Bars:
@@ -25,7 +25,7 @@ class Bars:
         if isinstance(event, Round):
             return  # They come in bunches, which a tick follows.
         if self._meter and self._step:
-            self._meter.show(self._step.done, status.latest_scores)
+            self._meter.show(self._step, status.latest_scores)
             if self._step is not status.step or not self._step.is_open:
                 self._meter.close()
                 self._meter = None
@@ -47,8 +47,8 @@ class _Meter:
         self._phase, self._done, self._scores = step.phase, step.done, ""
         self._start = self._last_line = time.monotonic()
         self._bar = _tqdm()(
-            desc=f"{step.phase:<11}",
-            bar_format="{l_bar}{bar}| " + _TEXT,
+            desc=step.phase,
+            bar_format="{desc:<11} {percentage:3.0f}%|{bar}| " + _TEXT,
             disable=None,  # Where there is no one to watch it.
             delay=_QUICK_SECONDS,
             miniters=0,
@@ -58,8 +58,9 @@ class _Meter:
         )
         self._is_plain = self._bar.disable
 
-    def show(self, done: int, scores: str) -> None:
-        more, self._done = done - self._done, done
+    def show(self, step: Step, scores: str) -> None:
+        more, self._done = step.done - self._done, step.done
+        self._bar.total = self._options["total"] = step.total
         self._scores = scores if self._phase == "boosting" else ""
         if not self._is_plain:
             self._bar.set_postfix_str(self._scores, refresh=False)

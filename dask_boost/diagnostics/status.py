@@ -49,16 +49,19 @@ class Status:
             case events.Notice(text):
                 self.notices.append(text)
                 self._stop()
-            case events.Ended():
+            case events.Ended(error):
                 self.ending = event
+                if self.step and not error:
+                    self.step.total = self.step.done  # To stop early is not to fail.
                 self._stop()
 
     @property
     def latest_scores(self) -> str:
+        """First the one that early stopping watches, as a terminal cuts the line short."""
         return ", ".join(
             f"{name}-{metric} {next(reversed(curve.values())):.5g}"
-            for metric, curves in self.curves.items()
-            for name, curve in curves.items()
+            for metric, curves in reversed(self.curves.items())
+            for name, curve in reversed(curves.items())
         )
 
     def _add_round(self, number: int, scores: events.Scores) -> None:

@@ -183,7 +183,7 @@ def _intake(group: _Group, limits: Limits) -> Intake:
 def _join(graph: dict[Key, Any], keys: list[Key]) -> Key:
     """Add a tree of tasks that joins receipts in order."""
     while len(keys) > 1:
-        name = f"{TASK_PREFIX}counting-{uuid.uuid4().hex}"
+        name = f"{TASK_PREFIX}tallying-{uuid.uuid4().hex}"
         groups = [keys[start : start + _FAN_IN] for start in range(0, len(keys), _FAN_IN)]
         keys = [(name, i) for i in range(len(groups))]
         for key, group in zip(keys, groups, strict=True):
