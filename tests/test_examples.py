@@ -3,33 +3,80 @@ import subprocess
 import sys
 from pathlib import Path
 
+import nbclient
+import nbformat
 import pytest
 import xgboost
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
+ROOT = Path(__file__).parent.parent
+EXAMPLES = ROOT / "examples"
+
+
+def output_of(script, folder):
+    command = [sys.executable, script]
+    return subprocess.run(command, cwd=folder, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+@pytest.mark.slow
+def test_the_quick_start(tmp_path):
+    (script,) = re.findall("```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    (tmp_path / "start.py").write_text(script)
+    output = output_of("start.py", tmp_path)
+    assert float(re.findall(r"valid-rmse:([\d.]+)", output)[-1]) < 0.1
+    assert xgboost.Booster(model_file=tmp_path / "model.json").num_boosted_rounds() == 50
 
 
 def test_flights(tmp_path):
-    command = [sys.executable, EXAMPLES / "flights.py"]
-    output = subprocess.run(command, cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True)
-    ours, single = map(float, re.findall(r"([\d.]+) minutes", output.stdout))
+    output = output_of(EXAMPLES / "flights.py", tmp_path)
+    ours, single = map(float, re.findall(r"([\d.]+) minutes", output))
     assert ours < 1.02 * single
     assert xgboost.Booster(model_file=tmp_path / "flights.json").num_boosted_rounds() == 100
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_larger_than_memory(tmp_path):
+    output = output_of(EXAMPLES / "larger_than_memory.py", tmp_path)
+    data, limit, peak = map(float, re.findall(r": ([\d.]+) GB$", output, re.MULTILINE))
+    assert data > 2 * limit > 2 * peak
+    assert " disk " in output.splitlines()[1]
+
+
+@pytest.mark.slow
 def test_text(tmp_path):
-    command = [sys.executable, EXAMPLES / "text.py"]
-    output = subprocess.run(command, cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True)
-    accuracy, guessing = map(float, re.findall(r": (0\.\d+)$", output.stdout, re.MULTILINE))
+    output = output_of(EXAMPLES / "text.py", tmp_path)
+    accuracy, guessing = map(float, re.findall(r": (0\.\d+)$", output, re.MULTILINE))
     assert accuracy > guessing + 0.2
-    assert "1,048,576 columns" in output.stdout
+    assert "1,048,576 columns" in output
+
+
+@pytest.mark.slow
+def test_ranking(tmp_path):
+    output = output_of(EXAMPLES / "ranking.py", tmp_path)
+    ranked, by_price = map(float, re.findall(r": (0\.\d+)$", output, re.MULTILINE))
+    assert ranked > by_price + 0.1
 
 
 @pytest.mark.slow
 def test_tuning(tmp_path):
-    command = [sys.executable, EXAMPLES / "tuning.py"]
-    output = subprocess.run(command, cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True)
-    pruned, binned = map(int, re.findall(r"(?:Pruned|Binned) (\d+)", output.stdout))
+    output = output_of(EXAMPLES / "tuning.py", tmp_path)
+    pruned, binned = map(int, re.findall(r"(?:Pruned|Binned) (\d+)", output))
     assert pruned > 0
     assert binned == 1
+
+
+@pytest.mark.gpu
+def test_gpus(tmp_path):
+    output = output_of(EXAMPLES / "gpus.py", tmp_path)
+    assert "cuda:0" in output
+    assert float(output.split()[-1]) < 1e-3
+
+
+@pytest.mark.slow
+def test_the_notebook(tmp_path):
+    notebook = nbformat.read(EXAMPLES / "tour.ipynb", 4)
+    nbclient.execute(notebook, cwd=tmp_path)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    pages = "".join(output.get("data", {}).get("text/html", "") for output in outputs)
+    assert re.findall(r"<h3>(\w+) <span", pages) == ["DaskQuantileDMatrix", "Plan", "Report"]
+    assert not [output.text for output in outputs if output.get("name") == "stderr"]

@@ -27,7 +27,10 @@ def test_the_gpu_tests():
     path = os.pathsep.join([str(STAND_INS), os.environ.get("PYTHONPATH", "")])
     settings = {"PYTHONPATH": path, "DASK_DISTRIBUTED__DIAGNOSTICS__NVML": "False"}
     result = subprocess.run(
-        [*command, STAND_INS.parent], env=os.environ | settings, stdout=subprocess.PIPE, text=True
+        [*command, STAND_INS.parent, STAND_INS.parents[1] / "test_examples.py"],
+        env=os.environ | settings,
+        stdout=subprocess.PIPE,
+        text=True,
     )
     assert result.returncode == 0, result.stdout
     assert "skipped" not in result.stdout
