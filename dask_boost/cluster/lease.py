@@ -5,6 +5,8 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import contextlib
+import functools
+import itertools
 import queue
 import time
 import uuid
@@ -16,7 +18,7 @@ from dask.typing import Key
 from distributed import Client, Future, KilledWorker
 
 from dask_boost import config
-from dask_boost.cluster import connection
+from dask_boost.cluster import connection, messages
 from dask_boost.cluster.agent import Agent
 from dask_boost.cluster.calling import check_not_cancelled
 from dask_boost.cluster.claims import Claim
@@ -27,6 +29,7 @@ from dask_boost.cluster.watchdog import TASK_PREFIX
 from dask_boost.errors import TrainingError
 from dask_boost.events import Completed, Notice, Started
 from dask_boost.planning.devices import Wish
+from dask_boost.planning.memory import MOST_GATHERED
 from dask_boost.planning.resources import Allotment
 
 _NEWS_SECONDS = 0.25
@@ -129,34 +132,51 @@ class Lease:
 
     def ask(self, *call: Any) -> dict[str, Any]:
         """Call a method on the agent of each leased worker."""
-        return self.call("ask", {worker.address: call for worker in self.workers})
+        return self.ask_each({worker.address: call for worker in self.workers})
+
+    def ask_each(self, calls: Mapping[str, tuple[Any, ...]]) -> dict[str, Any]:
+        return messages.results(self.call("ask", calls)) if calls else {}
 
     def ask_all(self, *call: Any) -> dict[str, Any]:
         """Also on the claimed workers that have joined since the attempt began."""
-        return self.call("ask_all", self.turn, *call)
+        return messages.results(self.call("ask_all", self.turn, *call))
 
     def run(
-        self, phase: str, function: Callable[[Agent, Any], Any], jobs: Mapping[str, Any]
+        self,
+        phase: str,
+        function: Callable[[Agent, Any], Any],
+        jobs: Mapping[str, Any],
+        combine: Callable[[Any, Any], Any] | None = None,
     ) -> list[Any]:
-        """Run ``function(agent, job)`` as a task on the worker that each job is for."""
+        """Run ``function(agent, job)`` as a task on the worker that each job is for.
+
+        With ``combine``, neighbours join their results in a tree, so that the client gets few.
+        """
         self._check_losses(can_move=False)
         # Dask's dashboard would take "boosting" for a hash, and leave it out of the name.
         name = f"{TASK_PREFIX}{phase.replace('boosting', 'training')}-{uuid.uuid4().hex}"
         threads = {worker.address: worker.nthread for worker in self.workers}
+        numbers, addresses = itertools.count(), list(jobs)
+
+        def submit(address: str, *call: Any) -> Future:
+            key = (name, next(numbers))
+            return self.client.submit(
+                *call, key=key, workers=[address], retries=0, priority=_PRIORITY
+            )
+
         with warnings.catch_warnings():
             # The cuts of wide data are large, and Dask's advice on that is no use to the caller.
             warnings.filterwarnings("ignore", "Sending large graph")
             futures = [
-                self.client.submit(
-                    run_stage,
-                    Stage(self.id, phase, threads[address], function, job),
-                    key=(name, i),
-                    workers=[address],
-                    retries=0,
-                    priority=_PRIORITY,
-                )
-                for i, (address, job) in enumerate(jobs.items())
+                submit(address, run_stage, Stage(self.id, phase, threads[address], function, job))
+                for address, job in jobs.items()
             ]
+        while combine and len(futures) > MOST_GATHERED:
+            futures = [
+                submit(addresses[i], functools.reduce, combine, futures[i : i + 2])
+                for i in range(0, len(futures), 2)
+            ]
+            addresses = addresses[::2]
         return self._results(futures, can_move=False)
 
     def compute(self, graph: Mapping[Key, Any], keys: list[Key]) -> list[Any]:

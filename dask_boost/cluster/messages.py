@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import pickle
+from collections.abc import Mapping
 from typing import Any
 
 import cloudpickle
@@ -31,3 +32,7 @@ def result(reply: bytes) -> Any:
     if not succeeded:
         raise value
     return value
+
+
+def results(replies: Mapping[str, bytes]) -> dict[str, Any]:
+    return {worker: result(reply) for worker, reply in replies.items()}

@@ -196,9 +196,8 @@ class BoostPlugin(SchedulerPlugin):
         seats[:] = [worker.address for worker in workers] or seats
         attempt.workers = {w.address: self._scheduler.workers[w.address] for w in workers}
         pace = max(_LEAST_PACE, len(workers) / _REPORTS_A_SECOND)
-        await self.ask(
-            {w.address: ("begin_lease", attempt_id, w.nthread, w.device, pace) for w in workers}
-        )
+        calls = {w.address: ("begin_lease", attempt_id, w.nthread, w.device, pace) for w in workers}
+        messages.results(await self.ask(calls))
         return workers
 
     async def start_boosting(
@@ -212,7 +211,7 @@ class BoostPlugin(SchedulerPlugin):
         if not (config.tracker_host_ip or config.tracker_port):
             # Workers can reach each other, but perhaps the scheduler only through a proxy.
             call = ("start_tracker", attempt.id, len(ranks), config)
-            return (await self.ask({ranks[0]: call}))[ranks[0]]
+            return messages.results(await self.ask({ranks[0]: call}))[ranks[0]]
         # These settings name the scheduler's host, where xgboost.dask has its tracker.
         if ranks[0] not in self._scheduler.workers:
             raise Interrupted(f"Worker {ranks[0]} left the cluster.")
@@ -285,10 +284,10 @@ class BoostPlugin(SchedulerPlugin):
             self._matrices.pop(matrix, None)
             await self._roster.tell(dict.fromkeys(self._scheduler.workers, ("drop", [matrix])))
 
-    async def ask(self, calls: Mapping[str, tuple[Any, ...]]) -> dict[str, Any]:
+    async def ask(self, calls: Mapping[str, tuple[Any, ...]]) -> dict[str, bytes]:
         return await self._roster.ask(calls)
 
-    async def ask_all(self, turn: str, *call: Any) -> dict[str, Any]:
+    async def ask_all(self, turn: str, *call: Any) -> dict[str, bytes]:
         """Includes workers that joined during a fit, as Dask may have loaded partitions there."""
         await self._roster.learn()
         claim, probes = self._lease(turn).claim, self._roster.probes.values()

@@ -13,7 +13,7 @@ from dask_boost._version import __version__
 from dask_boost.cluster import agent, messages
 from dask_boost.cluster.failures import Interrupted
 from dask_boost.errors import DaskBoostError
-from dask_boost.planning.resources import Allotment, Probe, allot
+from dask_boost.planning.resources import Allotment, Probe, allot, in_rank_order
 
 _UP = (Status.init, Status.running, Status.paused)
 _QUIET_SECONDS = 3
@@ -25,6 +25,7 @@ class Roster:
         self.probes: dict[str, Probe] = {}
         self._scheduler = scheduler
         self._allotments: dict[str, Allotment] = {}
+        self._changed_hosts: set[str] = set()
         self._learning = asyncio.Lock()
         self._departures: dict[str, asyncio.Future[None]] = {}
         self._background: set[asyncio.Task[Any]] = set()
@@ -40,7 +41,8 @@ class Roster:
         return task
 
     def remove(self, worker: str) -> None:
-        self.probes.pop(worker, None)
+        if probe := self.probes.pop(worker, None):
+            self._changed_hosts.add(probe.host)
         self._allotments.pop(worker, None)
         if departure := self._departures.pop(worker, None):
             departure.set_result(None)
@@ -67,7 +69,7 @@ class Roster:
             raise DaskBoostError(
                 f"The workers' XGBoost versions differ: {found}. {messages.SAME_VERSION}"
             )
-        return [worker for worker in self._allotments.values() if self.is_up(worker.address)]
+        return in_rank_order(w for w in self._allotments.values() if self.is_up(w.address))
 
     async def learn(self) -> dict[str, Exception]:
         """Probe new workers and share out their hosts again. Returns the probes that failed."""
@@ -78,18 +80,23 @@ class Roster:
             for worker, result in zip(new, results, strict=True):
                 if isinstance(result, Probe) and worker in self._scheduler.workers:
                     self.probes[worker] = result
+                    self._changed_hosts.add(result.host)
                 elif isinstance(result, Exception) and not isinstance(result, Interrupted):
                     failures[worker] = result
-            before = self._allotments
-            self._allotments = {w.address: w for w in allot(list(self.probes.values()))}
-            changed = [w for w in self._allotments.values() if w != before.get(w.address)]
+            hosts, self._changed_hosts = self._changed_hosts, set()
+            shares = allot([probe for probe in self.probes.values() if probe.host in hosts])
+            changed = [w for w in shares if w != self._allotments.get(w.address)]
+            self._allotments |= {w.address: w for w in changed}
             await self.tell({w.address: ("set_allotment", w) for w in changed})
             return failures
 
-    async def ask(self, calls: Mapping[str, tuple[Any, ...]]) -> dict[str, Any]:
-        """Call a method, with arguments, on each of some workers' agents."""
-        results = await asyncio.gather(*(self._call(w, *call) for w, call in calls.items()))
-        return dict(zip(calls, results, strict=True))
+    async def ask(self, calls: Mapping[str, tuple[Any, ...]]) -> dict[str, bytes]:
+        """Call a method, with arguments, on each of some workers' agents.
+
+        The replies stay packed: they may list every block, and would hold up the scheduler.
+        """
+        replies = await asyncio.gather(*(self._send(w, *call) for w, call in calls.items()))
+        return dict(zip(calls, replies, strict=True))
 
     async def tell(self, calls: Mapping[str, tuple[Any, ...]]) -> dict[str, Any]:
         """For cleaning up. Returns the answers of the workers that are alive to give one."""
@@ -127,11 +134,14 @@ class Roster:
         return await self._call(worker, "probe")
 
     async def _call(self, worker: str, method: str, *args: Any) -> Any:
+        return messages.result(await self._send(worker, method, *args))
+
+    async def _send(self, worker: str, method: str, *args: Any) -> bytes:
         def send() -> Coroutine[Any, Any, bytes]:
             handler = getattr(self._scheduler.rpc(worker), messages.HANDLER)
             return handler(request=messages.request(method, *args))
 
-        return messages.result(await self._reach(worker, send))
+        return await self._reach(worker, send)
 
     async def _reach(self, worker: str, send: Callable[[], Coroutine[Any, Any, Any]]) -> Any:
         """Dask would go on trying to connect to a worker that has gone."""

@@ -61,9 +61,7 @@ class Builder:
             for worker, wanted in self._wanted.items()
         }
         addresses = [worker.address for worker in self._lease.workers]
-        self._lease.call(
-            "ask", {w: ("keep_shards", self._ids, tokens.get(w, [])) for w in addresses}
-        )
+        self._lease.ask_each({w: ("keep_shards", self._ids, tokens.get(w, [])) for w in addresses})
         ranges: dict[Dataset, dict[str, range]] = {}
         for worker, lacking in self._lacking.items():
             for shard in lacking:

@@ -27,9 +27,10 @@ from dask_boost.matrix.dataset import Binning, Dataset, Form
 from dask_boost.matrix.gathering import gather, planned_ranges
 from dask_boost.matrix.regrouping import regroup
 from dask_boost.matrix.shapes import shape_of
+from dask_boost.planning.budget import Budget, budgets
 from dask_boost.planning.job import Job, Trees
 from dask_boost.planning.plan import Plan
-from dask_boost.planning.planner import Budget, budgets, keeps_shards_while_loading, make_plan
+from dask_boost.planning.planner import keeps_shards_while_loading, make_plan
 from dask_boost.planning.refusal import decide
 
 _SPILL_MARGIN = 0.1
@@ -218,7 +219,7 @@ class Preparation:
             self._drop_shards([budget.worker.address for budget in tight])
 
     def _drop_shards(self, workers: Sequence[str]) -> None:
-        self._lease.call("ask", dict.fromkeys(workers, ("keep_shards", self._ids, ())))
+        self._lease.ask_each(dict.fromkeys(workers, ("keep_shards", self._ids, ())))
 
     @property
     def _ids(self) -> list[str]:
@@ -230,7 +231,7 @@ class Preparation:
             for w in plan.workers
             if w._dask_bytes_to_spill
         }
-        return bool(calls and self._lease.call("ask", calls))
+        return bool(self._lease.ask_each(calls))
 
     def _provisional_plan(self) -> Plan:
         """Before the bins are known, refuse only what would not fit with a single bin a column."""

@@ -32,6 +32,8 @@ _RUN_WORDS = 2**22
 """The most that is sorted at once. Changing this changes the cuts, and so the models."""
 _Run = tuple[int, Values, np.ndarray | None]
 """A window's number, and some of its rows with their weights. A dense window is one run."""
+_Found = tuple[list[forest.Node], np.ndarray]
+"""The summaries of some consecutive windows, and how many values each column has in them."""
 
 
 def window_rows(dataset: Dataset, form: Form) -> int:
@@ -89,9 +91,10 @@ def find_binning(
         if (rows := ranges[worker.address])
     }
     with lease.step("summarising", dataset.catalog.rows, "rows"):
-        forests, counts = zip(*lease.run("summarising", _summarise, jobs), strict=True)
-    least_shares = np.where(least > 1, least / np.maximum(1, sum(counts)), 0)
-    summary = forest.finish(itertools.chain(*forests), size)
+        join = functools.partial(_join, size)
+        nodes, counts = functools.reduce(join, lease.run("summarising", _summarise, jobs, join))
+    least_shares = np.where(least > 1, least / np.maximum(1, counts), 0)
+    summary = forest.finish(nodes, size)
     cuts_for = functools.partial(Cuts.of, summary, max_bin, least_shares)
     drawn_for = thresholds() if merges else NO_THRESHOLDS
     cuts = cuts_for(drawn_for)
@@ -120,7 +123,7 @@ def _check_codes(cuts: Cuts, narrowing: Narrowing) -> None:
             )
 
 
-def _summarise(agent: Agent, job: _Summarise) -> tuple[list[forest.Node], np.ndarray]:
+def _summarise(agent: Agent, job: _Summarise) -> _Found:
     counts = np.zeros(job.rows.widths[FEATURES], np.int64)
 
     def summarise_run(run: _Run) -> tuple[int, Summary]:
@@ -137,6 +140,10 @@ def _summarise(agent: Agent, job: _Summarise) -> tuple[list[forest.Node], np.nda
         nodes = forest.grow([*nodes, leaf], job.size)
         _check_room(agent, nodes, job.allowed)
     return nodes, counts
+
+
+def _join(size: int, left: _Found, right: _Found) -> _Found:
+    return forest.grow([*left[0], *right[0]], size), left[1] + right[1]
 
 
 def _check_room(agent: Agent, nodes: list[forest.Node], allowed: int) -> None:

@@ -24,6 +24,8 @@ UNKNOWN_PARTITION = 256 * MIB
 """What a partition is taken to weigh until a worker has seen one."""
 CONVERSION_BYTES = 4 * BLOCK_WORDS * 3
 """What one thread needs to convert, store or send a block."""
+MOST_GATHERED = 8
+"""The client takes so many workers' summaries. More are first merged among the workers."""
 _NODE_BATCH = 512
 """XGBoost builds this many histograms at a time, whatever ``max_cached_hist_node`` says."""
 MODEL_COPIES = 3
@@ -135,7 +137,12 @@ class Projection:
         windows = math.ceil(self.rows(train) / window)
         # One summary for each level of the tree on either edge, and two for the merge under way.
         count = 2 * math.log2(windows + 1) + 2
-        points = min(train.width * size * count, 2 * train.stored(self.rows(train)))
+        stored = train.stored(self.rows(train))
+        if self.ranks > MOST_GATHERED:
+            # The last merge among the workers has two such forests, of many workers' rows each.
+            neighbours = self.ranks / MOST_GATHERED
+            count, stored = 4 * math.log2(neighbours * windows + 1) + 2, 2 * neighbours * stored
+        points = min(train.width * size * count, 2 * stored)
         points = min(points, count * (self.job.summary_points or math.inf))
         kept = 8 * (points + count * train.width)
         rows = min(window, train.rows)

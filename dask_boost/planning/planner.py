@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import math
 from bisect import bisect_left
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
+from typing import Any
 
-from dask_boost.config import Limits
 from dask_boost.data.blocks import BLOCK_WORDS
 from dask_boost.planning import memory
+from dask_boost.planning.budget import Budget, stand_ins
 from dask_boost.planning.gpu_memory import GpuProjection
-from dask_boost.planning.job import Job, Layout, Usage
+from dask_boost.planning.job import Job, Layout
 from dask_boost.planning.memory import Projection, Terms
 from dask_boost.planning.plan import Plan, WorkerPlan
 from dask_boost.planning.resources import Allotment
@@ -31,56 +30,26 @@ _MODEL_SHARE = 0.1
 """What is kept for the model when its worst case, every tree full and no early stop, won't fit."""
 
 
-@dataclass(frozen=True)
-class Budget:
-    """A worker, and what a fit is allowed on it."""
-
-    worker: Allotment
-    usage: Usage
-    allowed: int
-    disk_allowed: int
-    gpu_allowed: int = 0
-
-
-def budgets(
-    workers: Sequence[Allotment],
-    usages: Sequence[Usage],
-    memory_fraction: float,
-    gpu_fraction: float = Limits.gpu_fraction,
-) -> list[Budget]:
-    """Workers that spill to one file system share its free space."""
-    pairs = list(zip(workers, usages, strict=True))
-    sharing = Counter((worker.host, usage.file_system) for worker, usage in pairs)
-    own_files: Counter[tuple[str, int]] = Counter()
-    for worker, usage in pairs:
-        own_files[worker.host, usage.file_system] += usage.own_files
-
-    def free(disk: tuple[str, int], usage: Usage) -> int:
-        return (usage.disk_free + own_files[disk]) // sharing[disk]
-
-    return [
-        Budget(
-            worker,
-            usage,
-            int(worker.memory_limit * memory_fraction),
-            min(usage.disk_allowance, free((worker.host, usage.file_system), usage)),
-            int(min(usage.gpu.free * gpu_fraction, usage.gpu.limit or math.inf))
-            if usage.gpu
-            else 0,
-        )
-        for worker, usage in pairs
-    ]
-
-
 def make_plan(job: Job, cluster: Sequence[Budget]) -> Plan:
     """The first arrangement that fits; failing that, rows spread by threads, which does not."""
-    for whole_model in (True, False):
-        planner = _Planner(job, cluster, whole_model)
-        for parts in planner.spreads():
-            plan = planner.plan(parts)
-            if all(worker.fits for worker in plan.workers):
-                return plan
+    if found := _arrangement(job, cluster):
+        return found[0].plan(found[1])
+    planner = _Planner(job, cluster, *stand_ins(cluster), whole_model=False)
     return replace(planner.plan(next(planner.spreads())), refusal="The job does not fit.")
+
+
+def would_fit(job: Job, cluster: Sequence[Budget]) -> bool:
+    return _arrangement(job, cluster) is not None
+
+
+def _arrangement(job: Job, cluster: Sequence[Budget]) -> tuple[_Planner, list[int]] | None:
+    kinds, groups = stand_ins(cluster)
+    for whole_model in (True, False):
+        planner = _Planner(job, cluster, kinds, groups, whole_model)
+        for parts in planner.spreads():
+            if planner.all_fit(parts):
+                return planner, parts
+    return None
 
 
 def reading_range(job: Job) -> tuple[int, int]:
@@ -100,13 +69,17 @@ def keeps_shards_while_loading(job: Job, budget: Budget) -> bool:
 def fits_among(job: Job, budget: Budget, ranks: int) -> bool:
     """Whether the job would fit on so many workers like this one."""
     ranks = 1 if job.trees.one_rank else ranks
-    return _Planner(job, [budget], whole_model=False).fits(budget, -(-PARTS // ranks), ranks)
+    planner = _Planner(job, [budget], [budget], [0], whole_model=False)
+    return planner.fits(budget, -(-PARTS // ranks), ranks)
 
 
 @dataclass(frozen=True)
 class _Planner:
     job: Job
     cluster: Sequence[Budget]
+    kinds: Sequence[Budget]
+    groups: Sequence[int]
+    """Which of the kinds each worker is."""
     whole_model: bool
 
     def spreads(self) -> Iterator[list[int]]:
@@ -123,24 +96,40 @@ class _Planner:
         earlier = [b.usage.layout.parts if b.usage.layout else 0 for b in self.cluster]
         if sum(earlier) == PARTS:
             yield earlier
-        most = [self._capacity(budget) for budget in self.cluster]
-        most = [parts if parts * rows >= least * PARTS else 0 for parts in most]
+        capacities = list(map(self._capacity, self.kinds))
+        most = [capacities[g] if capacities[g] * rows >= least * PARTS else 0 for g in self.groups]
         if sum(most) >= PARTS:
             yield shares(threads, most)
 
+    def all_fit(self, parts: Sequence[int]) -> bool:
+        parts = self._without_empty(parts)
+        ranks = sum(map(bool, parts))
+        return all(self.fits(self.kinds[group], n, ranks) for group, n in self._loads(parts))
+
     def plan(self, parts: Sequence[int]) -> Plan:
-        train = self.job.matrices[0]
-        parts = without_empty(train.rows, parts, train.query_starts)
-        ranks = [(budget, n) for budget, n in zip(self.cluster, parts, strict=True) if n]
-        chosen = [(budget, self._best(budget, n, len(ranks))) for budget, n in ranks]
+        train, parts = self.job.matrices[0], self._without_empty(parts)
+        ranks = [rank for rank in zip(self.cluster, self.groups, parts, strict=True) if rank[2]]
+        chosen = {
+            (group, n): (self.kinds[group], self._best(self.kinds[group], n, len(ranks)))
+            for group, n in self._loads(parts)
+        }
         # Ranks add up their histograms, so all must build the same ones.
-        cached = min(self._cached_nodes(budget, projection) for budget, projection in chosen)
-        ranges = row_ranges(train.rows, [n for _, n in ranks], train.query_starts)
+        cached = min(self._cached_nodes(*choice) for choice in chosen.values())
+        planned = {load: self._project(*choice, cached) for load, choice in chosen.items()}
+        ranges = row_ranges(train.rows, [n for *_, n in ranks], train.query_starts)
         workers = [
-            replace(self._project(budget, projection, cached), rows=len(rows))
-            for (budget, projection), rows in zip(chosen, ranges, strict=True)
+            replace(planned[group, n], rows=len(rows), **_identity(budget.worker))
+            for (budget, group, n), rows in zip(ranks, ranges, strict=True)
         ]
         return Plan(tuple(workers), cached)
+
+    def _without_empty(self, parts: Sequence[int]) -> list[int]:
+        train = self.job.matrices[0]
+        return without_empty(train.rows, parts, train.query_starts)
+
+    def _loads(self, parts: Sequence[int]) -> set[tuple[int, int]]:
+        """Each kind of worker with each share that one of them gets."""
+        return {(group, n) for group, n in zip(self.groups, parts, strict=True) if n}
 
     def fits(self, budget: Budget, parts: int, ranks: int) -> bool:
         return self._project(budget, self._best(budget, parts, ranks), 1).fits
@@ -267,12 +256,9 @@ class _Planner:
             present = max(usage.spillable, usage.dask_data if name == "loading" else 0)
             terms["Dask's data"] = min(present, left[name])
         return WorkerPlan(
-            address=worker.address,
-            name=worker.name,
+            **_identity(worker),
             rows=projection.rows(self.job.matrices[0]),
             nthread=worker.nthread,
-            device=worker.device,
-            gpu=worker.gpu.uuid if worker.gpu else None,
             storage=layout.places[0],
             allowed=budget.allowed,
             phases={name: _whole(base | terms) for name, terms in phases.items()},
@@ -301,6 +287,11 @@ class _Planner:
         partitions = max(least, min(reading, room - shards))
         staged = max(0, min(staged, room - shards - partitions))
         return {"partitions": partitions, "blocks": staged, "earlier shards": shards}
+
+
+def _identity(worker: Allotment) -> dict[str, Any]:
+    gpu = worker.gpu.uuid if worker.gpu else None
+    return {"address": worker.address, "name": worker.name, "device": worker.device, "gpu": gpu}
 
 
 def _whole(terms: Terms) -> dict[str, int]:

@@ -10,9 +10,10 @@ from typing import Any, TypeVar
 from dask.utils import format_bytes
 
 from dask_boost.config import Limits
+from dask_boost.planning.budget import Budget
 from dask_boost.planning.job import GpuUsage, Job, Usage
 from dask_boost.planning.plan import Plan, WorkerPlan
-from dask_boost.planning.planner import Budget, fits_among, make_plan
+from dask_boost.planning.planner import fits_among, make_plan, would_fit
 
 T = TypeVar("T")
 
@@ -77,8 +78,8 @@ def _remedies(
     job: Job, cluster: Sequence[Budget], worker: WorkerPlan, budget: Budget
 ) -> Iterator[str]:
     def fits(job: Job = job, **usage: Any) -> bool:
-        changed = [replace(b, usage=replace(b.usage, **usage)) for b in cluster]
-        return make_plan(job, changed).fits
+        changed = [replace(b, usage=replace(b.usage, **usage)) if usage else b for b in cluster]
+        return would_fit(job, changed)
 
     if budget.usage.gpu and worker.gpu_projected > worker.gpu_allowed:
         yield from _gpu_remedies(worker, budget.usage.gpu)

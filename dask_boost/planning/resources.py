@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 
@@ -91,7 +91,14 @@ def allot(probes: Sequence[Probe]) -> list[Allotment]:
         for neighbours in hosts.values()
         for seat, (probe, nthread) in enumerate(zip(neighbours, _threads(neighbours), strict=True))
     ]
-    return sorted(allotments, key=lambda worker: (-worker.nthread, -worker.memory_limit))
+    return in_rank_order(allotments)
+
+
+def in_rank_order(workers: Iterable[Allotment]) -> list[Allotment]:
+    """The largest first. Those of a host stay together, so that fewer links cross the network."""
+    by_name = sorted(workers, key=lambda worker: (len(worker.name), worker.name))
+    hosts = {host: i for i, host in enumerate(dict.fromkeys(worker.host for worker in by_name))}
+    return sorted(by_name, key=lambda w: (-w.nthread, -w.memory_limit, hosts[w.host]))
 
 
 def seated(workers: Sequence[Allotment], earlier: Sequence[str]) -> list[Allotment]:

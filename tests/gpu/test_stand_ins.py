@@ -22,6 +22,7 @@ needs_no_gpu = pytest.mark.skipif(os.path.exists("/dev/nvidiactl"), reason="ther
 
 @needs_no_gpu
 @pytest.mark.slow
+@pytest.mark.timeout(600)
 def test_the_gpu_tests():
     command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-p", "no:cacheprovider"]
     path = os.pathsep.join([str(STAND_INS), os.environ.get("PYTHONPATH", "")])

@@ -3,8 +3,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from dask_boost.planning.budget import budgets
 from dask_boost.planning.job import Fill, GpuUsage, Shape, Trees
-from dask_boost.planning.planner import budgets
 from dask_boost.planning.refusal import decide
 from dask_boost.planning.resources import Allotment, Cuda, Gpu
 from tests.planning.test_planner import GIB, IDLE, job, storages

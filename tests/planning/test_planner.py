@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from dask.utils import parse_bytes
 
+from dask_boost.planning.budget import budgets
 from dask_boost.planning.job import Job, Shape, Trees, Usage
-from dask_boost.planning.planner import budgets
 from dask_boost.planning.refusal import decide
 from dask_boost.planning.resources import Allotment
 
