@@ -5,10 +5,13 @@ PIN ?=
 CUDA ?= 13
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-gpu lint
+.PHONY: bench demo test test-gpu lint
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/flights.py
+
+bench: $(VENV)/installed
+	$(BIN)/python benchmarks/bench.py $(BENCH_ARGS)
 
 test: $(VENV)/installed
 	$(BIN)/pytest $(PYTEST_ARGS)

@@ -31,7 +31,7 @@ def describe_machine():
 
 
 def warm_up():
-    """Imports are paid once in a worker's life, so neither library is charged for them."""
+    """Imports are paid once in a worker's life, so no library is charged for them."""
     for module in ("dask_boost", "xgboost.dask"):
         importlib.import_module(module)
 
@@ -76,7 +76,7 @@ def measure(client):
         return sum(sum(process.cpu_times()[:2]) for process in workers.values())
 
     for process in workers.values():
-        Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # Resets the high-water mark.
+        reset_peak(process.pid)
     result, cpu, start = Measurement(), cpu_seconds(), time.perf_counter()
     try:
         yield result
@@ -84,8 +84,16 @@ def measure(client):
         result.seconds = time.perf_counter() - start
         result.cpu_seconds = cpu_seconds() - cpu
         for address, process in workers.items():
-            status = Path(f"/proc/{process.pid}/status").read_text()
-            result.peaks[address] = 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1])
+            result.peaks[address] = peak_of(process.pid)
+
+
+def reset_peak(pid):
+    Path(f"/proc/{pid}/clear_refs").write_text("5")
+    return peak_of(pid)
+
+
+def peak_of(pid):
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
 
 
 def alternate(runs, repeats):

@@ -1,4 +1,4 @@
-"""Sparse data: beside xgboost.dask, at a million columns, and as a frame of SparseDtype."""
+"""Sparse data: at a million columns, and as a frame of SparseDtype."""
 
 import argparse
 import functools
@@ -6,10 +6,8 @@ import functools
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
-import xgboost.dask
 from harness import (
     MIB,
-    alternate,
     cluster,
     describe_machine,
     lazy_sparse,
@@ -23,34 +21,7 @@ import dask_boost
 PARAMS, ROUNDS = {"objective": "binary:logistic", "max_depth": 6}, 10
 
 
-def holdout_loss(booster, *shape, **options):
-    X, y = sparse_partition(10**6, 50_000, *shape, **options)
-    return log_loss(y, booster.inplace_predict(X, validate_features=False))
-
-
-def zipf_run(library, limit):
-    with cluster(memory_limit=limit) as client:
-        X, y = lazy_sparse(200_000, 200_000, 40)
-        with measure(client) as measured:
-            out = library.train(client, PARAMS, library.DaskQuantileDMatrix(client, X, y), ROUNDS)
-    return {
-        "seconds": measured.seconds,
-        "peak MiB": measured.peak / MIB,
-        "holdout loss": holdout_loss(out["booster"], 200_000, 40),
-    }
-
-
-def zipf(repeats):
-    runs = {
-        "dask_boost": functools.partial(zipf_run, dask_boost, "auto"),
-        "on 1.5 GiB": functools.partial(zipf_run, dask_boost, "1.5GiB"),
-        "xgboost.dask": functools.partial(zipf_run, xgboost.dask, "auto"),
-    }
-    medians = pd.DataFrame(alternate(runs, repeats))
-    print(medians.assign(ratio=medians["dask_boost"] / medians["xgboost.dask"]).round(4))
-
-
-def million(_):
+def million():
     with cluster(memory_limit="1GiB") as client, measure(client) as measured:
         X, y = lazy_sparse(2000, 10**6, 10, partition_rows=500, zipf=False)
         out = dask_boost.train(client, PARAMS, dask_boost.DaskQuantileDMatrix(client, X, y), ROUNDS)
@@ -69,7 +40,7 @@ def frame_partition(seed, rows, columns, a_row):
     return pd.DataFrame(table | {"y": y})
 
 
-def frame(_, rows=50_000, columns=10_000, a_row=109, partitions=28):
+def frame(rows=50_000, columns=10_000, a_row=109, partitions=28):
     first = frame_partition(0, rows, columns, a_row)
     make = functools.partial(frame_partition, rows=rows, columns=columns, a_row=a_row)
     with cluster(memory_limit="2GiB") as client, measure(client) as measured:
@@ -88,13 +59,12 @@ def frame(_, rows=50_000, columns=10_000, a_row=109, partitions=28):
 
 
 def main():
-    jobs = {job.__name__: job for job in (zipf, million, frame)}
+    jobs = {job.__name__: job for job in (million, frame)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", choices=jobs)
-    parser.add_argument("--repeats", type=int, default=3, help="for zipf")
     args = parser.parse_args()
     describe_machine()
-    jobs[args.job](args.repeats)
+    jobs[args.job]()
 
 
 if __name__ == "__main__":

@@ -1,0 +1,90 @@
+"""dask_boost beside xgboost.dask, lightgbm.dask and one process of XGBoost, against its targets."""
+
+import argparse
+import contextlib
+import functools
+
+import cases
+import pandas as pd
+from harness import alternate, describe_machine
+
+CASES = {
+    "dense-2x1": functools.partial(cases.dense, 2, 1),
+    "dense-1x2": functools.partial(cases.dense, 1, 2),
+    "flights": cases.flights,
+    "one-worker": cases.one_worker,
+    "trials": cases.trials,
+    "sparse": cases.sparse,
+    "predict-10": functools.partial(cases.prediction, 10),
+    "predict-1000": functools.partial(cases.prediction, 1000),
+    "small": cases.small,
+    "scaling": cases.scaling,
+}
+_DENSE = [
+    ("seconds", "xgboost.dask", 0.75),
+    ("MiB", "xgboost.dask", 0.7),
+    ("seconds", "lightgbm.dask", 1),
+    ("seconds", "one process", 1),
+    ("to first round", "xgboost.dask", 0.5),
+    ("ms a round", "one process", 1.05),
+]
+TARGETS = {
+    "dense-2x1": _DENSE,
+    "dense-1x2": _DENSE,
+    "one-worker": [("seconds", "xgboost.dask", 0.5)],
+    "trials": [("seconds", "xgboost.dask", 0.4)],
+    "sparse": [("seconds", "xgboost.dask", 0.25), ("MiB", "xgboost.dask", 0.25)],
+    "scaling": [],
+}
+"""A figure, a peer, and the most that ours may be of the peer's. By default, no slower."""
+MOST_GROWTH = 11
+
+
+def verdicts(case, medians):
+    if case == "scaling":
+        for grown in medians.columns[1:]:
+            yield case, "seconds", grown, medians[grown].seconds / medians.base.seconds, MOST_GROWTH
+    for figure, peer, most in TARGETS.get(case, [("seconds", "xgboost.dask", 1)]):
+        yield case, figure, peer, medians.dask_boost[figure] / medians[peer][figure], most
+
+
+def draw(table, path):
+    from matplotlib.figure import Figure
+
+    table = table[(table.peer == "xgboost.dask") & (table.figure == "seconds")][::-1]
+    axes = Figure((7, 0.9 + 0.3 * len(table)), layout="constrained").subplots()
+    bars = axes.barh(
+        table.case, table.ratio, color=table.met.map({True: "#56b4e9", False: "#e69f00"})
+    )
+    axes.bar_label(bars, fmt="%.2f", label_type="center")
+    axes.scatter(table.target, table.case, marker="|", s=300, color="black", label="target")
+    axes.set_xlabel("dask_boost's time over that of xgboost.dask. Orange misses its mark.")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.figure.savefig(path, dpi=110)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", help=f"all by default: {', '.join(CASES)}")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--chart", help="a file to draw the ratios in")
+    args = parser.parse_args()
+    if unknown := set(args.cases) - CASES.keys():
+        parser.error(f"there is no case {unknown.pop()}")
+    describe_machine()
+    rows = []
+    for case in args.cases or CASES:
+        print(f"\n{case}")
+        with contextlib.contextmanager(CASES[case])() as runs:
+            medians = pd.DataFrame(alternate(runs, args.repeats))
+        print(medians.round(4).to_string(na_rep=""), flush=True)
+        rows += verdicts(case, medians)
+    table = pd.DataFrame(rows, columns=["case", "figure", "peer", "ratio", "target"])
+    table["met"] = table.ratio <= table.target
+    print(f"\n{table.round(2).to_string(index=False)}")
+    if args.chart:
+        draw(table, args.chart)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,163 @@
+"""The client's and the plugin's own work, on a large cluster that is only described.
+
+All of it runs, up to the first round. The workers' answers are made up, and Dask runs no task.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import time
+from collections import Counter
+from types import SimpleNamespace
+
+import dask.array as da
+import numpy as np
+from distributed import Status
+from harness import describe_machine
+
+import dask_boost
+from dask_boost.binning import forest
+from dask_boost.binning.summary import summarise
+from dask_boost.cluster import messages
+from dask_boost.cluster.claims import Claim
+from dask_boost.cluster.lease import Lease
+from dask_boost.cluster.plugin import BoostPlugin
+from dask_boost.data.blocks import BlockKey
+from dask_boost.data.catalog import BlockInfo, Receipt
+from dask_boost.data.checksum import Checksum
+from dask_boost.data.source import Field
+from dask_boost.matrix.dataset import Dataset
+from dask_boost.matrix.preparation import Preparation
+from dask_boost.planning.devices import Wish
+from dask_boost.planning.job import Trees, Usage
+from dask_boost.planning.resources import Probe
+
+ROWS, COLUMNS, CORES = 80_000, 50, 16
+WIDTHS = {"data": COLUMNS, "label": 1}
+
+
+class Worker:
+    """Stands for the scheduler's record of it, the connection to it, and its agent."""
+
+    status, last_seen = Status.running, 0
+
+    def __init__(self, number, memory):
+        self.name, self.address, self.memory_limit = number, f"tcp://node{number}:1", memory
+        self.blocks = set()
+
+    async def run(self, function):
+        return {"status": "OK"}
+
+    async def dask_boost(self, request):
+        return await messages.serve(self, request)
+
+    def probe(self):
+        cores, versions = frozenset(range(CORES)), (dask_boost.__version__, "")
+        names = (self.address, str(self.name), f"node{self.name}")
+        return Probe(*names, CORES, CORES, cores, "", self.memory_limit, 2**40, versions)
+
+    def usage(self, *_):
+        return Usage(held=300 * 2**20 + 4096 * self.name, disk_free=2**40)
+
+    def block_keys(self, matrices):
+        return [self.blocks]
+
+    def shard_tokens(self, matrices):
+        return [None]
+
+    def end_lease(self, *_):
+        return {}, []
+
+    def set_allotment(self, *_):
+        pass
+
+    begin_lease = keep_shards = drop_blocks = set_allotment
+
+
+class DescribedLease(Lease):
+    def __init__(self, workers, partitions):
+        client = SimpleNamespace(id="client", status="closed")
+        super().__init__(client, Claim(None, frozenset()), Wish(None), None, lambda event: None)
+        self.loop, self.plugin, self.seconds = asyncio.new_event_loop(), BoostPlugin(), Counter()
+        self.cluster, self.partitions = {}, partitions
+        scheduler = SimpleNamespace(workers=self.cluster, handlers={}, rpc=self.cluster.get)
+
+        async def join_one_by_one():
+            await self.plugin.start(scheduler)
+            for worker in workers:
+                self.cluster[worker.address] = worker
+                self.plugin.add_worker(scheduler, worker.address)
+                for _ in range(20):
+                    await asyncio.sleep(0)
+            await self.plugin.workers()
+
+        with self.timed("plugin: workers join"):
+            self.loop.run_until_complete(join_one_by_one())
+
+    @contextlib.contextmanager
+    def timed(self, part):
+        start = time.process_time()
+        yield
+        self.seconds[part] += time.process_time() - start
+
+    def call(self, method, *args):
+        with self.timed("plugin: the fit"):
+            serving = messages.serve(self.plugin, messages.request(method, *args))
+            return messages.result(self.loop.run_until_complete(serving))
+
+    def compute(self, graph, keys):
+        """Dask deals partitions out in turn, so nearly every block has to move."""
+        with self.timed("making up answers"):
+            workers, blocks = list(self.cluster.values()), []
+            for i in range(self.partitions):
+                for name, width in WIDTHS.items():
+                    workers[i % len(workers)].blocks.add(key := BlockKey(name, i, 0))
+                    size = ROWS * width
+                    blocks.append(BlockInfo(key, ROWS, size, size, 0, 1, width, Checksum(ROWS)))
+        return [{self.matrix.state.id: Receipt(blocks, largest_partition=4 * ROWS * COLUMNS)}]
+
+    def run(self, phase, function, jobs, combine=None):
+        if phase == "summarising":
+            values = np.random.default_rng(0).random((5000, COLUMNS), np.float32)
+            return [([forest.Node(0, 1, summarise(values, None, 1024))], np.zeros(COLUMNS))]
+        with self.timed("making up answers"):
+            for address, job in jobs.items() if phase == "loading" else ():
+                for pull in job.pulls:
+                    self.cluster[address].blocks.update(pull.keys)
+                    self.cluster[pull.peer].blocks.difference_update(
+                        filter(pull.keys.get, pull.keys)
+                    )
+        return []
+
+
+def run(workers, partitions, memory):
+    lease = DescribedLease([Worker(i, memory) for i in range(workers)], partitions)
+    X = da.zeros((partitions * ROWS, COLUMNS), dtype=np.float32, chunks=(ROWS, -1))
+    fields = {"data": Field.of("data", X), "label": Field.of("label", da.ones(len(X), chunks=ROWS))}
+    lease.matrix = Dataset(lease.client, fields, True, "auto", None, None, None)
+    start = time.process_time()
+    with lease, lease.attempt(will_restart=False):
+        try:
+            plan = Preparation(lease, lease.matrix, [], Trees(), None).build()
+            outcome = f"{len(plan.workers):,} ranks in {plan.workers[0].storage}"
+        except dask_boost.BudgetError:
+            outcome = "refused"
+    others = lease.seconds["plugin: the fit"] + lease.seconds.pop("making up answers", 0)
+    lease.seconds["client"] = time.process_time() - start - others
+    lease.loop.run_until_complete(lease.plugin.close())
+    times = ", ".join(f"{part} {seconds:.1f} s" for part, seconds in lease.seconds.items())
+    print(f"{memory / 2**30:g} GiB a worker, {outcome}: {times}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--workers", type=int, default=1000)
+    parser.add_argument("--partitions", type=int, default=100_000)
+    args = parser.parse_args()
+    describe_machine()
+    for gibibytes in (64, 1.75, 0.75):
+        run(args.workers, args.partitions, int(gibibytes * 2**30))
+
+
+if __name__ == "__main__":
+    main()
