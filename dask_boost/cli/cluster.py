@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import logging
+import signal
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
 import dask
 from click import ClickException
-from dask.utils import parse_timedelta
+from dask.utils import format_bytes, parse_bytes, parse_timedelta
 from distributed import Client
+from distributed.system import MEMORY_LIMIT
 
 from dask_boost import config
+
+_LEAST_MEMORY = 2**29
+"""With less, Dask may pause a worker for its imports alone, and never resume it."""
 
 
 @dataclass(frozen=True)
@@ -24,20 +29,14 @@ class Cluster:
 
     def connect(self) -> Client:
         # Dask logs what the command goes on to report in a line.
-        logging.getLogger("distributed").setLevel(logging.CRITICAL)
+        for name in ("asyncio", "distributed"):
+            logging.getLogger(name).setLevel(logging.CRITICAL)
         if self.scheduler and self.scheduler_file:
             raise ClickException("Give --scheduler or --scheduler-file, not both.")
         if not (
             self.scheduler or self.scheduler_file or dask.config.get("scheduler-address", None)
         ):
-            # One worker with all the threads holds the histograms only once.
-            return Client(
-                n_workers=self.workers or 1,
-                memory_limit=self.memory_limit or "auto",
-                host="127.0.0.1",
-                dashboard_address=None,
-                silence_logs=logging.CRITICAL,
-            )
+            return self._start()
         if self.memory_limit:
             raise ClickException("--memory-limit is for a local cluster. Give it to `dask worker`.")
         if self.scheduler_file:
@@ -45,6 +44,31 @@ class Cluster:
         client = Client(self.scheduler, scheduler_file=self.scheduler_file)
         client.wait_for_workers(self.workers or 1, timeout=config.seconds("wait-for-workers"))
         return client
+
+    def _start(self) -> Client:
+        """One worker with all the threads holds the histograms only once."""
+        workers = self.workers or 1
+        limit = parse_bytes(self.memory_limit) if self.memory_limit else MEMORY_LIMIT // workers
+        if limit < _LEAST_MEMORY:
+            raise ClickException(
+                f"A worker would have {format_bytes(limit)}, and needs "
+                f"{format_bytes(_LEAST_MEMORY)}. Raise --memory-limit, or lower --workers."
+            )
+        client = Client(
+            n_workers=workers,
+            memory_limit=limit,
+            host="127.0.0.1",
+            dashboard_address="127.0.0.1:0",
+            scheduler_kwargs={"dashboard": False},
+            silence_logs=logging.CRITICAL,
+        )
+        client.run(_ignore_ctrl_c)
+        return client
+
+
+def _ignore_ctrl_c() -> None:
+    """A terminal sends it to the workers too, and it is for the client to end them."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 def _wait_for(file: Path) -> None:

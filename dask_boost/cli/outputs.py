@@ -17,6 +17,8 @@ def new_file(url: str) -> Iterator[Callable[[bytes], None]]:
     system, path = fsspec.url_to_fs(url)
     if system.isdir(path):
         raise ClickException(f"{url} is a folder. Give the name of a file.")
+    if system.exists(path) and system.cat_file(path, 0, 4) == b"PAR1":
+        raise ClickException(f"{url} is Parquet, and would be lost. Give another name.")
     with _draft(system, path) as draft:
         system.touch(draft)
         yield lambda content: system.pipe_file(draft, content)
@@ -27,13 +29,11 @@ def new_file(url: str) -> Iterator[Callable[[bytes], None]]:
 def new_folder(url: str) -> Iterator[str]:
     """Yields the URL to write to."""
     system, path = fsspec.url_to_fs(url)
-    if system.isfile(path) or (system.exists(path) and system.ls(path)):
+    if system.lexists(path):
         raise ClickException(f"{url} exists already. Remove it, or give another --output.")
     with _draft(system, path) as draft:
         system.mkdir(draft)
         yield system.unstrip_protocol(draft)
-        if system.exists(path):
-            system.rmdir(path)
         system.mv(draft, path, recursive=True)
 
 

@@ -5,10 +5,13 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 
+import dask
 import dask.dataframe as dd
 import fsspec
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import xgboost
 from click import ClickException
 from xgboost.core import XGBoostError
@@ -16,6 +19,7 @@ from xgboost.core import XGBoostError
 from dask_boost.cli import outputs, tables
 from dask_boost.cli.cluster import Cluster
 from dask_boost.data.classes import Classes
+from dask_boost.data.schema import Schema
 from dask_boost.estimators.classification import read_as
 from dask_boost.prediction.request import Prediction, best_rounds
 
@@ -34,7 +38,9 @@ def predict(
     classes = Classes.recorded_on(booster)
     if probabilities and not classes:
         raise ClickException(f"{model} has no class labels. Leave out --probabilities.")
-    table = tables.read(data, [*keep, *(booster.feature_names or ())])
+    names, schema = booster.feature_names or (), Schema.of(booster)
+    text = [names[position] for position in schema.categorical_positions if names]
+    table = tables.read(data, [*keep, *names], text)
     options = {
         "output_margin": False,
         "iteration_range": best_rounds(booster),
@@ -49,13 +55,9 @@ def predict(
         join = functools.partial(_result, classes=classes, probabilities=probabilities)
         result = dd.map_partitions(join, *parts, meta=join(*map(dd.utils.make_meta, parts)))
         digits = len(str(result.npartitions - 1))
-        result.to_parquet(
-            folder,
-            write_index=False,
-            schema=None,
-            # Readers that sort the files by name then keep the order of the rows.
-            name_function=lambda i: f"part.{i:0{digits}}.parquet",
-        )
+        # Readers that sort the files by name then keep the order of the rows.
+        urls = (f"{folder}/part.{i:0{digits}}.parquet" for i in range(result.npartitions))
+        dask.compute(*map(dask.delayed(_write), result.to_delayed(), urls))
     say(f"Wrote the predictions to {output}.")
 
 
@@ -65,7 +67,16 @@ def _load(url: str) -> xgboost.Booster:
     try:
         return xgboost.Booster(model_file=content)
     except (XGBoostError, ValueError):
-        raise ClickException(f"{url} is not an XGBoost model in JSON or UBJSON.") from None
+        raise ClickException(
+            f"{url} is not an XGBoost model, or is from a later one than {xgboost.__version__}."
+        ) from None
+
+
+def _write(frame: pd.DataFrame, url: str) -> None:
+    """Without pandas' own metadata, which names dtypes that it cannot read back."""
+    system, path = fsspec.url_to_fs(url)
+    table = pa.Table.from_pandas(frame, preserve_index=False).replace_schema_metadata()
+    pq.write_table(table, path, filesystem=system)
 
 
 def _result(

@@ -8,10 +8,8 @@ from __future__ import annotations
 
 import difflib
 import itertools
-import posixpath
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from glob import has_magic
 
 import dask
 import dask.dataframe as dd
@@ -22,6 +20,8 @@ import pyarrow as pa
 import pyarrow.dataset as ds
 from click import ClickException
 
+from dask_boost.cli import layout
+
 _PARTITION_VALUES = 2**23
 _CONVERT = (
     'Convert it first, say for CSV with: python -c "import dask.dataframe as dd; '
@@ -31,56 +31,55 @@ _CONVERT = (
 
 @dataclass(frozen=True)
 class _Part:
-    """Some row groups of one file."""
+    """Some row groups of one file, and the columns that it does not store."""
 
     fragment: ds.ParquetFileFragment
     ranges: dict[str, range]
-    """A named index that pandas stored as its start and step."""
+    """A named index that pandas wrote as its start and step."""
+    constants: dict[str, pa.Scalar]
 
 
-def read(url: str, needed: Sequence[str]) -> dd.DataFrame:
-    """A column that pandas stored as the index is no feature, but is there if it is needed."""
+def read(url: str, needed: Sequence[str], text: Collection[str] = ()) -> dd.DataFrame:
+    """A column that pandas stored as the index is no feature, but is there if it is needed.
+
+    ``text`` are columns that must not be taken for numbers, if they come from folders' names.
+    """
     system, path = fsspec.url_to_fs(url)
-    base, files = _files(system, path)
-    if not files:
+    if not (files := layout.files_in(system, path)):
         raise ClickException(f"{url} has no files, or does not exist.")
-    options = {"partitioning": "hive", "partition_base_dir": base, "filesystem": system}
-    try:
-        dataset = ds.dataset(files, format="parquet", **options)
-        fragments = list(dataset.get_fragments())
-        schemas = [dataset.schema, *(fragment.physical_schema for fragment in fragments)]
-    except pa.ArrowInvalid as error:
-        file = next((file for file in files if f"'{file}'" in str(error)), url)
-        raise ClickException(f"{file} is not Parquet, or is cut short.\n{_CONVERT}") from None
-    parts = [part for fragment in fragments for part in _parts(fragment)]
+    fragments = [_open(system, file) for file in files]
+    schemas = [fragment.physical_schema for fragment in fragments]
     unwanted = {name for own in schemas for name in _index(own) if isinstance(name, str)}
-    schema = _unified(files, schemas, unwanted - set(needed))
+    schema = _unified(list(files), schemas, unwanted - set(needed))
+    columns = layout.folder_columns(list(files.values()), text)
+    columns = {name: values for name, values in columns.items() if name not in schema.names}
+    schema = pa.schema([*schema, *(pa.field(name, own.type) for name, own in columns.items())])
+    parts = [
+        part
+        for i, fragment in enumerate(fragments)
+        for part in _parts(fragment, {name: values[i] for name, values in columns.items()})
+    ]
     for name in needed:
         if name not in schema.names and all(name in part.ranges for part in parts):
             schema = schema.append(pa.field(name, pa.int64()))
         elif name not in schema.names:
             likely = difflib.get_close_matches(name, schema.names, 5, 0)
             raise ClickException(f"{url} has no column {name!r}. The nearest are {likely}.")
-    meta = _as_frame(schema.empty_table())
+    # Parquet itself remembers only categories that are text.
+    described = (schemas[0].pandas_metadata or {}).get("columns", ())
+    categorical = {own["field_name"] for own in described if own["pandas_type"] == "categorical"}
+    options = {"schema": schema, "categorical": sorted(categorical)}
+    meta = _as_frame(schema.empty_table(), categorical)
     with dask.config.set({"dataframe.convert-string": False}):
-        return dd.from_map(_read_part, parts, schema=schema, meta=meta, label="read-parquet")
+        return dd.from_map(_read_part, parts, meta=meta, label="read-parquet", **options)
 
 
-def _files(system: fsspec.AbstractFileSystem, path: str) -> tuple[str, list[str]]:
-    """The folder below which ``name=value`` is a column, and the files that are not hidden."""
-    if system.isfile(path):
-        return posixpath.dirname(path), [path]
-    base, roots = path, [path]
-    if not system.exists(path):
-        base = "/".join(itertools.takewhile(lambda name: not has_magic(name), path.split("/")))
-        roots = system.glob(path)
-    files = [
-        file
-        for root in roots
-        for file in system.find(root)
-        if not any(name[0] in "._" for name in posixpath.relpath(file, base).split("/"))
-    ]
-    return base, sorted(files, key=dask.utils.natural_sort_key)
+def _open(system: fsspec.AbstractFileSystem, file: str) -> ds.ParquetFileFragment:
+    try:
+        (fragment,) = ds.dataset([file], format="parquet", filesystem=system).get_fragments()
+    except pa.ArrowInvalid:
+        raise ClickException(f"{file} is not Parquet, or is cut short.\n{_CONVERT}") from None
+    return fragment
 
 
 def _index(schema: pa.Schema) -> list[str | dict]:
@@ -88,10 +87,9 @@ def _index(schema: pa.Schema) -> list[str | dict]:
 
 
 def _unified(files: list[str], schemas: list[pa.Schema], unwanted: set[str]) -> pa.Schema:
-    """``schemas`` has that of the whole, and then each file's."""
     schemas = [pa.schema([f for f in schema if f.name not in unwanted]) for schema in schemas]
-    for file, schema in zip(files, schemas[1:], strict=True):
-        if odd := set(schema.names) ^ set(schemas[1].names):
+    for file, schema in zip(files, schemas, strict=True):
+        if odd := set(schema.names) ^ set(schemas[0].names):
             raise ClickException(
                 f"Only one of {files[0]} and {file} has the column {min(odd)!r}. Give all files "
                 "the same columns."
@@ -102,7 +100,7 @@ def _unified(files: list[str], schemas: list[pa.Schema], unwanted: set[str]) -> 
         raise ClickException(f"The files differ. {error}. Store it as one type.") from None
 
 
-def _parts(fragment: ds.ParquetFileFragment) -> Iterator[_Part]:
+def _parts(fragment: ds.ParquetFileFragment, constants: dict[str, pa.Scalar]) -> Iterator[_Part]:
     schema, groups = fragment.physical_schema, fragment.row_groups
     ranges = {
         index["name"]: range(index["start"], index["stop"], index["step"])
@@ -116,19 +114,26 @@ def _parts(fragment: ds.ParquetFileFragment) -> Iterator[_Part]:
         numbers = list(run)
         rows = slice(starts[numbers[0]], starts[numbers[-1] + 1])
         own = {name: values[rows] for name, values in ranges.items()}
-        yield _Part(fragment.subset(row_group_ids=numbers), own)
+        yield _Part(fragment.subset(row_group_ids=numbers), own, constants)
     if not groups:
-        yield _Part(fragment, ranges)
+        yield _Part(fragment, ranges, constants)
 
 
-def _read_part(part: _Part, schema: pa.Schema, columns: list[str] | None = None) -> pd.DataFrame:
+def _read_part(
+    part: _Part, schema: pa.Schema, categorical: list[str], columns: list[str] | None = None
+) -> pd.DataFrame:
     table = part.fragment.to_table(schema=schema, columns=columns, use_threads=False)
-    for name in part.ranges.keys() & set(table.column_names):
-        if name not in part.fragment.physical_schema.names:
+    for name in set(table.column_names) - set(part.fragment.physical_schema.names):
+        if name in part.constants:
+            values = pa.repeat(part.constants[name], len(table))
+        else:
             values = pa.array(part.ranges[name], pa.int64())
-            table = table.set_column(table.column_names.index(name), name, values)
-    return _as_frame(table)
+        table = table.set_column(table.column_names.index(name), name, values)
+    return _as_frame(table, categorical)
 
 
-def _as_frame(table: pa.Table) -> pd.DataFrame:
+def _as_frame(table: pa.Table, categorical: Collection[str]) -> pd.DataFrame:
+    for i, name in enumerate(table.column_names):
+        if name in categorical:
+            table = table.set_column(i, name, table[name].dictionary_encode())
     return table.to_pandas(types_mapper=pd.ArrowDtype, ignore_metadata=True)

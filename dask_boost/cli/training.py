@@ -15,7 +15,9 @@ import dask_boost
 from dask_boost.cli import outputs, tables
 from dask_boost.cli.cluster import Cluster
 from dask_boost.cli.task import inferred
+from dask_boost.data.convert import is_categorical
 from dask_boost.matrix.api import dataset_of
+from dask_boost.prediction.request import best_rounds
 from dask_boost.training.params import as_dict
 
 Say = Callable[[str], None]
@@ -40,7 +42,8 @@ class _Job:
         self._features = [name for name in self._table.columns if name not in (target, *drop)]
         if not self._features:
             raise click.ClickException(f"{data} has no columns left to learn from.")
-        self._valid = None if valid is None else tables.read(valid, [target, *self._features])
+        text = [name for name, dtype in self._table.dtypes.items() if is_categorical(dtype)]
+        self._valid = None if valid is None else tables.read(valid, [target, *self._features], text)
 
     def arguments(self, client: Client, say: Say) -> dict[str, Any]:
         """Those that ``train`` and ``plan`` share."""
@@ -75,6 +78,8 @@ def train(
 ) -> None:
     if early_stopping and not options["valid"]:
         raise click.ClickException("--early-stopping needs something to watch. Give --valid.")
+    if report == model:
+        raise click.ClickException("--report and --model name the same file. Give each its own.")
     job = _Job(**options)
     with contextlib.ExitStack() as stack:
         save_model = stack.enter_context(outputs.new_file(model))
@@ -91,7 +96,7 @@ def train(
         save_model(bytes(booster.save_raw("json" if model.endswith(".json") else "ubj")))
         if save_report:
             save_report(out["report"].to_json().encode())
-    last = booster.best_iteration if early_stopping else booster.num_boosted_rounds() - 1
+    last = (best_rounds(booster)[1] or booster.num_boosted_rounds()) - 1
     say(repr(out["report"]))
     for metric, values in out["history"].get("valid", {}).items():
         say(f"valid-{metric}: {values[last]:.5g}")

@@ -19,7 +19,7 @@ from dask_boost.errors import DataError
 MOST_CLASSES = 10_000
 _ATTRIBUTE = "dask_boost_classes"
 _VERSION = 1
-_IS_REGRESSION = "For a quantity, use DaskXGBRegressor."
+_IS_REGRESSION = "For a quantity, train a regression."
 
 
 def class_block(column: pd.Series, subject: str) -> Block:

@@ -143,7 +143,9 @@ def check_equal_rows(rows: dict[str, int]) -> None:
                 "Apply the same filters to both."
             )
     if rows.get(FEATURES) == 0:
-        raise DataError("data has no rows. Check the filters that produce it.")
+        raise DataError(
+            "The training data or an eval set has no rows. Check the filters that produce it."
+        )
 
 
 def check_one_per_column(argument: str, values: Sized, width: int) -> None:

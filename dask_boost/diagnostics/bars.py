@@ -12,6 +12,7 @@ from dask_boost.events import Event, Round
 _QUICK_SECONDS = 0.5
 """A phase that is over sooner is not shown, or a search of small fits would fill the screen."""
 _LINE_SECONDS = 30
+_COLUMNS_BEFORE_SCORES = 60
 _TEXT = "{n_fmt}/{total_fmt} [{elapsed}<{remaining}, {rate_noinv_fmt}{postfix}]"
 
 
@@ -41,14 +42,14 @@ class _Meter:
         self._options: dict[str, Any] = {
             "total": step.total,
             "initial": step.done,
-            "unit": f" {step.unit}",
+            "unit": "it" if step.phase == "boosting" else f" {step.unit}",  # Scores need the room.
             "unit_scale": step.total >= 100_000,
         }
         self._phase, self._done, self._scores = step.phase, step.done, ""
         self._start = self._last_line = time.monotonic()
         self._bar = _tqdm()(
             desc=step.phase,
-            bar_format="{desc:<11} {percentage:3.0f}%|{bar}| " + _TEXT,
+            bar_format="{desc} |{bar}| " + _TEXT,
             disable=None,  # Where there is no one to watch it.
             delay=_QUICK_SECONDS,
             miniters=0,
@@ -58,10 +59,10 @@ class _Meter:
         )
         self._is_plain = self._bar.disable
 
-    def show(self, step: Step, scores: str) -> None:
+    def show(self, step: Step, scores: list[str]) -> None:
         more, self._done = step.done - self._done, step.done
         self._bar.total = self._options["total"] = step.total
-        self._scores = scores if self._phase == "boosting" else ""
+        self._scores = self._as_many_as_fit(scores) if self._phase == "boosting" else ""
         if not self._is_plain:
             self._bar.set_postfix_str(self._scores, refresh=False)
             self._bar.update(more)
@@ -70,8 +71,16 @@ class _Meter:
 
     def close(self) -> None:
         self._bar.close()
-        if self._is_plain and time.monotonic() - self._start >= _QUICK_SECONDS:
+        has_moved = self._done > self._options["initial"]
+        if self._is_plain and has_moved and time.monotonic() - self._start >= _QUICK_SECONDS:
             self._write_line()
+
+    def _as_many_as_fit(self, scores: list[str]) -> str:
+        width = getattr(self._bar, "ncols", None)  # Only a terminal's is a number.
+        room = width - _COLUMNS_BEFORE_SCORES if isinstance(width, int) else sys.maxsize
+        while len(scores) > 1 and len(", ".join(scores)) > room:
+            scores = scores[:-1]
+        return ", ".join(scores)
 
     def _write_line(self) -> None:
         self._last_line = time.monotonic()

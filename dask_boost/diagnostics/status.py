@@ -56,13 +56,13 @@ class Status:
                 self._stop()
 
     @property
-    def latest_scores(self) -> str:
-        """First the one that early stopping watches, as a terminal cuts the line short."""
-        return ", ".join(
+    def latest_scores(self) -> list[str]:
+        """First the one that early stopping watches, as a terminal may have room for no other."""
+        return [
             f"{name}-{metric} {next(reversed(curve.values())):.5g}"
             for metric, curves in reversed(self.curves.items())
             for name, curve in reversed(curves.items())
-        )
+        ]
 
     def _add_round(self, number: int, scores: events.Scores) -> None:
         if self.step:

@@ -1,9 +1,11 @@
 import json
 import logging
+import os
 import signal
 import subprocess
 import sys
 import warnings
+from urllib.parse import quote
 
 import dask
 import fsspec
@@ -11,9 +13,11 @@ import numpy as np
 import pandas as pd
 import pytest
 import xgboost
+from click import ClickException
 from click.testing import CliRunner
 
 from dask_boost.cli import tables
+from dask_boost.cli.cluster import Cluster
 from dask_boost_cli import boost
 from tests.support import assert_close, coarse_frame, oracle, running, wait_until
 
@@ -59,7 +63,6 @@ def test_a_regression_is_that_of_xgboost(command, tmp_path):
     expected = oracle(FEATURES, TABLE.y, {"max_depth": 3, "eta": 0.1}).inplace_predict(FEATURES)
     assert_close(xgboost.Booster(model_file="new/m.json").inplace_predict(FEATURES), expected)
     write(pd.read_parquet("table").iloc[:, ::-1], tmp_path / "many", files=12)
-    (tmp_path / "out").mkdir()
     command("predict many --model new/m.json --output out --keep id --keep a")
     result = pd.read_parquet("out")
     assert list(result) == ["id", "a", "prediction"]
@@ -137,9 +140,31 @@ def test_files_that_differ_in_harmless_ways(command, tmp_path, monkeypatch):
     command("train t --target y --drop id --model m.json --rounds 5")
     command("predict t --model m.json --output out --keep id")
     assert len(list(tmp_path.glob("out/*"))) > 4
-    result, features = pd.read_parquet("out"), table[list(FEATURES)]
+    result, features = pd.read_parquet("out", dtype_backend="pyarrow"), table[list(FEATURES)]
     assert result.id.tolist() == ids.tolist()
     assert_close(result.prediction, oracle(features, table.y).inplace_predict(features))
+
+
+def test_columns_from_folders_and_categories_keep_their_meaning(command, tmp_path):
+    table = TABLE.assign(
+        kind=pd.Categorical(TABLE.b.astype(int)),
+        tags=[[i] for i in TABLE.index],
+        store=np.array(["1", "2", "A 7/"])[TABLE.index % 3],
+        rate=TABLE.index % 2 / 2,
+        code=np.where(TABLE.y > 0, "01", "02"),
+    ).drop(columns="y")
+    for (store, rate, code), rows in table.groupby(["store", "rate", "code"]):
+        folder = tmp_path / f"t/store={quote(store, safe='')}/rate={rate}/code={code}/a=0"
+        folder.mkdir(parents=True)
+        rows.drop(columns=["store", "rate", "code"]).to_parquet(folder / "0.parquet")
+    command("train t --target code --drop tags --model m.json --rounds 20 --valid t/store=[2]")
+    booster = xgboost.Booster(model_file="m.json")
+    kinds = dict(zip(booster.feature_names, booster.feature_types, strict=True))
+    assert [kinds[name] for name in ("a", "kind", "store", "rate")] == ["float", "c", "c", "float"]
+    command("predict t/store=[2] --model m.json --output out --keep tags --keep kind --keep code")
+    result = pd.read_parquet("out")
+    assert (result.prediction == result.code).mean() > 0.95
+    assert result.kind.tolist() == table.kind[result.tags.str[0]].tolist()
 
 
 def test_the_model_of_another_program_with_several_outputs(command):
@@ -171,6 +196,8 @@ def test_the_model_of_another_program_with_several_outputs(command):
         ("train odd.parquet --target y", "Column 'when'"),
         ("train odd.parquet --target text --drop when", "numbers as text"),
         ("train table --target y --report table", "is a folder"),
+        ("train table --target y --report odd.parquet", "would be lost"),
+        ("train delta --target y", "is a Delta table"),
         ("train table --target y --scheduler-file none", "none has not appeared"),
         ("plan table --target y -p max_depth=20 -p num_parallel_tree=9999999", "What would work"),
         ("predict table --model t.csv --output out", "not an XGBoost model"),
@@ -182,6 +209,7 @@ def test_the_model_of_another_program_with_several_outputs(command):
 )
 def test_an_error_is_brief_and_leaves_all_as_it_was(command, tmp_path, line, message):
     TABLE.to_csv("t.csv")
+    (tmp_path / "delta" / "_delta_log").mkdir(parents=True)
     TABLE.assign(when=pd.Timestamp(0), text=TABLE.y.astype(str)).to_parquet("odd.parquet")
     write(TABLE, tmp_path / "uneven", files=1)
     TABLE.assign(z=1).to_parquet("uneven/1.parquet")
@@ -205,16 +233,27 @@ def test_on_a_local_cluster_an_error_is_all_that_is_written(tmp_path):
     assert len(result.stderr.splitlines()) == 1
 
 
-def test_a_job_that_is_ended_leaves_only_its_checkpoint(client, tmp_path):
+@pytest.mark.parametrize("ending", ["SIGTERM", pytest.param("Ctrl-C", marks=pytest.mark.slow)])
+def test_a_job_that_is_ended_leaves_only_its_checkpoint(client, tmp_path, ending):
+    def with_ctrl_c():  # A shell has the jobs in its background ignore it.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
     TABLE.to_parquet(tmp_path / "t.parquet")
-    client.write_scheduler_file(tmp_path / "scheduler.json")
-    line = "train t.parquet --target y --model m.json --rounds 99999 -p max_depth=1"
-    line += " --checkpoint run --scheduler-file scheduler.json"
-    with running([*DASK, *line.split()], cwd=tmp_path) as process:
+    (tmp_path / "scheduler.json").write_text(json.dumps({"address": client.scheduler.address}))
+    line = "train t.parquet --target y --model m.json --rounds 99999 -p max_depth=1 --quiet"
+    line += " --checkpoint run" + " --scheduler-file scheduler.json" * (ending == "SIGTERM")
+    options = {"cwd": tmp_path, "stderr": subprocess.PIPE, "text": True, "preexec_fn": with_ctrl_c}
+    with running([*DASK, *line.split()], **options) as process:
         wait_until(lambda: list(tmp_path.glob("run/*.zip")), seconds=60)
-        process.terminate()
-        assert process.wait() == 143
+        os.killpg(process.pid, signal.SIGTERM if ending == "SIGTERM" else signal.SIGINT)
+        said = process.communicate()[1].strip()
+    assert (process.returncode, said) == ((143, "") if ending == "SIGTERM" else (1, "Aborted!"))
     assert {path.name for path in tmp_path.iterdir()} == {"run", "scheduler.json", "t.parquet"}
+
+
+def test_a_local_worker_that_could_only_pause_is_refused():
+    with pytest.raises(ClickException, match="Raise --memory-limit"):
+        Cluster(None, None, None, "300MB")._start()
 
 
 def test_other_dask_commands_do_not_import_the_package():

@@ -102,9 +102,9 @@ def test_the_notebook_in_jupyterlab_with_its_panel(page, tmp_path):
             page.mouse.up()
             panel = page.frame_locator('iframe[src*="individual-xgboost"]')
             expect(panel.locator("polyline").first).to_be_attached()
-            page.locator(".jupyter-widgets", has_text="rounds").first.evaluate(CENTRE)
+            page.locator(".jupyter-widgets", has_text="boosting").first.evaluate(CENTRE)
             expect(
-                page.locator(".jupyter-widgets", has_text=re.compile("[6-9].%")).first
+                page.locator(".jupyter-widgets", has_text=re.compile("[6-9]./100")).first
             ).to_be_attached()
             page.screenshot(path=tmp_path / "running.png")
             expect(page.locator(".boost polyline")).to_have_count(4, timeout=200_000)

@@ -46,9 +46,9 @@ def test_a_terminal_gets_a_bar_for_each_phase(client, monkeypatch, capsys):
     out = train(client, callbacks=[Slowly()])
     frames = re.split("[\r\n]", terminal.getvalue())
     for phase, count in [("loading", "5/5 .* partitions/s"), ("binning", "3000/3000 .* rows/s")]:
-        assert any(re.match(rf"{phase} *100%\|.*{count}", frame) for frame in frames)
+        assert any(re.match(rf"{phase} \|.*{count}", frame) for frame in frames)
     boosting = [frame for frame in frames if frame.startswith("boosting")]
-    assert any(re.search(r"[1-4]/5 \[00:0\d<00:0\d, .* rounds/s, a-rmse", f) for f in boosting)
+    assert any(re.search(r"[1-4]/5 \[00:0\d<00:0\d, .*it/s, a-rmse", f) for f in boosting)
     assert f"a-rmse {out['history']['a']['rmse'][-1]:.5g}" in boosting[-1]
     assert re.findall(r"^\[(\d)\]\ta-rmse", capsys.readouterr().out, re.MULTILINE) == list("01234")
 
@@ -142,4 +142,4 @@ def test_rounds_that_are_redone_count_once():
         for number in range(first, last + 1):
             status.add(events.Round(number, {"a": {"rmse": score}}))
     assert status.curves == {"rmse": {"a": {0: 1, 1: 1, 2: 0.5, 3: 0.5, 4: 0.5}}}
-    assert (status.step.done, status.latest_scores) == (5, "a-rmse 0.5")
+    assert (status.step.done, status.latest_scores) == (5, ["a-rmse 0.5"])

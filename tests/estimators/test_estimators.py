@@ -127,7 +127,7 @@ def test_the_users_objective_stays(client, objective):
 @pytest.mark.parametrize(
     ("labels", "params", "message"),
     [
-        (Y, {}, "use DaskXGBRegressor"),
+        (Y, {}, "train a regression"),
         (np.where(Y > 0, "a", None), {}, "missing value"),
         (np.array([1, "1"] * 750, object), {}, "mixes types"),
         (np.full(len(Y), 5), {}, "only the class 5"),
