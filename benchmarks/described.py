@@ -9,6 +9,7 @@ import contextlib
 import time
 from collections import Counter
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import dask.array as da
 import numpy as np
@@ -26,8 +27,8 @@ from dask_boost.data.blocks import BlockKey
 from dask_boost.data.catalog import BlockInfo, Receipt
 from dask_boost.data.checksum import Checksum
 from dask_boost.data.source import Field
+from dask_boost.matrix import loading, preparation
 from dask_boost.matrix.dataset import Dataset
-from dask_boost.matrix.preparation import Preparation
 from dask_boost.planning.devices import Wish
 from dask_boost.planning.job import Trees, Usage
 from dask_boost.planning.resources import Probe
@@ -100,13 +101,16 @@ class DescribedLease(Lease):
         yield
         self.seconds[part] += time.process_time() - start
 
+    def timing(self, module, function, part):
+        return patch.object(module, function, self.timed(part)(getattr(module, function)))
+
     def call(self, method, *args):
         with self.timed("plugin: the fit"):
             serving = messages.serve(self.plugin, messages.request(method, *args))
             return messages.result(self.loop.run_until_complete(serving))
 
-    def compute(self, graph, keys):
-        """Dask deals partitions out in turn, so nearly every block has to move."""
+    def compute(self, graph, keys, places):
+        """At worst Dask deals partitions out in turn, and nearly every block has to move."""
         with self.timed("making up answers"):
             workers, blocks = list(self.cluster.values()), []
             for i in range(self.partitions):
@@ -136,14 +140,21 @@ def run(workers, partitions, memory):
     fields = {"data": Field.of("data", X), "label": Field.of("label", da.ones(len(X), chunks=ROWS))}
     lease.matrix = Dataset(lease.client, fields, True, "auto", None, None, None)
     start = time.process_time()
-    with lease, lease.attempt(will_restart=False):
+    with (
+        lease.timing(loading, "partition_graph", "Dask makes its graph"),
+        lease.timing(preparation, "decide", "planner"),
+        lease.timing(preparation, "make_plan", "planner"),
+        lease,
+        lease.attempt(will_restart=False),
+    ):
         try:
-            plan = Preparation(lease, lease.matrix, [], Trees(), None).build()
+            plan = preparation.Preparation(lease, lease.matrix, [], Trees(), None).build()
             outcome = f"{len(plan.workers):,} ranks in {plan.workers[0].storage}"
         except dask_boost.BudgetError:
             outcome = "refused"
-    others = lease.seconds["plugin: the fit"] + lease.seconds.pop("making up answers", 0)
-    lease.seconds["client"] = time.process_time() - start - others
+    others = lease.seconds.total() - lease.seconds["plugin: workers join"]
+    lease.seconds["the client's other work"] = time.process_time() - start - others
+    del lease.seconds["making up answers"]
     lease.loop.run_until_complete(lease.plugin.close())
     times = ", ".join(f"{part} {seconds:.1f} s" for part, seconds in lease.seconds.items())
     print(f"{memory / 2**30:g} GiB a worker, {outcome}: {times}")

@@ -11,11 +11,14 @@ import scipy.sparse
 
 from dask_boost.data import gpu
 from dask_boost.data.blocks import Values
+from dask_boost.data.checksum import mix
 
 _STRIPE_POINTS = 2**17
 """Points worked on at a time, so that temporaries stay small however wide the data is."""
 _STRIPE_COLUMNS = 16
 """Columns transposed at a time: one cache line of each row."""
+_SAMPLED_A_POINT = 8
+"""A sample has at least so many rows for each point."""
 _COMMON_BUCKETS = 4
 """A value is very common if it would fill more than so many buckets."""
 
@@ -66,15 +69,16 @@ class Summary:
         return Summary(offsets, self.values[points], weights.astype(np.float32))
 
 
-def summarise(values: Values, weights: np.ndarray | None, size: int) -> Summary:
+def summarise(values: Values, weights: np.ndarray | None, size: int, stride: int = 1) -> Summary:
     """Summarise rows in about ``size`` points a column. Sparse rows must store no NaN.
 
-    Dense rows are sorted on the device that they are on.
+    Dense rows are sorted on the device that they are on. If they have no weights, one in about
+    ``stride`` stands for the others, in the columns that have many distinct values.
     """
     if scipy.sparse.issparse(values):
         parts = _sparse_stripes(values, weights)
     else:
-        parts = _dense_stripes(values, weights, size)
+        parts = _dense_stripes(values, weights, size, stride)
     return Summary.side_by_side([_thin(part, size) for part in parts])
 
 
@@ -134,13 +138,33 @@ def run_starts(*keys: np.ndarray) -> np.ndarray:
     return starts
 
 
-def _dense_stripes(values: np.ndarray, weights: np.ndarray | None, size: int) -> Iterator[Summary]:
+def _dense_stripes(
+    values: np.ndarray, weights: np.ndarray | None, size: int, stride: int
+) -> Iterator[Summary]:
+    count, sample = max(len(values) // stride, _SAMPLED_A_POINT * size), None
+    if weights is None and 2 * count <= len(values):
+        # Evenly spaced rows could all be from the same hour, or sensor.
+        edges = np.arange(count + 1) * len(values) // count
+        sample = edges[:-1] + (mix(edges[1:].view(np.uint64)) >> 1).view(np.int64) % np.diff(edges)
     for start in range(0, values.shape[1], _STRIPE_COLUMNS):
         columns = values[:, start : start + _STRIPE_COLUMNS].T.copy(order="C")
         columns += 0  # Turns -0.0 into 0.0.
-        yield Summary.of_columns(
-            [_column_points(*pair, size) for pair in _sorted(columns, weights)]
-        )
+        if sample is None:
+            points = [_column_points(*pair, size) for pair in _sorted(columns, weights)]
+        else:
+            drawn = _sorted(columns[:, sample].copy(order="C"), None)
+            points = [_from_sample(columns[i], own, size) for i, (own, _) in enumerate(drawn)]
+        yield Summary.of_columns(points)
+
+
+def _from_sample(column: Values, sample: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """``sample`` is sorted. If it has ties or gaps in plenty, the whole column is sorted too."""
+    sample = sample[: np.searchsorted(sample, np.float32(np.nan))]
+    if len(sample) < _SAMPLED_A_POINT * size // 2 or run_starts(sample).mean() < 0.5:
+        return _column_points(*next(_sorted(column.reshape(1, -1), None)), size)
+    sample[[0, -1]] = gpu.to_host(np.nanmin(column)), gpu.to_host(np.nanmax(column))
+    values, weights = _column_points(sample, None, size)
+    return values, weights * (int(np.count_nonzero(~np.isnan(column))) / len(sample))
 
 
 def _sorted(

@@ -5,12 +5,9 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import contextlib
-import functools
-import itertools
 import queue
 import time
 import uuid
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -18,23 +15,21 @@ from dask.typing import Key
 from distributed import Client, Future, KilledWorker
 
 from dask_boost import config
-from dask_boost.cluster import connection, messages
+from dask_boost.cluster import connection, messages, submitting
 from dask_boost.cluster.agent import Agent
 from dask_boost.cluster.calling import check_not_cancelled
 from dask_boost.cluster.claims import Claim
 from dask_boost.cluster.failures import Fate, Interrupted, Loss, told
 from dask_boost.cluster.plugin import News
-from dask_boost.cluster.stage import Stage, run_stage
+from dask_boost.cluster.stage import Stage
 from dask_boost.cluster.watchdog import TASK_PREFIX
 from dask_boost.errors import TrainingError
 from dask_boost.events import Completed, Notice, Started
 from dask_boost.planning.devices import Wish
-from dask_boost.planning.memory import MOST_GATHERED
 from dask_boost.planning.resources import Allotment
 
 _NEWS_SECONDS = 0.25
 """How often the scheduler is asked for events, and for lost workers, whose tasks would hang."""
-_PRIORITY = 1000
 _DATA_IS_GONE = (
     "Some of the data is gone and cannot be computed again: it was scattered to a worker that has "
     "left, or its futures were cancelled. Read it from storage inside the graph, or scatter it "
@@ -148,43 +143,22 @@ class Lease:
         jobs: Mapping[str, Any],
         combine: Callable[[Any, Any], Any] | None = None,
     ) -> list[Any]:
-        """Run ``function(agent, job)`` as a task on the worker that each job is for.
-
-        With ``combine``, neighbours join their results in a tree, so that the client gets few.
-        """
+        """Run ``function(agent, job)`` as a task on the worker that each job is for."""
         self._check_losses(can_move=False)
-        # Dask's dashboard would take "boosting" for a hash, and leave it out of the name.
-        name = f"{TASK_PREFIX}{phase.replace('boosting', 'training')}-{uuid.uuid4().hex}"
         threads = {worker.address: worker.nthread for worker in self.workers}
-        numbers, addresses = itertools.count(), list(jobs)
+        stages = {a: Stage(self.id, phase, threads[a], function, job) for a, job in jobs.items()}
+        return self._results(submitting.stages(self.client, phase, stages, combine), can_move=False)
 
-        def submit(address: str, *call: Any) -> Future:
-            key = (name, next(numbers))
-            return self.client.submit(
-                *call, key=key, workers=[address], retries=0, priority=_PRIORITY
-            )
-
-        with warnings.catch_warnings():
-            # The cuts of wide data are large, and Dask's advice on that is no use to the caller.
-            warnings.filterwarnings("ignore", "Sending large graph")
-            futures = [
-                submit(address, run_stage, Stage(self.id, phase, threads[address], function, job))
-                for address, job in jobs.items()
-            ]
-        while combine and len(futures) > MOST_GATHERED:
-            futures = [
-                submit(addresses[i], functools.reduce, combine, futures[i : i + 2])
-                for i in range(0, len(futures), 2)
-            ]
-            addresses = addresses[::2]
-        return self._results(futures, can_move=False)
-
-    def compute(self, graph: Mapping[Key, Any], keys: list[Key]) -> list[Any]:
+    def compute(
+        self, graph: Mapping[Key, Any], keys: list[Key], places: Mapping[Key, float]
+    ) -> list[Any]:
         """Dask moves these tasks off a worker that leaves, so their work need not be lost."""
         # Other workers may lack what it takes to read a GPU's data, or a GPU to read it onto.
-        is_confined = self._claim.workers or self.has_gpus
-        workers = [worker.address for worker in self.workers] if is_confined else None
-        futures = self.client.get(graph, keys, workers=workers, sync=False)
+        if self._claim.workers or self.has_gpus:
+            workers = [worker.address for worker in self.workers]
+            futures = self.client.get(graph, keys, workers=workers, sync=False)
+        else:
+            futures = submitting.near_their_rows(self.client, graph, keys, places, self.workers)
         return self._results(futures, can_move=True)
 
     def _results(self, futures: Sequence[Future], *, can_move: bool) -> list[Any]:

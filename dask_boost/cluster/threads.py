@@ -100,12 +100,13 @@ def parallel_map(function: Callable[[T], R], items: Iterable[T], threads: int) -
 
 def openmp_threads(count: int) -> AbstractContextManager[Any]:
     """Let XGBoost use so many threads from the calling thread, whatever OMP_NUM_THREADS says."""
-    return _openmp().limit(limits=count)
+    return _libraries().select(user_api="openmp").limit(limits=count)
 
 
 @functools.cache
-def _openmp() -> ThreadpoolController:
-    return ThreadpoolController().select(user_api="openmp")
+def _libraries() -> ThreadpoolController:
+    """Those that importing us has loaded."""
+    return ThreadpoolController()
 
 
 class _SharedPools:
@@ -124,7 +125,7 @@ class _SharedPools:
                 self._allocator = pyarrow.default_memory_pool()
                 # With its own allocator, Arrow takes 60% more memory to read a Parquet file.
                 pyarrow.set_memory_pool(pyarrow.system_memory_pool())
-                self._blas = ThreadpoolController().limit(limits=1, user_api="blas")
+                self._blas = _libraries().limit(limits=1, user_api="blas")
             self._holders += 1
             pyarrow.set_cpu_count(min(threads, self._arrow))
         try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from typing import Any
 
 from distributed.comm import get_address_host
@@ -37,6 +38,8 @@ class Tracker:
                 "tracker_port in coll_cfg to an address of the scheduler's host and a free port, "
                 f"or leave both unset. The cause: {cause_in(error)}"
             ) from None
+        # Asked before its thread is listening, the tracker sleeps for 100 ms.
+        time.sleep(0.002)
         self.worker_args: dict[str, Any] = dict(self._tracker.worker_args())
 
     def stop(self) -> None:

@@ -96,7 +96,7 @@ class Schema:
     def for_xgboost(self, values: Values) -> dict[str, Any]:
         """Arguments that hand encoded rows to XGBoost, with the labels its model should keep."""
         data, labelled = values, [p for p in self.categorical_positions if p in self.categories]
-        if labelled and isinstance(values, np.ndarray):
+        if isinstance(values, np.ndarray) and (labelled or (self.names and _is_by_column(values))):
             data = frame = pd.DataFrame(values, copy=False)
             for position in labelled:
                 frame[position] = self.categories[position].as_pandas(values[:, position])
@@ -105,6 +105,11 @@ class Schema:
             "feature_names": self.names and list(self.names),
             "feature_types": self.types and list(self.types),
         }
+
+
+def _is_by_column(values: np.ndarray) -> bool:
+    """XGBoost bins long columns a sixth faster from a frame. Short ones do not repay making it."""
+    return len(values) >= 2**14 and values.strides[0] == values.itemsize
 
 
 def _record(booster: xgboost.Booster) -> dict[str, Any]:

@@ -132,17 +132,23 @@ def _compute(
             keys = blocks[dataset]
             every = range(len(columns[0]))
             wanted.update(every if keys is None else (k.partition for k in keys if k.field == name))
-        loads += [(intake, i, [keys[i] for keys in columns]) for i in sorted(wanted)]
+        loads += [
+            (intake, i, (i + 0.5) / len(every), [own[i] for own in columns]) for i in sorted(wanted)
+        ]
     name = f"{TASK_PREFIX}loading-{uuid.uuid4().hex}"
     planned = recipes(graph, [keys for *_, keys in loads])
-    for i, ((intake, partition, _), recipe) in enumerate(zip(loads, planned, strict=True)):
+    places: dict[Key, float] = {}
+    graph = graph if any(recipe.inputs for recipe in planned) else {}
+    for i, ((intake, partition, place, _), recipe) in enumerate(zip(loads, planned, strict=True)):
         inputs = map(TaskRef, recipe.inputs)
         graph[name, i] = Task(
             (name, i), detaching_errors, take_in, intake, partition, recipe, *inputs
         )
+        if not recipe.inputs:
+            places[name, i] = place
     root = _join(graph, [(name, i) for i in range(len(loads))])
     with lease.step("loading", len(loads), "partitions"):
-        (receipts,) = lease.compute(graph, [root])
+        (receipts,) = lease.compute(graph, [root], places)
     return [receipts[dataset.state.id] for dataset in blocks]
 
 

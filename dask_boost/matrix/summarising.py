@@ -30,6 +30,8 @@ _MOST_CATEGORIES = 2**24
 _SPARSE_VALUES_PER_BIN = 16
 _RUN_WORDS = 2**22
 """The most that is sorted at once. Changing this changes the cuts, and so the models."""
+_LEAST_SORTED, _MOST_STRIDE = 2**18, 8
+"""A sample of this many rows puts a cut within a tenth of a percent of its rank."""
 _Run = tuple[int, Values, np.ndarray | None]
 """A window's number, and some of its rows with their weights. A dense window is one run."""
 _Found = tuple[list[forest.Node], np.ndarray]
@@ -57,6 +59,7 @@ class _Summarise:
     window: int
     first_window: int
     size: int
+    stride: int
     threads: int
     allowed: int
     counts_values: bool
@@ -82,6 +85,7 @@ def find_binning(
             window,
             rows.start // window,
             size,
+            min(_MOST_STRIDE, max(1, dataset.catalog.rows // _LEAST_SORTED)),
             worker._sorting_threads,
             worker.allowed,
             merges,
@@ -130,7 +134,8 @@ def _summarise(agent: Agent, job: _Summarise) -> _Found:
         number, values, weights = run
         with gpu.using(job.device):
             uploads = is_cuda(job.device) and not job.rows.as_sparse
-            return number, summarise(gpu.upload(values) if uploads else values, weights, job.size)
+            values = gpu.upload(values) if uploads else values
+            return number, summarise(values, weights, job.size, job.stride)
 
     summaries = parallel_map(summarise_run, _runs(agent, job, counts), job.threads)
     join = functools.partial(merge, size=job.size)

@@ -76,6 +76,7 @@ class Loop:
         rank = self.rank
         with contextlib.ExitStack() as stack:
             stack.enter_context(xgboost.config_context(**self.job.xgboost_config))
+            stack.enter_context(process_memory.reusing_buffers())
             if rank.ring:
                 stack.enter_context(rank.ring.member(rank.number, self.agent, rank.lease))
             yield

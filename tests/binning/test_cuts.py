@@ -151,3 +151,26 @@ def test_bins_hold_the_least_number_of_values_and_cover_them_all(seed):
             counts = [*counts[:-2], sum(counts[-2:])]
         assert min(counts) >= min(16, len(values))
         assert len(counts) >= min(len(values) // 64, len(set(values)) // 32)
+
+
+def test_a_sample_gives_equal_bins_and_loses_no_rare_value():
+    rng, rows = np.random.default_rng(0), 600_000
+    few = rng.integers(0, 5, rows).astype(float)
+    few[rng.choice(rows, 20)] = np.arange(10, 30)
+    X = np.column_stack(
+        [
+            few,
+            rng.standard_cauchy(rows),
+            np.arange(rows) % 4 * 10 + rng.random(rows),  # Four sensors take turns.
+            np.where(rng.random(rows) < np.linspace(0, 0.9, rows), np.nan, np.arange(rows)),
+        ]
+    ).astype(np.float32)
+    size, windows = summary_size(256), np.split(X, 6)
+    nodes = [forest.Node(i, 1, summarise(own, None, size, 4)) for i, own in enumerate(windows)]
+    cuts = Cuts.of(forest.finish(nodes, size), 256, np.zeros(4))
+    assert cuts.column(0).tolist() == np.unique(few).tolist()
+    for position in (1, 2, 3):
+        values, edges = X[:, position][~np.isnan(X[:, position])], cuts.column(position)
+        assert (edges[0], edges[-1]) == (values.min(), values.max())
+        shares = np.histogram(values, edges)[0] * 256 / len(values)
+        assert 0.4 < shares.min() <= shares.max() < 1.6

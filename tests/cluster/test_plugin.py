@@ -10,7 +10,7 @@ from xgboost import collective
 
 import dask_boost
 from dask_boost import DaskBoostError, DaskQuantileDMatrix, TrainingError
-from dask_boost.cluster import connection, lease
+from dask_boost.cluster import connection, submitting
 from tests.support import (
     Tally,
     assert_close,
@@ -27,7 +27,9 @@ X, Y = coarse_data()
 
 
 def test_one_two_and_three_workers_agree(monkeypatch):
-    monkeypatch.setattr(lease, "MOST_GATHERED", 1)  # So that summaries merge among the workers.
+    monkeypatch.setattr(
+        submitting, "MOST_GATHERED", 1
+    )  # So that summaries merge among the workers.
     rng = np.random.default_rng(0)
     features = rng.lognormal(size=(300_000, 4))
     features[rng.random(features.shape) < 0.1] = np.nan

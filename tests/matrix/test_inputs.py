@@ -6,7 +6,7 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
-from distributed import wait
+from distributed import get_worker, wait
 
 import dask_boost
 from dask_boost import DaskQuantileDMatrix, DataError
@@ -238,3 +238,27 @@ def test_rows_that_are_shuffled_twice_are_refused(client, tmp_path, operation, m
 def test_arrays_that_are_permuted_alike(client):
     order = np.random.default_rng(0).permutation(3000)
     assert_same_model(fit(client, chunked(X)[order], chunked(Y)[order]), oracle(X, Y), X)
+
+
+def test_long_columns_and_short_ones_in_one_shard(client):
+    table = coarse_frame(2 * 2**14 + 10).astype({"a": int})
+    lazy = dd.from_pandas(table, npartitions=2)
+    dtrain = DaskQuantileDMatrix(client, lazy.drop(columns="y"), lazy.y)
+    dvalid = DaskQuantileDMatrix(client, *split(dd.from_pandas(table[:50], 1)))
+    booster = dask_boost.train(client, {}, dtrain, 5, evals=[(dvalid, "v")])["booster"]
+    expected = oracle(features := table.drop(columns="y"), table.y)
+    assert booster.feature_types == expected.feature_types
+    assert_same_model(booster, expected, features)
+
+
+def test_partitions_are_read_by_the_worker_that_trains_on_them(client, tmp_path):
+    def read(block, block_id):
+        reads.add(f"{block_id[0]} {get_worker().address}")
+        return block
+
+    reads = Tally(tmp_path)
+    features = chunked(X, 750).map_blocks(read, meta=X[:0])
+    plan = dask_boost.plan(client, {}, DaskQuantileDMatrix(client, features, chunked(Y, 750)))
+    homes = {f"{i} {plan.workers[i // 2].address}" for i in range(4)}
+    # A worker that is done first may take one more.
+    assert len(homes.intersection(reads.items())) >= 3

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from dask.utils import parse_bytes
 
-from dask_boost.planning.budget import budgets
+from dask_boost.planning.budget import budgets, stand_ins
 from dask_boost.planning.job import Job, Shape, Trees, Usage
 from dask_boost.planning.refusal import decide
 from dask_boost.planning.resources import Allotment
@@ -170,3 +170,16 @@ def test_a_plan_fits_and_covers_all_rows_or_its_remedies_work(seed):
     if depth := re.search(r"max_depth=(\d+)", plan.refusal):
         shallower = replace(wanted, trees=replace(wanted.trees, max_depth=int(depth[1])))
         assert decide(shallower, cluster(*limits)).fits
+
+
+def test_a_thousand_workers_are_planned_as_a_few_kinds_and_none_too_hopefully():
+    workers = [budget.worker for budget in cluster(*[2 * GIB, 8 * GIB] * 500)]
+    usages = [Usage(held=240 * MIB + 1000 * i) for i in range(1000)]
+    described = budgets(workers, usages, 0.75)
+    assert len(stand_ins(described)[0]) <= 4
+    plan = decide(job(10**10, 50), described)
+    assert storages(plan) == ["disk", "memory"] * 500
+    assert [worker.address for worker in plan.workers] == [worker.address for worker in workers]
+    assert sum(worker.rows for worker in plan.workers) == 10**10
+    for worker, usage in zip(plan.workers, usages, strict=True):
+        assert 0 <= worker.phases["boosting"]["already held"] - usage.held < worker.allowed / 100
