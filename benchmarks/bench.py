@@ -24,6 +24,7 @@ _DENSE = [
     ("seconds", "xgboost.dask", 0.75),
     ("MiB", "xgboost.dask", 0.7),
     ("seconds", "lightgbm.dask", 1),
+    ("loss", "lightgbm.dask", 1.002),
     ("seconds", "one process", 1),
     ("to first round", "xgboost.dask", 0.5),
     ("ms a round", "one process", 1.05),
@@ -37,13 +38,14 @@ TARGETS = {
     "scaling": [],
 }
 """A figure, a peer, and the most that ours may be of the peer's. By default, no slower."""
-MOST_GROWTH = 11
+MOST_GROWTH = {"seconds": 11, "client and scheduler MiB": 1.1}
 
 
 def verdicts(case, medians):
     if case == "scaling":
         for grown in medians.columns[1:]:
-            yield case, "seconds", grown, medians[grown].seconds / medians.base.seconds, MOST_GROWTH
+            for figure, most in MOST_GROWTH.items():
+                yield case, figure, grown, medians[grown][figure] / medians.base[figure], most
     for figure, peer, most in TARGETS.get(case, [("seconds", "xgboost.dask", 1)]):
         yield case, figure, peer, medians.dask_boost[figure] / medians[peer][figure], most
 
@@ -57,8 +59,10 @@ def draw(table, path):
         table.case, table.ratio, color=table.met.map({True: "#56b4e9", False: "#e69f00"})
     )
     axes.bar_label(bars, fmt="%.2f", label_type="center")
-    axes.scatter(table.target, table.case, marker="|", s=300, color="black", label="target")
-    axes.set_xlabel("dask_boost's time over that of xgboost.dask. Orange misses its mark.")
+    axes.scatter(table.target, table.case, marker="|", s=300, color="black")
+    axes.set_xlabel(
+        "dask_boost's time over xgboost.dask's. A tick is the target; orange misses it."
+    )
     axes.spines[["top", "right"]].set_visible(False)
     axes.figure.savefig(path, dpi=110)
 

@@ -9,7 +9,7 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import xgboost
-from contenders import XGBOOSTS, Task, best_set_up, fit, fit_in_one_process
+from contenders import XGBOOSTS, Task, best_set_up, fit, fit_alone, in_a_fresh_process
 from distributed import wait
 from harness import (
     MIB,
@@ -19,7 +19,6 @@ from harness import (
     measure,
     partition,
     peak_of,
-    reset_peak,
     sparse_partition,
 )
 from sklearn.metrics import log_loss, root_mean_squared_error
@@ -62,7 +61,9 @@ def dense(workers, threads):
     task = Task(50)
     with parquet(2_000_000) as folder:
         yield each(run, [*XGBOOSTS, "lightgbm.dask"]) | {
-            "one process": lambda: scored(*fit_in_one_process(task, folder, workers * threads))
+            "one process": lambda: scored(
+                *in_a_fresh_process(fit_alone, task, folder, workers * threads)
+            )
         }
 
 
@@ -100,6 +101,7 @@ def one_worker():
             first = next(iter(client.nthreads()))
             X, y = client.persist(split(dd.read_parquet(folder)), workers=[first])
             wait([X, y])
+            assert sum(map(bool, client.has_what().values())) == 1
             return scored(*fit(name, client, Task(50), lambda: (X, y)))
 
     with parquet(2_000_000) as folder:
@@ -161,18 +163,18 @@ def small():
 
 
 def scaling():
-    """dask_boost alone. The scheduler is in the client's process, so one figure has both."""
-
-    def run(rows=200_000, columns=20, partitions=100):
-        with cluster() as client:
-            X, y = lazy_table(rows, columns, 4 * columns * rows / partitions)
-            before = reset_peak("self")
-            figures, _ = fit("dask_boost", client, Task(20), lambda: (X, y))
-        return figures | {"client and scheduler grow by MiB": (peak_of("self") - before) / MIB}
-
-    yield {
-        "base": run,
-        "10 x rows": functools.partial(run, rows=2_000_000),
-        "10 x columns": functools.partial(run, columns=200),
-        "10 x partitions": functools.partial(run, partitions=1000),
+    sizes = {
+        "base": (200_000, 20, 100),
+        "10 x rows": (2_000_000, 20, 100),
+        "10 x columns": (200_000, 200, 100),
+        "10 x partitions": (200_000, 20, 1000),
     }
+    yield {name: functools.partial(in_a_fresh_process, _sized, *own) for name, own in sizes.items()}
+
+
+def _sized(rows, columns, partitions):
+    """dask_boost alone. The scheduler is in the client's process, so one figure has both."""
+    with cluster() as client:
+        X, y = lazy_table(rows, columns, 4 * columns * rows / partitions)
+        figures, _ = fit("dask_boost", client, Task(20), lambda: (X, y))
+    return figures | {"client and scheduler MiB": peak_of("self") / MIB}

@@ -2,6 +2,7 @@
 
 import contextlib
 import multiprocessing
+import os
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -11,7 +12,6 @@ from pathlib import Path
 import dask
 import lightgbm
 import pandas as pd
-import pyarrow
 import xgboost.dask
 from harness import MIB, measure, peak_of
 
@@ -103,20 +103,21 @@ def _lightgbm(name, client, task, watch, X, y):
     return model.fit(X, y, callbacks=watch.for_lightgbm()).booster_, {}
 
 
-def fit_in_one_process(task, folder, threads):
-    """In a fresh one. Its rounds are the floor: XGBoost alone, on a matrix already built."""
+def in_a_fresh_process(function, *args):
+    # A Nanny leaves its settings for threads and for the allocator in its parent's environment.
+    for name in dask.config.get("distributed.nanny.pre-spawn-environ"):
+        os.environ.pop(name, None)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(_fit_here, task, folder, threads).result()
+        return process.submit(function, *args).result()
 
 
-def _fit_here(task, folder, threads):
-    # Dask leaves OMP_NUM_THREADS=1 in the environment of a process that has started a cluster.
-    xgboost.set_config(nthread=threads)
-    pyarrow.set_cpu_count(threads)
+def fit_alone(task, folder, threads):
+    """Its rounds are the floor: XGBoost alone, on a matrix already built."""
     with stopwatch() as watch:
         start = time.time()
         table = pd.read_parquet(folder)
         dtrain = xgboost.QuantileDMatrix(table.drop(columns="y"), table["y"], nthread=threads)
+        del table
         params = task.params | {"nthread": threads}
         model = xgboost.train(params, dtrain, task.rounds, callbacks=[watch])
         seconds, figures = time.time() - start, watch.figures(start, task.rounds)

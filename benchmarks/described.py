@@ -1,6 +1,7 @@
 """The client's and the plugin's own work, on a large cluster that is only described.
 
-All of it runs, up to the first round. The workers' answers are made up, and Dask runs no task.
+It goes up to the first round. The workers' answers are made up, and no task is submitted, so Dask's
+scheduling and the merging of summaries are not in it.
 """
 
 import argparse
