@@ -25,7 +25,7 @@ from dask_boost.matrix.folding import Folding
 from dask_boost.matrix.rows import Rows
 from dask_boost.planning.devices import is_cuda
 from dask_boost.planning.job import Layout
-from dask_boost.planning.memory import page_headroom
+from dask_boost.planning.memory import MIB, page_headroom
 
 
 @dataclass(frozen=True)
@@ -178,6 +178,9 @@ def _features(
                 cache.check(page_headroom(batch.shape[0], batch.shape[1], batch.size, bins))
             yield gpu.upload(batch) if uploads else batch
             agent.advance("binning", batch.shape[0] * is_counted)
+            if is_counted and batch.size > MIB // 2:
+                # XGBoost reallocates its bins for each batch. In a used heap the old copies linger.
+                process_memory.trim()
             del batch
 
     options: dict[str, Any] = {"nthread": job.nthread, "enable_categorical": True}
