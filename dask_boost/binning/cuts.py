@@ -9,7 +9,8 @@ import numpy as np
 import scipy.sparse
 import xgboost
 
-from dask_boost.binning.summary import Summary, bucket_numbers, run_starts, stripes
+from dask_boost.binning.summary import Summary, bucket_numbers, stripes
+from dask_boost.data.arrays import run_starts
 
 Thresholds = tuple[np.ndarray, np.ndarray]
 """The columns and the values at which a model splits."""

@@ -10,8 +10,8 @@ import numpy as np
 import scipy.sparse
 
 from dask_boost.data import gpu
+from dask_boost.data.arrays import mix, run_starts
 from dask_boost.data.blocks import Values
-from dask_boost.data.checksum import mix
 
 _STRIPE_POINTS = 2**17
 """Points worked on at a time, so that temporaries stay small however wide the data is."""
@@ -127,15 +127,6 @@ def bucket_numbers(summary: Summary, buckets: int) -> np.ndarray:
     first = summary.offsets[column]
     by_weight = np.minimum(before - before[first] + widths / 2, buckets - 1).astype(np.int64)
     return np.where(sizes[column] > buckets, by_weight, np.arange(len(column)) - first)
-
-
-def run_starts(*keys: np.ndarray) -> np.ndarray:
-    """True at the first element, and wherever any key differs from the one before."""
-    starts = np.zeros(len(keys[0]), bool)
-    starts[:1] = True
-    for key in keys:
-        starts[1:] |= key[1:] != key[:-1]
-    return starts
 
 
 def _dense_stripes(

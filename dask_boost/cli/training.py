@@ -15,10 +15,10 @@ import dask_boost
 from dask_boost.cli import outputs, tables
 from dask_boost.cli.cluster import Cluster
 from dask_boost.cli.task import inferred
-from dask_boost.data.convert import is_categorical
+from dask_boost.data.dtypes import is_categorical
 from dask_boost.matrix.api import dataset_of
 from dask_boost.prediction.request import best_rounds
-from dask_boost.training.params import as_dict
+from dask_boost.training.params import as_dict, needing_raw_values
 
 Say = Callable[[str], None]
 
@@ -58,8 +58,7 @@ class _Job:
         }
 
     def _matrix(self, client: Client, table: dd.DataFrame) -> dask_boost.DaskDMatrix:
-        params = self._params
-        is_raw = params.get("tree_method") == "approx" or params.get("booster") == "gblinear"
+        is_raw = needing_raw_values(self._params)
         kind = dask_boost.DaskDMatrix if is_raw else dask_boost.DaskQuantileDMatrix
         matrix = kind(client, table[self._features], table[self._target])
         if self._task == "classification":

@@ -18,7 +18,7 @@ from distributed.protocol import to_serialize
 from xgboost.collective import Config
 
 from dask_boost import _internals
-from dask_boost.cluster import messages, process_memory
+from dask_boost.cluster import allocators, messages, process_memory
 from dask_boost.cluster.failures import Interrupted
 from dask_boost.cluster.gpu_use import gpu_usage
 from dask_boost.cluster.outbox import Odometer, Outbox
@@ -215,7 +215,7 @@ class Agent:
                 await asyncio.to_thread(setattr, held, "shard", None)
 
     def usage(self, matrices: Sequence[str], limits: Limits, uses_rmm: bool) -> Usage:
-        process_memory.trim()
+        allocators.trim()
         ours = list(filter(None, map(self.holdings.get, matrices)))
         shards = [held.shard for held in ours if held.shard]
         memory = sum(h.blocks.memory_bytes for h in ours) + sum(s.memory_bytes for s in shards)
@@ -247,7 +247,7 @@ class Agent:
         while nbytes > 0 and (spilled := _internals.spill_one(self.worker)) >= 0:
             nbytes -= spilled
             await asyncio.sleep(0)
-        process_memory.trim()
+        allocators.trim()
 
     def run_on_loop(self, coroutine: Any) -> Any:
         loop = self.worker.loop.asyncio_loop  # type: ignore[attr-defined]
@@ -296,4 +296,4 @@ def _free(holdings: list[Holding | None]) -> None:
     for blocks in [holding.blocks for holding in holdings if holding]:
         blocks.clear()
     holdings.clear()
-    process_memory.trim()
+    allocators.trim()

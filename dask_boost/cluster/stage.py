@@ -9,7 +9,7 @@ from typing import Any
 
 import tblib
 
-from dask_boost.cluster import process_memory, xgboost_log
+from dask_boost.cluster import allocators, xgboost_log
 from dask_boost.cluster.agent import Agent
 from dask_boost.cluster.gpu_use import working_on
 from dask_boost.cluster.threads import openmp_threads
@@ -35,7 +35,7 @@ def run_stage(stage: Stage) -> Any:
             with working_on(lease.device, agent.title), xgboost_log.forwarded(agent.tell):
                 return detaching_errors(stage.function, agent, stage.job)
         finally:
-            process_memory.trim()
+            allocators.trim()
 
 
 def detaching_errors(function: Callable[..., Any], *args: Any) -> Any:

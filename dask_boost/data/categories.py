@@ -9,7 +9,9 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from dask_boost.data.convert import Table, is_whole_number, label_texts
+from dask_boost.data.arrays import as_indices
+from dask_boost.data.convert import Table
+from dask_boost.data.dtypes import is_whole_number, label_texts
 
 
 @dataclass(frozen=True)
@@ -45,12 +47,10 @@ class Categories:
     def recode(self, codes: np.ndarray, labels: list[str]) -> np.ndarray:
         """Turn positions in ``labels`` into our codes. A label we lack becomes missing."""
         table = np.array([*(self._codes.get(label, np.nan) for label in labels), np.nan], "f4")
-        return table[np.nan_to_num(codes, nan=-1).astype(np.intp)]
+        return table[as_indices(codes)]
 
     def as_pandas(self, codes: np.ndarray) -> pd.Categorical:
-        return pd.Categorical.from_codes(
-            np.nan_to_num(codes, nan=-1).astype(int), dtype=self._dtype
-        )
+        return pd.Categorical.from_codes(as_indices(codes), dtype=self._dtype)
 
     @cached_property
     def _codes(self) -> dict[str, int]:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dask_boost.data.arrays import as_indices, mix
 from dask_boost.data.blocks import Block, Values, sparse_slices
 
 _MODULUS = 2**64
@@ -35,6 +36,7 @@ class Checksum:
         else:
             slices, hash_rows = [(i, i + _STEP) for i in range(0, block.rows, _STEP)], _dense_rows
         labels = {position: _label_bits(names) for position, names in block.labels.items()}
+        # Unmixed, changes in two rows could cancel.
         parts = (mix(hash_rows(block.values[start:stop], labels)) for start, stop in slices)
         return sum(map(cls.of_hashes, parts), cls())
 
@@ -56,7 +58,7 @@ def _dense_rows(values: Values, labels: dict[int, np.ndarray]) -> np.ndarray:
     numeric[list(labels)] = 0
     hashes = np.einsum("ij,j->i", values.view(np.uint32), numeric)
     for position, bits in labels.items():
-        hashes += bits[_codes(values[:, position])] * factors[position]
+        hashes += bits[as_indices(values[:, position])] * factors[position]
     return hashes
 
 
@@ -65,7 +67,7 @@ def _sparse_rows(values: Values, labels: dict[int, np.ndarray]) -> np.ndarray:
     terms = values.data.view(np.uint32) + np.uint64(1)
     for position, bits in labels.items():
         own = values.indices == position
-        terms[own] = bits[_codes(values.data[own])]
+        terms[own] = bits[as_indices(values.data[own])]
     totals = np.append(np.uint64(0), np.cumsum(terms * _factors(values.indices)))
     return np.diff(totals[values.indptr])
 
@@ -76,16 +78,5 @@ def _label_bits(labels: list[str]) -> np.ndarray:
     return np.array([*(1 + zlib.crc32(label) for label in encoded), 0], np.uint64)
 
 
-def _codes(column: np.ndarray) -> np.ndarray:
-    return np.nan_to_num(column, nan=-1).astype(np.intp)
-
-
 def _factors(positions: np.ndarray) -> np.ndarray:
     return mix(positions.astype(np.uint64) + np.uint64(1)) | np.uint64(1)
-
-
-def mix(numbers: np.ndarray) -> np.ndarray:
-    """The finaliser of SplitMix64. Without it, changes in two rows could cancel."""
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        numbers = (numbers ^ (numbers >> np.uint64(shift))) * np.uint64(factor)
-    return numbers ^ (numbers >> np.uint64(31))

@@ -14,6 +14,8 @@ import xgboost
 from pandas.api import types
 
 from dask_boost.data.blocks import Block
+from dask_boost.data.dtypes import is_whole_number
+from dask_boost.data.model_json import learner_of
 from dask_boost.errors import DataError
 
 MOST_CLASSES = 10_000
@@ -42,7 +44,7 @@ def _plain(label: Any, subject: str) -> bool | int | str:
         return bool(label)
     if isinstance(label, str):
         return str(label)
-    if types.is_integer(label) or (types.is_float(label) and float(label).is_integer()):
+    if is_whole_number(label):
         return int(label)
     raise DataError(
         f"{subject} has the value {label!r}, and classes must be strings, booleans or whole "
@@ -72,7 +74,7 @@ class Classes:
         """A model with no record has the classes 0, 1 and so on."""
         if recorded := cls.recorded_on(booster):
             return recorded
-        config = json.loads(booster.save_config())["learner"]["learner_model_param"]
+        config = learner_of(booster)["learner_model_param"]
         return cls(tuple(range(max(2, int(config["num_class"])))))
 
     @classmethod

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 from pandas.api import types
 
 from dask_boost.data import gpu, queries, sparse
@@ -24,46 +23,12 @@ from dask_boost.data.blocks import (
 )
 from dask_boost.data.classes import class_block
 from dask_boost.data.column_set import ColumnSet
+from dask_boost.data.dtypes import check_dtype, is_numeric, label_texts
 from dask_boost.errors import DataError
 
 Table = Any
 """A frame, or a 2-d array of NumPy, SciPy or pydata."""
 _NUMERIC_OBJECTS = {"boolean", "decimal", "empty", "floating", "integer", "mixed-integer-float"}
-
-
-def label_text(label: Any) -> str:
-    """One spelling for a category, whether a partition holds it as 3, 3.0 or "3"."""
-    return str(int(label)) if is_whole_number(label) else str(label)
-
-
-def is_whole_number(label: Any) -> bool:
-    return types.is_integer(label) or (types.is_float(label) and float(label).is_integer())
-
-
-def is_categorical(dtype: Any) -> bool:
-    if isinstance(dtype, pd.ArrowDtype) and pa.types.is_dictionary(dtype.pyarrow_dtype):
-        return True
-    return isinstance(dtype, pd.CategoricalDtype) or (
-        types.is_string_dtype(dtype) and not types.is_object_dtype(dtype)
-    )
-
-
-def is_numeric(dtype: Any) -> bool:
-    if isinstance(dtype, pd.ArrowDtype) and pa.types.is_null(dtype.pyarrow_dtype):
-        return True
-    return types.is_bool_dtype(dtype) or (
-        types.is_numeric_dtype(dtype) and not types.is_complex_dtype(dtype)
-    )
-
-
-def check_dtype(dtype: Any, subject: str) -> None:
-    """Refuse a dtype that no values could make usable. Object columns are judged by content."""
-    others = is_categorical(dtype) or types.is_object_dtype(dtype)
-    if not (is_numeric(dtype) or (others and not sparse.is_sparse_dtype(dtype))):
-        raise DataError(
-            f"{subject} has the unsupported dtype {dtype}. Convert it to numbers, "
-            "booleans, strings or a categorical, or drop it."
-        )
 
 
 def column_name(column: Hashable) -> str:
@@ -314,10 +279,6 @@ class Converter:
         if self.field == FEATURES:
             return f"Column {position} of {self.field} ({where})"
         return f"{self.field} ({where})"
-
-
-def label_texts(labels: Iterable[Any]) -> list[str]:
-    return [label if type(label) is str else label_text(label) for label in list(labels)]
 
 
 def _only_column(table: Table) -> pd.Series:

@@ -60,7 +60,7 @@ def _remove_if_abandoned(folder: Path) -> None:
             os.close(descriptor)
 
 
-class Claim:
+class DiskClaim:
     """A name on disk. The files that start with it are deleted when the claim is dropped."""
 
     def __init__(self, folder: _Folder, nbytes: int) -> None:
@@ -82,7 +82,7 @@ class Disk:
         self._worker = worker
         self._default_directory = default_directory
         self._folders: weakref.WeakValueDictionary[Path, _Folder] = weakref.WeakValueDictionary()
-        self._claims: weakref.WeakSet[Claim] = weakref.WeakSet()
+        self._claims: weakref.WeakSet[DiskClaim] = weakref.WeakSet()
         self._lock = threading.RLock()
 
     @property
@@ -107,14 +107,14 @@ class Disk:
             ) from error
         return path.resolve()
 
-    def claim(self, nbytes: int, limits: Limits) -> Claim:
+    def claim(self, nbytes: int, limits: Limits) -> DiskClaim:
         base = self.directory(limits)
         with self._lock:
             self.check(nbytes, limits)
             if (folder := self._folders.get(base)) is None:
                 with self.writing(limits):
                     folder = self._folders[base] = _Folder(base)
-            claim = Claim(folder, nbytes)
+            claim = DiskClaim(folder, nbytes)
             self._claims.add(claim)
         return claim
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dask_boost.data.checksum import mix
+from dask_boost.data.arrays import mix
 
 MOST_FOLDS = 100
 _STEP = 2**18

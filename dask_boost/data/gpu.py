@@ -46,13 +46,18 @@ def as_float32(data: Any) -> Any:
     return upload(data).astype(np.float32, copy=False)
 
 
+def number_in(device: str) -> int | None:
+    """The N of ``cuda:N``."""
+    return int(device[5:]) if device.startswith("cuda:") else None
+
+
 def using(device: str) -> contextlib.AbstractContextManager[Any]:
     """For this thread. A device that is not CUDA's needs nothing."""
-    if not device.startswith("cuda:"):
+    if (number := number_in(device)) is None:
         return contextlib.nullcontext()
     import cupy
 
-    return cupy.cuda.Device(int(device[5:]))
+    return cupy.cuda.Device(number)
 
 
 def upload(values: Any) -> Any:
@@ -91,7 +96,7 @@ def labelled(values: Any, index: Any) -> Any:
 
 def release_cache(device: str) -> None:
     """CuPy keeps what it has freed, where XGBoost cannot have it."""
-    if device.startswith("cuda:"):
+    if number_in(device) is not None:
         import cupy
 
         with using(device):
@@ -99,7 +104,7 @@ def release_cache(device: str) -> None:
 
 
 def free_bytes(device: str) -> int:
-    if not device.startswith("cuda:"):
+    if number_in(device) is None:
         return 0
     release_cache(device)
     return using(device).mem_info[0]  # type: ignore[attr-defined]

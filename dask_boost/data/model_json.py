@@ -18,6 +18,15 @@ def document_of(booster: xgboost.Booster) -> Document:
     return json.loads(bare.save_raw("json"))
 
 
+def learner_of(booster: xgboost.Booster) -> Document:
+    """Its settings, of which the objective, the device and the kind of model are some."""
+    return json.loads(booster.save_config())["learner"]
+
+
+def is_linear(booster: xgboost.Booster) -> bool:
+    return learner_of(booster)["gradient_booster"]["name"] == "gblinear"
+
+
 def forget_text(booster: xgboost.Booster) -> None:
     booster.feature_names = booster.feature_types = None
     booster.set_attr(**dict.fromkeys(booster.attributes()))

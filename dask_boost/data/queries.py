@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from pandas.api import types
 
-from dask_boost.data.checksum import mix
+from dask_boost.data.arrays import mix, run_starts
 from dask_boost.errors import DataError
 
 QID = "qid"
@@ -43,12 +43,8 @@ def hashes_in(words: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(words).view(np.uint64)[:, 0]
 
 
-def run_starts(hashes: np.ndarray) -> np.ndarray:
-    return np.flatnonzero(np.append(len(hashes) > 0, hashes[1:] != hashes[:-1]))
-
-
 def query_sizes(words: np.ndarray) -> np.ndarray:
-    return np.diff(run_starts(hashes_in(words)), append=len(words))
+    return np.diff(np.flatnonzero(run_starts(hashes_in(words))), append=len(words))
 
 
 def query_weights(weights: np.ndarray, sizes: np.ndarray) -> np.ndarray:
@@ -85,7 +81,7 @@ class Queries:
 
     @classmethod
     def _of_runs(cls, hashes: np.ndarray, sizes: np.ndarray) -> Queries:
-        starts = run_starts(hashes)
+        starts = np.flatnonzero(run_starts(hashes))
         if len(pd.unique(hashes[starts])) < len(starts):
             return _SCATTERED
         return cls(hashes[starts], np.add.reduceat(sizes, starts))

@@ -10,6 +10,7 @@ from typing import Protocol
 import numpy as np
 import scipy.sparse
 
+from dask_boost.data.arrays import as_indices
 from dask_boost.data.blocks import BLOCK_WORDS, Block, Values
 from dask_boost.data.column_set import ColumnSet
 from dask_boost.data.queries import QID, hashes_in
@@ -116,7 +117,7 @@ def _stacked(blocks: Sequence[Block]) -> Block:
                 data, own = values.data[entries], values.indices[entries] == position
             else:
                 data, own = values[start:stop, position], slice(None)
-            data[own] = table[np.nan_to_num(data[own], nan=-1).astype(np.intp)]
+            data[own] = table[as_indices(data[own])]
     return Block(
         values,
         {position: list(known) for position, known in codes.items()},

@@ -17,7 +17,8 @@ from pandas.api import types
 
 from dask_boost.data import gpu, sparse
 from dask_boost.data.blocks import BLOCK_WORDS, FEATURES
-from dask_boost.data.convert import Converter, check_dtype, column_name
+from dask_boost.data.convert import Converter, column_name
+from dask_boost.data.dtypes import check_dtype
 from dask_boost.errors import DataError
 
 Collection = da.Array | dd.DataFrame | dd.Series

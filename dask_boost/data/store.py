@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from dask_boost.config import Limits
 from dask_boost.data.blocks import Block, BlockKey
 from dask_boost.data.catalog import Span
-from dask_boost.data.disk import Claim, Disk
+from dask_boost.data.disk import Disk, DiskClaim
 
 
 class BlockStore:
@@ -18,7 +18,7 @@ class BlockStore:
 
     def __init__(self, disk: Disk) -> None:
         self._disk = disk
-        self._blocks: dict[BlockKey, Block | Claim] = {}
+        self._blocks: dict[BlockKey, Block | DiskClaim] = {}
         self._borrowed: set[BlockKey] = set()
         self._spilling = threading.Lock()
         self.spilled = False
@@ -36,7 +36,9 @@ class BlockStore:
 
     @property
     def disk_bytes(self) -> int:
-        return sum(held.nbytes for held in list(self._blocks.values()) if isinstance(held, Claim))
+        return sum(
+            held.nbytes for held in list(self._blocks.values()) if isinstance(held, DiskClaim)
+        )
 
     def put(self, key: BlockKey, block: Block, limits: Limits, *, borrowed: bool = False) -> None:
         """A borrowed block is a view of a result that Dask holds, so it costs no memory."""
@@ -69,7 +71,7 @@ class BlockStore:
         self._borrowed.clear()
         self.spilled = False
 
-    def _write(self, block: Block, limits: Limits) -> Claim:
+    def _write(self, block: Block, limits: Limits) -> DiskClaim:
         claim = self._disk.claim(block.nbytes, limits)
         with self._disk.writing(limits):
             descriptor = os.open(claim.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)

@@ -27,6 +27,7 @@ from dask_boost.estimators.samples import Sample, eval_samples
 from dask_boost.matrix.api import DaskDMatrix, DaskQuantileDMatrix
 from dask_boost.prediction.request import Prediction, best_rounds
 from dask_boost.training.fit import Fit
+from dask_boost.training.params import needing_raw_values
 from dask_boost.training.request import DEFAULT_RESTARTS, Model, Request, with_early_stopping
 
 Rounds = tuple[int | np.integer, int | np.integer] | None
@@ -186,8 +187,7 @@ class Estimator(xgboost.XGBModel):
         return drive(client, work)
 
     def _matrix(self, client: Client, sample: Sample, feature_weights: Any = None) -> DaskDMatrix:
-        needs_raw_values = self.tree_method == "approx" or self.booster == "gblinear"
-        return (DaskDMatrix if needs_raw_values else DaskQuantileDMatrix)(
+        return (DaskDMatrix if needing_raw_values(vars(self)) else DaskQuantileDMatrix)(
             client,
             **sample.for_matrix(),
             missing=self.missing,

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import dataclass, replace
 
 import numpy as np
 import scipy.special
 
 from dask_boost.data.classes import Classes
+from dask_boost.data.model_json import learner_of
 from dask_boost.prediction.request import Prediction
 
 
@@ -32,7 +32,7 @@ class Reading:
 
 
 def read_as(prediction: Prediction, *, labels: bool) -> Prediction:
-    objective = json.loads(prediction.booster.save_config())["learner"]["objective"]["name"]
+    objective = learner_of(prediction.booster)["objective"]["name"]
     reading = Reading(objective, Classes.of(prediction.booster))
     return replace(
         prediction,

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from dask_boost.cluster import process_memory
+from dask_boost.cluster import allocators
 from dask_boost.cluster.staging import Stager
 from dask_boost.cluster.threads import parallel_map
 from dask_boost.config import Limits
@@ -76,7 +76,7 @@ def take_in(intake: Intake, index: int, recipe: Recipe, *inputs: Any) -> Receipt
         ]
         del partitions
         if size > memory.MIB:
-            process_memory.trim()
+            allocators.trim()
     stager.agent.advance("loading", 1)
     return {m: replace(receipt, largest_partition=size) for m, receipt in join(receipts).items()}
 

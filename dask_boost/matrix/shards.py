@@ -13,12 +13,12 @@ import numpy as np
 import xgboost
 
 from dask_boost.binning.cuts import Cuts
-from dask_boost.cluster import process_memory
+from dask_boost.cluster import allocators, process_memory
 from dask_boost.cluster.agent import Agent, Shard
 from dask_boost.config import Limits
 from dask_boost.data import gpu
 from dask_boost.data.blocks import FEATURES, Values, rows_in
-from dask_boost.data.disk import Claim
+from dask_boost.data.disk import DiskClaim
 from dask_boost.data.narrowing import Narrowing
 from dask_boost.data.queries import QID, query_sizes, query_weights
 from dask_boost.matrix.folding import Folding
@@ -90,7 +90,7 @@ class _Cache:
 
     def __init__(self, agent: Agent, limits: Limits) -> None:
         self._disk, self._limits = agent.disk, limits
-        self.claim: Claim = agent.disk.claim(0, limits)
+        self.claim: DiskClaim = agent.disk.claim(0, limits)
         with agent.disk.writing(limits):
             self.claim.path.mkdir(mode=0o700)
 
@@ -115,7 +115,7 @@ def _shard(agent: Agent, job: Build, spec: ShardSpec, reference: xgboost.DMatrix
             disk_bytes += cache.claim.nbytes
             # XGBoost deletes its own files, so their directory has to outlive the matrix.
             weakref.finalize(dmatrix, lambda claim: None, cache.claim)
-    process_memory.trim()
+    allocators.trim()
     grown, taken = process_memory.resident() - before, free - gpu.free_bytes(job.device)
     return Shard(spec.token, dmatrices, max(0, grown), disk_bytes, job.device, max(0, taken))
 
@@ -180,7 +180,7 @@ def _features(
             agent.advance("binning", batch.shape[0] * is_counted)
             if is_counted and batch.size > MIB // 2:
                 # XGBoost reallocates its bins for each batch. In a used heap the old copies linger.
-                process_memory.trim()
+                allocators.trim()
             del batch
 
     options: dict[str, Any] = {"nthread": job.nthread, "enable_categorical": True}

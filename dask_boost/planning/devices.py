@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from dask_boost.data.gpu import number_in
 from dask_boost.errors import DeviceError
 from dask_boost.planning.resources import Allotment, Gpu
 
@@ -29,10 +30,6 @@ def spelled(device: Any) -> str:
 
 def is_cuda(device: str | None) -> bool:
     return bool(device and device.startswith("cuda"))
-
-
-def number_in(device: str) -> int | None:
-    return int(device[5:]) if device.startswith("cuda:") else None
 
 
 def read_device(params: Mapping[str, Any]) -> tuple[str | None, dict[str, Any], list[str]]:

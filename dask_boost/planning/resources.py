@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from dask_boost.data.gpu import number_in
+
 
 @dataclass(frozen=True)
 class Gpu:
@@ -65,7 +67,8 @@ class Allotment:
 
     @property
     def gpu(self) -> Gpu | None:
-        return self.cuda.gpus[int(self.device[5:])] if self.device.startswith("cuda:") else None
+        number = number_in(self.device)
+        return None if number is None else self.cuda.gpus[number]
 
     @property
     def share(self) -> int:

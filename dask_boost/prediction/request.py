@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,6 +20,7 @@ from dask_boost.data import gpu, in_memory
 from dask_boost.data.blocks import FEATURES
 from dask_boost.data.categories import Categories
 from dask_boost.data.encoder import Encoder
+from dask_boost.data.model_json import is_linear
 from dask_boost.data.narrowing import Narrowing, split_positions
 from dask_boost.data.row_order import check_same_order
 from dask_boost.data.schema import Schema
@@ -104,7 +104,7 @@ class Prediction:
         schema = _with_declared_categories(schema, features)
         if options.get("pred_interactions"):
             _check_interactions(schema)
-        linear = _is_linear(booster)
+        linear = is_linear(booster)
         every_column = linear or any(options.get(n) for n in ("pred_contribs", "pred_interactions"))
         mode = Mode(options, every_column or bool(options.get("pred_leaf")), self.finish)
         narrowing = Narrowing(schema)
@@ -128,11 +128,7 @@ class Prediction:
 def best_rounds(booster: xgboost.Booster) -> tuple[int, int]:
     """The ``iteration_range`` that early stopping chose, or else all."""
     best = booster.attr("best_iteration")
-    return 0, int(best) + 1 if best and not _is_linear(booster) else 0
-
-
-def _is_linear(booster: xgboost.Booster) -> bool:
-    return json.loads(booster.save_config())["learner"]["gradient_booster"]["name"] == "gblinear"
+    return 0, int(best) + 1 if best and not is_linear(booster) else 0
 
 
 def _device(given: str | None, linear: bool, options: dict[str, Any]) -> str | None:

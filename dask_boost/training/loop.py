@@ -13,7 +13,7 @@ from dask.utils import format_bytes
 from xgboost.callback import TrainingCallback
 
 from dask_boost._internals import spillable_bytes
-from dask_boost.cluster import gpu_use, process_memory
+from dask_boost.cluster import allocators, gpu_use, process_memory
 from dask_boost.cluster.agent import Agent
 from dask_boost.cluster.ring import Ring
 from dask_boost.data.narrowing import Narrowing
@@ -76,7 +76,7 @@ class Loop:
         rank = self.rank
         with contextlib.ExitStack() as stack:
             stack.enter_context(xgboost.config_context(**self.job.xgboost_config))
-            stack.enter_context(process_memory.reusing_buffers())
+            stack.enter_context(allocators.reusing_buffers())
             if rank.ring:
                 stack.enter_context(rank.ring.member(rank.number, self.agent, rank.lease))
             yield

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +11,7 @@ import scipy.special
 import xgboost
 from xgboost import collective
 
+from dask_boost.data.model_json import learner_of
 from dask_boost.events import Scores
 from dask_boost.training.across_ranks import greatest, summed
 from dask_boost.training.areas import MEASURES, areas
@@ -105,7 +105,7 @@ def record(history: History, scores: Scores) -> None:
 
 def _areas(booster: xgboost.Booster, shard: xgboost.DMatrix, names: list[str]) -> dict[str, float]:
     rows, labels, weights = shard.num_row(), shard.get_label(), shard.get_weight()
-    learner = json.loads(booster.save_config())["learner"]
+    learner = learner_of(booster)
     gives_classes = learner["objective"]["name"] == "multi:softmax"
     scores: np.ndarray = np.empty(0, np.float32)
     if rows:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import xgboost
 
 from dask_boost.data.classes import Classes
+from dask_boost.data.model_json import learner_of
 from dask_boost.errors import DataError, warn
 from dask_boost.matrix.dataset import Dataset
 from dask_boost.planning.devices import read_device
@@ -169,8 +169,14 @@ def as_dict(given: Parameters) -> dict[str, Any]:
     return values
 
 
+def needing_raw_values(values: Mapping[str, Any]) -> str | None:
+    """The setting, if any, that rules out a ``DaskQuantileDMatrix``."""
+    settings = (("tree_method", "approx"), ("booster", "gblinear"))
+    return next((f"{n}={value!r}" for n, value in settings if values.get(n) == value), None)
+
+
 def _settings_of(model: xgboost.Booster) -> dict[str, Any]:
-    learner = json.loads(model.save_config())["learner"]
+    learner = learner_of(model)
     return {
         **learner["learner_model_param"],
         **learner["objective"].get("lambdarank_param", {}),
@@ -181,12 +187,11 @@ def _settings_of(model: xgboost.Booster) -> dict[str, Any]:
 
 
 def _fit_to_bins(values: dict[str, Any], train: Dataset) -> None:
-    for name, needs_raw in (("tree_method", "approx"), ("booster", "gblinear")):
-        if values.get(name) == needs_raw:
-            raise DataError(
-                f"{name}={needs_raw!r} needs raw values, which a DaskQuantileDMatrix does not "
-                "keep. Use a DaskDMatrix."
-            )
+    if setting := needing_raw_values(values):
+        raise DataError(
+            f"{setting} needs raw values, which a DaskQuantileDMatrix does not keep. "
+            "Use a DaskDMatrix."
+        )
     if (
         train.max_bin is not None
         and int(values.setdefault("max_bin", train.max_bin)) != train.max_bin

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import xgboost
 
-from dask_boost.data.model_json import joined
+from dask_boost.data.model_json import is_linear, joined
 from dask_boost.data.narrowing import Narrowing
 from dask_boost.training.metrics import History
 from dask_boost.training.snapshots import Resumption, Snapshot, State
@@ -41,7 +41,7 @@ class Progress:
         booster = next(models)
         # The XGBoost that wrote a checkpoint may have encoded the labels otherwise than this one.
         is_labelled = narrowing.kept is None and narrowing.schema.categories
-        if len(self.pieces) > 1 or (is_labelled and b"gblinear" not in self.pieces[0]):
+        if len(self.pieces) > 1 or (is_labelled and not is_linear(booster)):
             booster = joined(booster, models, narrowing.stored_categories if is_labelled else None)
         booster.set_attr(**dict.fromkeys(booster.attributes()) | self.state.attributes)
         return booster
