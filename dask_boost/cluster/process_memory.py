@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import os
 import threading
 
 import psutil
@@ -10,7 +12,10 @@ _SAMPLE_SECONDS = 0.02
 
 
 def resident() -> int:
-    return psutil.Process().memory_info().rss
+    return _process(os.getpid()).memory_info().rss
+
+
+_process = functools.cache(psutil.Process)
 
 
 class PeakSampler:
@@ -19,7 +24,6 @@ class PeakSampler:
     def __init__(self, phase: str) -> None:
         self.peaks: dict[str, int] = {}
         self._phase = phase
-        self._process = psutil.Process()
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="dask-boost-memory", daemon=True)
         self._thread.start()
@@ -39,4 +43,4 @@ class PeakSampler:
 
     def _sample(self) -> None:
         phase = self._phase
-        self.peaks[phase] = max(self.peaks.get(phase, 0), self._process.memory_info().rss)
+        self.peaks[phase] = max(self.peaks.get(phase, 0), resident())

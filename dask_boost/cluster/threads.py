@@ -13,6 +13,8 @@ from typing import Any, TypeVar
 import pyarrow
 from threadpoolctl import ThreadpoolController
 
+from dask_boost.cluster.allocators import use_for_arrow
+
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -122,9 +124,8 @@ class _SharedPools:
         with self._lock:
             if not self._holders:
                 self._arrow = pyarrow.cpu_count()
-                self._allocator = pyarrow.default_memory_pool()
                 # With its own allocator, Arrow takes 60% more memory to read a Parquet file.
-                pyarrow.set_memory_pool(pyarrow.system_memory_pool())
+                self._allocator = use_for_arrow(pyarrow.system_memory_pool())
                 self._blas = _libraries().limit(limits=1, user_api="blas")
             self._holders += 1
             pyarrow.set_cpu_count(min(threads, self._arrow))
@@ -135,7 +136,7 @@ class _SharedPools:
                 self._holders -= 1
                 if not self._holders:
                     pyarrow.set_cpu_count(self._arrow)
-                    pyarrow.set_memory_pool(self._allocator)
+                    use_for_arrow(self._allocator)
                     self._blas.restore_original_limits()
 
 

@@ -105,10 +105,13 @@ def sparse_slices(values: Values, words: int, more_a_row: int = 0) -> list[tuple
     return slices
 
 
-def rebatch(arrays: Iterable[Values], words: int, period: int = sys.maxsize) -> Iterator[Values]:
+def rebatch(
+    arrays: Iterable[Values], words: int, period: int = sys.maxsize, enough: int = sys.maxsize
+) -> Iterator[Values]:
     """The same rows, in batches that end at so many words and at each multiple of ``period`` rows.
 
-    The batches do not depend on how the rows arrive.
+    The batches do not depend on how the rows arrive, except that one of ``enough`` words ends
+    where an array does, which spares copying it.
     """
     batch, done = _Batch(words, period), 0
     for array in arrays:
@@ -121,6 +124,8 @@ def rebatch(arrays: Iterable[Values], words: int, period: int = sys.maxsize) -> 
                 start, done = start + rows, done + rows
             if not rows or batch.room <= 0 or done % period == 0:
                 yield batch.drain()
+        if batch.rows and words - batch.room >= enough:
+            yield batch.drain()
     if batch.rows:
         yield batch.drain()
 

@@ -48,6 +48,7 @@ class Rows:
         words: int,
         period: int = sys.maxsize,
         kept: np.ndarray | None = None,
+        enough: int = sys.maxsize,
     ) -> Iterator[Values]:
         """At least one batch, because XGBoost takes an empty batch but not the lack of any."""
         arrays, count = self._arrays(agent, field), self.count
@@ -56,7 +57,7 @@ class Rows:
         if not count:
             empty = np.empty((0, self.widths[field]), np.float32)
             yield sparse.from_dense(empty) if self.as_sparse and field == FEATURES else empty
-        for batch in rebatch(arrays, words, min(period, count)):
+        for batch in rebatch(arrays, words, min(period, count), enough):
             agent.check_lease(self.lease)
             yield batch
             del batch

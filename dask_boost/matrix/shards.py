@@ -167,13 +167,15 @@ def _features(
     words = job.layout.batch_words
     period = rows_in(words, job.narrowing.width) if uploads else sys.maxsize
 
+    # A page's edges affect the sums, and so must not depend on the partitions. Others do not.
+    enough = sys.maxsize if cache or uploads else words // 2
     passes = itertools.count()
 
     def batches() -> Iterator[Values]:
         bins = len(job.cuts.values) if job.cuts else 0
         # Of XGBoost's passes over a quantile matrix, the second bins, and takes most of the time.
         is_counted = next(passes) == int(spec.binned)
-        for batch in spec.rows.batches(agent, FEATURES, words, period, kept):
+        for batch in spec.rows.batches(agent, FEATURES, words, period, kept, enough):
             if cache:
                 cache.check(page_headroom(batch.shape[0], batch.shape[1], batch.size, bins))
             yield gpu.upload(batch) if uploads else batch

@@ -13,7 +13,7 @@ from dask.utils import format_bytes
 from dask_boost.binning import forest
 from dask_boost.binning.cuts import NO_THRESHOLDS, Cuts, Thresholds, summary_size
 from dask_boost.binning.summary import Summary, merge, summarise
-from dask_boost.cluster import process_memory
+from dask_boost.cluster import allocators, process_memory
 from dask_boost.cluster.agent import Agent
 from dask_boost.cluster.lease import Lease
 from dask_boost.cluster.threads import parallel_map
@@ -127,6 +127,7 @@ def _check_codes(cuts: Cuts, narrowing: Narrowing) -> None:
             )
 
 
+@allocators.reusing_buffers()
 def _summarise(agent: Agent, job: _Summarise) -> _Found:
     counts = np.zeros(job.rows.widths[FEATURES], np.int64)
 

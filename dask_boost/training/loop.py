@@ -122,8 +122,9 @@ class Loop:
         self.agent.check_lease(self.rank.lease).outbox.put(event)
 
     def check_memory(self, rounds: int) -> None:
-        if self._excess() > 0:
-            self.agent.run_on_loop(self.agent.spill_dask_data(self._excess()))
+        if (excess := self._excess()) <= 0:
+            return
+        self.agent.run_on_loop(self.agent.spill_dask_data(excess))
         if self._excess() > 0:
             raise BudgetError(
                 f"Worker {self.agent.worker.name} has grown to "

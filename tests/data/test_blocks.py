@@ -18,6 +18,14 @@ def test_rebatching_keeps_every_row_in_order(seed):
     assert max(map(len, slices)) <= size
 
 
+def test_an_array_that_is_large_enough_is_passed_on_without_a_copy():
+    arrays = np.split(np.arange(37), [7, 15, 17, 19, 24])
+    batches = list(rebatch(arrays, 10, enough=5))
+    assert list(map(len, batches)) == [7, 8, 9, 10, 3]
+    assert all(map(np.shares_memory, batches[:2], arrays))
+    np.testing.assert_array_equal(np.concatenate(batches), np.arange(37))
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_sparse_batches_do_not_depend_on_how_rows_arrive(seed):
     rng = np.random.default_rng(seed)
