@@ -164,10 +164,10 @@ def small():
 
 def scaling():
     sizes = {
-        "base": (200_000, 20, 100),
-        "10 x rows": (2_000_000, 20, 100),
-        "10 x columns": (200_000, 200, 100),
-        "10 x partitions": (200_000, 20, 1000),
+        "base": (500_000, 20, 50),
+        "10 x rows": (5_000_000, 20, 50),
+        "10 x columns": (500_000, 200, 50),
+        "10 x partitions": (500_000, 20, 500),
     }
     yield {name: functools.partial(in_a_fresh_process, _sized, *own) for name, own in sizes.items()}
 
