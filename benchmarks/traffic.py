@@ -22,7 +22,7 @@ def main():
             dtrain = dask_boost.DaskQuantileDMatrix(client, *lazy_table(rows, COLUMNS))
             _, short, long = (sent_in_a_fit(client, dtrain, n) for n in (1, 1, 1 + ROUNDS))
         measured = (long - short) / ROUNDS / workers
-        expected = 2 * (workers - 1) / workers * histograms
+        expected = (2 * workers - 1) / workers * histograms
         print(
             f"{workers} workers, {rows:,} rows: each sends {measured / 1e6:.1f} MB a round, "
             f"and by the formula {expected / 1e6:.1f} MB"
