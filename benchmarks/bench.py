@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import functools
+from pathlib import Path
 
 import cases
 import pandas as pd
@@ -38,6 +39,8 @@ TARGETS = {
     "scaling": [],
 }
 """A figure, a peer, and the most that ours may be of the peer's. By default, no slower."""
+MOST_LOSS = 1.05
+"""Over xgboost.dask's. Other bins give other trees, but speed must not come from a worse model."""
 MOST_GROWTH = {"seconds": 11, "client and scheduler MiB": 1.1}
 
 
@@ -48,6 +51,14 @@ def verdicts(case, medians):
                 yield case, figure, grown, medians[grown][figure] / medians.base[figure], most
     for figure, peer, most in TARGETS.get(case, [("seconds", "xgboost.dask", 1)]):
         yield case, figure, peer, medians.dask_boost[figure] / medians[peer][figure], most
+    if "loss" in medians.index:
+        losses = medians.loc["loss"]
+        yield case, "loss", "xgboost.dask", losses.dask_boost / losses["xgboost.dask"], MOST_LOSS
+
+
+def judged(rows):
+    table = pd.DataFrame(rows, columns=["case", "figure", "peer", "ratio", "target"])
+    return table.assign(met=table.ratio <= table.target)
 
 
 def draw(table, path):
@@ -71,10 +82,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"all by default: {', '.join(CASES)}")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--chart", help="a file to draw the ratios in")
+    parser.add_argument("--chart", type=Path, help="a PNG file to draw the ratios in")
     args = parser.parse_args()
     if unknown := set(args.cases) - CASES.keys():
         parser.error(f"there is no case {unknown.pop()}")
+    if args.repeats < 1:
+        parser.error("--repeats must be at least 1")
+    if args.chart and not (args.chart.suffix == ".png" and args.chart.parent.is_dir()):
+        parser.error("--chart must be a .png file, in a folder that exists")
+    if args.chart and set(args.cases) == {"scaling"}:
+        parser.error("--chart compares with xgboost.dask, so it needs a case other than scaling")
     describe_machine()
     rows = []
     for case in args.cases or CASES:
@@ -83,11 +100,10 @@ def main():
             medians = pd.DataFrame(alternate(runs, args.repeats))
         print(medians.round(4).to_string(na_rep=""), flush=True)
         rows += verdicts(case, medians)
-    table = pd.DataFrame(rows, columns=["case", "figure", "peer", "ratio", "target"])
-    table["met"] = table.ratio <= table.target
-    print(f"\n{table.round(2).to_string(index=False)}")
+        # All so far, so that a later case that fails loses nothing.
+        print(f"\n{judged(rows).round(3).to_string(index=False)}", flush=True)
     if args.chart:
-        draw(table, args.chart)
+        draw(judged(rows), args.chart)
 
 
 if __name__ == "__main__":

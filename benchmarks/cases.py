@@ -19,6 +19,7 @@ from harness import (
     measure,
     partition,
     peak_of,
+    reset_peak,
     sparse_partition,
 )
 from sklearn.metrics import log_loss, root_mean_squared_error
@@ -136,13 +137,16 @@ def sparse():
 def prediction(partitions):
     def run(name):
         with cluster() as client:
-            X = dd.from_map(frame, range(partitions), rows=2_000_000 // partitions)
+            X = dd.from_map(frame, range(partitions), rows=rows)
             wait(X := X.drop(columns="y").persist())
             with measure(client) as measured:
-                XGBOOSTS[name].inplace_predict(client, model, X).sum().compute()
+                total = XGBOOSTS[name].inplace_predict(client, model, X).sum().compute()
+        np.testing.assert_allclose(total, expected, rtol=1e-4)
         return {"seconds": measured.seconds, "MiB": measured.peak / MIB}
 
     model = xgboost.train({}, xgboost.DMatrix(*split(frame(0, 50_000))), 50)
+    rows = 2_000_000 // partitions
+    expected = sum(model.inplace_predict(split(frame(i, rows))[0]).sum() for i in range(partitions))
     yield each(run)
 
 
@@ -176,5 +180,7 @@ def _sized(rows, columns, partitions):
     """dask_boost alone. The scheduler is in the client's process, so one figure has both."""
     with cluster() as client:
         X, y = lazy_table(rows, columns, 4 * columns * rows / partitions)
+        idle = reset_peak("self") / MIB
         figures, _ = fit("dask_boost", client, Task(20), lambda: (X, y))
-    return figures | {"client and scheduler MiB": peak_of("self") / MIB}
+        peak = peak_of("self") / MIB
+    return figures | {"client and scheduler MiB": peak, "of which for the fit": peak - idle}
