@@ -49,11 +49,11 @@ def verdicts(case, medians):
         for grown in medians.columns[1:]:
             for figure, most in MOST_GROWTH.items():
                 yield case, figure, grown, medians[grown][figure] / medians.base[figure], most
-    for figure, peer, most in TARGETS.get(case, [("seconds", "xgboost.dask", 1)]):
-        yield case, figure, peer, medians.dask_boost[figure] / medians[peer][figure], most
+    targets = TARGETS.get(case, [("seconds", "xgboost.dask", 1)])
     if "loss" in medians.index:
-        losses = medians.loc["loss"]
-        yield case, "loss", "xgboost.dask", losses.dask_boost / losses["xgboost.dask"], MOST_LOSS
+        targets = [*targets, ("loss", "xgboost.dask", MOST_LOSS)]
+    for figure, peer, most in targets:
+        yield case, figure, peer, medians.dask_boost[figure] / medians[peer][figure], most
 
 
 def judged(rows):
