@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
+import gc
 import logging
 import shutil
 import threading
@@ -86,6 +87,8 @@ class Agent:
         self._holdings_lock = threading.Lock()
         self._freeing = asyncio.Lock()
         self.stage_lock = threading.Lock()
+        self.has_garbage = False
+        """Dask leaves the arguments of a task that failed in a reference cycle."""
 
     @classmethod
     def of(cls, worker: Worker | None = None) -> Agent:
@@ -215,6 +218,9 @@ class Agent:
                 await asyncio.to_thread(setattr, held, "shard", None)
 
     def usage(self, matrices: Sequence[str], limits: Limits, uses_rmm: bool) -> Usage:
+        if self.has_garbage:
+            self.has_garbage = False
+            gc.collect()
         allocators.trim()
         ours = list(filter(None, map(self.holdings.get, matrices)))
         shards = [held.shard for held in ours if held.shard]

@@ -48,6 +48,7 @@ def detaching_errors(function: Callable[..., Any], *args: Any) -> Any:
     except Exception as error:
         _forget_variables(error)
         gc.collect()
+        Agent.of().has_garbage = True
         raise
 
 

@@ -20,7 +20,7 @@ from distributed import get_task_stream, wait
 from xgboost.callback import TrainingCallback
 
 import dask_boost
-from dask_boost import BudgetError, DaskDMatrix, DaskQuantileDMatrix
+from dask_boost import BudgetError, DaskDMatrix, DaskQuantileDMatrix, DataError
 from tests.support import (
     Tally,
     assert_same_model,
@@ -290,6 +290,27 @@ def test_growth_while_boosting_stops_the_fit_and_not_the_worker(client):
     dtrain = DaskQuantileDMatrix(client, chunked(X), chunked(Y))
     with pytest.raises(BudgetError, match=r"has grown to .* after \d+ rounds"):
         dask_boost.train(client, {}, dtrain, 100, callbacks=[Leak()])
+
+
+def test_a_failed_fit_leaves_the_next_one_its_memory(client):
+    def held():
+        with DaskQuantileDMatrix(client, chunked(X), chunked(Y)) as dtrain:
+            plan = dask_boost.plan(client, {}, dtrain)
+        return sum(worker.phases["boosting"]["already held"] for worker in plan.workers)
+
+    before = held()
+    client.run(gc.disable)  # An idle worker may not get round to it for a long time.
+    try:
+        bad = client.persist(da.ones((1_000_000, 20), chunks=-1) * np.inf)
+        with pytest.raises(DataError, match="infinite"):
+            train(client, bad, bad[:, 0] > 0)
+        client.cancel(bad)
+        wait_until(
+            lambda: not any(client.run(lambda dask_worker: len(dask_worker.state.tasks)).values())
+        )
+        assert held() - before < bad.nbytes / 2
+    finally:
+        client.run(gc.enable)
 
 
 def test_shap_interactions_larger_than_the_cluster(client):
