@@ -261,7 +261,7 @@ def test_partitions_and_storage_do_not_change_the_trees(client):
     csr, _ = random_csr(260_000, 500, 20)
     csr = csr[np.argsort(np.diff(csr.indptr), kind="stable")]
     labels, params = csr @ np.sin(np.arange(500, dtype="f4")), {"max_depth": 3}
-    one = fit(client, parts(csr, 260_000), chunked(labels, 10**5), params, 2)
+    one = fit(client, parts(csr, 130_000), chunked(labels, 10**5), params, 2)
     other = fit(client, parts(csr, 9000), chunked(labels, 10**5), params, 2, storage="disk")
     assert one.get_dump() == other.get_dump()
 
