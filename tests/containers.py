@@ -99,3 +99,12 @@ def held_in(container, X, rows=600):
     # Only the meta keeps a pydata array's fill value. The others go without, as users' often do.
     declares = isinstance(parts[0], sparse.SparseArray) or container in GPU_CONTAINERS
     return collection(parts, parts[0] if declares else None)
+
+
+def random_csr(rows, width, a_row, seed=0):
+    rng = np.random.default_rng(seed)
+    columns, starts = rng.integers(0, width, rows * a_row), np.arange(rows + 1) * a_row
+    columns[::a_row] = width - 1 - np.arange(rows) % 2
+    csr = scipy.sparse.csr_matrix((rng.random(len(columns), "f4"), columns, starts), (rows, width))
+    csr.sum_duplicates()
+    return csr, (np.arange(rows) % 2).astype("f4")

@@ -1,4 +1,4 @@
-"""Jobs larger than the shared cluster's two workers of 1 GiB. Its fixture notices a restart."""
+"""Jobs larger than two workers of about 1 GiB. The ``client`` fixture notices a restart."""
 
 import contextlib
 import gc
@@ -16,6 +16,7 @@ import numpy as np
 import pandas as pd
 import psutil
 import pytest
+import scipy.sparse
 from dask.utils import key_split
 from distributed import get_task_stream, wait
 from xgboost.callback import TrainingCallback
@@ -23,6 +24,7 @@ from xgboost.callback import TrainingCallback
 import dask_boost
 from dask_boost import BudgetError, DaskDMatrix, DaskQuantileDMatrix, DataError
 from dask_boost.planning.memory import STAGING_SHARE
+from tests.containers import random_csr
 from tests.support import (
     Tally,
     assert_same_model,
@@ -39,6 +41,20 @@ from tests.support import (
 
 X, Y = coarse_data()
 MIB = 2**20
+
+
+def limit_with_room(nbytes):
+    """The same imports take 100 MiB more or less, by how the kernel has cached the libraries."""
+    script = "import dask_boost, psutil; print(psutil.Process().memory_info().rss)"
+    imports = int(subprocess.check_output([sys.executable, "-c", script]))
+    return int((imports + nbytes) / dask.config.get("boost.memory.fraction"))
+
+
+@pytest.fixture(scope="module")
+def shared_client():
+    """Workers that no other module's tests have grown."""
+    with start_cluster(n_workers=2, memory_limit=limit_with_room(500 * MIB)) as client:
+        yield client
 
 
 def lazy(rows, columns, chunk_rows=50_000, nan=False, tally=None):
@@ -84,7 +100,6 @@ def ballast(client, nbytes):
 
 
 def idle_workers(client):
-    """What they hold depends on the tests that have run, and on the versions installed."""
     with DaskQuantileDMatrix(client, chunked(X), chunked(Y)) as dtrain:
         return dask_boost.plan(client, {}, dtrain).workers
 
@@ -184,7 +199,7 @@ def test_partitions_of_a_quarter_of_the_limit(client):
 def test_unequal_workers_and_one_without_a_limit():
     with start_cluster(n_workers=1, memory_limit=None) as client:
         client.cluster.new_spec["options"] = client.cluster.new_spec["options"] | {
-            "memory_limit": "600MiB"
+            "memory_limit": limit_with_room(230 * MIB)
         }
         client.cluster.scale(2)
         client.wait_for_workers(2)
@@ -253,6 +268,18 @@ def test_a_refused_plan_keeps_the_data_for_a_shallower_fit(client, tmp_path):
         (w.rows, w.storage) for w in followed.workers
     ]
     assert tally.items() == ["0", "1"]
+
+
+@pytest.mark.slow
+def test_summaries_that_outgrow_a_worker_are_refused(client):
+    def part(block_id):
+        return random_csr(20_000, 100_000, 100, block_id[0])[0]
+
+    data = da.map_blocks(
+        part, chunks=((20_000,) * 40, (100_000,)), meta=scipy.sparse.csr_matrix((0, 0), dtype="f4")
+    )
+    with pytest.raises(BudgetError, match="so many distinct values"):
+        fit(client, data, da.zeros(800_000))
 
 
 def unknown(features, labels):

@@ -2,7 +2,6 @@
 
 import pickle
 
-import dask.array as da
 import numpy as np
 import pytest
 import scipy.sparse
@@ -17,7 +16,7 @@ from xgboost.callback import (
 import dask_boost
 from dask_boost import BudgetError, DataError
 from dask_boost.data.narrowing import split_positions
-from tests.containers import collection, sparse_data
+from tests.containers import collection, random_csr, sparse_data
 from tests.support import ROUNDS, assert_close, assert_same_model, chunked, fit, oracle
 
 X, y = sparse_data()
@@ -38,15 +37,6 @@ def parts(csr, rows=700):
 def matrix(client, csr=WIDE, labels=y, **options):
     options = {"min_values_per_bin": 1} | options
     return dask_boost.DaskQuantileDMatrix(client, parts(csr), chunked(labels), **options)
-
-
-def random_csr(rows, width, a_row, seed=0):
-    rng = np.random.default_rng(seed)
-    columns, starts = rng.integers(0, width, rows * a_row), np.arange(rows + 1) * a_row
-    columns[::a_row] = width - 1 - np.arange(rows) % 2
-    csr = scipy.sparse.csr_matrix((rng.random(len(columns), "f4"), columns, starts), (rows, width))
-    csr.sum_duplicates()
-    return csr, (np.arange(rows) % 2).astype("f4")
 
 
 @pytest.mark.parametrize(
@@ -261,7 +251,7 @@ def test_partitions_and_storage_do_not_change_the_trees(client):
     csr, _ = random_csr(260_000, 500, 20)
     csr = csr[np.argsort(np.diff(csr.indptr), kind="stable")]
     labels, params = csr @ np.sin(np.arange(500, dtype="f4")), {"max_depth": 3}
-    one = fit(client, parts(csr, 130_000), chunked(labels, 10**5), params, 2)
+    one = fit(client, parts(csr, 260_000), chunked(labels, 10**5), params, 2)
     other = fit(client, parts(csr, 9000), chunked(labels, 10**5), params, 2, storage="disk")
     assert one.get_dump() == other.get_dump()
 
@@ -284,13 +274,3 @@ def test_too_many_bins_are_refused_with_a_remedy(client):
     csr, labels = random_csr(100_000, 100_000, 30)
     with pytest.raises(BudgetError, match=r"largest term is histograms.*max_depth="):
         fit(client, parts(csr, 20_000), chunked(labels, 10**5), {"max_depth": 12})
-
-
-@pytest.mark.slow
-def test_summaries_that_outgrow_a_worker_are_refused(client):
-    def part(block_id):
-        return random_csr(20_000, 100_000, 100, block_id[0])[0]
-
-    data = da.map_blocks(part, chunks=((20_000,) * 40, (100_000,)), meta=WIDE[:0, :0])
-    with pytest.raises(BudgetError, match="so many distinct values"):
-        fit(client, data, da.zeros(800_000))
