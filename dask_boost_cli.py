@@ -95,6 +95,6 @@ def predict(**options: Any) -> None:
 
 
 def _run(command: str, options: dict[str, Any]) -> None:
-    from dask_boost.cli.running import run
+    from dask_boost._cli.main import run
 
     run(command, options)

@@ -18,21 +18,21 @@ from distributed import Status
 from harness import describe_machine
 
 import dask_boost
-from dask_boost.binning import forest
-from dask_boost.binning.summary import summarise
-from dask_boost.cluster import messages
-from dask_boost.cluster.claims import Claim
-from dask_boost.cluster.lease import Lease
-from dask_boost.cluster.plugin import BoostPlugin
-from dask_boost.data.blocks import BlockKey
-from dask_boost.data.catalog import BlockInfo, Receipt
-from dask_boost.data.checksum import Checksum
-from dask_boost.data.source import Field
-from dask_boost.matrix import loading, preparation
-from dask_boost.matrix.dataset import Dataset
-from dask_boost.planning.devices import Wish
-from dask_boost.planning.job import Trees, Usage
-from dask_boost.planning.resources import Probe
+from dask_boost._binning import summary
+from dask_boost._binning.summary import summarise
+from dask_boost._blocks.block import BlockKey
+from dask_boost._blocks.checksum import Checksum
+from dask_boost._client.dataset import Dataset
+from dask_boost._client.session import Lease
+from dask_boost._input.catalog import BlockInfo, Receipt
+from dask_boost._input.source import Field
+from dask_boost._planning.devices import Wish
+from dask_boost._planning.job import Trees, Usage
+from dask_boost._planning.resources import Probe
+from dask_boost._protocol import rpc
+from dask_boost._protocol.leases import Claim
+from dask_boost._scheduler.plugin import BoostPlugin
+from dask_boost._steps import load, plan
 
 ROWS, COLUMNS, CORES = 80_000, 50, 16
 WIDTHS = {"data": COLUMNS, "label": 1}
@@ -51,7 +51,7 @@ class Worker:
         return {"status": "OK"}
 
     async def dask_boost(self, request):
-        return await messages.serve(self, request)
+        return await rpc.serve(self, request)
 
     def probe(self):
         cores, versions = frozenset(range(CORES)), (dask_boost.__version__, "")
@@ -107,8 +107,8 @@ class DescribedLease(Lease):
 
     def call(self, method, *args):
         with self.timed("plugin: the fit"):
-            serving = messages.serve(self.plugin, messages.request(method, *args))
-            return messages.result(self.loop.run_until_complete(serving))
+            serving = rpc.serve(self.plugin, rpc.request(method, *args))
+            return rpc.result(self.loop.run_until_complete(serving))
 
     def compute(self, graph, keys, places):
         """At worst Dask deals partitions out in turn, and nearly every block has to move."""
@@ -124,7 +124,7 @@ class DescribedLease(Lease):
     def run(self, phase, function, jobs, combine=None):
         if phase == "summarising":
             values = np.random.default_rng(0).random((5000, COLUMNS), np.float32)
-            return [([forest.Node(0, 1, summarise(values, None, 1024))], np.zeros(COLUMNS))]
+            return [([summary.Node(0, 1, summarise(values, None, 1024))], np.zeros(COLUMNS))]
         with self.timed("making up answers"):
             for address, job in jobs.items() if phase == "loading" else ():
                 for pull in job.pulls:
@@ -142,15 +142,15 @@ def run(workers, partitions, memory):
     lease.matrix = Dataset(lease.client, fields, True, "auto", None, None, None)
     start = time.process_time()
     with (
-        lease.timing(loading, "partition_graph", "Dask makes its graph"),
-        lease.timing(preparation, "decide", "planner"),
-        lease.timing(preparation, "make_plan", "planner"),
+        lease.timing(load, "partition_graph", "Dask makes its graph"),
+        lease.timing(plan, "decide", "planner"),
+        lease.timing(plan, "make_plan", "planner"),
         lease,
         lease.attempt(will_restart=False),
     ):
         try:
-            plan = preparation.Preparation(lease, lease.matrix, [], Trees(), None).build()
-            outcome = f"{len(plan.workers):,} ranks in {plan.workers[0].storage}"
+            found = plan.Preparation(lease, lease.matrix, [], Trees(), None).build()
+            outcome = f"{len(found.workers):,} ranks in {found.workers[0].storage}"
         except dask_boost.BudgetError:
             outcome = "refused"
     others = lease.seconds.total() - lease.seconds["plugin: workers join"]

@@ -13,10 +13,10 @@ from distributed import wait
 from harness import MIB, cluster, describe_machine, lazy_sparse, lazy_table, measure
 
 import dask_boost
-from dask_boost.data.folds import Folds
-from dask_boost.diagnostics.printing import RoundPrinter
-from dask_boost.training.fit import Fit
-from dask_boost.training.request import Request
+from dask_boost._client.display.listeners import RoundPrinter
+from dask_boost._client.fit import Fit
+from dask_boost._client.request import Request
+from dask_boost._steps.folds import Folds
 
 
 @dataclass

@@ -14,8 +14,8 @@ from xgboost import collective
 from xgboost.callback import TrainingCallback
 
 import dask_boost
-from dask_boost.training import snapshots
-from dask_boost.training.snapshots import Snapshots
+from dask_boost._worker.boosting import snapshots
+from dask_boost._worker.boosting.snapshots import Snapshots
 
 
 def set_snapshots(taken):

@@ -30,6 +30,7 @@ from xgboost.callback import EarlyStopping
 from xgboost.core import _LIB, XGBoostError
 from xgboost.tracker import RabitTracker
 
+COLLECTIVE_SOURCES = r"(socket|comm|loop|allreduce|allgather|broadcast|poll_utils)\.(cc|h):"
 MEMORY_KILL_TOPIC = "worker-restart-memory"
 """A Nanny logs an event here, with the address under "worker", when it kills for memory."""
 Descriptor = tuple[int, int]

@@ -10,7 +10,6 @@ from pandas.api.types import is_integer
 
 if TYPE_CHECKING:
     import xgboost
-
 _OURS = (__package__, "contextlib")
 
 

@@ -13,11 +13,11 @@ from tests.support import coarse_frame
 ROOT = Path(__file__).parent.parent
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 SCRIPT = """
-import os, sys, dask.cli, dask_boost, dask_boost_cli, dask_boost.views
+import os, sys, dask.cli, dask_boost, dask_boost_cli, dask_boost._views
 
 for module in (dask_boost, dask_boost_cli):
     assert module.__file__.startswith(os.getcwd())
-assert "No fit" in dask_boost.views.render("dashboard", cards=[], source="")
+assert "No fit" in dask_boost._views.render("dashboard", cards=[], source="")
 sys.argv[1:] = "boost train t.parquet --target y --model m.json --rounds 3".split()
 dask.cli.run_cli()
 """

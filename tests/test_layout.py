@@ -1,42 +1,68 @@
+"""The direction of imports, which `docs/architecture.md` describes."""
+
 import ast
 from pathlib import Path
 
+import pytest
+
 PACKAGE = Path(__file__).parent.parent / "dask_boost"
 LAYERS = [
-    "cli",
+    "_cli",
     "__init__",
     "estimators",
-    "training prediction",
-    "diagnostics",
-    "matrix",
-    "cluster",
-    "events",
-    "planning",
-    "binning",
-    "data",
-    "views",
-    "config _positional",
+    "_prediction",
+    "_client",
+    "_steps",
+    # What the steps need of the client: its line to the cluster, and its record of a matrix.
+    "_client.session _client.dataset",
+    "_client.connection",
+    "_scheduler",
+    "_worker.boosting",
+    "_collective.communicator",
+    "_worker",
+    "_collective",
+    "_protocol",
+    "_planning",
+    "_binning _input",
+    "_model",
+    "_blocks",
+    "_views",
+    "_config _positional",
     "errors _internals _version",
 ]
+"""A module may import those of its own entry, and those of the lines below."""
 DEPTHS = {name: depth for depth, names in enumerate(LAYERS) for name in names.split()}
+PURE = ("_binning", "_blocks", "_model", "_planning")
+MODULES = {
+    ".".join(path.relative_to(PACKAGE).with_suffix("").parts): path
+    for path in sorted(PACKAGE.rglob("*.py"))
+}
 
 
-def imported(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+def imported_by(module):
+    for node in ast.walk(ast.parse(MODULES[module].read_text())):
         if isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{module} has a relative import"
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
         elif isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
 
 
-def test_imports_point_down_and_never_at_xgboost_dask():
-    paths = list(PACKAGE.rglob("*.py"))
-    assert paths
-    for path in paths:
-        own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        for name in imported(path):
-            package, part, *_ = f"{name}.__init__".split(".")
-            assert (package, part) != ("xgboost", "dask")
-            assert not (package == "distributed" and own in ("binning", "planning")), path
-            if package == "dask_boost" and part != own:
-                assert DEPTHS[part] > DEPTHS[own], f"{path} imports {name}"
+def entry_of(name):
+    return max((entry for entry in DEPTHS if f"{name}.".startswith(f"{entry}.")), key=len)
+
+
+@pytest.mark.parametrize("module", MODULES)
+def test_imports_point_down(module):
+    own = entry_of(module)
+    for name in imported_by(module):
+        package, _, rest = name.partition(".")
+        assert not f"{name}.".startswith("xgboost.dask.")
+        assert not (package == "distributed" and own in PURE), name
+        if package == "dask_boost" and (other := entry_of(rest or "__init__")) != own:
+            assert DEPTHS[other] > DEPTHS[own], name
+
+
+def test_only_the_modules_that_pickles_name_look_public():
+    public = {m for m in MODULES if not any(part.startswith("_") for part in m.split("."))}
+    assert public == {"errors", "estimators.api"}

@@ -12,19 +12,16 @@ import xgboost
 from distributed import Client
 from xgboost.collective import Config
 
+from dask_boost._blocks.queries import QID
+from dask_boost._client.matrix import DaskDMatrix, dataset_of
+from dask_boost._client.request import Model, Request
+from dask_boost._model.classes import Classes
 from dask_boost._positional import also_by_position
-from dask_boost.data.classes import Classes
-from dask_boost.data.queries import QID
+from dask_boost._prediction.request import Prediction, read_as
+from dask_boost._worker.boosting.metrics import Metrics
 from dask_boost.errors import DataError
-from dask_boost.estimators import scoring
-from dask_boost.estimators.base import Estimator, Rounds
-from dask_boost.estimators.classification import read_as
-from dask_boost.estimators.functions import split_metrics
-from dask_boost.estimators.samples import Sample, eval_samples
-from dask_boost.matrix.api import DaskDMatrix, dataset_of
-from dask_boost.prediction.request import Prediction
-from dask_boost.training.metrics import Metrics
-from dask_boost.training.request import Model, Request
+from dask_boost.estimators._base import Estimator, Rounds, Sample, eval_samples
+from dask_boost.estimators._metrics import accuracy, r2, ranking, split_metrics
 
 
 class DaskXGBRegressor(Estimator, xgboost.XGBRegressor):  # type: ignore[misc]
@@ -33,7 +30,7 @@ class DaskXGBRegressor(Estimator, xgboost.XGBRegressor):  # type: ignore[misc]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The coefficient of determination, R²."""
-        return self._score(scoring.r2, X, y=y, sample_weight=sample_weight)
+        return self._score(r2, X, y=y, sample_weight=sample_weight)
 
 
 class DaskXGBClassifier(Estimator, xgboost.XGBClassifier):  # type: ignore[misc]
@@ -72,7 +69,7 @@ class DaskXGBClassifier(Estimator, xgboost.XGBClassifier):  # type: ignore[misc]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The accuracy."""
-        return self._score(scoring.accuracy, X, y=y, sample_weight=sample_weight)
+        return self._score(accuracy, X, y=y, sample_weight=sample_weight)
 
     def _matrix(self, client: Client, sample: Sample, feature_weights: Any = None) -> DaskDMatrix:
         matrix = super()._matrix(client, sample, feature_weights)
@@ -147,7 +144,7 @@ class DaskXGBRanker(Estimator, xgboost.XGBRanker):  # type: ignore[misc]
         sample = _with_queries(Sample(X, y, qid=qid))
         names, custom = split_metrics(self.eval_metric, by_query=True)
         metrics = Metrics(names, frozenset({"X"}), custom, output_margin=False)
-        measure = functools.partial(scoring.ranking, self.get_xgb_params(), metrics)
+        measure = functools.partial(ranking, self.get_xgb_params(), metrics)
         return self._score(measure, sample.X, y=y, qid=sample.qid)
 
     def _matrix(self, client: Client, sample: Sample, feature_weights: Any = None) -> DaskDMatrix:

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import xgboost
 
-from dask_boost.binning import forest
-from dask_boost.binning.cuts import Cuts, summary_size
-from dask_boost.binning.summary import summarise
-from dask_boost.data.sparse import from_dense
+from dask_boost._binning import summary
+from dask_boost._binning.cuts import Cuts, summary_size
+from dask_boost._binning.summary import summarise
+from dask_boost._blocks.sparse import from_dense
 
 ROWS = 60_000
 DISTRIBUTIONS = {
@@ -21,7 +21,7 @@ DISTRIBUTIONS = {
 
 def leaves(values, weights, size, window):
     return [
-        forest.Node(
+        summary.Node(
             number,
             1,
             summarise(
@@ -38,7 +38,7 @@ def cuts_of(values, weights=None, max_bin=256, window=5000, least=0):
     values = np.asarray(values, np.float32).reshape(len(values), -1)
     size = summary_size(max_bin)
     shares = least / np.maximum(1, (~np.isnan(values)).sum(axis=0))
-    return Cuts.of(forest.finish(leaves(values, weights, size, window), size), max_bin, shares)
+    return Cuts.of(summary.finish(leaves(values, weights, size, window), size), max_bin, shares)
 
 
 def xgboost_cuts(matrix):
@@ -119,8 +119,8 @@ def test_who_summarises_which_windows_makes_no_difference(seed):
     rng = np.random.default_rng(seed)
     nodes = leaves(rng.normal(size=(rng.integers(1, 9000), 2)).astype("f4"), None, 64, 300)
     edges = [0, *sorted(rng.integers(0, len(nodes) + 1, 3)), len(nodes)]
-    forests = [forest.grow(nodes[start:stop], 64) for start, stop in itertools.pairwise(edges)]
-    shared, alone = forest.finish(itertools.chain(*forests), 64), forest.finish(nodes, 64)
+    forests = [summary.grow(nodes[start:stop], 64) for start, stop in itertools.pairwise(edges)]
+    shared, alone = summary.finish(itertools.chain(*forests), 64), summary.finish(nodes, 64)
     np.testing.assert_array_equal(shared.values, alone.values)
     np.testing.assert_array_equal(shared.weights, alone.weights)
 
@@ -166,8 +166,8 @@ def test_a_sample_gives_equal_bins_and_loses_no_rare_value():
         ]
     ).astype(np.float32)
     size, windows = summary_size(256), np.split(X, 6)
-    nodes = [forest.Node(i, 1, summarise(own, None, size, 4)) for i, own in enumerate(windows)]
-    cuts = Cuts.of(forest.finish(nodes, size), 256, np.zeros(4))
+    nodes = [summary.Node(i, 1, summarise(own, None, size, 4)) for i, own in enumerate(windows)]
+    cuts = Cuts.of(summary.finish(nodes, size), 256, np.zeros(4))
     assert cuts.column(0).tolist() == np.unique(few).tolist()
     for position in (1, 2, 3):
         values, edges = X[:, position][~np.isnan(X[:, position])], cuts.column(position)

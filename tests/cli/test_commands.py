@@ -16,8 +16,8 @@ import xgboost
 from click import ClickException
 from click.testing import CliRunner
 
-from dask_boost.cli import tables
-from dask_boost.cli.cluster import Cluster
+from dask_boost._cli import tables
+from dask_boost._cli.cluster import Cluster
 from dask_boost_cli import boost
 from tests.support import assert_close, coarse_frame, oracle, running, wait_until
 

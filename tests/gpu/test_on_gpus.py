@@ -16,7 +16,7 @@ import xgboost
 
 import dask_boost
 from dask_boost import BudgetError, DaskDMatrix, DaskQuantileDMatrix, DeviceError, TrainingError
-from dask_boost.data.gpu import package_of, to_host
+from dask_boost._blocks.gpu import package_of, to_host
 from tests.containers import GPU_CONTAINERS, held_in, nan_for_zero, sparse_data
 from tests.gpu.conftest import cuda_cluster
 from tests.support import Tally, chunked, coarse_data, in_background, oracle, running, wait_until

@@ -12,7 +12,9 @@ from distributed import get_worker
 
 import dask_boost
 from dask_boost import BudgetError, DaskQuantileDMatrix, DeviceError
-from dask_boost.cluster import gpu_probe, gpu_use, nccl
+from dask_boost._collective import communicator
+from dask_boost._worker import device
+from dask_boost._worker import probe as gpu_probe
 from tests.support import Tally, chunked, coarse_data, counted, oracle, start_cluster
 
 STAND_INS = Path(__file__).parent / "stand_ins"
@@ -155,14 +157,14 @@ def test_what_cupy_raises_gets_a_remedy(monkeypatch):
     full = type("OutOfMemoryError", (MemoryError,), {"__module__": "cupy.cuda.memory"})
     with (
         pytest.raises(BudgetError, match="GPU of worker 3"),
-        gpu_use.working_on("cuda:0", "worker 3"),
+        device.working_on("cuda:0", "worker 3"),
     ):
         raise full
-    with pytest.raises(BudgetError), gpu_use.working_on("cuda:0", "worker 3"):
+    with pytest.raises(BudgetError), device.working_on("cuda:0", "worker 3"):
         raise MemoryError("std::bad_alloc: out_of_memory: CUDA error")
     monkeypatch.setattr(cupy.Device, "__enter__", too_old)
     with pytest.raises(DeviceError, match=r"cuda:0 on worker 3: cudaErrorInsufficientDriver\. "):
-        gpu_use.working_on("cuda:0", "worker 3").__enter__()
+        device.working_on("cuda:0", "worker 3").__enter__()
 
 
 def test_an_xgboost_without_cuda(client):
@@ -176,12 +178,12 @@ def test_an_xgboost_without_cuda(client):
 
 def test_nccl_follows_dask_unless_told_otherwise_and_its_errors_get_a_hint(monkeypatch):
     monkeypatch.setattr(os, "environ", {})
-    nccl.follow_dask("tcp://127.0.0.1:1")
+    communicator.follow_dask("tcp://127.0.0.1:1")
     assert os.environ == {"NCCL_SOCKET_IFNAME": "=lo"}
     os.environ["NCCL_SOCKET_IFNAME"] = "ib0"
-    nccl.follow_dask("tcp://127.0.0.1:1")
+    communicator.follow_dask("tcp://127.0.0.1:1")
     error = Exception(
         "[1]: \n- [nccl_stub.cc:39]: NCCL failure: unhandled system error.\nStack trace"
     )
-    message = str(nccl.failure(error, "3"))
+    message = str(communicator.failure(error, "3"))
     assert "worker 3, with NCCL_SOCKET_IFNAME=ib0: NCCL failure: unhandled system error." in message

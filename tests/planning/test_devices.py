@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from dask_boost import DeviceError
-from dask_boost.planning.devices import Wish, assign, check_ranks, gpus_within_reach, read_device
-from dask_boost.planning.resources import Cuda, Gpu, Probe, allot
+from dask_boost._planning.devices import Wish, assign, check_ranks, gpus_within_reach, read_device
+from dask_boost._planning.resources import Cuda, Gpu, Probe, allot
 
 
 def gpu(host, number):

@@ -3,10 +3,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from dask_boost.planning.budget import budgets
-from dask_boost.planning.job import Fill, GpuUsage, Shape, Trees
-from dask_boost.planning.refusal import decide
-from dask_boost.planning.resources import Allotment, Cuda, Gpu
+from dask_boost._planning.budget import budgets
+from dask_boost._planning.job import Fill, GpuUsage, Shape, Trees
+from dask_boost._planning.refusal import decide
+from dask_boost._planning.resources import Allotment, Cuda, Gpu
 from tests.planning.test_planner import GIB, IDLE, job, storages
 
 

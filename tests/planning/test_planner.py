@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 from dask.utils import parse_bytes
 
-from dask_boost.planning.budget import budgets, stand_ins
-from dask_boost.planning.job import Job, Shape, Trees, Usage
-from dask_boost.planning.refusal import decide
-from dask_boost.planning.resources import Allotment
+from dask_boost._planning.budget import budgets, stand_ins
+from dask_boost._planning.job import Job, Shape, Trees, Usage
+from dask_boost._planning.refusal import decide
+from dask_boost._planning.resources import Allotment
 
 MIB, GIB = 2**20, 2**30
 IDLE = Usage(held=240 * MIB)

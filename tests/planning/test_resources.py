@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from dask_boost.planning.resources import Allotment, Probe, allot, seated
-from dask_boost.planning.spread import PARTS, row_ranges, shares
+from dask_boost._planning.resources import Allotment, Probe, allot, seated
+from dask_boost._planning.spread import PARTS, row_ranges, shares
 
 GIB = 2**30
 

@@ -71,7 +71,7 @@ def test_is_lazy_and_loads_the_model_once_a_worker(client, tmp_path):
     reads, loads = (Tally(tmp_path / name) for name in ("reads", "loads"))
 
     def count_loads(dask_worker, on):
-        from dask_boost.prediction.predictor import Model
+        from dask_boost._prediction.predictor import Model
 
         def counted(self, serialised):
             loads.add(dask_worker.name)

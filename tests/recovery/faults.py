@@ -9,24 +9,25 @@ from xgboost import collective
 from xgboost.callback import TrainingCallback
 
 import dask_boost
-from dask_boost.cluster import connection, ring, staging
-from dask_boost.data import query_sort
-from dask_boost.matrix import gathering, shards, summarising
-from dask_boost.planning.resources import seated
-from dask_boost.training import metrics
+from dask_boost._client import connection
+from dask_boost._collective import communicator
+from dask_boost._planning.resources import seated
+from dask_boost._steps import cuts, group_queries, shards, transfer
+from dask_boost._worker import memory
+from dask_boost._worker.boosting import metrics
 from tests.support import in_background, wait_until
 
 PHASES = {
-    "reading": (staging.Stager, "store", 2),
-    "gathering": (gathering, "_gather", 1),
-    "summarising": (summarising, "summarise", 1),
+    "reading": (memory.Stager, "store", 2),
+    "gathering": (transfer, "_gather", 1),
+    "summarising": (cuts, "summarise", 1),
     "binning": (shards, "_features", 1),
-    "joining": (ring.Ring, "_arguments", 1),
+    "joining": (communicator.Ring, "_arguments", 1),
     "boosting": (metrics.Metrics, "evaluate", 7),
-    "leaving": (ring, "_opened_from_now", 2),
+    "leaving": (communicator, "_opened_from_now", 2),
 }
 """A function that a worker calls in each, and the call at which it is held."""
-REGROUPING = {"dealing": (query_sort, "deal", 1), "sorting": (query_sort, "deal", 2)}
+REGROUPING = {"dealing": (group_queries, "deal", 1), "sorting": (group_queries, "deal", 2)}
 NO_REPLACEMENT = {"boost.wait-for-replacement": "0s"}
 IMPATIENT = {"boost.worker-timeout": "2s"}
 

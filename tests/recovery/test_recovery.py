@@ -16,7 +16,7 @@ from xgboost.callback import EarlyStopping, LearningRateScheduler, TrainingCallb
 
 import dask_boost
 from dask_boost import BudgetError, DaskDMatrix, DaskQuantileDMatrix, TrainingError
-from dask_boost.cluster import guard
+from dask_boost._collective import interrupt
 from tests.recovery.faults import (
     IMPATIENT,
     NO_REPLACEMENT,
@@ -292,7 +292,7 @@ def deadlock_when_the_link_breaks():
         except xgboost.core.XGBoostError:
             types.FunctionType(sleep.__code__, vars(xgboost.core))(threading.Lock())
 
-    guard.communicator_runs = lambda: False
+    interrupt.communicator_runs = lambda: False
     update, xgboost.Booster.update = xgboost.Booster.update, update_or_sleep
 
 

@@ -5,7 +5,7 @@ import cupy
 import xgboost
 from distributed import WorkerPlugin
 
-from dask_boost.cluster import gpu_use
+from dask_boost._worker import device
 
 
 def _on_host(value):
@@ -51,7 +51,7 @@ class Pretend(WorkerPlugin):
             dmatrix(matrix, _on_host(data), *args, **{n: _on_host(v) for n, v in options.items()})
 
         warnings.filterwarnings("ignore", ".*(No visible GPU|Device is changed)")
-        gpu_use.confirm = lambda *args: None
+        device.confirm = lambda *args: None
         predict, xgboost.Booster.inplace_predict = xgboost.Booster.inplace_predict, inplace_predict
         dmatrix, xgboost.DMatrix.__init__ = xgboost.DMatrix.__init__, init
         xgboost.QuantileDMatrix = _taking_batches(xgboost.QuantileDMatrix)

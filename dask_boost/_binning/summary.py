@@ -1,0 +1,268 @@
+"""A mergeable summary of how each column's values are distributed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import scipy.sparse
+
+from dask_boost._blocks import gpu
+from dask_boost._blocks.block import Values, mix, run_starts
+
+_STRIPE_POINTS = 2**17
+"""Points worked on at a time, so that temporaries stay small however wide the data is."""
+_STRIPE_COLUMNS = 16
+"""Columns transposed at a time: one cache line of each row."""
+_SAMPLED_A_POINT = 8
+"""A sample has at least so many rows for each point."""
+_COMMON_BUCKETS = 4
+"""A value is very common if it would fill more than so many buckets."""
+
+
+@dataclass(frozen=True)
+class Summary:
+    """For each column, increasing values and the weight of the rows that each stands for.
+
+    A column with few distinct values has them all. Any column has its minimum and maximum.
+    """
+
+    offsets: np.ndarray
+    values: np.ndarray
+    weights: np.ndarray
+
+    @classmethod
+    def of_columns(cls, columns: Sequence[tuple[np.ndarray, np.ndarray]]) -> Summary:
+        values, weights = zip(*columns, strict=True)
+        return cls(
+            np.cumsum([0, *map(len, values)]),
+            np.concatenate(values, dtype=np.float32),
+            np.concatenate(weights, dtype=np.float32),
+        )
+
+    @classmethod
+    def side_by_side(cls, parts: Sequence[Summary]) -> Summary:
+        return cls(
+            np.concatenate([[0], *(part.sizes for part in parts)]).cumsum(),
+            np.concatenate([part.values for part in parts]),
+            np.concatenate([part.weights for part in parts]),
+        )
+
+    @property
+    def sizes(self) -> np.ndarray:
+        return np.diff(self.offsets)
+
+    @property
+    def point_columns(self) -> np.ndarray:
+        return np.repeat(np.arange(len(self.sizes)), self.sizes)
+
+    def columns(self, start: int, stop: int) -> Summary:
+        first, last = self.offsets[start], self.offsets[stop]
+        offsets = self.offsets[start : stop + 1] - first
+        return Summary(offsets, self.values[first:last], self.weights[first:last])
+
+    def take(self, points: np.ndarray, weights: np.ndarray) -> Summary:
+        offsets = np.searchsorted(points, self.offsets)
+        return Summary(offsets, self.values[points], weights.astype(np.float32))
+
+
+def summarise(values: Values, weights: np.ndarray | None, size: int, stride: int = 1) -> Summary:
+    """Summarise rows in about ``size`` points a column. Sparse rows must store no NaN.
+
+    Dense rows are sorted on the device that they are on. If they have no weights, one in about
+    ``stride`` stands for the others, in the columns that have many distinct values.
+    """
+    if scipy.sparse.issparse(values):
+        parts = _sparse_stripes(values, weights)
+    else:
+        parts = _dense_stripes(values, weights, size, stride)
+    return Summary.side_by_side([_thin(part, size) for part in parts])
+
+
+def merge(left: Summary, right: Summary, size: int) -> Summary:
+    merged = [
+        _thin(_union(left.columns(start, stop), right.columns(start, stop)), size)
+        for start, stop in stripes(left.offsets + right.offsets)
+    ]
+    return Summary.side_by_side(merged)
+
+
+def stripes(offsets: np.ndarray) -> Iterator[tuple[int, int]]:
+    """Ranges of columns with a bounded number of points each."""
+    edges = np.searchsorted(offsets, np.arange(_STRIPE_POINTS, offsets[-1], _STRIPE_POINTS))
+    return pairwise(sorted({0, *edges.tolist(), len(offsets) - 1}))
+
+
+def bucket_numbers(summary: Summary, buckets: int) -> np.ndarray:
+    """Put each column's points into at most ``buckets`` runs of about equal weight.
+
+    A point counts for no more than one bucket's weight. Otherwise a column that is 99% zeros
+    would spend its buckets on zero. A column with no more points than buckets keeps them apart.
+    """
+    sizes, column = summary.sizes, summary.point_columns
+
+    def total(values: np.ndarray) -> np.ndarray:
+        return np.bincount(column, values, len(sizes))
+
+    weights = summary.weights.astype(np.float64)
+    # A very common value is made two buckets wide, so that no neighbour can share its bucket.
+    common = weights > _COMMON_BUCKETS * total(weights)[column] / buckets
+    weights[common] = 0
+    weights[(total(weights)[column] == 0) & ~common] = 1
+    available = buckets - 2 * total(common)
+    cap = total(weights) / available
+    for _ in range(16):
+        heavy = weights > cap[column]
+        light = total(np.where(heavy, 0, weights))
+        left = np.maximum(available - total(heavy), 1)
+        cap, earlier = np.where((light > 0) & (sizes > buckets), light / left, cap), cap
+        if (cap >= 0.99 * earlier).all():
+            break
+    weights = np.minimum(weights, cap[column])
+    widths = np.where(common, 2, weights * (available / total(weights).clip(1e-300))[column])
+    before = np.cumsum(widths) - widths
+    first = summary.offsets[column]
+    by_weight = np.minimum(before - before[first] + widths / 2, buckets - 1).astype(np.int64)
+    return np.where(sizes[column] > buckets, by_weight, np.arange(len(column)) - first)
+
+
+def _dense_stripes(
+    values: np.ndarray, weights: np.ndarray | None, size: int, stride: int
+) -> Iterator[Summary]:
+    count, sample = max(len(values) // stride, _SAMPLED_A_POINT * size), None
+    if weights is None and 2 * count <= len(values):
+        # Evenly spaced rows could all be from the same hour, or sensor.
+        edges = np.arange(count + 1) * len(values) // count
+        sample = edges[:-1] + (mix(edges[1:].view(np.uint64)) >> 1).view(np.int64) % np.diff(edges)
+    for start in range(0, values.shape[1], _STRIPE_COLUMNS):
+        columns = values[:, start : start + _STRIPE_COLUMNS].T.copy(order="C")
+        columns += 0  # Turns -0.0 into 0.0.
+        if sample is None:
+            points = [_column_points(*pair, size) for pair in _sorted(columns, weights)]
+        else:
+            drawn = _sorted(columns[:, sample].copy(order="C"), None)
+            points = [_from_sample(columns[i], own, size) for i, (own, _) in enumerate(drawn)]
+        yield Summary.of_columns(points)
+
+
+def _from_sample(column: Values, sample: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """``sample`` is sorted. If it has ties or gaps in plenty, the whole column is sorted too."""
+    sample = sample[: np.searchsorted(sample, np.float32(np.nan))]
+    if len(sample) < _SAMPLED_A_POINT * size // 2 or run_starts(sample).mean() < 0.5:
+        return _column_points(*next(_sorted(column.reshape(1, -1), None)), size)
+    sample[[0, -1]] = gpu.to_host(np.nanmin(column)), gpu.to_host(np.nanmax(column))
+    values, weights = _column_points(sample, None, size)
+    return values, weights * (int(np.count_nonzero(~np.isnan(column))) / len(sample))
+
+
+def _sorted(
+    columns: Values, weights: np.ndarray | None
+) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
+    """Each column on the host, with the weights in its order."""
+    if weights is None:
+        columns.sort(axis=1)
+        yield from ((column, None) for column in gpu.to_host(columns))
+        return
+    for column in columns:
+        order = column.argsort()
+        yield gpu.to_host(column[order]), weights[gpu.to_host(order)]
+
+
+def _sparse_stripes(values: Values, weights: np.ndarray | None) -> Iterator[Summary]:
+    csc = values.tocsc()
+    csc.data += 0
+    if weights is None:
+        weights = np.ones(values.shape[0], np.float32)
+    unsorted = Summary(csc.indptr.astype(np.int64), csc.data, weights[csc.indices])
+    del csc
+    for stripe in stripes(unsorted.offsets):
+        part = unsorted.columns(*stripe)
+        yield _distinct(part.offsets, part.point_columns, part.values, part.weights)
+
+
+def _column_points(
+    column: np.ndarray, weights: np.ndarray | None, size: int
+) -> tuple[np.ndarray, np.ndarray]:
+    count = int(np.searchsorted(column, np.float32(np.nan)))  # NaN sorts last.
+    column = column[:count]
+    cumulative = None if weights is None else np.cumsum(weights[:count], dtype=np.float64)
+    if count > 2 * size:
+        # Evenly spaced order statistics will do, unless ties make many of them the same.
+        total = count if cumulative is None else cumulative[-1]
+        ranks = (np.arange(size) + 0.5) * (total / size)
+        picks = ranks.astype(np.intp) if cumulative is None else np.searchsorted(cumulative, ranks)
+        sample = column[np.concatenate([[0], picks, [-1]])]
+        starts = np.flatnonzero(run_starts(sample))
+        if len(starts) > size // 2:
+            shares = np.concatenate([[0], np.full(size, total / size), [0]])
+            return sample[starts], np.add.reduceat(shares, starts)
+    edges = np.append(np.flatnonzero(run_starts(column)), count)
+    before = edges if cumulative is None else np.append(0, cumulative)[edges]
+    return column[edges[:-1]], np.diff(before)
+
+
+def _union(left: Summary, right: Summary) -> Summary:
+    return _distinct(
+        left.offsets + right.offsets,
+        np.concatenate([left.point_columns, right.point_columns]),
+        np.concatenate([left.values, right.values]),
+        np.concatenate([left.weights, right.weights]),
+    )
+
+
+def _distinct(
+    offsets: np.ndarray, column: np.ndarray, values: np.ndarray, weights: np.ndarray
+) -> Summary:
+    """Sort points, and add up the weights of equal ones."""
+    # Flipping a negative float's other bits makes integer order agree with float order.
+    bits = values.view(np.int32)
+    keys = (column << 32) + (bits ^ ((bits >> 31) & 0x7FFFFFFF))
+    order = keys.argsort(kind="stable")  # Linear time on two sorted runs.
+    starts = np.flatnonzero(run_starts(keys[order]))
+    every = Summary(offsets, values[order], weights[order])
+    return every.take(starts, np.add.reduceat(every.weights, starts))
+
+
+def _thin(summary: Summary, size: int) -> Summary:
+    """Replace each bucket by its weighted median, so that errors do not add up in one direction."""
+    if summary.sizes.max() <= size + 2:
+        return summary
+    starts = run_starts(summary.point_columns, bucket_numbers(summary, size))
+    filled = summary.sizes > 0
+    starts[summary.offsets[1:][filled] - 1] = True  # The maximum stays,
+    starts[summary.offsets[:-1][summary.sizes > 1] + 1] = True  # and so does the minimum.
+    first = np.flatnonzero(starts)
+    last = np.append(first[1:], len(starts)) - 1
+    cumulative = np.cumsum(summary.weights, dtype=np.float64)
+    weights = np.add.reduceat(summary.weights, first, dtype=np.float64)
+    medians = np.searchsorted(cumulative, cumulative[last] - weights / 2)
+    return summary.take(np.clip(medians, first, last), weights)
+
+
+class Node(NamedTuple):
+    """The summary of ``span`` windows from number ``first``; ``span`` is a power of two."""
+
+    first: int
+    span: int
+    summary: Summary
+
+
+def grow(nodes: Iterable[Node], size: int) -> list[Node]:
+    """Merge consecutive nodes as far as the tree allows. At most 2 log2(n) remain."""
+    forest: list[Node] = []
+    for node in nodes:
+        while forest and forest[-1].span == node.span and forest[-1].first % (2 * node.span) == 0:
+            left = forest.pop()
+            node = Node(left.first, 2 * left.span, merge(left.summary, node.summary, size))
+        forest.append(node)
+    return forest
+
+
+def finish(nodes: Iterable[Node], size: int) -> Summary:
+    """The summary of all windows, given nodes that cover them in order."""
+    summaries = [node.summary for node in reversed(grow(nodes, size))]
+    return reduce(lambda right, left: merge(left, right, size), summaries)

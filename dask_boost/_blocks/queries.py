@@ -1,0 +1,90 @@
+"""Query ids, and where in the rows each query lies."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from pandas.api import types
+
+from dask_boost._blocks.block import mix, run_starts
+from dask_boost.errors import DataError
+
+QID = "qid"
+QID_WORDS = 2
+"""Float32 would merge large ids, so a block holds each as a 64-bit hash in two words."""
+
+
+def hashed(column: pd.Series, subject: str) -> np.ndarray:
+    """Integers and times never collide. Two of a million texts do with a chance of 3e-8."""
+    codes, ids = pd.factorize(column)
+    if (codes < 0).any():
+        raise DataError(f"{subject} has a missing value. Drop those rows or give them a query.")
+    return mix(_bits(pd.Index(np.asarray(ids)).infer_objects()))[codes, None].view(np.uint32)
+
+
+def _bits(ids: pd.Index) -> np.ndarray:
+    if isinstance(ids, pd.DatetimeIndex):
+        return ids.as_unit("ns").asi8.view(np.uint64)
+    if types.is_integer_dtype(ids):
+        return ids.to_numpy().astype(np.uint64)
+    if types.is_float_dtype(ids):
+        # One partition may hold as 3.0 what another holds as 3.
+        values = ids.to_numpy(np.float64)
+        whole = (np.abs(values) < 2**63) & (values == np.floor(values))
+        integers = np.where(whole, values, 0).astype(np.int64)
+        return np.where(whole, integers, values.view(np.int64)).view(np.uint64)
+    return pd.util.hash_array(np.array(list(map(str, ids)), object), categorize=False)
+
+
+def hashes_in(words: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(words).view(np.uint64)[:, 0]
+
+
+def query_sizes(words: np.ndarray) -> np.ndarray:
+    return np.diff(np.flatnonzero(run_starts(hashes_in(words))), append=len(words))
+
+
+def query_weights(weights: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    firsts = weights[np.cumsum(sizes) - sizes]
+    if (np.repeat(firsts, sizes) != weights).any():
+        raise DataError(
+            "weight differs within a query, and XGBoost weighs whole queries. Give all rows of a "
+            "query the same weight."
+        )
+    return firsts
+
+
+@dataclass(frozen=True, eq=False)
+class Queries:
+    """Those in some consecutive rows, in the order that they come."""
+
+    hashes: np.ndarray
+    sizes: np.ndarray
+    is_scattered: bool = False
+    """Some query's rows are apart. The arrays are then empty: they could be as long as the data."""
+
+    @classmethod
+    def of(cls, words: np.ndarray) -> Queries:
+        return cls._of_runs(hashes_in(words), np.ones(len(words), np.int32))
+
+    @classmethod
+    def join(cls, parts: Sequence[Queries]) -> Queries:
+        if any(part.is_scattered for part in parts):
+            return _SCATTERED
+        return cls._of_runs(
+            np.concatenate([part.hashes for part in parts]),
+            np.concatenate([part.sizes for part in parts]),
+        )
+
+    @classmethod
+    def _of_runs(cls, hashes: np.ndarray, sizes: np.ndarray) -> Queries:
+        starts = np.flatnonzero(run_starts(hashes))
+        if len(pd.unique(hashes[starts])) < len(starts):
+            return _SCATTERED
+        return cls(hashes[starts], np.add.reduceat(sizes, starts))
+
+
+_SCATTERED = Queries(np.empty(0, np.uint64), np.empty(0, np.int64), is_scattered=True)

@@ -1,0 +1,84 @@
+"""The cluster that a command runs on."""
+
+from __future__ import annotations
+
+import logging
+import signal
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import dask
+from click import ClickException
+from dask.utils import format_bytes, parse_bytes, parse_timedelta
+from distributed import Client
+from distributed.system import MEMORY_LIMIT
+
+from dask_boost import _config
+
+_LEAST_MEMORY = 2**29
+"""With less, Dask may pause a worker for its imports alone, and never resume it."""
+
+
+@dataclass(frozen=True)
+class Cluster:
+    scheduler: str | None
+    scheduler_file: str | None
+    workers: int | None
+    memory_limit: str | None
+
+    def connect(self) -> Client:
+        # Dask logs what the command goes on to report in a line.
+        for name in ("asyncio", "distributed"):
+            logging.getLogger(name).setLevel(logging.CRITICAL)
+        if self.scheduler and self.scheduler_file:
+            raise ClickException("Give --scheduler or --scheduler-file, not both.")
+        if not (
+            self.scheduler or self.scheduler_file or dask.config.get("scheduler-address", None)
+        ):
+            return self._start()
+        if self.memory_limit:
+            raise ClickException("--memory-limit is for a local cluster. Give it to `dask worker`.")
+        if self.scheduler_file:
+            _wait_for(Path(self.scheduler_file))
+        client = Client(self.scheduler, scheduler_file=self.scheduler_file)
+        client.wait_for_workers(self.workers or 1, timeout=_config.seconds("wait-for-workers"))
+        return client
+
+    def _start(self) -> Client:
+        """One worker with all the threads holds the histograms only once."""
+        workers = self.workers or 1
+        limit = parse_bytes(self.memory_limit) if self.memory_limit else MEMORY_LIMIT // workers
+        if limit < _LEAST_MEMORY:
+            raise ClickException(
+                f"A worker would have {format_bytes(limit)}, and needs "
+                f"{format_bytes(_LEAST_MEMORY)}. Raise --memory-limit, or lower --workers."
+            )
+        client = Client(
+            n_workers=workers,
+            memory_limit=limit,
+            host="127.0.0.1",
+            dashboard_address="127.0.0.1:0",
+            scheduler_kwargs={"dashboard": False},
+            silence_logs=logging.CRITICAL,
+        )
+        client.run(_ignore_ctrl_c)
+        return client
+
+
+def _ignore_ctrl_c() -> None:
+    """A terminal sends it to the workers too, and it is for the client to end them."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+
+def _wait_for(file: Path) -> None:
+    """A batch script may start the scheduler just before us. Dask would wait for ever."""
+    seconds = parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
+    deadline = time.monotonic() + seconds
+    while not file.exists():
+        if time.monotonic() > deadline:
+            raise ClickException(
+                f"{file} has not appeared in {seconds:g} s. Start `dask scheduler` with that "
+                "--scheduler-file."
+            )
+        time.sleep(0.1)

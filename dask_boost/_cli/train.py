@@ -1,0 +1,151 @@
+"""``dask boost train`` and ``dask boost plan``."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import click
+import dask
+import dask.config
+import dask.dataframe as dd
+import pandas as pd
+from click import ClickException
+from distributed import Client
+from pandas.api import types
+
+import dask_boost
+from dask_boost._cli import outputs, tables
+from dask_boost._cli.cluster import Cluster
+from dask_boost._client.matrix import dataset_of
+from dask_boost._client.params import as_dict, needing_raw_values
+from dask_boost._input.convert import is_categorical
+from dask_boost._prediction.request import best_rounds
+
+Say = Callable[[str], None]
+_MOST_NUMBERED_CLASSES = 20
+
+
+class _Job:
+    """Making one checks all that can be checked without a cluster."""
+
+    def __init__(
+        self,
+        data: str,
+        target: str,
+        task: str | None,
+        drop: Sequence[str],
+        params: Sequence[str],
+        rounds: int,
+        valid: str | None,
+    ) -> None:
+        self._params = as_dict(map(_parameter, params))
+        self._target, self._task, self._rounds = target, task, rounds
+        self._table = tables.read(data, [target, *drop])
+        self._features = [name for name in self._table.columns if name not in (target, *drop)]
+        if not self._features:
+            raise click.ClickException(f"{data} has no columns left to learn from.")
+        text = [name for name, dtype in self._table.dtypes.items() if is_categorical(dtype)]
+        self._valid = None if valid is None else tables.read(valid, [target, *self._features], text)
+
+    def arguments(self, client: Client, say: Say) -> dict[str, Any]:
+        """Those that ``train`` and ``plan`` share."""
+        if self._task is None:
+            self._task, reason = inferred(self._table[self._target], self._params.get("objective"))
+            say(f"The task is {self._task}, as {reason}. --task chooses another.")
+        return {
+            "params": self._params,
+            "dtrain": self._matrix(client, self._table),
+            "num_boost_round": self._rounds,
+            "evals": [] if self._valid is None else [(self._matrix(client, self._valid), "valid")],
+        }
+
+    def _matrix(self, client: Client, table: dd.DataFrame) -> dask_boost.DaskDMatrix:
+        is_raw = needing_raw_values(self._params)
+        kind = dask_boost.DaskDMatrix if is_raw else dask_boost.DaskQuantileDMatrix
+        matrix = kind(client, table[self._features], table[self._target])
+        if self._task == "classification":
+            dataset_of(matrix, "DATA").read_label_as_classes()
+        return matrix
+
+
+def train(
+    cluster: Cluster,
+    say: Say,
+    model: str,
+    early_stopping: int | None,
+    checkpoint: str | None,
+    report: str | None,
+    **options: Any,
+) -> None:
+    if early_stopping and not options["valid"]:
+        raise click.ClickException("--early-stopping needs something to watch. Give --valid.")
+    if report == model:
+        raise click.ClickException("--report and --model name the same file. Give each its own.")
+    job = _Job(**options)
+    with contextlib.ExitStack() as stack:
+        save_model = stack.enter_context(outputs.new_file(model))
+        save_report = stack.enter_context(outputs.new_file(report)) if report else None
+        client = stack.enter_context(cluster.connect())
+        out = dask_boost.train(
+            client,
+            **job.arguments(client, say),
+            early_stopping_rounds=early_stopping,
+            checkpoint=checkpoint,
+            verbose_eval=False,
+        )
+        booster = out["booster"]
+        save_model(bytes(booster.save_raw("json" if model.endswith(".json") else "ubj")))
+        if save_report:
+            save_report(out["report"].to_json().encode())
+    last = (best_rounds(booster)[1] or booster.num_boosted_rounds()) - 1
+    say(repr(out["report"]))
+    for metric, values in out["history"].get("valid", {}).items():
+        say(f"valid-{metric}: {values[last]:.5g}")
+    say(f"Saved {model}, which predicts with {last + 1} rounds.")
+
+
+def plan(cluster: Cluster, say: Say, **options: Any) -> None:
+    job = _Job(**options)
+    with cluster.connect() as client:
+        found = dask_boost.plan(client, **job.arguments(client, say))
+    click.echo(repr(found).removesuffix(f"\n{found.refusal}"))
+    if found.refusal:
+        raise click.ClickException(found.refusal)
+
+
+def _parameter(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not (name and equals):
+        raise click.ClickException(f"--param is {text!r}. Give NAME=VALUE, such as max_depth=8.")
+    return name.strip(), dask.config.interpret_value(value.strip())
+
+
+def inferred(target: dd.Series, objective: str | None) -> tuple[str, str]:
+    """The task, and the reason for it."""
+    if objective:
+        is_classes = objective.startswith(("binary:", "multi:"))
+        return "classification" if is_classes else "regression", f"the objective is {objective}"
+    name = repr(target.name)
+    found = dask.compute(*map(dask.delayed(_distinct), target.to_delayed()))
+    values = _distinct(pd.concat(found))
+    kind, is_few = types.infer_dtype(values), len(values) <= _MOST_NUMBERED_CLASSES
+    if kind == "boolean":
+        return "classification", f"{name} is true or false"
+    if kind == "string":
+        if not is_few and pd.to_numeric(values, errors="coerce").notna().all():
+            raise ClickException(
+                f"{name} holds numbers as text. Store it as numbers, or if they are classes, give "
+                "--task classification."
+            )
+        return "classification", f"{name} holds text"
+    is_number = kind in ("integer", "floating", "mixed-integer-float", "decimal")
+    if is_number and is_few and all(float(value).is_integer() for value in values):
+        return "classification", f"{name} holds only {len(values)} whole numbers"
+    return "regression", f"{name} holds quantities"
+
+
+def _distinct(column: pd.Series) -> pd.Series:
+    values = column.dropna().drop_duplicates().iloc[: _MOST_NUMBERED_CLASSES + 1]
+    return pd.Series(values.tolist(), dtype=object)

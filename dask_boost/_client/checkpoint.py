@@ -1,0 +1,216 @@
+"""A directory of checkpoints, which the client writes so that a fit can outlive it."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import logging
+import os
+import re
+import time
+import uuid
+from pathlib import Path
+from typing import Any
+
+import fsspec
+import numpy as np
+from fsspec.implementations.local import LocalFileSystem
+from xgboost.callback import EarlyStopping
+
+from dask_boost import _internals
+from dask_boost._client import checkpoint_format
+from dask_boost._client.checkpoint_format import Damaged, Identity, Saved
+from dask_boost._client.recovery import Progress
+from dask_boost._client.request import Request
+from dask_boost.errors import DataError
+
+logger = logging.getLogger(__name__)
+_FINISHED = re.compile(r"checkpoint-(\d+)\.zip")
+_UNFINISHED = re.compile(r"checkpoint-[0-9a-f]{32}\.partial")
+_TIME_SHARE = 0.01
+_LEAST_SECONDS = 1
+_MOST_DIFFERENCES = 5
+_WITHOUT_EFFECT = {"device", "max_cached_hist_node", "validate_parameters", "verbosity"}
+
+
+class Checkpoints:
+    """Keeps the newest, and the one before it to fall back on."""
+
+    def __init__(self, location: str | os.PathLike[str]) -> None:
+        if not isinstance(location, str | os.PathLike) or not os.fspath(location):
+            raise TypeError(f"checkpoint is {location!r}. Give the path or URL of a directory.")
+        self._location = os.fspath(location)
+        if "://" in self._location:
+            self._files, self._directory = fsspec.url_to_fs(self._location)
+        else:  # fsspec would take "::" in a path for a chain of URLs.
+            self._files, self._directory = (
+                LocalFileSystem(),
+                str(Path(location).expanduser().absolute()),
+            )
+        self._identity: Identity = {}
+        self._newest: str | None = None
+        self._saved_rounds = 0
+        self._due = 0.0
+        try:
+            self._files.makedirs(self._directory, exist_ok=True)
+            self._files.mv(self._write_partial(b""), self._partial_path())
+            self._remove(_UNFINISHED)
+        except OSError as error:
+            raise DataError(
+                f"Checkpoints cannot be written to {self._location}: {error!r}. Give a directory "
+                "that the client can write to, and a URL without *, ? or [."
+            ) from error
+
+    def resume(self, rounds: int) -> Progress:
+        """From the newest that is whole. With no checkpoints at all, from the start."""
+        damage = []
+        for name in self._finished():
+            path = self._path(name)
+            try:
+                saved = checkpoint_format.load(self._files.cat_file(path), path)
+            except Damaged as error:
+                damage.append(str(error))
+                continue
+            if saved.progress.rounds > rounds:
+                raise DataError(
+                    f"The checkpoint in {self._location} has {saved.progress.rounds} rounds, and "
+                    f"num_boost_round is {rounds}. Ask for at least as many, or give another "
+                    "directory."
+                )
+            if damage:
+                logger.warning("%s Falling back to %s.", " ".join(damage), name)
+            self._identity, self._newest = saved.identity, name
+            self._saved_rounds = saved.progress.rounds
+            return saved.progress
+        if damage:
+            raise DataError(f"{' '.join(damage)} Delete it to train from the start.")
+        return Progress()
+
+    def require(self, section: str, ours: dict[str, Any]) -> None:
+        """Refuse to go on if the checkpoint has other values, and record these in later ones."""
+        theirs = self._identity.setdefault(section, ours)
+        differences = [
+            f"{name} differs" if section == "data" else f"{name} was {was}, and is now {now}"
+            for name in dict.fromkeys([*ours, *theirs])
+            if (was := theirs.get(name, "unset")) != (now := ours.get(name, "unset"))
+        ]
+        if differences:
+            advice = (
+                " The rows must come in the same order, which a merge or shuffle does not ensure; "
+                "write its result to Parquet first."
+            )
+            raise DataError(
+                f"The checkpoint in {self._location} is from a fit with other {section}: "
+                f"{'; '.join(differences[:_MOST_DIFFERENCES])}. Give another directory, or delete "
+                f"this one to start again.{advice if section == 'data' else ''}"
+            )
+
+    def save_if_due(self, progress: Progress) -> None:
+        if time.monotonic() >= self._due:
+            self.save(progress)
+
+    def save(self, progress: Progress) -> None:
+        if progress.rounds <= self._saved_rounds:
+            return
+        start = time.monotonic()
+        try:
+            self._save(progress)
+        except Exception as error:  # Each file system has errors of its own.
+            logger.warning("No checkpoint could be written to %s: %s", self._location, repr(error))
+        self._due = start + max(_LEAST_SECONDS, (time.monotonic() - start) / _TIME_SHARE)
+
+    def _save(self, progress: Progress) -> None:
+        name = f"checkpoint-{progress.rounds:08}.zip"
+        self._remove(_UNFINISHED)
+        partial = self._write_partial(checkpoint_format.dump(Saved(self._identity, progress)))
+        self._files.mv(partial, self._path(name))
+        kept, self._newest, self._saved_rounds = (self._newest, name), name, progress.rounds
+        self._remove(_FINISHED, *kept)
+
+    def _write_partial(self, content: bytes) -> str:
+        path = self._partial_path()
+        with self._files.open(path, "wb") as file:
+            file.write(content)
+            if isinstance(self._files, LocalFileSystem):
+                # Or else a crash of the host could empty the file after it is renamed.
+                file.flush()
+                os.fsync(file.fileno())
+        return path
+
+    def _remove(self, pattern: re.Pattern[str], *kept: str | None) -> None:
+        for name in self._names():
+            if pattern.fullmatch(name) and name not in kept:
+                self._files.rm_file(self._path(name))
+
+    def _finished(self) -> list[str]:
+        """From the newest."""
+        matches = filter(None, map(_FINISHED.fullmatch, self._names()))
+        return [match[0] for match in sorted(matches, key=lambda match: -int(match[1]))]
+
+    def _names(self) -> list[str]:
+        self._files.invalidate_cache(self._directory)
+        found = self._files.find(self._directory, maxdepth=1)
+        return [path.rpartition("/")[2] for path in found]
+
+    def _partial_path(self) -> str:
+        return self._path(f"checkpoint-{uuid.uuid4().hex}.partial")
+
+    def _path(self, name: str) -> str:
+        return f"{self._directory.rstrip('/')}/{name}"
+
+
+def of_parameters(request: Request) -> dict[str, Any]:
+    """Of a function only the name counts, and of the callbacks only early stopping."""
+    train, model, weights = request.train, request.model, request.train.column_weights
+    functions = {"obj": request.objective, "custom_metric": request.custom_metric}
+    stoppers = [c for c in request.callbacks if isinstance(c, EarlyStopping)]
+    given = {
+        **{n: value for n, value in request.params.values.items() if n not in _WITHOUT_EFFECT},
+        **{n: getattr(f, "__name__", type(f).__name__) for n, f in functions.items() if f},
+        "max_bin": request.trees.max_bin,
+        "the matrix": "DaskQuantileDMatrix" if train.binned else "DaskDMatrix",
+        "min_values_per_bin": train.min_values_per_bin,
+        "feature_weights": None if weights is None else _digest(weights),
+        "evals": [name for _, name in request.evals] or None,
+        "early stopping": list(map(_settings, stoppers)) or None,
+        "xgb_model": model and hashlib.sha256(model.save_raw()).hexdigest()[:16],
+    }
+    return json.loads(_text({name: value for name, value in given.items() if value is not None}))
+
+
+def of_data(request: Request) -> dict[str, str]:
+    roles = {"dtrain": request.train}
+    roles |= {f"the eval set {name!r}": dataset for dataset, name in request.evals}
+    if request.train.ref is not None:
+        roles["ref"] = request.train.ref
+    identity = {}
+    for role, dataset in roles.items():
+        for field, sums in dataset.catalog.checksums.items():
+            identity[f"the {field} of {role}"] = _digest([sums.rows, sums.unordered, sums.ordered])
+        schema = dataset.schema()
+        labels = [[position, column.labels] for position, column in schema.categories.items()]
+        zeros = schema.missing_zeros.runs if schema.missing_zeros else []
+        columns = [schema.width, schema.names, schema.types, labels, zeros]
+        identity[f"the column layout of {role}"] = _digest(columns)
+    return identity
+
+
+def _settings(stopper: EarlyStopping) -> dict[str, Any]:
+    return {
+        "rounds": stopper.rounds,
+        "data_name": stopper.data,
+        "metric_name": stopper.metric_name,
+        "maximize": stopper.maximize,
+        "min_delta": _internals.min_delta(stopper),
+    }
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(_text(value).encode()).hexdigest()[:16]
+
+
+def _text(value: Any) -> str:
+    def simplified(item: Any) -> Any:
+        return item.tolist() if isinstance(item, np.ndarray | np.generic) else str(item)
+
+    return json.dumps(value, default=simplified)

@@ -1,0 +1,146 @@
+"""One checkpoint as bytes: a ZIP archive of JSON and XGBoost models, with a CRC for each."""
+
+from __future__ import annotations
+
+import io
+import json
+import pickle
+import warnings
+import zipfile
+from collections import OrderedDict, defaultdict, deque
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+import xgboost
+
+from dask_boost._client.recovery import Progress
+from dask_boost._worker.boosting.snapshots import State
+from dask_boost.errors import DataError
+
+VERSION = 1
+Identity = dict[str, dict[str, Any]]
+"""What a fit must share with a checkpoint in order to resume from it, by section and name."""
+_SEQUENCES = {kind.__name__: kind for kind in (tuple, set, frozenset)}
+_MAPPINGS = {kind.__name__: kind for kind in (dict, OrderedDict)}
+_DEFAULTS = {kind.__name__: kind for kind in (list, dict, set, int, float)}
+
+
+class Damaged(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Saved:
+    identity: Identity
+    progress: Progress
+
+
+def dump(saved: Saved) -> bytes:
+    progress, state = saved.progress, saved.progress.state
+    assert state is not None
+    record = {
+        "version": VERSION,
+        "xgboost": xgboost.__version__,
+        "identity": saved.identity,
+        "rounds": state.rounds,
+        "attributes": state.attributes,
+        "config": state.config,
+        "history": _plain(progress.history(), "the history"),
+        "callbacks": {
+            name: _plain({key: pickle.loads(v) for key, v in values.items()}, f"callback {name}")
+            for name, values in state.callbacks.items()
+        },
+        "pieces": list(map(len, progress.pieces)),
+    }
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        archive.writestr("state.json", json.dumps(record))
+        with archive.open("pieces.bin", "w", force_zip64=True) as file:
+            file.writelines(progress.pieces)
+    return buffer.getvalue()
+
+
+def load(content: bytes, name: str) -> Saved:
+    try:
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            record = json.loads(archive.read("state.json"))
+            is_newer = record["version"] > VERSION
+            if not is_newer:
+                return _saved(record, archive.read("pieces.bin"))
+    except Exception as error:  # A damaged archive can fail in a dozen ways.
+        raise Damaged(f"{name} is truncated or damaged ({error}).") from error
+    raise DataError(f"{name} was written by a newer dask_boost. Upgrade to resume from it.")
+
+
+def _saved(record: dict[str, Any], models: bytes) -> Saved:
+    state = State(
+        record["rounds"],
+        record["attributes"],
+        # XGBoost reads only its own version's configuration.
+        record["config"] if record["xgboost"] == xgboost.__version__ else "",
+        pickle.dumps({key: decode(value) for key, value in record["history"].items()}),
+        {
+            name: {key: pickle.dumps(decode(value)) for key, value in values.items()}
+            for name, values in record["callbacks"].items()
+        },
+    )
+    edges = accumulate(record["pieces"], initial=0)
+    return Saved(record["identity"], Progress([models[a:b] for a, b in pairwise(edges)], state))
+
+
+def _plain(values: dict[str, Any], owner: str) -> dict[str, Any]:
+    encoded = {}
+    for key, value in values.items():
+        try:
+            encoded[key] = encode(value)
+        except (TypeError, RecursionError) as error:
+            warnings.warn(
+                f"The checkpoint leaves out {key!r} of {owner}, because {error}. A fit that "
+                "resumes from it starts that anew.",
+                stacklevel=1,
+            )
+    return encoded
+
+
+def encode(value: Any) -> Any:
+    """Raises ``TypeError`` for anything that would not come back as it is."""
+    kind = type(value)
+    if value is None or kind in (bool, int, float, str):
+        return value
+    if kind is list:
+        return list(map(encode, value))
+    if kind in _SEQUENCES.values():
+        return {"type": kind.__name__, "items": encode(list(value))}
+    if kind is deque:
+        return {"type": "deque", "items": encode(list(value)), "maxlen": value.maxlen}
+    if kind in _MAPPINGS.values():
+        return {"type": kind.__name__, "items": encode(list(map(list, value.items())))}
+    if kind is defaultdict and value.default_factory in _DEFAULTS.values():
+        default = value.default_factory.__name__
+        return encode(dict(value)) | {"type": "defaultdict", "default": default}
+    if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufU":
+        return {
+            "type": "ndarray" if kind is np.ndarray else "scalar",
+            "items": encode(value.ravel().tolist()),
+            "dtype": value.dtype.str,
+            "shape": list(value.shape),
+        }
+    raise TypeError(f"a {kind.__name__} is not plain data")
+
+
+def decode(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(decode, value))
+    if not isinstance(value, dict):
+        return value
+    kind, items = value["type"], decode(value["items"])
+    if kind == "deque":
+        return deque(items, value["maxlen"])
+    if kind == "defaultdict":
+        return defaultdict(_DEFAULTS[value["default"]], items)
+    if kind in ("ndarray", "scalar"):
+        array = np.array(items, value["dtype"]).reshape(value["shape"])
+        return array if kind == "ndarray" else array[()]
+    return (_SEQUENCES | _MAPPINGS)[kind](items)

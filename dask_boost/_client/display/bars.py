@@ -1,0 +1,102 @@
+"""A bar for each phase in a terminal or a notebook, and a line now and then in a log."""
+
+from __future__ import annotations
+
+import sys
+import time
+from typing import Any
+
+from dask_boost._client.display.status import Status
+from dask_boost._protocol.events import Event, Round, Step
+
+_QUICK_SECONDS = 0.5
+"""A phase that is over sooner is not shown, or a search of small fits would fill the screen."""
+_LINE_SECONDS = 30
+_COLUMNS_BEFORE_SCORES = 60
+_TEXT = "{n_fmt}/{total_fmt} [{elapsed}<{remaining}, {rate_noinv_fmt}{postfix}]"
+
+
+class Bars:
+    def __init__(self) -> None:
+        self._step: Step | None = None
+        self._meter: _Meter | None = None
+        self._spilling: str | None = None
+
+    def __call__(self, event: Event | None, status: Status) -> None:
+        if isinstance(event, Round):
+            return  # They come in bunches, which a tick follows.
+        if self._meter and self._step:
+            self._meter.show(self._step, status.latest_scores)
+            if self._step is not status.step or not self._step.is_open:
+                self._meter.close()
+                self._meter = None
+        if status.step and status.step is not self._step:
+            self._step, self._meter = status.step, _Meter(status.step)
+        if status.spilling != self._spilling:
+            self._spilling = status.spilling
+            _tqdm().write(status.spilling, sys.stderr)
+
+
+class _Meter:
+    def __init__(self, step: Step) -> None:
+        self._options: dict[str, Any] = {
+            "total": step.total,
+            "initial": step.done,
+            "unit": "it" if step.phase == "boosting" else f" {step.unit}",  # Scores need the room.
+            "unit_scale": step.total >= 100_000,
+        }
+        self._phase, self._done, self._scores = step.phase, step.done, ""
+        self._start = self._last_line = time.monotonic()
+        self._bar = _tqdm()(
+            desc=step.phase,
+            bar_format="{desc} |{bar}| " + _TEXT,
+            disable=None,  # Where there is no one to watch it.
+            delay=_QUICK_SECONDS,
+            miniters=0,
+            smoothing=0,
+            dynamic_ncols=True,
+            **self._options,
+        )
+        self._is_plain = self._bar.disable
+
+    def show(self, step: Step, scores: list[str]) -> None:
+        more, self._done = step.done - self._done, step.done
+        self._bar.total = self._options["total"] = step.total
+        self._scores = self._as_many_as_fit(scores) if self._phase == "boosting" else ""
+        if not self._is_plain:
+            self._bar.set_postfix_str(self._scores, refresh=False)
+            self._bar.update(more)
+        elif time.monotonic() - self._last_line >= _LINE_SECONDS:
+            self._write_line()
+
+    def close(self) -> None:
+        self._bar.close()
+        has_moved = self._done > self._options["initial"]
+        if self._is_plain and has_moved and time.monotonic() - self._start >= _QUICK_SECONDS:
+            self._write_line()
+
+    def _as_many_as_fit(self, scores: list[str]) -> str:
+        width = getattr(self._bar, "ncols", None)  # Only a terminal's is a number.
+        room = width - _COLUMNS_BEFORE_SCORES if isinstance(width, int) else sys.maxsize
+        while len(scores) > 1 and len(", ".join(scores)) > room:
+            scores = scores[:-1]
+        return ", ".join(scores)
+
+    def _write_line(self) -> None:
+        self._last_line = time.monotonic()
+        line = self._bar.format_meter(
+            self._done,
+            elapsed=self._last_line - self._start,
+            prefix=self._phase,
+            postfix=self._scores,
+            bar_format="{desc}: {percentage:.0f}% " + _TEXT,
+            **self._options,
+        )
+        print(line, file=sys.stderr, flush=True)
+
+
+def _tqdm() -> Any:
+    # On import it looks for a notebook and its widgets, and warns if it finds only the first.
+    from tqdm.auto import tqdm
+
+    return tqdm

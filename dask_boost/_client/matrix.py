@@ -1,0 +1,266 @@
+"""The two public matrix classes."""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from collections.abc import Generator, Iterable, Sequence
+from typing import Any, Self
+
+import dask
+import numpy as np
+from distributed import Client
+
+from dask_boost import _views
+from dask_boost._blocks.block import FEATURES
+from dask_boost._client import connection
+from dask_boost._client.dataset import Dataset
+from dask_boost._input.source import Collection, Field, check_equal_rows, check_one_per_column
+from dask_boost._positional import also_by_position
+from dask_boost._steps.load import forget
+from dask_boost.errors import DataError, check_at_least
+
+Workers = str | int | Iterable[str | int]
+_STORAGES = ("auto", "memory", "disk")
+_FEATURE_TYPES = ("c", "q", "i", "int", "float")
+
+
+class DaskDMatrix:
+    """Training data whose raw values XGBoost keeps, as ``approx`` and ``gblinear`` require.
+
+    The arguments are those of ``xgboost.dask.DaskDMatrix``, and ``storage``: ``"memory"``,
+    ``"disk"``, or ``"auto"`` for memory where it fits. ``workers`` keeps the fits on this matrix
+    to those names or addresses. The collections are computed by the first fit or ``plan``, and the
+    result stays on the workers until the matrix is closed.
+    """
+
+    @also_by_position
+    def __init__(
+        self,
+        client: Client | None,
+        data: Collection,
+        label: Collection | None = None,
+        *,
+        weight: Collection | None = None,
+        base_margin: Collection | None = None,
+        missing: float | None = None,
+        silent: bool = False,
+        feature_names: Sequence[str] | None = None,
+        feature_types: Sequence[str] | None = None,
+        group: Collection | None = None,
+        qid: Collection | None = None,
+        label_lower_bound: Collection | None = None,
+        label_upper_bound: Collection | None = None,
+        feature_weights: Any = None,
+        enable_categorical: bool = True,
+        storage: str = "auto",
+        workers: Workers | None = None,
+    ) -> None:
+        client = connection.client_or_default(client)
+        if storage not in _STORAGES:
+            raise ValueError(f"storage is {storage!r}. Choose one of {_STORAGES}.")
+        if group is not None:
+            raise NotImplementedError("group is not supported. Pass qid, with each row's query.")
+        self.missing = np.nan if missing is None else float(missing)
+        features = Field.of(
+            FEATURES, data, missing=self.missing, enable_categorical=enable_categorical
+        )
+        others = {
+            "label": label,
+            "weight": weight,
+            "base_margin": base_margin,
+            "qid": qid,
+            "label_lower_bound": label_lower_bound,
+            "label_upper_bound": label_upper_bound,
+        }
+        fields = {FEATURES: features} | {
+            name: Field.of(name, given) for name, given in others.items() if given is not None
+        }
+        for field in fields.values():
+            field.check_dtypes()
+        check_equal_rows({n: sum(rows) for n, f in fields.items() if (rows := f.partition_rows)})
+        self._dataset = Dataset(
+            client,
+            fields,
+            binned=False,
+            storage=storage,
+            feature_names=_names(feature_names, features),
+            feature_types=_types(feature_types, features.width),
+            feature_weights=feature_weights,
+            workers=_workers(workers),
+        )
+        if not dask.is_dask_collection(feature_weights):
+            self._dataset.feature_weights = self._dataset.column_weights
+        self.feature_names = feature_names
+        self.feature_types = feature_types
+        self.enable_categorical = enable_categorical
+        self._free_when_collected()
+
+    def num_col(self) -> int:
+        return self._dataset.features.width
+
+    def close(self) -> None:
+        """Free the workers' memory and disk. Garbage collection does this too."""
+        self._dataset.closed = True
+        forget(self._dataset, wait=True)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}: {_summary(self._dataset)}>"
+
+    def _repr_html_(self) -> str:
+        dataset = self._dataset
+        return _views.render(
+            "matrix",
+            kind=type(self).__name__,
+            summary=_summary(dataset),
+            names=dataset.names,
+            plan=dataset.loaded and dataset.loaded.plan,
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        """Making a matrix computes nothing, so there is nothing to wait for."""
+        yield from ()
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._free_when_collected()
+
+    def _free_when_collected(self) -> None:
+        weakref.finalize(self, forget, self._dataset, wait=False).atexit = False
+
+
+class DaskQuantileDMatrix(DaskDMatrix):
+    """Training data that is kept only as bins: the fast and small choice for ``hist``.
+
+    ``max_bin`` defaults to that of the fit. An eval set always takes the training matrix's cuts,
+    so ``ref`` matters only on a matrix that is trained on. ``min_values_per_bin`` is the fewest
+    values that a numeric column's bin may hold: by default 16 in sparse columns, and 1 in others.
+    """
+
+    @also_by_position
+    def __init__(
+        self,
+        client: Client | None,
+        data: Collection,
+        label: Collection | None = None,
+        *,
+        weight: Collection | None = None,
+        base_margin: Collection | None = None,
+        missing: float | None = None,
+        silent: bool = False,
+        feature_names: Sequence[str] | None = None,
+        feature_types: Sequence[str] | None = None,
+        max_bin: int | None = None,
+        ref: DaskQuantileDMatrix | None = None,
+        group: Collection | None = None,
+        qid: Collection | None = None,
+        label_lower_bound: Collection | None = None,
+        label_upper_bound: Collection | None = None,
+        feature_weights: Any = None,
+        enable_categorical: bool = True,
+        max_quantile_batches: int | None = None,
+        storage: str = "auto",
+        workers: Workers | None = None,
+        min_values_per_bin: int | None = None,
+    ) -> None:
+        if ref is not None and not isinstance(ref, DaskQuantileDMatrix):
+            raise TypeError(f"ref must be a DaskQuantileDMatrix, not {type(ref).__name__}.")
+        if max_bin is not None:
+            check_at_least("max_bin", max_bin, 2)
+        if min_values_per_bin is not None:
+            check_at_least("min_values_per_bin", min_values_per_bin, 1)
+        if ref is not None and min_values_per_bin not in (None, ref._dataset.min_values_per_bin):
+            raise ValueError("The cuts are those of ref. Give min_values_per_bin to that matrix.")
+        super().__init__(
+            client,
+            data,
+            label,
+            weight=weight,
+            base_margin=base_margin,
+            missing=missing,
+            feature_names=feature_names,
+            feature_types=feature_types,
+            group=group,
+            qid=qid,
+            label_lower_bound=label_lower_bound,
+            label_upper_bound=label_upper_bound,
+            feature_weights=feature_weights,
+            enable_categorical=enable_categorical,
+            storage=storage,
+            workers=workers,
+        )
+        self.max_bin = max_bin
+        self._ref = ref  # Keeps it from being collected.
+        self._dataset.binned = True
+        self._dataset.max_bin = max_bin
+        self._dataset.min_values_per_bin = min_values_per_bin
+        if ref is not None:
+            self._dataset.ref = ref._dataset.ref or ref._dataset
+            self._dataset.max_bin = max_bin or ref._dataset.max_bin
+            self._dataset.min_values_per_bin = ref._dataset.min_values_per_bin
+
+
+def dataset_of(matrix: Any, role: str) -> Dataset:
+    if not isinstance(matrix, DaskDMatrix):
+        kind = f"{type(matrix).__module__}.{type(matrix).__name__}"
+        raise TypeError(
+            f"{role} must be dask_boost's DaskQuantileDMatrix or DaskDMatrix, not {kind}."
+        )
+    if matrix._dataset.closed:
+        raise DataError(f"{role} is closed. Make a new matrix.")
+    return matrix._dataset
+
+
+def _summary(dataset: Dataset) -> str:
+    """Of what is known without computing anything."""
+    features, loaded = dataset.features, dataset.loaded
+    rows = dataset.catalog.rows if dataset.is_read else sum(features.partition_rows or ())
+    kind = "sparse columns" if dataset.is_read and dataset.is_sparse else "columns"
+    state = "on the workers" if loaded and loaded.has_shards else "read" if loaded else "not read"
+    return ", ".join(
+        [
+            f"{rows:,} rows" if rows else "uncounted rows",
+            f"{features.width:,} {kind}",
+            *(f"with {name}" for name in dataset.side_widths),
+            "closed" if dataset.closed else state,
+        ]
+    )
+
+
+def _names(given: Sequence[str] | None, features: Field) -> tuple[str, ...] | None:
+    names = None if given is None else tuple(map(str, given))
+    if names is not None:
+        check_one_per_column("feature_names", names, features.width)
+    for name, count in Counter(names or features.names).items():
+        if count > 1:
+            raise DataError(f"feature_names has {name!r} {count} times. Make the names unique.")
+        if set(name) & set("[]<"):
+            raise DataError(f"XGBoost allows no [, ] or < in the column name {name!r}. Rename it.")
+    return names
+
+
+def _types(given: Sequence[str] | None, width: int) -> tuple[str, ...] | None:
+    # XGBoost's idiom for continued training passes the model's categories, which we apply anyway.
+    if given is None or hasattr(given, "to_arrow"):
+        return None
+    types = (given,) * width if isinstance(given, str) else tuple(given)
+    check_one_per_column("feature_types", types, width)
+    if unknown := set(types) - set(_FEATURE_TYPES):
+        raise DataError(f"feature_types has {unknown.pop()!r}. Choose from {_FEATURE_TYPES}.")
+    return types
+
+
+def _workers(given: Workers | None) -> tuple[str, ...] | None:
+    if given is None:
+        return None
+    workers = (given,) if isinstance(given, str | int) else tuple(given)
+    if not workers:
+        raise ValueError("workers is empty. Name at least one, or leave it unset for all.")
+    return tuple(map(str, workers))

@@ -1,0 +1,249 @@
+"""Reads the user's XGBoost parameters."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import xgboost
+
+from dask_boost._client.dataset import Dataset
+from dask_boost._model.classes import Classes
+from dask_boost._model.column_map import Narrowing
+from dask_boost._model.model_json import learner_of
+from dask_boost._model.schema import Schema
+from dask_boost._planning.devices import read_device
+from dask_boost._planning.job import Trees
+from dask_boost._worker.boosting.allreduce import levels_in
+from dask_boost._worker.boosting.auc import MEASURES
+from dask_boost.errors import DataError, warn
+
+Parameters = Mapping[str, Any] | Iterable[tuple[str, Any]]
+_GREATEST_HESSIANS = {
+    "reg:squarederror": 1,
+    "reg:logistic": 0.25,
+    "binary:logistic": 0.25,
+    "multi:softmax": 0.5,
+    "multi:softprob": 0.5,
+}
+_DEFAULT_METRICS = {
+    "rank:map": "map",
+    "rank:ndcg": "ndcg",
+    "rank:pairwise": "ndcg",
+    "survival:cox": "cox-nloglik",
+}
+"""Those that matter to how a fit is run."""
+_QUERY_METRICS = ("map", "ndcg", "pre")
+
+
+@dataclass(frozen=True)
+class Params:
+    values: dict[str, Any]
+    """Without those that are set for each rank."""
+    nthread: int | None
+    """None is all that a worker has."""
+    device: str | None
+    inherited: dict[str, Any]
+    """What ``xgb_model`` brings along, of the parameters that decide how a fit is run."""
+
+    @classmethod
+    def of(cls, given: Parameters, train: Dataset, model: xgboost.Booster | None) -> Params:
+        values = as_dict(given)
+        nthread = max(int(values.pop(name, 0)) for name in ("nthread", "n_jobs"))
+        device, values, outdated = read_device(values)
+        if outdated:
+            instead = f"Set device={device!r}." if device else "Leave it out."
+            warn(f"XGBoost no longer has {' or '.join(outdated)}. {instead}", FutureWarning)
+        if values.get("tree_method") == "exact":
+            raise ValueError("tree_method='exact' cannot be distributed. Use 'hist' or 'approx'.")
+        if train.binned:
+            _fit_to_bins(values, train)
+        return cls(
+            values, nthread if nthread > 0 else None, device, _settings_of(model) if model else {}
+        )
+
+    def with_classes(self, classes: Classes) -> Params:
+        """Fills in what the user has left open."""
+        count, values = len(classes.labels), dict(self.values)
+        usual = "multi:softprob" if count > 2 else "binary:logistic"
+        objective = values.setdefault("objective", self.inherited.get("objective", usual))
+        if objective.startswith("multi:"):
+            if int(values.setdefault("num_class", count)) != count:
+                raise DataError(
+                    f"num_class is {values['num_class']}, and the labels have {count} classes. "
+                    "Leave num_class unset."
+                )
+        elif count > 2:
+            raise DataError(
+                f"The labels have {count} classes, and the objective {objective} is for two. Leave "
+                "objective unset, or choose multi:softprob."
+            )
+        return replace(self, values=values)
+
+    @property
+    def objective(self) -> str:
+        return str(self._get("objective", "reg:squarederror"))
+
+    @property
+    def is_linear(self) -> bool:
+        return self._get("booster", "") == "gblinear"
+
+    @property
+    def has_vector_leaves(self) -> bool:
+        return self.values.get("multi_strategy") == "multi_output_tree"
+
+    @property
+    def updates_trees(self) -> bool:
+        return self.values.get("process_type") == "update"
+
+    @property
+    def learns_position_bias(self) -> bool:
+        return str(self._get("lambdarank_unbiased", 0)).lower() in ("1", "true")
+
+    @property
+    def obstacle_to_snapshots(self) -> str | None:
+        if self.learns_position_bias:
+            return "lambdarank_unbiased"
+        return "process_type='update'" if self.updates_trees else None
+
+    @property
+    def metrics(self) -> list[str]:
+        named = self.values.get("eval_metric", ())
+        return [named] if isinstance(named, str) else list(dict.fromkeys(named))
+
+    @property
+    def all_metrics(self) -> list[str]:
+        named = [*self.inherited.get("eval_metric", ()), *self.metrics]
+        if named or str(self.values.get("disable_default_eval_metric")).lower() in ("1", "true"):
+            return named
+        return [_DEFAULT_METRICS.get(self.objective, "")]
+
+    @property
+    def query_metrics(self) -> list[str]:
+        return [m for m in self.all_metrics if m.rstrip("-").split("@")[0] in _QUERY_METRICS]
+
+    def trees(self, train: Dataset, *, python_objective: bool) -> Trees:
+        values = self.values
+        outputs = max(
+            int(self._get("num_class", 1)),
+            int(self._get("num_target", 1)),
+            train.side_widths.get("label", 1),
+            len(levels_in(values.get("quantile_alpha", values.get("expectile_alpha", 0)))),
+        )
+        return Trees(
+            max_bin=int(values.get("max_bin", Trees.max_bin)),
+            max_depth=int(values.get("max_depth", Trees.max_depth)),
+            max_leaves=int(values.get("max_leaves", 0)),
+            least_leaf_rows=1 if python_objective else self._least_leaf_rows(train),
+            lossguide=values.get("grow_policy") == "lossguide",
+            outputs=outputs,
+            vector_leaf=self.has_vector_leaves,
+            parallel_trees=int(values.get("num_parallel_tree", 1)),
+            samples_by_gradient=values.get("sampling_method") == "gradient_based",
+            approx=values.get("tree_method") == "approx",
+            linear=self.is_linear,
+            plain_objective=self.objective in _GREATEST_HESSIANS,
+            python_objective=python_objective,
+            cached_nodes=int(values.get("max_cached_hist_node", Trees.cached_nodes)),
+            sorts_scores=bool(self.query_metrics or MEASURES.keys() & self.all_metrics),
+            ranks_queries=self.objective.startswith("rank:"),
+        )
+
+    def _get(self, name: str, default: Any) -> Any:
+        return self.values.get(name, self.inherited.get(name, default))
+
+    def _least_leaf_rows(self, train: Dataset) -> float:
+        """``min_child_weight`` bounds the size of a tree, where a row's hessian is bounded."""
+        hessian = _GREATEST_HESSIANS.get(self.objective)
+        if hessian is None or "weight" in train.fields:
+            return 1
+        hessian *= max(1, float(self.values.get("scale_pos_weight", 1)))
+        return max(1, float(self.values.get("min_child_weight", 1)) / hessian)
+
+
+def as_dict(given: Parameters) -> dict[str, Any]:
+    """In a list of pairs, ``eval_metric`` may come several times."""
+    pairs = list(given.items() if isinstance(given, Mapping) else given)
+    values = {name: value for name, value in pairs if value is not None}
+    if len(metrics := [value for name, value in pairs if name == "eval_metric"]) > 1:
+        values["eval_metric"] = metrics
+    return values
+
+
+def needing_raw_values(values: Mapping[str, Any]) -> str | None:
+    """The setting, if any, that rules out a ``DaskQuantileDMatrix``."""
+    settings = (("tree_method", "approx"), ("booster", "gblinear"))
+    return next((f"{n}={value!r}" for n, value in settings if values.get(n) == value), None)
+
+
+def _settings_of(model: xgboost.Booster) -> dict[str, Any]:
+    learner = learner_of(model)
+    return {
+        **learner["learner_model_param"],
+        **learner["objective"].get("lambdarank_param", {}),
+        "objective": learner["objective"]["name"],
+        "booster": learner["gradient_booster"]["name"],
+        "eval_metric": [metric["name"] for metric in learner["metrics"]],
+    }
+
+
+def _fit_to_bins(values: dict[str, Any], train: Dataset) -> None:
+    if setting := needing_raw_values(values):
+        raise DataError(
+            f"{setting} needs raw values, which a DaskQuantileDMatrix does not keep. "
+            "Use a DaskDMatrix."
+        )
+    if (
+        train.max_bin is not None
+        and int(values.setdefault("max_bin", train.max_bin)) != train.max_bin
+    ):
+        raise DataError(
+            f"The matrix has max_bin={train.max_bin} and the parameters have "
+            f"max_bin={values['max_bin']}. Give it in one place, or make them equal."
+        )
+    if int(values.get("max_bin", 2)) < 2:
+        raise ValueError(f"max_bin is {values['max_bin']!r}. Give an integer of at least 2.")
+
+
+def narrowed(params: Mapping[str, Any], narrowing: Narrowing) -> dict[str, Any]:
+    params = dict(params)
+    if narrowing.kept is None:
+        return params
+    renumbering = {"monotone_constraints": _monotone, "interaction_constraints": _groups}
+    for name, renumber in renumbering.items():
+        if len(params.get(name, "")):
+            try:
+                params[name] = renumber(params[name], narrowing)
+            except (ValueError, TypeError) as error:
+                raise ValueError(f"{name} cannot be used: {error}") from error
+    return params
+
+
+def _monotone(given: Any, narrowing: Narrowing) -> str:
+    if isinstance(given, str):
+        given = [int(sign) for sign in given.strip("()[] ").split(",") if sign.strip()]
+    if isinstance(given, Mapping):
+        signs = dict(zip(_positions(given, narrowing.schema), given.values(), strict=True))
+    elif len(given) > narrowing.schema.width:
+        raise ValueError(f"it has {len(given)} entries for {narrowing.schema.width} columns.")
+    else:
+        signs = dict(enumerate(given))
+    return f"({','.join(str(int(signs.get(p, 0))) for p in narrowing.columns.tolist())})"
+
+
+def _groups(given: Any, narrowing: Narrowing) -> str:
+    groups = json.loads(given) if isinstance(given, str) else given
+    kept = (np.isin(narrowing.columns, _positions(group, narrowing.schema)) for group in groups)
+    return json.dumps([np.flatnonzero(group).tolist() for group in kept if group.any()])
+
+
+def _positions(columns: Any, schema: Schema) -> list[int]:
+    named = {name: position for position, name in enumerate(schema.names or ())}
+    positions = [named.get(c, -1) if isinstance(c, str) else int(c) for c in columns]
+    for column, position in zip(columns, positions, strict=True):
+        if not 0 <= position < schema.width:
+            raise ValueError(f"the data has no column {column!r}.")
+    return positions

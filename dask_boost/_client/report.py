@@ -1,0 +1,84 @@
+"""What a fit planned, beside what it took."""
+
+from __future__ import annotations
+
+import json
+import math
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from dask.utils import format_bytes
+
+from dask_boost import _views
+from dask_boost._planning.plan import Plan, WorkerPlan, worker_table
+from dask_boost._worker.boosting.metrics import History
+
+_JSON_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Recovery:
+    cause: str
+    phase: str
+    """The one that was interrupted."""
+    round: int
+    """The one that the fit went on from."""
+    seconds: float
+    """From the end of the interrupted attempt to the end of the next round."""
+
+    def __str__(self) -> str:
+        return f"{self.cause} Went on from round {self.round} after {self.seconds:.1f} s."
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    plan: Plan
+    """That of the last attempt."""
+    measured: dict[str, dict[str, int]]
+    """The peak resident bytes of each worker's process in that attempt, by address and phase."""
+    seconds: dict[str, float]
+    """Wall time by phase, over all attempts. A phase that an earlier fit has done is absent."""
+    recoveries: tuple[Recovery, ...]
+    history: History
+
+    def __repr__(self) -> str:
+        peaks = [self._peak(worker.address) for worker in self.plan.workers]
+        table = worker_table(self.plan, measured=[format_bytes(n) if n else "" for n in peaks])
+        times = ", ".join(f"{phase} {seconds:.1f} s" for phase, seconds in self.seconds.items())
+        return "\n".join([table, times, *map(str, self.recoveries)])
+
+    def _repr_html_(self) -> str:
+        curves: dict[str, dict[str, dict[int, float]]] = {}
+        for name, metrics in self.history.items():
+            for metric, values in metrics.items():
+                curves.setdefault(metric, {})[name] = dict(enumerate(values))
+        return _views.render("report", report=self, peak=self._peak, curves=curves)
+
+    def to_json(self) -> str:
+        """Strict JSON, in which a score that is not finite is null."""
+        history = {
+            name: {
+                metric: [float(value) if math.isfinite(value) else None for value in values]
+                for metric, values in metrics.items()
+            }
+            for name, metrics in self.history.items()
+        }
+        record = {
+            "version": _JSON_VERSION,
+            "workers": [self._record(worker) for worker in self.plan.workers],
+            "max_cached_hist_node": self.plan.max_cached_hist_node,
+            "seconds": self.seconds,
+            "recoveries": list(map(asdict, self.recoveries)),
+            "history": history,
+        }
+        return json.dumps(record, indent=2)
+
+    def _peak(self, worker: str) -> int | None:
+        return max(self.measured.get(worker, {}).values(), default=None)
+
+    def _record(self, worker: WorkerPlan) -> dict[str, Any]:
+        return {name: value for name, value in vars(worker).items() if name[0] != "_"} | {
+            "projected": worker.projected,
+            "gpu_projected": worker.gpu_projected,
+            "measured": self.measured.get(worker.address, {}),
+        }

@@ -1,0 +1,212 @@
+"""What the user has asked of a fit."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import xgboost
+from distributed import Client
+from xgboost.callback import EarlyStopping, TrainingCallback
+from xgboost.collective import Config
+
+from dask_boost._blocks.queries import QID
+from dask_boost._client.dataset import Dataset
+from dask_boost._client.matrix import DaskDMatrix, dataset_of
+from dask_boost._client.params import Parameters, Params
+from dask_boost._model.classes import Classes
+from dask_boost._model.column_map import NO_CONSTRAINTS, constraints_in
+from dask_boost._planning.devices import Wish, is_cuda
+from dask_boost._planning.job import Trees
+from dask_boost._steps.folds import Folds
+from dask_boost._worker.boosting.allreduce import AVERAGED_BEFORE, XGBOOST
+from dask_boost._worker.boosting.metrics import Metrics
+from dask_boost._worker.boosting.models import SETS
+from dask_boost.errors import DataError, DeviceError, check_at_least
+
+DEFAULT_RESTARTS = 3
+Evals = Sequence[tuple[DaskDMatrix, str]]
+Model = xgboost.Booster | str | os.PathLike[str] | bytearray
+_OVER_ALL_ROWS = ("cox-nloglik", "ams@")
+
+
+@dataclass(frozen=True)
+class Request:
+    client: Client
+    params: Params
+    train: Dataset
+    evals: Sequence[tuple[Dataset, str]]
+    rounds: int
+    objective: Callable[..., Any] | None = None
+    model: xgboost.Booster | None = None
+    custom_metric: Callable[..., Any] | None = None
+    callbacks: list[TrainingCallback] = field(default_factory=list)
+    collective_config: Config | None = None
+    checkpoint: str | os.PathLike[str] | None = None
+    max_restarts: int = DEFAULT_RESTARTS
+    folds: Folds | None = None
+    classes: Classes | None = None
+    """A classifier's, once its labels are read."""
+    came_from_gpu: bool = False
+    """An estimator's data in memory, which travels through the host's."""
+
+    @classmethod
+    def of(
+        cls,
+        client: Client,
+        params: Parameters,
+        dtrain: DaskDMatrix,
+        rounds: int,
+        evals: Evals | None,
+        objective: Callable[..., Any] | None,
+        model: Model | None,
+    ) -> Request:
+        train = dataset_of(dtrain, "dtrain")
+        if objective is None and not train.fields.keys() & {"label", "label_lower_bound"}:
+            raise DataError("dtrain has no label. Pass one to the matrix.")
+        if model is not None and not isinstance(model, xgboost.Booster):
+            model = xgboost.Booster(model_file=model)
+        checked = _evals(evals or (), train)
+        return cls(
+            client, Params.of(params, train, model), train, checked, rounds, objective, model
+        )
+
+    def __post_init__(self) -> None:
+        check_at_least("max_restarts", self.max_restarts, 0)
+        if not isinstance(self.collective_config, Config | None):
+            raise TypeError(
+                f"coll_cfg is {self.collective_config!r}. Give an xgboost.collective.Config."
+            )
+        if self.checkpoint is not None and (obstacle := self.params.obstacle_to_snapshots):
+            raise ValueError(
+                f"XGBoost cannot save a model half way through {obstacle}. Leave checkpoint unset."
+            )
+        check_queries(self.params, self.train, self.scored_sets)
+
+    def with_classes(self, classes: Classes) -> Request:
+        return replace(self, params=self.params.with_classes(classes), classes=classes)
+
+    @property
+    def eval_sets(self) -> list[Dataset]:
+        return [dataset for dataset, _ in self.evals]
+
+    @property
+    def scored_sets(self) -> Sequence[tuple[Dataset, str]]:
+        return [(self.train, name) for name in SETS] if self.folds else self.evals
+
+    @property
+    def datasets(self) -> set[Dataset]:
+        return {self.train, self.train.ref or self.train, *self.eval_sets}
+
+    @property
+    def wish(self) -> Wish:
+        device, fields = self.params.device, self.train.fields.values()
+        if self.params.is_linear or self.params.updates_trees:
+            if is_cuda(device):
+                raise DeviceError(
+                    "gblinear and process_type='update' run only on CPUs. Leave device unset."
+                )
+            device = device or "cpu"
+        return Wish(device, self.came_from_gpu or any(field.is_on_gpu for field in fields))
+
+    def check_for_gpus(self) -> None:
+        for dataset in (self.train, *self.eval_sets):
+            if dataset.storage == "disk" and not (dataset.binned and self.train.binned):
+                raise DeviceError(
+                    "A GPU cannot page the raw values of a DaskDMatrix. Use a DaskQuantileDMatrix, "
+                    "leave storage unset, or set device='cpu'."
+                )
+
+    @property
+    def metrics(self) -> Metrics:
+        by_query = frozenset(name for dataset, name in self.scored_sets if QID in dataset.fields)
+        return Metrics(self.params.metrics, by_query, self.custom_metric, bool(self.objective))
+
+    @property
+    def reason_for_one_rank(self) -> str | None:
+        scored = [dataset for dataset, _ in self.scored_sets]
+        objective = "" if self.objective else self.params.objective
+        return reason_for_one_rank(self.params, objective, self.train, scored, self.folds)
+
+    @cached_property
+    def trees(self) -> Trees:
+        return replace(
+            self.params.trees(self.train, python_objective=self.objective is not None),
+            rounds=self.rounds,
+            one_rank=self.reason_for_one_rank is not None,
+            initial_model_bytes=len(self.model.save_raw()) if self.model else 0,
+            folds=self.folds.count if self.folds else 1,
+        )
+
+    @cached_property
+    def constraints(self) -> dict[str, Any]:
+        """As in XGBoost, those of ``xgb_model`` hold unless the parameters give others."""
+        given = {n: value for n, value in self.params.values.items() if n in NO_CONSTRAINTS}
+        return (constraints_in(self.model) if self.model else {}) | given
+
+
+def with_early_stopping(
+    callbacks: Sequence[TrainingCallback] | None, rounds: int | None, maximize: bool | None = None
+) -> list[TrainingCallback]:
+    checked = list(callbacks or ())
+    for callback in checked:
+        if not isinstance(callback, TrainingCallback):
+            raise TypeError(f"{callback!r} is not an xgboost.callback.TrainingCallback.")
+    return [*checked, EarlyStopping(rounds=rounds, maximize=maximize)] if rounds else checked
+
+
+def _evals(evals: Evals, train: Dataset) -> list[tuple[Dataset, str]]:
+    checked: dict[str, Dataset] = {}
+    for matrix, name in evals:
+        if name in checked:
+            raise ValueError(f"Two eval sets are named {name!r}. Give each its own name.")
+        dataset = checked[name] = dataset_of(matrix, f"The eval set {name!r}")
+        ours, theirs = (d.side_widths.get("label", 0) for d in (train, dataset))
+        if ours and theirs != ours:
+            raise DataError(
+                f"The eval set {name!r} has {theirs} label columns and dtrain has {ours}. "
+                "Give both the same labels."
+            )
+    return [(dataset, name) for name, dataset in checked.items()]
+
+
+def reason_for_one_rank(
+    params: Params, objective: str, train: Dataset, scored: Sequence[Dataset], folds: Folds | None
+) -> str | None:
+    """``objective`` is empty for a Python function."""
+    if params.is_linear:
+        return "gblinear does not add up its gradients across workers"
+    if params.updates_trees:
+        return "process_type='update' is not reliable on several workers"
+    if objective == "survival:cox":
+        return "survival:cox needs the risk sets of all rows"
+    if objective in AVERAGED_BEFORE:
+        if params.has_vector_leaves and XGBOOST < (3, 4):
+            return f"before 3.4, {objective} with multi_output_tree gives NaN on several workers"
+        if folds and (QID in train.fields or not folds.shuffle) and XGBOOST < (3, 5):
+            return f"before 3.5, {objective} goes wrong if a fold leaves a worker no rows"
+    if objective.startswith("rank:"):
+        if QID not in train.fields:
+            return f"{objective} without qid takes all rows for one query"
+        if "weight" in train.fields:
+            return f"{objective} would scale each worker's weights by their own mean"
+        if params.learns_position_bias:
+            return "lambdarank_unbiased would learn another position bias on each worker"
+    for metric in params.all_metrics if scored else ():
+        if metric.startswith(_OVER_ALL_ROWS):
+            return f"the metric {metric} needs all rows in order"
+    if params.query_metrics and any(QID not in dataset.fields for dataset in scored):
+        return f"{params.query_metrics[0]} without qid takes all rows for one query"
+    return None
+
+
+def check_queries(params: Params, train: Dataset, scored: Sequence[tuple[Dataset, str]]) -> None:
+    for dataset, name in scored:
+        if params.query_metrics and QID in train.fields and QID not in dataset.fields:
+            raise DataError(
+                f"dtrain has qid and the eval set {name!r} has none, so "
+                f"{params.query_metrics[0]} would take it for one query. Give it qid too."
+            )

@@ -1,0 +1,317 @@
+"""Turns a partition into blocks, whichever container it comes in."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from pandas.api import types
+
+from dask_boost._blocks import gpu, queries, sparse
+from dask_boost._blocks.block import (
+    BLOCK_WORDS,
+    FEATURES,
+    Block,
+    Values,
+    even_slices,
+    rows_in,
+    sparse_slices,
+)
+from dask_boost._blocks.column_set import ColumnSet
+from dask_boost._model.classes import class_block
+from dask_boost._model.schema import label_texts
+from dask_boost.errors import DataError
+
+Table = Any
+"""A frame, or a 2-d array of NumPy, SciPy or pydata."""
+_NUMERIC_OBJECTS = {"boolean", "decimal", "empty", "floating", "integer", "mixed-integer-float"}
+
+
+def column_name(column: Hashable) -> str:
+    """The name XGBoost gives a frame's column."""
+    return " ".join(map(str, column)) if isinstance(column, tuple) else str(column)
+
+
+def row_slice(partition: Any, start: int, stop: int) -> Any:
+    rows = partition.iloc if hasattr(partition, "iloc") else sparse.sliceable(partition)
+    return rows[start:stop]
+
+
+def is_view_of(block: Block, table: Table) -> bool:
+    if block.is_sparse:
+        return False
+    if isinstance(table, pd.DataFrame):
+        if table.dtypes.iloc[0] != np.float32:
+            return False
+        table = table.iloc[:, 0].to_numpy()
+    return np.may_share_memory(block.values, table)
+
+
+@dataclass(frozen=True)
+class Converter:
+    """Converts the partitions of one field of a data set."""
+
+    field: str
+    columns: tuple[Hashable, ...] | None = None
+    """A frame's columns, in the order its metadata gives. Partitions are read by these names."""
+    missing: float = np.nan
+    enable_categorical: bool = True
+    width: int | None = None
+    """What the collection declares, if the partitions are to be held to it."""
+    fill: Any = 0
+    """The fill value it declares. Dask resets a pydata COO's to zero when it moves or spills it."""
+    as_classes: bool = False
+
+    @property
+    def holds_ids(self) -> bool:
+        """Values that only name something, so that they need not be numbers."""
+        return self.as_classes or self.field == queries.QID
+
+    def table(self, partition: Any, where: str) -> Table:
+        return self._checked_width(self._as_table(partition, where), where)
+
+    def _checked_width(self, table: Table, where: str) -> Table:
+        if self.width not in (None, table.shape[1]) and table.shape[0]:
+            raise DataError(
+                f"{where} of {self.field} has {table.shape[1]:,} columns, and the collection "
+                f"declares {self.width:,}. Give every partition the same columns."
+            )
+        return table
+
+    def pieces(self, table: Table, where: str, row_words: int = 0) -> list[Callable[[], Block]]:
+        """Functions that give the table's blocks, which leave room for ``row_words`` a row."""
+        if not table.shape[0]:
+            return []
+        if self.is_sparse(table):
+            # Slicing costs a frame its columns and COO its values, so all is converted at once.
+            whole = self.convert(table, where)
+            slices = sparse_slices(whole.values, BLOCK_WORDS, row_words)
+            return [functools.partial(whole.slice, *rows) for rows in slices]
+
+        def piece(start: int, stop: int) -> Block:
+            return self.convert(row_slice(table, start, stop), where)
+
+        most = rows_in(BLOCK_WORDS, max(table.shape[1], row_words))
+        return [functools.partial(piece, *rows) for rows in even_slices(table.shape[0], most)]
+
+    def convert(self, table: Table, where: str) -> Block:
+        """The block may be a view of the table."""
+        if self.holds_ids:
+            column, subject = _only_column(table), self._subject(0, where)
+            if self.as_classes:
+                return class_block(column, subject)
+            return Block(queries.hashed(column, subject))
+        with np.errstate(over="ignore"):  # An overflow is reported as an infinite value.
+            if self.is_sparse(table):
+                is_frame = isinstance(table, pd.DataFrame)
+                block = (self._from_sparse_frame if is_frame else self._from_sparse)(table, where)
+            elif isinstance(table, pd.DataFrame):
+                block = self._from_frame(table, where)
+            elif sparse.is_sparse_array(table):
+                block = Block(_float32(np.asarray(table.todense())))
+            elif table.dtype.kind in "biuf":
+                block = Block(self._blank_missing(_float32(table)))
+            else:
+                block = self._from_objects(table, where)
+        self._check_values(block.values, where)
+        return block
+
+    def on_gpu(self, partition: Any, where: str) -> Block:
+        """Dense numbers, without leaving the GPU."""
+        values = gpu.as_float32(self._checked_width(self._select(partition, where), where))
+        self._check_values(values := self._blank_missing(values), where)
+        return Block(values)
+
+    def _as_table(self, partition: Any, where: str) -> Table:
+        partition = gpu.to_host(partition)
+        if isinstance(partition, pd.Series):
+            return partition.to_frame()
+        if isinstance(partition, pd.DataFrame):
+            return self._select(partition, where)
+        if isinstance(partition, pd.api.extensions.ExtensionArray):
+            return pd.DataFrame({0: partition})
+        if isinstance(partition, np.ndarray) and not np.ma.isMaskedArray(partition):
+            partition = np.asarray(partition)
+        if isinstance(partition, np.ndarray) or sparse.is_sparse_array(partition):
+            return partition.reshape((partition.shape[0], 1)) if partition.ndim == 1 else partition
+        raise DataError(
+            f"{where} of {self.field} is a {type(partition).__name__}, which is not supported. "
+            "Use frames of pandas or cuDF, or arrays of NumPy, CuPy, SciPy or pydata's sparse."
+        )
+
+    def is_sparse(self, table: Table) -> bool:
+        """XGBoost needs labels, weights and margins dense."""
+        if self.field != FEATURES:
+            return False
+        if isinstance(table, pd.DataFrame):
+            return any(map(sparse.is_sparse_dtype, table.dtypes))
+        return sparse.is_sparse_array(table)
+
+    def _select(self, frame: pd.DataFrame, where: str) -> pd.DataFrame:
+        if self.columns is None or tuple(frame.columns) == self.columns:
+            return frame
+        if absent := [column for column in self.columns if column not in frame.columns]:
+            raise DataError(
+                f"{where} of {self.field} lacks the column {absent[0]!r}, which the frame's "
+                "metadata lists. Give every partition the same columns."
+            )
+        return frame[list(self.columns)]
+
+    def _from_objects(self, array: np.ndarray, where: str) -> Block:
+        # `frame.values` gives object arrays when dtypes are mixed or nullable.
+        block = self._from_frame(pd.DataFrame(array), where)
+        if block.labels:
+            raise DataError(
+                f"{self._subject(min(block.labels), where)} holds text. "
+                "Pass a Dask DataFrame, whose text columns are read as categories."
+            )
+        return block
+
+    def _from_frame(self, frame: pd.DataFrame, where: str) -> Block:
+        if all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in set(frame.dtypes)):
+            return Block(self._blank_missing(frame.to_numpy(np.float32)))
+        values = np.empty(frame.shape, np.float32, order="F")
+        labels: dict[int, list[str]] = {}
+        for position, (_, column) in enumerate(frame.items()):
+            values[:, position] = self._dense_column(column, position, labels, where)
+        return Block(values, labels)
+
+    def _from_sparse(self, array: Any, where: str) -> Block:
+        subject = f"{where} of {self.field}"
+        check_dtype(array.dtype, subject)
+        values, every = sparse.from_array(array), ColumnSet.first(array.shape[1])
+        values.data = self._blank_missing(values.data)
+        has_zeros = self._fills_with_zero(getattr(array, "fill_value", 0) or self.fill, subject)
+        return Block(values, {}, every, every if has_zeros else ColumnSet())
+
+    def _from_sparse_frame(self, frame: pd.DataFrame, where: str) -> Block:
+        labels: dict[int, list[str]] = {}
+        columns, has_zeros = [], {}
+        for position, (_, column) in enumerate(frame.items()):
+            if sparse.is_sparse_dtype(column.dtype):
+                array, subject = column.array, self._subject(position, where)
+                check_dtype(array.dtype, subject)
+                has_zeros[position] = self._fills_with_zero(array.fill_value, subject)
+                rows = array.sp_index.to_int_index().indices
+                values = self._blank_missing(array.sp_values.astype(np.float32))
+            else:
+                values = self._dense_column(column, position, labels, where)
+                rows = np.flatnonzero(~np.isnan(values)).astype(np.int32)
+                values = values[rows]
+            columns.append((rows, values))
+        zeros = ColumnSet.of(position for position, has in has_zeros.items() if has)
+        values = sparse.from_columns(columns, len(frame))
+        return Block(values, labels, ColumnSet.of(has_zeros), zeros)
+
+    def _fills_with_zero(self, fill: Any, subject: str) -> bool:
+        """False if what the container leaves out is missing."""
+        if pd.isna(fill) or np.float32(fill) == np.float32(self.missing):
+            return False
+        if fill != 0:
+            raise DataError(
+                f"{subject} is sparse with the fill value {fill}. Make that 0 or NaN, pass "
+                f"missing={fill} if it stands for missing, or make the data dense."
+            )
+        return True
+
+    def _dense_column(
+        self, column: pd.Series, position: int, labels: dict[int, list[str]], where: str
+    ) -> np.ndarray:
+        """Adds to ``labels`` if the column holds categories."""
+        if not self._holds_categories(column, self._subject(position, where)):
+            return self._blank_missing(column.to_numpy(np.float32, na_value=np.nan))
+        codes, used = pd.factorize(column)
+        labels[position] = label_texts(used)
+        return np.where(codes < 0, np.nan, codes).astype(np.float32)
+
+    def _holds_categories(self, column: pd.Series, subject: str) -> bool:
+        check_dtype(column.dtype, subject)
+        if is_numeric(column.dtype):
+            return False
+        if types.is_object_dtype(column.dtype):
+            content = types.infer_dtype(column.dropna())
+            if content in _NUMERIC_OBJECTS:
+                return False
+            if content != "string":
+                raise DataError(
+                    f"{subject} holds Python objects ({content}). "
+                    "Convert it to numbers or to strings, or drop it."
+                )
+        if self.field != FEATURES:
+            raise DataError(f"{subject} holds text or categories. Encode it as numbers.")
+        if not self.enable_categorical:
+            raise DataError(
+                f"{subject} holds text or categories, but enable_categorical is False. "
+                "Set it to True, or encode the column as numbers."
+            )
+        return True
+
+    def _blank_missing(self, values: np.ndarray) -> np.ndarray:
+        if np.isnan(self.missing):
+            return values
+        return np.where(values == np.float32(self.missing), np.float32(np.nan), values)
+
+    def _check_values(self, values: Values, where: str) -> None:
+        is_sparse = sparse.is_sparse_array(values)
+        if self.field == FEATURES:
+            bad = np.isinf(values.data if is_sparse else values)
+            problem = "an infinite value, or one too large for float32. Clip it or make it NaN"
+        elif self.field.endswith("_bound"):
+            bad = np.isnan(values)
+            problem = "a NaN. Give every row a bound; an open upper bound is inf"
+        elif self.field == "weight":
+            bad = ~np.isfinite(values) | (values < 0)
+            problem = "a negative, NaN or infinite value. Drop those rows or give them weight 0"
+        else:
+            bad = ~np.isfinite(values)
+            problem = "a NaN or infinite value. Drop those rows or fill them in"
+        if bad.any():
+            position = values.indices[bad].min() if is_sparse else bad.any(axis=0).argmax()
+            raise DataError(f"{self._subject(int(position), where)} has {problem}.")
+
+    def _subject(self, position: int, where: str) -> str:
+        if self.columns is not None:
+            return f"Column {self.columns[position]!r} of {self.field} ({where})"
+        if self.field == FEATURES:
+            return f"Column {position} of {self.field} ({where})"
+        return f"{self.field} ({where})"
+
+
+def _only_column(table: Table) -> pd.Series:
+    dense = np.asarray(table.todense()) if sparse.is_sparse_array(table) else table
+    return pd.DataFrame(dense, copy=False).iloc[:, 0]
+
+
+def _float32(array: np.ndarray) -> np.ndarray:
+    return np.ma.filled(array.astype(np.float32, copy=False), np.nan)
+
+
+def is_categorical(dtype: Any) -> bool:
+    if isinstance(dtype, pd.ArrowDtype) and pa.types.is_dictionary(dtype.pyarrow_dtype):
+        return True
+    return isinstance(dtype, pd.CategoricalDtype) or (
+        types.is_string_dtype(dtype) and not types.is_object_dtype(dtype)
+    )
+
+
+def is_numeric(dtype: Any) -> bool:
+    if isinstance(dtype, pd.ArrowDtype) and pa.types.is_null(dtype.pyarrow_dtype):
+        return True
+    return types.is_bool_dtype(dtype) or (
+        types.is_numeric_dtype(dtype) and not types.is_complex_dtype(dtype)
+    )
+
+
+def check_dtype(dtype: Any, subject: str) -> None:
+    """Refuse a dtype that no values could make usable. Object columns are judged by content."""
+    others = is_categorical(dtype) or types.is_object_dtype(dtype)
+    if not (is_numeric(dtype) or (others and not sparse.is_sparse_dtype(dtype))):
+        raise DataError(
+            f"{subject} has the unsupported dtype {dtype}. Convert it to numbers, "
+            "booleans, strings or a categorical, or drop it."
+        )

@@ -1,0 +1,127 @@
+"""The Dask graph behind some fields, and the part of it that one of our tasks can run itself."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import dask.core
+from dask.sizeof import sizeof
+from dask.task_spec import DataNode, GraphNode
+from dask.typing import Key
+
+from dask_boost import _internals
+from dask_boost._blocks.block import FEATURES
+from dask_boost._input.source import Field
+from dask_boost.errors import DataError
+
+_MOST_INLINED = 64
+"""Past this many tasks, running them one after another would lose real parallelism."""
+
+
+def partition_graph(fields: Sequence[Field]) -> tuple[dict[Key, GraphNode], list[list[Key]]]:
+    """One graph for all the fields, and the keys of each field's partitions in row order."""
+    graph: dict[Key, GraphNode] = {}
+    keys: dict[int, list[Key]] = {}
+    for is_frame in (True, False):  # Dask cannot optimise frames and arrays together.
+        chosen = [i for i, field in enumerate(fields) if field.is_frame == is_frame]
+        if chosen:
+            part, part_keys = _internals.joint_graph([fields[i].collection for i in chosen])
+            graph |= part
+            keys |= dict(zip(chosen, part_keys, strict=True))
+    return graph, [keys[i] for i in range(len(fields))]
+
+
+def check_same_shuffles(graph: Mapping[Key, GraphNode], keys: Mapping[str, list[Key]]) -> None:
+    """Two runs of a shuffle need not put the rows in one order, and fields meet by position."""
+    if len(keys) == 1 or not any(map(_internals.shuffle_of, graph)):
+        return
+    shuffles = {
+        name: set(filter(None, map(_internals.shuffle_of, needed_keys(graph, own))))
+        for name, own in keys.items()
+    }
+    for name, own in shuffles.items():
+        if own - shuffles[FEATURES] and shuffles[FEATURES] - own:
+            raise DataError(
+                f"data and {name} come from separate runs of a merge, sort or shuffle, so their "
+                "rows may be in different orders. Select both from one frame and pass them "
+                "without .values or .to_dask_array(), or persist that frame first."
+            )
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Computes some partitions inside the task that consumes them.
+
+    Left to Dask, a worker reads its next partition before the last is converted, in a thread we
+    do not count. Inlined, a raw partition exists only while our task has room for it.
+    """
+
+    tasks: dict[Key, GraphNode]
+    inputs: tuple[Key, ...]
+    """Results that Dask must supply, because they are persisted or other tasks need them too."""
+    outputs: tuple[Key, ...]
+    persisted: frozenset[Key]
+    """The outputs that stay in the workers' memory whatever we do."""
+
+    def run(self, inputs: Sequence[Any]) -> tuple[tuple[Any, ...], int]:
+        """The partitions, and their size or that of a larger step on the way, such as a read."""
+        given = {key: DataNode(key, value) for key, value in zip(self.inputs, inputs, strict=True)}
+        results = _Results()
+        partitions = dask.core.get(self.tasks | given, list(self.outputs), cache=results)
+        return partitions, max(results.largest, sum(map(sizeof, partitions)))
+
+
+class _Results(dict[Key, Any]):
+    largest = 0
+
+    def __setitem__(self, key: Key, value: Any) -> None:
+        self.largest = max(self.largest, sizeof(value))
+        super().__setitem__(key, value)
+
+
+def recipes(graph: Mapping[Key, GraphNode], wanted: Sequence[Sequence[Key]]) -> list[Recipe]:
+    """A recipe for each group of keys, holding the tasks that no other group needs."""
+    users = needed_keys(graph, [key for group in wanted for key in group])
+    return [_recipe(graph, users, tuple(group)) for group in wanted]
+
+
+def needed_keys(graph: Mapping[Key, GraphNode], wanted: Sequence[Key]) -> Counter[Key]:
+    """Every key that the wanted ones need, and how often."""
+    users = Counter(wanted)
+    pending = list(users)
+    while pending:
+        for dependency in _dependencies(graph, pending.pop()):
+            users[dependency] += 1
+            if users[dependency] == 1:
+                pending.append(dependency)
+    return users
+
+
+def _recipe(
+    graph: Mapping[Key, GraphNode], users: Counter[Key], outputs: tuple[Key, ...]
+) -> Recipe:
+    tasks: dict[Key, GraphNode] = {}
+    persisted = frozenset(key for key in outputs if not _is_computed(graph, key))
+    own_users: Counter[Key] = Counter()
+    pending = list(outputs)
+    while pending:
+        key = pending.pop()
+        own_users[key] += 1
+        if own_users[key] == users[key] and _is_computed(graph, key):
+            tasks[key] = graph[key]
+            pending.extend(graph[key].dependencies)
+        if len(tasks) > _MOST_INLINED:
+            return Recipe({}, tuple(dict.fromkeys(outputs)), outputs, persisted)
+    return Recipe(tasks, tuple(key for key in own_users if key not in tasks), outputs, persisted)
+
+
+def _is_computed(graph: Mapping[Key, GraphNode], key: Key) -> bool:
+    """A persisted result is absent from the graph, or refers to itself."""
+    return isinstance(graph.get(key), GraphNode) and key not in graph[key].dependencies
+
+
+def _dependencies(graph: Mapping[Key, GraphNode], key: Key) -> frozenset[Key]:
+    return graph[key].dependencies if _is_computed(graph, key) else frozenset()

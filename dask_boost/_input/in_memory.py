@@ -1,0 +1,61 @@
+"""Data that the client holds, as the Dask collections that everything else is written for."""
+
+from __future__ import annotations
+
+import uuid
+from typing import Any
+
+import dask
+import dask.array as da
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+from dask.sizeof import sizeof
+from dask.task_spec import DataNode
+
+from dask_boost._blocks import gpu, sparse
+from dask_boost._blocks.block import BLOCK_WORDS, even_slices
+from dask_boost._input.convert import row_slice
+from dask_boost._input.source import Collection
+
+_PARTITION_BYTES = 4 * BLOCK_WORDS
+
+
+def table(data: Any, argument: str) -> Any:
+    """A pandas object, or an array whose rows can be sliced."""
+    data = data.to_pandas() if hasattr(data, "to_pandas") else gpu.to_host(data)
+    if isinstance(data, pd.Index | pd.api.extensions.ExtensionArray):
+        return pd.Series(data)
+    if isinstance(data, pd.DataFrame | pd.Series):
+        return data
+    array = sparse.sliceable(data) if sparse.is_sparse_array(data) else np.asanyarray(data)
+    if not array.ndim:
+        raise TypeError(
+            f"{argument} is a {type(data).__name__}. Pass an array or a frame of Dask, NumPy, "
+            "pandas or SciPy."
+        )
+    return array
+
+
+def collection(data: Any, argument: str, *, keep_index: bool = False) -> Collection | None:
+    """Its rows travel in the graph, so that those of a lost worker can be sent again."""
+    if data is None or dask.is_dask_collection(data):
+        return data
+    data = table(data, argument)
+    rows = max(1, data.shape[0] * _PARTITION_BYTES // max(1, sizeof(data)))
+    if isinstance(data, pd.DataFrame | pd.Series):
+        if not keep_index or isinstance(data.index, pd.MultiIndex):
+            data = data.reset_index(drop=True)
+        # Dask would turn the numbers in an object column into text.
+        with dask.config.set({"dataframe.convert-string": False}):
+            return dd.from_pandas(data, chunksize=rows, sort=False)
+    name, slices = f"array-{uuid.uuid4().hex}", even_slices(data.shape[0], rows) or [(0, 0)]
+    keys = [(name, i, *(0 for _ in data.shape[1:])) for i in range(len(slices))]
+    graph = {k: DataNode(k, row_slice(data, *own)) for k, own in zip(keys, slices, strict=True)}
+    chunks = [tuple(stop - start for start, stop in slices), *((n,) for n in data.shape[1:])]
+    return da.Array(graph, name, chunks, meta=row_slice(data, 0, 0))
+
+
+def described(data: Any) -> Collection | None:
+    """A collection with the columns of a table, and none of its rows."""
+    return collection(row_slice(data, 0, 0), "X")

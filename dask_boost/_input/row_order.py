@@ -1,0 +1,67 @@
+"""Notices when two frames hold the same rows in different orders.
+
+Fields are paired by position, so that would silently give rows the wrong labels.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import dask
+import dask.dataframe as dd
+import pandas as pd
+
+from dask_boost import _internals
+from dask_boost._blocks import gpu
+from dask_boost._blocks.checksum import Checksum
+from dask_boost.errors import DataError
+
+
+@dataclass(frozen=True)
+class RowOrder:
+    index: Checksum = field(default_factory=Checksum)
+    meaningful: bool = False
+    """False while every partition merely counts its own rows from zero."""
+
+    @classmethod
+    def of(cls, partition: Any) -> RowOrder:
+        partition = gpu.to_host(partition)
+        if not isinstance(partition, pd.DataFrame | pd.Series):
+            return cls()
+        index = partition.index
+        hashes = pd.util.hash_pandas_object(index, categorize=False).to_numpy()
+        return cls(Checksum.of_hashes(hashes), not index.equals(pd.RangeIndex(len(index))))
+
+    def __add__(self, later: RowOrder) -> RowOrder:
+        return RowOrder(self.index + later.index, self.meaningful or later.meaningful)
+
+    def check_against(self, data: RowOrder, name: str) -> None:
+        if (
+            (self.meaningful or data.meaningful)
+            and self.index.has_rows_of(data.index)
+            and self.index != data.index
+        ):
+            raise DataError(
+                f"data and {name} have the same index in different orders, so their rows do "
+                "not match. Select both from one frame, after any sort or shuffle."
+            )
+
+
+def check_same_order(client: Any, data: Any, other: Any, name: str) -> None:
+    """For frames that no fit reads. It computes their indexes, unless Dask knows them to match."""
+    pair, lazy = (data, other), dd.DataFrame | dd.Series
+    if not all(isinstance(frame, lazy | pd.DataFrame | pd.Series) for frame in pair):
+        return
+    if all(isinstance(frame, lazy) for frame in pair) and _internals.share_partitions(*pair):
+        return
+    ours, theirs = dask.compute(
+        *(
+            list(map(dask.delayed(RowOrder.of), frame.index.to_series().to_delayed()))
+            if isinstance(frame, lazy)
+            else [RowOrder.of(frame)]
+            for frame in pair
+        ),
+        scheduler=client,
+    )
+    sum(theirs, RowOrder()).check_against(sum(ours, RowOrder()), name)

@@ -1,0 +1,187 @@
+"""The user's collections, checked as far as they can be without computing anything."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Sequence, Sized
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import dask.array as da
+import dask.dataframe as dd
+import numpy as np
+from dask.array.utils import meta_from_array
+from pandas.api import types
+
+from dask_boost._blocks import gpu, sparse
+from dask_boost._blocks.block import BLOCK_WORDS, FEATURES
+from dask_boost._input.convert import Converter, check_dtype, column_name
+from dask_boost.errors import DataError
+
+Collection = da.Array | dd.DataFrame | dd.Series
+_MULTI_COLUMN_FIELDS = {FEATURES, "label", "base_margin"}
+_WIDE = 1000
+"""From this width on, an array that claims to be dense is not believed until it is read."""
+
+
+@dataclass(frozen=True)
+class Field:
+    """One of a data set's collections, in partitions of whole rows."""
+
+    collection: Collection
+    converter: Converter
+    width: int
+    counted_rows: tuple[int, ...] | None = None
+
+    @classmethod
+    def of(cls, name: str, collection: Any, **options: Any) -> Field:
+        if isinstance(collection, da.Array):
+            collection = _in_whole_rows(name, collection)
+            options["fill"] = _declared_fill(collection)
+            columns, width = None, int(math.prod(collection.shape[1:]))
+        elif isinstance(collection, dd.DataFrame):
+            columns, width = tuple(collection.columns), len(collection.columns)
+            _check_names(name, collection)
+        elif isinstance(collection, dd.Series):
+            columns, width = None, 1
+        else:
+            raise TypeError(
+                f"{name} must be a Dask array, DataFrame or Series, not "
+                f"{type(collection).__name__}. Use dask.array.from_array or "
+                "dask.dataframe.from_pandas."
+            )
+        if width == 0:
+            raise DataError(f"{name} has no columns. Select at least one.")
+        if width > 1 and name not in _MULTI_COLUMN_FIELDS:
+            raise DataError(f"{name} has {width} columns. Give one value a row.")
+        if width > sparse.MOST_COLUMNS:
+            raise DataError(
+                f"{name} has {width:,} columns, and XGBoost takes {sparse.MOST_COLUMNS:,}. "
+                "Hash them into fewer."
+            )
+        return cls(collection, Converter(name, columns, width=width, **options), width)
+
+    @property
+    def is_frame(self) -> bool:
+        return not isinstance(self.collection, da.Array)
+
+    @cached_property
+    def may_be_sparse(self) -> bool:
+        """Dask calls an array dense if it was given no ``meta``, and any of ``coo_matrix``."""
+        if isinstance(self.collection, da.Array):
+            return self.width >= _WIDE or _declared_sparse(self.collection)
+        return any(map(sparse.is_sparse_dtype, self._dtypes))
+
+    @cached_property
+    def meta(self) -> Any:
+        """A partition of no rows."""
+        return (dd.utils.make_meta if self.is_frame else meta_from_array)(self.collection)
+
+    @property
+    def is_on_gpu(self) -> bool:
+        return gpu.holds(self.meta)
+
+    @cached_property
+    def _dtypes(self) -> Any:
+        """Those of pandas, as cuDF has others for categories."""
+        meta: Any = gpu.to_host(self.meta) if self.is_frame else self.collection
+        return meta.dtypes if isinstance(self.collection, dd.DataFrame) else [meta.dtype]
+
+    @cached_property
+    def names(self) -> tuple[str, ...] | None:
+        columns = self.converter.columns
+        return None if columns is None else tuple(map(column_name, columns))
+
+    @cached_property
+    def numeric_types(self) -> list[str] | None:
+        """XGBoost's type for each of a frame's columns, should it turn out to hold numbers."""
+        if isinstance(self.collection, da.Array):
+            return None
+        return [
+            "i" if dtype == np.bool_ else "int" if types.is_integer_dtype(dtype) else "float"
+            for dtype in self._dtypes
+        ]
+
+    @property
+    def partition_rows(self) -> tuple[int, ...] | None:
+        """Each partition's length, where Dask knows it or it has been counted."""
+        if isinstance(self.collection, da.Array) and not math.isnan(self.collection.shape[0]):
+            return tuple(map(int, self.collection.chunks[0]))
+        return self.counted_rows
+
+    @property
+    def largest_partition(self) -> int:
+        """In bytes, or 0 if that is unknown."""
+        rows = None if self.may_be_sparse else self.partition_rows
+        return max(rows) * self.width * self.collection.dtype.itemsize if rows else 0
+
+    def check_dtypes(self) -> None:
+        name = self.converter.field
+        if self.converter.holds_ids:
+            return
+        if isinstance(self.collection, dd.DataFrame):
+            for column, dtype in self._dtypes.items():
+                check_dtype(dtype, f"Column {column!r} of {name}")
+        else:
+            check_dtype(self._dtypes[0], name)
+
+    def select(self, positions: Sequence[int]) -> Field:
+        """Only these of a frame's columns, so that the others are neither read nor judged."""
+        assert isinstance(self.collection, dd.DataFrame)
+        columns = tuple(self.collection.columns[list(positions)])
+        converter = replace(self.converter, columns=columns, width=len(columns))
+        return Field(self.collection[list(columns)], converter, len(columns), self.counted_rows)
+
+
+def check_equal_rows(rows: dict[str, int]) -> None:
+    for name, count in rows.items():
+        if count != rows.get(FEATURES, count):
+            raise DataError(
+                f"data has {rows[FEATURES]:,} rows, but {name} has {count:,}. "
+                "Apply the same filters to both."
+            )
+    if rows.get(FEATURES) == 0:
+        raise DataError(
+            "The training data or an eval set has no rows. Check the filters that produce it."
+        )
+
+
+def check_one_per_column(argument: str, values: Sized, width: int) -> None:
+    if len(values) != width:
+        raise DataError(f"{argument} has {len(values)} entries for {width} columns. Give one each.")
+
+
+def _check_names(name: str, frame: dd.DataFrame) -> None:
+    for column, count in Counter(map(column_name, frame.columns)).items():
+        if count > 1:
+            raise DataError(f"{name} has {count} columns named {column!r}. Rename or drop them.")
+
+
+def _declared_sparse(array: da.Array) -> bool:
+    return sparse.is_sparse_array(meta_from_array(array))
+
+
+def _declared_fill(array: da.Array) -> Any:
+    return getattr(meta_from_array(array), "fill_value", 0) if _declared_sparse(array) else 0
+
+
+def _in_whole_rows(name: str, array: da.Array) -> da.Array:
+    if array.ndim not in (1, 2):
+        raise DataError(f"{name} has {array.ndim} dimensions. Reshape it to rows by columns.")
+    if array.ndim == 1:
+        return array
+    if math.isnan(array.shape[1]):
+        raise DataError(f"{name} has an unknown number of columns. Call compute_chunk_sizes().")
+    if array.numblocks[1] == 1:
+        return array
+    array = array.map_blocks(sparse.joinable, _declared_fill(array), meta=meta_from_array(array))
+    if math.isnan(array.shape[0]) or _declared_sparse(array):
+        return array.rechunk({1: -1}, method="tasks")
+    # Joining the columns of tall chunks must not make partitions far larger than the user's.
+    limit = max(math.prod(array.chunksize), BLOCK_WORDS) * array.itemsize
+    rows = min(array.chunksize[0], limit // (array.shape[1] * array.itemsize))
+    return array.rechunk(
+        {1: -1} if rows == array.chunksize[0] else (max(1, rows), -1), method="tasks"
+    )

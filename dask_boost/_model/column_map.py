@@ -1,0 +1,163 @@
+"""Shows XGBoost only some of a wide table's columns, and renumbers models to match.
+
+XGBoost pays for a column even if it is empty: in every histogram, and in every row it predicts.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import xgboost
+
+from dask_boost._blocks.block import Values
+from dask_boost._model.model_json import Document, document_of, tree_model, tree_params
+from dask_boost._model.schema import Schema
+from dask_boost.errors import DataError
+
+_NO_CATEGORIES: Document = {"enc": [], "feature_segments": [], "sorted_idx": []}
+NO_CONSTRAINTS = {"monotone_constraints": "()", "interaction_constraints": ""}
+"""The parameters that name columns. A renumbered model keeps all the others."""
+
+
+@dataclass(frozen=True, eq=False)
+class Narrowing:
+    """A *position* numbers the schema's columns, and a *column* those that XGBoost sees."""
+
+    schema: Schema
+    kept: np.ndarray | None = None
+    """Increasing positions. None leaves the columns and the model as they are."""
+
+    @classmethod
+    def keeping(cls, schema: Schema, *positions: Any) -> Narrowing:
+        """Categorical columns are always kept, and XGBoost needs at least one of any kind."""
+        parts = (*positions, schema.categorical_positions, list(schema.categories))
+        kept = np.unique(np.concatenate([np.asarray(part, np.int32) for part in parts]))
+        return cls(schema, kept if len(kept) else np.zeros(1, np.int32))
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Narrowing)
+            and self.schema == other.schema
+            and np.array_equal(self.kept, other.kept)  # type: ignore[arg-type]
+        )
+
+    @cached_property
+    def columns(self) -> np.ndarray:
+        """The position of each."""
+        return np.arange(self.schema.width) if self.kept is None else self.kept
+
+    @property
+    def width(self) -> int:
+        return self.schema.width if self.kept is None else len(self.kept)
+
+    def column_of(self, position: int) -> int:
+        return int(np.searchsorted(self.columns, position))
+
+    @property
+    def categorical_columns(self) -> list[int]:
+        return list(map(self.column_of, self.schema.categorical_positions))
+
+    @cached_property
+    def types(self) -> list[str] | None:
+        types = self.schema.types
+        # XGBoost copies the list in every round, and only categorical columns need it.
+        if types is None or not (self.kept is None or self.schema.categorical_positions):
+            return None
+        return [types[position] for position in self.columns]
+
+    def for_xgboost(self, values: Values) -> dict[str, Any]:
+        """Arguments that hand encoded rows to XGBoost."""
+        if self.kept is None:
+            return self.schema.for_xgboost(values)
+        return {"data": values, "feature_types": self.types}
+
+    def narrow(self, booster: xgboost.Booster) -> xgboost.Booster:
+        if self.kept is None:
+            return booster
+        return _renumbered(booster, self.width, self._columns_of, _NO_CATEGORIES)
+
+    def _columns_of(self, positions: np.ndarray) -> np.ndarray:
+        columns = self.columns.searchsorted(positions.astype(np.int32)).clip(max=self.width - 1)
+        if (self.columns[columns] != positions).any():
+            raise DataError(
+                "A callback returned a model that splits on columns which are empty in the "
+                "training data. Pass that model as xgb_model."
+            )
+        return columns
+
+    def widen(self, booster: xgboost.Booster, constraints: Mapping[str, Any]) -> xgboost.Booster:
+        """The model as if XGBoost had seen all the columns, and these constraints on them."""
+        if self.kept is None:
+            return booster
+        wide = _renumbered(booster, self.schema.width, self.kept.take, self.stored_categories)
+        wide.feature_names = self.schema.names and list(self.schema.names)
+        wide.feature_types = self.schema.types and list(self.schema.types)
+        with xgboost.config_context(verbosity=0):  # It would call some of them unused.
+            wide = xgboost.Booster(dict(constraints), model_file=wide)
+            wide.num_features()  # Applies them now.
+        return wide
+
+    @cached_property
+    def stored_categories(self) -> Document:
+        """XGBoost takes labels only from frames, so we borrow them from a model of one row."""
+        if not self.schema.categories:
+            return _NO_CATEGORIES
+        row = self.schema.for_xgboost(np.zeros((1, self.schema.width), np.float32))
+        matrix = xgboost.DMatrix(**row, label=[0], enable_categorical=True, nthread=1)
+        model = tree_model(document_of(xgboost.train({"nthread": 1}, matrix, 1)))
+        return model["cats"]
+
+
+def thresholds(booster: xgboost.Booster) -> tuple[np.ndarray, np.ndarray]:
+    """The column and the value of each split in a model's trees."""
+    trees = tree_model(document_of(booster)).get("trees", ())
+
+    def of_splits(name: str, dtype: type) -> np.ndarray:
+        parts = [np.array(tree[name], dtype)[_splits(tree)] for tree in trees]
+        return np.concatenate([np.empty(0, dtype), *parts])
+
+    return of_splits("split_indices", int), of_splits("split_conditions", np.float32)
+
+
+def split_positions(booster: xgboost.Booster) -> np.ndarray:
+    """The columns that a model's trees split on."""
+    return np.unique(thresholds(booster)[0])
+
+
+def constraints_in(booster: xgboost.Booster) -> dict[str, str]:
+    params = tree_params(json.loads(booster.save_config()))
+    return {n: params[n] for n, unset in NO_CONSTRAINTS.items() if params.get(n, unset) != unset}
+
+
+def _renumbered(
+    booster: xgboost.Booster,
+    width: int,
+    renumber: Callable[[np.ndarray], np.ndarray],
+    categories: Document,
+) -> xgboost.Booster:
+    document = document_of(booster)
+    document["learner"]["learner_model_param"]["num_feature"] = str(width)
+    model = tree_model(document)
+    if "trees" in model:
+        model["cats"] = categories
+    for tree in model.get("trees", ()):
+        columns, splits = np.array(tree["split_indices"]), _splits(tree)
+        columns[splits] = renumber(columns[splits])
+        tree["split_indices"] = columns.tolist()
+        tree["tree_param"]["num_feature"] = str(width)
+    result = xgboost.Booster(model_file=bytearray(json.dumps(document), "ascii"))
+    result.set_attr(**booster.attributes())
+    config = json.loads(booster.save_config())
+    config["learner"]["learner_model_param"]["num_feature"] = str(width)
+    tree_params(config).update(NO_CONSTRAINTS)
+    result.load_config(json.dumps(config))
+    return result
+
+
+def _splits(tree: Document) -> np.ndarray:
+    return np.array(tree["left_children"]) != -1

@@ -1,0 +1,1 @@
+"""Decides who trains on which rows, with which resources. Pure: no Dask and no I/O."""

@@ -1,0 +1,303 @@
+"""Projects one worker's memory and disk, term by term.
+
+The constants follow XGBoost's data structures and are checked by ``benchmarks/memory_grid.py``.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from dask_boost._binning.cuts import summary_size
+from dask_boost._blocks.block import BLOCK_WORDS, rows_in
+from dask_boost._planning.job import Job, Layout, Shape
+from dask_boost._planning.spread import PARTS
+
+Terms = dict[str, float]
+MIB = 2**20
+RESERVED = 32 * MIB
+"""Code that is paged in on first use, thread stacks, network buffers and allocator slack."""
+STAGING_SHARE = 0.5
+"""Blocks stay in RAM while the process is below this share of what it is allowed."""
+UNKNOWN_PARTITION = 256 * MIB
+"""What a partition is taken to weigh until a worker has seen one."""
+CONVERSION_BYTES = 4 * BLOCK_WORDS * 3
+"""What one thread needs to convert, store or send a block."""
+MOST_GATHERED = 8
+"""The client takes so many workers' summaries. More are first merged among the workers."""
+_NODE_BATCH = 512
+"""XGBoost builds this many histograms at a time, whatever ``max_cached_hist_node`` says."""
+MODEL_COPIES = 3
+"""Returning the model takes so many times what it holds while it grows."""
+_NODE_BYTES = 100 * MODEL_COPIES
+
+
+def reading_bytes(computed: int, converted: int, is_frame: bool) -> int:
+    """What a task needs to compute a partition of one size and convert one of another.
+
+    An array takes casts and selections. Reading Parquet peaks at 3.8 times the frame it returns.
+    """
+    return (4 if is_frame else 3) * computed + min(CONVERSION_BYTES, 3 * converted)
+
+
+def page_headroom(rows: int, width: int, stored: float, bins: int) -> int:
+    """Disk that must be free before a page is written: XGBoost aborts its process if a write fails.
+
+    It is twice the costliest kind of page, as other workers may be writing to the same disk.
+    """
+    entries = min(rows * width, 5 * stored)
+    return int(2 * (4 * stored + 10 * entries + 8 * rows + _cuts_bytes(width, bins)))
+
+
+def _cuts_bytes(width: int, bins: int) -> int:
+    """What every page and every matrix in RAM keeps, however few rows it has."""
+    return 32 * width + 24 * bins
+
+
+@dataclass(frozen=True)
+class Projection:
+    job: Job
+    layout: Layout
+    nthread: int
+    ranks: int
+
+    def rows(self, shape: Shape) -> int:
+        share = -(-shape.rows * self.layout.parts // PARTS)
+        return min(shape.rows, share + shape.largest_query - 1)
+
+    @property
+    def _shard_count(self) -> int:
+        """For each matrix. A fold has one shard to train on and one to test."""
+        folds = self.job.trees.folds
+        return 2 * folds if folds > 1 else 1
+
+    @property
+    def block_bytes(self) -> int:
+        return int(sum(m.block_bytes(self.rows(m)) for m in self.job.matrices))
+
+    @property
+    def cache_bytes(self) -> int:
+        """The files XGBoost writes."""
+        return int(
+            sum(
+                self._pages(m) * self._folded_bytes(m, self._batch_rows(m))
+                for m in self._placed("disk")
+            )
+        )
+
+    @property
+    def disk_headroom(self) -> int:
+        headroom = 0
+        for shape in self._placed("disk"):
+            rows = self._batch_rows(shape)
+            stored = self._stored(shape, rows) if shape.fill else rows * shape.width
+            headroom = max(headroom, page_headroom(rows, shape.width, stored, self.job.bins))
+        return headroom
+
+    @property
+    def shard_bytes(self) -> int:
+        """What the shards keep in RAM between fits."""
+        return int(sum(self._shards().values()))
+
+    @property
+    def tree_nodes(self) -> int:
+        trees = self.job.trees
+        leaves = min(
+            self.job.matrices[0].rows / trees.least_leaf_rows, trees.max_leaves or math.inf
+        )
+        if trees.max_depth:
+            leaves = min(leaves, 2 ** min(trees.max_depth, 40))
+        return 0 if trees.linear else max(1, 2 * int(leaves) - 1)
+
+    @property
+    def histogram_nodes(self) -> int:
+        """The nodes of a tree that get a histogram: all but those at the greatest depth."""
+        depth = self.job.trees.max_depth
+        return min(self.tree_nodes, 2 ** min(depth, 40) - 1) if depth else self.tree_nodes
+
+    @property
+    def histogram_bytes(self) -> int:
+        trees = self.job.trees
+        return 16 * self.job.bins * (trees.outputs if trees.vector_leaf else 1)
+
+    def model_bytes(self, rounds: int) -> int:
+        trees = self.job.trees
+        node = (
+            _NODE_BYTES + 48 * trees.outputs if trees.vector_leaf else _NODE_BYTES * trees.outputs
+        )
+        count = trees.folds * rounds * trees.parallel_trees
+        return 6 * trees.initial_model_bytes + count * self.tree_nodes * node
+
+    def summarising(self, threads: int) -> Terms:
+        train, window = self.job.matrices[0], self.job.sorting_rows
+        if not (window and train.rows):
+            return {}
+        size = summary_size(self.job.trees.max_bin)
+        windows = math.ceil(self.rows(train) / window)
+        # One summary for each level of the tree on either edge, and two for the merge under way.
+        count = 2 * math.log2(windows + 1) + 2
+        stored = train.stored(self.rows(train))
+        if self.ranks > MOST_GATHERED:
+            # The last merge among the workers has two such forests, of many workers' rows each.
+            neighbours = self.ranks / MOST_GATHERED
+            count, stored = 4 * math.log2(neighbours * windows + 1) + 2, 2 * neighbours * stored
+        points = min(train.width * size * count, 2 * stored)
+        points = min(points, count * (self.job.summary_points or math.inf))
+        kept = 8 * (points + count * train.width)
+        rows = min(window, train.rows)
+        if train.fill:
+            # The rows, their pieces, a copy by column with weights, and a stripe's scratch.
+            sorting = 14 * min(train.words(rows), BLOCK_WORDS) + 16 * MIB + 48 * train.width
+        else:
+            sorting = 8 * train.words(rows) + 16 * 20 * rows  # Two copies and a stripe's scratch.
+        sorting += 8 * min(size * train.width, train.stored(rows))  # The result.
+        return {"sorting": min(threads, windows) * sorting + 16 * MIB, "summaries": kept}
+
+    def binning(self) -> Terms:
+        batch = max(self._batch_bytes(m) for m in self.job.matrices)
+        page = max((self._page_bytes(m) for m in self._placed("disk")), default=0)
+        # The reference matrix and its sketch, and a count of each bin for each thread.
+        cuts = self.job.bins * (100 + 8 * self.nthread) + 200 * self.job.matrices[0].width
+        labels = max(8 * self.rows(m) * m.side_values for m in self.job.matrices)
+        if self.job.trees.folds > 1:
+            # A fold's rows are copied out of each batch, and sorting by class takes an index.
+            batch, labels = 2 * batch, labels + 16 * self.rows(self.job.matrices[0])
+        return self._shards() | {"batch": batch + page + labels, "cuts": cuts}
+
+    def boosting(self, cached_nodes: int, model_bytes: int) -> Terms:
+        terms = self._shards()
+        terms["per-row state"] += self._training_state()
+        train, folds = self.job.matrices[0], self.job.trees.folds
+        terms |= {"histograms": self._histograms(cached_nodes), "model": model_bytes}
+        terms["columns"] = 96 * train.width  # Lists to sample from, and another copy of the cuts.
+        if self.layout.places[0] == "disk":
+            terms["page buffers"] = self._page_buffers()
+        if not train.binned and not self.job.trees.linear:
+            # XGBoost 3.2 gathers every rank's sketch on every rank.
+            stored = train.stored(self.rows(train))
+            own = min(2.4 * MIB * train.width, 48 * stored) + 200 * train.width
+            terms["sketch"] = own + 32 * min(8 * self.job.bins, stored) * self.ranks
+        for term in terms.keys() & {"histograms", "columns", "page buffers"}:
+            terms[term] *= folds
+        return terms
+
+    def on_gpu(self, cached_nodes: int) -> dict[str, Terms]:
+        return {}
+
+    def _placed(self, *places: str) -> list[Shape]:
+        pairs = zip(self.job.matrices, self.layout.places, strict=True)
+        return [shape for shape, place in pairs if place in places]
+
+    def _page_buffers(self) -> float:
+        """Each page has its own for splitting rows.
+
+        Rounds touch more and more of them: half after the first, nine tenths after sixty.
+        """
+        splits = min(_NODE_BATCH // 2, (self.histogram_nodes + 1) // 2)
+        splits = 1 if self.job.trees.lossguide else splits
+        return self._pages(self.job.matrices[0]) * splits * 32 * 2**10
+
+    def _shards(self) -> Terms:
+        mapped = sum(map(self._mapped_bytes, self._placed("disk")))
+        sides = sum(4 * self.rows(m) * m.side_values for m in self.job.matrices)
+        return {
+            "bins": sum(self._folded_bytes(m, self.rows(m)) for m in self._placed("memory", "gpu")),
+            "cache pages": self._shard_count * mapped,
+            "per-row state": self.job.trees.folds * sides,
+        }
+
+    def _folded_bytes(self, shape: Shape, rows: int) -> float:
+        folds = self.job.trees.folds
+        tests = (self._shard_count - folds) * _cuts_bytes(shape.width, self.job.bins)
+        return folds * self._bin_bytes(shape, rows) + tests
+
+    def _mapped_bytes(self, shape: Shape) -> float:
+        """A pass touches one copy of one page's bins. Of the pages read ahead, only the start."""
+        mapped, page = (
+            min(2 if self.nthread <= 2 else 3, self._pages(shape)),
+            self._page_bytes(shape),
+        )
+        if not shape.binned:
+            return mapped * page
+        rows = self._batch_rows(shape)
+        touched = 8 * rows + max(self._copies(shape, rows))
+        return min(
+            mapped * page, touched + mapped * (_cuts_bytes(shape.width, self.job.bins) + 4 * MIB)
+        )
+
+    def _copies(self, shape: Shape, rows: int) -> tuple[float, float]:
+        """XGBoost keeps the bins twice: by row for histograms, and by column for splitting rows."""
+        values, widest = rows * shape.width, self.job.widest_column
+        stored = self._stored(shape, rows)
+        code = 1 if widest <= 2**8 else 2 if widest <= 2**16 else 4
+        if not shape.has_missing:
+            return values * code, values * code
+        if not shape.has_sparse_column:
+            return 4 * stored, values * (code + 1 / 8)
+        # Each entry gets a row number too. From 20% full, a column has one for every row.
+        entries = min(values, 5 * stored)
+        if fill := shape.fill:
+            entries = min(entries, fill.full_columns * rows + fill.rare_share * stored)
+        return 4 * stored, entries * (code + 1 / 8 + 8)
+
+    def _stored(self, shape: Shape, rows: int) -> float:
+        """The values in some of this worker's rows."""
+        return shape.stored(self.rows(shape)) * rows / max(1, self.rows(shape))
+
+    def _bin_bytes(self, shape: Shape, rows: int) -> float:
+        total = 8 * rows + _cuts_bytes(shape.width, self.job.bins) + sum(self._copies(shape, rows))
+        if shape.binned:
+            return total
+        raw = 8 * self._stored(shape, rows) + 8 * rows
+        if shape is not self.job.matrices[0]:
+            return raw
+        # approx and gblinear keep a second copy of the values, sorted by column.
+        return total + raw * (3 if self.job.trees.approx or self.job.trees.linear else 1)
+
+    def _batch_rows(self, shape: Shape) -> int:
+        return min(self.rows(shape), rows_in(self.layout.batch_words, self._row_words(shape)))
+
+    def _row_words(self, shape: Shape) -> float:
+        rows = max(1, self.rows(shape))
+        return shape.words(rows) / rows
+
+    def _batch_bytes(self, shape: Shape) -> float:
+        whole = not shape.binned and shape in self._placed("memory", "gpu")
+        rows = self.rows(shape) if whole else self._batch_rows(shape)
+        # The batch, and two blocks on their way into it.
+        words = self._row_words(shape) * rows + 2 * min(shape.words(self.rows(shape)), BLOCK_WORDS)
+        # Sparse pieces are joined all at once, and encoding one takes copies.
+        return (8 if shape.fill else 4) * words
+
+    def _pages(self, shape: Shape) -> int:
+        return max(1, math.ceil(self.rows(shape) / max(1, self._batch_rows(shape))))
+
+    def _page_bytes(self, shape: Shape) -> float:
+        return self._bin_bytes(shape, self._batch_rows(shape))
+
+    def _training_state(self) -> float:
+        trees, train = self.job.trees, self.job.matrices[0]
+        # Row partitions and positions; then a prediction and a gradient pair for each output.
+        per_row = 24 + 12 * trees.outputs + (8 if trees.outputs > 1 else 0)
+        per_row += 8 * trees.outputs  # Finding the intercept takes gradients of its own.
+        per_row += 8 * trees.outputs if trees.vector_leaf else 0
+        per_row += 4 * (trees.parallel_trees + 1) if trees.parallel_trees > 1 else 0
+        per_row += 12 if trees.samples_by_gradient else 0
+        per_row += 0 if trees.plain_objective else 8
+        if trees.python_objective:
+            per_row += 32 * trees.outputs
+        per_row += 24 if trees.ranks_queries else 0  # The order in each query, and its scratch.
+        evaluated = [self.rows(m) for m in self.job.matrices if m.evaluated]
+        # Each row trains in all folds but one.
+        training = per_row * self.rows(train) * max(1, trees.folds - 1)
+        scoring = (16 + 8 * trees.outputs) * sum(evaluated) * trees.folds
+        sorting = (40 + 4 * trees.outputs) * max(evaluated, default=0) if trees.sorts_scores else 0
+        return training + scoring + sorting
+
+    def _histograms(self, cached_nodes: int) -> float:
+        nodes = self.histogram_nodes
+        batch = min(2 if self.job.trees.lossguide else _NODE_BATCH, (nodes + 1) // 2)
+        kept = max(batch, min(nodes, cached_nodes))
+        # Without its parent in the cache, a node's sibling is built and sent as well.
+        sent = (batch / 2 if cached_nodes >= nodes else batch) / self.ranks if self.ranks > 1 else 0
+        return (kept + sent + (self.nthread if nodes else 0)) * self.histogram_bytes

@@ -1,0 +1,298 @@
+"""Chooses each worker's rows and storage so that the fit stays within what it is allowed."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
+
+from dask_boost._blocks.block import BLOCK_WORDS
+from dask_boost._planning import memory
+from dask_boost._planning.budget import Budget, stand_ins
+from dask_boost._planning.gpu_memory import GpuProjection
+from dask_boost._planning.job import Job, Layout
+from dask_boost._planning.memory import Projection, Terms
+from dask_boost._planning.plan import Plan, WorkerPlan
+from dask_boost._planning.resources import Allotment
+from dask_boost._planning.spread import PARTS, row_ranges, shares, without_empty
+
+_BATCH_WORDS = (BLOCK_WORDS, BLOCK_WORDS // 4)
+_PAGE_WORDS = (2 * BLOCK_WORDS, *_BATCH_WORDS, *(n * BLOCK_WORDS for n in (4, 8, 16, 64)))
+"""Larger pages come last. They take more to hold, but a great many pages take more still."""
+_ROOMY_PAGE_WORDS = tuple(n * BLOCK_WORDS for n in (16, 8, 4))
+_ROOMY_PAGE_SHARE = 1 / 16
+"""Fewer pages boost faster, so larger ones come first where a batch takes at most this share."""
+_GPU_BATCH_WORDS = tuple(n * BLOCK_WORDS for n in (16, 4, 1))
+_GPU_PAGE_SHARES = (1 / 16, 1 / 64)
+_MODEL_SHARE = 0.1
+"""What is kept for the model when its worst case, every tree full and no early stop, won't fit."""
+
+
+def make_plan(job: Job, cluster: Sequence[Budget]) -> Plan:
+    """The first arrangement that fits; failing that, rows spread by threads, which does not."""
+    if found := _arrangement(job, cluster):
+        return found[0].plan(found[1])
+    planner = _Planner(job, cluster, *stand_ins(cluster), whole_model=False)
+    return replace(planner.plan(next(planner.spreads())), refusal="The job does not fit.")
+
+
+def would_fit(job: Job, cluster: Sequence[Budget]) -> bool:
+    return _arrangement(job, cluster) is not None
+
+
+def _arrangement(job: Job, cluster: Sequence[Budget]) -> tuple[_Planner, list[int]] | None:
+    kinds, groups = stand_ins(cluster)
+    for whole_model in (True, False):
+        planner = _Planner(job, cluster, kinds, groups, whole_model)
+        for parts in planner.spreads():
+            if planner.all_fit(parts):
+                return planner, parts
+    return None
+
+
+def reading_range(job: Job) -> tuple[int, int]:
+    """The least and the most that loading one partition takes."""
+    shape = max(job.matrices, key=lambda shape: shape.partition_bytes)
+    size, is_frame = shape.partition_bytes, shape.is_frame
+    most = memory.reading_bytes(size, size, is_frame)
+    return most if shape.converted_whole else size + memory.reading_bytes(0, size, is_frame), most
+
+
+def keeps_shards_while_loading(job: Job, budget: Budget) -> bool:
+    """Without room to read beside them, an earlier fit's shards are dropped and built again."""
+    usage = budget.usage
+    return usage.held + usage.shards + reading_range(job)[1] <= budget.allowed
+
+
+def fits_among(job: Job, budget: Budget, ranks: int) -> bool:
+    """Whether the job would fit on so many workers like this one."""
+    ranks = 1 if job.trees.one_rank else ranks
+    planner = _Planner(job, [budget], [budget], [0], whole_model=False)
+    return planner.fits(budget, -(-PARTS // ranks), ranks)
+
+
+@dataclass(frozen=True)
+class _Planner:
+    job: Job
+    cluster: Sequence[Budget]
+    kinds: Sequence[Budget]
+    groups: Sequence[int]
+    """Which of the kinds each worker is."""
+    whole_model: bool
+
+    def spreads(self) -> Iterator[list[int]]:
+        threads = [budget.worker.share for budget in self.cluster]
+        # A rank needs rows; for a handful of them one worker is plenty.
+        rows = self.job.matrices[0].rows
+        # With this many, no shuffled fold takes all of a rank's.
+        least = 2 if self.job.trees.folds == 1 else 32
+        if rows < least * sum(threads) or self.job.trees.one_rank:
+            yield [PARTS] + [0] * (len(threads) - 1)
+            return
+        yield shares(threads)
+        # Free memory varies a little between fits, and rows that move must be read again.
+        earlier = [b.usage.layout.parts if b.usage.layout else 0 for b in self.cluster]
+        if sum(earlier) == PARTS:
+            yield earlier
+        capacities = list(map(self._capacity, self.kinds))
+        most = [capacities[g] if capacities[g] * rows >= least * PARTS else 0 for g in self.groups]
+        if sum(most) >= PARTS:
+            yield shares(threads, most)
+
+    def all_fit(self, parts: Sequence[int]) -> bool:
+        parts = self._without_empty(parts)
+        ranks = sum(map(bool, parts))
+        return all(self.fits(self.kinds[group], n, ranks) for group, n in self._loads(parts))
+
+    def plan(self, parts: Sequence[int]) -> Plan:
+        train, parts = self.job.matrices[0], self._without_empty(parts)
+        ranks = [rank for rank in zip(self.cluster, self.groups, parts, strict=True) if rank[2]]
+        chosen = {
+            (group, n): (self.kinds[group], self._best(self.kinds[group], n, len(ranks)))
+            for group, n in self._loads(parts)
+        }
+        # Ranks add up their histograms, so all must build the same ones.
+        cached = min(self._cached_nodes(*choice) for choice in chosen.values())
+        planned = {load: self._project(*choice, cached) for load, choice in chosen.items()}
+        ranges = row_ranges(train.rows, [n for *_, n in ranks], train.query_starts)
+        workers = [
+            replace(planned[group, n], rows=len(rows), **_identity(budget.worker))
+            for (budget, group, n), rows in zip(ranks, ranges, strict=True)
+        ]
+        return Plan(tuple(workers), cached)
+
+    def _without_empty(self, parts: Sequence[int]) -> list[int]:
+        train = self.job.matrices[0]
+        return without_empty(train.rows, parts, train.query_starts)
+
+    def _loads(self, parts: Sequence[int]) -> set[tuple[int, int]]:
+        """Each kind of worker with each share that one of them gets."""
+        return {(group, n) for group, n in zip(self.groups, parts, strict=True) if n}
+
+    def fits(self, budget: Budget, parts: int, ranks: int) -> bool:
+        return self._project(budget, self._best(budget, parts, ranks), 1).fits
+
+    def _capacity(self, budget: Budget) -> int:
+        """The most parts that fit, in coarse steps that a little noise seldom crosses."""
+        ranks = len(self.cluster)
+        step = max(1, PARTS // (64 * ranks))
+        steps = range(step, PARTS + step, step)
+        return step * bisect_left(
+            steps, True, key=lambda n: not self.fits(budget, n, min(ranks, 2))
+        )
+
+    def _best(self, budget: Budget, parts: int, ranks: int) -> Projection:
+        """The first layout that fits, or else the one that comes closest."""
+        misses = []
+        for layout in self._layouts(budget, parts):
+            kind = GpuProjection if budget.worker.gpu else Projection
+            projection = kind(self.job, layout, budget.worker.nthread, ranks)
+            worker = self._project(budget, projection, 1)
+            if worker.fits:
+                return projection
+            excess = max(0, worker.gpu_projected - worker.gpu_allowed)
+            misses.append((excess, max(worker.projected, worker.allowed), worker.disk, projection))
+        return min(misses, key=lambda miss: miss[:3])[3]
+
+    def _layouts(self, budget: Budget, parts: int) -> Iterator[Layout]:
+        """From the fastest to the smallest, after the one that is already built."""
+        usage = budget.usage
+        if usage.layout and usage.layout.parts == parts:
+            if usage.has_all_shards:
+                yield usage.layout
+            yield from filter(usage.layout.has_shard_of, self._all_layouts(budget, parts))
+        yield from self._all_layouts(budget, parts)
+
+    def _all_layouts(self, budget: Budget, parts: int) -> Iterator[Layout]:
+        for places in self._placings(on_gpu=budget.worker.gpu is not None):
+            for batch_words, page_bytes in self._sizes(budget, places):
+                for blocks_on_disk in (True,) if budget.usage.blocks_spilled else (False, True):
+                    yield Layout(parts, places, batch_words, blocks_on_disk, page_bytes)
+
+    def _placings(self, *, on_gpu: bool) -> Iterator[tuple[str, ...]]:
+        """Matrices move to each slower place in turn, the largest first."""
+        matrices, order = self.job.matrices, ["gpu", "memory", "disk"][not on_gpu :]
+        allowed = {"auto": order, "memory": order[:-1], "disk": order[-1:]}
+        # XGBoost has no way to page raw values to a GPU that we could plan for.
+        choices = [["gpu"] if on_gpu and not m.binned else allowed[m.storage] for m in matrices]
+        places = [own[0] for own in choices]
+        yield tuple(places)
+        for place in order[1:]:
+            for i in sorted(range(len(matrices)), key=lambda i: -matrices[i].rows):
+                if place in choices[i][1:]:
+                    places[i] = place
+                    yield tuple(places)
+
+    def _sizes(self, budget: Budget, places: tuple[str, ...]) -> Iterable[tuple[int, int]]:
+        """Of a batch in words, and of a page for the GPU in bytes."""
+        if budget.worker.gpu:
+            pages = [int(share * budget.gpu_allowed) for share in _GPU_PAGE_SHARES]
+            return product(_GPU_BATCH_WORDS, pages if "memory" in places else [0])
+        roomy = [n for n in _ROOMY_PAGE_WORDS if 4 * n <= _ROOMY_PAGE_SHARE * budget.allowed]
+        return product(
+            dict.fromkeys([*roomy, *_PAGE_WORDS]) if "disk" in places else _BATCH_WORDS, [0]
+        )
+
+    def _cached_nodes(self, budget: Budget, projection: Projection) -> int:
+        # Told how many nodes a tree can have, XGBoost does not allocate ahead for more.
+        wanted = self.job.trees.cached_nodes
+        wanted = min(wanted, projection.histogram_nodes or wanted)
+        if self._project(budget, projection, wanted).fits:
+            return wanted
+        if budget.worker.gpu:
+            candidates = range(2, wanted + 1)
+            return 1 + bisect_left(
+                candidates, True, key=lambda n: not self._project(budget, projection, n).fits
+            )
+        boosting = self._project(budget, projection, 1).phases["boosting"]
+        spare = budget.allowed - sum(boosting.values()) + boosting.get("Dask's data", 0)
+        most = bisect_left(
+            range(2, wanted + 1),
+            True,
+            # Half of what is spare is left for the model and for error.
+            key=lambda nodes: (
+                projection.boosting(nodes, 0)["histograms"] > boosting["histograms"] + spare / 2
+            ),
+        )
+        return 1 + most
+
+    def _project(self, budget: Budget, projection: Projection, cached_nodes: int) -> WorkerPlan:
+        worker, usage, layout = budget.worker, budget.usage, projection.layout
+        base: Terms = {"already held": usage.held, "reserved": memory.RESERVED}
+        room = budget.allowed - sum(base.values())
+        blocks: Terms = {"blocks": 0 if layout.blocks_on_disk else projection.block_bytes}
+        disk = projection.cache_bytes + projection.disk_headroom
+        disk += projection.block_bytes if layout.blocks_on_disk else 0
+        model = projection.model_bytes(self.job.trees.rounds)
+        if not self.whole_model:
+            # Ranks check their size after each round, before any copy of the model is made.
+            first_round = projection.model_bytes(1) // memory.MODEL_COPIES
+            model = min(model, max(first_round, int(_MODEL_SHARE * budget.allowed)))
+        threads = max(
+            1,
+            bisect_left(
+                range(1, worker.nthread + 1),
+                True,
+                key=lambda n: sum(projection.summarising(n).values()) + blocks["blocks"] > room,
+            ),
+        )
+        phases = {
+            "loading": self._loading(budget, projection, room),
+            "summarising": blocks | projection.summarising(threads),
+            "binning": blocks | projection.binning(),
+            "boosting": projection.boosting(cached_nodes, model),
+        }
+        if usage.has_all_shards and layout is usage.layout:
+            resting = {"shards": projection.shard_bytes}
+            phases |= {name: dict(resting) for name in ("loading", "summarising", "binning")}
+            disk = projection.cache_bytes
+        if usage.disk_is_memory:
+            phases["binning"]["files on tmpfs"] = disk
+            phases["boosting"]["files on tmpfs"] = projection.cache_bytes
+        left = {name: max(0, room - sum(terms.values())) for name, terms in phases.items()}
+        for name, terms in phases.items():
+            present = max(usage.spillable, usage.dask_data if name == "loading" else 0)
+            terms["Dask's data"] = min(present, left[name])
+        return WorkerPlan(
+            **_identity(worker),
+            rows=projection.rows(self.job.matrices[0]),
+            nthread=worker.nthread,
+            storage=layout.places[0],
+            allowed=budget.allowed,
+            phases={name: _whole(base | terms) for name, terms in phases.items()},
+            gpu_allowed=budget.gpu_allowed,
+            gpu_phases={
+                name: _whole(terms) for name, terms in projection.on_gpu(cached_nodes).items()
+            },
+            disk=disk,
+            disk_allowed=budget.disk_allowed,
+            _layout=layout,
+            _sorting_threads=threads,
+            _dask_bytes_to_spill=int(
+                max(0, usage.spillable - min(left["binning"], left["boosting"]))
+            ),
+        )
+
+    def _loading(self, budget: Budget, projection: Projection, room: float) -> Terms:
+        """Loading adapts to the room there is, and needs no more than one partition to fit."""
+        least, each = reading_range(self.job)
+        reading = budget.worker.nthread * each
+        # Dask decides where partitions are read, so a worker may get more than its share.
+        staged = min(
+            1.25 * projection.block_bytes, memory.STAGING_SHARE * budget.allowed - budget.usage.held
+        )
+        shards = budget.usage.shards if keeps_shards_while_loading(self.job, budget) else 0
+        partitions = max(least, min(reading, room - shards))
+        staged = max(0, min(staged, room - shards - partitions))
+        return {"partitions": partitions, "blocks": staged, "earlier shards": shards}
+
+
+def _identity(worker: Allotment) -> dict[str, Any]:
+    gpu = worker.gpu.uuid if worker.gpu else None
+    return {"address": worker.address, "name": worker.name, "device": worker.device, "gpu": gpu}
+
+
+def _whole(terms: Terms) -> dict[str, int]:
+    return {term: int(size) for term, size in terms.items() if size >= 1}

@@ -1,0 +1,152 @@
+"""Says why a job does not fit, and finds changes under which it would."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from dask.utils import format_bytes
+
+from dask_boost._config import Limits
+from dask_boost._planning.budget import Budget
+from dask_boost._planning.job import GpuUsage, Job, Usage
+from dask_boost._planning.plan import Plan, WorkerPlan
+from dask_boost._planning.planner import fits_among, make_plan, would_fit
+
+T = TypeVar("T")
+_MOST_WORKERS = 4096
+_NOTABLE = 0.05
+_HEADROOM = 1.05
+"""A remedy should still work when the workers hold a little more than they do now."""
+
+
+def decide(job: Job, cluster: Sequence[Budget]) -> Plan:
+    """The plan, with an explanation if it does not fit."""
+    plan = make_plan(job, cluster)
+    if plan.fits:
+        return plan
+    worker = max(
+        (worker for worker in plan.workers if not worker.fits),
+        key=lambda w: (w.gpu_projected > w.gpu_allowed, w.projected / w.allowed),
+    )
+    budget = next(budget for budget in cluster if budget.worker.address == worker.address)
+    remedies = "; or ".join(_remedies(job, cluster, worker, budget))
+    return replace(plan, refusal=f"{_cause(worker, budget)} What would work: {remedies}.")
+
+
+def _cause(worker: WorkerPlan, budget: Budget) -> str:
+    subject = f"Worker {worker.name} ({worker.address}) is projected to need"
+    if worker.gpu_projected > worker.gpu_allowed:
+        return (
+            f"{subject} {format_bytes(worker.gpu_projected)} of GPU memory for its {worker.rows:,} "
+            f"rows, and is allowed {format_bytes(worker.gpu_allowed)}. "
+            f"{_largest(worker.gpu_phases)[1]}"
+        )
+    if worker.projected <= worker.allowed:
+        return (
+            f"{subject} {format_bytes(worker.disk)} of disk for its {worker.rows:,} rows, and is "
+            f"allowed {format_bytes(worker.disk_allowed)}."
+        )
+    phase, largest = _largest(worker.phases)
+    return (
+        f"{subject} {format_bytes(worker.projected)} of memory while {phase} its {worker.rows:,} "
+        f"rows, and is allowed {format_bytes(worker.allowed)} of its "
+        f"{format_bytes(budget.worker.memory_limit)}. {largest}"
+    )
+
+
+def _largest(phases: dict[str, dict[str, int]]) -> tuple[str, str]:
+    phase, terms = max(phases.items(), key=lambda item: sum(item[1].values()))
+    term, size = max(terms.items(), key=lambda item: item[1])
+    return phase, f"The largest term is {term}, at {format_bytes(size)}."
+
+
+def _gpu_remedies(worker: WorkerPlan, usage: GpuUsage) -> Iterator[str]:
+    yield f"{format_bytes(int(_HEADROOM * worker.gpu_projected))} allowed on each GPU"
+    if usage.limit and usage.limit < min(worker.gpu_projected, usage.free):
+        yield f"a device_memory_limit above its {format_bytes(usage.limit)}"
+    if usage.pool:
+        yield f"an rmm_pool_size below its {format_bytes(usage.pool)}, which XGBoost cannot use"
+    if usage.results > _NOTABLE * worker.gpu_projected:
+        yield f"releasing the {format_bytes(usage.results)} that Dask has persisted on the GPU"
+
+
+def _remedies(
+    job: Job, cluster: Sequence[Budget], worker: WorkerPlan, budget: Budget
+) -> Iterator[str]:
+    def fits(job: Job = job, **usage: Any) -> bool:
+        changed = [replace(b, usage=replace(b.usage, **usage)) if usage else b for b in cluster]
+        return would_fit(job, changed)
+
+    if budget.usage.gpu and worker.gpu_projected > worker.gpu_allowed:
+        yield from _gpu_remedies(worker, budget.usage.gpu)
+    elif worker.projected > worker.allowed:
+        # Steps of a hundredth, up to a million times what the worker has.
+        factors = [1.01**step for step in range(1400)]
+        roomy = replace(budget, disk_allowed=Usage.disk_free)
+        if factor := _first(factors, lambda f: _fits_on(job, _scaled(roomy, f), len(cluster))):
+            memory = format_bytes(int(factor * budget.worker.memory_limit))
+            short = not _fits_on(job, _scaled(budget, factor), len(cluster))
+            disk = f" and {format_bytes(int(_HEADROOM * worker.disk))} of disk" if short else ""
+            yield f"{memory} of memory a worker{disk}"
+        usual = Limits.memory_fraction * budget.worker.memory_limit / budget.allowed
+        if usual > 1 and _fits_on(job, _scaled(budget, usual), len(cluster)):
+            yield f"boost.memory.fraction at its default of {Limits.memory_fraction}"
+    else:
+        yield (
+            f"{format_bytes(int(_HEADROOM * worker.disk))} of disk a worker "
+            "(boost.disk.directory, boost.disk.limit)"
+        )
+    if count := _first(range(len(cluster) + 1, _MOST_WORKERS), lambda n: _fits_on(job, budget, n)):
+        yield f"{count} such workers, each with as much disk"
+    depths = range(min(job.trees.max_depth or 32, 32) - 1, 0, -1)
+    if depth := _first(depths, lambda d: fits(replace(job, trees=replace(job.trees, max_depth=d)))):
+        yield f"max_depth={depth}"
+    bins = [2**power for power in range(16, 3, -1) if 2**power < job.trees.max_bin]
+    if max_bin := _first(bins, lambda n: fits(_with_max_bin(job, n))):
+        yield f"max_bin={max_bin}"
+    if fits(_with_matrices(job, storage="auto")):
+        yield 'storage="auto"'
+    if fits(_with_matrices(job, binned=True)):
+        yield "a DaskQuantileDMatrix"
+    if fits(_with_matrices(job, partition_bytes=0)):
+        yield "smaller partitions, from the source on"
+        if not (job.matrices[0].is_frame or job.matrices[0].fill):
+            yield "a sparse `meta` on the array, if its blocks are sparse"
+    if fits(disk_is_memory=False):
+        yield "a boost.disk.directory that is not on tmpfs, which counts as memory"
+    if fits(held=budget.usage.held // 2):
+        yield "freeing what the workers already hold, such as matrices that are not closed"
+
+
+def _first(candidates: Sequence[T], works: Callable[[T], bool]) -> T | None:
+    index = bisect_left(candidates, True, key=works)
+    return candidates[index] if index < len(candidates) else None
+
+
+def _fits_on(job: Job, budget: Budget, workers: int) -> bool:
+    return fits_among(job, _scaled(budget, 1 / _HEADROOM), workers)
+
+
+def _scaled(budget: Budget, factor: float) -> Budget:
+    return replace(
+        budget,
+        allowed=int(budget.allowed * factor),
+        gpu_allowed=int(budget.gpu_allowed * min(1, factor)),
+    )
+
+
+def _with_matrices(job: Job, **changes: Any) -> Job:
+    return replace(job, matrices=tuple(replace(m, **changes) for m in job.matrices))
+
+
+def _with_max_bin(job: Job, max_bin: int) -> Job:
+    categorical = job.widest_column > job.trees.max_bin
+    return replace(
+        job,
+        trees=replace(job.trees, max_bin=max_bin),
+        bins=job.bins if categorical else min(job.bins, job.matrices[0].width * max_bin),
+        widest_column=job.widest_column if categorical else min(job.widest_column, max_bin),
+    )

@@ -1,0 +1,1 @@
+"""Lazy prediction. The client builds the graph, and ``predictor`` runs on the workers."""

@@ -1,0 +1,147 @@
+"""Applies a predictor to the partitions of a collection, lazily."""
+
+from __future__ import annotations
+
+import math
+import uuid
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+import dask.array as da
+import dask.dataframe as dd
+import numpy as np
+from dask.highlevelgraph import HighLevelGraph
+from dask.task_spec import List, Task, TaskRef
+from dask.typing import Key
+from distributed import Client, Future
+
+from dask_boost import _internals
+from dask_boost._blocks import gpu
+from dask_boost._blocks.block import BLOCK_WORDS
+from dask_boost._input.convert import row_slice
+from dask_boost._input.graph import partition_graph
+from dask_boost._input.source import Field, check_equal_rows
+from dask_boost._prediction.predictor import Predictor
+
+_OUTPUT_VALUES = 2 * BLOCK_WORDS
+"""A partition of results is cut up to stay near this size, or that of its input."""
+_MOST_GROWTH = 4
+"""Where sizes are unknown, results may be this many times as wide as their input."""
+
+
+def map_predictor(
+    client: Client, predictor: Predictor, model: Future, data: Field, margin: Field | None
+) -> da.Array | dd.Series | dd.DataFrame:
+    frames = [field.collection for field in (data, margin) if field and field.is_frame]
+    if predictor.as_frame and (
+        not margin or (margin.is_frame and _internals.share_partitions(*frames))
+    ):
+        # This way the result stays aligned with its frame, and can be assigned to it.
+        return dd.map_partitions(
+            predictor,
+            frames[0],
+            model,
+            *frames[1:],
+            meta=_frame_meta(predictor, data),
+            enforce_metadata=False,
+            token="boost-predict",
+        )
+    pieces = _pieces(data, predictor)
+    graph, (parts, *margin_parts) = partition_graph([data, margin] if margin else [data])
+    name = f"boost-predict-{uuid.uuid4().hex}"
+    rows: Sequence[float] = data.partition_rows or [math.nan] * len(parts)
+    margins: list[Any] = [None] * len(parts)
+    if margin:
+        margins = _align(client, graph, (data, parts), (margin, margin_parts[0]))
+    keys: list[Key] = []
+    lengths = []
+    for part, own_margin, length, count in zip(parts, margins, rows, pieces, strict=True):
+        for piece in range(count):
+            key: Any = (name, len(keys), *(0 for _ in predictor.row_shape))
+            graph[key] = Task(
+                key, _predict, predictor, model, TaskRef(part), own_margin, piece, count
+            )
+            keys.append(key)
+            lengths.append(length * (piece + 1) // count - length * piece // count)
+    if predictor.as_frame and not isinstance(data.collection, da.Array):
+        meta = _frame_meta(predictor, data)
+        return dd.from_graph(graph, meta, data.collection.divisions, keys, "boost-predict")
+    layers = HighLevelGraph.from_collections(name, graph, dependencies=())
+    chunks = (tuple(lengths), *((size,) for size in predictor.row_shape))
+    return da.Array(layers, name, chunks, meta=predictor.empty(0))
+
+
+def counted(client: Client, field: Field) -> Field:
+    """With the length of each partition, which may take a pass over the data."""
+    if field.partition_rows:
+        return field
+    graph, (keys,) = partition_graph([field])
+    return replace(field, counted_rows=tuple(_lengths(client, graph, field, keys)))
+
+
+def _frame_meta(predictor: Predictor, data: Field) -> Any:
+    return predictor.wrap(predictor.empty(0), data.meta.index)
+
+
+def _pieces(data: Field, predictor: Predictor) -> list[int]:
+    """Into how many parts each partition's result is cut. SHAP values dwarf their input."""
+    growth = 1 if predictor.as_frame else predictor.row_values / data.width
+    if data.partition_rows is None:
+        return [math.ceil(growth / 2) if growth > _MOST_GROWTH else 1] * data.collection.npartitions
+    # Sparse input has no size to keep near.
+    most = math.inf if data.may_be_sparse and not predictor.as_frame else round(growth)
+    return [
+        int(max(1, min(math.ceil(rows * predictor.row_values / _OUTPUT_VALUES), most, rows)))
+        for rows in data.partition_rows
+    ]
+
+
+def _predict(
+    predictor: Predictor, model: Any, partition: Any, margin: Any, piece: int, count: int
+) -> Any:
+    if count > 1:
+        partition = _piece(partition, piece, count)
+        margin = None if margin is None else _piece(margin, piece, count)
+    return predictor(partition, model, margin)
+
+
+def _piece(partition: Any, piece: int, count: int) -> Any:
+    rows = partition.shape[0]
+    return row_slice(partition, rows * piece // count, rows * (piece + 1) // count)
+
+
+def _align(
+    client: Client,
+    graph: dict[Key, Any],
+    data: tuple[Field, list[Key]],
+    margin: tuple[Field, list[Key]],
+) -> list[Any]:
+    """A task for each partition of the data that gives its margins."""
+    if len(data[1]) == len(margin[1]) and not (data[0].partition_rows or margin[0].partition_rows):
+        return [TaskRef(key) for key in margin[1]]
+    ours, theirs = (np.cumsum([0, *_lengths(client, graph, *side)]) for side in (data, margin))
+    check_equal_rows({"data": int(ours[-1]), "base_margin": int(theirs[-1])})
+    tasks = []
+    for start, stop in pairwise(ours):
+        first = min(int(np.searchsorted(theirs, start, "right")), len(margin[1])) - 1
+        last = max(first + 1, int(np.searchsorted(theirs, stop)))
+        sources = List(*map(TaskRef, margin[1][first:last]))
+        offsets = int(start - theirs[first]), int(stop - theirs[first])
+        tasks.append(Task(None, _join_margins, sources, *offsets))
+    return tasks
+
+
+def _lengths(client: Client, graph: dict[Key, Any], field: Field, keys: list[Key]) -> Sequence[int]:
+    if field.partition_rows:
+        return field.partition_rows
+    name = f"boost-count-{uuid.uuid4().hex}"
+    counts = {
+        (name, i): Task((name, i), getattr, TaskRef(key), "shape") for i, key in enumerate(keys)
+    }
+    return [shape[0] for shape in client.get(graph | counts, list(counts))]
+
+
+def _join_margins(parts: list[Any], start: int, stop: int) -> np.ndarray:
+    return np.concatenate([np.asarray(gpu.to_host(part)) for part in parts])[start:stop]

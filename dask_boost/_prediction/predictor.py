@@ -1,0 +1,214 @@
+"""Predicts one partition on a worker, a slice at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import scipy.sparse
+import xgboost
+from dask.sizeof import sizeof
+from dask.utils import format_bytes
+
+from dask_boost._blocks import gpu
+from dask_boost._blocks.block import BLOCK_WORDS, FEATURES, Values, even_slices, rows_in
+from dask_boost._input.convert import Converter, row_slice
+from dask_boost._input.source import check_equal_rows
+from dask_boost._model.encoder import Encoder
+from dask_boost._planning.devices import Wish, is_cuda
+from dask_boost._planning.memory import CONVERSION_BYTES
+from dask_boost._worker.device import confirm, first_use, working_on
+from dask_boost._worker.plugin import Agent
+from dask_boost._worker.process import openmp_threads
+from dask_boost.errors import BudgetError, DataError
+
+_GPU_SLICE_WORDS = 4 * BLOCK_WORDS
+_WHERE = "a partition"
+_ROWS_A_THREAD = 256
+"""Fewer rows than this are not worth waking another thread for."""
+
+
+class Model:
+    """A private copy of a Booster. As a task's result, it is sent to each worker once."""
+
+    def __init__(self, serialised: bytes) -> None:
+        self._serialised = serialised
+        self._boosters: dict[str, xgboost.Booster] = {}
+        self._lock = threading.Lock()
+
+    def on(self, device: str = "cpu", where: str = "the client") -> xgboost.Booster:
+        with self._lock:
+            if device not in self._boosters:
+                booster = xgboost.Booster(model_file=bytearray(self._serialised))
+                with first_use(device, where):
+                    booster.set_param({"device": device})
+                    confirm(booster, device, where)  # Configures it, before it is shared.
+                self._boosters[device] = booster
+            return self._boosters[device]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Model, (self._serialised,)
+
+    def __sizeof__(self) -> int:
+        return 2 * len(self._serialised)
+
+
+@dataclass(frozen=True)
+class Mode:
+    """What to predict: the arguments of ``Booster.predict``."""
+
+    options: dict[str, Any]
+    needs_dmatrix: bool
+    """Only values and margins of trees can be predicted in place, which is faster."""
+    finish: Callable[[np.ndarray], np.ndarray] | None
+    """Turns XGBoost's result into the user's, such as probabilities into labels."""
+
+    def run(
+        self,
+        booster: xgboost.Booster,
+        types: list[str] | None,
+        values: Values,
+        margin: np.ndarray | None,
+    ) -> np.ndarray:
+        margin = None if margin is None else gpu.beside(values, margin)
+        result = self._predict(booster, types, values, margin)
+        return self.finish(gpu.to_host(result)) if self.finish else result
+
+    def _predict(
+        self,
+        booster: xgboost.Booster,
+        types: list[str] | None,
+        values: Values,
+        margin: np.ndarray | None,
+    ) -> np.ndarray:
+        if self.needs_dmatrix:
+            matrix = xgboost.DMatrix(
+                values, base_margin=margin, feature_types=types, enable_categorical=True
+            )
+            return booster.predict(matrix, validate_features=False, **self.options)
+        return booster.inplace_predict(
+            # XGBoost 3.2 takes no `csr_array` here.
+            scipy.sparse.csr_matrix(values) if scipy.sparse.issparse(values) else values,
+            base_margin=margin,
+            predict_type="margin" if self.options["output_margin"] else "value",
+            iteration_range=self.options["iteration_range"],
+            strict_shape=self.options["strict_shape"],
+            validate_features=False,
+        )
+
+
+@dataclass(frozen=True)
+class Predictor:
+    mode: Mode
+    converter: Converter
+    encoder: Encoder
+    row_shape: tuple[int, ...]
+    dtype: np.dtype
+    memory_fraction: float
+    wish: Wish
+    as_frame: bool = False
+
+    @property
+    def row_values(self) -> int:
+        return int(np.prod(self.row_shape))
+
+    def __call__(self, partition: Any, model: Model, margin: Any = None) -> Any:
+        agent = Agent.of()
+        device = self.wish.on(agent.allotment, self.wish.device or "cpu")
+
+        @contextlib.contextmanager
+        def free_threads(values: int) -> Iterator[None]:
+            with agent.threads.widen(values // _ROWS_A_THREAD) as threads, openmp_threads(threads):
+                yield
+
+        at_once, result = self._most_at_once(agent, partition), self.empty(partition.shape[0])
+        with agent.threads.one(lambda: at_once), working_on(device, agent.title):
+            self._fill(
+                result, partition, margin, model.on(device, agent.title), device, free_threads
+            )
+        return self.wrap(result, partition.index) if self.as_frame else result
+
+    def here(self, data: Any, booster: xgboost.Booster, margin: Any) -> np.ndarray:
+        """Away from the cluster, with the threads that the model asks for."""
+        if margin is not None:
+            check_equal_rows({FEATURES: data.shape[0], "base_margin": margin.shape[0]})
+        device, result = self.wish.device or "cpu", self.empty(data.shape[0])
+        if device != "cpu":
+            device = "cuda:0" if device == "cuda" else device
+            booster = Model(bytes(booster.save_raw())).on(device)
+        with working_on(device, "the client"):
+            self._fill(result, data, margin, booster, device, contextlib.nullcontext)
+        return result
+
+    def empty(self, rows: int) -> Any:
+        """Results go where their data is, whichever device predicts them."""
+        make = gpu.empty if self.wish.data_is_on_gpu else np.empty
+        return make((rows, *self.row_shape), self.dtype)
+
+    def wrap(self, result: Any, index: Any) -> Any:
+        if self.wish.data_is_on_gpu:
+            return gpu.labelled(result, index)
+        if result.ndim == 1:
+            return pd.Series(result, index, result.dtype, name=0, copy=False)
+        return pd.DataFrame(result, index, copy=False)
+
+    def _fill(
+        self,
+        result: Any,
+        partition: Any,
+        margin: Any,
+        booster: xgboost.Booster,
+        device: str,
+        threads_for: Callable[[int], contextlib.AbstractContextManager[Any]],
+    ) -> None:
+        margins = None if margin is None else _margins(margin, len(result))
+        mode, stop = self.mode, 0
+        for values in self._encoded(partition, is_cuda(device)):
+            if is_cuda(device) and scipy.sparse.issparse(values):
+                mode = replace(mode, needs_dmatrix=True)  # Only that takes sparse rows to a GPU.
+            elif is_cuda(device):
+                values = gpu.upload(values)
+            start, stop = stop, stop + values.shape[0]
+            own_margins = None if margins is None else margins[start:stop]
+            with threads_for(values.shape[0] * self.row_values):
+                part = mode.run(booster, self.encoder.narrowing.types, values, own_margins)
+            result[start:stop] = gpu.beside(result, part.reshape(-1, *self.row_shape))
+
+    def _encoded(self, partition: Any, on_gpu: bool) -> Iterator[Values]:
+        if on_gpu and gpu.is_dense_numbers(partition):
+            most = rows_in(_GPU_SLICE_WORDS, max(self.converter.width or 1, self.row_values))
+            parts = (row_slice(partition, *rows) for rows in even_slices(len(partition), most))
+            blocks = (self.converter.on_gpu(part, _WHERE) for part in parts)
+        else:
+            table = self.converter.table(partition, _WHERE)
+            blocks = (piece() for piece in self.converter.pieces(table, _WHERE, self.row_values))
+        for block in blocks:
+            yield from self.encoder.encode(block, as_sparse=block.is_sparse)
+
+    def _most_at_once(self, agent: Agent, table: Any) -> int:
+        """How many such partitions can be predicted side by side, in half the allowance."""
+        allowed, rows = int(agent.allotment.memory_limit * self.memory_fraction), table.shape[0]
+        if (size := 4 * rows * self.row_values) > allowed // 2:
+            raise BudgetError(
+                f"Predicting a partition of {rows:,} rows gives {format_bytes(size)}, over half of "
+                f"the {format_bytes(allowed)} that worker {agent.worker.name} is allowed. "
+                "Use smaller partitions."
+            )
+        whole = 3 * sizeof(table) if gpu.holds(table) or self.converter.is_sparse(table) else 0
+        return allowed // 2 // (size + whole + CONVERSION_BYTES)
+
+
+def _margins(partition: Any, rows: int) -> np.ndarray:
+    converter = Converter("base_margin")
+    margins = converter.convert(converter.table(partition, _WHERE), _WHERE).values
+    if len(margins) != rows:
+        raise DataError(
+            f"A partition of data has {rows:,} rows, but that of base_margin has {len(margins):,}. "
+            "Select both from one frame, or give base_margin as an array with known chunks."
+        )
+    return margins[:, 0] if margins.shape[1] == 1 else margins

@@ -1,0 +1,204 @@
+"""Matches a model with the data that it is to predict, on the cluster or in this process."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import scipy.special
+import xgboost
+from dask.utils import format_bytes
+from distributed import Client
+
+from dask_boost._blocks import gpu
+from dask_boost._blocks.block import FEATURES
+from dask_boost._client import connection
+from dask_boost._client.matrix import DaskDMatrix, dataset_of
+from dask_boost._config import Limits
+from dask_boost._input import in_memory
+from dask_boost._input.row_order import check_same_order
+from dask_boost._input.source import Collection, Field
+from dask_boost._model.classes import Classes
+from dask_boost._model.column_map import Narrowing, split_positions
+from dask_boost._model.encoder import Encoder
+from dask_boost._model.model_json import is_linear, learner_of
+from dask_boost._model.schema import Categories, Schema
+from dask_boost._planning.devices import Wish, is_cuda, spelled
+from dask_boost._prediction.graph import counted, map_predictor
+from dask_boost._prediction.predictor import Mode, Model, Predictor
+from dask_boost.errors import BudgetError, DataError, DeviceError
+
+_MOST_INTERACTING_COLUMNS = 8000
+
+
+@dataclass(frozen=True)
+class Prediction:
+    booster: xgboost.Booster
+    options: dict[str, Any]
+    """Those of ``Booster.predict``."""
+    missing: float | None
+    validate_features: bool
+    device: str | None
+    finish: Callable[[np.ndarray], np.ndarray] | None = None
+    frame_dimensions: int = 2
+    """A Dask frame gives a Series or a frame if the result has at most so many."""
+
+    def lazily(
+        self, client: Client, data: Any, base_margin: Collection | None, known_chunks: bool = False
+    ) -> Collection:
+        margin = None if base_margin is None else Field.of("base_margin", base_margin)
+        if isinstance(data, DaskDMatrix):
+            dataset = dataset_of(data, "data")
+            features, names, known_chunks = dataset.features, dataset.names, True
+            if dataset.is_read:
+                rows, count = dataset.catalog.partition_rows, features.collection.npartitions
+                features = replace(features, counted_rows=tuple(rows[i] for i in range(count)))
+            margin = margin or dataset.fields.get("base_margin")
+        else:
+            features = self._field(data)
+            names = features.names
+        if margin:
+            check_same_order(client, features.collection, margin.collection, "base_margin")
+        serialised = bytes(self.booster.save_raw())
+        copy = Model(serialised).on()
+        predictor, booster, features = self._match(copy, features, names)
+        if isinstance(data, dd.DataFrame | dd.Series):
+            predictor = replace(
+                predictor, as_frame=len(predictor.row_shape) < self.frame_dimensions
+            )
+        connection.register(client)
+        # This also checks their versions, and gives each its threads.
+        workers = connection.call(client, "workers")
+        wish = replace(predictor.wish, device=predictor.wish.for_prediction(workers))
+        predictor = replace(predictor, wish=wish)
+        serialised = serialised if booster is copy else bytes(booster.save_raw())
+        key = f"boost-model-{hashlib.blake2b(serialised, digest_size=16).hexdigest()}"
+        model = client.submit(Model, serialised, key=key)
+        features = counted(client, features) if known_chunks else features
+        return map_predictor(client, predictor, model, features, margin)
+
+    def here(self, data: Any, base_margin: Any) -> np.ndarray:
+        table = in_memory.table(data, "X")
+        features = self._field(in_memory.described(table))
+        predictor, booster, _ = self._match(self.booster, features, features.names)
+        margin = None if base_margin is None else in_memory.table(base_margin, "base_margin")
+        return predictor.here(table, booster, margin)
+
+    def _field(self, data: Any) -> Field:
+        return Field.of(FEATURES, data, missing=np.nan if self.missing is None else self.missing)
+
+    def _match(
+        self, booster: xgboost.Booster, features: Field, names: tuple[str, ...] | None
+    ) -> tuple[Predictor, xgboost.Booster, Field]:
+        """The model and the features come back without the columns that are not needed."""
+        schema, options = Schema.of(booster), self.options
+        if not self.validate_features and not set(schema.names or ()) <= set(names or ()):
+            names = None
+        positions = schema.positions_in(names, features.width)
+        if positions is not None and isinstance(features.collection, dd.DataFrame):
+            features, positions = features.select(positions), None
+        features.check_dtypes()
+        schema = _with_declared_categories(schema, features)
+        if options.get("pred_interactions"):
+            _check_interactions(schema)
+        linear = is_linear(booster)
+        every_column = linear or any(options.get(n) for n in ("pred_contribs", "pred_interactions"))
+        mode = Mode(options, every_column or bool(options.get("pred_leaf")), self.finish)
+        narrowing = Narrowing(schema)
+        if features.may_be_sparse and not every_column:
+            narrowing = Narrowing.keeping(schema, split_positions(booster))
+            booster = narrowing.narrow(booster)
+        # Two rows, because XGBoost drops the first dimension of some results for one.
+        probe = mode.run(booster, narrowing.types, np.zeros((2, narrowing.width), np.float32), None)
+        predictor = Predictor(
+            mode,
+            features.converter,
+            Encoder(narrowing, positions, features.is_frame),
+            probe.shape[1:],
+            probe.dtype,
+            Limits.from_config().memory_fraction,
+            Wish(_device(self.device, linear, options), features.is_on_gpu),
+        )
+        return predictor, booster, features
+
+
+def best_rounds(booster: xgboost.Booster) -> tuple[int, int]:
+    """The ``iteration_range`` that early stopping chose, or else all."""
+    best = booster.attr("best_iteration")
+    return 0, int(best) + 1 if best and not is_linear(booster) else 0
+
+
+def _device(given: str | None, linear: bool, options: dict[str, Any]) -> str | None:
+    device = None if given is None else spelled(given)
+    if not (linear or options.get("approx_contribs")):
+        return device
+    if is_cuda(device):
+        what = "gblinear" if linear else "approx_contribs"
+        raise DeviceError(f"XGBoost predicts with {what} only on CPUs. Set device='cpu'.")
+    return "cpu"
+
+
+def _check_interactions(schema: Schema) -> None:
+    if schema.width > _MOST_INTERACTING_COLUMNS:
+        raise BudgetError(
+            f"The interactions of {schema.width:,} columns take "
+            f"{format_bytes(4 * schema.width**2)} a row. Use pred_contribs, or a model of at most "
+            f"{_MOST_INTERACTING_COLUMNS:,} columns."
+        )
+
+
+def _with_declared_categories(schema: Schema, features: Field) -> Schema:
+    """A model trained on codes has no labels, so the frame's own codes are all there is."""
+    if not isinstance(features.collection, dd.DataFrame):
+        return schema
+    declared = {}
+    for position in set(schema.categorical_positions) - schema.categories.keys():
+        column = gpu.to_host(features.meta).iloc[:, position]
+        if isinstance(column.dtype, pd.CategoricalDtype):
+            if not dd.utils.has_known_categories(column):
+                raise DataError(
+                    f"{schema.describe(position)} has unknown categories, and the model stores "
+                    "none. Cast it to the CategoricalDtype it had in training."
+                )
+            own = declared[position] = Categories.declared(column.dtype.categories)
+            if own.integer and own.labels != tuple(map(str, range(len(own.labels)))):
+                raise DataError(
+                    f"{schema.describe(position)} has integer categories, and the model stores "
+                    "none, so it may be trained on their values or on their codes. Pass whichever "
+                    "it was, with astype(float) or .cat.codes."
+                )
+    return replace(schema, categories=schema.categories | declared)
+
+
+@dataclass(frozen=True)
+class Reading:
+    objective: str
+    classes: Classes
+
+    def probabilities(self, values: np.ndarray) -> np.ndarray:
+        """A column a class. With several labels a row, a column for each label's chance of yes."""
+        if self.objective == "multi:softmax":
+            return scipy.special.softmax(values, axis=-1)
+        values = scipy.special.expit(values) if self.objective == "binary:logitraw" else values
+        return np.column_stack([1 - values, values]) if values.ndim == 1 else values
+
+    def labels(self, values: np.ndarray) -> np.ndarray:
+        if self.objective.startswith("multi:"):
+            return self.classes.array[values.argmax(axis=-1)]
+        threshold = 0 if self.objective == "binary:logitraw" else 0.5
+        return self.classes.array[(values > threshold).astype(np.intp)]
+
+
+def read_as(prediction: Prediction, *, labels: bool) -> Prediction:
+    objective = learner_of(prediction.booster)["objective"]["name"]
+    reading = Reading(objective, Classes.of(prediction.booster))
+    return replace(
+        prediction,
+        options=prediction.options | {"output_margin": objective == "multi:softmax"},
+        finish=reading.labels if labels else reading.probabilities,
+    )

@@ -1,0 +1,62 @@
+"""Lays out learning curves, for a template to draw as SVG, which needs no script to show."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+Curve = Mapping[int, float]
+Curves = Mapping[str, Mapping[str, Curve]]
+"""By metric and eval set."""
+_MOST_POINTS = 300
+
+
+@dataclass(frozen=True)
+class Line:
+    name: str
+    points: list[tuple[float, float]]
+    """From 0 to 1 on both axes."""
+    latest: float
+
+
+@dataclass(frozen=True)
+class Chart:
+    lines: list[Line]
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+
+
+def thinned(curve: Curve) -> dict[int, float]:
+    rounds = list(curve)
+    return {n: curve[n] for n in [*rounds[:: 1 + len(rounds) // _MOST_POINTS], *rounds[-1:]]}
+
+
+def chart(curves: Mapping[str, Curve]) -> Chart:
+    """A value that is not finite is left out."""
+    finite = {
+        name: [(n, value) for n, value in thinned(curve).items() if math.isfinite(value)]
+        for name, curve in curves.items()
+    }
+    points = [point for own in finite.values() for point in own]
+    x, y = _Axis([n for n, _ in points], least_step=1), _Axis([value for _, value in points])
+    lines = [
+        Line(name, [(x.at(n), y.at(value)) for n, value in finite[name]], curve[max(curve)])
+        for name, curve in curves.items()
+    ]
+    return Chart(lines, x.ticks, y.ticks)
+
+
+class _Axis:
+    def __init__(self, values: list[float], least_step: float = 0) -> None:
+        low, high = min(values, default=0), max(values, default=1)
+        span = max(high - low, abs(high) * 1e-4) or 1
+        power = 10 ** math.floor(math.log10(span / 5))
+        step = max(least_step, next(n * power for n in (1, 2, 5, 10) if 5 * n * power >= span))
+        first = math.floor(low / step)
+        last = max(first + 1, math.ceil(high / step))
+        self._low, self._span = first * step, (last - first) * step
+        self.ticks = [(self.at(i * step), f"{i * step:.6g}") for i in range(first, last + 1)]
+
+    def at(self, value: float) -> float:
+        return (value - self._low) / self._span

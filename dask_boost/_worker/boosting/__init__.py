@@ -1,0 +1,1 @@
+"""The boosting loop, which runs on each rank."""

@@ -1,0 +1,105 @@
+"""Sums and order statistics over the rows of all ranks. Every rank must make the same calls."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import numpy as np
+import xgboost
+from packaging.version import Version
+from xgboost import collective
+
+T = TypeVar("T")
+KEYS = 2**32
+_SIGN = np.uint32(2**31)
+XGBOOST = Version(xgboost.__version__).release[:2]
+AVERAGED_BEFORE = {"reg:absoluteerror": (3, 4), "reg:quantileerror": (3, 5)}
+
+
+def summed(values: Any) -> np.ndarray:
+    return _reduced(np.array(values, np.float64), collective.Op.SUM)
+
+
+def greatest(values: Any) -> np.ndarray:
+    return _reduced(np.array(values, np.int64), collective.Op.MAX)
+
+
+def _reduced(values: np.ndarray, operation: collective.Op) -> np.ndarray:
+    if not collective.is_distributed():
+        return values
+    return collective.allreduce(values.ravel(), operation).reshape(values.shape)
+
+
+def alone(function: Callable[[], T]) -> T:
+    """On the communicator's thread, copying or loading a model would wait for the other ranks."""
+
+    def quietly() -> T:
+        with xgboost.config_context(verbosity=0):
+            return function()
+
+    with ThreadPoolExecutor(1, "dask-boost-alone") as thread:
+        return thread.submit(quietly).result()
+
+
+def sorted_keys(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Integers below ``KEYS`` that are ordered as the float32 values, and the row of each."""
+    bits = (values + np.float32(0)).view(np.uint32)  # Adding turns -0.0 into 0.0.
+    packed = np.where(bits >= _SIGN, ~bits, bits | _SIGN).astype(np.uint64)
+    packed <<= 32
+    packed |= np.arange(len(packed), dtype=np.uint32)
+    packed.sort()  # Several times as fast as `argsort`.
+    rows = packed.astype(np.uint32)
+    packed >>= 32
+    return packed.view(np.int64), rows
+
+
+def running_total(masses: np.ndarray) -> np.ndarray:
+    totals = np.zeros(len(masses) + 1)
+    totals[1:] = masses
+    return np.cumsum(totals, out=totals)
+
+
+def quantiles(values: np.ndarray, weights: np.ndarray | None, levels: np.ndarray) -> np.ndarray:
+    """As XGBoost defines them: interpolated if the rows have no weights, and otherwise not."""
+    keys, rows = sorted_keys(values)
+    totals = running_total(np.ones(len(rows), bool) if weights is None else weights[rows])
+    whole = float(summed(totals[-1]))
+
+    def reaching(targets: np.ndarray) -> np.ndarray:
+        """The least values at which the running total over all ranks gets to the targets."""
+        found = np.zeros(len(targets), np.int64)
+        for bit in reversed(range(32)):
+            below = summed(totals[keys.searchsorted(found + 2**bit)])
+            found += 2**bit * ((below < targets) | (below == 0))
+        bits = found.astype(np.uint32)
+        return np.where(bits >= _SIGN, bits ^ _SIGN, ~bits).view(np.float32).astype(float)
+
+    if weights is not None:
+        return reaching(levels * whole)
+    places = np.clip(levels * (whole + 1), 1, whole)
+    lower, upper = reaching(np.append(np.floor(places), np.ceil(places))).reshape(2, -1)
+    return lower + places % 1 * (upper - lower)
+
+
+def levels_in(alphas: Any) -> np.ndarray:
+    """``quantile_alpha`` may be a number, a sequence, or the text of either."""
+    numbers = re.findall(r"[^\s,()\[\]]+", alphas) if isinstance(alphas, str) else alphas
+    return np.array(numbers, np.float32).ravel().astype(float)
+
+
+def intercept(params: Mapping[str, Any], shard: xgboost.DMatrix) -> dict[str, str]:
+    """The parameter that sets it, unless XGBoost or the user gets it right."""
+    objective = params.get("objective", "")
+    is_averaged = AVERAGED_BEFORE.get(objective, ()) > XGBOOST
+    is_estimated = "base_score" not in params and int(params.get("boost_from_average", 1))
+    levels = levels_in(params.get("quantile_alpha", ()) if "quantile" in objective else 0.5)
+    if not (is_averaged and is_estimated and len(levels) and collective.is_distributed()):
+        return {}
+    rows, labels, weights = shard.num_row(), shard.get_label(), shard.get_weight()
+    targets, is_weighted = greatest([labels.size // max(1, rows), weights.size > 0])
+    columns = labels.reshape(rows, targets).T
+    found = [quantiles(own, weights if is_weighted else None, levels) for own in columns]
+    return {"base_score": str(np.concatenate(found).tolist())}

@@ -1,0 +1,133 @@
+"""The areas under the ROC and precision-recall curves, of the rows of all ranks together.
+
+XGBoost averages each rank's own area, which is another number. Here the ranks add up their
+positives and negatives in ranges of scores, and split those ranges within which the order could
+still matter. What they exchange does not grow with the rows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from dask_boost._worker.boosting.allreduce import KEYS, greatest, running_total, sorted_keys, summed
+from dask_boost.errors import DataError
+
+TOLERANCE = 5e-5
+_PIECES = 2**14
+"""About so many new ranges are counted in one exchange."""
+_FEW = _PIECES // 8
+"""So few doubtful ranges are split until none is left, so that small data gets an exact area."""
+_Measure = Callable[[np.ndarray, np.ndarray], tuple[float, np.ndarray]]
+"""From the masses of ranges, best scores first: the area, and how far off each may make it."""
+
+
+def _roc(positive: np.ndarray, negative: np.ndarray) -> tuple[float, np.ndarray]:
+    positive, negative = positive / positive.sum(), negative / negative.sum()
+    return float((negative * (positive.cumsum() - positive / 2)).sum()), positive * negative / 2
+
+
+def _precision_recall(positive: np.ndarray, negative: np.ndarray) -> tuple[float, np.ndarray]:
+    """As in XGBoost, false positives grow in step with true ones along a range of ties."""
+    doubt, gains = np.zeros(len(positive)), positive > 0
+    hits, misses = (running_total(masses)[:-1][gains] for masses in (positive, negative))
+    positive, negative, seen = positive[gains], negative[gains], hits + misses
+    mass, recall = positive + negative, positive / positive.sum()
+    at_end, growth = positive / mass, np.log1p(mass / np.where(seen > 0, seen, 1))
+    precision = at_end + (hits - at_end * seen) / mass * growth
+    highest = (hits + positive) / (seen + positive)
+    lowest = hits / np.where(seen > 0, seen + negative, 1)
+    doubt[gains] = recall * (highest - lowest)
+    return float((recall * precision).sum()), doubt
+
+
+MEASURES: dict[str, _Measure] = {"auc": _roc, "aucpr": _precision_recall}
+
+
+@dataclass(frozen=True)
+class _Ranges:
+    """In order. Each holds the keys from ``first`` to ``last``, and has rows at both."""
+
+    first: np.ndarray
+    last: np.ndarray
+    positive: np.ndarray
+    negative: np.ndarray
+    rows: np.ndarray
+
+    def __getitem__(self, index: np.ndarray) -> _Ranges:
+        return _Ranges(*(column[index] for column in vars(self).values()))
+
+    def merged(self, other: _Ranges) -> _Ranges:
+        both = _Ranges(*map(np.append, vars(self).values(), vars(other).values()))
+        return both[np.argsort(both.first, kind="stable")]
+
+
+class Curve:
+    """One column of scores against labels from 0 to 1."""
+
+    def __init__(self, scores: np.ndarray, labels: np.ndarray, weights: np.ndarray | None) -> None:
+        self._keys, rows = sorted_keys(-scores)
+        labels = labels[rows]
+        own = np.float32(1) if weights is None else weights[rows]
+        self._positive = running_total(labels * own)
+        self._negative = running_total((1 - labels) * own)
+        self._whole = self._count(np.array([0]), np.array([KEYS]))
+        self.positive, self.negative = self._whole.positive.sum(), self._whole.negative.sum()
+
+    def area(self, measure: _Measure) -> float:
+        if not (self.positive and self.negative):
+            return np.nan
+        ranges = self._whole
+        while True:
+            area, doubt = measure(ranges.positive, ranges.negative)
+            doubt *= (ranges.first < ranges.last) & (ranges.negative > 0)
+            doubtful = np.count_nonzero(doubt)
+            if not doubtful or (doubt.sum() <= TOLERANCE and doubtful > _FEW):
+                return min(area, 1.0)
+            # Splitting into n divides the doubt by n, so roots share the pieces out best.
+            pieces = _PIECES * np.sqrt(doubt) / np.sqrt(doubt).sum()
+            pieces = np.maximum(pieces, 2 * (doubt >= np.median(doubt[doubt > 0])))
+            pieces = np.minimum(pieces, np.minimum(4 * ranges.rows, ranges.last - ranges.first + 1))
+            split = pieces >= 2
+            ranges = ranges[~split].merged(self._split(ranges[split], pieces[split].astype(int)))
+
+    def _split(self, ranges: _Ranges, pieces: np.ndarray) -> _Ranges:
+        parents = np.repeat(np.arange(len(pieces)), pieces)
+        number = np.arange(len(parents)) - (pieces.cumsum() - pieces)[parents]
+        first, width = ranges.first[parents], (ranges.last - ranges.first + 1)[parents]
+        return self._count(*(first + width * n // pieces[parents] for n in (number, number + 1)))
+
+    def _count(self, starts: np.ndarray, stops: np.ndarray) -> _Ranges:
+        begin, end = self._keys.searchsorted(starts), self._keys.searchsorted(stops)
+        masses = [totals[end] - totals[begin] for totals in (self._positive, self._negative)]
+        positive, negative, rows = summed([*masses, end - begin])
+        extremes, own = np.full((2, len(starts)), -KEYS), begin < end
+        extremes[:, own] = -self._keys[begin[own]], self._keys[end[own] - 1]
+        minus_first, last = greatest(extremes)
+        return _Ranges(-minus_first, last, positive, negative, rows)[rows > 0]
+
+
+def areas(
+    names: list[str], scores: np.ndarray, labels: np.ndarray, weights: np.ndarray | None
+) -> dict[str, float]:
+    """Both arrays are rows by columns. One column of labels for several of scores is classes."""
+    is_multiclass = labels.shape[1] < scores.shape[1]
+    if not is_multiclass and len(labels) and not 0 <= labels.min() <= labels.max() <= 1:
+        raise DataError(
+            f"{names[0]} needs labels from 0 to 1, and these go from {labels.min():g} to "
+            f"{labels.max():g}. Recode them, or choose another eval_metric."
+        )
+    found, positives = [], []
+    for column in range(scores.shape[1]):
+        truth = labels[:, 0] == column if is_multiclass else labels[:, column]
+        curve = Curve(scores[:, column], truth.astype(np.float32, copy=False), weights)
+        found.append([curve.area(MEASURES[name]) for name in names])
+        positives.append(curve.positive + np.finfo(float).tiny)
+        del curve
+    # As in XGBoost, classes count by their size in ROC only.
+    return {
+        name: float(np.average(own, weights=positives if is_multiclass and name == "auc" else None))
+        for name, own in zip(names, np.transpose(found), strict=True)
+    }

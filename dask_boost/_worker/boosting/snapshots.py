@@ -1,0 +1,225 @@
+"""Takes a rank's state between two rounds, and puts it back in another attempt."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import pickle
+import time
+from collections import Counter, deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import xgboost
+from dask.sizeof import sizeof
+from xgboost.callback import TrainingCallback
+
+from dask_boost._model.model_json import forget_text, tree_params
+from dask_boost._worker.boosting.allreduce import alone
+from dask_boost._worker.boosting.metrics import History
+
+_TIME_SHARE = 0.01
+_LEAST_SECONDS = 0.5
+_MOST_SECONDS = 3
+"""Between snapshots. Waiting longer would not make the same trees cheaper to send."""
+_REWRITES_ROUNDS = (b"gblinear", b"weight_drop")
+"""A model with these in it changes what earlier rounds have made, so it is sent whole."""
+Changes = dict[str, dict[str, bytes]]
+"""By callback and attribute, a pickled pair: whether it was changed in place, and its value."""
+_DATA_BYTES = 2**22
+"""An attribute that starts out this large is taken for data that does not change in place."""
+_SHARES = ("colsample", "subsample")
+
+
+@dataclass(frozen=True)
+class State:
+    """All that the next round depends on, apart from the trees."""
+
+    rounds: int
+    attributes: dict[str, str]
+    config: str
+    """With any learning rate that a schedule has set, and the state of the random numbers."""
+    history: bytes
+    """Pickled."""
+    callbacks: Changes
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    since: int
+    """The rounds that earlier snapshots hold. With none, ``trees`` is the whole model."""
+    trees: bytes
+    state: State
+
+
+@dataclass(frozen=True)
+class Resumption:
+    model: bytes
+    state: State
+
+
+class Snapshots:
+    """Made once the callbacks have had their ``before_training``."""
+
+    def __init__(self, booster: xgboost.Booster, callbacks: Sequence[TrainingCallback]) -> None:
+        self._booster = booster
+        self._callbacks = alone(lambda: CallbackState(callbacks, booster))
+        self._rounds = self._model_rounds = 0
+        self._is_whole = False
+        self._due = 0.0
+
+    @property
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._due
+
+    def take(self, rounds: int, history: History) -> Snapshot:
+        start = time.monotonic()
+        snapshot = alone(lambda: self._take(rounds, history))
+        seconds = max(_LEAST_SECONDS, (time.monotonic() - start) / _TIME_SHARE)
+        self._due = start + (seconds if self._is_whole else min(seconds, _MOST_SECONDS))
+        return snapshot
+
+    def restore(self, resumption: Resumption, device: str) -> History:
+        """In place, because a callback may have kept the model."""
+        booster, state = self._booster, resumption.state
+        config = json.loads(state.config or booster.save_config())
+        config["learner"]["generic_param"]["device"] = device  # It has rank 0's, as that was then.
+        booster.load_model(bytearray(resumption.model))
+        booster.load_config(json.dumps(config))
+        self._callbacks.restore(state.callbacks)
+        self._rounds, self._model_rounds = state.rounds, booster.num_boosted_rounds()
+        self._is_whole = _rewrites_rounds(resumption.model)
+        return pickle.loads(state.history)
+
+    def _take(self, rounds: int, history: History) -> Snapshot:
+        booster, model_rounds = self._booster, self._booster.num_boosted_rounds()
+        # A callback may have added rounds of its own, or loaded another model.
+        has_grown_alike = model_rounds - self._model_rounds == rounds - self._rounds
+        since, trees = 0, b""
+        if self._rounds and has_grown_alike and not self._is_whole:
+            part = booster[self._model_rounds :]
+            forget_text(part)
+            since, trees = self._rounds, bytes(part.save_raw())
+        if not since or _rewrites_rounds(trees):
+            since, trees = 0, bytes(booster.save_raw())
+            self._is_whole = _rewrites_rounds(trees)
+        self._rounds, self._model_rounds = rounds, model_rounds
+        changed = self._callbacks.changes()
+        config, past = booster.save_config(), cloudpickle.dumps(history)
+        attributes = {key: value or "" for key, value in booster.attributes().items()}
+        return Snapshot(since, trees, State(rounds, attributes, config, past, changed))
+
+
+def _rewrites_rounds(model: bytes) -> bool:
+    return any(mark in model for mark in _REWRITES_ROUNDS)
+
+
+class CallbackState:
+    def __init__(self, callbacks: Sequence[TrainingCallback], booster: xgboost.Booster) -> None:
+        self._callbacks, self._booster = _by_name(callbacks), booster
+        self._at_start = {name: dict(vars(c)) for name, c in self._callbacks.items()}
+        self._data = {
+            (name, key)
+            for name, values in self._at_start.items()
+            for key, value in values.items()
+            if sizeof(value) > _DATA_BYTES
+        }
+        self._digests = {
+            (name, key): hash(value)
+            for name in self._callbacks
+            for key, value in self._pickled(name).items()
+        }
+
+    def changes(self) -> Changes:
+        return {
+            name: {
+                key: value
+                for key, value in self._pickled(name).items()
+                if hash(value) != self._digests.get((name, key))
+            }
+            for name in self._callbacks
+        }
+
+    def restore(self, changes: Changes) -> None:
+        for name, callback in self._callbacks.items():
+            for key, saved in changes.get(name, {}).items():
+                in_place, value = pickle.loads(saved)
+                # An objective or another callback may share the object.
+                if not (in_place and _overwrite(vars(callback).get(key), value)):
+                    vars(callback)[key] = value
+
+    def _pickled(self, name: str) -> dict[str, bytes]:
+        pickled = {}
+        for key, value in vars(self._callbacks[name]).items():
+            in_place = key in self._at_start[name] and value is self._at_start[name][key]
+            is_live_model = isinstance(value, xgboost.Booster) and (
+                getattr(value, "narrow", value) is self._booster
+            )
+            if not (is_live_model or (in_place and (name, key) in self._data)):
+                # An open file or a lock is for `before_training` to make again.
+                with contextlib.suppress(Exception):
+                    pickled[key] = cloudpickle.dumps((in_place, value))
+        return pickled
+
+
+def _by_name(callbacks: Sequence[TrainingCallback]) -> dict[str, TrainingCallback]:
+    """A script that resumes from a checkpoint may have gained or lost callbacks."""
+    seen: Counter[str] = Counter()
+    named = {}
+    for callback in callbacks:
+        kind = type(callback).__name__
+        seen[kind] += 1
+        named[f"{kind} {seen[kind]}"] = callback
+    return named
+
+
+def _overwrite(target: Any, value: Any) -> bool:
+    """Returns False for a kind of object whose contents cannot be replaced."""
+    kind = type(value)
+    if type(target) is not kind:
+        return False
+    if isinstance(value, dict | set):
+        target.clear()
+        target.update(value)
+    elif isinstance(value, list | deque):
+        target.clear()
+        target.extend(value)
+    elif kind is np.ndarray and (target.shape, target.dtype) == (value.shape, value.dtype):
+        target[...] = value
+    elif kind is SimpleNamespace or _is_only_attributes(value):
+        return _overwrite(vars(target), vars(value))
+    else:
+        return False
+    return True
+
+
+def _is_only_attributes(value: Any) -> bool:
+    hooks = ("__reduce__", "__reduce_ex__", "__getstate__")
+    pickles_plainly = all(getattr(type(value), hook) is getattr(object, hook) for hook in hooks)
+    return pickles_plainly and hasattr(value, "__dict__")
+
+
+class Sampling:
+    """From 3.3 on, XGBoost keeps its generator in the configuration, which snapshots hold.
+
+    XGBoost 3.2 cannot save it, so there each round starts from a seed of its own.
+    """
+
+    def __init__(self, booster: xgboost.Booster) -> None:
+        self._booster = booster
+        self._renews_sampler = False
+        config = json.loads(booster.save_config())
+        if "rng_state" not in config["learner"]["generic_param"]:
+            booster.set_param({"seed_per_iteration": True})
+            shares = [v for name, v in tree_params(config).items() if name.startswith(_SHARES)]
+            self._renews_sampler = any(float(share) < 1 for share in shares)
+
+    def before_round(self) -> None:
+        if self._renews_sampler:
+            # This has the column sampler made anew, as in a resumed fit. Only then is it seeded,
+            # with a draw that shifts those of the rows.
+            self._booster.load_config(self._booster.save_config())

@@ -1,0 +1,86 @@
+"""Makes sure that XGBoost is on the device it was given, and measures the room there."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterator
+
+import numpy as np
+import xgboost
+from distributed import Worker
+from xgboost.core import XGBoostError
+
+from dask_boost import _internals
+from dask_boost._blocks import gpu
+from dask_boost._collective.tracker import cause_in
+from dask_boost._model.model_json import learner_of
+from dask_boost._planning.devices import is_cuda
+from dask_boost._planning.job import GpuUsage
+from dask_boost.errors import BudgetError, DeviceError
+
+_IS_FULL = re.compile("Memory allocation error|out_of_memory")
+"""As XGBoost says it, and RMM, which allocates for CuPy once cuDF is imported."""
+
+
+def confirm(booster: xgboost.Booster, device: str, where: str) -> None:
+    """XGBoost only warns when it takes the CPU, or another GPU, in place of one it cannot use."""
+    used = learner_of(booster)["generic_param"]["device"]
+    if used != device and not used[:4] == device[:4] == "sycl":
+        raise DeviceError(
+            f"XGBoost was given {device} on {where}, and took {used}. Its CUDA "
+            f"{xgboost.build_info().get('CUDA_VERSION', ['none'])[0]} finds no such GPU: check "
+            "that nvidia-smi shows one, and that version or a later one. Or set device='cpu'."
+        )
+
+
+@contextlib.contextmanager
+def first_use(device: str, where: str) -> Iterator[None]:
+    """XGBoost's warnings are left out, as ``confirm`` is to follow."""
+    try:
+        with xgboost.config_context(verbosity=0):
+            yield
+    except XGBoostError as error:
+        raise DeviceError(
+            f"The XGBoost on {where} cannot use {device}: {cause_in(error)} Install one that "
+            "is built for it, or set device='cpu'."
+        ) from None
+
+
+def try_out(device: str, where: str) -> None:
+    """This also starts CUDA, so that what it takes of both memories is there to be measured."""
+    with first_use(device, where):
+        booster = xgboost.train({"device": device}, xgboost.DMatrix(np.zeros((1, 1)), [0]), 1)
+        confirm(booster, device, where)
+
+
+@contextlib.contextmanager
+def working_on(device: str, where: str) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(gpu.using(device))
+        except (ImportError, RuntimeError) as error:
+            raise DeviceError(
+                f"CuPy cannot use {device} on {where}: {error}. Install the CuPy for a CUDA "
+                "version that nvidia-smi shows there, or an earlier one. Or set device='cpu'."
+            ) from None
+        stack.callback(gpu.release_cache, device)
+        try:
+            yield
+        except (XGBoostError, MemoryError) as error:
+            is_full = gpu.package_of(error) == "cupy" or _IS_FULL.search(str(error))
+            if not (is_cuda(device) and is_full):
+                raise
+            raise BudgetError(
+                f"The GPU of {where} ran out of memory: other work on it, or XGBoost, takes more "
+                "than was planned. Lower boost.gpu.fraction, so that more is paged from the host."
+            ) from None
+
+
+def gpu_usage(worker: Worker, device: str, own_bytes: int, uses_pool: bool) -> GpuUsage:
+    """An RMM pool is memory that XGBoost lacks, unless it is built and set to draw on it."""
+    pool, results = _internals.rmm_pool_bytes(worker), _internals.gpu_result_bytes(worker)
+    free = gpu.free_bytes(device) + own_bytes
+    if uses_pool and xgboost.build_info().get("USE_RMM"):
+        free, pool = free + max(0, pool - results), 0
+    return GpuUsage(free, _internals.device_memory_limit(worker), pool, results)

@@ -1,0 +1,153 @@
+"""A worker's spill files: private, counted against a limit, and removed with their owners."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import os
+import shutil
+import socket
+import tempfile
+import threading
+import uuid
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+from dask.utils import format_bytes
+
+from dask_boost._config import Limits
+from dask_boost.errors import BudgetError, DaskBoostError
+
+DISK_REMEDY = "Point boost.disk.directory at a larger disk, raise boost.disk.limit, or add workers."
+
+
+class _Folder:
+    """A directory only its owner can enter. It is locked for as long as its process lives."""
+
+    def __init__(self, base: Path) -> None:
+        remove_abandoned(base)
+        self.path = Path(tempfile.mkdtemp(prefix=_prefix(), dir=base))
+        descriptor = os.open(self.path, os.O_RDONLY)
+        with contextlib.suppress(OSError):  # Some cluster file systems have no locks.
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
+        weakref.finalize(self, os.close, descriptor)
+        weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
+
+
+def remove_abandoned(base: Path) -> None:
+    """Delete the folders of workers that were killed."""
+    for folder in base.glob(f"{_prefix()}????????"):
+        _remove_if_abandoned(folder)
+
+
+def _prefix() -> str:
+    # Locks need not reach across hosts, so each host looks only at its own folders.
+    return f"dask-boost-{socket.gethostname()}-"
+
+
+def _remove_if_abandoned(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            # An empty folder may belong to a worker that is about to lock it.
+            if any(folder.iterdir()):
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(folder)
+        finally:
+            os.close(descriptor)
+
+
+class DiskClaim:
+    """A name on disk. The files that start with it are deleted when the claim is dropped."""
+
+    def __init__(self, folder: _Folder, nbytes: int) -> None:
+        self.path = folder.path / uuid.uuid4().hex
+        self.nbytes = nbytes
+        weakref.finalize(self, _remove, self.path, folder)
+
+
+def _remove(path: Path, folder: _Folder) -> None:
+    # Taking the folder as an argument keeps it alive until its last claim has gone.
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+class Disk:
+    def __init__(self, worker: str, default_directory: str) -> None:
+        self._worker = worker
+        self._default_directory = default_directory
+        self._folders: weakref.WeakValueDictionary[Path, _Folder] = weakref.WeakValueDictionary()
+        self._claims: weakref.WeakSet[DiskClaim] = weakref.WeakSet()
+        self._lock = threading.RLock()
+
+    @property
+    def used(self) -> int:
+        with self._lock:
+            return sum(claim.nbytes for claim in self._claims)
+
+    def directory(self, limits: Limits) -> Path:
+        path = Path(os.path.expandvars(limits.disk_directory or self._default_directory))
+        path = path.expanduser()
+        if "$" in str(path) and limits.disk_directory:
+            raise DaskBoostError(
+                f"boost.disk.directory is {path}, with a variable that worker {self._worker} "
+                "does not have. Set the variable there, or give a plain path."
+            )
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise DaskBoostError(
+                f"Worker {self._worker} cannot use {path} for spilling: {error.strerror}. "
+                "Set boost.disk.directory to a directory it can write to."
+            ) from error
+        return path.resolve()
+
+    def claim(self, nbytes: int, limits: Limits) -> DiskClaim:
+        base = self.directory(limits)
+        with self._lock:
+            self.check(nbytes, limits)
+            if (folder := self._folders.get(base)) is None:
+                with self.writing(limits):
+                    folder = self._folders[base] = _Folder(base)
+            claim = DiskClaim(folder, nbytes)
+            self._claims.add(claim)
+        return claim
+
+    def check(self, nbytes: int, limits: Limits) -> None:
+        """Raise unless so many more bytes can be written."""
+        if limits.disk_limit is not None and self.used + nbytes > limits.disk_limit:
+            raise BudgetError(
+                f"Worker {self._worker} needs at least {format_bytes(self.used + nbytes)} of "
+                f"disk, and boost.disk.limit allows {format_bytes(limits.disk_limit)}. "
+                + DISK_REMEDY
+            )
+        if nbytes > shutil.disk_usage(self.directory(limits)).free:
+            raise self._full(limits)
+
+    @contextlib.contextmanager
+    def writing(self, limits: Limits) -> Iterator[None]:
+        """Others may fill the disk between our check and our write, and quotas are not visible."""
+        try:
+            yield
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise self._full(limits) from error
+            raise
+
+    def _full(self, limits: Limits) -> BudgetError:
+        return BudgetError(
+            f"The disk of worker {self._worker} ({self.directory(limits)}) is full after "
+            f"{format_bytes(self.used)} of spill files. {DISK_REMEDY}"
+        )
+
+
+def is_in_memory(directory: Path) -> bool:
+    """Whether files written there take up RAM."""
+    mounts = [m for m in psutil.disk_partitions(all=True) if directory.is_relative_to(m.mountpoint)]
+    nearest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
+    return nearest is not None and nearest.fstype in ("tmpfs", "ramfs", "devtmpfs")

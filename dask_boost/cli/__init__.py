@@ -1,1 +1,0 @@
-"""What ``dask boost`` does. Its options are in ``dask_boost_cli``."""

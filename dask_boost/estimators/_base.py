@@ -1,0 +1,311 @@
+"""What the five estimators share. XGBoost's own classes supply the tags, attributes and files."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import os
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import dask
+import numpy as np
+import xgboost
+from distributed import Client
+from xgboost.collective import Config
+
+from dask_boost import _internals
+from dask_boost._blocks import gpu
+from dask_boost._client.connection import client_or_default, drive
+from dask_boost._client.display.listeners import RoundPrinter
+from dask_boost._client.fit import Fit
+from dask_boost._client.matrix import DaskDMatrix, DaskQuantileDMatrix
+from dask_boost._client.params import needing_raw_values
+from dask_boost._client.request import DEFAULT_RESTARTS, Model, Request, with_early_stopping
+from dask_boost._input import in_memory
+from dask_boost._input.row_order import check_same_order
+from dask_boost._positional import also_by_position
+from dask_boost._prediction.request import Prediction, best_rounds
+from dask_boost.errors import DataError
+from dask_boost.estimators._metrics import as_objective, split_metrics
+
+Rounds = tuple[int | np.integer, int | np.integer] | None
+_NOT_FOR_XGBOOST = {"allow_group_split", "checkpoint", "coll_cfg", "max_restarts", "storage"}
+_MISPLACED = {
+    "client": "Set the estimator's client attribute.",
+    "min_values_per_bin": "Give it to a DaskQuantileDMatrix, and call train.",
+    "workers": "Give it to a DaskQuantileDMatrix, and call train.",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    X: Any
+    y: Any
+    sample_weight: Any = None
+    base_margin: Any = None
+    qid: Any = None
+
+    def is_same_as(self, other: Sample) -> bool:
+        return all(value is vars(other)[name] for name, value in vars(self).items())
+
+    def for_matrix(self) -> dict[str, Any]:
+        if self.y is None:
+            raise DataError("fit requires y to be passed, but the target y is None.")
+        # Dask sorts a frame by its index, and only the index can show that y was not sorted too.
+        keep_index = any(map(dask.is_dask_collection, vars(self).values()))
+        names = ("data", "label", "weight", "base_margin", "qid")
+        return {
+            name: in_memory.collection(value, argument, keep_index=keep_index)
+            for name, (argument, value) in zip(names, vars(self).items(), strict=True)
+        }
+
+
+def eval_samples(eval_set: Sequence[Any] | None, **columns: Sequence[Any] | None) -> list[Sample]:
+    """``columns`` are the lists of weights, margins and queries, in that order."""
+    pairs = list(eval_set or ())
+    if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
+        raise TypeError("eval_set must be a list of (X, y) pairs, as in eval_set=[(X, y)].")
+    for argument, given in columns.items():
+        if given is not None and not (isinstance(given, Sequence) and len(given) == len(pairs)):
+            raise ValueError(
+                f"{argument} must be a list with one entry for each of {len(pairs)} eval sets."
+            )
+    return [
+        Sample(X, y, *(given and given[i] for given in columns.values()))
+        for i, (X, y) in enumerate(pairs)
+    ]
+
+
+class Estimator(xgboost.XGBModel):
+    _client: Client | None = None
+    _ranks_queries = False
+
+    def __init__(
+        self,
+        *,
+        coll_cfg: Config | None = None,
+        storage: str = "auto",
+        checkpoint: str | os.PathLike[str] | None = None,
+        max_restarts: int = DEFAULT_RESTARTS,
+        **kwargs: Any,
+    ) -> None:
+        # The classes in between would choose an objective, which here is left to the labels.
+        xgboost.XGBModel.__init__(self, **{"enable_categorical": True} | kwargs)
+        self.coll_cfg = coll_cfg
+        self.storage = storage
+        self.checkpoint = checkpoint
+        self.max_restarts = max_restarts
+
+    @property
+    def client(self) -> Client:
+        """Dask's default client, unless another is set. A clone keeps it, and a pickle does not."""
+        return client_or_default(self._client)
+
+    @client.setter
+    def client(self, client: Client | None) -> None:
+        self._client = client
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        kinds = [kind for kind in type(self).__mro__ if issubclass(kind, xgboost.XGBModel)]
+        arguments = [a for kind in kinds for a in inspect.signature(kind).parameters.values()]
+        names = sorted(
+            {a.name for a in arguments if a.kind not in (a.VAR_KEYWORD, a.VAR_POSITIONAL)}
+        )
+        return {name: getattr(self, name) for name in names} | getattr(self, "kwargs", {})
+
+    def set_params(self, **params: Any) -> Self:
+        """XGBoost would give a fitted model all of them, even a device that only workers have."""
+        for name, value in params.items():
+            if hasattr(self, name):
+                setattr(self, name, value)
+            else:
+                self.kwargs = getattr(self, "kwargs", {}) | {name: value}
+        if "n_jobs" in params and self.__sklearn_is_fitted__():
+            self.get_booster().set_param({"nthread": self.n_jobs or 0})
+        return self
+
+    def get_xgb_params(self) -> dict[str, Any]:
+        params = {n: v for n, v in super().get_xgb_params().items() if n not in _NOT_FOR_XGBOOST}
+        if isinstance(state := self.random_state, np.random.RandomState | np.random.Generator):
+            params["random_state"] = int(state.choice(2**31 - 1))
+        return params
+
+    @also_by_position
+    def fit(  # type: ignore[override]
+        self,
+        X: Any,
+        y: Any,
+        *,
+        sample_weight: Any = None,
+        base_margin: Any = None,
+        eval_set: Sequence[tuple[Any, Any]] | None = None,
+        verbose: int | bool | None = True,
+        xgb_model: Model | xgboost.XGBModel | None = None,
+        sample_weight_eval_set: Sequence[Any] | None = None,
+        base_margin_eval_set: Sequence[Any] | None = None,
+        feature_weights: Any = None,
+    ) -> Self:
+        """Train across the cluster, on Dask collections or on data in memory."""
+        evals = eval_samples(
+            eval_set,
+            sample_weight_eval_set=sample_weight_eval_set,
+            base_margin_eval_set=base_margin_eval_set,
+        )
+        train = Sample(X, y, sample_weight, base_margin)
+        return self._fit(train, evals, verbose, xgb_model, feature_weights)
+
+    @also_by_position
+    def predict(
+        self,
+        X: Any,
+        *,
+        output_margin: bool = False,
+        validate_features: bool = True,
+        base_margin: Any = None,
+        iteration_range: Rounds = None,
+        device: str | None = None,
+    ) -> Any:
+        """Lazily for a Dask collection. Data in memory gives an array, and needs no cluster."""
+        prediction = self._prediction(X, device, iteration_range, validate_features, output_margin)
+        return self._predict(
+            prediction if output_margin else self._decided(prediction), X, base_margin
+        )
+
+    def apply(self, X: Any, iteration_range: Rounds = None, *, device: str | None = None) -> Any:
+        """The leaf that each row ends in, in each tree."""
+        prediction = self._prediction(X, device, iteration_range, pred_leaf=True)
+        return self._predict(replace(prediction, frame_dimensions=0), X, None, known_chunks=True)
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        yield from ()
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_client"}
+
+    def __sklearn_clone__(self) -> Self:
+        clone = super().__sklearn_clone__()  # type: ignore[misc]
+        if self._client is not None:
+            clone.client = self._client
+        return clone
+
+    def _fit(
+        self,
+        train: Sample,
+        evals: list[Sample],
+        verbose: int | bool | None,
+        model: Model | xgboost.XGBModel | None,
+        feature_weights: Any,
+    ) -> Self:
+        for name in _MISPLACED.keys() & getattr(self, "kwargs", {}):
+            raise TypeError(f"{name} is no parameter of an estimator. {_MISPLACED[name]}")
+        if self.early_stopping_rounds and not evals:
+            raise ValueError("early_stopping_rounds needs something to watch. Pass eval_set.")
+        client = self.client
+        model = model.get_booster() if isinstance(model, xgboost.XGBModel) else model
+        weights = self.feature_weights if feature_weights is None else feature_weights
+
+        def work() -> Estimator:
+            with contextlib.ExitStack() as stack:
+                dtrain = stack.enter_context(self._matrix(client, train, weights))
+                matrices = [
+                    dtrain
+                    if own.is_same_as(train)
+                    else stack.enter_context(self._matrix(client, own))
+                    for own in evals
+                ]
+                request = self._request(client, dtrain, matrices, model)
+                request = replace(request, came_from_gpu=gpu.holds(train.X))
+                result = Fit(request, RoundPrinter(verbose)).run()
+            _internals.set_booster(self, result["booster"])
+            self.evals_result_ = result["history"] or None  # type: ignore[assignment]
+            return self
+
+        return drive(client, work)
+
+    def _matrix(self, client: Client, sample: Sample, feature_weights: Any = None) -> DaskDMatrix:
+        return (DaskDMatrix if needing_raw_values(vars(self)) else DaskQuantileDMatrix)(
+            client,
+            **sample.for_matrix(),
+            missing=self.missing,
+            feature_types=self.feature_types,
+            feature_weights=feature_weights,
+            enable_categorical=self.enable_categorical,
+            storage=self.storage,
+        )
+
+    def _request(
+        self, client: Client, dtrain: DaskDMatrix, evals: list[DaskDMatrix], model: Model | None
+    ) -> Request:
+        metrics, custom_metric = split_metrics(self.eval_metric, self._ranks_queries)
+        params = self.get_xgb_params() | {"eval_metric": metrics or None}
+        named = [(matrix, f"validation_{i}") for i, matrix in enumerate(evals)]
+        rounds = self.get_num_boosting_rounds()
+        request = Request.of(client, params, dtrain, rounds, named, None, model)
+        objective: Any = self.objective
+        is_weighted = "weight" in request.train.fields
+        return replace(
+            request,
+            objective=as_objective(objective, is_weighted) if callable(objective) else None,
+            custom_metric=custom_metric,
+            callbacks=with_early_stopping(self.callbacks, self.early_stopping_rounds),
+            collective_config=self.coll_cfg,
+            checkpoint=self.checkpoint,
+            max_restarts=self.max_restarts,
+        )
+
+    def _prediction(
+        self,
+        X: Any,
+        device: str | None,
+        rounds: Rounds,
+        validate_features: bool = True,
+        output_margin: bool = False,
+        **more: Any,
+    ) -> Prediction:
+        booster, (first, stop) = self.get_booster(), rounds or (0, 0)
+        # Data in memory is predicted here, where the device that trained need not be.
+        device = device or (self.device if _is_lazy(X) else None)
+        options = {
+            "output_margin": output_margin,
+            "iteration_range": (first, stop or best_rounds(booster)[1]),
+            "strict_shape": False,
+        }
+        return Prediction(
+            booster, options | more, self.missing, validate_features, device, frame_dimensions=1
+        )
+
+    def _decided(self, prediction: Prediction) -> Prediction:
+        """With whatever turns XGBoost's values into this estimator's answers."""
+        return prediction
+
+    def _predict(
+        self, prediction: Prediction, X: Any, base_margin: Any, known_chunks: bool = False
+    ) -> Any:
+        if not _is_lazy(X):
+            return prediction.here(X, base_margin)
+        client = self.client
+        margin = in_memory.collection(base_margin, "base_margin", keep_index=True)
+        return drive(client, lambda: prediction.lazily(client, X, margin, known_chunks))
+
+    def _score(self, measure: Callable[..., float], X: Any, **columns: Any) -> float:
+        """Predictions and ``columns`` come to the client, to be measured there."""
+        if not any(map(dask.is_dask_collection, (X, *columns.values()))):
+            return measure(self.predict(X), *map(gpu.to_host, columns.values()))
+        client = self.client
+
+        def work() -> float:
+            for name, column in columns.items():
+                check_same_order(client, X, column, name)
+            prediction = self._decided(self._prediction(X, None, None))
+            found = prediction.lazily(client, X, None) if _is_lazy(X) else prediction.here(X, None)
+            computed = dask.compute(found, *columns.values(), scheduler=client, traverse=False)
+            return measure(*map(gpu.to_host, computed))
+
+        return drive(client, work)
+
+
+def _is_lazy(X: Any) -> bool:
+    return dask.is_dask_collection(X) or isinstance(X, DaskDMatrix)

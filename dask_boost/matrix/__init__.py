@@ -1,1 +1,0 @@
-"""A data set on the cluster: its blocks, cuts and shards."""

@@ -1,1 +1,0 @@
-"""Who trains on what, and with which resources. Pure: no Dask, no I/O."""

@@ -1,1 +1,0 @@
-"""Lazy prediction, a partition at a time."""

@@ -1,1 +1,0 @@
-"""A fit: what the client drives and what each rank runs."""

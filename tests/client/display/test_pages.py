@@ -1,0 +1,125 @@
+"""The HTML of notebooks and of the dashboard, short of a browser."""
+
+import json
+import math
+import time
+import urllib.request
+from dataclasses import replace
+
+import dask
+import dask.dataframe as dd
+import numpy as np
+import pytest
+import xgboost
+from dask.utils import format_bytes, key_split
+from distributed import Client, LocalCluster, get_task_stream
+
+import dask_boost
+from dask_boost import DaskQuantileDMatrix
+from dask_boost._views.charts import chart
+from tests.support import chunked, coarse_data, coarse_frame, in_background, wait_until
+
+X, Y = coarse_data()
+MARKUP, ESCAPED = '"><img src=x onerror=alert(1)>', "&#34;&gt;&lt;img src=x onerror=alert(1)&gt;"
+
+
+def fetch(client, path):
+    url = client.dashboard_link.replace("status", path)
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as reply:
+        return reply.read().decode()
+
+
+def test_the_views_of_a_matrix_a_plan_and_a_report(client):
+    table = dd.from_pandas(coarse_frame().rename(columns={"a": 'a" onclick="&'}), 3)
+    dtrain = DaskQuantileDMatrix(client, table.drop(columns="y"), table.y)
+    assert repr(dtrain) == "<DaskQuantileDMatrix: uncounted rows, 6 columns, with label, not read>"
+    assert "a&#34; onclick=&#34;&amp;, b" in dtrain._repr_html_()
+    plan = dask_boost.plan(client, {}, dtrain)
+    assert format_bytes(plan.workers[1].projected) in plan._repr_html_()
+    assert ESCAPED in replace(plan, refusal=MARKUP)._repr_html_()
+    many = replace(plan, workers=plan.workers * 150)._repr_html_()
+    assert (many.count("<tr>"), "And 100 more workers" in many) == (201, True)
+    params = {"eval_metric": ["rmse", "mae"]}
+    report = dask_boost.train(client, params, dtrain, 3, evals=[(dtrain, MARKUP)])["report"]
+    page = report._repr_html_()
+    assert (page.count("<polyline"), page.count(ESCAPED), page.count("<img")) == (2, 2, 0)
+    assert all(format_bytes(max(peaks.values())) in page for peaks in report.measured.values())
+    assert "3,000 rows, 6 columns, with label, on the workers" in dtrain._repr_html_()
+    assert dtrain._repr_html_().count("<td>1,500</td>") == 2
+    dtrain.close()
+    assert "closed" in dtrain._repr_html_()
+
+
+def test_a_report_as_json(client):
+    dtrain = DaskQuantileDMatrix(client, chunked(X), chunked(Y))
+    report = dask_boost.train(client, {}, dtrain, 1)["report"]
+    report = replace(report, history={"a": {"auc": [np.float32(0.5), math.nan]}})
+    record = json.loads(report.to_json(), parse_constant=pytest.fail)
+    assert (record["version"], record["history"]) == (1, {"a": {"auc": [0.5, None]}})
+    assert record["seconds"] == report.seconds
+    for worker, planned in zip(record["workers"], report.plan.workers, strict=True):
+        assert (worker["rows"], worker["projected"]) == (1500, planned.projected)
+        assert worker["measured"] == report.measured[planned.address]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_any_curve_stays_inside_its_chart(seed):
+    rng = np.random.default_rng(seed)
+    values = rng.normal(size=rng.choice([1, 2, 5000])) * rng.choice([0, 1e-30, 1, 1e30])
+    values += rng.choice([0, -7, 1e9])
+    values[rng.random(len(values)) < 0.2] = rng.choice([np.nan, np.inf])
+    drawn = chart({"a": dict(enumerate(values.tolist()))})
+    assert len(drawn.lines[0].points) <= 301
+    assert all(-1e-6 <= at <= 1 + 1e-6 for point in drawn.lines[0].points for at in point)
+    for ticks in (drawn.x_ticks, drawn.y_ticks):
+        assert 2 <= len({label for _, label in ticks}) == len(ticks) <= 8
+
+
+def test_the_dashboard_follows_a_fit(client, tmp_path):
+    class UntilTold(xgboost.callback.TrainingCallback):
+        def after_iteration(self, model, epoch, evals_log):
+            time.sleep(0.1)
+            if (tmp_path / "stop").exists():
+                raise KeyError("a secret")
+
+    dtrain = DaskQuantileDMatrix(client, chunked(X), chunked(Y), storage="disk")
+    options = {"evals": [(dtrain, MARKUP)], "callbacks": [UntilTold()]}
+    fit = in_background(dask_boost.train, client, {}, dtrain, 999, **options)
+    try:
+        wait_until(lambda: "XGBoost" in fetch(client, "individual-plots.json"))
+        wait_until(lambda: "<polyline" in fetch(client, "xgboost-fits").split("</section>")[0])
+        page = fetch(client, "individual-xgboost").split("</section>")[0]
+    finally:
+        (tmp_path / "stop").touch()
+    assert "Boosting" in page
+    assert (ESCAPED in page, "<img" in page) == (True, False)
+    assert (page.count("<td>1,500</td>"), page.count(">disk</td>")) == (2, 2)
+    assert "<td>0 B</td>" not in page
+    with pytest.raises(KeyError):
+        fit.result()
+    wait_until(lambda: "It ended with KeyError" in fetch(client, "xgboost-fits"))
+    assert "secret" not in fetch(client, "xgboost-fits")
+    dtrain.close()
+
+
+def test_a_preload_lists_the_page_before_any_fit_and_under_a_prefix():
+    options = {"scheduler_kwargs": {"http_prefix": "/a/b"}, "dashboard_address": "127.0.0.1:0"}
+    with (
+        dask.config.set({"distributed.scheduler.preload": ["dask_boost"]}),
+        LocalCluster(n_workers=0, host="127.0.0.1", **options) as cluster,
+        Client(cluster, set_as_default=False) as client,
+    ):
+        plots = json.loads(fetch(client, "a/b/individual-plots.json"))
+        assert plots["Individual XGBoost"] == "/individual-xgboost"
+        assert "Individual Task Stream" in plots
+        assert "No fit has run" in fetch(client, "a/b/individual-xgboost")
+        assert "individual-xgboost" in fetch(client, "a/b/status")
+
+
+def test_tasks_have_readable_names(client):
+    with get_task_stream(client) as stream:
+        dtrain = DaskQuantileDMatrix(client, chunked(X), chunked(Y))
+        dask_boost.predict(client, dask_boost.train(client, {}, dtrain, 1), chunked(X)).compute()
+    names = {key_split(task["key"]) for task in stream.data}
+    steps = ("loading", "tallying", "summarising", "binning", "training", "model", "predict")
+    assert {name for name in names if "boost" in name} == {f"boost-{step}" for step in steps}

@@ -1,0 +1,135 @@
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import dask
+import numpy as np
+import pytest
+from distributed import Client, Event
+from xgboost import collective
+
+import dask_boost
+from dask_boost import DaskBoostError, DaskQuantileDMatrix, TrainingError
+from dask_boost._client import connection, session
+from tests.support import (
+    Tally,
+    assert_close,
+    assert_same_model,
+    chunked,
+    coarse_data,
+    fit,
+    oracle,
+    start_cluster,
+    wait_until,
+)
+
+X, Y = coarse_data()
+
+
+def test_one_two_and_three_workers_agree(monkeypatch):
+    monkeypatch.setattr(session, "MOST_GATHERED", 1)  # So that summaries merge among the workers.
+    rng = np.random.default_rng(0)
+    features = rng.lognormal(size=(300_000, 4))
+    features[rng.random(features.shape) < 0.1] = np.nan
+    y = np.nan_to_num(features[:, 0] - np.sqrt(features[:, 1])) + rng.normal(size=len(features))
+    predictions = []
+    with start_cluster(n_workers=1) as client:
+        for count in (1, 2, 3):
+            client.cluster.scale(count)
+            client.wait_for_workers(count)
+            dtrain = DaskQuantileDMatrix(client, chunked(features, 40_000), chunked(y, 40_000))
+            out = dask_boost.train(client, {"colsample_bynode": 0.8}, dtrain, 8)
+            assert len(out["report"].plan.workers) == count
+            predictions.append(out["booster"].inplace_predict(features))
+    assert_close(predictions[1], predictions[0])
+    assert_close(predictions[2], predictions[0])
+
+
+def test_a_busy_worker_still_trains_on_its_own_rows(client, tmp_path):
+    tally = Tally(tmp_path)
+
+    def objective(predicted, dtrain):
+        labels = dtrain.get_label()
+        tally.add((collective.get_rank(), int(labels[0]), int(labels[-1]), len(labels)))
+        return predicted - labels, np.ones_like(predicted)
+
+    release = Event("release", client)
+    blocker = client.submit(lambda: Event("release").wait(60), workers=[min(client.nthreads())])
+    wait_until(lambda: any(client.processing().values()))
+    dtrain = DaskQuantileDMatrix(client, chunked(X, 100), chunked(np.arange(3000), 100))
+    with ThreadPoolExecutor() as pool:
+        fitting = pool.submit(dask_boost.train, client, {}, dtrain, 1, obj=objective)
+        wait_until(lambda: len(client.processing()[min(client.nthreads())]) > 1)
+        release.set()
+        fitting.result()
+    assert blocker.result()
+    assert tally.items() == ["(0, 0, 1499, 1500)", "(1, 1500, 2999, 1500)"]
+
+
+def test_row_sampling_repeats_itself(client):
+    first, second = (fit(client, chunked(X, n), chunked(Y), {"subsample": 0.5}) for n in (90, 999))
+    assert first.save_raw() == second.save_raw()
+
+
+def test_workers_in_the_clients_process():
+    with start_cluster(n_workers=2, processes=False, protocol="tcp") as client:
+        assert_same_model(fit(client, chunked(X), chunked(Y)), oracle(X, Y), X)
+
+
+def test_a_cluster_with_no_workers():
+    with start_cluster(n_workers=0) as client:
+        with (
+            dask.config.set({"boost.wait-for-workers": "200ms"}),
+            pytest.raises(TrainingError, match="no workers"),
+        ):
+            fit(client, chunked(X), chunked(Y))
+        with ThreadPoolExecutor() as pool:
+            fitting = pool.submit(fit, client, chunked(X), chunked(Y))
+            client.cluster.scale(1)
+            assert_same_model(fitting.result(), oracle(X, Y), X)
+
+
+def test_another_version_on_the_scheduler(client, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(connection, "__version__", "9.9")
+        with pytest.raises(DaskBoostError, match=r"scheduler has dask_boost 0\..* client has 9\.9"):
+            fit(client, chunked(X), chunked(Y))
+
+
+def test_a_worker_without_dask_boost_and_then_with_another_version():
+    def hide():
+        sys.modules["dask_boost._worker.plugin"] = None
+
+    def pretend():
+        del sys.modules["dask_boost._worker.plugin"]
+        import dask_boost._worker.probe
+
+        dask_boost._worker.probe.__version__ = "0.0.1"
+
+    with start_cluster(n_workers=1) as client:
+        client.run(hide)
+        with pytest.raises(DaskBoostError, match=r"Worker tcp.* cannot load dask_boost"):
+            fit(client, chunked(X), chunked(Y))
+        client.run(pretend)
+        with pytest.raises(DaskBoostError, match=r"has dask_boost 0\.0\.1"):
+            dask_boost.predict(client, oracle(X, Y), chunked(X))
+
+
+def test_a_scheduler_without_dask_boost(tmp_path):
+    script = "import sys; sys.modules['dask_boost'] = None; from dask.__main__ import main; main()"
+    file = tmp_path / "scheduler.json"
+    options = [
+        "--host=127.0.0.1",
+        "--port=0",
+        "--dashboard-address=127.0.0.1:0",
+        f"--scheduler-file={file}",
+    ]
+    with subprocess.Popen([sys.executable, "-c", script, "scheduler", *options]) as scheduler:
+        try:
+            with (
+                Client(scheduler_file=str(file), set_as_default=False) as client,
+                pytest.raises(DaskBoostError, match="scheduler cannot load dask_boost"),
+            ):
+                fit(client, chunked(X), chunked(Y))
+        finally:
+            scheduler.kill()

@@ -1,0 +1,80 @@
+import errno
+import stat
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from dask_boost import BudgetError, DaskBoostError
+from dask_boost._blocks.block import Block, BlockKey
+from dask_boost._config import Limits
+from dask_boost._worker.disk import Disk, is_in_memory
+from dask_boost._worker.store import BlockStore
+
+BLOCK = Block(np.arange(250, dtype=np.float32).reshape(-1, 2), {1: ["a", "b"]})
+KEYS = [BlockKey("data", i, 0) for i in range(3)]
+
+
+def test_spilled_blocks_are_private_and_go_with_their_store(tmp_path):
+    disk = Disk("w", str(tmp_path))
+    store = BlockStore(disk)
+    store.put(KEYS[0], BLOCK, Limits())
+    assert (store.memory_bytes, list(tmp_path.iterdir())) == (1000, [])
+    store.spill(Limits())
+    store.put(KEYS[1], BLOCK, Limits())
+    assert (store.memory_bytes, disk.used) == (0, 2000)
+    np.testing.assert_array_equal(store.get(KEYS[0]).values, BLOCK.values)
+    assert store.get(KEYS[1]).labels == BLOCK.labels
+    modes = sorted(stat.S_IMODE(path.stat().st_mode) for path in tmp_path.rglob("*"))
+    assert modes == [0o600, 0o600, 0o700]
+    del store
+    assert (disk.used, list(tmp_path.iterdir())) == (0, [])
+
+
+def test_the_limit_and_the_free_space_are_checked_first(tmp_path):
+    disk, limits = Disk("w", str(tmp_path)), Limits(disk_limit=1500)
+    claim = disk.claim(1000, limits)
+    with pytest.raises(BudgetError, match=r"Worker w needs at least 1\.95 kiB .* allows 1\.46 kiB"):
+        disk.claim(1000, limits)
+    del claim
+    disk.claim(1000, limits)
+    with pytest.raises(BudgetError, match="is full"):
+        disk.claim(2**62, Limits())
+
+
+def test_a_failed_write_is_a_budget_error(tmp_path):
+    with pytest.raises(BudgetError, match="is full"), Disk("w", str(tmp_path)).writing(Limits()):
+        raise OSError(errno.EDQUOT, "Disk quota exceeded")
+
+
+def test_the_directory_is_expanded_on_the_worker(tmp_path, monkeypatch):
+    disk = Disk("w", "unused")
+    monkeypatch.setenv("SCRATCH", str(tmp_path))
+    assert disk.directory(Limits(disk_directory="$SCRATCH/spill")) == tmp_path / "spill"
+    with pytest.raises(DaskBoostError, match="variable"):
+        disk.directory(Limits(disk_directory="$NO_SUCH_VARIABLE/spill"))
+    (tmp_path / "file").touch()
+    with pytest.raises(DaskBoostError, match="cannot use"):
+        disk.directory(Limits(disk_directory="$SCRATCH/file/spill"))
+
+
+def test_a_killed_workers_files_are_removed_and_a_live_ones_are_not(tmp_path):
+    script = (
+        "import os; from dask_boost._config import Limits;"
+        "from dask_boost._worker.disk import Disk;"
+        f"claim = Disk('w', {str(tmp_path)!r}).claim(1, Limits()); claim.path.touch(); os._exit(0)"
+    )
+    live = Disk("live", str(tmp_path)).claim(1, Limits())
+    live.path.touch()
+    subprocess.run([sys.executable, "-c", script], check=True)
+    assert len(list(tmp_path.glob("*/*"))) == 2
+    Disk("new", str(tmp_path)).claim(1, Limits())
+    assert list(tmp_path.glob("*/*")) == [live.path]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/shm")
+def test_tmpfs_is_memory():
+    assert is_in_memory(Path("/dev/shm/spill"))
+    assert not is_in_memory(Path("/proc"))
