@@ -23,15 +23,15 @@ from dask_boost._binning.summary import summarise
 from dask_boost._blocks.block import BlockKey
 from dask_boost._blocks.checksum import Checksum
 from dask_boost._client.dataset import Dataset
-from dask_boost._client.session import Lease
-from dask_boost._input.catalog import BlockInfo, Receipt
+from dask_boost._client.session import FitSession
+from dask_boost._input.catalog import BlockInfo, LoadResult
 from dask_boost._input.source import Field
-from dask_boost._planning.devices import Wish
-from dask_boost._planning.job import Trees, Usage
+from dask_boost._planning.devices import DeviceRequest
+from dask_boost._planning.job import ModelSpec, Usage
 from dask_boost._planning.resources import Probe
 from dask_boost._protocol import rpc
 from dask_boost._protocol.leases import Claim
-from dask_boost._scheduler.plugin import BoostPlugin
+from dask_boost._scheduler.plugin import BoostSchedulerPlugin
 from dask_boost._steps import load, plan
 
 ROWS, COLUMNS, CORES = 80_000, 50, 16
@@ -76,11 +76,17 @@ class Worker:
     begin_lease = keep_shards = drop_blocks = set_allotment
 
 
-class DescribedLease(Lease):
+class DescribedLease(FitSession):
     def __init__(self, workers, partitions):
         client = SimpleNamespace(id="client", status="closed")
-        super().__init__(client, Claim(None, frozenset()), Wish(None), None, lambda event: None)
-        self.loop, self.plugin, self.seconds = asyncio.new_event_loop(), BoostPlugin(), Counter()
+        super().__init__(
+            client, Claim(None, frozenset()), DeviceRequest(None), None, lambda event: None
+        )
+        self.loop, self.plugin, self.seconds = (
+            asyncio.new_event_loop(),
+            BoostSchedulerPlugin(),
+            Counter(),
+        )
         self.cluster, self.partitions = {}, partitions
         scheduler = SimpleNamespace(workers=self.cluster, handlers={}, rpc=self.cluster.get)
 
@@ -119,7 +125,7 @@ class DescribedLease(Lease):
                     workers[i % len(workers)].blocks.add(key := BlockKey(name, i, 0))
                     size = ROWS * width
                     blocks.append(BlockInfo(key, ROWS, size, size, 0, 1, width, Checksum(ROWS)))
-        return [{self.matrix.state.id: Receipt(blocks, largest_partition=4 * ROWS * COLUMNS)}]
+        return [{self.matrix.state.id: LoadResult(blocks, largest_partition=4 * ROWS * COLUMNS)}]
 
     def run(self, phase, function, jobs, combine=None):
         if phase == "summarising":
@@ -138,7 +144,10 @@ class DescribedLease(Lease):
 def run(workers, partitions, memory):
     lease = DescribedLease([Worker(i, memory) for i in range(workers)], partitions)
     X = da.zeros((partitions * ROWS, COLUMNS), dtype=np.float32, chunks=(ROWS, -1))
-    fields = {"data": Field.of("data", X), "label": Field.of("label", da.ones(len(X), chunks=ROWS))}
+    fields = {
+        "data": Field.from_collection("data", X),
+        "label": Field.from_collection("label", da.ones(len(X), chunks=ROWS)),
+    }
     lease.matrix = Dataset(lease.client, fields, True, "auto", None, None, None)
     start = time.process_time()
     with (
@@ -149,7 +158,7 @@ def run(workers, partitions, memory):
         lease.attempt(will_restart=False),
     ):
         try:
-            found = plan.Preparation(lease, lease.matrix, [], Trees(), None).build()
+            found = plan.Preparation(lease, lease.matrix, [], ModelSpec(), None).build()
             outcome = f"{len(found.workers):,} ranks in {found.workers[0].storage}"
         except dask_boost.BudgetError:
             outcome = "refused"

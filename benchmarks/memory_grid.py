@@ -154,7 +154,7 @@ def fit(client, case, params, dtrain, evals):
         options = {"evals": evals, "verbose_eval": False}
         return dask_boost.train(client, params, dtrain, case.rounds, **options)["report"]
     # `cv` returns only its table.
-    request = Request.of(client, params, dtrain, case.rounds, None, None, None)
+    request = Request.from_arguments(client, params, dtrain, case.rounds, None, None, None)
     request = replace(request, folds=Folds(case.folds, 0, shuffle=True, stratified=False))
     return Fit(request, RoundPrinter(False)).cross_validate()[1]
 

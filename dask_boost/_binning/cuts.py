@@ -33,7 +33,7 @@ class Cuts:
     """How large the summary was that they are drawn from."""
 
     @classmethod
-    def of(
+    def from_summary(
         cls,
         summary: Summary,
         max_bin: int,

@@ -36,7 +36,7 @@ class Summary:
     weights: np.ndarray
 
     @classmethod
-    def of_columns(cls, columns: Sequence[tuple[np.ndarray, np.ndarray]]) -> Summary:
+    def from_columns(cls, columns: Sequence[tuple[np.ndarray, np.ndarray]]) -> Summary:
         values, weights = zip(*columns, strict=True)
         return cls(
             np.cumsum([0, *map(len, values)]),
@@ -146,7 +146,7 @@ def _dense_stripes(
         else:
             drawn = _sorted(columns[:, sample].copy(order="C"), None)
             points = [_from_sample(columns[i], own, size) for i, (own, _) in enumerate(drawn)]
-        yield Summary.of_columns(points)
+        yield Summary.from_columns(points)
 
 
 def _from_sample(column: Values, sample: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
@@ -253,13 +253,17 @@ class Node(NamedTuple):
 
 def grow(nodes: Iterable[Node], size: int) -> list[Node]:
     """Merge consecutive nodes as far as the tree allows. At most 2 log2(n) remain."""
-    forest: list[Node] = []
+    merged_nodes: list[Node] = []
     for node in nodes:
-        while forest and forest[-1].span == node.span and forest[-1].first % (2 * node.span) == 0:
-            left = forest.pop()
+        while (
+            merged_nodes
+            and merged_nodes[-1].span == node.span
+            and merged_nodes[-1].first % (2 * node.span) == 0
+        ):
+            left = merged_nodes.pop()
             node = Node(left.first, 2 * left.span, merge(left.summary, node.summary, size))
-        forest.append(node)
-    return forest
+        merged_nodes.append(node)
+    return merged_nodes
 
 
 def finish(nodes: Iterable[Node], size: int) -> Summary:

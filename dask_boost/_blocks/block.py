@@ -36,7 +36,7 @@ class Block:
     """Rows with NaN for missing. A categorical column holds positions in its labels."""
 
     values: Values
-    labels: dict[int, list[str]] = field(default_factory=dict)
+    category_names: dict[int, list[str]] = field(default_factory=dict)
     sparse_columns: ColumnSet = field(default_factory=ColumnSet)
     """Those that the user's container held sparsely. A frame may have others beside them."""
     absent_zeros: ColumnSet = field(default_factory=ColumnSet)

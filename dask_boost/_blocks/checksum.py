@@ -24,20 +24,22 @@ class Checksum:
     ordered: int = 0
 
     @classmethod
-    def of_hashes(cls, hashes: np.ndarray) -> Checksum:
+    def from_hashes(cls, hashes: np.ndarray) -> Checksum:
         ordered = hashes @ np.arange(len(hashes), dtype=np.uint64)
         return cls(len(hashes), int(hashes.sum()), int(ordered))
 
     @classmethod
-    def of(cls, block: Block) -> Checksum:
+    def from_block(cls, block: Block) -> Checksum:
         if block.is_sparse:
             slices, hash_rows = sparse_slices(block.values, 4 * _STEP), _sparse_rows
         else:
             slices, hash_rows = [(i, i + _STEP) for i in range(0, block.rows, _STEP)], _dense_rows
-        labels = {position: _label_bits(names) for position, names in block.labels.items()}
+        category_names = {
+            position: _label_bits(names) for position, names in block.category_names.items()
+        }
         # Unmixed, changes in two rows could cancel.
-        parts = (mix(hash_rows(block.values[start:stop], labels)) for start, stop in slices)
-        return sum(map(cls.of_hashes, parts), cls())
+        parts = (mix(hash_rows(block.values[start:stop], category_names)) for start, stop in slices)
+        return sum(map(cls.from_hashes, parts), cls())
 
     def __add__(self, later: Checksum) -> Checksum:
         return Checksum(
@@ -51,29 +53,29 @@ class Checksum:
         return (self.rows, self.unordered) == (other.rows, other.unordered)
 
 
-def _dense_rows(values: Values, labels: dict[int, np.ndarray]) -> np.ndarray:
+def _dense_rows(values: Values, category_names: dict[int, np.ndarray]) -> np.ndarray:
     factors = _factors(np.arange(values.shape[1]))
     numeric = factors.copy()
-    numeric[list(labels)] = 0
+    numeric[list(category_names)] = 0
     hashes = np.einsum("ij,j->i", values.view(np.uint32), numeric)
-    for position, bits in labels.items():
+    for position, bits in category_names.items():
         hashes += bits[as_indices(values[:, position])] * factors[position]
     return hashes
 
 
-def _sparse_rows(values: Values, labels: dict[int, np.ndarray]) -> np.ndarray:
+def _sparse_rows(values: Values, category_names: dict[int, np.ndarray]) -> np.ndarray:
     # A stored zero may be a value where an absent one is missing.
     terms = values.data.view(np.uint32) + np.uint64(1)
-    for position, bits in labels.items():
+    for position, bits in category_names.items():
         own = values.indices == position
         terms[own] = bits[as_indices(values.data[own])]
     totals = np.append(np.uint64(0), np.cumsum(terms * _factors(values.indices)))
     return np.diff(totals[values.indptr])
 
 
-def _label_bits(labels: list[str]) -> np.ndarray:
+def _label_bits(category_names: list[str]) -> np.ndarray:
     """A code means something only within its block, so the label counts in its place."""
-    encoded = (label.encode(errors="surrogatepass") for label in labels)
+    encoded = (label.encode(errors="surrogatepass") for label in category_names)
     return np.array([*(1 + zlib.crc32(label) for label in encoded), 0], np.uint64)
 
 

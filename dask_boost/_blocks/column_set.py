@@ -19,7 +19,7 @@ class ColumnSet:
         return cls((0, width))
 
     @classmethod
-    def of(cls, positions: Iterable[int]) -> ColumnSet:
+    def from_positions(cls, positions: Iterable[int]) -> ColumnSet:
         starts = np.fromiter(positions, np.int64)
         return cls(tuple(np.setxor1d(starts, starts + 1).tolist()))
 

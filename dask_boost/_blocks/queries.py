@@ -67,7 +67,7 @@ class Queries:
     """Some query's rows are apart. The arrays are then empty: they could be as long as the data."""
 
     @classmethod
-    def of(cls, words: np.ndarray) -> Queries:
+    def from_hashes(cls, words: np.ndarray) -> Queries:
         return cls._of_runs(hashes_in(words), np.ones(len(words), np.int32))
 
     @classmethod

@@ -37,7 +37,7 @@ def predict(
     classes = Classes.recorded_on(booster)
     if probabilities and not classes:
         raise ClickException(f"{model} has no class labels. Leave out --probabilities.")
-    names, schema = booster.feature_names or (), Schema.of(booster)
+    names, schema = booster.feature_names or (), Schema.from_booster(booster)
     text = [names[position] for position in schema.categorical_positions if names]
     table = tables.read(data, [*keep, *names], text)
     options = {

@@ -20,7 +20,7 @@ from xgboost.callback import EarlyStopping
 from dask_boost import _internals
 from dask_boost._client import checkpoint_format
 from dask_boost._client.checkpoint_format import Damaged, Identity, Saved
-from dask_boost._client.recovery import Progress
+from dask_boost._client.recovery import SnapshotChain
 from dask_boost._client.request import Request
 from dask_boost.errors import DataError
 
@@ -61,7 +61,7 @@ class Checkpoints:
                 "that the client can write to, and a URL without *, ? or [."
             ) from error
 
-    def resume(self, rounds: int) -> Progress:
+    def resume(self, rounds: int) -> SnapshotChain:
         """From the newest that is whole. With no checkpoints at all, from the start."""
         damage = []
         for name in self._finished():
@@ -84,7 +84,7 @@ class Checkpoints:
             return saved.progress
         if damage:
             raise DataError(f"{' '.join(damage)} Delete it to train from the start.")
-        return Progress()
+        return SnapshotChain()
 
     def require(self, section: str, ours: dict[str, Any]) -> None:
         """Refuse to go on if the checkpoint has other values, and record these in later ones."""
@@ -105,11 +105,11 @@ class Checkpoints:
                 f"this one to start again.{advice if section == 'data' else ''}"
             )
 
-    def save_if_due(self, progress: Progress) -> None:
+    def save_if_due(self, progress: SnapshotChain) -> None:
         if time.monotonic() >= self._due:
             self.save(progress)
 
-    def save(self, progress: Progress) -> None:
+    def save(self, progress: SnapshotChain) -> None:
         if progress.rounds <= self._saved_rounds:
             return
         start = time.monotonic()
@@ -119,7 +119,7 @@ class Checkpoints:
             logger.warning("No checkpoint could be written to %s: %s", self._location, repr(error))
         self._due = start + max(_LEAST_SECONDS, (time.monotonic() - start) / _TIME_SHARE)
 
-    def _save(self, progress: Progress) -> None:
+    def _save(self, progress: SnapshotChain) -> None:
         name = f"checkpoint-{progress.rounds:08}.zip"
         self._remove(_UNFINISHED)
         partial = self._write_partial(checkpoint_format.dump(Saved(self._identity, progress)))
@@ -167,7 +167,7 @@ def of_parameters(request: Request) -> dict[str, Any]:
     given = {
         **{n: value for n, value in request.params.values.items() if n not in _WITHOUT_EFFECT},
         **{n: getattr(f, "__name__", type(f).__name__) for n, f in functions.items() if f},
-        "max_bin": request.trees.max_bin,
+        "max_bin": request.model_spec.max_bin,
         "the matrix": "DaskQuantileDMatrix" if train.binned else "DaskDMatrix",
         "min_values_per_bin": train.min_values_per_bin,
         "feature_weights": None if weights is None else _digest(weights),
@@ -188,7 +188,7 @@ def of_data(request: Request) -> dict[str, str]:
         for field, sums in dataset.catalog.checksums.items():
             identity[f"the {field} of {role}"] = _digest([sums.rows, sums.unordered, sums.ordered])
         schema = dataset.schema()
-        labels = [[position, column.labels] for position, column in schema.categories.items()]
+        labels = [[position, column.names] for position, column in schema.categories.items()]
         zeros = schema.missing_zeros.runs if schema.missing_zeros else []
         columns = [schema.width, schema.names, schema.types, labels, zeros]
         identity[f"the column layout of {role}"] = _digest(columns)

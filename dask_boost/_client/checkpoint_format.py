@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import xgboost
 
-from dask_boost._client.recovery import Progress
+from dask_boost._client.recovery import SnapshotChain
 from dask_boost._worker.boosting.snapshots import State
 from dask_boost.errors import DataError
 
@@ -34,7 +34,7 @@ class Damaged(Exception):
 @dataclass(frozen=True)
 class Saved:
     identity: Identity
-    progress: Progress
+    progress: SnapshotChain
 
 
 def dump(saved: Saved) -> bytes:
@@ -87,7 +87,9 @@ def _saved(record: dict[str, Any], models: bytes) -> Saved:
         },
     )
     edges = accumulate(record["pieces"], initial=0)
-    return Saved(record["identity"], Progress([models[a:b] for a, b in pairwise(edges)], state))
+    return Saved(
+        record["identity"], SnapshotChain([models[a:b] for a, b in pairwise(edges)], state)
+    )
 
 
 def _plain(values: dict[str, Any], owner: str) -> dict[str, Any]:

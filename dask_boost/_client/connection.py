@@ -16,7 +16,7 @@ from distributed import Client, get_client, get_worker, worker_client
 
 from dask_boost._protocol import rpc
 from dask_boost._protocol.rpc import SAME_VERSION
-from dask_boost._scheduler.plugin import BoostPlugin
+from dask_boost._scheduler.plugin import BoostSchedulerPlugin
 from dask_boost._version import __version__
 from dask_boost.errors import DaskBoostError
 
@@ -36,7 +36,7 @@ def client_or_default(client: Client | None) -> Client:
 def register(client: Client) -> None:
     """Does nothing if the scheduler already has the plugin."""
     try:
-        client.register_plugin(BoostPlugin())
+        client.register_plugin(BoostSchedulerPlugin())
     except (ImportError, AttributeError) as error:
         raise DaskBoostError(
             f"The scheduler cannot load dask_boost {__version__}: {error}. {SAME_VERSION}"

@@ -19,10 +19,10 @@ from dask_boost._blocks.block import FEATURES
 from dask_boost._blocks.checksum import Checksum
 from dask_boost._blocks.column_set import ColumnSet
 from dask_boost._blocks.queries import QID, QID_WORDS
-from dask_boost._input.catalog import Catalog, Occupancy
+from dask_boost._input.catalog import Catalog, ColumnStats
 from dask_boost._input.source import Field, check_one_per_column
 from dask_boost._model.classes import Classes
-from dask_boost._model.column_map import Narrowing
+from dask_boost._model.column_map import ColumnMap
 from dask_boost._model.encoder import Encoder
 from dask_boost._model.schema import CATEGORICAL, Schema
 from dask_boost._planning.job import Layout
@@ -31,10 +31,10 @@ from dask_boost.errors import DataError
 
 
 @dataclass(frozen=True)
-class Form:
+class FeatureEncoding:
     """How the matrices of a fit are shown to XGBoost."""
 
-    narrowing: Narrowing
+    column_map: ColumnMap
     is_sparse: bool
     classes: Classes | None
     on_gpu: bool
@@ -44,7 +44,7 @@ class Form:
 class Binning:
     """What a training matrix imposes on the matrices used with it."""
 
-    form: Form
+    encoding: FeatureEncoding
     cuts: Cuts | None
     cuts_for: Callable[[Thresholds], Cuts] | None = None
     """Where bins are merged, the cuts depend on the model that a fit continues."""
@@ -60,7 +60,7 @@ class Binning:
 
 
 @dataclass(frozen=True)
-class Built:
+class ShardRecord:
     layout: Layout
     tokens: list[str]
     """Of the training shard and then the others."""
@@ -75,7 +75,7 @@ class Loaded:
     keys: dict[str, list[Key]] = field(default_factory=dict)
     catalog: Catalog | None = None
     binning: Binning | None = None
-    built: dict[str, Built] = field(default_factory=dict)
+    built: dict[str, ShardRecord] = field(default_factory=dict)
     """How each worker held its rows when this was last trained on."""
     plan: Plan | None = None
     has_shards: bool = False
@@ -165,19 +165,25 @@ class Dataset:
         return self.loaded is not None and self.loaded.catalog is not None
 
     @property
-    def occupancy(self) -> Occupancy:
-        return self.catalog.occupancy if self.is_read else Occupancy()
+    def column_stats(self) -> ColumnStats:
+        return self.catalog.column_stats if self.is_read else ColumnStats()
 
     @property
     def is_sparse(self) -> bool:
-        return bool(self.occupancy.sparse_columns) if self.is_read else self.features.may_be_sparse
+        return (
+            bool(self.column_stats.sparse_columns) if self.is_read else self.features.may_be_sparse
+        )
 
-    def is_binned_with(self, train: Dataset, form: Form) -> bool:
+    def is_binned_with(self, train: Dataset, encoding: FeatureEncoding) -> bool:
         """An eval set can be binned only if the training matrix has cuts to lend.
 
         Sparse ones are not on a CPU, where predicting from bins visits every column of every row.
         """
-        return self.binned and train.binned and (self is train or form.on_gpu or not form.is_sparse)
+        return (
+            self.binned
+            and train.binned
+            and (self is train or encoding.on_gpu or not encoding.is_sparse)
+        )
 
     def schema(self) -> Schema:
         """Until the matrix is read, this lacks the categories and the zeros."""
@@ -186,7 +192,7 @@ class Dataset:
         for position in sorted(
             categories.keys() & self.catalog.kinds.numeric if categories else ()
         ):
-            if categories.pop(position).labels:
+            if categories.pop(position).names:
                 raise DataError(
                     f"{Schema(width, self.names).describe(position)} holds text or categories in "
                     "some partitions and numbers in others. Give it one dtype, with `astype`."
@@ -197,21 +203,23 @@ class Dataset:
                 CATEGORICAL if p in categories else kind for p, kind in enumerate(numeric)
             )
         says_missing = self.features.converter.missing == 0
-        zeros = ColumnSet.first(width) if says_missing else self.occupancy.absent_zeros
-        return Schema(width, self.names, types, categories, zeros - ColumnSet.of(categories))
+        zeros = ColumnSet.first(width) if says_missing else self.column_stats.absent_zeros
+        return Schema(
+            width, self.names, types, categories, zeros - ColumnSet.from_positions(categories)
+        )
 
-    def encoder(self, narrowing: Narrowing) -> Encoder:
-        positions = narrowing.schema.positions_in(self.names, self.features.width)
-        return Encoder(narrowing, positions, self.features.is_frame)
+    def encoder(self, column_map: ColumnMap) -> Encoder:
+        positions = column_map.schema.positions_in(self.names, self.features.width)
+        return Encoder(column_map, positions, self.features.is_frame)
 
     def filled_positions(self, schema: Schema) -> np.ndarray:
         """The schema's columns in which this matrix has any value."""
-        encoder, filled = self.encoder(Narrowing(schema)), self.occupancy.filled
+        encoder, filled = self.encoder(ColumnMap(schema)), self.column_stats.filled
         if encoder.positions is not None:
             filled = np.flatnonzero(np.isin(encoder.positions, filled))
-        return np.append(filled, encoder.valued_zeros(self.occupancy.absent_zeros).positions)
+        return np.append(filled, encoder.valued_zeros(self.column_stats.absent_zeros).positions)
 
-    def written_zeros(self, narrowing: Narrowing) -> int:
+    def written_zeros(self, column_map: ColumnMap) -> int:
         """How many zeros a row may gain when it is encoded."""
-        absent = self.occupancy.absent_zeros
-        return len(self.encoder(narrowing).written_zeros(absent)) if absent else 0
+        absent = self.column_stats.absent_zeros
+        return len(self.encoder(column_map).written_zeros(absent)) if absent else 0

@@ -13,28 +13,28 @@ from xgboost.collective import Config
 
 from dask_boost._client import connection
 from dask_boost._client.checkpoint import Checkpoints, of_data, of_parameters
-from dask_boost._client.display.listeners import Audience, RoundPrinter
+from dask_boost._client.display.listeners import Listeners, RoundPrinter
 from dask_boost._client.params import narrowed
-from dask_boost._client.recovery import Attempts, Progress
+from dask_boost._client.recovery import Attempts, SnapshotChain
 from dask_boost._client.report import Report
 from dask_boost._client.request import Request
-from dask_boost._client.session import Lease
-from dask_boost._collective.communicator import Ring
+from dask_boost._client.session import FitSession
+from dask_boost._collective.communicator import CommunicatorSpec
 from dask_boost._config import xgboost_config
 from dask_boost._model.classes import Classes
-from dask_boost._model.column_map import Narrowing
-from dask_boost._planning.job import Trees
+from dask_boost._model.column_map import ColumnMap
+from dask_boost._planning.job import ModelSpec
 from dask_boost._planning.plan import Plan
 from dask_boost._protocol.events import Ended, Event, Notice, Round, Started
 from dask_boost._protocol.leases import Claim
 from dask_boost._steps.load import adopt, forget
 from dask_boost._steps.plan import Preparation
-from dask_boost._worker.boosting.loop import Boosting, Rank, boost
+from dask_boost._worker.boosting.loop import BoostSpec, RankSpec, boost
 from dask_boost._worker.boosting.metrics import History
 from dask_boost._worker.boosting.models import Table, cross_validate
 from dask_boost._worker.boosting.snapshots import Snapshot
 from dask_boost._worker.device import try_out
-from dask_boost._worker.plugin import Agent
+from dask_boost._worker.plugin import BoostWorkerPlugin
 from dask_boost.errors import TrainingError, warn
 
 T = TypeVar("T")
@@ -51,19 +51,23 @@ class TrainResult(TypedDict):
 class Fit:
     def __init__(self, request: Request, printer: RoundPrinter) -> None:
         self._request = request
-        self._lease = Lease(
-            request.client, _claim(request), request.wish, request.params.nthread, self._on_event
+        self._session = FitSession(
+            request.client,
+            _claim(request),
+            request.device_request,
+            request.params.nthread,
+            self._on_event,
         )
-        self._audience = Audience.of(request.client, printer)
-        self._progress = Progress()
+        self._audience = Listeners.of(request.client, printer)
+        self._progress = SnapshotChain()
         self._checkpoints: Checkpoints | None = None
-        self._narrowing: Narrowing | None = None
+        self._column_map: ColumnMap | None = None
         self._has_checked_data = False
         if request.checkpoint is not None:
             self._checkpoints = Checkpoints(request.checkpoint)
             self._progress = self._checkpoints.resume(request.rounds)
             self._checkpoints.require("parameters", of_parameters(request))
-        self._attempts = Attempts(self._lease, request.max_restarts, self._progress)
+        self._attempts = Attempts(self._session, request.max_restarts, self._progress)
 
     def plan(self) -> Plan:
         return self._attempt(Preparation.plan)
@@ -72,14 +76,14 @@ class Fit:
         try:
             plan, (booster, history) = self._on_ranks(boost)
         except TrainingError as error:
-            if self._progress.rounds and self._narrowing:
-                error.booster = self._for_user(self._progress.booster(self._narrowing))
+            if self._progress.rounds and self._column_map:
+                error.booster = self._for_user(self._progress.booster(self._column_map))
                 error.history = self._progress.history()
             raise
         finally:
             if self._checkpoints:
                 self._checkpoints.save(self._progress)
-        booster, cached_nodes = self._for_user(booster), self._request.trees.cached_nodes
+        booster, cached_nodes = self._for_user(booster), self._request.model_spec.cached_nodes
         if plan.max_cached_hist_node != cached_nodes:
             booster.set_param({"max_cached_hist_node": cached_nodes})
         return {"booster": booster, "history": history, "report": self._report(plan, history)}
@@ -89,7 +93,7 @@ class Fit:
         return table, self._report(plan, {})
 
     def _report(self, plan: Plan, history: History) -> Report:
-        attempts, peaks = self._attempts, self._lease.peaks
+        attempts, peaks = self._attempts, self._session.peaks
         return Report(plan, peaks, dict(attempts.seconds), tuple(attempts.recoveries), history)
 
     def _attempt(self, work: Callable[[Preparation], T]) -> T:
@@ -98,10 +102,10 @@ class Fit:
 
         def prepare(prefers_disk: bool) -> Preparation:
             return Preparation(
-                self._lease,
+                self._session,
                 train,
                 request.eval_sets,
-                self._request.trees,
+                self._request.model_spec,
                 request.model,
                 prefers_disk=prefers_disk,
                 folds=request.folds,
@@ -114,9 +118,9 @@ class Fit:
             self._check_devices()
             return work(preparation)
 
-        with self._lease:
+        with self._session:
             for dataset in request.datasets:
-                adopt(self._lease, dataset)
+                adopt(self._session, dataset)
             # After a failure only the binned shards of earlier fits are worth their room.
             disposable = [
                 dataset
@@ -130,26 +134,26 @@ class Fit:
                 self._audience.tell(Ended(f"It ended with {type(error).__name__}."))
                 for dataset in disposable:
                     with contextlib.suppress(Exception):
-                        forget(dataset, wait=not self._lease.is_cut_off)
+                        forget(dataset, wait=not self._session.is_cut_off)
                 raise
         self._audience.tell(Ended(None))
         return result
 
-    def _on_ranks(self, loop: Callable[[Agent, Rank], Any]) -> tuple[Plan, Any]:
+    def _on_ranks(self, loop: Callable[[BoostWorkerPlugin, RankSpec], Any]) -> tuple[Plan, Any]:
         """The plan that was followed, and what rank 0 returned."""
 
         def work(preparation: Preparation) -> tuple[Plan, Any]:
             plan = preparation.build()
-            self._narrowing = preparation.binning.form.narrowing
+            self._column_map = preparation.binning.encoding.column_map
             with preparation.timed("boosting"):
-                ranks = self._ranks(plan, self._narrowing)
+                ranks = self._ranks(plan, self._column_map)
                 rounds, done = self._request.rounds, self._progress.rounds
                 self._audience.tell(Started("boosting", rounds, "rounds", done))
-                return plan, self._lease.run("boosting", loop, ranks)[0]
+                return plan, self._session.run("boosting", loop, ranks)[0]
 
         return self._attempt(work)
 
-    def _check_data(self, classes: Classes | None) -> Trees:
+    def _check_data(self, classes: Classes | None) -> ModelSpec:
         if classes:
             self._request = self._request.with_classes(classes)
         # Once: a recovery may read the same rows again in another order.
@@ -158,7 +162,7 @@ class Fit:
             self._has_checked_data = True
             if rounds := self._progress.rounds:
                 self._audience.tell(Notice(f"Resuming from round {rounds} of the checkpoint."))
-        return self._request.trees
+        return self._request.model_spec
 
     def _on_event(self, event: Event | Snapshot | None) -> None:
         if isinstance(event, Snapshot):
@@ -171,9 +175,9 @@ class Fit:
                 self._checkpoints.save_if_due(self._progress)
 
     def _for_user(self, booster: xgboost.Booster) -> xgboost.Booster:
-        assert self._narrowing is not None
+        assert self._column_map is not None
         request = self._request
-        booster = self._narrowing.widen(booster, request.constraints)
+        booster = self._column_map.widen(booster, request.constraints)
         # What suited the workers should not follow the model to wherever it is used next.
         booster.set_param({"nthread": request.params.nthread or 0})
         booster.set_param(request.metrics.restored(request.params.values))
@@ -181,14 +185,14 @@ class Fit:
             request.classes.record_on(booster)
         return booster
 
-    def _ranks(self, plan: Plan, narrowing: Narrowing) -> dict[str, Rank]:
-        lease, boosting = self._lease, self._boosting(plan, narrowing)
+    def _ranks(self, plan: Plan, column_map: ColumnMap) -> dict[str, RankSpec]:
+        session, boosting = self._session, self._boosting(plan, column_map)
         ring = self._ring([worker.address for worker in plan.workers])
-        limits = {worker.address: worker.memory_limit for worker in lease.workers}
+        limits = {worker.address: worker.memory_limit for worker in session.workers}
         return {
-            worker.address: Rank(
+            worker.address: RankSpec(
                 boosting,
-                lease.id,
+                session.id,
                 number,
                 worker.nthread,
                 worker.device,
@@ -200,54 +204,54 @@ class Fit:
             for number, worker in enumerate(plan.workers)
         }
 
-    def _boosting(self, plan: Plan, narrowing: Narrowing) -> Boosting:
+    def _boosting(self, plan: Plan, column_map: ColumnMap) -> BoostSpec:
         request = self._request
-        params = narrowed(request.params.values | request.constraints, narrowing)
+        params = narrowed(request.params.values | request.constraints, column_map)
         params = request.metrics.for_ranks(params)
-        if plan.max_cached_hist_node != request.trees.cached_nodes:
+        if plan.max_cached_hist_node != request.model_spec.cached_nodes:
             params["max_cached_hist_node"] = plan.max_cached_hist_node
-        return Boosting(
+        return BoostSpec(
             params,
             request.rounds,
             request.train.state.id,
             [(dataset.state.id, name) for dataset, name in request.evals],
             request.objective,
-            request.trees.outputs,
+            request.model_spec.outputs,
             request.metrics,
             request.callbacks,
-            request.model and narrowing.narrow(request.model),
-            narrowing,
+            request.model and column_map.narrow(request.model),
+            column_map,
             request.constraints,
             xgboost_config(),
-            resumption=self._progress.resumption(narrowing),
-            cached_nodes=None if request.trees.linear else plan.max_cached_hist_node,
+            resumption=self._progress.resumption(column_map),
+            cached_nodes=None if request.model_spec.linear else plan.max_cached_hist_node,
             takes_snapshots=not request.params.obstacle_to_snapshots,
             snapshots_last_round=self._checkpoints is not None,
         )
 
-    def _ring(self, ranks: list[str]) -> Ring | None:
-        lease, config = self._lease, self._request.collective_config or Config()
-        tracker = lease.call("start_boosting", lease.turn, ranks, config)
+    def _ring(self, ranks: list[str]) -> CommunicatorSpec | None:
+        session, config = self._session, self._request.collective_config or Config()
+        tracker = session.call("start_boosting", session.turn, ranks, config)
         if tracker is None:
             return None
-        if ranks[0].startswith(("tls://", "wss://")) and lease.client not in _warned_of_plain_tcp:
-            _warned_of_plain_tcp.add(lease.client)
+        if ranks[0].startswith(("tls://", "wss://")) and session.client not in _warned_of_plain_tcp:
+            _warned_of_plain_tcp.add(session.client)
             warn(
                 "This cluster uses TLS, but XGBoost's own traffic between the workers is plain "
                 "TCP, neither encrypted nor authenticated. Keep the workers on a private network."
             )
-        return Ring(tracker, config, lease.timeout)
+        return CommunicatorSpec(tracker, config, session.timeout)
 
     def _check_devices(self) -> None:
-        if self._lease.has_gpus:
+        if self._session.has_gpus:
             self._request.check_for_gpus()
-        if devices := {w.address: w.device for w in self._lease.workers if w.device != "cpu"}:
-            self._lease.run("loading", _try_out, devices)
+        if devices := {w.address: w.device for w in self._session.workers if w.device != "cpu"}:
+            self._session.run("loading", _try_out, devices)
 
     def _warn_of_limits(self) -> None:
-        if (reason := self._request.reason_for_one_rank) and len(self._lease.workers) > 1:
+        if (reason := self._request.reason_for_one_rank) and len(self._session.workers) > 1:
             warn(f"This fit runs on one worker, because in XGBoost {reason}.")
-        wanted, fewest = self._request.params.nthread, min(w.nthread for w in self._lease.workers)
+        wanted, fewest = self._request.params.nthread, min(w.nthread for w in self._session.workers)
         if wanted and wanted > fewest:
             warn(
                 f"nthread={wanted} is capped at each worker's share of its host's cores, which "
@@ -255,8 +259,8 @@ class Fit:
             )
 
 
-def _try_out(agent: Agent, device: str) -> None:
-    try_out(device, agent.title)
+def _try_out(plugin: BoostWorkerPlugin, device: str) -> None:
+    try_out(device, plugin.title)
 
 
 def _claim(request: Request) -> Claim:

@@ -62,7 +62,7 @@ class DaskDMatrix:
         if group is not None:
             raise NotImplementedError("group is not supported. Pass qid, with each row's query.")
         self.missing = np.nan if missing is None else float(missing)
-        features = Field.of(
+        features = Field.from_collection(
             FEATURES, data, missing=self.missing, enable_categorical=enable_categorical
         )
         others = {
@@ -74,7 +74,9 @@ class DaskDMatrix:
             "label_upper_bound": label_upper_bound,
         }
         fields = {FEATURES: features} | {
-            name: Field.of(name, given) for name, given in others.items() if given is not None
+            name: Field.from_collection(name, given)
+            for name, given in others.items()
+            if given is not None
         }
         for field in fields.values():
             field.check_dtypes()

@@ -12,11 +12,11 @@ import xgboost
 
 from dask_boost._client.dataset import Dataset
 from dask_boost._model.classes import Classes
-from dask_boost._model.column_map import Narrowing
-from dask_boost._model.model_json import learner_of
+from dask_boost._model.column_map import ColumnMap
+from dask_boost._model.model_json import learner_config
 from dask_boost._model.schema import Schema
 from dask_boost._planning.devices import read_device
-from dask_boost._planning.job import Trees
+from dask_boost._planning.job import ModelSpec
 from dask_boost._worker.boosting.allreduce import levels_in
 from dask_boost._worker.boosting.auc import MEASURES
 from dask_boost.errors import DataError, warn
@@ -50,7 +50,9 @@ class Params:
     """What ``xgb_model`` brings along, of the parameters that decide how a fit is run."""
 
     @classmethod
-    def of(cls, given: Parameters, train: Dataset, model: xgboost.Booster | None) -> Params:
+    def from_arguments(
+        cls, given: Parameters, train: Dataset, model: xgboost.Booster | None
+    ) -> Params:
         values = as_dict(given)
         nthread = max(int(values.pop(name, 0)) for name in ("nthread", "n_jobs"))
         device, values, outdated = read_device(values)
@@ -125,7 +127,7 @@ class Params:
     def query_metrics(self) -> list[str]:
         return [m for m in self.all_metrics if m.rstrip("-").split("@")[0] in _QUERY_METRICS]
 
-    def trees(self, train: Dataset, *, python_objective: bool) -> Trees:
+    def model_spec(self, train: Dataset, *, python_objective: bool) -> ModelSpec:
         values = self.values
         outputs = max(
             int(self._get("num_class", 1)),
@@ -133,9 +135,9 @@ class Params:
             train.side_widths.get("label", 1),
             len(levels_in(values.get("quantile_alpha", values.get("expectile_alpha", 0)))),
         )
-        return Trees(
-            max_bin=int(values.get("max_bin", Trees.max_bin)),
-            max_depth=int(values.get("max_depth", Trees.max_depth)),
+        return ModelSpec(
+            max_bin=int(values.get("max_bin", ModelSpec.max_bin)),
+            max_depth=int(values.get("max_depth", ModelSpec.max_depth)),
             max_leaves=int(values.get("max_leaves", 0)),
             least_leaf_rows=1 if python_objective else self._least_leaf_rows(train),
             lossguide=values.get("grow_policy") == "lossguide",
@@ -147,7 +149,7 @@ class Params:
             linear=self.is_linear,
             plain_objective=self.objective in _GREATEST_HESSIANS,
             python_objective=python_objective,
-            cached_nodes=int(values.get("max_cached_hist_node", Trees.cached_nodes)),
+            cached_nodes=int(values.get("max_cached_hist_node", ModelSpec.cached_nodes)),
             sorts_scores=bool(self.query_metrics or MEASURES.keys() & self.all_metrics),
             ranks_queries=self.objective.startswith("rank:"),
         )
@@ -180,7 +182,7 @@ def needing_raw_values(values: Mapping[str, Any]) -> str | None:
 
 
 def _settings_of(model: xgboost.Booster) -> dict[str, Any]:
-    learner = learner_of(model)
+    learner = learner_config(model)
     return {
         **learner["learner_model_param"],
         **learner["objective"].get("lambdarank_param", {}),
@@ -208,35 +210,35 @@ def _fit_to_bins(values: dict[str, Any], train: Dataset) -> None:
         raise ValueError(f"max_bin is {values['max_bin']!r}. Give an integer of at least 2.")
 
 
-def narrowed(params: Mapping[str, Any], narrowing: Narrowing) -> dict[str, Any]:
+def narrowed(params: Mapping[str, Any], column_map: ColumnMap) -> dict[str, Any]:
     params = dict(params)
-    if narrowing.kept is None:
+    if column_map.kept is None:
         return params
     renumbering = {"monotone_constraints": _monotone, "interaction_constraints": _groups}
     for name, renumber in renumbering.items():
         if len(params.get(name, "")):
             try:
-                params[name] = renumber(params[name], narrowing)
+                params[name] = renumber(params[name], column_map)
             except (ValueError, TypeError) as error:
                 raise ValueError(f"{name} cannot be used: {error}") from error
     return params
 
 
-def _monotone(given: Any, narrowing: Narrowing) -> str:
+def _monotone(given: Any, column_map: ColumnMap) -> str:
     if isinstance(given, str):
         given = [int(sign) for sign in given.strip("()[] ").split(",") if sign.strip()]
     if isinstance(given, Mapping):
-        signs = dict(zip(_positions(given, narrowing.schema), given.values(), strict=True))
-    elif len(given) > narrowing.schema.width:
-        raise ValueError(f"it has {len(given)} entries for {narrowing.schema.width} columns.")
+        signs = dict(zip(_positions(given, column_map.schema), given.values(), strict=True))
+    elif len(given) > column_map.schema.width:
+        raise ValueError(f"it has {len(given)} entries for {column_map.schema.width} columns.")
     else:
         signs = dict(enumerate(given))
-    return f"({','.join(str(int(signs.get(p, 0))) for p in narrowing.columns.tolist())})"
+    return f"({','.join(str(int(signs.get(p, 0))) for p in column_map.columns.tolist())})"
 
 
-def _groups(given: Any, narrowing: Narrowing) -> str:
+def _groups(given: Any, column_map: ColumnMap) -> str:
     groups = json.loads(given) if isinstance(given, str) else given
-    kept = (np.isin(narrowing.columns, _positions(group, narrowing.schema)) for group in groups)
+    kept = (np.isin(column_map.columns, _positions(group, column_map.schema)) for group in groups)
     return json.dumps([np.flatnonzero(group).tolist() for group in kept if group.any()])
 
 

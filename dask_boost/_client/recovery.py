@@ -13,12 +13,12 @@ import xgboost
 
 from dask_boost import _config
 from dask_boost._client.report import Recovery
-from dask_boost._client.session import Lease
-from dask_boost._model.column_map import Narrowing
+from dask_boost._client.session import FitSession
+from dask_boost._model.column_map import ColumnMap
 from dask_boost._model.model_json import is_linear, joined
 from dask_boost._protocol.events import Notice
-from dask_boost._protocol.leases import Fate, Interrupted, Loss, Unreachable, told
-from dask_boost._steps.load import Changed
+from dask_boost._protocol.leases import Interrupted, LossReason, LostWorker, Unreachable, told
+from dask_boost._steps.load import SourceChanged
 from dask_boost._steps.plan import Preparation
 from dask_boost._worker.boosting.metrics import History
 from dask_boost._worker.boosting.snapshots import Resumption, Snapshot, State
@@ -30,7 +30,7 @@ _WORTH_SPILLING = 0.1
 
 
 @dataclass
-class Progress:
+class SnapshotChain:
     pieces: list[bytes] = field(default_factory=list)
     """Models of consecutive rounds. They are joined only if something goes wrong."""
     state: State | None = None
@@ -50,26 +50,26 @@ class Progress:
         assert self.state is not None
         return pickle.loads(self.state.history)
 
-    def booster(self, narrowing: Narrowing) -> xgboost.Booster:
+    def booster(self, column_map: ColumnMap) -> xgboost.Booster:
         """With the columns that the ranks see."""
         assert self.state is not None
         models = (xgboost.Booster(model_file=bytearray(piece)) for piece in self.pieces)
         booster = next(models)
         # The XGBoost that wrote a checkpoint may have encoded the labels otherwise than this one.
-        is_labelled = narrowing.kept is None and narrowing.schema.categories
+        is_labelled = column_map.kept is None and column_map.schema.categories
         if len(self.pieces) > 1 or (is_labelled and not is_linear(booster)):
-            booster = joined(booster, models, narrowing.stored_categories if is_labelled else None)
+            booster = joined(booster, models, column_map.stored_categories if is_labelled else None)
         booster.set_attr(**dict.fromkeys(booster.attributes()) | self.state.attributes)
         return booster
 
-    def resumption(self, narrowing: Narrowing) -> Resumption | None:
+    def resumption(self, column_map: ColumnMap) -> Resumption | None:
         if self.state is None:
             return None
-        return Resumption(bytes(self.booster(narrowing).save_raw()), self.state)
+        return Resumption(bytes(self.booster(column_map).save_raw()), self.state)
 
 
 class Attempts:
-    def __init__(self, lease: Lease, max_restarts: int, progress: Progress) -> None:
+    def __init__(self, lease: FitSession, max_restarts: int, progress: SnapshotChain) -> None:
         self.recoveries: list[Recovery] = []
         self.seconds: Counter[str] = Counter()
         """By phase, over all attempts."""
@@ -91,7 +91,7 @@ class Attempts:
                 return result
             except Interrupted as error:
                 cause, is_unreachable = str(error), isinstance(error, Unreachable)
-            except (BudgetError, Changed, DeviceError) as error:
+            except (BudgetError, SourceChanged, DeviceError) as error:
                 if not self.recoveries:
                     raise
                 cause = self.recoveries[-1].cause
@@ -113,7 +113,9 @@ class Attempts:
             self.recoveries[-1] = replace(self.recoveries[-1], seconds=seconds)
 
     def _restart(self, cause: str, preparation: Preparation) -> None:
-        if killed := [loss for loss in self._lease.losses if loss.fate is Fate.OUT_OF_MEMORY]:
+        if killed := [
+            loss for loss in self._lease.losses if loss.reason is LossReason.OUT_OF_MEMORY
+        ]:
             if not all(self._would_spill(loss, preparation) for loss in killed):
                 raise TrainingError(
                     f"{cause} That was while {preparation.phase}, and would happen again. A "
@@ -137,7 +139,7 @@ class Attempts:
         )
         self._lease.wait_for_replacements(self._replacement_seconds)
 
-    def _would_spill(self, loss: Loss, preparation: Preparation) -> bool:
+    def _would_spill(self, loss: LostWorker, preparation: Preparation) -> bool:
         workers = preparation.followed.workers if preparation.followed else ()
         return any(
             worker.address == loss.address

@@ -19,8 +19,8 @@ from dask_boost._client.matrix import DaskDMatrix, dataset_of
 from dask_boost._client.params import Parameters, Params
 from dask_boost._model.classes import Classes
 from dask_boost._model.column_map import NO_CONSTRAINTS, constraints_in
-from dask_boost._planning.devices import Wish, is_cuda
-from dask_boost._planning.job import Trees
+from dask_boost._planning.devices import DeviceRequest, is_cuda
+from dask_boost._planning.job import ModelSpec
 from dask_boost._steps.folds import Folds
 from dask_boost._worker.boosting.allreduce import AVERAGED_BEFORE, XGBOOST
 from dask_boost._worker.boosting.metrics import Metrics
@@ -54,7 +54,7 @@ class Request:
     """An estimator's data in memory, which travels through the host's."""
 
     @classmethod
-    def of(
+    def from_arguments(
         cls,
         client: Client,
         params: Parameters,
@@ -71,7 +71,13 @@ class Request:
             model = xgboost.Booster(model_file=model)
         checked = _evals(evals or (), train)
         return cls(
-            client, Params.of(params, train, model), train, checked, rounds, objective, model
+            client,
+            Params.from_arguments(params, train, model),
+            train,
+            checked,
+            rounds,
+            objective,
+            model,
         )
 
     def __post_init__(self) -> None:
@@ -102,7 +108,7 @@ class Request:
         return {self.train, self.train.ref or self.train, *self.eval_sets}
 
     @property
-    def wish(self) -> Wish:
+    def device_request(self) -> DeviceRequest:
         device, fields = self.params.device, self.train.fields.values()
         if self.params.is_linear or self.params.updates_trees:
             if is_cuda(device):
@@ -110,7 +116,7 @@ class Request:
                     "gblinear and process_type='update' run only on CPUs. Leave device unset."
                 )
             device = device or "cpu"
-        return Wish(device, self.came_from_gpu or any(field.is_on_gpu for field in fields))
+        return DeviceRequest(device, self.came_from_gpu or any(field.is_on_gpu for field in fields))
 
     def check_for_gpus(self) -> None:
         for dataset in (self.train, *self.eval_sets):
@@ -132,9 +138,9 @@ class Request:
         return reason_for_one_rank(self.params, objective, self.train, scored, self.folds)
 
     @cached_property
-    def trees(self) -> Trees:
+    def model_spec(self) -> ModelSpec:
         return replace(
-            self.params.trees(self.train, python_objective=self.objective is not None),
+            self.params.model_spec(self.train, python_objective=self.objective is not None),
             rounds=self.rounds,
             one_rank=self.reason_for_one_rank is not None,
             initial_model_bytes=len(self.model.save_raw()) if self.model else 0,

@@ -22,14 +22,21 @@ from distributed import Client, Future, KilledWorker
 from dask_boost import _config
 from dask_boost._client import connection
 from dask_boost._client.connection import check_not_cancelled
-from dask_boost._planning.devices import Wish
+from dask_boost._planning.devices import DeviceRequest
 from dask_boost._planning.memory import MOST_GATHERED
-from dask_boost._planning.resources import Allotment
+from dask_boost._planning.resources import WorkerResources
 from dask_boost._protocol import rpc
 from dask_boost._protocol.events import Completed, Notice, Started
-from dask_boost._protocol.leases import TASK_PREFIX, Claim, Fate, Interrupted, Loss, told
+from dask_boost._protocol.leases import (
+    TASK_PREFIX,
+    Claim,
+    Interrupted,
+    LossReason,
+    LostWorker,
+    told,
+)
 from dask_boost._scheduler.plugin import News
-from dask_boost._worker.plugin import Agent
+from dask_boost._worker.plugin import BoostWorkerPlugin
 from dask_boost._worker.task import Stage, run_stage
 from dask_boost.errors import TrainingError
 
@@ -43,14 +50,14 @@ _DATA_IS_GONE = (
 _PRIORITY = 1000
 
 
-class Lease:
+class FitSession:
     """Entering waits until no other fit holds any of what is claimed."""
 
     def __init__(
         self,
         client: Client,
         claim: Claim,
-        wish: Wish,
+        device_request: DeviceRequest,
         nthread: int | None,
         tell: Callable[[Any], None],
     ) -> None:
@@ -62,18 +69,23 @@ class Lease:
         self.is_cut_off = False
         # These describe the latest attempt.
         self.id = ""
-        self.workers: list[Allotment] = []
-        self.losses: list[Loss] = []
+        self.workers: list[WorkerResources] = []
+        self.losses: list[LostWorker] = []
         self.peaks: dict[str, dict[str, int]] = {}
-        self._claim, self._wish = claim, wish
+        self._claim, self._device_request = claim, device_request
         self._nthread = nthread
         self._will_restart = False
 
-    def __enter__(self) -> Lease:
+    def __enter__(self) -> FitSession:
         with contextlib.ExitStack() as cleanup:
             cleanup.push(self)
             while not self.call(
-                "acquire", self.client.id, self.turn, self._claim, self._wish, self.timeout
+                "acquire",
+                self.client.id,
+                self.turn,
+                self._claim,
+                self._device_request,
+                self.timeout,
             ):
                 check_not_cancelled()
             cleanup.pop_all()
@@ -104,7 +116,7 @@ class Lease:
 
     @contextlib.contextmanager
     def step(self, phase: str, total: int, unit: str) -> Iterator[None]:
-        """Work that the workers count off, with ``Agent.advance``."""
+        """Work that the workers count off, with ``BoostWorkerPlugin.advance``."""
         self.tell(Started(phase, total, unit))
         yield
         self.tell(Completed())
@@ -145,7 +157,7 @@ class Lease:
     def run(
         self,
         phase: str,
-        function: Callable[[Agent, Any], Any],
+        function: Callable[[BoostWorkerPlugin, Any], Any],
         jobs: Mapping[str, Any],
         combine: Callable[[Any, Any], Any] | None = None,
     ) -> list[Any]:
@@ -237,7 +249,7 @@ class Lease:
             can_move
             and self._will_restart
             and len(self.losses) < len(self.workers)
-            and all(loss.fate in (Fate.LEFT, Fate.SILENT) for loss in self.losses)
+            and all(loss.reason in (LossReason.LEFT, LossReason.SILENT) for loss in self.losses)
         )
         if self.losses and not goes_on:
             raise Interrupted(told(self.losses))
@@ -317,7 +329,7 @@ def near_their_rows(
     graph: Mapping[Key, Any],
     keys: list[Key],
     places: Mapping[Key, float],
-    workers: Sequence[Allotment],
+    workers: Sequence[WorkerResources],
 ) -> list[Future]:
     """``places`` says, of tasks that need no others, how far into a matrix their rows are.
 

@@ -57,7 +57,7 @@ def train(
     if early_stopping_rounds and not evals:
         raise ValueError("early_stopping_rounds needs something to watch. Pass evals.")
     request = replace(
-        Request.of(client, params, dtrain, num_boost_round, evals, obj, xgb_model),
+        Request.from_arguments(client, params, dtrain, num_boost_round, evals, obj, xgb_model),
         custom_metric=custom_metric,
         callbacks=with_early_stopping(callbacks, early_stopping_rounds),
         collective_config=coll_cfg,
@@ -82,7 +82,7 @@ def plan(
 
     It reads the data, unless the shape alone rules the job out. ``train`` does not read it again.
     """
-    request = Request.of(client, params, dtrain, num_boost_round, evals, obj, xgb_model)
+    request = Request.from_arguments(client, params, dtrain, num_boost_round, evals, obj, xgb_model)
     return Fit(request, RoundPrinter(False)).plan()
 
 
@@ -120,7 +120,7 @@ def cv(
         raise ValueError(f"nfold is {nfold:,}, and each holds all rows. Use at most {MOST_FOLDS}.")
     values = as_dict(params) | ({"eval_metric": metrics} if len(metrics) else {})
     request = replace(
-        Request.of(client, values, dtrain, num_boost_round, None, obj, None),
+        Request.from_arguments(client, values, dtrain, num_boost_round, None, obj, None),
         custom_metric=custom_metric,
         callbacks=with_early_stopping(callbacks, early_stopping_rounds, maximize),
         collective_config=coll_cfg,

@@ -18,12 +18,12 @@ from xgboost import collective, config_context
 from xgboost.core import XGBoostError
 
 from dask_boost._collective import interrupt
-from dask_boost._collective.interrupt import Guard
+from dask_boost._collective.interrupt import SocketWatcher
 from dask_boost._collective.tracker import cause_in
 from dask_boost._internals import COLLECTIVE_SOURCES, Descriptor, xgboost_sockets
 from dask_boost._planning.devices import is_cuda
 from dask_boost._protocol.leases import Interrupted, Unreachable
-from dask_boost._worker.plugin import Agent
+from dask_boost._worker.plugin import BoostWorkerPlugin
 from dask_boost.errors import TrainingError
 
 _CONNECT_SECONDS = 10
@@ -32,7 +32,7 @@ _INTERFACE = "NCCL_SOCKET_IFNAME"
 
 
 @dataclass(frozen=True)
-class Ring:
+class CommunicatorSpec:
     """What every rank needs in order to join."""
 
     tracker: dict[str, Any]
@@ -40,14 +40,16 @@ class Ring:
     timeout: float
 
     @contextlib.contextmanager
-    def member(self, rank: int, agent: Agent, lease: str) -> Iterator[None]:
+    def member(self, rank: int, agent: BoostWorkerPlugin, lease: str) -> Iterator[None]:
         """Any wait on the other ranks stops once the attempt ends, or a link stays silent."""
         worker, held = str(agent.worker.name), agent.check_lease(lease)
         ended, patience = held.ended, math.inf
         if is_cuda(held.device):
             follow_dask(agent.worker.address)
             patience = self.timeout / 2
-        guarding = functools.partial(Guard, ended=ended, on_deadlock=agent.restart_deadlocked)
+        guarding = functools.partial(
+            SocketWatcher, ended=ended, on_deadlock=agent.restart_deadlocked
+        )
         context = collective.CommunicatorContext(**self._arguments(rank))
         links = self._join(context, worker, guarding)
         guard = guarding(lambda: links, self.timeout, patience=patience)
@@ -84,7 +86,10 @@ class Ring:
         return arguments
 
     def _join(
-        self, context: collective.CommunicatorContext, worker: str, guarding: Callable[..., Guard]
+        self,
+        context: collective.CommunicatorContext,
+        worker: str,
+        guarding: Callable[..., SocketWatcher],
     ) -> set[Descriptor]:
         port = int(context.args.get("dmlc_worker_port") or 0)
         interrupt.wait_for_port(port)

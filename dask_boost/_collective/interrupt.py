@@ -24,7 +24,7 @@ _LINGER_SECONDS = 70
 """Linux keeps a closed connection for a minute."""
 
 
-class Guard:
+class SocketWatcher:
     """Severs some sockets once the attempt has ended, or if one goes unanswered for too long.
 
     XGBoost can deadlock if it queues an operation before it has noticed that the last one failed.

@@ -37,7 +37,7 @@ def is_well_filled(counts: np.ndarray, rows: int) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Occupancy:
+class ColumnStats:
     sparse_columns: ColumnSet = field(default_factory=ColumnSet)
     absent_zeros: ColumnSet = field(default_factory=ColumnSet)
     filled: np.ndarray = field(default_factory=_no_columns)
@@ -45,13 +45,13 @@ class Occupancy:
     """In at least one block."""
 
     @classmethod
-    def of(cls, block: Block, columns: np.ndarray, counts: np.ndarray) -> Occupancy:
+    def from_block(cls, block: Block, columns: np.ndarray, counts: np.ndarray) -> ColumnStats:
         columns = columns.astype(np.int32)
         well_filled = columns[is_well_filled(counts, block.rows)]
         return cls(block.sparse_columns, block.absent_zeros, columns, well_filled)
 
     @classmethod
-    def union(cls, parts: Sequence[Occupancy]) -> Occupancy:
+    def union(cls, parts: Sequence[ColumnStats]) -> ColumnStats:
         return cls(
             ColumnSet.union(part.sparse_columns for part in parts),
             ColumnSet.union(part.absent_zeros for part in parts),
@@ -74,9 +74,9 @@ class BlockInfo(NamedTuple):
     checksum: Checksum
 
     @classmethod
-    def of(cls, place: BlockKey, block: Block, counts: np.ndarray) -> BlockInfo:
+    def from_block(cls, place: BlockKey, block: Block, counts: np.ndarray) -> BlockInfo:
         """``counts`` are those of the columns that have any value."""
-        (rows, width), checksum = block.values.shape, Checksum.of(block)
+        (rows, width), checksum = block.values.shape, Checksum.from_block(block)
         return cls(
             place._replace(content=checksum.unordered ^ checksum.ordered),
             rows,
@@ -90,19 +90,19 @@ class BlockInfo(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Receipt:
+class LoadResult:
     """What loading some consecutive partitions found."""
 
     blocks: list[BlockInfo] = field(default_factory=list)
     kinds: ColumnKinds = field(default_factory=lambda: ColumnKinds({}, frozenset()))
     orders: dict[str, RowOrder] = field(default_factory=dict)
     largest_partition: int = 0
-    occupancy: Occupancy = field(default_factory=Occupancy)
+    column_stats: ColumnStats = field(default_factory=ColumnStats)
     classes: frozenset[str] = frozenset()
     queries: Queries | None = None
 
     @classmethod
-    def join(cls, *parts: Receipt) -> Receipt:
+    def join(cls, *parts: LoadResult) -> LoadResult:
         orders: dict[str, RowOrder] = {}
         for part in parts:
             for name, order in part.orders.items():
@@ -110,24 +110,24 @@ class Receipt:
         blocks = [block for part in parts for block in part.blocks]
         kinds = ColumnKinds.union([part.kinds for part in parts])
         largest = max(part.largest_partition for part in parts)
-        occupancy = Occupancy.union([part.occupancy for part in parts])
+        column_stats = ColumnStats.union([part.column_stats for part in parts])
         classes = frozenset[str]().union(*(part.classes for part in parts))
         check_class_count(len(classes))
         runs = [part.queries for part in parts if part.queries]
         queries = Queries.join(runs) if runs else None
-        return cls(blocks, kinds, orders, largest, occupancy, classes, queries)
+        return cls(blocks, kinds, orders, largest, column_stats, classes, queries)
 
 
 class Catalog:
     """Numbers each field's rows from zero. Fields meet by row number, never by partition."""
 
-    def __init__(self, fields: Sequence[str], receipt: Receipt) -> None:
-        self.kinds = receipt.kinds
-        self.occupancy = receipt.occupancy
-        self.largest_partition = receipt.largest_partition
-        self.classes = receipt.classes
+    def __init__(self, fields: Sequence[str], result: LoadResult) -> None:
+        self.kinds = result.kinds
+        self.column_stats = result.column_stats
+        self.largest_partition = result.largest_partition
+        self.classes = result.classes
         self.is_regrouped = False
-        self._number(fields, receipt)
+        self._number(fields, result)
         # These two describe the source, and so outlast a regrouping.
         self.checksums = {
             name: sum((block.checksum for block in blocks), Checksum())
@@ -136,14 +136,14 @@ class Catalog:
         self.partition_rows = Counter[int]()
         for block in self.blocks[FEATURES]:
             self.partition_rows[block.key.partition] += block.rows
-        for name, order in receipt.orders.items():
-            order.check_against(receipt.orders[FEATURES], name)
+        for name, order in result.orders.items():
+            order.check_against(result.orders[FEATURES], name)
 
-    def regrouped(self, receipt: Receipt) -> Catalog:
+    def regrouped(self, result: LoadResult) -> Catalog:
         """The same rows in other blocks, which no one partition can give back."""
         catalog = copy.copy(self)
         catalog.is_regrouped = True
-        catalog._number(list(self.blocks), receipt)
+        catalog._number(list(self.blocks), result)
         return catalog
 
     def spans(self, name: str, rows: range) -> list[Span]:
@@ -157,9 +157,9 @@ class Catalog:
             spans.append(Span(block.key, start, stop))
         return spans
 
-    def _number(self, fields: Sequence[str], receipt: Receipt) -> None:
+    def _number(self, fields: Sequence[str], result: LoadResult) -> None:
         self.blocks: dict[str, list[BlockInfo]] = {name: [] for name in fields}
-        for block in receipt.blocks:
+        for block in result.blocks:
             self.blocks[block.key.field].append(block)
         self._offsets = {
             name: [0, *accumulate(block.rows for block in blocks)]
@@ -167,11 +167,11 @@ class Catalog:
         }
         check_equal_rows({name: offsets[-1] for name, offsets in self._offsets.items()})
         self.rows = self._offsets[FEATURES][-1]
-        self.is_scattered = bool(receipt.queries and receipt.queries.is_scattered)
+        self.is_scattered = bool(result.queries and result.queries.is_scattered)
         self.query_starts: np.ndarray | None = None
         """And the end of the last."""
-        if receipt.queries and not self.is_scattered:
-            self.query_starts = np.append(0, np.cumsum(receipt.queries.sizes))
+        if result.queries and not self.is_scattered:
+            self.query_starts = np.append(0, np.cumsum(result.queries.sizes))
 
 
 @dataclass(frozen=True)
@@ -182,7 +182,7 @@ class ColumnKinds:
     numeric: frozenset[int]
 
     @classmethod
-    def of(cls, table: Table, blocks: Sequence[tuple[dict, np.ndarray]]) -> ColumnKinds:
+    def from_table(cls, table: Table, blocks: Sequence[tuple[dict, np.ndarray]]) -> ColumnKinds:
         """``blocks`` gives each block's labels, and the columns in which it has any value."""
         if not isinstance(table, pd.DataFrame):
             return cls({}, frozenset())
@@ -192,7 +192,9 @@ class ColumnKinds:
             numeric |= set(filled.tolist()) - labels.keys()
             for position, used in labels.items():
                 found.setdefault(position, []).append(used)
-        categories = {p: Categories.of(table.iloc[:, p], used) for p, used in found.items()}
+        categories = {
+            p: Categories.from_column(table.iloc[:, p], used) for p, used in found.items()
+        }
         return cls(categories, frozenset(numeric))
 
     @classmethod

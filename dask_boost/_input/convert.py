@@ -24,7 +24,7 @@ from dask_boost._blocks.block import (
 )
 from dask_boost._blocks.column_set import ColumnSet
 from dask_boost._model.classes import class_block
-from dask_boost._model.schema import label_texts
+from dask_boost._model.schema import category_texts
 from dask_boost.errors import DataError
 
 Table = Any
@@ -165,9 +165,9 @@ class Converter:
     def _from_objects(self, array: np.ndarray, where: str) -> Block:
         # `frame.values` gives object arrays when dtypes are mixed or nullable.
         block = self._from_frame(pd.DataFrame(array), where)
-        if block.labels:
+        if block.category_names:
             raise DataError(
-                f"{self._subject(min(block.labels), where)} holds text. "
+                f"{self._subject(min(block.category_names), where)} holds text. "
                 "Pass a Dask DataFrame, whose text columns are read as categories."
             )
         return block
@@ -176,10 +176,10 @@ class Converter:
         if all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in set(frame.dtypes)):
             return Block(self._blank_missing(frame.to_numpy(np.float32)))
         values = np.empty(frame.shape, np.float32, order="F")
-        labels: dict[int, list[str]] = {}
+        category_names: dict[int, list[str]] = {}
         for position, (_, column) in enumerate(frame.items()):
-            values[:, position] = self._dense_column(column, position, labels, where)
-        return Block(values, labels)
+            values[:, position] = self._dense_column(column, position, category_names, where)
+        return Block(values, category_names)
 
     def _from_sparse(self, array: Any, where: str) -> Block:
         subject = f"{where} of {self.field}"
@@ -190,7 +190,7 @@ class Converter:
         return Block(values, {}, every, every if has_zeros else ColumnSet())
 
     def _from_sparse_frame(self, frame: pd.DataFrame, where: str) -> Block:
-        labels: dict[int, list[str]] = {}
+        category_names: dict[int, list[str]] = {}
         columns, has_zeros = [], {}
         for position, (_, column) in enumerate(frame.items()):
             if sparse.is_sparse_dtype(column.dtype):
@@ -200,13 +200,13 @@ class Converter:
                 rows = array.sp_index.to_int_index().indices
                 values = self._blank_missing(array.sp_values.astype(np.float32))
             else:
-                values = self._dense_column(column, position, labels, where)
+                values = self._dense_column(column, position, category_names, where)
                 rows = np.flatnonzero(~np.isnan(values)).astype(np.int32)
                 values = values[rows]
             columns.append((rows, values))
-        zeros = ColumnSet.of(position for position, has in has_zeros.items() if has)
+        zeros = ColumnSet.from_positions(position for position, has in has_zeros.items() if has)
         values = sparse.from_columns(columns, len(frame))
-        return Block(values, labels, ColumnSet.of(has_zeros), zeros)
+        return Block(values, category_names, ColumnSet.from_positions(has_zeros), zeros)
 
     def _fills_with_zero(self, fill: Any, subject: str) -> bool:
         """False if what the container leaves out is missing."""
@@ -220,13 +220,13 @@ class Converter:
         return True
 
     def _dense_column(
-        self, column: pd.Series, position: int, labels: dict[int, list[str]], where: str
+        self, column: pd.Series, position: int, category_names: dict[int, list[str]], where: str
     ) -> np.ndarray:
-        """Adds to ``labels`` if the column holds categories."""
+        """Adds to ``category_names`` if the column holds categories."""
         if not self._holds_categories(column, self._subject(position, where)):
             return self._blank_missing(column.to_numpy(np.float32, na_value=np.nan))
         codes, used = pd.factorize(column)
-        labels[position] = label_texts(used)
+        category_names[position] = category_texts(used)
         return np.where(codes < 0, np.nan, codes).astype(np.float32)
 
     def _holds_categories(self, column: pd.Series, subject: str) -> bool:

@@ -52,7 +52,7 @@ def check_same_shuffles(graph: Mapping[Key, GraphNode], keys: Mapping[str, list[
 
 
 @dataclass(frozen=True)
-class Recipe:
+class InlinedSubgraph:
     """Computes some partitions inside the task that consumes them.
 
     Left to Dask, a worker reads its next partition before the last is converted, in a thread we
@@ -82,10 +82,12 @@ class _Results(dict[Key, Any]):
         super().__setitem__(key, value)
 
 
-def recipes(graph: Mapping[Key, GraphNode], wanted: Sequence[Sequence[Key]]) -> list[Recipe]:
+def inlined_subgraphs(
+    graph: Mapping[Key, GraphNode], wanted: Sequence[Sequence[Key]]
+) -> list[InlinedSubgraph]:
     """A recipe for each group of keys, holding the tasks that no other group needs."""
     users = needed_keys(graph, [key for group in wanted for key in group])
-    return [_recipe(graph, users, tuple(group)) for group in wanted]
+    return [_subgraph(graph, users, tuple(group)) for group in wanted]
 
 
 def needed_keys(graph: Mapping[Key, GraphNode], wanted: Sequence[Key]) -> Counter[Key]:
@@ -100,9 +102,9 @@ def needed_keys(graph: Mapping[Key, GraphNode], wanted: Sequence[Key]) -> Counte
     return users
 
 
-def _recipe(
+def _subgraph(
     graph: Mapping[Key, GraphNode], users: Counter[Key], outputs: tuple[Key, ...]
-) -> Recipe:
+) -> InlinedSubgraph:
     tasks: dict[Key, GraphNode] = {}
     persisted = frozenset(key for key in outputs if not _is_computed(graph, key))
     own_users: Counter[Key] = Counter()
@@ -114,8 +116,10 @@ def _recipe(
             tasks[key] = graph[key]
             pending.extend(graph[key].dependencies)
         if len(tasks) > _MOST_INLINED:
-            return Recipe({}, tuple(dict.fromkeys(outputs)), outputs, persisted)
-    return Recipe(tasks, tuple(key for key in own_users if key not in tasks), outputs, persisted)
+            return InlinedSubgraph({}, tuple(dict.fromkeys(outputs)), outputs, persisted)
+    return InlinedSubgraph(
+        tasks, tuple(key for key in own_users if key not in tasks), outputs, persisted
+    )
 
 
 def _is_computed(graph: Mapping[Key, GraphNode], key: Key) -> bool:

@@ -25,13 +25,13 @@ class RowOrder:
     """False while every partition merely counts its own rows from zero."""
 
     @classmethod
-    def of(cls, partition: Any) -> RowOrder:
+    def from_partition(cls, partition: Any) -> RowOrder:
         partition = gpu.to_host(partition)
         if not isinstance(partition, pd.DataFrame | pd.Series):
             return cls()
         index = partition.index
         hashes = pd.util.hash_pandas_object(index, categorize=False).to_numpy()
-        return cls(Checksum.of_hashes(hashes), not index.equals(pd.RangeIndex(len(index))))
+        return cls(Checksum.from_hashes(hashes), not index.equals(pd.RangeIndex(len(index))))
 
     def __add__(self, later: RowOrder) -> RowOrder:
         return RowOrder(self.index + later.index, self.meaningful or later.meaningful)
@@ -57,9 +57,9 @@ def check_same_order(client: Any, data: Any, other: Any, name: str) -> None:
         return
     ours, theirs = dask.compute(
         *(
-            list(map(dask.delayed(RowOrder.of), frame.index.to_series().to_delayed()))
+            list(map(dask.delayed(RowOrder.from_partition), frame.index.to_series().to_delayed()))
             if isinstance(frame, lazy)
-            else [RowOrder.of(frame)]
+            else [RowOrder.from_partition(frame)]
             for frame in pair
         ),
         scheduler=client,

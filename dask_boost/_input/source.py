@@ -36,7 +36,7 @@ class Field:
     counted_rows: tuple[int, ...] | None = None
 
     @classmethod
-    def of(cls, name: str, collection: Any, **options: Any) -> Field:
+    def from_collection(cls, name: str, collection: Any, **options: Any) -> Field:
         if isinstance(collection, da.Array):
             collection = _in_whole_rows(name, collection)
             options["fill"] = _declared_fill(collection)

@@ -14,7 +14,7 @@ import xgboost
 from pandas.api import types
 
 from dask_boost._blocks.block import Block
-from dask_boost._model.model_json import learner_of
+from dask_boost._model.model_json import learner_config
 from dask_boost._model.schema import is_whole_number
 from dask_boost.errors import DataError
 
@@ -70,11 +70,11 @@ class Classes:
         return cls(tuple(sorted(labels)))
 
     @classmethod
-    def of(cls, booster: xgboost.Booster) -> Classes:
+    def from_booster(cls, booster: xgboost.Booster) -> Classes:
         """A model with no record has the classes 0, 1 and so on."""
         if recorded := cls.recorded_on(booster):
             return recorded
-        config = learner_of(booster)["learner_model_param"]
+        config = learner_config(booster)["learner_model_param"]
         return cls(tuple(range(max(2, int(config["num_class"])))))
 
     @classmethod

@@ -15,7 +15,7 @@ import numpy as np
 import xgboost
 
 from dask_boost._blocks.block import Values
-from dask_boost._model.model_json import Document, document_of, tree_model, tree_params
+from dask_boost._model.model_json import Document, model_document, tree_model, tree_params
 from dask_boost._model.schema import Schema
 from dask_boost.errors import DataError
 
@@ -25,7 +25,7 @@ NO_CONSTRAINTS = {"monotone_constraints": "()", "interaction_constraints": ""}
 
 
 @dataclass(frozen=True, eq=False)
-class Narrowing:
+class ColumnMap:
     """A *position* numbers the schema's columns, and a *column* those that XGBoost sees."""
 
     schema: Schema
@@ -33,7 +33,7 @@ class Narrowing:
     """Increasing positions. None leaves the columns and the model as they are."""
 
     @classmethod
-    def keeping(cls, schema: Schema, *positions: Any) -> Narrowing:
+    def keeping(cls, schema: Schema, *positions: Any) -> ColumnMap:
         """Categorical columns are always kept, and XGBoost needs at least one of any kind."""
         parts = (*positions, schema.categorical_positions, list(schema.categories))
         kept = np.unique(np.concatenate([np.asarray(part, np.int32) for part in parts]))
@@ -41,7 +41,7 @@ class Narrowing:
 
     def __eq__(self, other: object) -> bool:
         return (
-            isinstance(other, Narrowing)
+            isinstance(other, ColumnMap)
             and self.schema == other.schema
             and np.array_equal(self.kept, other.kept)  # type: ignore[arg-type]
         )
@@ -109,13 +109,13 @@ class Narrowing:
             return _NO_CATEGORIES
         row = self.schema.for_xgboost(np.zeros((1, self.schema.width), np.float32))
         matrix = xgboost.DMatrix(**row, label=[0], enable_categorical=True, nthread=1)
-        model = tree_model(document_of(xgboost.train({"nthread": 1}, matrix, 1)))
+        model = tree_model(model_document(xgboost.train({"nthread": 1}, matrix, 1)))
         return model["cats"]
 
 
 def thresholds(booster: xgboost.Booster) -> tuple[np.ndarray, np.ndarray]:
     """The column and the value of each split in a model's trees."""
-    trees = tree_model(document_of(booster)).get("trees", ())
+    trees = tree_model(model_document(booster)).get("trees", ())
 
     def of_splits(name: str, dtype: type) -> np.ndarray:
         parts = [np.array(tree[name], dtype)[_splits(tree)] for tree in trees]
@@ -140,7 +140,7 @@ def _renumbered(
     renumber: Callable[[np.ndarray], np.ndarray],
     categories: Document,
 ) -> xgboost.Booster:
-    document = document_of(booster)
+    document = model_document(booster)
     document["learner"]["learner_model_param"]["num_feature"] = str(width)
     model = tree_model(document)
     if "trees" in model:

@@ -14,7 +14,7 @@ import scipy.sparse
 from dask_boost._blocks import gpu, sparse
 from dask_boost._blocks.block import BLOCK_WORDS, Block, Values, sparse_slices
 from dask_boost._blocks.column_set import ColumnSet
-from dask_boost._model.column_map import Narrowing
+from dask_boost._model.column_map import ColumnMap
 from dask_boost.errors import DataError
 
 
@@ -22,7 +22,7 @@ from dask_boost.errors import DataError
 class Encoder:
     """What it returns means to XGBoost what the block meant: NaN and absent are missing."""
 
-    narrowing: Narrowing
+    column_map: ColumnMap
     positions: list[int] | None = None
     """Where the model's columns are in the table, or None if they are in place."""
     from_frame: bool = False
@@ -35,7 +35,7 @@ class Encoder:
             yield sparse.from_dense(values) if as_sparse else values
             return
         zeros = self.written_zeros(block.absent_zeros)
-        growth = 4 * len(zeros) if as_sparse else self.narrowing.width
+        growth = 4 * len(zeros) if as_sparse else self.column_map.width
         for start, stop in sparse_slices(block.values, BLOCK_WORDS, growth):
             values = self._sparse(block.slice(start, stop))
             if as_sparse:
@@ -45,27 +45,29 @@ class Encoder:
 
     def valued_zeros(self, absent_zeros: ColumnSet) -> ColumnSet:
         """The model's positions where the table leaves zeros out, but it reads them as values."""
-        missing = self.narrowing.schema.missing_zeros
+        missing = self.column_map.schema.missing_zeros
         # With no record it is as in XGBoost, which densifies frames and not arrays.
         if not absent_zeros or (missing is None and not self.from_frame):
             return ColumnSet()
         if self.positions is not None:
-            absent_zeros = ColumnSet.of(np.flatnonzero(absent_zeros.holds(self.positions)))
+            absent_zeros = ColumnSet.from_positions(
+                np.flatnonzero(absent_zeros.holds(self.positions))
+            )
         return absent_zeros - (missing or ColumnSet())
 
     def written_zeros(self, absent_zeros: ColumnSet) -> np.ndarray:
         """Our columns among those."""
-        return np.flatnonzero(self.valued_zeros(absent_zeros).holds(self.narrowing.columns))
+        return np.flatnonzero(self.valued_zeros(absent_zeros).holds(self.column_map.columns))
 
     @cached_property
     def sources(self) -> np.ndarray:
         """The table's column for each of ours."""
-        columns = self.narrowing.columns
+        columns = self.column_map.columns
         return columns if self.positions is None else np.array(self.positions)[columns]
 
     @cached_property
     def _zero_is_missing(self) -> np.ndarray:
-        return (self.narrowing.schema.missing_zeros or ColumnSet()).holds(self.narrowing.columns)
+        return (self.column_map.schema.missing_zeros or ColumnSet()).holds(self.column_map.columns)
 
     def _targets(self, columns: Any) -> np.ndarray:
         """Our column for each of these of the table's, or -1."""
@@ -79,11 +81,11 @@ class Encoder:
 
     def _dense(self, block: Block) -> np.ndarray:
         values = block.values
-        if self.positions is not None or self.narrowing.kept is not None:
+        if self.positions is not None or self.column_map.kept is not None:
             values = values[:, self.sources]
-        elif block.labels or self._zero_is_missing.any():
+        elif block.category_names or self._zero_is_missing.any():
             values = values.copy(order="K")
-        self._recode(values, lambda column: (slice(None), column), block.labels)
+        self._recode(values, lambda column: (slice(None), column), block.category_names)
         if self._zero_is_missing.any():
             values[(values == 0) & gpu.beside(values, self._zero_is_missing)] = np.nan
         return values
@@ -91,21 +93,21 @@ class Encoder:
     def _sparse(self, block: Block) -> Values:
         """A NaN stays stored for now, because an absent entry may yet be written as zero."""
         data, columns = block.values.data.copy(), self._targets(block.values.indices)
-        self._recode(data, lambda column: columns == column, block.labels)
+        self._recode(data, lambda column: columns == column, block.category_names)
         zeros = np.flatnonzero(data == 0)
         data[zeros[self._zero_is_missing[columns[zeros]]]] = np.nan
-        values = sparse.select(block.values, columns >= 0, self.narrowing.width, columns, data)
+        values = sparse.select(block.values, columns >= 0, self.column_map.width, columns, data)
         if self.positions is not None:
             values.sort_indices()
         return values
 
     def _recode(
-        self, data: np.ndarray, entries: Callable[[int], Any], labels: dict[int, list[str]]
+        self, data: np.ndarray, entries: Callable[[int], Any], category_names: dict[int, list[str]]
     ) -> None:
-        schema, positions = self.narrowing.schema, self.narrowing.columns
-        columns = self._targets(np.array(list(labels), np.int32)) if labels else ()
+        schema, positions = self.column_map.schema, self.column_map.columns
+        columns = self._targets(np.array(list(category_names), np.int32)) if category_names else ()
         labelled = set()
-        for column, used in zip(columns, labels.values(), strict=True):
+        for column, used in zip(columns, category_names.values(), strict=True):
             if column < 0:
                 continue
             labelled.add(position := int(positions[column]))
@@ -116,12 +118,12 @@ class Encoder:
                 raise self._mismatch(position, "text or categories", "numbers")
         if self.from_frame:
             for position in schema.categories.keys() - labelled:
-                if not np.isnan(data[entries(self.narrowing.column_of(position))]).all():
+                if not np.isnan(data[entries(self.column_map.column_of(position))]).all():
                     raise self._mismatch(position, "numbers", "categories")
 
     def _mismatch(self, position: int, found: str, expected: str) -> DataError:
         return DataError(
-            f"{self.narrowing.schema.describe(position)} holds {found}, but the model is trained "
+            f"{self.column_map.schema.describe(position)} holds {found}, but the model is trained "
             f"on {expected} there. Give it the dtype it has in training, with `astype`."
         )
 

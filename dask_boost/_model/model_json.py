@@ -11,20 +11,20 @@ import xgboost
 Document = dict[str, Any]
 
 
-def document_of(booster: xgboost.Booster) -> Document:
+def model_document(booster: xgboost.Booster) -> Document:
     """Without the user's text, which XGBoost does not escape as JSON requires."""
     bare = booster.copy()
     forget_text(bare)
     return json.loads(bare.save_raw("json"))
 
 
-def learner_of(booster: xgboost.Booster) -> Document:
+def learner_config(booster: xgboost.Booster) -> Document:
     """Its settings, of which the objective, the device and the kind of model are some."""
     return json.loads(booster.save_config())["learner"]
 
 
 def is_linear(booster: xgboost.Booster) -> bool:
-    return learner_of(booster)["gradient_booster"]["name"] == "gblinear"
+    return learner_config(booster)["gradient_booster"]["name"] == "gblinear"
 
 
 def forget_text(booster: xgboost.Booster) -> None:
@@ -44,13 +44,13 @@ def joined(
     first: xgboost.Booster, later: Iterable[xgboost.Booster], categories: Document | None
 ) -> xgboost.Booster:
     """The reverse of slicing: the first model, followed by the rounds of the later ones."""
-    document = document_of(first)
+    document = model_document(first)
     model = tree_model(document)
     if categories:
         model["cats"] = categories
     # Trees are turned into text as they come, which takes a tenth of the memory.
     texts = list(map(_text, model["trees"]))
-    for part in (tree_model(document_of(booster)) for booster in later):
+    for part in (tree_model(model_document(booster)) for booster in later):
         model["iteration_indptr"] += [len(texts) + end for end in part["iteration_indptr"][1:]]
         model["tree_info"] += part["tree_info"]
         texts += [_text(tree | {"id": len(texts) + i}) for i, tree in enumerate(part["trees"])]

@@ -27,17 +27,17 @@ RECORD_VERSION = 1
 class Categories:
     """A column's labels, in the order of their codes."""
 
-    labels: tuple[str, ...]
+    names: tuple[str, ...]
     integer: bool = False
     """The labels spell integers: they sort as such, and the model stores them as such."""
 
     @classmethod
     def declared(cls, categories: pd.Index) -> Categories:
         integer = len(categories) > 0 and all(map(is_whole_number, categories))
-        return cls(tuple(dict.fromkeys(label_texts(categories))), integer)
+        return cls(tuple(dict.fromkeys(category_texts(categories))), integer)
 
     @classmethod
-    def of(cls, column: pd.Series, blocks: Sequence[list[str]]) -> Categories:
+    def from_column(cls, column: pd.Series, blocks: Sequence[list[str]]) -> Categories:
         """A partition's categories: those its dtype declares, or else those its blocks hold."""
         if isinstance(column.dtype, pd.CategoricalDtype):
             return cls.declared(column.cat.categories)
@@ -46,11 +46,11 @@ class Categories:
     @classmethod
     def union(cls, parts: Sequence[Categories]) -> Categories:
         """The order that all agree on, or else sorted: neither depends on the partitioning."""
-        distinct = list({part for part in parts if part.labels})
+        distinct = list({part for part in parts if part.names})
         if len(distinct) <= 1:
             return (distinct or parts)[0]
         integer = all(part.integer for part in distinct)
-        labels = set().union(*(part.labels for part in distinct))
+        labels = set().union(*(part.names for part in distinct))
         return cls(tuple(sorted(labels, key=int) if integer else sorted(labels)), integer)
 
     def recode(self, codes: np.ndarray, labels: list[str]) -> np.ndarray:
@@ -63,14 +63,14 @@ class Categories:
 
     @cached_property
     def _codes(self) -> dict[str, int]:
-        return {label: code for code, label in enumerate(self.labels)}
+        return {label: code for code, label in enumerate(self.names)}
 
     @cached_property
     def _dtype(self) -> pd.CategoricalDtype:
         if self.integer:
-            return pd.CategoricalDtype([int(label) for label in self.labels])
+            return pd.CategoricalDtype([int(label) for label in self.names])
         # XGBoost refuses a categorical column with no categories.
-        return pd.CategoricalDtype(pd.Index(self.labels or ("",), dtype=object))
+        return pd.CategoricalDtype(pd.Index(self.names or ("",), dtype=object))
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class Schema:
     """The columns in which zero counts as missing. None, for a model with no record of that."""
 
     @classmethod
-    def of(cls, booster: xgboost.Booster) -> Schema:
+    def from_booster(cls, booster: xgboost.Booster) -> Schema:
         names, types, record = booster.feature_names, booster.feature_types, _record(booster)
         runs = record.get("missing_zeros")
         return cls(
@@ -100,7 +100,7 @@ class Schema:
             "version": RECORD_VERSION,
             "missing_zeros": None if self.missing_zeros is None else self.missing_zeros.runs,
             "categories": [
-                {"column": position, "labels": column.labels, "integer": column.integer}
+                {"column": position, "labels": column.names, "integer": column.integer}
                 for position, column in self.categories.items()
             ],
         }
@@ -188,7 +188,7 @@ def _categories(booster: xgboost.Booster, record: dict[str, Any]) -> dict[int, C
     }
 
 
-def label_texts(labels: Iterable[Any]) -> list[str]:
+def category_texts(labels: Iterable[Any]) -> list[str]:
     """One spelling for a category, whether a partition holds it as 3, 3.0 or "3"."""
     return [
         label if type(label) is str else str(int(label) if is_whole_number(label) else label)

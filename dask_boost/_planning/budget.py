@@ -10,7 +10,7 @@ from typing import Any
 
 from dask_boost._config import Limits
 from dask_boost._planning.job import Usage
-from dask_boost._planning.resources import Allotment
+from dask_boost._planning.resources import WorkerResources
 
 _STEPS = 128
 """Workers are alike if their sizes fall within the same of so many steps."""
@@ -21,7 +21,7 @@ _SIZES = ("held", "shards", "spillable", "dask_data")
 class Budget:
     """A worker, and what a fit is allowed on it."""
 
-    worker: Allotment
+    worker: WorkerResources
     usage: Usage
     allowed: int
     disk_allowed: int
@@ -29,7 +29,7 @@ class Budget:
 
 
 def budgets(
-    workers: Sequence[Allotment],
+    workers: Sequence[WorkerResources],
     usages: Sequence[Usage],
     memory_fraction: float,
     gpu_fraction: float = Limits.gpu_fraction,
@@ -58,7 +58,7 @@ def budgets(
     ]
 
 
-def stand_ins(cluster: Sequence[Budget]) -> tuple[list[Budget], list[int]]:
+def representative_workers(cluster: Sequence[Budget]) -> tuple[list[Budget], list[int]]:
     """The worst of each group of workers that are alike, and each worker's group.
 
     A thousand workers are then planned about as fast as a few.

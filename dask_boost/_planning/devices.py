@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from dask_boost._blocks.gpu import number_in
-from dask_boost._planning.resources import Allotment, Gpu
+from dask_boost._planning.resources import Gpu, WorkerResources
 from dask_boost.errors import DeviceError
 
 _GPU = re.compile(r"(?:cuda|gpu)(?::([0-9]+))?")
@@ -60,16 +60,16 @@ def read_device(params: Mapping[str, Any]) -> tuple[str | None, dict[str, Any], 
 
 
 @dataclass(frozen=True)
-class Wish:
+class DeviceRequest:
     """A device, which the data and the workers decide if the user has not."""
 
     device: str | None
     data_is_on_gpu: bool = False
 
-    def for_training(self, workers: Sequence[Allotment]) -> str:
+    def for_training(self, workers: Sequence[WorkerResources]) -> str:
         return self._unless_given(any(worker.cuda.is_dedicated for worker in workers))
 
-    def for_prediction(self, workers: Sequence[Allotment]) -> str:
+    def for_prediction(self, workers: Sequence[WorkerResources]) -> str:
         """Dask chooses where a prediction runs, so every worker must have the device."""
         dedicated = bool(workers) and all(worker.cuda.is_dedicated for worker in workers)
         device = self._unless_given(dedicated)
@@ -77,13 +77,13 @@ class Wish:
             self.on(worker, device)
         return device
 
-    def on(self, worker: Allotment, device: str) -> str:
+    def on(self, worker: WorkerResources, device: str) -> str:
         """What the worker calls the device that it predicts on."""
         if not is_cuda(device):
             return device
         gpus, number = _usable(worker), number_in(device)
         if number is None and gpus:
-            return f"cuda:{0 if self.data_is_on_gpu else worker.seat % len(gpus)}"
+            return f"cuda:{0 if self.data_is_on_gpu else worker.index_on_host % len(gpus)}"
         numbers = [gpu.number for gpu in worker.cuda.gpus] if gpus else []
         if number not in numbers:
             raise DeviceError(
@@ -96,7 +96,7 @@ class Wish:
         return self.device or ("cuda" if workers_are_for_gpus or self.data_is_on_gpu else "cpu")
 
 
-def assign(device: str, workers: Sequence[Allotment]) -> list[Allotment]:
+def assign(device: str, workers: Sequence[WorkerResources]) -> list[WorkerResources]:
     """The workers that can be ranks, each with its own name for its device."""
     if not is_cuda(device):
         is_shared = device.startswith("sycl") and not device.startswith("sycl:cpu")
@@ -107,29 +107,31 @@ def assign(device: str, workers: Sequence[Allotment]) -> list[Allotment]:
         w.address: [k for k, gpu in enumerate(_usable(w)) if number in (None, gpu.number)]
         for w in workers
     }
-    seated: dict[str, tuple[Allotment, int]] = {}
+    by_card: dict[str, tuple[WorkerResources, int]] = {}
 
-    def seat(worker: Allotment, tried: set[str]) -> bool:
+    def give_gpu(worker: WorkerResources, tried: set[str]) -> bool:
         """On a free card, or else on one whose holder can move to another."""
         cards = {worker.cuda.gpus[k].card: k for k in choices[worker.address]}
-        for card in sorted(cards, key=seated.__contains__):
+        for card in sorted(cards, key=by_card.__contains__):
             if card not in tried:
                 tried.add(card)
-                if card not in seated or seat(seated[card][0], tried):
-                    seated[card] = worker, cards[card]
+                if card not in by_card or give_gpu(by_card[card][0], tried):
+                    by_card[card] = worker, cards[card]
                     return True
         return False
 
     # Once seated a worker stays so, and those of dask-cuda have their GPU's data and settings.
     for worker in sorted(workers, key=lambda worker: not worker.cuda.is_dedicated):
-        seat(worker, set())
-    ordinals = {worker.address: k for worker, k in seated.values()}
+        give_gpu(worker, set())
+    ordinals = {worker.address: k for worker, k in by_card.values()}
     return [
         replace(w, device=f"cuda:{ordinals[w.address]}") for w in workers if w.address in ordinals
     ]
 
 
-def check_ranks(device: str, workers: Sequence[Allotment], ranks: Sequence[Allotment]) -> None:
+def check_ranks(
+    device: str, workers: Sequence[WorkerResources], ranks: Sequence[WorkerResources]
+) -> None:
     if workers and not ranks:
         likeliest = max(workers, key=lambda w: (len(w.cuda.gpus), w.cuda.is_dedicated))
         lack = _lack(likeliest, number_in(device))
@@ -148,20 +150,20 @@ def check_ranks(device: str, workers: Sequence[Allotment], ranks: Sequence[Allot
             )
 
 
-def gpus_within_reach(device: str | None, workers: Sequence[Allotment]) -> frozenset[str]:
+def gpus_within_reach(device: str | None, workers: Sequence[WorkerResources]) -> frozenset[str]:
     """Fits on different workers still take turns if they may get the same GPU."""
     number = number_in(device or "")
     usable = (gpu for worker in workers if is_cuda(device) for gpu in _usable(worker))
     return frozenset(gpu.uuid for gpu in usable if number in (None, gpu.number))
 
 
-def _usable(worker: Allotment) -> Sequence[Gpu]:
+def _usable(worker: WorkerResources) -> Sequence[Gpu]:
     """A worker of dask-cuda sees all GPUs, and its own comes first."""
     cuda = worker.cuda
     return () if cuda.obstacle else cuda.gpus[: 1 if cuda.is_dedicated else None]
 
 
-def _lack(worker: Allotment, number: int | None) -> str:
+def _lack(worker: WorkerResources, number: int | None) -> str:
     if worker.cuda.obstacle:
         return f"On worker {worker.name}, {worker.cuda.obstacle}."
     numbers = sorted(gpu.number for gpu in _usable(worker))

@@ -10,7 +10,7 @@ import math
 from dataclasses import dataclass
 
 from dask_boost._blocks.block import rows_in
-from dask_boost._planning.job import Shape
+from dask_boost._planning.job import MatrixStats
 from dask_boost._planning.memory import MIB, Projection, Terms
 
 _RESERVED = 512 * MIB
@@ -26,7 +26,7 @@ _SPLIT_BYTES = 128
 class GpuProjection(Projection):
     def on_gpu(self, cached_nodes: int) -> dict[str, Terms]:
         """By phase. Sorting a window takes less than binning a batch."""
-        train, folds = self.job.matrices[0], self.job.trees.folds
+        train, folds = self.job.matrices[0], self.job.model_spec.folds
         resident = [m for m in self._placed("gpu") if m.binned or m is train]
         paged = self._placed("memory") + self._placed("disk")
         shards = {
@@ -40,12 +40,12 @@ class GpuProjection(Projection):
             "cache pages": sum(self._shard_count * _PAGES_AT_ONCE * self._page(m) for m in paged),
         }
         nodes = self.histogram_nodes
-        batch = min(2 if self.job.trees.lossguide else _NODE_BATCH, (nodes + 1) // 2)
+        batch = min(2 if self.job.model_spec.lossguide else _NODE_BATCH, (nodes + 1) // 2)
         # The store doubles as it grows, and holds its old contents meanwhile.
         kept = 3 * min(nodes, cached_nodes + batch) + (batch if cached_nodes < nodes else 0)
         sides = sum(4 * self.rows(m) * m.side_values for m in self.job.matrices)
         # Beyond the CPU's: gradients in fixed point, and a second copy of the rows' order.
-        more = (16 * self.job.trees.outputs + 8) * self.rows(train)
+        more = (16 * self.job.model_spec.outputs + 8) * self.rows(train)
         boosting = {
             "per-row state": self._training_state() + folds * (sides + more),
             "histograms": folds * kept * self.histogram_bytes + batch * train.width * _SPLIT_BYTES,
@@ -61,58 +61,60 @@ class GpuProjection(Projection):
     def disk_headroom(self) -> int:
         return int(2 * max(map(self._page, self._placed("disk")), default=0))
 
-    def _place(self, shape: Shape) -> str:
+    def _place(self, matrix: MatrixStats) -> str:
         return next(
-            p for m, p in zip(self.job.matrices, self.layout.places, strict=True) if m is shape
+            p for m, p in zip(self.job.matrices, self.layout.places, strict=True) if m is matrix
         )
 
-    def _is_binned_on_host(self, shape: Shape) -> bool:
+    def _is_binned_on_host(self, matrix: MatrixStats) -> bool:
         """XGBoost then moves the bins to the GPU itself, and keeps the host's too."""
-        return self._place(shape) == "gpu" and bool(shape.fill or not shape.binned)
+        return self._place(matrix) == "gpu" and bool(matrix.nnz or not matrix.binned)
 
-    def _packed(self, shape: Shape, rows: int) -> float:
+    def _packed(self, matrix: MatrixStats, rows: int) -> float:
         """Every row is as long as the longest. Unless one is full, a code names its column too."""
-        longest = min(shape.longest_row or shape.width, shape.width)
-        codes = self.job.bins + 1 if shape.has_missing else self.job.widest_column
+        longest = min(matrix.longest_row or matrix.width, matrix.width)
+        codes = self.job.bins + 1 if matrix.has_missing else self.job.widest_column
         return rows * longest * math.ceil(math.log2(max(2, codes))) / 8
 
-    def _page(self, shape: Shape) -> float:
+    def _page(self, matrix: MatrixStats) -> float:
         """In RAM, batches are joined up to ``page_bytes``. On disk each is a page."""
-        joined = self.layout.page_bytes if self._place(shape) == "memory" else 0
-        whole = self._packed(shape, self.rows(shape))
-        return min(whole, joined + self._packed(shape, self._batch_rows(shape)))
+        joined = self.layout.page_bytes if self._place(matrix) == "memory" else 0
+        whole = self._packed(matrix, self.rows(matrix))
+        return min(whole, joined + self._packed(matrix, self._batch_rows(matrix)))
 
-    def _uploaded(self, shape: Shape) -> float:
-        rows = self._batch_rows(shape)
+    def _uploaded(self, matrix: MatrixStats) -> float:
+        rows = self._batch_rows(matrix)
         return (
-            4 * rows * shape.width
-            + 12 * self._stored(shape, rows) * bool(shape.fill)
+            4 * rows * matrix.width
+            + 12 * self._stored(matrix, rows) * bool(matrix.nnz)
             + 16 * rows
-            + self._packed(shape, rows)
+            + self._packed(matrix, rows)
         )
 
-    def _conversion(self, shape: Shape) -> float:
-        if not self._is_binned_on_host(shape):
+    def _conversion(self, matrix: MatrixStats) -> float:
+        if not self._is_binned_on_host(matrix):
             return 0
         # Raw values are sorted for XGBoost's sketch.
-        return (4 if shape.binned else 24) * shape.stored(self.rows(shape)) + 8 * self.rows(shape)
-
-    def _batch_rows(self, shape: Shape) -> int:
-        if self._is_binned_on_host(shape):
-            return super()._batch_rows(shape)
-        return min(
-            self.rows(shape),
-            rows_in(self.layout.batch_words, max(shape.width, self._row_words(shape))),
+        return (4 if matrix.binned else 24) * matrix.stored(self.rows(matrix)) + 8 * self.rows(
+            matrix
         )
 
-    def _bin_bytes(self, shape: Shape, rows: int) -> float:
-        """On the host."""
-        if self._is_binned_on_host(shape):
-            return super()._bin_bytes(shape, rows)
-        return 0 if self._place(shape) == "gpu" else self._packed(shape, rows)
+    def _batch_rows(self, matrix: MatrixStats) -> int:
+        if self._is_binned_on_host(matrix):
+            return super()._batch_rows(matrix)
+        return min(
+            self.rows(matrix),
+            rows_in(self.layout.batch_words, max(matrix.width, self._row_words(matrix))),
+        )
 
-    def _mapped_bytes(self, shape: Shape) -> float:
-        return _PAGES_AT_ONCE * self._page(shape)
+    def _bin_bytes(self, matrix: MatrixStats, rows: int) -> float:
+        """On the host."""
+        if self._is_binned_on_host(matrix):
+            return super()._bin_bytes(matrix, rows)
+        return 0 if self._place(matrix) == "gpu" else self._packed(matrix, rows)
+
+    def _mapped_bytes(self, matrix: MatrixStats) -> float:
+        return _PAGES_AT_ONCE * self._page(matrix)
 
     def _histograms(self, cached_nodes: int) -> float:
         return 0

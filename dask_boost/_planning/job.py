@@ -10,7 +10,7 @@ import numpy as np
 
 
 @dataclass(frozen=True, eq=False)
-class Fill:
+class NnzProfile:
     """The values that sparse rows store. Workers get equal rows, but not equal values."""
 
     rows: np.ndarray
@@ -22,7 +22,9 @@ class Fill:
     """Of the values, those in other columns."""
 
     @classmethod
-    def of(cls, rows: Sequence[int], values: Sequence[int], full_columns: int, rare: int) -> Fill:
+    def from_blocks(
+        cls, rows: Sequence[int], values: Sequence[int], full_columns: int, rare: int
+    ) -> NnzProfile:
         order = np.argsort(-np.divide(values, rows))
         by_rows, by_values = (np.append(0.0, np.array(n)[order]).cumsum() for n in (rows, values))
         return cls(by_rows, by_values, full_columns, rare / max(1, by_values[-1]))
@@ -32,7 +34,7 @@ class Fill:
 
 
 @dataclass(frozen=True)
-class Shape:
+class MatrixStats:
     """One matrix. The defaults describe the cheapest data, for a matrix that is not yet read."""
 
     rows: int
@@ -45,7 +47,7 @@ class Shape:
     """False for a ``DaskDMatrix``, whose raw values XGBoost keeps."""
     filled: float = 1.0
     """The share of values that are not missing."""
-    fill: Fill | None = None
+    nnz: NnzProfile | None = None
     """In place of that, where XGBoost is given sparse rows."""
     longest_row: int | None = None
     """The most values that one of those has."""
@@ -67,11 +69,11 @@ class Shape:
 
     def stored(self, rows: int) -> float:
         """The most values that so many rows have."""
-        return self.fill.most(rows) if self.fill else rows * self.width * self.filled
+        return self.nnz.most(rows) if self.nnz else rows * self.width * self.filled
 
     def words(self, rows: int) -> float:
         """Their size as XGBoost is given them."""
-        return 2 * self.fill.most(rows) + rows if self.fill else rows * self.width
+        return 2 * self.nnz.most(rows) + rows if self.nnz else rows * self.width
 
     def block_bytes(self, rows: int) -> float:
         words = self.rows * self.width if self.block_words is None else self.block_words
@@ -80,7 +82,7 @@ class Shape:
 
 
 @dataclass(frozen=True)
-class Trees:
+class ModelSpec:
     """What the parameters say about the model."""
 
     max_bin: int = 256
@@ -113,9 +115,9 @@ class Trees:
 
 @dataclass(frozen=True)
 class Job:
-    matrices: tuple[Shape, ...]
+    matrices: tuple[MatrixStats, ...]
     """The training matrix, and then the others."""
-    trees: Trees
+    model_spec: ModelSpec
     bins: int
     """Over all columns."""
     widest_column: int

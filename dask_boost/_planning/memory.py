@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from dask_boost._binning.cuts import summary_size
 from dask_boost._blocks.block import BLOCK_WORDS, rows_in
-from dask_boost._planning.job import Job, Layout, Shape
+from dask_boost._planning.job import Job, Layout, MatrixStats
 from dask_boost._planning.spread import PARTS
 
 Terms = dict[str, float]
@@ -61,14 +61,14 @@ class Projection:
     nthread: int
     ranks: int
 
-    def rows(self, shape: Shape) -> int:
-        share = -(-shape.rows * self.layout.parts // PARTS)
-        return min(shape.rows, share + shape.largest_query - 1)
+    def rows(self, matrix: MatrixStats) -> int:
+        share = -(-matrix.rows * self.layout.parts // PARTS)
+        return min(matrix.rows, share + matrix.largest_query - 1)
 
     @property
     def _shard_count(self) -> int:
         """For each matrix. A fold has one shard to train on and one to test."""
-        folds = self.job.trees.folds
+        folds = self.job.model_spec.folds
         return 2 * folds if folds > 1 else 1
 
     @property
@@ -88,10 +88,10 @@ class Projection:
     @property
     def disk_headroom(self) -> int:
         headroom = 0
-        for shape in self._placed("disk"):
-            rows = self._batch_rows(shape)
-            stored = self._stored(shape, rows) if shape.fill else rows * shape.width
-            headroom = max(headroom, page_headroom(rows, shape.width, stored, self.job.bins))
+        for matrix in self._placed("disk"):
+            rows = self._batch_rows(matrix)
+            stored = self._stored(matrix, rows) if matrix.nnz else rows * matrix.width
+            headroom = max(headroom, page_headroom(rows, matrix.width, stored, self.job.bins))
         return headroom
 
     @property
@@ -101,38 +101,41 @@ class Projection:
 
     @property
     def tree_nodes(self) -> int:
-        trees = self.job.trees
+        model_spec = self.job.model_spec
         leaves = min(
-            self.job.matrices[0].rows / trees.least_leaf_rows, trees.max_leaves or math.inf
+            self.job.matrices[0].rows / model_spec.least_leaf_rows,
+            model_spec.max_leaves or math.inf,
         )
-        if trees.max_depth:
-            leaves = min(leaves, 2 ** min(trees.max_depth, 40))
-        return 0 if trees.linear else max(1, 2 * int(leaves) - 1)
+        if model_spec.max_depth:
+            leaves = min(leaves, 2 ** min(model_spec.max_depth, 40))
+        return 0 if model_spec.linear else max(1, 2 * int(leaves) - 1)
 
     @property
     def histogram_nodes(self) -> int:
         """The nodes of a tree that get a histogram: all but those at the greatest depth."""
-        depth = self.job.trees.max_depth
+        depth = self.job.model_spec.max_depth
         return min(self.tree_nodes, 2 ** min(depth, 40) - 1) if depth else self.tree_nodes
 
     @property
     def histogram_bytes(self) -> int:
-        trees = self.job.trees
-        return 16 * self.job.bins * (trees.outputs if trees.vector_leaf else 1)
+        model_spec = self.job.model_spec
+        return 16 * self.job.bins * (model_spec.outputs if model_spec.vector_leaf else 1)
 
     def model_bytes(self, rounds: int) -> int:
-        trees = self.job.trees
+        model_spec = self.job.model_spec
         node = (
-            _NODE_BYTES + 48 * trees.outputs if trees.vector_leaf else _NODE_BYTES * trees.outputs
+            _NODE_BYTES + 48 * model_spec.outputs
+            if model_spec.vector_leaf
+            else _NODE_BYTES * model_spec.outputs
         )
-        count = trees.folds * rounds * trees.parallel_trees
-        return 6 * trees.initial_model_bytes + count * self.tree_nodes * node
+        count = model_spec.folds * rounds * model_spec.parallel_trees
+        return 6 * model_spec.initial_model_bytes + count * self.tree_nodes * node
 
     def summarising(self, threads: int) -> Terms:
         train, window = self.job.matrices[0], self.job.sorting_rows
         if not (window and train.rows):
             return {}
-        size = summary_size(self.job.trees.max_bin)
+        size = summary_size(self.job.model_spec.max_bin)
         windows = math.ceil(self.rows(train) / window)
         # One summary for each level of the tree on either edge, and two for the merge under way.
         count = 2 * math.log2(windows + 1) + 2
@@ -145,7 +148,7 @@ class Projection:
         points = min(points, count * (self.job.summary_points or math.inf))
         kept = 8 * (points + count * train.width)
         rows = min(window, train.rows)
-        if train.fill:
+        if train.nnz:
             # The rows, their pieces, a copy by column with weights, and a stripe's scratch.
             sorting = 14 * min(train.words(rows), BLOCK_WORDS) + 16 * MIB + 48 * train.width
         else:
@@ -159,7 +162,7 @@ class Projection:
         # The reference matrix and its sketch, and a count of each bin for each thread.
         cuts = self.job.bins * (100 + 8 * self.nthread) + 200 * self.job.matrices[0].width
         labels = max(8 * self.rows(m) * m.side_values for m in self.job.matrices)
-        if self.job.trees.folds > 1:
+        if self.job.model_spec.folds > 1:
             # A fold's rows are copied out of each batch, and sorting by class takes an index.
             batch, labels = 2 * batch, labels + 16 * self.rows(self.job.matrices[0])
         return self._shards() | {"batch": batch + page + labels, "cuts": cuts}
@@ -167,12 +170,12 @@ class Projection:
     def boosting(self, cached_nodes: int, model_bytes: int) -> Terms:
         terms = self._shards()
         terms["per-row state"] += self._training_state()
-        train, folds = self.job.matrices[0], self.job.trees.folds
+        train, folds = self.job.matrices[0], self.job.model_spec.folds
         terms |= {"histograms": self._histograms(cached_nodes), "model": model_bytes}
         terms["columns"] = 96 * train.width  # Lists to sample from, and another copy of the cuts.
         if self.layout.places[0] == "disk":
             terms["page buffers"] = self._page_buffers()
-        if not train.binned and not self.job.trees.linear:
+        if not train.binned and not self.job.model_spec.linear:
             # XGBoost 3.2 gathers every rank's sketch on every rank.
             stored = train.stored(self.rows(train))
             own = min(2.4 * MIB * train.width, 48 * stored) + 200 * train.width
@@ -184,9 +187,9 @@ class Projection:
     def on_gpu(self, cached_nodes: int) -> dict[str, Terms]:
         return {}
 
-    def _placed(self, *places: str) -> list[Shape]:
+    def _placed(self, *places: str) -> list[MatrixStats]:
         pairs = zip(self.job.matrices, self.layout.places, strict=True)
-        return [shape for shape, place in pairs if place in places]
+        return [matrix for matrix, place in pairs if place in places]
 
     def _page_buffers(self) -> float:
         """Each page has its own for splitting rows.
@@ -194,7 +197,7 @@ class Projection:
         Rounds touch more and more of them: half after the first, nine tenths after sixty.
         """
         splits = min(_NODE_BATCH // 2, (self.histogram_nodes + 1) // 2)
-        splits = 1 if self.job.trees.lossguide else splits
+        splits = 1 if self.job.model_spec.lossguide else splits
         return self._pages(self.job.matrices[0]) * splits * 32 * 2**10
 
     def _shards(self) -> Terms:
@@ -203,100 +206,110 @@ class Projection:
         return {
             "bins": sum(self._folded_bytes(m, self.rows(m)) for m in self._placed("memory", "gpu")),
             "cache pages": self._shard_count * mapped,
-            "per-row state": self.job.trees.folds * sides,
+            "per-row state": self.job.model_spec.folds * sides,
         }
 
-    def _folded_bytes(self, shape: Shape, rows: int) -> float:
-        folds = self.job.trees.folds
-        tests = (self._shard_count - folds) * _cuts_bytes(shape.width, self.job.bins)
-        return folds * self._bin_bytes(shape, rows) + tests
+    def _folded_bytes(self, matrix: MatrixStats, rows: int) -> float:
+        folds = self.job.model_spec.folds
+        tests = (self._shard_count - folds) * _cuts_bytes(matrix.width, self.job.bins)
+        return folds * self._bin_bytes(matrix, rows) + tests
 
-    def _mapped_bytes(self, shape: Shape) -> float:
+    def _mapped_bytes(self, matrix: MatrixStats) -> float:
         """A pass touches one copy of one page's bins. Of the pages read ahead, only the start."""
         mapped, page = (
-            min(2 if self.nthread <= 2 else 3, self._pages(shape)),
-            self._page_bytes(shape),
+            min(2 if self.nthread <= 2 else 3, self._pages(matrix)),
+            self._page_bytes(matrix),
         )
-        if not shape.binned:
+        if not matrix.binned:
             return mapped * page
-        rows = self._batch_rows(shape)
-        touched = 8 * rows + max(self._copies(shape, rows))
+        rows = self._batch_rows(matrix)
+        touched = 8 * rows + max(self._copies(matrix, rows))
         return min(
-            mapped * page, touched + mapped * (_cuts_bytes(shape.width, self.job.bins) + 4 * MIB)
+            mapped * page, touched + mapped * (_cuts_bytes(matrix.width, self.job.bins) + 4 * MIB)
         )
 
-    def _copies(self, shape: Shape, rows: int) -> tuple[float, float]:
+    def _copies(self, matrix: MatrixStats, rows: int) -> tuple[float, float]:
         """XGBoost keeps the bins twice: by row for histograms, and by column for splitting rows."""
-        values, widest = rows * shape.width, self.job.widest_column
-        stored = self._stored(shape, rows)
+        values, widest = rows * matrix.width, self.job.widest_column
+        stored = self._stored(matrix, rows)
         code = 1 if widest <= 2**8 else 2 if widest <= 2**16 else 4
-        if not shape.has_missing:
+        if not matrix.has_missing:
             return values * code, values * code
-        if not shape.has_sparse_column:
+        if not matrix.has_sparse_column:
             return 4 * stored, values * (code + 1 / 8)
         # Each entry gets a row number too. From 20% full, a column has one for every row.
         entries = min(values, 5 * stored)
-        if fill := shape.fill:
-            entries = min(entries, fill.full_columns * rows + fill.rare_share * stored)
+        if nnz := matrix.nnz:
+            entries = min(entries, nnz.full_columns * rows + nnz.rare_share * stored)
         return 4 * stored, entries * (code + 1 / 8 + 8)
 
-    def _stored(self, shape: Shape, rows: int) -> float:
+    def _stored(self, matrix: MatrixStats, rows: int) -> float:
         """The values in some of this worker's rows."""
-        return shape.stored(self.rows(shape)) * rows / max(1, self.rows(shape))
+        return matrix.stored(self.rows(matrix)) * rows / max(1, self.rows(matrix))
 
-    def _bin_bytes(self, shape: Shape, rows: int) -> float:
-        total = 8 * rows + _cuts_bytes(shape.width, self.job.bins) + sum(self._copies(shape, rows))
-        if shape.binned:
+    def _bin_bytes(self, matrix: MatrixStats, rows: int) -> float:
+        total = (
+            8 * rows + _cuts_bytes(matrix.width, self.job.bins) + sum(self._copies(matrix, rows))
+        )
+        if matrix.binned:
             return total
-        raw = 8 * self._stored(shape, rows) + 8 * rows
-        if shape is not self.job.matrices[0]:
+        raw = 8 * self._stored(matrix, rows) + 8 * rows
+        if matrix is not self.job.matrices[0]:
             return raw
         # approx and gblinear keep a second copy of the values, sorted by column.
-        return total + raw * (3 if self.job.trees.approx or self.job.trees.linear else 1)
+        return total + raw * (3 if self.job.model_spec.approx or self.job.model_spec.linear else 1)
 
-    def _batch_rows(self, shape: Shape) -> int:
-        return min(self.rows(shape), rows_in(self.layout.batch_words, self._row_words(shape)))
+    def _batch_rows(self, matrix: MatrixStats) -> int:
+        return min(self.rows(matrix), rows_in(self.layout.batch_words, self._row_words(matrix)))
 
-    def _row_words(self, shape: Shape) -> float:
-        rows = max(1, self.rows(shape))
-        return shape.words(rows) / rows
+    def _row_words(self, matrix: MatrixStats) -> float:
+        rows = max(1, self.rows(matrix))
+        return matrix.words(rows) / rows
 
-    def _batch_bytes(self, shape: Shape) -> float:
-        whole = not shape.binned and shape in self._placed("memory", "gpu")
-        rows = self.rows(shape) if whole else self._batch_rows(shape)
+    def _batch_bytes(self, matrix: MatrixStats) -> float:
+        whole = not matrix.binned and matrix in self._placed("memory", "gpu")
+        rows = self.rows(matrix) if whole else self._batch_rows(matrix)
         # The batch, and two blocks on their way into it.
-        words = self._row_words(shape) * rows + 2 * min(shape.words(self.rows(shape)), BLOCK_WORDS)
+        words = self._row_words(matrix) * rows + 2 * min(
+            matrix.words(self.rows(matrix)), BLOCK_WORDS
+        )
         # Sparse pieces are joined all at once, and encoding one takes copies.
-        return (8 if shape.fill else 4) * words
+        return (8 if matrix.nnz else 4) * words
 
-    def _pages(self, shape: Shape) -> int:
-        return max(1, math.ceil(self.rows(shape) / max(1, self._batch_rows(shape))))
+    def _pages(self, matrix: MatrixStats) -> int:
+        return max(1, math.ceil(self.rows(matrix) / max(1, self._batch_rows(matrix))))
 
-    def _page_bytes(self, shape: Shape) -> float:
-        return self._bin_bytes(shape, self._batch_rows(shape))
+    def _page_bytes(self, matrix: MatrixStats) -> float:
+        return self._bin_bytes(matrix, self._batch_rows(matrix))
 
     def _training_state(self) -> float:
-        trees, train = self.job.trees, self.job.matrices[0]
+        model_spec, train = self.job.model_spec, self.job.matrices[0]
         # Row partitions and positions; then a prediction and a gradient pair for each output.
-        per_row = 24 + 12 * trees.outputs + (8 if trees.outputs > 1 else 0)
-        per_row += 8 * trees.outputs  # Finding the intercept takes gradients of its own.
-        per_row += 8 * trees.outputs if trees.vector_leaf else 0
-        per_row += 4 * (trees.parallel_trees + 1) if trees.parallel_trees > 1 else 0
-        per_row += 12 if trees.samples_by_gradient else 0
-        per_row += 0 if trees.plain_objective else 8
-        if trees.python_objective:
-            per_row += 32 * trees.outputs
-        per_row += 24 if trees.ranks_queries else 0  # The order in each query, and its scratch.
+        per_row = 24 + 12 * model_spec.outputs + (8 if model_spec.outputs > 1 else 0)
+        per_row += 8 * model_spec.outputs  # Finding the intercept takes gradients of its own.
+        per_row += 8 * model_spec.outputs if model_spec.vector_leaf else 0
+        per_row += 4 * (model_spec.parallel_trees + 1) if model_spec.parallel_trees > 1 else 0
+        per_row += 12 if model_spec.samples_by_gradient else 0
+        per_row += 0 if model_spec.plain_objective else 8
+        if model_spec.python_objective:
+            per_row += 32 * model_spec.outputs
+        per_row += (
+            24 if model_spec.ranks_queries else 0
+        )  # The order in each query, and its scratch.
         evaluated = [self.rows(m) for m in self.job.matrices if m.evaluated]
         # Each row trains in all folds but one.
-        training = per_row * self.rows(train) * max(1, trees.folds - 1)
-        scoring = (16 + 8 * trees.outputs) * sum(evaluated) * trees.folds
-        sorting = (40 + 4 * trees.outputs) * max(evaluated, default=0) if trees.sorts_scores else 0
+        training = per_row * self.rows(train) * max(1, model_spec.folds - 1)
+        scoring = (16 + 8 * model_spec.outputs) * sum(evaluated) * model_spec.folds
+        sorting = (
+            (40 + 4 * model_spec.outputs) * max(evaluated, default=0)
+            if model_spec.sorts_scores
+            else 0
+        )
         return training + scoring + sorting
 
     def _histograms(self, cached_nodes: int) -> float:
         nodes = self.histogram_nodes
-        batch = min(2 if self.job.trees.lossguide else _NODE_BATCH, (nodes + 1) // 2)
+        batch = min(2 if self.job.model_spec.lossguide else _NODE_BATCH, (nodes + 1) // 2)
         kept = max(batch, min(nodes, cached_nodes))
         # Without its parent in the cache, a node's sibling is built and sent as well.
         sent = (batch / 2 if cached_nodes >= nodes else batch) / self.ranks if self.ranks > 1 else 0

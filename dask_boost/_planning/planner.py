@@ -10,12 +10,12 @@ from typing import Any
 
 from dask_boost._blocks.block import BLOCK_WORDS
 from dask_boost._planning import memory
-from dask_boost._planning.budget import Budget, stand_ins
+from dask_boost._planning.budget import Budget, representative_workers
 from dask_boost._planning.gpu_memory import GpuProjection
 from dask_boost._planning.job import Job, Layout
 from dask_boost._planning.memory import Projection, Terms
 from dask_boost._planning.plan import Plan, WorkerPlan
-from dask_boost._planning.resources import Allotment
+from dask_boost._planning.resources import WorkerResources
 from dask_boost._planning.spread import PARTS, row_ranges, shares, without_empty
 
 _BATCH_WORDS = (BLOCK_WORDS, BLOCK_WORDS // 4)
@@ -34,7 +34,7 @@ def make_plan(job: Job, cluster: Sequence[Budget]) -> Plan:
     """The first arrangement that fits; failing that, rows spread by threads, which does not."""
     if found := _arrangement(job, cluster):
         return found[0].plan(found[1])
-    planner = _Planner(job, cluster, *stand_ins(cluster), whole_model=False)
+    planner = _Planner(job, cluster, *representative_workers(cluster), whole_model=False)
     return replace(planner.plan(next(planner.spreads())), refusal="The job does not fit.")
 
 
@@ -43,7 +43,7 @@ def would_fit(job: Job, cluster: Sequence[Budget]) -> bool:
 
 
 def _arrangement(job: Job, cluster: Sequence[Budget]) -> tuple[_Planner, list[int]] | None:
-    kinds, groups = stand_ins(cluster)
+    kinds, groups = representative_workers(cluster)
     for whole_model in (True, False):
         planner = _Planner(job, cluster, kinds, groups, whole_model)
         for parts in planner.spreads():
@@ -54,10 +54,10 @@ def _arrangement(job: Job, cluster: Sequence[Budget]) -> tuple[_Planner, list[in
 
 def reading_range(job: Job) -> tuple[int, int]:
     """The least and the most that loading one partition takes."""
-    shape = max(job.matrices, key=lambda shape: shape.partition_bytes)
-    size, is_frame = shape.partition_bytes, shape.is_frame
+    matrix = max(job.matrices, key=lambda matrix: matrix.partition_bytes)
+    size, is_frame = matrix.partition_bytes, matrix.is_frame
     most = memory.reading_bytes(size, size, is_frame)
-    return most if shape.converted_whole else size + memory.reading_bytes(0, size, is_frame), most
+    return most if matrix.converted_whole else size + memory.reading_bytes(0, size, is_frame), most
 
 
 def keeps_shards_while_loading(job: Job, budget: Budget) -> bool:
@@ -68,7 +68,7 @@ def keeps_shards_while_loading(job: Job, budget: Budget) -> bool:
 
 def fits_among(job: Job, budget: Budget, ranks: int) -> bool:
     """Whether the job would fit on so many workers like this one."""
-    ranks = 1 if job.trees.one_rank else ranks
+    ranks = 1 if job.model_spec.one_rank else ranks
     planner = _Planner(job, [budget], [budget], [0], whole_model=False)
     return planner.fits(budget, -(-PARTS // ranks), ranks)
 
@@ -87,8 +87,8 @@ class _Planner:
         # A rank needs rows; for a handful of them one worker is plenty.
         rows = self.job.matrices[0].rows
         # With this many, no shuffled fold takes all of a rank's.
-        least = 2 if self.job.trees.folds == 1 else 32
-        if rows < least * sum(threads) or self.job.trees.one_rank:
+        least = 2 if self.job.model_spec.folds == 1 else 32
+        if rows < least * sum(threads) or self.job.model_spec.one_rank:
             yield [PARTS] + [0] * (len(threads) - 1)
             return
         yield shares(threads)
@@ -197,7 +197,7 @@ class _Planner:
 
     def _cached_nodes(self, budget: Budget, projection: Projection) -> int:
         # Told how many nodes a tree can have, XGBoost does not allocate ahead for more.
-        wanted = self.job.trees.cached_nodes
+        wanted = self.job.model_spec.cached_nodes
         wanted = min(wanted, projection.histogram_nodes or wanted)
         if self._project(budget, projection, wanted).fits:
             return wanted
@@ -225,7 +225,7 @@ class _Planner:
         blocks: Terms = {"blocks": 0 if layout.blocks_on_disk else projection.block_bytes}
         disk = projection.cache_bytes + projection.disk_headroom
         disk += projection.block_bytes if layout.blocks_on_disk else 0
-        model = projection.model_bytes(self.job.trees.rounds)
+        model = projection.model_bytes(self.job.model_spec.rounds)
         if not self.whole_model:
             # Ranks check their size after each round, before any copy of the model is made.
             first_round = projection.model_bytes(1) // memory.MODEL_COPIES
@@ -289,7 +289,7 @@ class _Planner:
         return {"partitions": partitions, "blocks": staged, "earlier shards": shards}
 
 
-def _identity(worker: Allotment) -> dict[str, Any]:
+def _identity(worker: WorkerResources) -> dict[str, Any]:
     gpu = worker.gpu.uuid if worker.gpu else None
     return {"address": worker.address, "name": worker.name, "device": worker.device, "gpu": gpu}
 

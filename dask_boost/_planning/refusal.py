@@ -101,10 +101,12 @@ def _remedies(
         )
     if count := _first(range(len(cluster) + 1, _MOST_WORKERS), lambda n: _fits_on(job, budget, n)):
         yield f"{count} such workers, each with as much disk"
-    depths = range(min(job.trees.max_depth or 32, 32) - 1, 0, -1)
-    if depth := _first(depths, lambda d: fits(replace(job, trees=replace(job.trees, max_depth=d)))):
+    depths = range(min(job.model_spec.max_depth or 32, 32) - 1, 0, -1)
+    if depth := _first(
+        depths, lambda d: fits(replace(job, model_spec=replace(job.model_spec, max_depth=d)))
+    ):
         yield f"max_depth={depth}"
-    bins = [2**power for power in range(16, 3, -1) if 2**power < job.trees.max_bin]
+    bins = [2**power for power in range(16, 3, -1) if 2**power < job.model_spec.max_bin]
     if max_bin := _first(bins, lambda n: fits(_with_max_bin(job, n))):
         yield f"max_bin={max_bin}"
     if fits(_with_matrices(job, storage="auto")):
@@ -113,7 +115,7 @@ def _remedies(
         yield "a DaskQuantileDMatrix"
     if fits(_with_matrices(job, partition_bytes=0)):
         yield "smaller partitions, from the source on"
-        if not (job.matrices[0].is_frame or job.matrices[0].fill):
+        if not (job.matrices[0].is_frame or job.matrices[0].nnz):
             yield "a sparse `meta` on the array, if its blocks are sparse"
     if fits(disk_is_memory=False):
         yield "a boost.disk.directory that is not on tmpfs, which counts as memory"
@@ -143,10 +145,10 @@ def _with_matrices(job: Job, **changes: Any) -> Job:
 
 
 def _with_max_bin(job: Job, max_bin: int) -> Job:
-    categorical = job.widest_column > job.trees.max_bin
+    categorical = job.widest_column > job.model_spec.max_bin
     return replace(
         job,
-        trees=replace(job.trees, max_bin=max_bin),
+        model_spec=replace(job.model_spec, max_bin=max_bin),
         bins=job.bins if categorical else min(job.bins, job.matrices[0].width * max_bin),
         widest_column=job.widest_column if categorical else min(job.widest_column, max_bin),
     )

@@ -51,7 +51,7 @@ class Probe:
 
 
 @dataclass(frozen=True)
-class Allotment:
+class WorkerResources:
     """What a fit may use on a worker."""
 
     address: str
@@ -62,7 +62,7 @@ class Allotment:
     device: str = "cpu"
     """As this worker's XGBoost names it."""
     cuda: Cuda = Cuda()
-    seat: int = 0
+    index_on_host: int = 0
     """Its number among the workers on its host."""
 
     @property
@@ -76,41 +76,45 @@ class Allotment:
         return 1 if self.gpu else self.nthread
 
 
-def allot(probes: Sequence[Probe]) -> list[Allotment]:
+def assign_resources(probes: Sequence[Probe]) -> list[WorkerResources]:
     """Allotments in rank order, which depends on the cluster's shape before its addresses."""
     hosts = defaultdict(list)
     for probe in sorted(probes, key=lambda probe: (len(probe.name), probe.name)):
         hosts[probe.host].append(probe)
-    allotments = [
-        Allotment(
+    shares = [
+        WorkerResources(
             probe.address,
             probe.name,
             probe.host,
             nthread,
             _memory_limit(probe, neighbours),
             cuda=_numbered(probe.cuda, neighbours),
-            seat=seat,
+            index_on_host=index_on_host,
         )
         for neighbours in hosts.values()
-        for seat, (probe, nthread) in enumerate(zip(neighbours, _threads(neighbours), strict=True))
+        for index_on_host, (probe, nthread) in enumerate(
+            zip(neighbours, _threads(neighbours), strict=True)
+        )
     ]
-    return in_rank_order(allotments)
+    return in_rank_order(shares)
 
 
-def in_rank_order(workers: Iterable[Allotment]) -> list[Allotment]:
+def in_rank_order(workers: Iterable[WorkerResources]) -> list[WorkerResources]:
     """The largest first. Those of a host stay together, so that fewer links cross the network."""
     by_name = sorted(workers, key=lambda worker: (len(worker.name), worker.name))
     hosts = {host: i for i, host in enumerate(dict.fromkeys(worker.host for worker in by_name))}
     return sorted(by_name, key=lambda w: (-w.nthread, -w.memory_limit, hosts[w.host]))
 
 
-def seated(workers: Sequence[Allotment], earlier: Sequence[str]) -> list[Allotment]:
+def keep_rank_order(
+    workers: Sequence[WorkerResources], earlier: Sequence[str]
+) -> list[WorkerResources]:
     """Give newcomers the ranks of those that left, so that the others keep their rows."""
     present = {worker.address: worker for worker in workers}
     if len(workers) != len(earlier):
         return list(workers)
-    seats = set(earlier)
-    newcomers = (worker for worker in workers if worker.address not in seats)
+    previous = set(earlier)
+    newcomers = (worker for worker in workers if worker.address not in previous)
     order = [present.get(address) or next(newcomers) for address in earlier]
     same_shares = [worker.share for worker in order] == [worker.share for worker in workers]
     return order if same_shares else list(workers)

@@ -20,10 +20,10 @@ from dask_boost._blocks.block import BLOCK_WORDS, FEATURES, Values, even_slices,
 from dask_boost._input.convert import Converter, row_slice
 from dask_boost._input.source import check_equal_rows
 from dask_boost._model.encoder import Encoder
-from dask_boost._planning.devices import Wish, is_cuda
+from dask_boost._planning.devices import DeviceRequest, is_cuda
 from dask_boost._planning.memory import CONVERSION_BYTES
 from dask_boost._worker.device import confirm, first_use, working_on
-from dask_boost._worker.plugin import Agent
+from dask_boost._worker.plugin import BoostWorkerPlugin
 from dask_boost._worker.process import openmp_threads
 from dask_boost.errors import BudgetError, DataError
 
@@ -110,7 +110,7 @@ class Predictor:
     row_shape: tuple[int, ...]
     dtype: np.dtype
     memory_fraction: float
-    wish: Wish
+    device_request: DeviceRequest
     as_frame: bool = False
 
     @property
@@ -118,16 +118,19 @@ class Predictor:
         return int(np.prod(self.row_shape))
 
     def __call__(self, partition: Any, model: Model, margin: Any = None) -> Any:
-        agent = Agent.of()
-        device = self.wish.on(agent.allotment, self.wish.device or "cpu")
+        agent = BoostWorkerPlugin.of()
+        device = self.device_request.on(agent.resources, self.device_request.device or "cpu")
 
         @contextlib.contextmanager
         def free_threads(values: int) -> Iterator[None]:
-            with agent.threads.widen(values // _ROWS_A_THREAD) as threads, openmp_threads(threads):
+            with (
+                agent.threads.borrow_idle(values // _ROWS_A_THREAD) as threads,
+                openmp_threads(threads),
+            ):
                 yield
 
         at_once, result = self._most_at_once(agent, partition), self.empty(partition.shape[0])
-        with agent.threads.one(lambda: at_once), working_on(device, agent.title):
+        with agent.threads.acquire_one(lambda: at_once), working_on(device, agent.title):
             self._fill(
                 result, partition, margin, model.on(device, agent.title), device, free_threads
             )
@@ -137,7 +140,7 @@ class Predictor:
         """Away from the cluster, with the threads that the model asks for."""
         if margin is not None:
             check_equal_rows({FEATURES: data.shape[0], "base_margin": margin.shape[0]})
-        device, result = self.wish.device or "cpu", self.empty(data.shape[0])
+        device, result = self.device_request.device or "cpu", self.empty(data.shape[0])
         if device != "cpu":
             device = "cuda:0" if device == "cuda" else device
             booster = Model(bytes(booster.save_raw())).on(device)
@@ -147,11 +150,11 @@ class Predictor:
 
     def empty(self, rows: int) -> Any:
         """Results go where their data is, whichever device predicts them."""
-        make = gpu.empty if self.wish.data_is_on_gpu else np.empty
+        make = gpu.empty if self.device_request.data_is_on_gpu else np.empty
         return make((rows, *self.row_shape), self.dtype)
 
     def wrap(self, result: Any, index: Any) -> Any:
-        if self.wish.data_is_on_gpu:
+        if self.device_request.data_is_on_gpu:
             return gpu.labelled(result, index)
         if result.ndim == 1:
             return pd.Series(result, index, result.dtype, name=0, copy=False)
@@ -176,7 +179,7 @@ class Predictor:
             start, stop = stop, stop + values.shape[0]
             own_margins = None if margins is None else margins[start:stop]
             with threads_for(values.shape[0] * self.row_values):
-                part = mode.run(booster, self.encoder.narrowing.types, values, own_margins)
+                part = mode.run(booster, self.encoder.column_map.types, values, own_margins)
             result[start:stop] = gpu.beside(result, part.reshape(-1, *self.row_shape))
 
     def _encoded(self, partition: Any, on_gpu: bool) -> Iterator[Values]:
@@ -190,9 +193,9 @@ class Predictor:
         for block in blocks:
             yield from self.encoder.encode(block, as_sparse=block.is_sparse)
 
-    def _most_at_once(self, agent: Agent, table: Any) -> int:
+    def _most_at_once(self, agent: BoostWorkerPlugin, table: Any) -> int:
         """How many such partitions can be predicted side by side, in half the allowance."""
-        allowed, rows = int(agent.allotment.memory_limit * self.memory_fraction), table.shape[0]
+        allowed, rows = int(agent.resources.memory_limit * self.memory_fraction), table.shape[0]
         if (size := 4 * rows * self.row_values) > allowed // 2:
             raise BudgetError(
                 f"Predicting a partition of {rows:,} rows gives {format_bytes(size)}, over half of "

@@ -24,11 +24,11 @@ from dask_boost._input import in_memory
 from dask_boost._input.row_order import check_same_order
 from dask_boost._input.source import Collection, Field
 from dask_boost._model.classes import Classes
-from dask_boost._model.column_map import Narrowing, split_positions
+from dask_boost._model.column_map import ColumnMap, split_positions
 from dask_boost._model.encoder import Encoder
-from dask_boost._model.model_json import is_linear, learner_of
+from dask_boost._model.model_json import is_linear, learner_config
 from dask_boost._model.schema import Categories, Schema
-from dask_boost._planning.devices import Wish, is_cuda, spelled
+from dask_boost._planning.devices import DeviceRequest, is_cuda, spelled
 from dask_boost._prediction.graph import counted, map_predictor
 from dask_boost._prediction.predictor import Mode, Model, Predictor
 from dask_boost.errors import BudgetError, DataError, DeviceError
@@ -51,7 +51,7 @@ class Prediction:
     def lazily(
         self, client: Client, data: Any, base_margin: Collection | None, known_chunks: bool = False
     ) -> Collection:
-        margin = None if base_margin is None else Field.of("base_margin", base_margin)
+        margin = None if base_margin is None else Field.from_collection("base_margin", base_margin)
         if isinstance(data, DaskDMatrix):
             dataset = dataset_of(data, "data")
             features, names, known_chunks = dataset.features, dataset.names, True
@@ -74,8 +74,10 @@ class Prediction:
         connection.register(client)
         # This also checks their versions, and gives each its threads.
         workers = connection.call(client, "workers")
-        wish = replace(predictor.wish, device=predictor.wish.for_prediction(workers))
-        predictor = replace(predictor, wish=wish)
+        device_request = replace(
+            predictor.device_request, device=predictor.device_request.for_prediction(workers)
+        )
+        predictor = replace(predictor, device_request=device_request)
         serialised = serialised if booster is copy else bytes(booster.save_raw())
         key = f"boost-model-{hashlib.blake2b(serialised, digest_size=16).hexdigest()}"
         model = client.submit(Model, serialised, key=key)
@@ -90,13 +92,15 @@ class Prediction:
         return predictor.here(table, booster, margin)
 
     def _field(self, data: Any) -> Field:
-        return Field.of(FEATURES, data, missing=np.nan if self.missing is None else self.missing)
+        return Field.from_collection(
+            FEATURES, data, missing=np.nan if self.missing is None else self.missing
+        )
 
     def _match(
         self, booster: xgboost.Booster, features: Field, names: tuple[str, ...] | None
     ) -> tuple[Predictor, xgboost.Booster, Field]:
         """The model and the features come back without the columns that are not needed."""
-        schema, options = Schema.of(booster), self.options
+        schema, options = Schema.from_booster(booster), self.options
         if not self.validate_features and not set(schema.names or ()) <= set(names or ()):
             names = None
         positions = schema.positions_in(names, features.width)
@@ -109,20 +113,22 @@ class Prediction:
         linear = is_linear(booster)
         every_column = linear or any(options.get(n) for n in ("pred_contribs", "pred_interactions"))
         mode = Mode(options, every_column or bool(options.get("pred_leaf")), self.finish)
-        narrowing = Narrowing(schema)
+        column_map = ColumnMap(schema)
         if features.may_be_sparse and not every_column:
-            narrowing = Narrowing.keeping(schema, split_positions(booster))
-            booster = narrowing.narrow(booster)
+            column_map = ColumnMap.keeping(schema, split_positions(booster))
+            booster = column_map.narrow(booster)
         # Two rows, because XGBoost drops the first dimension of some results for one.
-        probe = mode.run(booster, narrowing.types, np.zeros((2, narrowing.width), np.float32), None)
+        probe = mode.run(
+            booster, column_map.types, np.zeros((2, column_map.width), np.float32), None
+        )
         predictor = Predictor(
             mode,
             features.converter,
-            Encoder(narrowing, positions, features.is_frame),
+            Encoder(column_map, positions, features.is_frame),
             probe.shape[1:],
             probe.dtype,
             Limits.from_config().memory_fraction,
-            Wish(_device(self.device, linear, options), features.is_on_gpu),
+            DeviceRequest(_device(self.device, linear, options), features.is_on_gpu),
         )
         return predictor, booster, features
 
@@ -166,7 +172,7 @@ def _with_declared_categories(schema: Schema, features: Field) -> Schema:
                     "none. Cast it to the CategoricalDtype it had in training."
                 )
             own = declared[position] = Categories.declared(column.dtype.categories)
-            if own.integer and own.labels != tuple(map(str, range(len(own.labels)))):
+            if own.integer and own.names != tuple(map(str, range(len(own.names)))):
                 raise DataError(
                     f"{schema.describe(position)} has integer categories, and the model stores "
                     "none, so it may be trained on their values or on their codes. Pass whichever "
@@ -195,8 +201,8 @@ class Reading:
 
 
 def read_as(prediction: Prediction, *, labels: bool) -> Prediction:
-    objective = learner_of(prediction.booster)["objective"]["name"]
-    reading = Reading(objective, Classes.of(prediction.booster))
+    objective = learner_config(prediction.booster)["objective"]["name"]
+    reading = Reading(objective, Classes.from_booster(prediction.booster))
     return replace(
         prediction,
         options=prediction.options | {"output_margin": objective == "multi:softmax"},

@@ -39,7 +39,7 @@ class Unreachable(Interrupted):
     """A rank could not connect to the tracker or to a peer."""
 
 
-class Fate(enum.Enum):
+class LossReason(enum.Enum):
     LEFT = "left the cluster"
     SILENT = "was silent for boost.worker-timeout, and was removed from the cluster"
     PAUSED = "stayed paused for boost.worker-timeout, with work of the fit waiting on it"
@@ -47,15 +47,15 @@ class Fate(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Loss:
+class LostWorker:
     address: str
     name: str
-    fate: Fate
+    reason: LossReason
 
     def __str__(self) -> str:
         who = self.address if self.name == self.address else f"{self.name} ({self.address})"
-        return f"Worker {who} {self.fate.value}."
+        return f"Worker {who} {self.reason.value}."
 
 
-def told(losses: Iterable[Loss]) -> str:
+def told(losses: Iterable[LostWorker]) -> str:
     return " ".join(map(str, losses))

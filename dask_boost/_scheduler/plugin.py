@@ -14,11 +14,11 @@ from xgboost.collective import Config
 
 from dask_boost import _internals
 from dask_boost._collective.tracker import Tracker
-from dask_boost._planning.devices import Wish, assign, check_ranks, gpus_within_reach
-from dask_boost._planning.resources import Allotment, seated
+from dask_boost._planning.devices import DeviceRequest, assign, check_ranks, gpus_within_reach
+from dask_boost._planning.resources import WorkerResources, keep_rank_order
 from dask_boost._protocol import rpc
-from dask_boost._protocol.leases import Claim, Fate, Interrupted, Loss
-from dask_boost._scheduler.workers import Roster, Watchdog
+from dask_boost._protocol.leases import Claim, Interrupted, LossReason, LostWorker
+from dask_boost._scheduler.workers import Watchdog, WorkerRegistry
 from dask_boost._version import __version__
 from dask_boost.errors import TrainingError
 
@@ -37,7 +37,7 @@ _NEARLY_FULL = 0.9
 class News:
     events: list[Any]
     """What the ranks have reported since the client last asked."""
-    losses: list[Loss]
+    losses: list[LostWorker]
     peaks: dict[str, dict[str, int]]
     """Each worker's memory by phase, once the attempt has ended."""
 
@@ -48,7 +48,7 @@ class _Attempt:
     workers: dict[str, WorkerState] = field(default_factory=dict)
     ranks: list[str] | None = None
     """Once boosting starts, the other workers no longer matter."""
-    losses: dict[str, Loss] = field(default_factory=dict)
+    losses: dict[str, LostWorker] = field(default_factory=dict)
     events: list[Any] = field(default_factory=list)
     peaks: dict[str, dict[str, int]] = field(default_factory=dict)
     tracker: Tracker | None = None
@@ -59,7 +59,7 @@ class _Attempt:
 class _Lease:
     client: str
     claim: Claim
-    wish: Wish
+    device_request: DeviceRequest
     """The first attempt settles it, so that a fit that loses its GPUs does not move to CPUs."""
     timeout: float
     granted: asyncio.Event = field(default_factory=asyncio.Event)
@@ -68,15 +68,15 @@ class _Lease:
     stalled: set[str] = field(default_factory=set)
     """Workers that are left out for as long as they stay paused."""
 
-    def lose(self, worker: WorkerState, fate: Fate) -> None:
+    def lose(self, worker: WorkerState, reason: LossReason) -> None:
         attempt, address = self.attempt, worker.address
-        if fate is Fate.PAUSED:
+        if reason is LossReason.PAUSED:
             self.stalled.add(address)
-        if fate is Fate.PAUSED or address in (attempt.ranks or attempt.workers):
-            attempt.losses[address] = Loss(address, str(worker.name), fate)
+        if reason is LossReason.PAUSED or address in (attempt.ranks or attempt.workers):
+            attempt.losses[address] = LostWorker(address, str(worker.name), reason)
 
 
-class BoostPlugin(SchedulerPlugin):
+class BoostSchedulerPlugin(SchedulerPlugin):
     """Everything here runs on the scheduler's event loop, so nothing may block."""
 
     name = "dask-boost"
@@ -84,7 +84,7 @@ class BoostPlugin(SchedulerPlugin):
 
     async def start(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self._roster = Roster(scheduler)
+        self._roster = WorkerRegistry(scheduler)
         self._leases: dict[str, _Lease] = {}  # In order of arrival.
         self._matrices: dict[str, dict[str, str]] = {}  # Each one's holders, and their clients.
         self._held: dict[str, list[str]] = {}  # Matrices, by the worker that has data of them.
@@ -107,12 +107,12 @@ class BoostPlugin(SchedulerPlugin):
         for lease in self._granted:
             if (state := lease.attempt.workers.get(worker)) and worker not in lease.attempt.losses:
                 is_full = 0 < _NEARLY_FULL * state.memory_limit <= state.memory.process
-                lease.lose(state, Fate.OUT_OF_MEMORY if is_full else Fate.LEFT)
+                lease.lose(state, LossReason.OUT_OF_MEMORY if is_full else LossReason.LEFT)
 
     def log_event(self, topic: str, msg: Any) -> None:
         for lease in self._granted if topic == _internals.MEMORY_KILL_TOPIC else ():
             if state := lease.attempt.workers.get(msg["worker"]):
-                lease.lose(state, Fate.OUT_OF_MEMORY)
+                lease.lose(state, LossReason.OUT_OF_MEMORY)
 
     def remove_client(self, scheduler: Scheduler, client: str) -> None:
         for turn, lease in self._leases.items():
@@ -143,7 +143,7 @@ class BoostPlugin(SchedulerPlugin):
             )
         return frozenset(names[worker] for worker in workers)
 
-    async def workers(self, turn: str | None = None) -> list[Allotment]:
+    async def workers(self, turn: str | None = None) -> list[WorkerResources]:
         """All, or those that a fit's next attempt could choose from."""
         workers = await self._roster.workers()
         if turn is None:
@@ -157,33 +157,35 @@ class BoostPlugin(SchedulerPlugin):
             or states[worker.address].status == Status.running
         ]
 
-    async def ranks(self, turn: str) -> list[Allotment]:
+    async def ranks(self, turn: str) -> list[WorkerResources]:
         """Those of its workers that have its device."""
         workers = await self.workers(turn)
-        return assign(self._lease(turn).wish.for_training(workers), workers)
+        return assign(self._lease(turn).device_request.for_training(workers), workers)
 
     async def acquire(
-        self, client: str, turn: str, claim: Claim, wish: Wish, timeout: float
+        self, client: str, turn: str, claim: Claim, device_request: DeviceRequest, timeout: float
     ) -> bool:
         """Queue for the workers. Returns False after a short wait; call again to keep waiting."""
         if claim.workers and turn not in self._leases:
             workers = [worker for worker in await self.workers() if claim.covers(worker.name)]
-            claim = replace(claim, gpus=gpus_within_reach(wish.for_training(workers), workers))
-        lease = self._leases.setdefault(turn, _Lease(client, claim, wish, timeout))
+            claim = replace(
+                claim, gpus=gpus_within_reach(device_request.for_training(workers), workers)
+            )
+        lease = self._leases.setdefault(turn, _Lease(client, claim, device_request, timeout))
         self._grant()
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(lease.granted.wait(), _ACQUIRE_SECONDS)
         return lease.granted.is_set()
 
-    async def begin(self, turn: str, attempt_id: str, nthread: int | None) -> list[Allotment]:
+    async def begin(self, turn: str, attempt_id: str, nthread: int | None) -> list[WorkerResources]:
         """Start an attempt on the workers there are. Returns them in rank order."""
         lease = self._lease(turn)
         attempt = lease.attempt = _Attempt(attempt_id)
         available = await self.workers(turn)
-        device = lease.wish.for_training(available)
-        lease.wish = Wish(device) if available else lease.wish
+        device = lease.device_request.for_training(available)
+        lease.device_request = DeviceRequest(device) if available else lease.device_request
         seats = self._seats.setdefault((lease.claim.workers, device), [])
-        workers = seated(assign(device, available), seats)
+        workers = keep_rank_order(assign(device, available), seats)
         check_ranks(device, available, workers)
         if not workers and lease.stalled.intersection(self._scheduler.workers):
             raise TrainingError(
@@ -252,7 +254,7 @@ class BoostPlugin(SchedulerPlugin):
             await asyncio.sleep(_NEWS_SECONDS)
             for address, state in attempt.workers.items():
                 if not (self._roster.is_up(address) or address in attempt.losses):
-                    lease.lose(state, Fate.LEFT)
+                    lease.lose(state, LossReason.LEFT)
         return self.news(turn)
 
     async def release(self, turn: str) -> None:

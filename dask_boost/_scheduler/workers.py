@@ -14,9 +14,9 @@ from distributed import Scheduler, Status
 from distributed.scheduler import WorkerState
 
 from dask_boost import _internals
-from dask_boost._planning.resources import Allotment, Probe, allot, in_rank_order
+from dask_boost._planning.resources import Probe, WorkerResources, assign_resources, in_rank_order
 from dask_boost._protocol import rpc
-from dask_boost._protocol.leases import TASK_PREFIX, Claim, Fate, Interrupted
+from dask_boost._protocol.leases import TASK_PREFIX, Claim, Interrupted, LossReason
 from dask_boost._version import __version__
 from dask_boost._worker import plugin
 from dask_boost.errors import DaskBoostError
@@ -30,11 +30,11 @@ _IMPORTING = 5
 """A new worker gets so many timeouts: it is silent while it imports us, from a slow disk maybe."""
 
 
-class Roster:
+class WorkerRegistry:
     def __init__(self, scheduler: Scheduler) -> None:
         self.probes: dict[str, Probe] = {}
         self._scheduler = scheduler
-        self._allotments: dict[str, Allotment] = {}
+        self._allotments: dict[str, WorkerResources] = {}
         self._changed_hosts: set[str] = set()
         self._learning = asyncio.Lock()
         self._departures: dict[str, asyncio.Future[None]] = {}
@@ -61,7 +61,7 @@ class Roster:
     def is_up(self, worker: str) -> bool:
         return worker in self._scheduler.workers and self._scheduler.workers[worker].status in _UP
 
-    async def workers(self) -> list[Allotment]:
+    async def workers(self) -> list[WorkerResources]:
         """The workers that can take work, the largest first."""
         for address, error in (await self.learn()).items():
             raise DaskBoostError(
@@ -94,7 +94,9 @@ class Roster:
                 elif isinstance(result, Exception) and not isinstance(result, Interrupted):
                     failures[worker] = result
             hosts, self._changed_hosts = self._changed_hosts, set()
-            shares = allot([probe for probe in self.probes.values() if probe.host in hosts])
+            shares = assign_resources(
+                [probe for probe in self.probes.values() if probe.host in hosts]
+            )
             changed = [w for w in shares if w != self._allotments.get(w.address)]
             self._allotments |= {w.address: w for w in changed}
             await self.tell({w.address: ("set_allotment", w) for w in changed})
@@ -171,10 +173,10 @@ class Watchdog:
     def __init__(
         self,
         scheduler: Scheduler,
-        roster: Roster,
+        roster: WorkerRegistry,
         claim: Claim,
         timeout: float,
-        report: Callable[[WorkerState, Fate], None],
+        report: Callable[[WorkerState, LossReason], None],
     ) -> None:
         self._scheduler, self._roster, self._claim = scheduler, roster, claim
         self._timeout, self._report = timeout, report
@@ -197,12 +199,12 @@ class Watchdog:
                 paused[address] = paused[address] + 1 if worker.status != Status.running else 0
                 heartbeats[address] = worker.last_seen
                 if silent[address] >= most * (1 if address in self._roster.probes else _IMPORTING):
-                    self._report(worker, Fate.SILENT)
+                    self._report(worker, LossReason.SILENT)
                     await self._remove(worker)
                 elif paused[address] >= most:
                     paused[address] = 0
                     if self._claim.covers(worker.name) and _holds_up_a_fit(self._scheduler, worker):
-                        self._report(worker, Fate.PAUSED)
+                        self._report(worker, LossReason.PAUSED)
 
     async def _remove(self, worker: WorkerState) -> None:
         """As Dask does after ``worker-ttl``. Until then it would send tasks there, and wait."""

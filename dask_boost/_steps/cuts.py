@@ -14,14 +14,14 @@ from dask_boost._binning.cuts import NO_THRESHOLDS, Cuts, Thresholds, summary_si
 from dask_boost._binning.summary import Node, Summary, finish, grow, merge, summarise
 from dask_boost._blocks import gpu
 from dask_boost._blocks.block import FEATURES, Values, column_counts, rows_in
-from dask_boost._client.dataset import Binning, Dataset, Form
-from dask_boost._client.session import Lease
-from dask_boost._model.column_map import Narrowing
+from dask_boost._client.dataset import Binning, Dataset, FeatureEncoding
+from dask_boost._client.session import FitSession
+from dask_boost._model.column_map import ColumnMap
 from dask_boost._planning.devices import is_cuda
 from dask_boost._planning.plan import Plan
 from dask_boost._steps.rows import Rows
 from dask_boost._worker import process
-from dask_boost._worker.plugin import Agent
+from dask_boost._worker.plugin import BoostWorkerPlugin
 from dask_boost._worker.threads import parallel_map
 from dask_boost.errors import BudgetError, DataError
 
@@ -37,12 +37,14 @@ _Found = tuple[list[Node], np.ndarray]
 """The summaries of some consecutive windows, and how many values each column has in them."""
 
 
-def window_rows(dataset: Dataset, form: Form) -> int:
+def window_rows(dataset: Dataset, encoding: FeatureEncoding) -> int:
     """Rows that are summarised together. This depends on the data alone, as the cuts must."""
-    row_words: float = form.narrowing.width
-    if form.is_sparse and dataset.is_read:
+    row_words: float = encoding.column_map.width
+    if encoding.is_sparse and dataset.is_read:
         stored = sum(block.stored for block in dataset.catalog.blocks[FEATURES])
-        row_words = 2 * (stored / dataset.catalog.rows + dataset.written_zeros(form.narrowing)) + 1
+        row_words = (
+            2 * (stored / dataset.catalog.rows + dataset.written_zeros(encoding.column_map)) + 1
+        )
     return min(2**17, rows_in(_RUN_WORDS, row_words))
 
 
@@ -66,21 +68,21 @@ class _Summarise:
 
 
 def find_binning(
-    lease: Lease,
+    session: FitSession,
     plan: Plan,
     dataset: Dataset,
-    form: Form,
+    encoding: FeatureEncoding,
     max_bin: int,
     ranges: Mapping[str, range],
     thresholds: Callable[[], Thresholds],
 ) -> Binning:
     """``ranges`` are whole windows, in order, whose blocks the workers hold."""
-    size, window = summary_size(max_bin), window_rows(dataset, form)
-    least = _least_values(dataset, form.narrowing)
+    size, window = summary_size(max_bin), window_rows(dataset, encoding)
+    least = _least_values(dataset, encoding.column_map)
     merges = bool((least > 1).any())
     jobs = {
         worker.address: _Summarise(
-            Rows.of(lease.id, dataset, rows, form),
+            Rows.from_dataset(session.id, dataset, rows, encoding),
             window,
             rows.start // window,
             size,
@@ -93,41 +95,42 @@ def find_binning(
         for worker in plan.workers
         if (rows := ranges[worker.address])
     }
-    with lease.step("summarising", dataset.catalog.rows, "rows"):
+    with session.step("summarising", dataset.catalog.rows, "rows"):
         join = functools.partial(_join, size)
-        nodes, counts = functools.reduce(join, lease.run("summarising", _summarise, jobs, join))
+        nodes, counts = functools.reduce(join, session.run("summarising", _summarise, jobs, join))
     least_shares = np.where(least > 1, least / np.maximum(1, counts), 0)
     summary = finish(nodes, size)
-    cuts_for = functools.partial(Cuts.of, summary, max_bin, least_shares)
+    cuts_for = functools.partial(Cuts.from_summary, summary, max_bin, least_shares)
     drawn_for = thresholds() if merges else NO_THRESHOLDS
     cuts = cuts_for(drawn_for)
-    _check_codes(cuts, form.narrowing)
-    return Binning(form, cuts, cuts_for if merges else None, drawn_for)
+    _check_codes(cuts, encoding.column_map)
+    return Binning(encoding, cuts, cuts_for if merges else None, drawn_for)
 
 
-def _least_values(dataset: Dataset, narrowing: Narrowing) -> np.ndarray:
+def _least_values(dataset: Dataset, column_map: ColumnMap) -> np.ndarray:
     """How many values a bin of each column must hold."""
-    least = np.full(narrowing.width, dataset.min_values_per_bin or 1)
+    least = np.full(column_map.width, dataset.min_values_per_bin or 1)
     if dataset.binned and dataset.min_values_per_bin is None:
-        sources = dataset.encoder(narrowing).sources
-        least[dataset.occupancy.sparse_columns.holds(sources)] = _SPARSE_VALUES_PER_BIN
-    least[narrowing.categorical_columns] = 1
+        sources = dataset.encoder(column_map).sources
+        least[dataset.column_stats.sparse_columns.holds(sources)] = _SPARSE_VALUES_PER_BIN
+    least[column_map.categorical_columns] = 1
     return least
 
 
-def _check_codes(cuts: Cuts, narrowing: Narrowing) -> None:
-    for position in narrowing.schema.categorical_positions:
-        codes = cuts.column(narrowing.column_of(position))
+def _check_codes(cuts: Cuts, column_map: ColumnMap) -> None:
+    for position in column_map.schema.categorical_positions:
+        codes = cuts.column(column_map.column_of(position))
         if ((codes < 0) | (codes >= _MOST_CATEGORIES) | (codes % 1 != 0)).any():
             raise DataError(
-                f"{narrowing.schema.describe(position)} has the feature type 'c', but holds values "
+                f"{column_map.schema.describe(position)} has the feature type 'c', but holds "
+                f"values "
                 f"that are not whole numbers from 0 to {_MOST_CATEGORIES - 1}. "
                 "Make it a categorical column."
             )
 
 
 @process.reusing_buffers()
-def _summarise(agent: Agent, job: _Summarise) -> _Found:
+def _summarise(plugin: BoostWorkerPlugin, job: _Summarise) -> _Found:
     counts = np.zeros(job.rows.widths[FEATURES], np.int64)
 
     def summarise_run(run: _Run) -> tuple[int, Summary]:
@@ -137,13 +140,13 @@ def _summarise(agent: Agent, job: _Summarise) -> _Found:
             values = gpu.upload(values) if uploads else values
             return number, summarise(values, weights, job.size, job.stride)
 
-    summaries = parallel_map(summarise_run, _runs(agent, job, counts), job.threads)
+    summaries = parallel_map(summarise_run, _runs(plugin, job, counts), job.threads)
     join = functools.partial(merge, size=job.size)
     nodes: list[Node] = []
     for number, runs in itertools.groupby(summaries, lambda item: item[0]):
         leaf = Node(number, 1, functools.reduce(join, (summary for _, summary in runs)))
         nodes = grow([*nodes, leaf], job.size)
-        _check_room(agent, nodes, job.allowed)
+        _check_room(plugin, nodes, job.allowed)
     return nodes, counts
 
 
@@ -151,24 +154,24 @@ def _join(size: int, left: _Found, right: _Found) -> _Found:
     return grow([*left[0], *right[0]], size), left[1] + right[1]
 
 
-def _check_room(agent: Agent, nodes: list[Node], allowed: int) -> None:
+def _check_room(plugin: BoostWorkerPlugin, nodes: list[Node], allowed: int) -> None:
     """The plan cannot know how many distinct values there are. Merging holds them twice."""
     size = sum(8 * len(node.summary.values) for node in nodes)
-    ceiling = (allowed + agent.allotment.memory_limit) // 2
+    ceiling = (allowed + plugin.resources.memory_limit) // 2
     if size > allowed // 10 and process.resident() + 2 * size > ceiling:
         raise BudgetError(
             f"The columns have so many distinct values that summarising them takes over "
-            f"{format_bytes(size)} on worker {agent.worker.name}, which is allowed "
+            f"{format_bytes(size)} on worker {plugin.worker.name}, which is allowed "
             f"{format_bytes(allowed)}. Their histograms would take more. Give the workers more "
             "memory, round the values, or use fewer columns."
         )
 
 
-def _runs(agent: Agent, job: _Summarise, counts: np.ndarray) -> Iterator[_Run]:
+def _runs(plugin: BoostWorkerPlugin, job: _Summarise, counts: np.ndarray) -> Iterator[_Run]:
     """Adds to ``counts`` as it goes."""
     rows, done, weights = job.rows, 0, None
-    weight_windows = rows.batches(agent, "weight", job.window)
-    for values in rows.batches(agent, FEATURES, _RUN_WORDS, job.window):
+    weight_windows = rows.batches(plugin, "weight", job.window)
+    for values in rows.batches(plugin, FEATURES, _RUN_WORDS, job.window):
         number, start = divmod(done, job.window)
         done += values.shape[0]
         if "weight" in rows.spans and not start:
@@ -177,5 +180,5 @@ def _runs(agent: Agent, job: _Summarise, counts: np.ndarray) -> Iterator[_Run]:
             counts += column_counts(values)
         own = None if weights is None else weights[start : start + values.shape[0]]
         yield job.first_window + number, values, own
-        agent.advance("summarising", values.shape[0])
+        plugin.advance("summarising", values.shape[0])
         del values

@@ -11,10 +11,10 @@ import numpy as np
 from dask_boost._blocks.block import mix
 from dask_boost._blocks.queries import QID, query_sizes
 from dask_boost._client.dataset import Dataset
-from dask_boost._client.session import Lease
+from dask_boost._client.session import FitSession
 from dask_boost._model.classes import MOST_CLASSES
 from dask_boost._steps.rows import Rows
-from dask_boost._worker.plugin import Agent
+from dask_boost._worker.plugin import BoostWorkerPlugin
 from dask_boost.errors import DataError
 
 MOST_FOLDS = 100
@@ -29,7 +29,7 @@ class Folds:
     shuffle: bool
     stratified: bool
 
-    def of(self, numbers: range, total: int, stratum: int = 0) -> np.ndarray:
+    def assign(self, numbers: range, total: int, stratum: int = 0) -> np.ndarray:
         """The folds of some of ``total`` rows or queries. Folds differ in size by at most one."""
         size, larger = divmod(total, self.count)
         ends = np.cumsum(size + (np.arange(self.count) < larger), dtype=np.uint64)
@@ -67,26 +67,26 @@ class Folding:
     """This worker's, by label."""
     totals: dict[float, int]
 
-    def of_rows(self, agent: Agent, rows: Rows) -> np.ndarray:
+    def of_rows(self, plugin: BoostWorkerPlugin, rows: Rows) -> np.ndarray:
         by_stratum = [
-            self.folds.of(self.numbers[label], total, stratum)
+            self.folds.assign(self.numbers[label], total, stratum)
             for stratum, (label, total) in enumerate(sorted(self.totals.items()))
         ]
         folds = np.concatenate(by_stratum)
         if QID in rows.spans:
-            return np.repeat(folds, query_sizes(rows.whole(agent, QID)))
+            return np.repeat(folds, query_sizes(rows.whole(plugin, QID)))
         if self.folds.stratified:
-            folds[np.argsort(rows.whole(agent, "label")[:, 0], kind="stable")] = folds.copy()
+            folds[np.argsort(rows.whole(plugin, "label")[:, 0], kind="stable")] = folds.copy()
         return folds
 
 
 def foldings(
-    lease: Lease, folds: Folds, dataset: Dataset, rows: Mapping[str, Rows]
+    session: FitSession, folds: Folds, dataset: Dataset, rows: Mapping[str, Rows]
 ) -> dict[str, Folding]:
     """``rows`` are all of the data set's, by worker and in order."""
     starts = dataset.catalog.query_starts
     if folds.stratified:
-        counts = lease.run("binning", _count_labels, rows)
+        counts = session.run("binning", _count_labels, rows)
     else:
         edges = np.cumsum([0, *(own.count for own in rows.values())])
         edges = edges if starts is None else starts.searchsorted(edges)
@@ -106,8 +106,8 @@ def foldings(
     return result
 
 
-def _count_labels(agent: Agent, rows: Rows) -> Counter[float]:
-    labels, counts = np.unique(rows.whole(agent, "label"), return_counts=True)
+def _count_labels(plugin: BoostWorkerPlugin, rows: Rows) -> Counter[float]:
+    labels, counts = np.unique(rows.whole(plugin, "label"), return_counts=True)
     _check_strata(labels)
     return Counter(dict(zip(labels.tolist(), counts.tolist(), strict=True)))
 

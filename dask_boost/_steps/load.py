@@ -16,16 +16,16 @@ from dask_boost._blocks.checksum import Checksum
 from dask_boost._blocks.queries import QID, Queries
 from dask_boost._client import connection
 from dask_boost._client.dataset import Dataset, Loaded
-from dask_boost._client.session import Lease
+from dask_boost._client.session import FitSession
 from dask_boost._config import Limits
-from dask_boost._input.catalog import BlockInfo, Catalog, ColumnKinds, Occupancy, Receipt
+from dask_boost._input.catalog import BlockInfo, Catalog, ColumnKinds, ColumnStats, LoadResult
 from dask_boost._input.convert import Converter, is_view_of
 from dask_boost._input.graph import (
-    Recipe,
+    InlinedSubgraph,
     check_same_shuffles,
+    inlined_subgraphs,
     needed_keys,
     partition_graph,
-    recipes,
 )
 from dask_boost._input.row_order import RowOrder
 from dask_boost._planning import memory
@@ -39,26 +39,26 @@ from dask_boost.errors import DataError
 _FAN_IN = 32
 _Group = list[tuple[Dataset, str]]
 """Fields with equally many partitions, which one task a partition loads together."""
-Receipts = dict[str, Receipt]
+LoadResults = dict[str, LoadResult]
 """By matrix."""
 
 
-class Changed(DataError):
+class SourceChanged(DataError):
     """A source came out differently the second time."""
 
     @classmethod
-    def of(cls, field: str) -> Changed:
+    def in_field(cls, field: str) -> SourceChanged:
         return cls(
             f"Some of {field} had to be computed again, and came out differently. Seed what is "
             "random in it or write it to Parquet, and make a new matrix."
         )
 
 
-class Unread(Exception):
+class ReloadNeeded(Exception):
     """Regrouped blocks are lacking. Their data set has to be read whole."""
 
 
-def read(lease: Lease, datasets: Sequence[Dataset], limits: Limits) -> None:
+def read(session: FitSession, datasets: Sequence[Dataset], limits: Limits) -> None:
     """Load whole data sets, in one graph because they often come from one source."""
     graph, keys = partition_graph([f for dataset in datasets for f in dataset.fields.values()])
     remaining = iter(keys)
@@ -72,11 +72,11 @@ def read(lease: Lease, datasets: Sequence[Dataset], limits: Limits) -> None:
             earlier_checksums=earlier.earlier_checksums,
         )
         check_same_shuffles(graph, dataset.loaded.keys)
-        dataset.client = dataset.client or lease.client
-        lease.call("own", dataset.client.id, dataset.loaded.holder, dataset.loaded.id)
-    receipts = _compute(lease, dict.fromkeys(datasets), limits)
-    for dataset, receipt in zip(datasets, receipts, strict=True):
-        catalog = Catalog(list(dataset.fields), receipt)
+        dataset.client = dataset.client or session.client
+        session.call("own", dataset.client.id, dataset.loaded.holder, dataset.loaded.id)
+    results = _compute(session, dict.fromkeys(datasets), limits)
+    for dataset, result in zip(datasets, results, strict=True):
+        catalog = Catalog(list(dataset.fields), result)
         if earlier_checksums := dataset.state.earlier_checksums:
             _check_same_rows(earlier_checksums, catalog.checksums)
         dataset.state.catalog = catalog
@@ -85,15 +85,15 @@ def read(lease: Lease, datasets: Sequence[Dataset], limits: Limits) -> None:
 def _check_same_rows(earlier: Mapping[str, Checksum], now: Mapping[str, Checksum]) -> None:
     for name in earlier:
         if not now[name].has_rows_of(earlier[name]):
-            raise Changed.of(name)
+            raise SourceChanged.in_field(name)
     # Were only one of these reordered, the rows would have other labels.
     reordered = {name for name in earlier if now[name] != earlier[name]}
     if "label" in earlier and len(odd := reordered & {FEATURES, "label"}) == 1:
-        raise Changed.of(odd.pop())
+        raise SourceChanged.in_field(odd.pop())
 
 
 def read_again(
-    lease: Lease, blocks: Mapping[Dataset, Collection[BlockKey]], limits: Limits
+    session: FitSession, blocks: Mapping[Dataset, Collection[BlockKey]], limits: Limits
 ) -> None:
     """Recompute the partitions behind blocks that were lost, or released once binned.
 
@@ -102,25 +102,25 @@ def read_again(
     if regrouped := [dataset for dataset in blocks if dataset.catalog.is_regrouped]:
         for dataset in regrouped:
             _mark_unread(dataset)
-        raise Unread
+        raise ReloadNeeded
     changed = []
-    for dataset, receipt in zip(blocks, _compute(lease, blocks, limits), strict=True):
-        if missing := set(blocks[dataset]) - {block.key for block in receipt.blocks}:
+    for dataset, result in zip(blocks, _compute(session, blocks, limits), strict=True):
+        if missing := set(blocks[dataset]) - {block.key for block in result.blocks}:
             _mark_unread(dataset)
             changed.append(min(missing).field)
     if changed:
-        raise Changed.of(changed[0])
+        raise SourceChanged.in_field(changed[0])
 
 
 def _mark_unread(dataset: Dataset) -> None:
     dataset.state.earlier_checksums, dataset.state.catalog = dataset.catalog.checksums, None
 
 
-def adopt(lease: Lease, dataset: Dataset) -> None:
+def adopt(session: FitSession, dataset: Dataset) -> None:
     """A pickled copy uses what the workers hold for its original, if that is still open."""
     if dataset.loaded and not dataset.loaded.holder:
-        dataset.client, holder = lease.client, uuid.uuid4().hex
-        is_held = lease.call("share", lease.client.id, holder, dataset.loaded.id)
+        dataset.client, holder = session.client, uuid.uuid4().hex
+        is_held = session.call("share", session.client.id, holder, dataset.loaded.id)
         dataset.loaded = replace(dataset.loaded, holder=holder) if is_held else None
 
 
@@ -134,37 +134,37 @@ def forget(dataset: Dataset, *, wait: bool) -> None:
 
 
 def _compute(
-    lease: Lease, blocks: Mapping[Dataset, Collection[BlockKey] | None], limits: Limits
-) -> list[Receipt]:
+    session: FitSession, blocks: Mapping[Dataset, Collection[BlockKey] | None], limits: Limits
+) -> list[LoadResult]:
     graph: dict[Key, Any] = {}
     for source in {id(dataset.state.graph): dataset.state.graph for dataset in blocks}.values():
         graph |= source
     loads = []
     for group in _groups(graph, list(blocks)):
-        intake, columns = _intake(group, limits), [d.state.keys[name] for d, name in group]
+        spec, columns = _load_spec(group, limits), [d.state.keys[name] for d, name in group]
         wanted: set[int] = set()
         for dataset, name in group:
             keys = blocks[dataset]
             every = range(len(columns[0]))
             wanted.update(every if keys is None else (k.partition for k in keys if k.field == name))
         loads += [
-            (intake, i, (i + 0.5) / len(every), [own[i] for own in columns]) for i in sorted(wanted)
+            (spec, i, (i + 0.5) / len(every), [own[i] for own in columns]) for i in sorted(wanted)
         ]
     name = f"{TASK_PREFIX}loading-{uuid.uuid4().hex}"
-    planned = recipes(graph, [keys for *_, keys in loads])
+    planned = inlined_subgraphs(graph, [keys for *_, keys in loads])
     places: dict[Key, float] = {}
-    graph = graph if any(recipe.inputs for recipe in planned) else {}
-    for i, ((intake, partition, place, _), recipe) in enumerate(zip(loads, planned, strict=True)):
-        inputs = map(TaskRef, recipe.inputs)
+    graph = graph if any(subgraph.inputs for subgraph in planned) else {}
+    for i, ((spec, partition, place, _), subgraph) in enumerate(zip(loads, planned, strict=True)):
+        inputs = map(TaskRef, subgraph.inputs)
         graph[name, i] = Task(
-            (name, i), detaching_errors, take_in, intake, partition, recipe, *inputs
+            (name, i), detaching_errors, load_task, spec, partition, subgraph, *inputs
         )
-        if not recipe.inputs:
+        if not subgraph.inputs:
             places[name, i] = place
     root = _join(graph, [(name, i) for i in range(len(loads))])
-    with lease.step("loading", len(loads), "partitions"):
-        (receipts,) = lease.compute(graph, [root], places)
-    return [receipts[dataset.state.id] for dataset in blocks]
+    with session.step("loading", len(loads), "partitions"):
+        (results,) = session.compute(graph, [root], places)
+    return [results[dataset.state.id] for dataset in blocks]
 
 
 def _groups(graph: Mapping[Key, Any], datasets: Sequence[Dataset]) -> list[_Group]:
@@ -183,7 +183,7 @@ def _groups(graph: Mapping[Key, Any], datasets: Sequence[Dataset]) -> list[_Grou
     return [group for group, *_ in groups]
 
 
-def _intake(group: _Group, limits: Limits) -> Intake:
+def _load_spec(group: _Group, limits: Limits) -> LoadSpec:
     targets = []
     for dataset, name in group:
         frames = [other for other, field in dataset.fields.items() if field.is_frame]
@@ -192,7 +192,7 @@ def _intake(group: _Group, limits: Limits) -> Intake:
         targets.append(Target(dataset.state.id, converter, dataset.storage == "disk", check_order))
     fields = [dataset.fields[name] for dataset, name in group]
     sizes = [field.largest_partition for field in fields]
-    return Intake(
+    return LoadSpec(
         tuple(targets),
         limits,
         sum(sizes) if all(sizes) else 0,
@@ -223,7 +223,7 @@ class Target:
 
 
 @dataclass(frozen=True)
-class Intake:
+class LoadSpec:
     """What the tasks for some fields have in common."""
 
     targets: tuple[Target, ...]
@@ -234,77 +234,81 @@ class Intake:
     may_be_sparse: bool
 
 
-def take_in(intake: Intake, index: int, recipe: Recipe, *inputs: Any) -> Receipts:
+def load_task(spec: LoadSpec, index: int, subgraph: InlinedSubgraph, *inputs: Any) -> LoadResults:
     stagers = [
-        Stager(target.matrix, intake.limits, 0 if target.to_disk else memory.STAGING_SHARE)
-        for target in intake.targets
+        Stager(target.matrix, spec.limits, 0 if target.to_disk else memory.STAGING_SHARE)
+        for target in spec.targets
     ]
     stager, holding = stagers[0], stagers[0].holding
 
     def known_size() -> int:
-        return max(holding.largest_partition, intake.partition_bytes)
+        return max(holding.largest_partition, spec.partition_bytes)
 
     def needed() -> int:
         size = known_size() or memory.UNKNOWN_PARTITION
         # A sparse partition is converted whole, which takes as much as computing one.
-        whole = recipe.tasks or intake.may_be_sparse
-        return memory.reading_bytes(size if whole else 0, size, intake.from_frames)
+        whole = subgraph.tasks or spec.may_be_sparse
+        return memory.reading_bytes(size if whole else 0, size, spec.from_frames)
 
-    with stager.agent.threads.one(lambda: stager.working_room() // needed()):
+    with stager.plugin.threads.acquire_one(lambda: stager.working_room() // needed()):
         if known_size():
             stager.make_room(needed())
-        partitions, size = recipe.run(inputs)
+        partitions, size = subgraph.run(inputs)
         holding.largest_partition = max(holding.largest_partition, size)
-        receipts = [
-            {target.matrix: _store(own, target, index, partition, key in recipe.persisted)}
+        results = [
+            {target.matrix: _store(own, target, index, partition, key in subgraph.persisted)}
             for own, target, key, partition in zip(
-                stagers, intake.targets, recipe.outputs, partitions, strict=True
+                stagers, spec.targets, subgraph.outputs, partitions, strict=True
             )
         ]
         del partitions
         if size > memory.MIB:
             process.trim()
-    stager.agent.advance("loading", 1)
-    return {m: replace(receipt, largest_partition=size) for m, receipt in join(receipts).items()}
+    stager.plugin.advance("loading", 1)
+    return {m: replace(result, largest_partition=size) for m, result in join(results).items()}
 
 
-def join(parts: Sequence[Receipts]) -> Receipts:
+def join(parts: Sequence[LoadResults]) -> LoadResults:
     matrices = {matrix for part in parts for matrix in part}
-    return {m: Receipt.join(*(part[m] for part in parts if m in part)) for m in matrices}
+    return {m: LoadResult.join(*(part[m] for part in parts if m in part)) for m in matrices}
 
 
-def _store(stager: Stager, target: Target, index: int, partition: Any, persisted: bool) -> Receipt:
+def _store(
+    stager: Stager, target: Target, index: int, partition: Any, persisted: bool
+) -> LoadResult:
     converter, where = target.converter, f"partition {index}"
     # Blocks wait in host memory, which can spill and leaves the GPU's to XGBoost.
     persisted, partition = persisted and not gpu.holds(partition), gpu.to_host(partition)
     table = converter.table(partition, where)
     makers = converter.pieces(table, where)
 
-    def store_piece(piece: int) -> tuple[Receipt, dict[int, list[str]], Occupancy]:
+    def store_piece(piece: int) -> tuple[LoadResult, dict[int, list[str]], ColumnStats]:
         block = makers[piece]()
         is_view = is_view_of(block, table)
         if is_view and not persisted:
             # A view would keep all of its partition alive.
-            block = Block(block.values.copy(order="K"), block.labels)
+            block = Block(block.values.copy(order="K"), block.category_names)
         columns, counts = block.filled()
-        info = BlockInfo.of(BlockKey(converter.field, index, piece), block, counts)
+        info = BlockInfo.from_block(BlockKey(converter.field, index, piece), block, counts)
         stager.store(info.key, block, borrowed=is_view and persisted)
-        receipt = Receipt(
+        result = LoadResult(
             [info],
-            classes=frozenset(block.labels[0] if converter.as_classes else ()),
-            queries=Queries.of(block.values) if converter.field == QID else None,
+            classes=frozenset(block.category_names[0] if converter.as_classes else ()),
+            queries=Queries.from_hashes(block.values) if converter.field == QID else None,
         )
-        return receipt, block.labels, Occupancy.of(block, columns, counts)
+        return result, block.category_names, ColumnStats.from_block(block, columns, counts)
 
     most = stager.working_room() // (2 * memory.CONVERSION_BYTES)
-    with stager.agent.threads.widen(min(len(makers), most)) as threads:
+    with stager.plugin.threads.borrow_idle(min(len(makers), most)) as threads:
         pieces = list(parallel_map(store_piece, range(len(makers)), threads))
-    orders = {converter.field: RowOrder.of(partition)} if target.check_order else {}
-    receipt = Receipt.join(Receipt(orders=orders), *(own for own, *_ in pieces))
+    orders = {converter.field: RowOrder.from_partition(partition)} if target.check_order else {}
+    result = LoadResult.join(LoadResult(orders=orders), *(own for own, *_ in pieces))
     if converter.field != FEATURES:
-        return receipt
+        return result
     return replace(
-        receipt,
-        kinds=ColumnKinds.of(table, [(labels, found.filled) for _, labels, found in pieces]),
-        occupancy=Occupancy.union([found for *_, found in pieces]),
+        result,
+        kinds=ColumnKinds.from_table(
+            table, [(labels, found.filled) for _, labels, found in pieces]
+        ),
+        column_stats=ColumnStats.union([found for *_, found in pieces]),
     )

@@ -14,14 +14,14 @@ import xgboost
 
 from dask_boost._binning.cuts import NO_THRESHOLDS, Thresholds
 from dask_boost._blocks.block import FEATURES
-from dask_boost._client.dataset import Binning, Dataset, Form
-from dask_boost._client.session import Lease
+from dask_boost._client.dataset import Binning, Dataset, FeatureEncoding
+from dask_boost._client.session import FitSession
 from dask_boost._config import Limits
 from dask_boost._model.classes import Classes
-from dask_boost._model.column_map import Narrowing, thresholds
+from dask_boost._model.column_map import ColumnMap, thresholds
 from dask_boost._model.schema import Schema
 from dask_boost._planning.budget import Budget, budgets
-from dask_boost._planning.job import Fill, Job, Shape, Trees
+from dask_boost._planning.job import Job, MatrixStats, ModelSpec, NnzProfile
 from dask_boost._planning.plan import Plan
 from dask_boost._planning.planner import keeps_shards_while_loading, make_plan
 from dask_boost._planning.refusal import decide
@@ -45,15 +45,15 @@ class Preparation:
 
     def __init__(
         self,
-        lease: Lease,
+        session: FitSession,
         train: Dataset,
         evals: Sequence[Dataset],
-        trees: Trees,
+        model_spec: ModelSpec,
         model: xgboost.Booster | None,
         *,
         prefers_disk: bool = False,
         folds: Folds | None = None,
-        on_read: Callable[[Classes | None], Trees] | None = None,
+        on_read: Callable[[Classes | None], ModelSpec] | None = None,
     ) -> None:
         """``prefers_disk`` is for ``storage="auto"``.
 
@@ -63,13 +63,13 @@ class Preparation:
         self.seconds: defaultdict[str, float] = defaultdict(float)
         self.phase = "loading"
         self.followed: Plan | None = None
-        self._lease = lease
+        self._session = session
         self._prefers_disk = prefers_disk
         self._folds = folds
         self._on_read = on_read
         self._train = train
         self._evals = evals
-        self._trees = trees
+        self._model_spec = model_spec
         self._model = model
         self._limits = Limits.from_config()
         self._owner = train.ref or train
@@ -87,34 +87,34 @@ class Preparation:
     def drop_sketches(self) -> None:
         """XGBoost may have sketched raw shards on only some ranks when they were interrupted."""
         if not self._train.binned and self._train.loaded:
-            self._lease.ask("keep_shards", [self._train.loaded.id], ())
+            self._session.ask("keep_shards", [self._train.loaded.id], ())
 
     def _plan(self) -> Plan:
         for dataset in self.datasets:
             dataset.check_open()
-            dataset.encoder(self._form().narrowing)  # Columns are matched before any is read.
+            dataset.encoder(self._encoding().column_map)  # Columns are matched before any is read.
         if unread := [dataset for dataset in self.datasets if not dataset.is_read]:
             if not (plan := self._provisional_plan()).fits:
                 return plan
             self._make_room_to_load()
             with self.timed("loading"):
-                load.read(self._lease, unread, self._limits)
+                load.read(self._session, unread, self._limits)
         for dataset in self.datasets:
             if dataset.catalog.is_scattered:
                 if not (plan := self._provisional_plan()).fits:
                     return plan
                 self._make_room_to_load()
                 with self.timed("loading"):
-                    regroup(self._lease, plan, dataset, self._limits)
+                    regroup(self._session, plan, dataset, self._limits)
         if self._owner is not self._train and not self._has_binning():
-            owner = Preparation(self._lease, self._owner, [], self._trees, self._model)
+            owner = Preparation(self._session, self._owner, [], self._model_spec, self._model)
             if not (plan := owner.plan()).fits:
                 return plan
         if classes := self._classes():
             for dataset in self.datasets:
                 classes.numbers(dataset.catalog.classes)  # Refuses any others.
         if self._on_read:
-            self._trees = self._on_read(classes)
+            self._model_spec = self._on_read(classes)
         if not self._has_binning():
             if not (plan := self._provisional_plan()).fits:
                 return plan
@@ -126,8 +126,10 @@ class Preparation:
         if self._spill_dask_data(plan):
             plan = _unless_refused(decide(self._job(), self._budgets(spillable=False)))
         self.followed = plan
-        self._lease.tell(Planned(plan))
-        builder = Builder(self._lease, self.datasets, self.binning, plan, self._limits, self._folds)
+        self._session.tell(Planned(plan))
+        builder = Builder(
+            self._session, self.datasets, self.binning, plan, self._limits, self._folds
+        )
         if builder.has_work:
             with self.timed("loading"):
                 builder.fetch_blocks()
@@ -150,24 +152,26 @@ class Preparation:
         finally:
             self.seconds[phase] += time.monotonic() - start
 
-    def _form(self) -> Form:
+    def _encoding(self) -> FeatureEncoding:
         owner, schema = self._owner, self._owner.schema()
         if self._model is not None:
-            schema = Schema.of(self._model).continued_on(schema)
-        narrowing, on_gpu = Narrowing(schema), self._lease.has_gpus
+            schema = Schema.from_booster(self._model).continued_on(schema)
+        column_map, on_gpu = ColumnMap(schema), self._session.has_gpus
         # A linear model has a weight for every column, and no histograms to save on.
-        if owner.is_sparse and not self._trees.linear:
-            narrowing = Narrowing.keeping(schema, owner.filled_positions(schema), self._splits[0])
+        if owner.is_sparse and not self._model_spec.linear:
+            column_map = ColumnMap.keeping(schema, owner.filled_positions(schema), self._splits[0])
         elif on_gpu and schema.categories:
             # A GPU is given bare codes, and widening is what puts the labels into a model.
-            narrowing = Narrowing.keeping(schema, narrowing.columns)
-        return Form(narrowing, owner.is_sparse, self._classes(), on_gpu)
+            column_map = ColumnMap.keeping(schema, column_map.columns)
+        return FeatureEncoding(column_map, owner.is_sparse, self._classes(), on_gpu)
 
     def _classes(self) -> Classes | None:
         if not (self._train.has_classes and self._train.is_read):
             return None
         return (
-            Classes.of(self._model) if self._model else Classes.found(self._train.catalog.classes)
+            Classes.from_booster(self._model)
+            if self._model
+            else Classes.found(self._train.catalog.classes)
         )
 
     @cached_property
@@ -176,26 +180,26 @@ class Preparation:
 
     def _thresholds(self) -> Thresholds:
         positions, values = self._splits
-        return self._form().narrowing.columns.searchsorted(positions), values
+        return self._encoding().column_map.columns.searchsorted(positions), values
 
     def _has_binning(self) -> bool:
         if not self._owner.is_read or (known := self._owner.state.binning) is None:
             return False
-        same_bins = known.cuts is None or known.cuts.max_bin == self._trees.max_bin
-        if not (same_bins and known.form == self._form()):
+        same_bins = known.cuts is None or known.cuts.max_bin == self._model_spec.max_bin
+        if not (same_bins and known.encoding == self._encoding()):
             return False
         if known.cuts_for and known.token not in self._suits_model:
             self._suits_model[known.token] = known.suits(self._thresholds())
         return self._suits_model.get(known.token, True)
 
     def _find_binning(self, plan: Plan) -> Binning:
-        train, form = self._train, self._form()
-        if not self._needs_cuts(form):
-            return Binning(form, None)
+        train, encoding = self._train, self._encoding()
+        if not self._needs_cuts(encoding):
+            return Binning(encoding, None)
         # New cuts make the shards useless.
-        self._drop_shards([worker.address for worker in self._lease.workers])
+        self._drop_shards([worker.address for worker in self._session.workers])
         self._spill_dask_data(plan)
-        ranges, window = planned_ranges(plan, train), window_rows(train, form)
+        ranges, window = planned_ranges(plan, train), window_rows(train, encoding)
         windows = {
             worker: whole_windows(rows, train.catalog.rows, window)
             for worker, rows in ranges.items()
@@ -205,15 +209,21 @@ class Preparation:
             w: range(rows.start, max(rows.stop, windows[w].stop)) for w, rows in ranges.items()
         }
         with self.timed("loading"):
-            gather(self._lease, plan, {train: wanted}, self._limits)
+            gather(self._session, plan, {train: wanted}, self._limits)
         with self.timed("summarising"):
             return find_binning(
-                self._lease, plan, train, form, self._trees.max_bin, windows, self._thresholds
+                self._session,
+                plan,
+                train,
+                encoding,
+                self._model_spec.max_bin,
+                windows,
+                self._thresholds,
             )
 
-    def _needs_cuts(self, form: Form) -> bool:
+    def _needs_cuts(self, encoding: FeatureEncoding) -> bool:
         """XGBoost finds its own for raw values, but only ours tell how many sparse data gets."""
-        return self._train.binned or (form.is_sparse and not self._trees.linear)
+        return self._train.binned or (encoding.is_sparse and not self._model_spec.linear)
 
     def _make_room_to_load(self) -> None:
         if self._ids:
@@ -222,7 +232,7 @@ class Preparation:
             self._drop_shards([budget.worker.address for budget in tight])
 
     def _drop_shards(self, workers: Sequence[str]) -> None:
-        self._lease.ask_each(dict.fromkeys(workers, ("keep_shards", self._ids, ())))
+        self._session.ask_each(dict.fromkeys(workers, ("keep_shards", self._ids, ())))
 
     @property
     def _ids(self) -> list[str]:
@@ -234,7 +244,7 @@ class Preparation:
             for w in plan.workers
             if w._dask_bytes_to_spill
         }
-        return bool(self._lease.ask_each(calls))
+        return bool(self._session.ask_each(calls))
 
     def _provisional_plan(self) -> Plan:
         """Before the bins are known, refuse only what would not fit with a single bin a column."""
@@ -243,20 +253,22 @@ class Preparation:
             return likely
         train = job.matrices[0]
         fewest = replace(job, bins=train.width, widest_column=1, summary_points=train.width)
-        if not train.fill:
+        if not train.nnz:
             return least if (least := make_plan(fewest, cluster)).fits else decide(job, cluster)
         # Sparse columns may well have one bin, or hundreds. Only counting them gives a remedy.
-        shallow = make_plan(replace(fewest, trees=replace(job.trees, max_depth=1)), cluster)
+        shallow = make_plan(
+            replace(fewest, model_spec=replace(job.model_spec, max_depth=1)), cluster
+        )
         return shallow if shallow.fits else decide(fewest, cluster)
 
     def _job(self) -> Job:
-        form, max_bin = self._form(), self._trees.max_bin
-        narrowing, categories = form.narrowing, form.narrowing.schema.categories
+        encoding, max_bin = self._encoding(), self._model_spec.max_bin
+        column_map, categories = encoding.column_map, encoding.column_map.schema.categories
         shapes = tuple(
             shape_of(
                 dataset,
-                form,
-                binned=dataset.is_binned_with(self._train, form),
+                encoding,
+                binned=dataset.is_binned_with(self._train, encoding),
                 evaluated=dataset in self._evals or self._folds is not None,
                 may_lose_categories=bool(categories)
                 and (dataset is not self._owner or self._model is not None),
@@ -267,23 +279,23 @@ class Preparation:
             shapes = tuple(replace(s, storage="disk") if s.storage == "auto" else s for s in shapes)
         cuts = self.binning.cuts if self._has_binning() else None
         if cuts:
-            bins = cuts.bins(narrowing.categorical_columns)
+            bins = cuts.bins(column_map.categorical_columns)
         else:
-            most = 1 if self._trees.linear else max(1, min(max_bin, shapes[0].rows))
-            bins = np.full(narrowing.width, most)
+            most = 1 if self._model_spec.linear else max(1, min(max_bin, shapes[0].rows))
+            bins = np.full(column_map.width, most)
             for position, column in categories.items():
-                bins[narrowing.column_of(position)] = len(column.labels)
-        sorts = self._needs_cuts(form) and (not cuts or "summarising" in self.seconds)
-        window = window_rows(self._train, form) if sorts else 0
+                bins[column_map.column_of(position)] = len(column.names)
+        sorts = self._needs_cuts(encoding) and (not cuts or "summarising" in self.seconds)
+        window = window_rows(self._train, encoding) if sorts else 0
         points = cuts.summary_points if cuts else None
-        return Job(shapes, self._trees, int(bins.sum()), int(bins.max()), window, points)
+        return Job(shapes, self._model_spec, int(bins.sum()), int(bins.max()), window, points)
 
     def _budgets(self, *, spillable: bool = True) -> list[Budget]:
         ids = self._ids
         built = self._train.loaded.built if self._train.loaded else {}
-        tokens = self._lease.ask("shard_tokens", ids) if built and self._has_binning() else {}
+        tokens = self._session.ask("shard_tokens", ids) if built and self._has_binning() else {}
         usages, uses_rmm = [], xgboost.get_config()["use_rmm"]
-        for address, usage in self._lease.ask("usage", ids, self._limits, uses_rmm).items():
+        for address, usage in self._session.ask("usage", ids, self._limits, uses_rmm).items():
             if not spillable:
                 usage = replace(usage, held=usage.held + usage.spillable, spillable=0)
             if earlier := built.get(address):
@@ -291,7 +303,7 @@ class Preparation:
                 usage = replace(usage, layout=earlier.layout, has_all_shards=complete)
             usages.append(usage)
         return budgets(
-            self._lease.workers, usages, self._limits.memory_fraction, self._limits.gpu_fraction
+            self._session.workers, usages, self._limits.memory_fraction, self._limits.gpu_fraction
         )
 
 
@@ -300,9 +312,9 @@ def _again_if_changed(step: Callable[[], Plan]) -> Plan:
     while True:
         try:
             return step()
-        except load.Unread:
+        except load.ReloadNeeded:
             pass
-        except load.Changed:
+        except load.SourceChanged:
             # What changed is now unread. If it is read whole, only the order may differ.
             if has_changed:
                 raise
@@ -316,36 +328,41 @@ def _unless_refused(plan: Plan) -> Plan:
 
 
 def shape_of(
-    dataset: Dataset, form: Form, *, binned: bool, evaluated: bool, may_lose_categories: bool
-) -> Shape:
-    features, width = dataset.features, form.narrowing.width
+    dataset: Dataset,
+    encoding: FeatureEncoding,
+    *,
+    binned: bool,
+    evaluated: bool,
+    may_lose_categories: bool,
+) -> MatrixStats:
+    features, width = dataset.features, encoding.column_map.width
     known_rows = [sum(field.partition_rows or ()) for field in dataset.fields.values()]
     rows = dataset.catalog.rows if dataset.is_read else max(known_rows)
     blocks = dataset.catalog.blocks[FEATURES] if dataset.is_read else []
-    zeros = dataset.written_zeros(form.narrowing)
+    zeros = dataset.written_zeros(encoding.column_map)
     absent = max(0, sum(block.rows * (features.width - zeros) - block.stored for block in blocks))
-    loses_zeros = bool(form.narrowing.schema.missing_zeros) and features.converter.missing != 0
-    uncounted = form.is_sparse or loses_zeros or (dataset.is_read and dataset.is_sparse)
-    fill = None
-    if form.is_sparse:
+    loses_zeros = bool(encoding.column_map.schema.missing_zeros) and features.converter.missing != 0
+    uncounted = encoding.is_sparse or loses_zeros or (dataset.is_read and dataset.is_sparse)
+    nnz = None
+    if encoding.is_sparse:
         stored = [min(b.rows * width, b.stored + b.rows * zeros) for b in blocks]
-        fill = Fill.of(
+        nnz = NnzProfile.from_blocks(
             [block.rows for block in blocks],
             stored,
-            len(dataset.occupancy.well_filled) + zeros,
+            len(dataset.column_stats.well_filled) + zeros,
             sum(block.rare for block in blocks),
         )
     unread_words = 0 if dataset.is_sparse else rows * features.width
-    return Shape(
+    return MatrixStats(
         rows=rows,
         width=width,
         side_values=sum(dataset.side_widths.values()),
         storage=dataset.storage,
         binned=binned,
         filled=1 - absent / max(1, rows * features.width),
-        fill=fill,
+        nnz=nnz,
         longest_row=max(
-            (block.longest_row + zeros for block in blocks), default=1 if fill else None
+            (block.longest_row + zeros for block in blocks), default=1 if nnz else None
         ),
         has_missing=absent > 0 or may_lose_categories or uncounted,
         has_sparse_column=uncounted or any(block.emptiest < _SPARSE_COLUMN for block in blocks),

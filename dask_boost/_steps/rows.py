@@ -10,15 +10,15 @@ import numpy as np
 
 from dask_boost._blocks import sparse
 from dask_boost._blocks.block import FEATURES, Span, Values, rebatch
-from dask_boost._client.dataset import Dataset, Form
+from dask_boost._client.dataset import Dataset, FeatureEncoding
 from dask_boost._model.classes import Classes
 from dask_boost._model.encoder import Encoder
-from dask_boost._worker.plugin import Agent
+from dask_boost._worker.plugin import BoostWorkerPlugin
 
 
 @dataclass(frozen=True)
 class Rows:
-    lease: str
+    session: str
     matrix: str
     count: int
     spans: dict[str, list[Span]]
@@ -28,21 +28,23 @@ class Rows:
     classes: Classes | None
 
     @classmethod
-    def of(cls, lease: str, dataset: Dataset, rows: range, form: Form) -> Rows:
+    def from_dataset(
+        cls, session: str, dataset: Dataset, rows: range, encoding: FeatureEncoding
+    ) -> Rows:
         return cls(
-            lease,
+            session,
             dataset.state.id,
             len(rows),
             {name: dataset.catalog.spans(name, rows) for name in dataset.fields},
-            dataset.side_widths | {FEATURES: form.narrowing.width},
-            dataset.encoder(form.narrowing),
-            form.is_sparse,
-            form.classes,
+            dataset.side_widths | {FEATURES: encoding.column_map.width},
+            dataset.encoder(encoding.column_map),
+            encoding.is_sparse,
+            encoding.classes,
         )
 
     def batches(
         self,
-        agent: Agent,
+        plugin: BoostWorkerPlugin,
         field: str,
         words: int,
         period: int = sys.maxsize,
@@ -50,26 +52,28 @@ class Rows:
         enough: int = sys.maxsize,
     ) -> Iterator[Values]:
         """At least one batch, because XGBoost takes an empty batch but not the lack of any."""
-        arrays, count = self._arrays(agent, field), self.count
+        arrays, count = self._arrays(plugin, field), self.count
         if kept is not None:
             arrays, count = _masked(arrays, kept), int(kept.sum())
         if not count:
             empty = np.empty((0, self.widths[field]), np.float32)
             yield sparse.from_dense(empty) if self.as_sparse and field == FEATURES else empty
         for batch in rebatch(arrays, words, min(period, count), enough):
-            agent.check_lease(self.lease)
+            plugin.check_lease(self.session)
             yield batch
             del batch
 
-    def whole(self, agent: Agent, field: str, kept: np.ndarray | None = None) -> Values:
-        return next(self.batches(agent, field, sys.maxsize, kept=kept))
+    def whole(
+        self, plugin: BoostWorkerPlugin, field: str, kept: np.ndarray | None = None
+    ) -> Values:
+        return next(self.batches(plugin, field, sys.maxsize, kept=kept))
 
-    def _arrays(self, agent: Agent, field: str) -> Iterator[Values]:
-        for block in agent.holding(self.matrix).blocks.read(self.spans[field]):
+    def _arrays(self, plugin: BoostWorkerPlugin, field: str) -> Iterator[Values]:
+        for block in plugin.holding(self.matrix).blocks.read(self.spans[field]):
             if field == FEATURES:
                 yield from self.encoder.encode(block, as_sparse=self.as_sparse)
             elif field == "label" and self.classes:
-                yield self.classes.numbers(block.labels[0])[block.values.astype(np.intp)]
+                yield self.classes.numbers(block.category_names[0])[block.values.astype(np.intp)]
             else:
                 yield block.values
             del block

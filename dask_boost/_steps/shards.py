@@ -16,10 +16,10 @@ from dask_boost._binning.cuts import Cuts
 from dask_boost._blocks import gpu
 from dask_boost._blocks.block import FEATURES, Values, rows_in
 from dask_boost._blocks.queries import QID, query_sizes, query_weights
-from dask_boost._client.dataset import Binning, Built, Dataset
-from dask_boost._client.session import Lease
+from dask_boost._client.dataset import Binning, Dataset, ShardRecord
+from dask_boost._client.session import FitSession
 from dask_boost._config import Limits, xgboost_config
-from dask_boost._model.column_map import Narrowing
+from dask_boost._model.column_map import ColumnMap
 from dask_boost._planning.devices import is_cuda
 from dask_boost._planning.job import Layout
 from dask_boost._planning.memory import MIB, page_headroom
@@ -29,7 +29,7 @@ from dask_boost._steps.rows import Rows
 from dask_boost._steps.transfer import gather, planned_ranges
 from dask_boost._worker import process
 from dask_boost._worker.disk import DiskClaim
-from dask_boost._worker.plugin import Agent
+from dask_boost._worker.plugin import BoostWorkerPlugin
 from dask_boost._worker.store import Shard
 
 
@@ -47,18 +47,18 @@ class Builder:
 
     def __init__(
         self,
-        lease: Lease,
+        session: FitSession,
         datasets: Sequence[Dataset],
         binning: Binning,
         plan: Plan,
         limits: Limits,
         folds: Folds | None,
     ) -> None:
-        self._lease, self._binning, self._plan, self._limits = lease, binning, plan, limits
+        self._session, self._binning, self._plan, self._limits = session, binning, plan, limits
         self._datasets, self._folds = datasets, folds
         self._ids = [dataset.state.id for dataset in datasets]
         self._wanted = self._find_wanted()
-        held = lease.ask("shard_tokens", self._ids)
+        held = session.ask("shard_tokens", self._ids)
         # XGBoost sketches raw shards together, once, and folds take a count of all labels.
         all_or_none = folds or not datasets[0].binned
         if all_or_none and any(w[0].token not in held[a] for a, w in self._wanted.items()):
@@ -78,32 +78,35 @@ class Builder:
             worker: [shard.token for shard in wanted if shard not in self._lacking[worker]]
             for worker, wanted in self._wanted.items()
         }
-        addresses = [worker.address for worker in self._lease.workers]
-        self._lease.ask_each({w: ("keep_shards", self._ids, tokens.get(w, [])) for w in addresses})
+        addresses = [worker.address for worker in self._session.workers]
+        self._session.ask_each(
+            {w: ("keep_shards", self._ids, tokens.get(w, [])) for w in addresses}
+        )
         ranges: dict[Dataset, dict[str, range]] = {}
         for worker, lacking in self._lacking.items():
             for shard in lacking:
                 ranges.setdefault(shard.dataset, {})[worker] = shard.rows
-        gather(self._lease, self._plan, ranges, self._limits)
+        gather(self._session, self._plan, ranges, self._limits)
 
     def bin(self) -> None:
-        form, train = self._binning.form, self._datasets[0]
+        encoding, train = self._binning.encoding, self._datasets[0]
         cuts = self._binning.cuts if train.binned else None
         weights = train.column_weights
         if weights is not None:
-            weights = weights[train.encoder(form.narrowing).sources]
+            weights = weights[train.encoder(encoding.column_map).sources]
         by_worker, jobs = {}, {}
         if self._folds:
             rows = {
-                a: Rows.of(self._lease.id, train, w[0].rows, form) for a, w in self._wanted.items()
+                a: Rows.from_dataset(self._session.id, train, w[0].rows, encoding)
+                for a, w in self._wanted.items()
             }
-            by_worker = foldings(self._lease, self._folds, train, rows)
+            by_worker = foldings(self._session, self._folds, train, rows)
         for worker in self._plan.workers:
             specs = [
                 ShardSpec(
                     shard.token,
-                    Rows.of(self._lease.id, shard.dataset, shard.rows, form),
-                    shard.dataset.is_binned_with(train, form),
+                    Rows.from_dataset(self._session.id, shard.dataset, shard.rows, encoding),
+                    shard.dataset.is_binned_with(train, encoding),
                     shard.place,
                     weights if shard.dataset is train else None,
                     by_worker.get(worker.address),
@@ -111,25 +114,27 @@ class Builder:
                 for shard in self._lacking[worker.address]
             ]
             if specs:
-                jobs[worker.address] = Build(
+                jobs[worker.address] = BuildSpec(
                     worker.nthread,
                     worker.device,
                     worker._layout,
                     self._limits,
-                    form.narrowing,
+                    encoding.column_map,
                     cuts,
                     specs,
                     xgboost_config(),
                 )
         count = sum(len(shard.rows) for lacking in self._lacking.values() for shard in lacking)
-        with self._lease.step("binning", count * (self._folds.count if self._folds else 1), "rows"):
-            self._lease.run("binning", build, jobs)
-        self._lease.ask_all("drop_blocks", self._ids)
+        with self._session.step(
+            "binning", count * (self._folds.count if self._folds else 1), "rows"
+        ):
+            self._session.run("binning", build, jobs)
+        self._session.ask_all("drop_blocks", self._ids)
 
     def remember(self) -> None:
         """Let the next plan prefer what is now built."""
         self._datasets[0].state.built = {
-            w.address: Built(w._layout, [shard.token for shard in self._wanted[w.address]])
+            w.address: ShardRecord(w._layout, [shard.token for shard in self._wanted[w.address]])
             for w in self._plan.workers
         }
         self._datasets[0].state.plan = self._plan
@@ -161,23 +166,23 @@ class ShardSpec:
 
 
 @dataclass(frozen=True)
-class Build:
+class BuildSpec:
     nthread: int
     device: str
     layout: Layout
     limits: Limits
-    narrowing: Narrowing
+    column_map: ColumnMap
     cuts: Cuts | None
     shards: list[ShardSpec]
     xgboost_config: dict[str, Any]
 
 
-def build(agent: Agent, job: Build) -> None:
+def build(plugin: BoostWorkerPlugin, job: BuildSpec) -> None:
     with xgboost.config_context(**job.xgboost_config):
-        reference = job.cuts.reference(job.narrowing.types) if job.cuts else None
+        reference = job.cuts.reference(job.column_map.types) if job.cuts else None
         for spec in job.shards:
-            holding = agent.holding(spec.rows.matrix)
-            holding.shard = _shard(agent, job, spec, reference)
+            holding = plugin.holding(spec.rows.matrix)
+            holding.shard = _shard(plugin, job, spec, reference)
             holding.blocks.clear()
 
 
@@ -187,13 +192,13 @@ class _Batches(xgboost.DataIter):
     def __init__(
         self,
         batches: Callable[[], Iterator[Values]],
-        narrowing: Narrowing,
+        column_map: ColumnMap,
         on_host: bool = False,
         **paging: Any,
     ) -> None:
         super().__init__(on_host=on_host, **paging)
         self._batches = batches
-        self._narrowing = narrowing
+        self._column_map = column_map
         self._pass: Iterator[Values] | None = None
 
     def reset(self) -> None:
@@ -203,17 +208,17 @@ class _Batches(xgboost.DataIter):
         self._pass = self._pass or self._batches()
         if (batch := next(self._pass, None)) is None:
             return False
-        input_data(**self._narrowing.for_xgboost(batch))
+        input_data(**self._column_map.for_xgboost(batch))
         return True
 
 
 class _Cache:
     """The directory for XGBoost's pages, which it writes with no regard for any limit."""
 
-    def __init__(self, agent: Agent, limits: Limits) -> None:
-        self._disk, self._limits = agent.disk, limits
-        self.claim: DiskClaim = agent.disk.claim(0, limits)
-        with agent.disk.writing(limits):
+    def __init__(self, plugin: BoostWorkerPlugin, limits: Limits) -> None:
+        self._disk, self._limits = plugin.disk, limits
+        self.claim: DiskClaim = plugin.disk.claim(0, limits)
+        with plugin.disk.writing(limits):
             self.claim.path.mkdir(mode=0o700)
 
     def measure(self) -> None:
@@ -225,13 +230,15 @@ class _Cache:
         self._disk.check(headroom, self._limits)
 
 
-def _shard(agent: Agent, job: Build, spec: ShardSpec, reference: xgboost.DMatrix | None) -> Shard:
+def _shard(
+    plugin: BoostWorkerPlugin, job: BuildSpec, spec: ShardSpec, reference: xgboost.DMatrix | None
+) -> Shard:
     before, free = process.resident(), gpu.free_bytes(job.device)
     dmatrices, disk_bytes = [], 0
-    for part, kept in _parts(agent, spec, job.device):
-        cache = _Cache(agent, job.limits) if spec.place == "disk" else None
-        dmatrices.append(dmatrix := _features(agent, job, part, kept, reference, cache))
-        _set_info(agent, part, kept, dmatrix)
+    for part, kept in _parts(plugin, spec, job.device):
+        cache = _Cache(plugin, job.limits) if spec.place == "disk" else None
+        dmatrices.append(dmatrix := _features(plugin, job, part, kept, reference, cache))
+        _set_info(plugin, part, kept, dmatrix)
         if cache:
             cache.measure()
             disk_bytes += cache.claim.nbytes
@@ -243,13 +250,13 @@ def _shard(agent: Agent, job: Build, spec: ShardSpec, reference: xgboost.DMatrix
 
 
 def _parts(
-    agent: Agent, spec: ShardSpec, device: str
+    plugin: BoostWorkerPlugin, spec: ShardSpec, device: str
 ) -> Iterator[tuple[ShardSpec, np.ndarray | None]]:
     """Each DMatrix of a shard, and a mask of its rows unless it has them all."""
     if spec.folding is None:
         yield spec, None
         return
-    folds = spec.folding.of_rows(agent, spec.rows)
+    folds = spec.folding.of_rows(plugin, spec.rows)
     # Like any sparse eval set on a CPU, these keep their values.
     test = replace(spec, binned=spec.binned and (is_cuda(device) or not spec.rows.as_sparse))
     for fold in range(spec.folding.folds.count):
@@ -258,14 +265,14 @@ def _parts(
 
 
 def _set_info(
-    agent: Agent, spec: ShardSpec, kept: np.ndarray | None, dmatrix: xgboost.DMatrix
+    plugin: BoostWorkerPlugin, spec: ShardSpec, kept: np.ndarray | None, dmatrix: xgboost.DMatrix
 ) -> None:
     sizes = None
     if QID in spec.rows.spans:
         # Set afterwards, queries are whole wherever the pages end.
-        dmatrix.set_group(sizes := query_sizes(spec.rows.whole(agent, QID, kept)))
+        dmatrix.set_group(sizes := query_sizes(spec.rows.whole(plugin, QID, kept)))
     for name in spec.rows.spans.keys() - {FEATURES, QID}:
-        values = spec.rows.whole(agent, name, kept)
+        values = spec.rows.whole(plugin, name, kept)
         values = values[:, 0] if values.shape[1] == 1 else values
         if name == "weight" and sizes is not None:
             values = query_weights(values, sizes)
@@ -275,8 +282,8 @@ def _set_info(
 
 
 def _features(
-    agent: Agent,
-    job: Build,
+    plugin: BoostWorkerPlugin,
+    job: BuildSpec,
     spec: ShardSpec,
     kept: np.ndarray | None,
     reference: xgboost.DMatrix | None,
@@ -287,7 +294,7 @@ def _features(
     # Sparse rows are binned on the host, from where XGBoost moves bins but cannot page them.
     uploads = pages_to_gpu or (is_cuda(job.device) and not spec.rows.as_sparse)
     words = job.layout.batch_words
-    period = rows_in(words, job.narrowing.width) if uploads else sys.maxsize
+    period = rows_in(words, job.column_map.width) if uploads else sys.maxsize
 
     # A page's edges affect the sums, and so must not depend on the partitions. Others do not.
     enough = sys.maxsize if cache or uploads else words // 2
@@ -297,11 +304,11 @@ def _features(
         bins = len(job.cuts.values) if job.cuts else 0
         # Of XGBoost's passes over a quantile matrix, the second bins, and takes most of the time.
         is_counted = next(passes) == int(spec.binned)
-        for batch in spec.rows.batches(agent, FEATURES, words, period, kept, enough):
+        for batch in spec.rows.batches(plugin, FEATURES, words, period, kept, enough):
             if cache:
                 cache.check(page_headroom(batch.shape[0], batch.shape[1], batch.size, bins))
             yield gpu.upload(batch) if uploads else batch
-            agent.advance("binning", batch.shape[0] * is_counted)
+            plugin.advance("binning", batch.shape[0] * is_counted)
             if is_counted and batch.size > MIB // 2:
                 # XGBoost reallocates its bins for each batch. In a used heap the old copies linger.
                 process.trim()
@@ -309,8 +316,8 @@ def _features(
 
     options: dict[str, Any] = {"nthread": job.nthread, "enable_categorical": True}
     if not (spec.binned or cache):
-        arguments = job.narrowing.for_xgboost(spec.rows.whole(agent, FEATURES, kept))
-        agent.advance("binning", arguments["data"].shape[0])
+        arguments = job.column_map.for_xgboost(spec.rows.whole(plugin, FEATURES, kept))
+        plugin.advance("binning", arguments["data"].shape[0])
         return xgboost.DMatrix(**arguments, **options)
     paging: dict[str, Any] = {}
     if cache and (pages_to_gpu or not is_cuda(job.device)):
@@ -322,7 +329,7 @@ def _features(
             "min_cache_page_bytes": job.layout.page_bytes,
         }
         options["cache_host_ratio"] = 1.0  # XGBoost would size its share by all of the GPU.
-    iterator = _Batches(batches, job.narrowing, **paging)
+    iterator = _Batches(batches, job.column_map, **paging)
     if not (spec.binned and job.cuts):
         return xgboost.DMatrix(iterator, **options)
     kind = xgboost.ExtMemQuantileDMatrix if paging else xgboost.QuantileDMatrix

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 
 from dask_boost._blocks.block import BLOCK_WORDS, BlockKey
 from dask_boost._client.dataset import Dataset
-from dask_boost._client.session import Lease
+from dask_boost._client.session import FitSession
 from dask_boost._config import Limits
 from dask_boost._planning.plan import Plan
 from dask_boost._planning.spread import row_ranges
 from dask_boost._protocol.leases import Interrupted
 from dask_boost._steps import load
 from dask_boost._worker.memory import Stager
-from dask_boost._worker.plugin import Agent
+from dask_boost._worker.plugin import BoostWorkerPlugin
 
 _GATHERING_SHARE = 0.8
 """The plan has room for a worker's own blocks, but not also for those it has yet to give away."""
@@ -31,7 +31,7 @@ class _Pull:
 
 @dataclass(frozen=True)
 class _Gather:
-    lease: str
+    session: str
     limits: Limits
     spill: list[str]
     pulls: list[_Pull]
@@ -44,7 +44,7 @@ def planned_ranges(plan: Plan, dataset: Dataset) -> dict[str, range]:
 
 
 def gather(
-    lease: Lease, plan: Plan, wanted: Mapping[Dataset, Mapping[str, range]], limits: Limits
+    session: FitSession, plan: Plan, wanted: Mapping[Dataset, Mapping[str, range]], limits: Limits
 ) -> None:
     """Give each worker the blocks for some rows of each data set, in RAM or on disk as planned."""
     on_disk = {worker.address: worker._layout.blocks_on_disk for worker in plan.workers}
@@ -57,10 +57,10 @@ def gather(
         }
         for dataset, ranges in wanted.items()
     }
-    holders = _holders(lease, list(wanted))
+    holders = _holders(session, list(wanted))
     if absent := _absent(needs, holders):
-        load.read_again(lease, absent, limits)
-        holders = _holders(lease, list(wanted))
+        load.read_again(session, absent, limits)
+        holders = _holders(session, list(wanted))
         if _absent(needs, holders):
             raise Interrupted("A worker left with partitions that it had just loaded.")
     pulls = defaultdict(list)
@@ -69,19 +69,19 @@ def gather(
             pulls[worker].append(pull)
     matrices = [dataset.state.id for dataset in wanted]
     jobs = {
-        worker: _Gather(lease.id, limits, matrices if spill else [], pulls[worker])
+        worker: _Gather(session.id, limits, matrices if spill else [], pulls[worker])
         for worker, spill in on_disk.items()
         if spill or pulls[worker]
     }
-    lease.run("loading", _gather, jobs)
+    session.run("loading", _gather, jobs)
 
 
 _Holders = dict[Dataset, dict[BlockKey, list[str]]]
 
 
-def _holders(lease: Lease, datasets: list[Dataset]) -> _Holders:
+def _holders(session: FitSession, datasets: list[Dataset]) -> _Holders:
     ids = [dataset.state.id for dataset in datasets]
-    held: dict[str, list[set[BlockKey]]] = lease.ask_all("block_keys", ids)
+    held: dict[str, list[set[BlockKey]]] = session.ask_all("block_keys", ids)
     holders: _Holders = {dataset: {} for dataset in datasets}
     for worker, inventory in held.items():
         for dataset, keys in zip(datasets, inventory, strict=True):
@@ -119,11 +119,11 @@ def _pulls(
     return pulls
 
 
-def _gather(agent: Agent, job: _Gather) -> None:
+def _gather(plugin: BoostWorkerPlugin, job: _Gather) -> None:
     for matrix in job.spill:
-        agent.holding(matrix).blocks.spill(job.limits)
+        plugin.holding(matrix).blocks.spill(job.limits)
     for pull in job.pulls:
         stager = Stager(pull.matrix, job.limits, _GATHERING_SHARE)
-        blocks = agent.fetch(job.lease, pull.peer, pull.matrix, pull.keys)
+        blocks = plugin.fetch(job.session, pull.peer, pull.matrix, pull.keys)
         for key, block in zip(pull.keys, blocks, strict=True):
             stager.store(key, block)

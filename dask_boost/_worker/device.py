@@ -14,7 +14,7 @@ from xgboost.core import XGBoostError
 from dask_boost import _internals
 from dask_boost._blocks import gpu
 from dask_boost._collective.tracker import cause_in
-from dask_boost._model.model_json import learner_of
+from dask_boost._model.model_json import learner_config
 from dask_boost._planning.devices import is_cuda
 from dask_boost._planning.job import GpuUsage
 from dask_boost.errors import BudgetError, DeviceError
@@ -25,7 +25,7 @@ _IS_FULL = re.compile("Memory allocation error|out_of_memory")
 
 def confirm(booster: xgboost.Booster, device: str, where: str) -> None:
     """XGBoost only warns when it takes the CPU, or another GPU, in place of one it cannot use."""
-    used = learner_of(booster)["generic_param"]["device"]
+    used = learner_config(booster)["generic_param"]["device"]
     if used != device and not used[:4] == device[:4] == "sycl":
         raise DeviceError(
             f"XGBoost was given {device} on {where}, and took {used}. Its CUDA "

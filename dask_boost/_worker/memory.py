@@ -11,7 +11,7 @@ from dask_boost._planning.memory import STAGING_SHARE
 from dask_boost._protocol.events import Spilled
 from dask_boost._worker import process
 from dask_boost._worker.disk import is_in_memory
-from dask_boost._worker.plugin import Agent
+from dask_boost._worker.plugin import BoostWorkerPlugin
 from dask_boost.errors import BudgetError
 
 
@@ -19,9 +19,9 @@ class Stager:
     """Stores one matrix's blocks, in RAM until the process reaches ``share`` of its allowance."""
 
     def __init__(self, matrix: str, limits: Limits, share: float) -> None:
-        self.agent = Agent.of()
-        self.holding = self.agent.holding(matrix)
-        self.allowed = int(self.agent.allotment.memory_limit * limits.memory_fraction)
+        self.plugin = BoostWorkerPlugin.of()
+        self.holding = self.plugin.holding(matrix)
+        self.allowed = int(self.plugin.resources.memory_limit * limits.memory_fraction)
         self._limits = limits
         self._ceiling = share * self.allowed
 
@@ -40,11 +40,11 @@ class Stager:
         if self._excess(nbytes) <= 0:
             return
         refusal = self._spill_blocks()
-        if (excess := self._excess(nbytes)) > 0 and _internals.spillable_bytes(self.agent.worker):
-            self.agent.run_on_loop(self.agent.spill_dask_data(excess))
+        if (excess := self._excess(nbytes)) > 0 and _internals.spillable_bytes(self.plugin.worker):
+            self.plugin.run_on_loop(self.plugin.spill_dask_data(excess))
         if refusal and self._excess(0) > 0:
             raise BudgetError(
-                f"Worker {self.agent.worker.name} has reached the {format_bytes(self.allowed)} of "
+                f"Worker {self.plugin.worker.name} has reached the {format_bytes(self.allowed)} of "
                 f"memory it is allowed, and cannot spill. {refusal}"
             )
 
@@ -53,16 +53,16 @@ class Stager:
 
     def _spill_blocks(self) -> str | None:
         """Returns why it could not, which is no error while the blocks still fit in RAM."""
-        directory = self.agent.disk.directory(self._limits)
+        directory = self.plugin.disk.directory(self._limits)
         if is_in_memory(directory):
             return f"{directory} is on tmpfs, which is memory. Set boost.disk.directory to a disk."
-        stores = [holding.blocks for holding in list(self.agent.holdings.values())]
+        stores = [holding.blocks for holding in list(self.plugin.holdings.values())]
         try:
-            self.agent.disk.check(1 + sum(store.memory_bytes for store in stores), self._limits)
+            self.plugin.disk.check(1 + sum(store.memory_bytes for store in stores), self._limits)
         except BudgetError as error:
             return str(error)
         if not self.holding.blocks.spilled:
-            self.agent.tell(Spilled(str(self.agent.worker.name)))
+            self.plugin.tell(Spilled(str(self.plugin.worker.name)))
         for store in stores:
             if store.keys() or store is self.holding.blocks:
                 store.spill(self._limits)

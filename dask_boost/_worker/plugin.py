@@ -25,7 +25,7 @@ from dask_boost._collective.tracker import Tracker
 from dask_boost._config import Limits
 from dask_boost._planning.devices import is_cuda
 from dask_boost._planning.job import Usage
-from dask_boost._planning.resources import Allotment, Probe, allot
+from dask_boost._planning.resources import Probe, WorkerResources, assign_resources
 from dask_boost._protocol import rpc
 from dask_boost._protocol.events import Advanced, Event
 from dask_boost._protocol.leases import Interrupted
@@ -35,7 +35,7 @@ from dask_boost._worker.device import gpu_usage
 from dask_boost._worker.disk import Disk, is_in_memory, remove_abandoned
 from dask_boost._worker.probe import probe
 from dask_boost._worker.process import limit_shared_pools
-from dask_boost._worker.store import BlockStore, Holding
+from dask_boost._worker.store import BlockStore, WorkerMatrix
 from dask_boost._worker.threads import ThreadBudget
 
 logger = logging.getLogger(__name__)
@@ -54,16 +54,16 @@ class _Lease:
     ended: threading.Event = field(default_factory=threading.Event)
 
 
-class Agent:
+class BoostWorkerPlugin:
     """The plugin calls its methods on the event loop, and our tasks from their threads."""
 
     def __init__(self, worker: Worker) -> None:
         self.worker = worker
-        self.allotment = allot([probe(worker)])[0]
+        self.resources = assign_resources([probe(worker)])[0]
         running = functools.partial(_internals.running_tasks, worker)
-        self.threads = ThreadBudget(self.allotment.nthread, running)
+        self.threads = ThreadBudget(self.resources.nthread, running)
         self.disk = Disk(str(worker.name), worker.local_directory)
-        self.holdings: dict[str, Holding] = {}
+        self.holdings: dict[str, WorkerMatrix] = {}
         self._dropped: set[str] = set()
         self._lease: _Lease | None = None
         self._tracker: Tracker | None = None
@@ -74,7 +74,7 @@ class Agent:
         """Dask leaves the arguments of a task that failed in a reference cycle."""
 
     @classmethod
-    def of(cls, worker: Worker | None = None) -> Agent:
+    def of(cls, worker: Worker | None = None) -> BoostWorkerPlugin:
         worker = worker or get_worker()
         with _installing:
             if rpc.HANDLER not in worker.extensions:
@@ -98,10 +98,10 @@ class Agent:
     def probe(self) -> Probe:
         return probe(self.worker)
 
-    def set_allotment(self, allotment: Allotment) -> None:
-        self.allotment = allotment
+    def set_allotment(self, resources: WorkerResources) -> None:
+        self.resources = resources
         if not self._lease:
-            self.threads.resize(allotment.nthread)
+            self.threads.resize(resources.nthread)
 
     def begin_lease(self, lease: str, nthread: int, device: str, pace: float) -> None:
         self._abandon_lease()
@@ -142,7 +142,7 @@ class Agent:
             current.ended.set()
             current.outbox.close()
             current.cleanup.close()
-            self.threads.resize(self.allotment.nthread)
+            self.threads.resize(self.resources.nthread)
 
     def check_lease(self, lease: str) -> _Lease:
         """Also stops Dask from rerunning a rank on a new worker that has the old one's address."""
@@ -169,11 +169,11 @@ class Agent:
         if tracker:
             await asyncio.to_thread(tracker.stop)
 
-    def holding(self, matrix: str) -> Holding:
+    def holding(self, matrix: str) -> WorkerMatrix:
         with self._holdings_lock:
             if matrix in self._dropped:
                 raise Interrupted("The matrix was closed while it was in use.")
-            return self.holdings.setdefault(matrix, Holding(BlockStore(self.disk)))
+            return self.holdings.setdefault(matrix, WorkerMatrix(BlockStore(self.disk)))
 
     def block_keys(self, matrices: Sequence[str]) -> list[set[BlockKey]]:
         return [held.blocks.keys() if held else set() for held in map(self.holdings.get, matrices)]
@@ -277,10 +277,10 @@ class Agent:
 
 
 def install(dask_worker: Worker) -> None:
-    Agent.of(dask_worker)
+    BoostWorkerPlugin.of(dask_worker)
 
 
-def _free(holdings: list[Holding | None]) -> None:
+def _free(holdings: list[WorkerMatrix | None]) -> None:
     # A cancelled task may still refer to a holding, and must not keep all its blocks.
     for blocks in [holding.blocks for holding in holdings if holding]:
         blocks.clear()

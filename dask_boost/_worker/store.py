@@ -96,7 +96,7 @@ class Shard:
 
 
 @dataclass
-class Holding:
+class WorkerMatrix:
     blocks: BlockStore
     shard: Shard | None = None
     largest_partition: int = 0

@@ -16,7 +16,7 @@ from dask_boost._internals import COLLECTIVE_SOURCES, xgboost_logging_to
 from dask_boost._protocol.events import Warned
 from dask_boost._worker import process
 from dask_boost._worker.device import working_on
-from dask_boost._worker.plugin import Agent
+from dask_boost._worker.plugin import BoostWorkerPlugin
 from dask_boost._worker.process import openmp_threads
 
 logger = logging.getLogger(__name__)
@@ -32,14 +32,14 @@ class Stage:
     lease: str
     phase: str
     nthread: int
-    function: Callable[[Agent, Any], Any]
+    function: Callable[[BoostWorkerPlugin, Any], Any]
     job: Any
 
 
 def run_stage(stage: Stage) -> Any:
-    agent = Agent.of()
+    agent = BoostWorkerPlugin.of()
     # A stage of an abandoned fit may still be winding down.
-    with agent.stage_lock, agent.threads.whole(), openmp_threads(stage.nthread):
+    with agent.stage_lock, agent.threads.acquire_all(), openmp_threads(stage.nthread):
         lease = agent.check_lease(stage.lease)
         lease.sampler.enter(stage.phase)
         lease.odometer.settle(stage.phase, agent.disk.used)
@@ -60,7 +60,7 @@ def detaching_errors(function: Callable[..., Any], *args: Any) -> Any:
     except Exception as error:
         _forget_variables(error)
         gc.collect()
-        Agent.of().has_garbage = True
+        BoostWorkerPlugin.of().has_garbage = True
         raise
 
 

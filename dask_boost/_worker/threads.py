@@ -29,7 +29,7 @@ class ThreadBudget:
             self._changed.notify_all()
 
     @contextmanager
-    def one(self, most_at_once: Callable[[], int] | None = None) -> Iterator[None]:
+    def acquire_one(self, most_at_once: Callable[[], int] | None = None) -> Iterator[None]:
         """Wait for a thread. ``most_at_once`` can hold tasks back further, but never the first."""
         if threading.get_ident() in self._holders:
             yield  # A partition that we load may itself be a prediction of ours.
@@ -47,7 +47,7 @@ class ThreadBudget:
             self._give_back(1)
 
     @contextmanager
-    def widen(self, wanted: int) -> Iterator[int]:
+    def borrow_idle(self, wanted: int) -> Iterator[int]:
         """Add idle threads to the caller's one. Yields how many it has in all."""
         with self._changed:
             busy = max(self._taken, self._running_tasks())
@@ -59,7 +59,7 @@ class ThreadBudget:
             self._give_back(extra)
 
     @contextmanager
-    def whole(self) -> Iterator[None]:
+    def acquire_all(self) -> Iterator[None]:
         """Wait for the tasks that are under way. No other starts from now until the end."""
         with self._changed:
             self._taken += (size := self._size)

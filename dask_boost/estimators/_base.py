@@ -243,7 +243,7 @@ class Estimator(xgboost.XGBModel):
         params = self.get_xgb_params() | {"eval_metric": metrics or None}
         named = [(matrix, f"validation_{i}") for i, matrix in enumerate(evals)]
         rounds = self.get_num_boosting_rounds()
-        request = Request.of(client, params, dtrain, rounds, named, None, model)
+        request = Request.from_arguments(client, params, dtrain, rounds, named, None, model)
         objective: Any = self.objective
         is_weighted = "weight" in request.train.fields
         return replace(

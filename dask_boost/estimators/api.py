@@ -42,7 +42,7 @@ class DaskXGBClassifier(Estimator, xgboost.XGBClassifier):  # type: ignore[misc]
 
     @property
     def classes_(self) -> np.ndarray:
-        return Classes.of(self.get_booster()).array
+        return Classes.from_booster(self.get_booster()).array
 
     @property
     def n_classes_(self) -> int:

@@ -38,7 +38,9 @@ def cuts_of(values, weights=None, max_bin=256, window=5000, least=0):
     values = np.asarray(values, np.float32).reshape(len(values), -1)
     size = summary_size(max_bin)
     shares = least / np.maximum(1, (~np.isnan(values)).sum(axis=0))
-    return Cuts.of(summary.finish(leaves(values, weights, size, window), size), max_bin, shares)
+    return Cuts.from_summary(
+        summary.finish(leaves(values, weights, size, window), size), max_bin, shares
+    )
 
 
 def xgboost_cuts(matrix):
@@ -167,7 +169,7 @@ def test_a_sample_gives_equal_bins_and_loses_no_rare_value():
     ).astype(np.float32)
     size, windows = summary_size(256), np.split(X, 6)
     nodes = [summary.Node(i, 1, summarise(own, None, size, 4)) for i, own in enumerate(windows)]
-    cuts = Cuts.of(summary.finish(nodes, size), 256, np.zeros(4))
+    cuts = Cuts.from_summary(summary.finish(nodes, size), 256, np.zeros(4))
     assert cuts.column(0).tolist() == np.unique(few).tolist()
     for position in (1, 2, 3):
         values, edges = X[:, position][~np.isnan(X[:, position])], cuts.column(position)

@@ -44,8 +44,8 @@ def test_sparse_batches_do_not_depend_on_how_rows_arrive(seed):
 def test_column_sets_behave_as_sets(seed):
     rng = np.random.default_rng(seed)
     ours, theirs = (set(np.flatnonzero(rng.random(40) < rng.random()).tolist()) for _ in "ab")
-    one, other = ColumnSet.of(ours), ColumnSet.of(theirs)
+    one, other = ColumnSet.from_positions(ours), ColumnSet.from_positions(theirs)
     assert one.positions.tolist() == sorted(ours)
     assert one.holds(np.arange(45)).tolist() == [column in ours for column in range(45)]
-    assert one - other == ColumnSet.of(ours - theirs)
-    assert ColumnSet.union([one, other]) == ColumnSet.of(ours | theirs)
+    assert one - other == ColumnSet.from_positions(ours - theirs)
+    assert ColumnSet.union([one, other]) == ColumnSet.from_positions(ours | theirs)

@@ -19,7 +19,7 @@ FORMS = {"C": np.ascontiguousarray, "F": np.asfortranarray, "sparse": scipy.spar
 @pytest.mark.parametrize("seed", range(3))
 def test_partitioning_does_not_count_but_order_and_values_do(form, seed):
     def of(values):
-        return Checksum.of(Block(FORMS[form](values)))
+        return Checksum.from_block(Block(FORMS[form](values)))
 
     rng = np.random.default_rng(seed)
     values = table(rng, 70_000)
@@ -45,7 +45,7 @@ def test_a_category_counts_by_its_label(form):
         values = np.float32([codes, [5, 6, 7]]).T
         if form == "sparse":  # With the code 0 stored.
             values = scipy.sparse.csr_array((values.ravel(), [0, 1] * 3, [0, 2, 4, 6]))
-        return Checksum.of(Block(values, {0: labels}))
+        return Checksum.from_block(Block(values, {0: labels}))
 
     assert of([0, 1, np.nan], ["a", "b"]) == of([1, 0, np.nan], ["b", "a"])
     assert of([0, 1, np.nan], ["a", "b"]) != of([0, 1, np.nan], ["b", "a"])

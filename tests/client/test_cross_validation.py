@@ -30,7 +30,7 @@ def splits(of_rows):
 
 
 def shuffled(count, nfold=3, seed=0, stratum=0):
-    return Folds(nfold, seed, True, False).of(range(count), count, stratum)
+    return Folds(nfold, seed, True, False).assign(range(count), count, stratum)
 
 
 @pytest.mark.parametrize("storage", ["memory", "disk"])

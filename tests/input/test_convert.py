@@ -29,7 +29,7 @@ def convert(partition, field="data", **options):
 def test_numeric_dtypes_with_nulls(dtype):
     block = convert(pd.DataFrame({"x": pd.Series([1, None, 0], dtype=object).astype(dtype)}))
     np.testing.assert_array_equal(block.values[:, 0], [1, np.nan, 0])
-    assert (block.values.dtype, block.labels) == (np.float32, {})
+    assert (block.values.dtype, block.category_names) == (np.float32, {})
 
 
 @pytest.mark.parametrize(
@@ -44,7 +44,7 @@ def test_numeric_dtypes_with_nulls(dtype):
 )
 def test_text_dtypes_with_nulls(dtype):
     block = convert(pd.DataFrame({"x": pd.Series(["é", None, "", "é"], dtype=dtype)}))
-    codes = Categories(("", "é")).recode(block.values[:, 0], block.labels[0])
+    codes = Categories(("", "é")).recode(block.values[:, 0], block.category_names[0])
     np.testing.assert_array_equal(codes, [1, np.nan, 0, 1])
 
 
@@ -91,7 +91,7 @@ def test_categories_keep_an_agreed_order_and_are_otherwise_sorted():
 
 def test_row_order_ignores_partitioning_and_notices_permutation():
     def order(*indexes):
-        return sum((RowOrder.of(pd.Series(0, index)) for index in indexes), RowOrder())
+        return sum((RowOrder.from_partition(pd.Series(0, index)) for index in indexes), RowOrder())
 
     assert order([5, 6], [7]) == order([5], [6, 7])
     with pytest.raises(DataError, match="data and label have the same index"):

@@ -5,8 +5,14 @@ import numpy as np
 import pytest
 
 from dask_boost import DeviceError
-from dask_boost._planning.devices import Wish, assign, check_ranks, gpus_within_reach, read_device
-from dask_boost._planning.resources import Cuda, Gpu, Probe, allot
+from dask_boost._planning.devices import (
+    DeviceRequest,
+    assign,
+    check_ranks,
+    gpus_within_reach,
+    read_device,
+)
+from dask_boost._planning.resources import Cuda, Gpu, Probe, assign_resources
 
 
 def gpu(host, number):
@@ -24,7 +30,7 @@ def cluster(*workers):
         probes.append(
             Probe(str(name), str(name), host, 1, 8, frozenset(range(8)), "", 1, 1, cuda=cuda)
         )
-    return allot(probes)
+    return assign_resources(probes)
 
 
 def mapped(device, workers):
@@ -75,10 +81,18 @@ def test_unknown_and_conflicting_settings(params):
 
 
 def test_the_default():
-    assert [Wish(None).for_training(c) for c in (ROTATED, MIXED, PLAIN)] == ["cuda", "cuda", "cpu"]
-    assert [Wish(None).for_prediction(c) for c in (ROTATED, MIXED, [])] == ["cuda", "cpu", "cpu"]
-    assert Wish(None, data_is_on_gpu=True).for_training(PLAIN) == "cuda"
-    assert Wish("cpu", data_is_on_gpu=True).for_training(ROTATED) == "cpu"
+    assert [DeviceRequest(None).for_training(c) for c in (ROTATED, MIXED, PLAIN)] == [
+        "cuda",
+        "cuda",
+        "cpu",
+    ]
+    assert [DeviceRequest(None).for_prediction(c) for c in (ROTATED, MIXED, [])] == [
+        "cuda",
+        "cpu",
+        "cpu",
+    ]
+    assert DeviceRequest(None, data_is_on_gpu=True).for_training(PLAIN) == "cuda"
+    assert DeviceRequest("cpu", data_is_on_gpu=True).for_training(ROTATED) == "cpu"
 
 
 def test_dask_cudas_workers_keep_their_own_gpus():
@@ -120,11 +134,15 @@ def test_every_way_for_three_workers_to_see_three_gpus():
 
 
 def test_predictions_are_spread_over_the_gpus_unless_their_data_is_on_one():
-    assert [Wish(None).on(w, "cuda") for w in PLAIN] == ["cuda:0", "cuda:1", "cuda:0"]
-    assert {Wish(None, data_is_on_gpu=True).on(w, "cuda") for w in PLAIN} == {"cuda:0"}
-    assert [Wish(None).on(w, "cuda:1") for w in ROTATED[:3]] == ["cuda:1", "cuda:0", "cuda:2"]
+    assert [DeviceRequest(None).on(w, "cuda") for w in PLAIN] == ["cuda:0", "cuda:1", "cuda:0"]
+    assert {DeviceRequest(None, data_is_on_gpu=True).on(w, "cuda") for w in PLAIN} == {"cuda:0"}
+    assert [DeviceRequest(None).on(w, "cuda:1") for w in ROTATED[:3]] == [
+        "cuda:1",
+        "cuda:0",
+        "cuda:2",
+    ]
     with pytest.raises(DeviceError, match="On worker 0, there is no GPU"):
-        Wish("cuda").for_prediction(MIXED)
+        DeviceRequest("cuda").for_prediction(MIXED)
 
 
 @pytest.mark.parametrize(

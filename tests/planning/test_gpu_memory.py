@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 
 from dask_boost._planning.budget import budgets
-from dask_boost._planning.job import Fill, GpuUsage, Shape, Trees
+from dask_boost._planning.job import GpuUsage, MatrixStats, ModelSpec, NnzProfile
 from dask_boost._planning.refusal import decide
-from dask_boost._planning.resources import Allotment, Cuda, Gpu
+from dask_boost._planning.resources import Cuda, Gpu, WorkerResources
 from tests.planning.test_planner import GIB, IDLE, job, storages
 
 
 def cluster(*usages, ram=64 * GIB, threads=(1, 8)):
     workers = [
-        Allotment(
+        WorkerResources(
             f"{i}", f"{i}", f"{i}", threads[i], ram, "cuda:0", Cuda((Gpu(f"GPU-{i}", "", "", ()),))
         )
         for i in range(len(usages))
@@ -46,19 +46,19 @@ def test_gpus_get_equal_rows_whatever_their_threads_and_the_plan_shows_them():
 
 
 def test_the_largest_matrix_leaves_the_gpu_first():
-    both = replace(LARGE, matrices=(*LARGE.matrices, Shape(10**6, 1000, evaluated=True)))
+    both = replace(LARGE, matrices=(*LARGE.matrices, MatrixStats(10**6, 1000, evaluated=True)))
     assert decide(both, cluster(SMALL)).workers[0]._layout.places == ("memory", "gpu")
 
 
 def test_one_long_sparse_row_lengthens_all():
-    fill = Fill.of([10**7], [10**8], 0, 10**8)
+    nnz = NnzProfile.from_blocks([10**7], [10**8], 0, 10**8)
     for longest, storage in [(20, "gpu"), (1000, "memory")]:
-        sparse = job(10**7, 2000, fill=fill, longest_row=longest, has_missing=True)
+        sparse = job(10**7, 2000, nnz=nnz, longest_row=longest, has_missing=True)
         assert storages(decide(replace(sparse, bins=10**5), cluster(SMALL))) == [storage]
 
 
 def test_the_histogram_cache_shrinks_to_fit():
-    plan = decide(job(10**6, 100, Trees(max_depth=14, rounds=2)), cluster(SMALL))
+    plan = decide(job(10**6, 100, ModelSpec(max_depth=14, rounds=2)), cluster(SMALL))
     assert plan.fits
     assert 1 < plan.max_cached_hist_node < 2**14 - 1
 

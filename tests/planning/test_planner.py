@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 from dask.utils import parse_bytes
 
-from dask_boost._planning.budget import budgets, stand_ins
-from dask_boost._planning.job import Job, Shape, Trees, Usage
+from dask_boost._planning.budget import budgets, representative_workers
+from dask_boost._planning.job import Job, MatrixStats, ModelSpec, Usage
 from dask_boost._planning.refusal import decide
-from dask_boost._planning.resources import Allotment
+from dask_boost._planning.resources import WorkerResources
 
 MIB, GIB = 2**20, 2**30
 IDLE = Usage(held=240 * MIB)
@@ -16,15 +16,22 @@ IDLE = Usage(held=240 * MIB)
 
 def cluster(*limits, threads=None, usage=IDLE):
     workers = [
-        Allotment(f"tcp://host{i}", str(i), f"host{i}", threads[i] if threads else 1, int(limit))
+        WorkerResources(
+            f"tcp://host{i}", str(i), f"host{i}", threads[i] if threads else 1, int(limit)
+        )
         for i, limit in enumerate(limits)
     ]
     return budgets(workers, [usage] * len(workers), 0.75)
 
 
-def job(rows, width, trees=None, evals=(), **shape):
-    trees = trees or Trees()
-    return Job((Shape(rows, width, **shape), *evals), trees, width * trees.max_bin, trees.max_bin)
+def job(rows, width, model_spec=None, evals=(), **matrix):
+    model_spec = model_spec or ModelSpec()
+    return Job(
+        (MatrixStats(rows, width, **matrix), *evals),
+        model_spec,
+        width * model_spec.max_bin,
+        model_spec.max_bin,
+    )
 
 
 def storages(plan):
@@ -39,8 +46,8 @@ def test_each_worker_uses_memory_if_it_can():
 
 
 def test_missing_values_and_sparse_columns_make_the_cache_larger():
-    def disk(**shape):
-        (worker,) = decide(job(4 * 10**6, 400, **shape), cluster(GIB)).workers
+    def disk(**matrix):
+        (worker,) = decide(job(4 * 10**6, 400, **matrix), cluster(GIB)).workers
         return worker.disk / (16 * 10**8) - 4  # Bytes a value, without the raw blocks.
 
     assert 2 < disk() < 3
@@ -50,7 +57,7 @@ def test_missing_values_and_sparse_columns_make_the_cache_larger():
 
 def test_a_great_many_pages_are_made_larger():
     def page(rows):
-        (worker,) = decide(job(rows, 500, Trees(max_depth=8)), cluster(2 * GIB)).workers
+        (worker,) = decide(job(rows, 500, ModelSpec(max_depth=8)), cluster(2 * GIB)).workers
         assert worker.fits
         return worker._layout.batch_words
 
@@ -76,7 +83,7 @@ def test_a_worker_with_no_room_is_left_out():
 
 
 def test_the_histogram_cache_shrinks_to_fit():
-    deep = job(10**6, 50, Trees(max_depth=14, rounds=3))
+    deep = job(10**6, 50, ModelSpec(max_depth=14, rounds=3))
     assert decide(deep, cluster(16 * GIB)).max_cached_hist_node == 2**14 - 1
     tight = decide(deep, cluster(16 * GIB, GIB))
     assert tight.fits
@@ -84,11 +91,11 @@ def test_the_histogram_cache_shrinks_to_fit():
 
 
 def test_a_round_count_left_to_early_stopping_is_not_refused():
-    assert decide(job(10**6, 20, Trees(max_depth=10, rounds=100_000)), cluster(GIB)).fits
+    assert decide(job(10**6, 20, ModelSpec(max_depth=10, rounds=100_000)), cluster(GIB)).fits
 
 
 def test_min_child_weight_bounds_deep_trees():
-    deep = Trees(max_depth=0, lossguide=True, rounds=3)
+    deep = ModelSpec(max_depth=0, lossguide=True, rounds=3)
     assert not decide(job(6 * 10**6, 2, deep), cluster(GIB)).fits
     assert decide(job(6 * 10**6, 2, replace(deep, least_leaf_rows=10_000)), cluster(GIB)).fits
 
@@ -115,7 +122,7 @@ def test_dasks_own_data_makes_way():
 
 
 def test_workers_on_one_file_system_share_its_free_space():
-    workers = [Allotment(f"tcp://host:{i}", str(i), "host", 1, GIB) for i in range(2)]
+    workers = [WorkerResources(f"tcp://host:{i}", str(i), "host", 1, GIB) for i in range(2)]
     shared = budgets(workers, [replace(IDLE, disk_free=10 * GIB)] * 2, 0.75)
     assert [budget.disk_allowed for budget in shared] == [5 * GIB] * 2
 
@@ -124,7 +131,7 @@ def test_workers_on_one_file_system_share_its_free_space():
     ("refused", "usage", "message"),
     [
         (job(300 * 10**6, 5), IDLE, r"Worker 0 .* allowed 768.00 MiB .* per-row state.* \d+ such"),
-        (job(10**6, 500, Trees(max_depth=12)), IDLE, r"histograms.*max_depth=\d;.*max_bin=\d+"),
+        (job(10**6, 500, ModelSpec(max_depth=12)), IDLE, r"histograms.*max_depth=\d;.*max_bin=\d+"),
         (job(10**7, 100, storage="memory"), IDLE, 'is bins.*storage="auto"'),
         (job(10**7, 100), replace(IDLE, disk_free=GIB), "of disk .* allowed 1.00 GiB"),
         (job(10**7, 100), replace(IDLE, disk_allowance=GIB), "boost.disk.limit"),
@@ -142,14 +149,14 @@ def test_refusals_name_the_cause_and_a_remedy(refused, usage, message):
 
 
 def random_job(rng):
-    trees = Trees(
+    model_spec = ModelSpec(
         max_depth=int(rng.integers(2, 15)),
         outputs=int(rng.choice([1, 1, 20])),
         rounds=int(10 ** rng.uniform(0, 4)),
     )
     rows, width = int(10 ** rng.uniform(3, 8.5)), int(10 ** rng.uniform(0, 3))
-    evals = [Shape(rows // 4, width, evaluated=True)] * int(rng.integers(2))
-    return job(rows, width, trees, evals, has_missing=bool(rng.integers(2)))
+    evals = [MatrixStats(rows // 4, width, evaluated=True)] * int(rng.integers(2))
+    return job(rows, width, model_spec, evals, has_missing=bool(rng.integers(2)))
 
 
 @pytest.mark.parametrize(
@@ -168,7 +175,7 @@ def test_a_plan_fits_and_covers_all_rows_or_its_remedies_work(seed):
     if count := re.search(r"(\d+) such workers", plan.refusal):
         assert decide(wanted, cluster(*limits[:1] * int(count[1]))).fits
     if depth := re.search(r"max_depth=(\d+)", plan.refusal):
-        shallower = replace(wanted, trees=replace(wanted.trees, max_depth=int(depth[1])))
+        shallower = replace(wanted, model_spec=replace(wanted.model_spec, max_depth=int(depth[1])))
         assert decide(shallower, cluster(*limits)).fits
 
 
@@ -176,7 +183,7 @@ def test_a_thousand_workers_are_planned_as_a_few_kinds_and_none_too_hopefully():
     workers = [budget.worker for budget in cluster(*[2 * GIB, 8 * GIB] * 500)]
     usages = [Usage(held=240 * MIB + 1000 * i) for i in range(1000)]
     described = budgets(workers, usages, 0.75)
-    assert len(stand_ins(described)[0]) <= 4
+    assert len(representative_workers(described)[0]) <= 4
     plan = decide(job(10**10, 50), described)
     assert storages(plan) == ["disk", "memory"] * 500
     assert [worker.address for worker in plan.workers] == [worker.address for worker in workers]

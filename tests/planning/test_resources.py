@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from dask_boost._planning.resources import Allotment, Probe, allot, seated
+from dask_boost._planning.resources import Probe, WorkerResources, assign_resources, keep_rank_order
 from dask_boost._planning.spread import PARTS, row_ranges, shares
 
 GIB = 2**30
@@ -30,7 +30,7 @@ def probe(name, nthreads, affinity=range(8), host="h", quota=None, cgroup="", me
     ],
 )
 def test_threads_on_a_host(probes, expected):
-    threads = {worker.name: worker.nthread for worker in allot(probes)}
+    threads = {worker.name: worker.nthread for worker in assign_resources(probes)}
     assert [threads[p.name] for p in probes] == expected
 
 
@@ -39,15 +39,15 @@ def test_a_host_is_neither_oversubscribed_nor_idle(seed):
     rng = np.random.default_rng(seed)
     cores = int(rng.integers(1, 33))
     probes = [probe(i, int(rng.integers(1, 17)), range(cores)) for i in range(rng.integers(1, 7))]
-    workers = allot(probes)
+    workers = assign_resources(probes)
     claimed = sum(p.nthreads for p in probes)
     assert sum(w.nthread for w in workers) == max(len(probes), min(cores, claimed))
-    assert workers == allot(probes[::-1])
+    assert workers == assign_resources(probes[::-1])
 
 
 def test_workers_without_a_limit_share_the_rest_of_the_host():
     probes = [probe(0, 1, memory=4 * GIB), probe(1, 1, memory=None), probe(2, 1, memory=0)]
-    assert [w.memory_limit / GIB for w in allot(probes)] == [6, 6, 4]
+    assert [w.memory_limit / GIB for w in assign_resources(probes)] == [6, 6, 4]
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -75,6 +75,6 @@ def test_newcomers_take_the_ranks_of_those_that_left(seed):
     rng = np.random.default_rng(seed)
     earlier = [f"old {i}" for i in rng.permutation(8)]
     present = [name if rng.random() < 0.6 else f"new {i}" for i, name in enumerate(earlier)]
-    workers = [Allotment(name, name, "host", 2, 2**30) for name in sorted(present)]
-    assert [worker.address for worker in seated(workers, earlier)] == present
-    assert seated(workers[1:], earlier) == workers[1:]
+    workers = [WorkerResources(name, name, "host", 2, 2**30) for name in sorted(present)]
+    assert [worker.address for worker in keep_rank_order(workers, earlier)] == present
+    assert keep_rank_order(workers[1:], earlier) == workers[1:]

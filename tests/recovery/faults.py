@@ -11,7 +11,7 @@ from xgboost.callback import TrainingCallback
 import dask_boost
 from dask_boost._client import connection
 from dask_boost._collective import communicator
-from dask_boost._planning.resources import seated
+from dask_boost._planning.resources import keep_rank_order
 from dask_boost._steps import cuts, group_queries, shards, transfer
 from dask_boost._worker import memory
 from dask_boost._worker.boosting import metrics
@@ -22,7 +22,7 @@ PHASES = {
     "gathering": (transfer, "_gather", 1),
     "summarising": (cuts, "summarise", 1),
     "binning": (shards, "_features", 1),
-    "joining": (communicator.Ring, "_arguments", 1),
+    "joining": (communicator.CommunicatorSpec, "_arguments", 1),
     "boosting": (metrics.Metrics, "evaluate", 7),
     "leaving": (communicator, "_opened_from_now", 2),
 }
@@ -51,7 +51,7 @@ def in_rank_order(client):
 
     async def seats(dask_scheduler):
         plugin = dask_scheduler.plugins["dask-boost"]
-        return [worker.address for worker in seated(await plugin.workers(), plugin._seats)]
+        return [worker.address for worker in keep_rank_order(await plugin.workers(), plugin._seats)]
 
     connection.register(client)
     return client.run_on_scheduler(seats)

@@ -46,7 +46,7 @@ def cases():
 
 @pytest.mark.parametrize(("phase", "manner", "number"), list(cases()))
 def test_the_fit_goes_on(mortal, tmp_path, phase, manner, number):
-    settings, fate, workers = MANNERS[manner]
+    settings, reason, workers = MANNERS[manner]
     dtrain = DaskQuantileDMatrix(mortal, chunked(X, 100), chunked(Y, 100), storage="disk")
     with dask.config.set(settings):
         trap = Trap(mortal, tmp_path, phase, number)
@@ -60,7 +60,7 @@ def test_the_fit_goes_on(mortal, tmp_path, phase, manner, number):
     assert_close(out["history"]["train"]["rmse"], history["train"]["rmse"])
     (recovery,) = out["report"].recoveries
     assert trap.address in recovery.cause
-    assert fate in recovery.cause
+    assert reason in recovery.cause
     assert len(out["report"].plan.workers) == workers
     assert sum(worker.rows for worker in out["report"].plan.workers) == len(X)
 

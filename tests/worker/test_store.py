@@ -26,7 +26,7 @@ def test_spilled_blocks_are_private_and_go_with_their_store(tmp_path):
     store.put(KEYS[1], BLOCK, Limits())
     assert (store.memory_bytes, disk.used) == (0, 2000)
     np.testing.assert_array_equal(store.get(KEYS[0]).values, BLOCK.values)
-    assert store.get(KEYS[1]).labels == BLOCK.labels
+    assert store.get(KEYS[1]).category_names == BLOCK.category_names
     modes = sorted(stat.S_IMODE(path.stat().st_mode) for path in tmp_path.rglob("*"))
     assert modes == [0o600, 0o600, 0o700]
     del store

@@ -111,11 +111,11 @@ def test_workers_that_claim_more_than_the_host_has(tmp_path):
 def test_the_budget_lends_only_idle_threads():
     running = 1
     budget = ThreadBudget(4, lambda: running)
-    with budget.one():
-        with budget.widen(3) as first, budget.widen(9) as second:
+    with budget.acquire_one():
+        with budget.borrow_idle(3) as first, budget.borrow_idle(9) as second:
             assert (first, second) == (3, 2)
         running = 3
-        with budget.widen(9) as threads:
+        with budget.borrow_idle(9) as threads:
             assert threads == 2
 
 

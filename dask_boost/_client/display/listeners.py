@@ -72,12 +72,12 @@ class Announcer:
                     warn(f"XGBoost: {text}")
 
 
-class Audience:
+class Listeners:
     def __init__(self, listeners: Sequence[Listener]) -> None:
         self._listeners, self._status = list(listeners), Status()
 
     @classmethod
-    def of(cls, client: Client, printer: RoundPrinter) -> Audience:
+    def of(cls, client: Client, printer: RoundPrinter) -> Listeners:
         bars = [Bars()] if _config.flag("progress") else []
         return cls([*bars, printer, Announcer(), Publisher(client)])
 

@@ -33,7 +33,7 @@ def _reduced(values: np.ndarray, operation: collective.Op) -> np.ndarray:
     return collective.allreduce(values.ravel(), operation).reshape(values.shape)
 
 
-def alone(function: Callable[[], T]) -> T:
+def outside_communicator(function: Callable[[], T]) -> T:
     """On the communicator's thread, copying or loading a model would wait for the other ranks."""
 
     def quietly() -> T:

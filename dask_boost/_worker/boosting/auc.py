@@ -31,7 +31,7 @@ def _roc(positive: np.ndarray, negative: np.ndarray) -> tuple[float, np.ndarray]
 
 def _precision_recall(positive: np.ndarray, negative: np.ndarray) -> tuple[float, np.ndarray]:
     """As in XGBoost, false positives grow in step with true ones along a range of ties."""
-    doubt, gains = np.zeros(len(positive)), positive > 0
+    error_bound, gains = np.zeros(len(positive)), positive > 0
     hits, misses = (running_total(masses)[:-1][gains] for masses in (positive, negative))
     positive, negative, seen = positive[gains], negative[gains], hits + misses
     mass, recall = positive + negative, positive / positive.sum()
@@ -39,8 +39,8 @@ def _precision_recall(positive: np.ndarray, negative: np.ndarray) -> tuple[float
     precision = at_end + (hits - at_end * seen) / mass * growth
     highest = (hits + positive) / (seen + positive)
     lowest = hits / np.where(seen > 0, seen + negative, 1)
-    doubt[gains] = recall * (highest - lowest)
-    return float((recall * precision).sum()), doubt
+    error_bound[gains] = recall * (highest - lowest)
+    return float((recall * precision).sum()), error_bound
 
 
 MEASURES: dict[str, _Measure] = {"auc": _roc, "aucpr": _precision_recall}
@@ -81,14 +81,16 @@ class Curve:
             return np.nan
         ranges = self._whole
         while True:
-            area, doubt = measure(ranges.positive, ranges.negative)
-            doubt *= (ranges.first < ranges.last) & (ranges.negative > 0)
-            doubtful = np.count_nonzero(doubt)
-            if not doubtful or (doubt.sum() <= TOLERANCE and doubtful > _FEW):
+            area, error_bound = measure(ranges.positive, ranges.negative)
+            error_bound *= (ranges.first < ranges.last) & (ranges.negative > 0)
+            mixed = np.count_nonzero(error_bound)
+            if not mixed or (error_bound.sum() <= TOLERANCE and mixed > _FEW):
                 return min(area, 1.0)
             # Splitting into n divides the doubt by n, so roots share the pieces out best.
-            pieces = _PIECES * np.sqrt(doubt) / np.sqrt(doubt).sum()
-            pieces = np.maximum(pieces, 2 * (doubt >= np.median(doubt[doubt > 0])))
+            pieces = _PIECES * np.sqrt(error_bound) / np.sqrt(error_bound).sum()
+            pieces = np.maximum(
+                pieces, 2 * (error_bound >= np.median(error_bound[error_bound > 0]))
+            )
             pieces = np.minimum(pieces, np.minimum(4 * ranges.rows, ranges.last - ranges.first + 1))
             split = pieces >= 2
             ranges = ranges[~split].merged(self._split(ranges[split], pieces[split].astype(int)))
@@ -109,7 +111,7 @@ class Curve:
         return _Ranges(-minus_first, last, positive, negative, rows)[rows > 0]
 
 
-def areas(
+def auc_scores(
     names: list[str], scores: np.ndarray, labels: np.ndarray, weights: np.ndarray | None
 ) -> dict[str, float]:
     """Both arrays are rows by columns. One column of labels for several of scores is classes."""

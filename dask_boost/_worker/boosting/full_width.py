@@ -8,7 +8,7 @@ from typing import Any
 import xgboost
 
 from dask_boost._model.column_map import NO_CONSTRAINTS
-from dask_boost._worker.boosting.allreduce import alone
+from dask_boost._worker.boosting.allreduce import outside_communicator
 
 _OWN = {"narrow", "set_param", "_widen", "_wide", "_copy", "_copy_is_of"}
 _SAME_AT_ANY_WIDTH = {
@@ -25,7 +25,7 @@ _WHEN = "in a sparse fit, or with categories on a GPU"
 _UNSUPPORTED = {"boost", "load_config", "load_model", "update"}
 
 
-class WideView(xgboost.Booster):
+class FullWidthBooster(xgboost.Booster):
     """Saves, predicts and dumps with the user's columns, through a copy made when it is needed.
 
     Early stopping and schedules need none, and what they set reaches the model being trained.
@@ -62,8 +62,8 @@ class WideView(xgboost.Booster):
         self.narrow.set_param(pairs)
         self._copy_is_of = None
 
-    def __getitem__(self, rounds: Any) -> WideView:
-        return WideView(self.narrow[rounds], self._widen)
+    def __getitem__(self, rounds: Any) -> FullWidthBooster:
+        return FullWidthBooster(self.narrow[rounds], self._widen)
 
     def __del__(self) -> None:
         """Both models free themselves."""
@@ -71,7 +71,7 @@ class WideView(xgboost.Booster):
     def _wide(self) -> xgboost.Booster:
         state = self.narrow.num_boosted_rounds(), self.narrow.attributes()
         if state != self._copy_is_of:
-            self._copy = alone(lambda: self._widen(self.narrow))
+            self._copy = outside_communicator(lambda: self._widen(self.narrow))
             self._copy_is_of = state
         return self._copy
 

@@ -12,23 +12,23 @@ import xgboost
 from dask.utils import format_bytes
 from xgboost.callback import TrainingCallback
 
-from dask_boost._collective.communicator import Ring
+from dask_boost._collective.communicator import CommunicatorSpec
 from dask_boost._internals import spillable_bytes
-from dask_boost._model.column_map import Narrowing
+from dask_boost._model.column_map import ColumnMap
 from dask_boost._planning.memory import MODEL_COPIES
 from dask_boost._protocol.events import Round
 from dask_boost._worker import process
 from dask_boost._worker.boosting.allreduce import greatest, intercept
-from dask_boost._worker.boosting.full_width import WideView
+from dask_boost._worker.boosting.full_width import FullWidthBooster
 from dask_boost._worker.boosting.metrics import History, Metrics, record
-from dask_boost._worker.boosting.snapshots import Resumption, Sampling, Snapshot, Snapshots
+from dask_boost._worker.boosting.snapshots import Resumption, RoundSeeding, Snapshot, Snapshots
 from dask_boost._worker.device import confirm
-from dask_boost._worker.plugin import Agent
+from dask_boost._worker.plugin import BoostWorkerPlugin
 from dask_boost.errors import BudgetError
 
 
 @dataclass(frozen=True)
-class Boosting:
+class BoostSpec:
     """What all ranks are asked to do."""
 
     params: dict[str, Any]
@@ -42,7 +42,7 @@ class Boosting:
     metrics: Metrics
     callbacks: list[TrainingCallback]
     model: xgboost.Booster | None
-    narrowing: Narrowing
+    column_map: ColumnMap
     constraints: dict[str, Any]
     """In the user's columns."""
     xgboost_config: dict[str, Any]
@@ -54,8 +54,8 @@ class Boosting:
 
 
 @dataclass(frozen=True)
-class Rank:
-    boosting: Boosting
+class RankSpec:
+    boosting: BoostSpec
     lease: str
     number: int
     nthread: int
@@ -63,12 +63,12 @@ class Rank:
     memory_ceiling: int
     memory_without_model: int
     """As projected. Whatever the process grows beyond this is taken to be the model."""
-    ring: Ring | None
+    ring: CommunicatorSpec | None
     """None for a lone rank."""
 
 
 class Loop:
-    def __init__(self, agent: Agent, rank: Rank) -> None:
+    def __init__(self, agent: BoostWorkerPlugin, rank: RankSpec) -> None:
         self.agent, self.rank, self.job = agent, rank, rank.boosting
         self.history: History = {}
 
@@ -130,7 +130,7 @@ class Loop:
             raise BudgetError(
                 f"Worker {self.agent.worker.name} has grown to "
                 f"{format_bytes(process.resident())} after {rounds} rounds, too near its "
-                f"limit of {format_bytes(self.agent.allotment.memory_limit)} to go on and return "
+                f"limit of {format_bytes(self.agent.resources.memory_limit)} to go on and return "
                 "the model. The model, a callback or other work takes more than was planned. "
                 "Train fewer or shallower trees, or give the workers more memory."
             )
@@ -143,7 +143,7 @@ class Loop:
         return size - rank.memory_ceiling
 
 
-def boost(agent: Agent, rank: Rank) -> tuple[xgboost.Booster, History] | None:
+def boost(agent: BoostWorkerPlugin, rank: RankSpec) -> tuple[xgboost.Booster, History] | None:
     """Rank 0 returns the model, which all have."""
     loop = _FitLoop(agent, rank)
     with loop.joined():
@@ -160,7 +160,7 @@ def _apply_settings(booster: xgboost.Booster) -> None:
 
 
 class _FitLoop(Loop):
-    def __init__(self, agent: Agent, rank: Rank) -> None:
+    def __init__(self, agent: BoostWorkerPlugin, rank: RankSpec) -> None:
         super().__init__(agent, rank)
         (self._train,) = self.dmatrices(self.job.train)
         self._evals = [(self.dmatrices(matrix)[0], name) for matrix, name in self.job.evals]
@@ -169,7 +169,7 @@ class _FitLoop(Loop):
     def run(self) -> xgboost.Booster:
         job = self.job
         booster = self.booster(self._shards, job.model)
-        job.narrowing.schema.record_on(booster)
+        job.column_map.schema.record_on(booster)
         for callback in job.callbacks:
             booster = self._model_from(callback, "before_training", booster)
         self._boost(booster)
@@ -185,7 +185,7 @@ class _FitLoop(Loop):
             self.history = snapshots.restore(job.resumption, rank.device)
             booster.set_param({"nthread": rank.nthread, "max_cached_hist_node": job.cached_nodes})
             first = job.resumption.state.rounds
-        sampling = Sampling(booster) if job.takes_snapshots else None
+        sampling = RoundSeeding(booster) if job.takes_snapshots else None
         for epoch in range(first, job.rounds):
             if self.stops("before_iteration", self._for_callbacks(booster), epoch):
                 return
@@ -206,10 +206,10 @@ class _FitLoop(Loop):
                 return
 
     def _for_callbacks(self, booster: xgboost.Booster) -> xgboost.Booster:
-        narrowing, constraints = self.job.narrowing, self.job.constraints
-        if narrowing.kept is None:
+        column_map, constraints = self.job.column_map, self.job.constraints
+        if column_map.kept is None:
             return booster
-        return WideView(booster, lambda narrow: narrowing.widen(narrow, constraints))
+        return FullWidthBooster(booster, lambda narrow: column_map.widen(narrow, constraints))
 
     def _model_from(
         self, callback: TrainingCallback, hook: str, booster: xgboost.Booster
@@ -217,9 +217,9 @@ class _FitLoop(Loop):
         model = getattr(callback, hook)(model=self._for_callbacks(booster))
         if not isinstance(model, xgboost.Booster):
             raise TypeError(f"{type(callback).__name__}.{hook} must return the model.")
-        if isinstance(model, WideView):
+        if isinstance(model, FullWidthBooster):
             return model.narrow
-        narrowing = self.job.narrowing
-        if narrowing.kept is None:
+        column_map = self.job.column_map
+        if column_map.kept is None:
             return model
-        return self.booster(self._shards, narrowing.narrow(model))
+        return self.booster(self._shards, column_map.narrow(model))

@@ -11,10 +11,10 @@ import scipy.special
 import xgboost
 from xgboost import collective
 
-from dask_boost._model.model_json import learner_of
+from dask_boost._model.model_json import learner_config
 from dask_boost._protocol.events import Scores
 from dask_boost._worker.boosting.allreduce import greatest, summed
-from dask_boost._worker.boosting.auc import MEASURES, areas
+from dask_boost._worker.boosting.auc import MEASURES, auc_scores
 
 History = dict[str, dict[str, list[Any]]]
 Evals = Sequence[tuple[xgboost.DMatrix, str]]
@@ -105,7 +105,7 @@ def record(history: History, scores: Scores) -> None:
 
 def _areas(booster: xgboost.Booster, shard: xgboost.DMatrix, names: list[str]) -> dict[str, float]:
     rows, labels, weights = shard.num_row(), shard.get_label(), shard.get_weight()
-    learner = learner_of(booster)
+    learner = learner_config(booster)
     gives_classes = learner["objective"]["name"] == "multi:softmax"
     scores: np.ndarray = np.empty(0, np.float32)
     if rows:
@@ -113,4 +113,4 @@ def _areas(booster: xgboost.Booster, shard: xgboost.DMatrix, names: list[str]) -
         scores = scipy.special.softmax(scores, axis=-1) if gives_classes else scores
     outputs, targets = greatest([scores.size // max(1, rows), labels.size // max(1, rows)])
     scores, labels = scores.reshape(rows, outputs), labels.reshape(rows, targets)
-    return areas(names, scores, labels, weights if weights.size else None)
+    return auc_scores(names, scores, labels, weights if weights.size else None)

@@ -8,9 +8,9 @@ import numpy as np
 import xgboost
 
 from dask_boost._protocol.events import Round, Scores
-from dask_boost._worker.boosting.loop import Loop, Rank
+from dask_boost._worker.boosting.loop import Loop, RankSpec
 from dask_boost._worker.boosting.metrics import merged, record
-from dask_boost._worker.plugin import Agent
+from dask_boost._worker.plugin import BoostWorkerPlugin
 
 SETS = ("train", "test")
 Table = dict[str, list[float]]
@@ -45,7 +45,7 @@ class FoldModels:
         return self._boosters[0].best_score
 
 
-def cross_validate(agent: Agent, rank: Rank) -> Table:
+def cross_validate(agent: BoostWorkerPlugin, rank: RankSpec) -> Table:
     """If it stops early, the table ends at the best round."""
     loop, job, kept = Loop(agent, rank), rank.boosting, None
     parts: tuple[Scores, ...] = ()

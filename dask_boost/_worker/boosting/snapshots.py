@@ -19,7 +19,7 @@ from dask.sizeof import sizeof
 from xgboost.callback import TrainingCallback
 
 from dask_boost._model.model_json import forget_text, tree_params
-from dask_boost._worker.boosting.allreduce import alone
+from dask_boost._worker.boosting.allreduce import outside_communicator
 from dask_boost._worker.boosting.metrics import History
 
 _TIME_SHARE = 0.01
@@ -67,7 +67,7 @@ class Snapshots:
 
     def __init__(self, booster: xgboost.Booster, callbacks: Sequence[TrainingCallback]) -> None:
         self._booster = booster
-        self._callbacks = alone(lambda: CallbackState(callbacks, booster))
+        self._callbacks = outside_communicator(lambda: CallbackState(callbacks, booster))
         self._rounds = self._model_rounds = 0
         self._is_whole = False
         self._due = 0.0
@@ -78,7 +78,7 @@ class Snapshots:
 
     def take(self, rounds: int, history: History) -> Snapshot:
         start = time.monotonic()
-        snapshot = alone(lambda: self._take(rounds, history))
+        snapshot = outside_communicator(lambda: self._take(rounds, history))
         seconds = max(_LEAST_SECONDS, (time.monotonic() - start) / _TIME_SHARE)
         self._due = start + (seconds if self._is_whole else min(seconds, _MOST_SECONDS))
         return snapshot
@@ -203,7 +203,7 @@ def _is_only_attributes(value: Any) -> bool:
     return pickles_plainly and hasattr(value, "__dict__")
 
 
-class Sampling:
+class RoundSeeding:
     """From 3.3 on, XGBoost keeps its generator in the configuration, which snapshots hold.
 
     XGBoost 3.2 cannot save it, so there each round starts from a seed of its own.

@@ -11,7 +11,7 @@ import xgboost
 import dask_boost
 from dask_boost import DaskQuantileDMatrix
 from dask_boost._client.display import bars
-from dask_boost._client.display.listeners import Audience
+from dask_boost._client.display.listeners import Listeners
 from dask_boost._client.display.status import Status
 from dask_boost._protocol import events
 from tests.support import chunked, coarse_data, start_cluster, wait_until
@@ -90,7 +90,7 @@ def test_the_workers_count_each_row_once(client, monkeypatch):
         Odometer.advance = at_once if on else Odometer.paced
 
     told = []
-    monkeypatch.setattr(Audience, "tell", lambda self, event: told.append(event))
+    monkeypatch.setattr(Listeners, "tell", lambda self, event: told.append(event))
     client.run(tell_all, on=True)
     try:
         train(client)

@@ -5,7 +5,7 @@ import xgboost
 from dask_boost import DataError
 from dask_boost._worker.boosting import auc as module
 from dask_boost._worker.boosting.allreduce import quantiles
-from dask_boost._worker.boosting.auc import TOLERANCE, areas
+from dask_boost._worker.boosting.auc import TOLERANCE, auc_scores
 
 NAMES = ["auc", "aucpr"]
 SCORES = {
@@ -34,7 +34,7 @@ def test_areas_equal_xgboosts(kind, rows):
     scores = SCORES[kind](rng.normal(size=rows) + labels).astype(np.float32)
     soft = np.abs(labels - rng.random(rows) / 4).astype(np.float32)
     for y, weights in [(labels, None), (soft, rng.lognormal(0, 2, rows).astype(np.float32))]:
-        found = list(areas(NAMES, scores[:, None], y[:, None], weights).values())
+        found = list(auc_scores(NAMES, scores[:, None], y[:, None], weights).values())
         allowed = 1e-7 if rows <= 2000 else TOLERANCE
         np.testing.assert_allclose(found, xgboosts(scores, y, weights), rtol=0, atol=allowed)
 
@@ -45,7 +45,7 @@ def test_the_worst_order_within_ranges_and_what_is_exchanged(monkeypatch):
     monkeypatch.setattr(module, "summed", lambda v: exchanged.append(np.size(v)) or np.array(v))
     scores = np.linspace(1, 2, 10**6, dtype=np.float32)
     labels = (np.arange(10**6) % 61 < 30).astype(np.float32)
-    found = list(areas(NAMES, scores[:, None], labels[:, None], None).values())
+    found = list(auc_scores(NAMES, scores[:, None], labels[:, None], None).values())
     np.testing.assert_allclose(found, xgboosts(scores, labels, None), rtol=0, atol=TOLERANCE)
     assert max(exchanged) < 300_000
 
@@ -53,8 +53,8 @@ def test_the_worst_order_within_ranges_and_what_is_exchanged(monkeypatch):
 def test_labels_that_are_no_probabilities_and_a_lone_class():
     scores = np.float32([[1], [2]])
     with pytest.raises(DataError, match="from 0 to 1, and these go from -1 to 1"):
-        areas(NAMES, scores, np.float32([[-1], [1]]), None)
-    assert np.isnan(list(areas(NAMES, scores, np.float32([[1], [1]]), None).values())).all()
+        auc_scores(NAMES, scores, np.float32([[-1], [1]]), None)
+    assert np.isnan(list(auc_scores(NAMES, scores, np.float32([[1], [1]]), None).values())).all()
 
 
 @pytest.mark.parametrize("seed", range(10))
