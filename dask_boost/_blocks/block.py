@@ -1,4 +1,9 @@
-"""Blocks: runs of rows in the two forms that the rest of the package handles, dense and CSR."""
+"""Blocks, which hold consecutive rows of one field as float32, either dense or CSR.
+
+Also here are the functions that measure, slice and batch such rows, and a few general helpers for
+arrays. Sizes are in words of four bytes: a dense value takes one, a sparse value two, and a sparse
+row one more.
+"""
 
 from __future__ import annotations
 
@@ -13,32 +18,41 @@ import scipy.sparse
 from dask_boost._blocks.column_set import ColumnSet
 
 FEATURES = "data"
-"""The field that holds the features. The others are named as ``DMatrix.set_info`` names them."""
+"""The name of the field that holds the features. Others are named as in ``DMatrix.set_info``."""
 BLOCK_WORDS = 2**22
-"""A full block (16 MiB) is cheap to hold or send, and large enough to hide overheads.
-
-A word is four bytes: a dense value takes one, a sparse value two, and a sparse row one more.
-"""
+"""The size of a full block: 16 MiB is cheap to hold or send, and large enough to hide overheads."""
 Values = Any
 """A float32 NumPy array, or a ``csr_array`` with sorted indices and no duplicates."""
 
 
 class BlockKey(NamedTuple):
+    """Identifies one block of a data set."""
+
     field: str
     partition: int
     piece: int
+    """The block's number among those made from its partition."""
     content: int = 0
-    """Tells apart the blocks of a partition that was computed twice and came out differently."""
+    """A hash of the rows, which differs if a recomputed partition comes out differently."""
+
+
+class Span(NamedTuple):
+    """The rows from ``start`` up to ``stop`` of one block, counted from the block's first row."""
+
+    key: BlockKey
+    start: int
+    stop: int
 
 
 @dataclass(frozen=True)
 class Block:
-    """Rows with NaN for missing. A categorical column holds positions in its labels."""
+    """Some consecutive rows of one field, as float32 with NaN for missing."""
 
     values: Values
     category_names: dict[int, list[str]] = field(default_factory=dict)
+    """The names in each categorical column, by position. Its values are indices into that list."""
     sparse_columns: ColumnSet = field(default_factory=ColumnSet)
-    """Those that the user's container held sparsely. A frame may have others beside them."""
+    """The columns that the user's container held sparsely. A frame may have dense ones too."""
     absent_zeros: ColumnSet = field(default_factory=ColumnSet)
     """The columns in which an absent entry is the number zero. In the others it is NaN."""
 
@@ -58,7 +72,10 @@ class Block:
         return replace(self, values=_slice(self.values, start, stop))
 
     def filled(self) -> tuple[np.ndarray, np.ndarray]:
-        """The columns that have values, and how many. A zero that could be absent is none."""
+        """Return the positions of the columns that have values, and how many values each has.
+
+        A stored zero does not count in a column of ``absent_zeros``, as it could equally be absent.
+        """
         if self.is_sparse:
             data, columns = self.values.data, self.values.indices
             counted, zeros = ~np.isnan(data), np.flatnonzero(data == 0)
@@ -69,7 +86,7 @@ class Block:
 
 
 def column_counts(values: Values) -> np.ndarray:
-    """How many values each column has, given that sparse rows store no NaN."""
+    """Count the values that are not missing in each column. Sparse rows must store no NaN."""
     rows, width = values.shape
     if scipy.sparse.issparse(values):
         return np.bincount(values.indices, minlength=width)
@@ -78,23 +95,28 @@ def column_counts(values: Values) -> np.ndarray:
 
 
 def words_in(values: Values) -> int:
+    """Return the size of dense or sparse rows in words."""
     return 2 * values.nnz + values.shape[0] if scipy.sparse.issparse(values) else values.size
 
 
 def rows_in(words: int, row_words: float) -> int:
-    """How many rows of this size make about so many words."""
+    """Return how many rows of ``row_words`` words each fit in ``words``, but at least one."""
     return max(1, int(words // max(1, row_words)))
 
 
 def even_slices(rows: int, most: int) -> list[tuple[int, int]]:
-    """Cut rows into the fewest slices of at most ``most``, all of about one length."""
+    """Split rows evenly into the fewest ``(start, stop)`` slices of at most ``most`` rows."""
     count = -(-rows // most)
     return [(rows * i // count, rows * (i + 1) // count) for i in range(count)]
 
 
-def sparse_slices(values: Values, words: int, more_a_row: int = 0) -> list[tuple[int, int]]:
-    """Cut sparse rows into slices of at most so many words, or of one row."""
-    ends = _words_before(values) + more_a_row * np.arange(values.shape[0] + 1)
+def sparse_slices(values: Values, words: int, extra_row_words: int = 0) -> list[tuple[int, int]]:
+    """Split sparse rows into ``(start, stop)`` slices of at most ``words`` words.
+
+    Each row counts as ``extra_row_words`` more than its size. A row that exceeds the limit by
+    itself gets a slice of its own.
+    """
+    ends = _words_before(values) + extra_row_words * np.arange(values.shape[0] + 1)
     slices, start = [], 0
     while start < values.shape[0]:
         stop = max(start + 1, int(np.searchsorted(ends, ends[start] + words, "right")) - 1)
@@ -106,10 +128,11 @@ def sparse_slices(values: Values, words: int, more_a_row: int = 0) -> list[tuple
 def rebatch(
     arrays: Iterable[Values], words: int, period: int = sys.maxsize, enough: int = sys.maxsize
 ) -> Iterator[Values]:
-    """The same rows, in batches that end at so many words and at each multiple of ``period`` rows.
+    """Yield the rows of ``arrays`` again, in batches of at most ``words`` words (or of one row).
 
-    The batches do not depend on how the rows arrive, except that one of ``enough`` words ends
-    where an array does, which spares copying it.
+    A batch also ends at each multiple of ``period`` rows. The batches do not depend on how the rows
+    are split among the arrays, with one exception that saves copying: a batch that has reached
+    ``enough`` words ends where the current array does.
     """
     batch, done = _Batch(words, period), 0
     for array in arrays:
@@ -129,7 +152,10 @@ def rebatch(
 
 
 class _Batch:
-    """Dense pieces are copied in as they come, so that the batch is never held twice."""
+    """Collects the rows of one batch. ``room`` is the number of words that still fit.
+
+    Dense pieces are copied in as they come, so that the batch is never held twice.
+    """
 
     def __init__(self, words: int, most_rows: int) -> None:
         self._words, self._most_rows = words, most_rows
@@ -150,6 +176,7 @@ class _Batch:
         self.room -= words_in(piece)
 
     def drain(self) -> Values:
+        """Return the collected rows as one array, and start an empty batch."""
         pieces, joined, rows = self._pieces, self._joined, self.rows
         self._pieces, self._joined, self.rows, self.room = [], None, 0, self._words
         if joined is not None:
@@ -158,10 +185,12 @@ class _Batch:
 
 
 def _words_before(values: Values) -> np.ndarray:
+    """Return the word offset of each sparse row, followed by the total size."""
     return 2 * values.indptr.astype(np.int64) + np.arange(values.shape[0] + 1)
 
 
 def _rows_within(values: Values, start: int, words: int) -> int:
+    """Return how many rows, from row ``start`` on, fit in ``words`` words."""
     if not scipy.sparse.issparse(values):
         return min(len(values) - start, words // (values.size // len(values)))
     ends = _words_before(values)[start:]
@@ -169,12 +198,12 @@ def _rows_within(values: Values, start: int, words: int) -> int:
 
 
 def _slice(values: Values, start: int, stop: int) -> Values:
-    # SciPy would copy all the rows.
+    # SciPy would copy the array even for a slice of all its rows.
     return values if stop - start == values.shape[0] else values[start:stop]
 
 
 def run_starts(*keys: np.ndarray) -> np.ndarray:
-    """True at the first element, and wherever any key differs from the one before."""
+    """Return a mask of where runs of equal elements start. A change in any key starts a run."""
     starts = np.zeros(len(keys[0]), bool)
     starts[:1] = True
     for key in keys:
@@ -183,20 +212,15 @@ def run_starts(*keys: np.ndarray) -> np.ndarray:
 
 
 def as_indices(codes: np.ndarray) -> np.ndarray:
-    """Codes held as floats. NaN becomes -1, which picks the last entry of a table."""
+    """Convert float codes to integer indices. NaN becomes -1, which picks a table's last entry."""
     return np.nan_to_num(codes, nan=-1).astype(np.intp)
 
 
 def mix(numbers: np.ndarray) -> np.ndarray:
-    """The finaliser of SplitMix64: close numbers give unrelated ones, and no two the same."""
+    """Hash uint64 numbers with the finaliser of SplitMix64.
+
+    Close numbers give unrelated results, and different numbers never give the same result.
+    """
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         numbers = (numbers ^ (numbers >> np.uint64(shift))) * np.uint64(factor)
     return numbers ^ (numbers >> np.uint64(31))
-
-
-class Span(NamedTuple):
-    """Some of a block's rows."""
-
-    key: BlockKey
-    start: int
-    stop: int

@@ -19,26 +19,35 @@ _STEP = 2**16
 
 @dataclass(frozen=True)
 class Checksum:
+    """A checksum of consecutive rows. ``a + b`` covers the rows of ``a``, then those of ``b``."""
+
     rows: int = 0
     unordered: int = 0
+    """The sum of the rows' hashes, which is the same in any order of the rows."""
     ordered: int = 0
+    """The sum of each row's hash times its row number, which changes with the order."""
 
     @classmethod
     def from_hashes(cls, hashes: np.ndarray) -> Checksum:
+        """Return the checksum of some rows, given a uint64 hash of each."""
         ordered = hashes @ np.arange(len(hashes), dtype=np.uint64)
         return cls(len(hashes), int(hashes.sum()), int(ordered))
 
     @classmethod
     def from_block(cls, block: Block) -> Checksum:
+        """Return the checksum of a block's rows. Categories count by name, not by code."""
         if block.is_sparse:
-            slices, hash_rows = sparse_slices(block.values, 4 * _STEP), _sparse_rows
+            slices, hash_rows = sparse_slices(block.values, 4 * _STEP), _hash_sparse_rows
         else:
-            slices, hash_rows = [(i, i + _STEP) for i in range(0, block.rows, _STEP)], _dense_rows
-        category_names = {
-            position: _label_bits(names) for position, names in block.category_names.items()
+            slices, hash_rows = (
+                [(i, i + _STEP) for i in range(0, block.rows, _STEP)],
+                _hash_dense_rows,
+            )
+        name_hashes = {
+            position: _name_hashes(names) for position, names in block.category_names.items()
         }
-        # Unmixed, changes in two rows could cancel.
-        parts = (mix(hash_rows(block.values[start:stop], category_names)) for start, stop in slices)
+        # A row's hash is linear in its values. Without `mix`, changes in two rows could cancel.
+        parts = (mix(hash_rows(block.values[start:stop], name_hashes)) for start, stop in slices)
         return sum(map(cls.from_hashes, parts), cls())
 
     def __add__(self, later: Checksum) -> Checksum:
@@ -49,35 +58,39 @@ class Checksum:
         )
 
     def has_rows_of(self, other: Checksum) -> bool:
-        """In any order."""
+        """Return whether both checksums are of the same rows, in any order."""
         return (self.rows, self.unordered) == (other.rows, other.unordered)
 
 
-def _dense_rows(values: Values, category_names: dict[int, np.ndarray]) -> np.ndarray:
-    factors = _factors(np.arange(values.shape[1]))
+def _hash_dense_rows(values: Values, name_hashes: dict[int, np.ndarray]) -> np.ndarray:
+    factors = _column_factors(np.arange(values.shape[1]))
     numeric = factors.copy()
-    numeric[list(category_names)] = 0
+    numeric[list(name_hashes)] = 0
     hashes = np.einsum("ij,j->i", values.view(np.uint32), numeric)
-    for position, bits in category_names.items():
-        hashes += bits[as_indices(values[:, position])] * factors[position]
+    for position, code_hashes in name_hashes.items():
+        hashes += code_hashes[as_indices(values[:, position])] * factors[position]
     return hashes
 
 
-def _sparse_rows(values: Values, category_names: dict[int, np.ndarray]) -> np.ndarray:
-    # A stored zero may be a value where an absent one is missing.
+def _hash_sparse_rows(values: Values, name_hashes: dict[int, np.ndarray]) -> np.ndarray:
+    # Adding one makes a stored zero, which may be a value, differ from an absent entry.
     terms = values.data.view(np.uint32) + np.uint64(1)
-    for position, bits in category_names.items():
-        own = values.indices == position
-        terms[own] = bits[as_indices(values.data[own])]
-    totals = np.append(np.uint64(0), np.cumsum(terms * _factors(values.indices)))
+    for position, code_hashes in name_hashes.items():
+        in_column = values.indices == position
+        terms[in_column] = code_hashes[as_indices(values.data[in_column])]
+    totals = np.append(np.uint64(0), np.cumsum(terms * _column_factors(values.indices)))
     return np.diff(totals[values.indptr])
 
 
-def _label_bits(category_names: list[str]) -> np.ndarray:
-    """A code means something only within its block, so the label counts in its place."""
-    encoded = (label.encode(errors="surrogatepass") for label in category_names)
-    return np.array([*(1 + zlib.crc32(label) for label in encoded), 0], np.uint64)
+def _name_hashes(category_names: list[str]) -> np.ndarray:
+    """Return a hash of each category name, followed by 0 for a missing value.
+
+    Names are hashed in place of codes because a code means something only within its block.
+    """
+    encoded = (name.encode(errors="surrogatepass") for name in category_names)
+    return np.array([*(1 + zlib.crc32(name) for name in encoded), 0], np.uint64)
 
 
-def _factors(positions: np.ndarray) -> np.ndarray:
+def _column_factors(positions: np.ndarray) -> np.ndarray:
+    """Return a pseudo-random odd multiplier for each position."""
     return mix(positions.astype(np.uint64) + np.uint64(1)) | np.uint64(1)

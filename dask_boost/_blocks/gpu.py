@@ -1,4 +1,4 @@
-"""Every call to CuPy and cuDF. They are imported only once there is a GPU to use."""
+"""Wrappers for every call to CuPy and cuDF, which are imported only once there is a GPU to use."""
 
 from __future__ import annotations
 
@@ -12,19 +12,22 @@ _FRAMES, _SPARSE, _DENSE = "cudf", "cupyx", "cupy"
 
 
 def package_of(data: Any) -> str:
+    """Return the name of the top-level package that defines the type of ``data``."""
     return type(data).__module__.partition(".")[0]
 
 
 def holds(data: Any) -> bool:
+    """Return whether ``data`` is on a GPU: a cuDF object, or a dense or sparse CuPy array."""
     return package_of(data) in (_FRAMES, _SPARSE, _DENSE)
 
 
 def is_sparse(data: Any) -> bool:
+    """Return whether ``data`` is a sparse matrix of CuPy."""
     return package_of(data) == _SPARSE
 
 
 def to_host(data: Any) -> Any:
-    """The like of it in pandas, SciPy or NumPy. What is not on a GPU comes back as it is."""
+    """Copy GPU data to its equivalent in pandas, SciPy or NumPy. Return other data as it is."""
     if package_of(data) == _FRAMES:
         return data.to_pandas()
     if package_of(data) == _DENSE:
@@ -33,26 +36,26 @@ def to_host(data: Any) -> Any:
 
 
 def is_dense_numbers(data: Any) -> bool:
-    """On a GPU, and with neither text nor categories."""
+    """Return whether ``data`` is a dense 2-d table on a GPU, of only numbers and booleans."""
     if package_of(data) == _FRAMES and data.ndim == 2:
         return all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in data.dtypes)
     return package_of(data) == _DENSE and data.ndim == 2 and data.dtype.kind in "biuf"
 
 
 def as_float32(data: Any) -> Any:
-    """Dense numbers as an array on the GPU in use, with NaN for null."""
+    """Convert dense numbers to a float32 array on the current GPU, with NaN for null."""
     if package_of(data) == _FRAMES:
         data = data.astype(np.float32).to_cupy(na_value=np.nan)
     return upload(data).astype(np.float32, copy=False)
 
 
 def number_in(device: str) -> int | None:
-    """The N of ``cuda:N``."""
+    """Return the N of the device ``cuda:N``, or None for any other device."""
     return int(device[5:]) if device.startswith("cuda:") else None
 
 
 def using(device: str) -> contextlib.AbstractContextManager[Any]:
-    """For this thread. A device that is not CUDA's needs nothing."""
+    """Return a context that makes ``device`` this thread's current GPU, if it is ``cuda:N``."""
     if (number := number_in(device)) is None:
         return contextlib.nullcontext()
     import cupy
@@ -61,7 +64,10 @@ def using(device: str) -> contextlib.AbstractContextManager[Any]:
 
 
 def upload(values: Any) -> Any:
-    """To the GPU in use. XGBoost takes no sparse rows there, so what they lack becomes NaN."""
+    """Return ``values`` as a dense CuPy array on the current GPU.
+
+    XGBoost takes no sparse rows there, so their absent entries become NaN.
+    """
     import cupy
 
     if not scipy.sparse.issparse(values):
@@ -72,7 +78,7 @@ def upload(values: Any) -> Any:
 
 
 def beside(other: Any, values: Any) -> Any:
-    """Dense values, on the same device as another array."""
+    """Return dense ``values`` on the device that ``other`` is on, whether a GPU or the host."""
     if not holds(other):
         return to_host(values)
     with other.device:
@@ -80,13 +86,14 @@ def beside(other: Any, values: Any) -> Any:
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype) -> Any:
-    """A GPU has no array for text, so that one is NumPy's."""
+    """Return an uninitialised array: CuPy's, or NumPy's for text, which CuPy cannot hold."""
     import cupy
 
     return (np if dtype.hasobject else cupy).empty(shape, dtype)
 
 
 def labelled(values: Any, index: Any) -> Any:
+    """Wrap an array in a cuDF Series (if 1-d) or DataFrame with the given index."""
     import cudf
 
     if values.ndim == 1:
@@ -95,7 +102,7 @@ def labelled(values: Any, index: Any) -> Any:
 
 
 def release_cache(device: str) -> None:
-    """CuPy keeps what it has freed, where XGBoost cannot have it."""
+    """Hand the memory that CuPy has cached back to the GPU, so that XGBoost can use it."""
     if number_in(device) is not None:
         import cupy
 
@@ -104,6 +111,7 @@ def release_cache(device: str) -> None:
 
 
 def free_bytes(device: str) -> int:
+    """Return the free memory of a GPU after releasing CuPy's cache, or 0 for other devices."""
     if number_in(device) is None:
         return 0
     release_cache(device)

@@ -1,4 +1,4 @@
-"""Query ids, and where in the rows each query lies."""
+"""The query ids of ranking data: how blocks store them, and which rows belong to each query."""
 
 from __future__ import annotations
 
@@ -14,18 +14,23 @@ from dask_boost.errors import DataError
 
 QID = "qid"
 QID_WORDS = 2
-"""Float32 would merge large ids, so a block holds each as a 64-bit hash in two words."""
+"""The width of a block of query ids. Each is a 64-bit hash, as float32 would merge large ids."""
 
 
 def hashed(column: pd.Series, subject: str) -> np.ndarray:
-    """Integers and times never collide. Two of a million texts do with a chance of 3e-8."""
+    """Hash a column of query ids into the values of a block: two uint32 words a row.
+
+    Integers and times never collide. Among a million strings, the chance that any two do is 3e-8.
+    ``subject`` names the column in errors.
+    """
     codes, ids = pd.factorize(column)
     if (codes < 0).any():
         raise DataError(f"{subject} has a missing value. Drop those rows or give them a query.")
-    return mix(_bits(pd.Index(np.asarray(ids)).infer_objects()))[codes, None].view(np.uint32)
+    return mix(_as_uint64(pd.Index(np.asarray(ids)).infer_objects()))[codes, None].view(np.uint32)
 
 
-def _bits(ids: pd.Index) -> np.ndarray:
+def _as_uint64(ids: pd.Index) -> np.ndarray:
+    """Return 64 bits for each id, which are the same in every partition."""
     if isinstance(ids, pd.DatetimeIndex):
         return ids.as_unit("ns").asi8.view(np.uint64)
     if types.is_integer_dtype(ids):
@@ -40,14 +45,17 @@ def _bits(ids: pd.Index) -> np.ndarray:
 
 
 def hashes_in(words: np.ndarray) -> np.ndarray:
+    """Return the uint64 hash of each row, given the values of a block of query ids."""
     return np.ascontiguousarray(words).view(np.uint64)[:, 0]
 
 
 def query_sizes(words: np.ndarray) -> np.ndarray:
+    """Return the length of each run of equal ids, given the values of a block of query ids."""
     return np.diff(np.flatnonzero(run_starts(hashes_in(words))), append=len(words))
 
 
 def query_weights(weights: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Reduce row weights to one weight a query. Raise ``DataError`` if a query's rows differ."""
     firsts = weights[np.cumsum(sizes) - sizes]
     if (np.repeat(firsts, sizes) != weights).any():
         raise DataError(
@@ -59,28 +67,34 @@ def query_weights(weights: np.ndarray, sizes: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True, eq=False)
 class Queries:
-    """Those in some consecutive rows, in the order that they come."""
+    """The hash and the number of rows of each query in some consecutive rows, in row order."""
 
     hashes: np.ndarray
     sizes: np.ndarray
     is_scattered: bool = False
-    """Some query's rows are apart. The arrays are then empty: they could be as long as the data."""
+    """Whether some query's rows are not consecutive.
+
+    The arrays are then left empty, because they could be as long as the data.
+    """
 
     @classmethod
     def from_hashes(cls, words: np.ndarray) -> Queries:
-        return cls._of_runs(hashes_in(words), np.ones(len(words), np.int32))
+        """Find the queries in the values of a block of query ids."""
+        return cls._from_runs(hashes_in(words), np.ones(len(words), np.int32))
 
     @classmethod
     def join(cls, parts: Sequence[Queries]) -> Queries:
+        """Concatenate the queries of consecutive parts, merging any that crosses a boundary."""
         if any(part.is_scattered for part in parts):
             return _SCATTERED
-        return cls._of_runs(
+        return cls._from_runs(
             np.concatenate([part.hashes for part in parts]),
             np.concatenate([part.sizes for part in parts]),
         )
 
     @classmethod
-    def _of_runs(cls, hashes: np.ndarray, sizes: np.ndarray) -> Queries:
+    def _from_runs(cls, hashes: np.ndarray, sizes: np.ndarray) -> Queries:
+        """Merge neighbours with equal hashes. A hash that still occurs twice is scattered."""
         starts = np.flatnonzero(run_starts(hashes))
         if len(pd.unique(hashes[starts])) < len(starts):
             return _SCATTERED
