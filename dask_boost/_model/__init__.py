@@ -1,1 +1,1 @@
-"""What a model knows about its columns and classes, and changes to its JSON. Any process."""
+"""What a model records of its columns and classes, and edits to its JSON. Used in any process."""

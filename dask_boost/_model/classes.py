@@ -1,4 +1,4 @@
-"""A classifier's labels, their numbers in XGBoost, and the record of them on a model."""
+"""A classifier's class labels, their numbers in XGBoost, and how models store them."""
 
 from __future__ import annotations
 
@@ -21,25 +21,31 @@ from dask_boost.errors import DataError
 MOST_CLASSES = 10_000
 _ATTRIBUTE = "dask_boost_classes"
 _VERSION = 1
-_IS_REGRESSION = "For a quantity, train a regression."
+_REGRESSION_HINT = "If the label is a continuous quantity, train a regression."
 
 
 def class_block(column: pd.Series, subject: str) -> Block:
-    """Its labels are JSON, which tells 1 from "1" and from True."""
+    """Convert a column of class labels to a block with one categorical column.
+
+    Its category names are the labels as JSON, which tells 1 from "1" and from True. ``subject``
+    names the column in errors.
+    """
     codes, found = pd.factorize(column)
     if (codes < 0).any():
         raise DataError(f"{subject} has a missing value. Drop those rows or fill them in.")
-    texts = [json.dumps(_plain(label, subject)) for label in found[: MOST_CLASSES + 1]]
+    texts = [json.dumps(_json_label(label, subject)) for label in found[: MOST_CLASSES + 1]]
     check_class_count(len(texts))
     return Block(codes.astype(np.float32)[:, None], {0: texts})
 
 
 def check_class_count(count: int) -> None:
+    """Raise ``DataError`` if there are more than ``MOST_CLASSES`` classes."""
     if count > MOST_CLASSES:
-        raise DataError(f"label has over {MOST_CLASSES:,} classes. {_IS_REGRESSION}")
+        raise DataError(f"label has over {MOST_CLASSES:,} classes. {_REGRESSION_HINT}")
 
 
-def _plain(label: Any, subject: str) -> bool | int | str:
+def _json_label(label: Any, subject: str) -> bool | int | str:
+    """Convert a class label to a built-in type that JSON can hold, or raise ``DataError``."""
     if types.is_bool(label):
         return bool(label)
     if isinstance(label, str):
@@ -48,30 +54,38 @@ def _plain(label: Any, subject: str) -> bool | int | str:
         return int(label)
     raise DataError(
         f"{subject} has the value {label!r}, and classes must be strings, booleans or whole "
-        f"numbers. {_IS_REGRESSION}"
+        f"numbers. {_REGRESSION_HINT}"
     )
 
 
 @dataclass(frozen=True)
 class Classes:
+    """The classes of a classifier. XGBoost sees each class as its index in ``labels``."""
+
     labels: tuple[Any, ...]
-    """Sorted, and all of one type."""
+    """The class labels, sorted and all of one type."""
 
     @classmethod
     def found(cls, texts: Collection[str]) -> Classes:
+        """Return the classes for the labels found in the data, which are given as JSON texts."""
         labels = [json.loads(text) for text in texts]
         if len(kinds := {type(label): label for label in labels}) > 1:
             examples = " and ".join(sorted(map(repr, kinds.values())))
-            raise DataError(f"label mixes types, as in {examples}. Give it one, with `astype`.")
-        if labels in ([0], [1]):  # A sample of a rare event may have none.
+            raise DataError(
+                f"label mixes types, as in {examples}. Convert it to one with `astype`."
+            )
+        # A sample may have no row of a rare class, so a lone 0 or 1 implies the other.
+        if labels in ([0], [1]):
             labels = [type(labels[0])(number) for number in (0, 1)]
         if len(labels) == 1:
-            raise DataError(f"label has only the class {labels[0]!r}. Give rows of another too.")
+            raise DataError(
+                f"label has only the class {labels[0]!r}. Include rows of at least two classes."
+            )
         return cls(tuple(sorted(labels)))
 
     @classmethod
     def from_booster(cls, booster: xgboost.Booster) -> Classes:
-        """A model with no record has the classes 0, 1 and so on."""
+        """Return the classes recorded on a model, or 0, 1 and so on if it has no record."""
         if recorded := cls.recorded_on(booster):
             return recorded
         config = learner_config(booster)["learner_model_param"]
@@ -79,6 +93,7 @@ class Classes:
 
     @classmethod
     def recorded_on(cls, booster: xgboost.Booster) -> Classes | None:
+        """Return the classes that ``record_on`` stored on a model, or None if there are none."""
         if not (text := booster.attr(_ATTRIBUTE)):
             return None
         if (record := json.loads(text))["version"] > _VERSION:
@@ -86,16 +101,21 @@ class Classes:
         return cls(tuple(record["labels"]))
 
     def record_on(self, booster: xgboost.Booster) -> None:
+        """Store the classes in an attribute of the model, so that they are saved with it."""
         booster.set_attr(**{_ATTRIBUTE: json.dumps({"version": _VERSION, "labels": self.labels})})
 
     @cached_property
     def array(self) -> np.ndarray:
+        """The labels as a NumPy array, to be indexed by class number."""
         kind = type(self.labels[0])
         is_huge = kind is int and self.labels[-1] >= 2**63
         return np.array(self.labels, object if kind is str else np.uint64 if is_huge else kind)
 
     def numbers(self, texts: Collection[str]) -> np.ndarray:
-        """As in Python, True is the class 1."""
+        """Return the class number, as float32, of each label given as JSON text.
+
+        As in Python, the label True equals the label 1.
+        """
         try:
             return np.array([self._numbers[json.loads(text)] for text in texts], np.float32)
         except KeyError as error:

@@ -1,6 +1,7 @@
 """Shows XGBoost only some of a wide table's columns, and renumbers models to match.
 
-XGBoost pays for a column even if it is empty: in every histogram, and in every row it predicts.
+Even an empty column costs XGBoost time and memory: in every histogram, and in every row that it
+predicts.
 """
 
 from __future__ import annotations
@@ -21,20 +22,29 @@ from dask_boost.errors import DataError
 
 _NO_CATEGORIES: Document = {"enc": [], "feature_segments": [], "sorted_idx": []}
 NO_CONSTRAINTS = {"monotone_constraints": "()", "interaction_constraints": ""}
-"""The parameters that name columns. A renumbered model keeps all the others."""
+"""The parameters that refer to columns, with their unset values.
+
+Renumbering a model resets these, and keeps all other parameters.
+"""
 
 
 @dataclass(frozen=True, eq=False)
 class ColumnMap:
-    """A *position* numbers the schema's columns, and a *column* those that XGBoost sees."""
+    """Maps the columns of a schema to the subset of them that XGBoost sees.
+
+    A *position* is a column's number in the schema. A *column* is its number as XGBoost sees it.
+    """
 
     schema: Schema
     kept: np.ndarray | None = None
-    """Increasing positions. None leaves the columns and the model as they are."""
+    """The positions that XGBoost sees, increasing. None leaves columns and model as they are."""
 
     @classmethod
     def keeping(cls, schema: Schema, *positions: Any) -> ColumnMap:
-        """Categorical columns are always kept, and XGBoost needs at least one of any kind."""
+        """Return a map that keeps the given sequences of positions, and all categorical columns.
+
+        If that is nothing it keeps position 0, because XGBoost needs at least one column.
+        """
         parts = (*positions, schema.categorical_positions, list(schema.categories))
         kept = np.unique(np.concatenate([np.asarray(part, np.int32) for part in parts]))
         return cls(schema, kept if len(kept) else np.zeros(1, np.int32))
@@ -48,22 +58,26 @@ class ColumnMap:
 
     @cached_property
     def columns(self) -> np.ndarray:
-        """The position of each."""
+        """The position of each column that XGBoost sees."""
         return np.arange(self.schema.width) if self.kept is None else self.kept
 
     @property
     def width(self) -> int:
+        """The number of columns that XGBoost sees."""
         return self.schema.width if self.kept is None else len(self.kept)
 
     def column_of(self, position: int) -> int:
+        """Return XGBoost's column number for a position, which must be one that is kept."""
         return int(np.searchsorted(self.columns, position))
 
     @property
     def categorical_columns(self) -> list[int]:
+        """XGBoost's column numbers for the categorical columns."""
         return list(map(self.column_of, self.schema.categorical_positions))
 
     @cached_property
     def types(self) -> list[str] | None:
+        """The ``feature_types`` of the columns that XGBoost sees, or None if it needs none."""
         types = self.schema.types
         # XGBoost copies the list in every round, and only categorical columns need it.
         if types is None or not (self.kept is None or self.schema.categorical_positions):
@@ -71,12 +85,13 @@ class ColumnMap:
         return [types[position] for position in self.columns]
 
     def for_xgboost(self, values: Values) -> dict[str, Any]:
-        """Arguments that hand encoded rows to XGBoost."""
+        """Return the ``DMatrix`` keyword arguments that pass encoded rows to XGBoost."""
         if self.kept is None:
             return self.schema.for_xgboost(values)
         return {"data": values, "feature_types": self.types}
 
     def narrow(self, booster: xgboost.Booster) -> xgboost.Booster:
+        """Return a full-width model renumbered to the kept columns. ``widen`` is the reverse."""
         if self.kept is None:
             return booster
         return _renumbered(booster, self.width, self._columns_of, _NO_CATEGORIES)
@@ -91,20 +106,24 @@ class ColumnMap:
         return columns
 
     def widen(self, booster: xgboost.Booster, constraints: Mapping[str, Any]) -> xgboost.Booster:
-        """The model as if XGBoost had seen all the columns, and these constraints on them."""
+        """Return the model as if XGBoost had seen all the columns, with ``constraints`` on them."""
         if self.kept is None:
             return booster
         wide = _renumbered(booster, self.schema.width, self.kept.take, self.stored_categories)
         wide.feature_names = self.schema.names and list(self.schema.names)
         wide.feature_types = self.schema.types and list(self.schema.types)
-        with xgboost.config_context(verbosity=0):  # It would call some of them unused.
+        with xgboost.config_context(verbosity=0):  # It would warn that some are unused.
             wide = xgboost.Booster(dict(constraints), model_file=wide)
-            wide.num_features()  # Applies them now.
+            wide.num_features()  # Makes XGBoost apply the constraints now.
         return wide
 
     @cached_property
     def stored_categories(self) -> Document:
-        """XGBoost takes labels only from frames, so we borrow them from a model of one row."""
+        """The schema's category names, in the form that XGBoost stores in a model's JSON.
+
+        XGBoost takes category names only from frames, so this trains a model on a frame of one row
+        and copies them from it.
+        """
         if not self.schema.categories:
             return _NO_CATEGORIES
         row = self.schema.for_xgboost(np.zeros((1, self.schema.width), np.float32))
@@ -114,24 +133,29 @@ class ColumnMap:
 
 
 def thresholds(booster: xgboost.Booster) -> tuple[np.ndarray, np.ndarray]:
-    """The column and the value of each split in a model's trees."""
+    """Return the column and the value of each split in a model's trees, as two arrays."""
     trees = tree_model(model_document(booster)).get("trees", ())
 
     def of_splits(name: str, dtype: type) -> np.ndarray:
-        parts = [np.array(tree[name], dtype)[_splits(tree)] for tree in trees]
+        parts = [np.array(tree[name], dtype)[_is_split(tree)] for tree in trees]
         return np.concatenate([np.empty(0, dtype), *parts])
 
     return of_splits("split_indices", int), of_splits("split_conditions", np.float32)
 
 
 def split_positions(booster: xgboost.Booster) -> np.ndarray:
-    """The columns that a model's trees split on."""
+    """Return the distinct columns that a model's trees split on, in increasing order."""
     return np.unique(thresholds(booster)[0])
 
 
 def constraints_in(booster: xgboost.Booster) -> dict[str, str]:
+    """Return the monotone and interaction constraints that are set on a model, by parameter."""
     params = tree_params(json.loads(booster.save_config()))
-    return {n: params[n] for n, unset in NO_CONSTRAINTS.items() if params.get(n, unset) != unset}
+    return {
+        name: params[name]
+        for name, unset in NO_CONSTRAINTS.items()
+        if params.get(name, unset) != unset
+    }
 
 
 def _renumbered(
@@ -140,13 +164,18 @@ def _renumbered(
     renumber: Callable[[np.ndarray], np.ndarray],
     categories: Document,
 ) -> xgboost.Booster:
+    """Copy a model, giving it ``width`` features and passing split columns through ``renumber``.
+
+    The copy has ``categories`` as its stored categories, and no feature names, types or
+    constraints.
+    """
     document = model_document(booster)
     document["learner"]["learner_model_param"]["num_feature"] = str(width)
     model = tree_model(document)
     if "trees" in model:
         model["cats"] = categories
     for tree in model.get("trees", ()):
-        columns, splits = np.array(tree["split_indices"]), _splits(tree)
+        columns, splits = np.array(tree["split_indices"]), _is_split(tree)
         columns[splits] = renumber(columns[splits])
         tree["split_indices"] = columns.tolist()
         tree["tree_param"]["num_feature"] = str(width)
@@ -159,5 +188,6 @@ def _renumbered(
     return result
 
 
-def _splits(tree: Document) -> np.ndarray:
+def _is_split(tree: Document) -> np.ndarray:
+    """Return a mask of the nodes of a tree that are not leaves."""
     return np.array(tree["left_children"]) != -1

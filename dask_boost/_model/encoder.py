@@ -1,4 +1,4 @@
-"""Brings a table's blocks into line with a model: its columns, its categories and its zeros."""
+"""Encodes blocks for a model: selects its columns, recodes categories, and handles zeros."""
 
 from __future__ import annotations
 
@@ -20,33 +20,45 @@ from dask_boost.errors import DataError
 
 @dataclass(frozen=True)
 class Encoder:
-    """What it returns means to XGBoost what the block meant: NaN and absent are missing."""
+    """Converts a table's blocks to the rows that XGBoost is given for a model.
+
+    The result has the columns of ``column_map`` and the model's category codes. It means to XGBoost
+    what the block meant: only missing values are NaN or absent.
+    """
 
     column_map: ColumnMap
     positions: list[int] | None = None
-    """Where the model's columns are in the table, or None if they are in place."""
+    """The position in the table of each of the schema's columns, or None if they are the same."""
     from_frame: bool = False
-    """An array can only hold a category as its code. In a frame a number is ambiguous."""
+    """Whether the table is a frame.
+
+    An array can hold a category only as its code, so numbers in a categorical column are taken as
+    codes. In a frame they are ambiguous, and are refused.
+    """
 
     def encode(self, block: Block, *, as_sparse: bool) -> Iterator[Values]:
-        """The block's rows, in several parts if they take more room once encoded."""
+        """Yield a block's rows encoded, as CSR if ``as_sparse`` and otherwise dense.
+
+        A sparse block comes in several parts if encoding makes it larger than a full block.
+        """
         if not block.is_sparse:
-            values = self._dense(block)
+            values = self._encode_dense(block)
             yield sparse.from_dense(values) if as_sparse else values
             return
         zeros = self.written_zeros(block.absent_zeros)
-        growth = 4 * len(zeros) if as_sparse else self.column_map.width
-        for start, stop in sparse_slices(block.values, BLOCK_WORDS, growth):
-            values = self._sparse(block.slice(start, stop))
+        extra_row_words = 4 * len(zeros) if as_sparse else self.column_map.width
+        for start, stop in sparse_slices(block.values, BLOCK_WORDS, extra_row_words):
+            values = self._encode_sparse(block.slice(start, stop))
             if as_sparse:
                 yield _with_zeros(values, zeros)
             else:
                 yield sparse.to_dense(values, zeros)
 
     def valued_zeros(self, absent_zeros: ColumnSet) -> ColumnSet:
-        """The model's positions where the table leaves zeros out, but it reads them as values."""
+        """Return the schema positions whose absent zeros the model reads as values, not missing."""
         missing = self.column_map.schema.missing_zeros
-        # With no record it is as in XGBoost, which densifies frames and not arrays.
+        # A model with no record of its zeros follows XGBoost, which densifies sparse frames but
+        # reads the absent entries of sparse arrays as missing.
         if not absent_zeros or (missing is None and not self.from_frame):
             return ColumnSet()
         if self.positions is not None:
@@ -56,30 +68,32 @@ class Encoder:
         return absent_zeros - (missing or ColumnSet())
 
     def written_zeros(self, absent_zeros: ColumnSet) -> np.ndarray:
-        """Our columns among those."""
+        """Return XGBoost's columns among ``valued_zeros``, whose zeros encoding must write out."""
         return np.flatnonzero(self.valued_zeros(absent_zeros).holds(self.column_map.columns))
 
     @cached_property
     def sources(self) -> np.ndarray:
-        """The table's column for each of ours."""
+        """The position in the table of each column that XGBoost sees."""
         columns = self.column_map.columns
         return columns if self.positions is None else np.array(self.positions)[columns]
 
     @cached_property
     def _zero_is_missing(self) -> np.ndarray:
+        """A mask of XGBoost's columns in which the model reads zero as missing."""
         return (self.column_map.schema.missing_zeros or ColumnSet()).holds(self.column_map.columns)
 
-    def _targets(self, columns: Any) -> np.ndarray:
-        """Our column for each of these of the table's, or -1."""
-        return self._source_index.get_indexer(columns)
+    def _columns_for(self, table_positions: Any) -> np.ndarray:
+        """Return XGBoost's column for each of these positions in the table, or -1 if unused."""
+        return self._source_index.get_indexer(table_positions)
 
     @cached_property
     def _source_index(self) -> pd.Index:
         index = pd.Index(self.sources, dtype=np.int32)
-        index.get_indexer(index[:1].to_numpy())  # Its hash table must not be built by two threads.
+        # The first look-up builds the index's hash table, which two threads must not do at once.
+        index.get_indexer(index[:1].to_numpy())
         return index
 
-    def _dense(self, block: Block) -> np.ndarray:
+    def _encode_dense(self, block: Block) -> np.ndarray:
         values = block.values
         if self.positions is not None or self.column_map.kept is not None:
             values = values[:, self.sources]
@@ -90,9 +104,12 @@ class Encoder:
             values[(values == 0) & gpu.beside(values, self._zero_is_missing)] = np.nan
         return values
 
-    def _sparse(self, block: Block) -> Values:
-        """A NaN stays stored for now, because an absent entry may yet be written as zero."""
-        data, columns = block.values.data.copy(), self._targets(block.values.indices)
+    def _encode_sparse(self, block: Block) -> Values:
+        """Encode a sparse block, except for writing out its absent zeros.
+
+        NaNs stay stored for now, because an absent entry may yet be written as zero.
+        """
+        data, columns = block.values.data.copy(), self._columns_for(block.values.indices)
         self._recode(data, lambda column: columns == column, block.category_names)
         zeros = np.flatnonzero(data == 0)
         data[zeros[self._zero_is_missing[columns[zeros]]]] = np.nan
@@ -104,20 +121,27 @@ class Encoder:
     def _recode(
         self, data: np.ndarray, entries: Callable[[int], Any], category_names: dict[int, list[str]]
     ) -> None:
+        """Replace a block's category codes with the model's, in place in ``data``.
+
+        ``entries(column)`` gives the index of a column's values in ``data``. Raises ``DataError``
+        if a column is categorical in only one of the block and the model.
+        """
         schema, positions = self.column_map.schema, self.column_map.columns
-        columns = self._targets(np.array(list(category_names), np.int32)) if category_names else ()
-        labelled = set()
-        for column, used in zip(columns, category_names.values(), strict=True):
+        columns = (
+            self._columns_for(np.array(list(category_names), np.int32)) if category_names else ()
+        )
+        with_names = set()
+        for column, names in zip(columns, category_names.values(), strict=True):
             if column < 0:
                 continue
-            labelled.add(position := int(positions[column]))
+            with_names.add(position := int(positions[column]))
             if position in schema.categories:
                 index = entries(column)
-                data[index] = schema.categories[position].recode(data[index], used)
-            elif used:
+                data[index] = schema.categories[position].recode(data[index], names)
+            elif names:
                 raise self._mismatch(position, "text or categories", "numbers")
         if self.from_frame:
-            for position in schema.categories.keys() - labelled:
+            for position in schema.categories.keys() - with_names:
                 if not np.isnan(data[entries(self.column_map.column_of(position))]).all():
                     raise self._mismatch(position, "numbers", "categories")
 

@@ -1,4 +1,4 @@
-"""The columns a model is trained on, and the record of them that it carries."""
+"""The columns that a model is trained on, and how the model stores a record of them."""
 
 from __future__ import annotations
 
@@ -19,83 +19,106 @@ from dask_boost._blocks.column_set import ColumnSet
 from dask_boost.errors import DataError
 
 CATEGORICAL = "c"
+"""XGBoost's feature type for a categorical column."""
 RECORD_ATTRIBUTE = "dask_boost"
+"""The Booster attribute in which ``Schema.record_on`` stores its JSON."""
 RECORD_VERSION = 1
 
 
 @dataclass(frozen=True)
 class Categories:
-    """A column's labels, in the order of their codes."""
+    """The category names of one column, in the order of their codes."""
 
     names: tuple[str, ...]
     integer: bool = False
-    """The labels spell integers: they sort as such, and the model stores them as such."""
+    """Whether the names spell integers. If so, they are sorted and given to XGBoost as such."""
 
     @classmethod
     def declared(cls, categories: pd.Index) -> Categories:
+        """Return the categories that a categorical dtype declares, in its order."""
         integer = len(categories) > 0 and all(map(is_whole_number, categories))
         return cls(tuple(dict.fromkeys(category_texts(categories))), integer)
 
     @classmethod
-    def from_column(cls, column: pd.Series, blocks: Sequence[list[str]]) -> Categories:
-        """A partition's categories: those its dtype declares, or else those its blocks hold."""
+    def from_column(cls, column: pd.Series, names_by_block: Sequence[list[str]]) -> Categories:
+        """Return the categories of one partition's column.
+
+        They are those that its dtype declares, or else the names that its blocks hold, sorted.
+        """
         if isinstance(column.dtype, pd.CategoricalDtype):
             return cls.declared(column.cat.categories)
-        return cls(tuple(sorted(set().union(*blocks))))
+        return cls(tuple(sorted(set().union(*names_by_block))))
 
     @classmethod
     def union(cls, parts: Sequence[Categories]) -> Categories:
-        """The order that all agree on, or else sorted: neither depends on the partitioning."""
+        """Combine the categories that several partitions have for one column.
+
+        If all that have any agree, their order is kept. Otherwise the names are sorted. Neither
+        result depends on the partitioning.
+        """
         distinct = list({part for part in parts if part.names})
         if len(distinct) <= 1:
             return (distinct or parts)[0]
         integer = all(part.integer for part in distinct)
-        labels = set().union(*(part.names for part in distinct))
-        return cls(tuple(sorted(labels, key=int) if integer else sorted(labels)), integer)
+        category_names = set().union(*(part.names for part in distinct))
+        return cls(
+            tuple(sorted(category_names, key=int) if integer else sorted(category_names)), integer
+        )
 
-    def recode(self, codes: np.ndarray, labels: list[str]) -> np.ndarray:
-        """Turn positions in ``labels`` into our codes. A label we lack becomes missing."""
-        table = np.array([*(self._codes.get(label, np.nan) for label in labels), np.nan], "f4")
+    def recode(self, codes: np.ndarray, category_names: list[str]) -> np.ndarray:
+        """Convert indices into ``category_names`` to our codes. Unknown names become NaN."""
+        table = np.array(
+            [*(self._codes.get(name, np.nan) for name in category_names), np.nan], "f4"
+        )
         return table[as_indices(codes)]
 
     def as_pandas(self, codes: np.ndarray) -> pd.Categorical:
+        """Convert float codes, with NaN for missing, to a pandas ``Categorical``."""
         return pd.Categorical.from_codes(as_indices(codes), dtype=self._dtype)
 
     @cached_property
     def _codes(self) -> dict[str, int]:
-        return {label: code for code, label in enumerate(self.names)}
+        return {name: code for code, name in enumerate(self.names)}
 
     @cached_property
     def _dtype(self) -> pd.CategoricalDtype:
         if self.integer:
-            return pd.CategoricalDtype([int(label) for label in self.names])
+            return pd.CategoricalDtype([int(name) for name in self.names])
         # XGBoost refuses a categorical column with no categories.
         return pd.CategoricalDtype(pd.Index(self.names or ("",), dtype=object))
 
 
 @dataclass(frozen=True)
 class Schema:
+    """Describes the columns of a model or a data set: names, types, categories and zeros."""
+
     width: int
     names: tuple[str, ...] | None = None
     types: tuple[str, ...] | None = None
+    """XGBoost's ``feature_types``."""
     categories: dict[int, Categories] = field(default_factory=dict)
+    """The categories of each column whose category names are known, by position."""
     missing_zeros: ColumnSet | None = None
-    """The columns in which zero counts as missing. None, for a model with no record of that."""
+    """The columns in which zero counts as missing, or None for a model with no record of that."""
 
     @classmethod
     def from_booster(cls, booster: xgboost.Booster) -> Schema:
-        names, types, record = booster.feature_names, booster.feature_types, _record(booster)
+        """Read the schema of a model, whether dask_boost or plain XGBoost trained it."""
+        names, types, record = booster.feature_names, booster.feature_types, _read_record(booster)
         runs = record.get("missing_zeros")
         return cls(
             booster.num_features(),
             tuple(names) if names else None,
             tuple(types) if types else None,
-            _categories(booster, record),
+            _read_categories(booster, record),
             None if runs is None else ColumnSet(tuple(itertools.chain(*runs))),
         )
 
     def record_on(self, booster: xgboost.Booster) -> None:
-        """The labels go in too, because XGBoost 3.2 garbles non-ASCII ones in its own copy."""
+        """Store ``missing_zeros`` and the categories in an attribute of the model.
+
+        XGBoost keeps category names too, but version 3.2 garbles those that are not ASCII.
+        """
         record = {
             "version": RECORD_VERSION,
             "missing_zeros": None if self.missing_zeros is None else self.missing_zeros.runs,
@@ -107,7 +130,10 @@ class Schema:
         booster.set_attr(**{RECORD_ATTRIBUTE: json.dumps(record)})
 
     def continued_on(self, data: Schema) -> Schema:
-        """A model's columns for further training. The data fills in what the model lacks."""
+        """Return this model's schema for further training on ``data``.
+
+        Names, types and categories that the model lacks are taken from the data.
+        """
         positions = self.positions_in(data.names, data.width) or range(self.width)
         types = self.types or (data.types and tuple(data.types[p] for p in positions))
         categories = self.categories or {
@@ -122,10 +148,15 @@ class Schema:
         return [position for position, kind in enumerate(self.types or ()) if kind == CATEGORICAL]
 
     def describe(self, position: int) -> str:
+        """Return how an error message refers to a column: by name if it has one."""
         return f"Column {self.names[position]!r}" if self.names else f"Column {position}"
 
     def positions_in(self, names: Sequence[str] | None, width: int) -> list[int] | None:
-        """Where our columns are among another table's, or None if they are in place."""
+        """Return the position of each of our columns in a table, or None if they are the same.
+
+        Columns are matched by name if both sides have names, and otherwise by position. Raises
+        ``DataError`` if they cannot be matched.
+        """
         if names is None or self.names is None:
             if width != self.width:
                 raise DataError(
@@ -145,11 +176,16 @@ class Schema:
         return [found[name] for name in self.names]
 
     def for_xgboost(self, values: Values) -> dict[str, Any]:
-        """Arguments that hand encoded rows to XGBoost, with the labels its model should keep."""
-        data, labelled = values, [p for p in self.categorical_positions if p in self.categories]
-        if isinstance(values, np.ndarray) and (labelled or (self.names and _is_by_column(values))):
+        """Return the ``DMatrix`` keyword arguments that pass encoded rows to XGBoost.
+
+        Dense rows with category names are passed as a frame, so that the model keeps the names.
+        """
+        data, with_names = values, [p for p in self.categorical_positions if p in self.categories]
+        if isinstance(values, np.ndarray) and (
+            with_names or (self.names and _is_faster_as_frame(values))
+        ):
             data = frame = pd.DataFrame(values, copy=False)
-            for position in labelled:
+            for position in with_names:
                 frame[position] = self.categories[position].as_pandas(values[:, position])
         return {
             "data": data,
@@ -158,19 +194,24 @@ class Schema:
         }
 
 
-def _is_by_column(values: np.ndarray) -> bool:
-    """XGBoost bins long columns a sixth faster from a frame. Short ones do not repay making it."""
+def _is_faster_as_frame(values: np.ndarray) -> bool:
+    """Return whether an array is column-major, and long enough to be worth wrapping in a frame.
+
+    XGBoost bins long columns a sixth faster from a frame. Short ones do not repay making it.
+    """
     return len(values) >= 2**14 and values.strides[0] == values.itemsize
 
 
-def _record(booster: xgboost.Booster) -> dict[str, Any]:
+def _read_record(booster: xgboost.Booster) -> dict[str, Any]:
+    """Return what ``Schema.record_on`` stored on a model, or an empty dict."""
     record = json.loads(booster.attr(RECORD_ATTRIBUTE) or "{}")
     if record.get("version", 0) > RECORD_VERSION:
         raise DataError("The model was written by a newer dask_boost. Upgrade to read it.")
     return record
 
 
-def _categories(booster: xgboost.Booster, record: dict[str, Any]) -> dict[int, Categories]:
+def _read_categories(booster: xgboost.Booster, record: dict[str, Any]) -> dict[int, Categories]:
+    """Return a model's categories by position: from our record, or else from XGBoost's own."""
     if record.get("categories"):
         return {
             column["column"]: Categories(tuple(column["labels"]), column["integer"])
@@ -182,19 +223,23 @@ def _categories(booster: xgboost.Booster, record: dict[str, Any]) -> dict[int, C
     if stored.empty():
         return {}
     return {
-        position: Categories.declared(pd.Index(labels.to_pylist()))
-        for position, (_, labels) in enumerate(stored.to_arrow())
-        if labels is not None
+        position: Categories.declared(pd.Index(names.to_pylist()))
+        for position, (_, names) in enumerate(stored.to_arrow())
+        if names is not None
     }
 
 
-def category_texts(labels: Iterable[Any]) -> list[str]:
-    """One spelling for a category, whether a partition holds it as 3, 3.0 or "3"."""
+def category_texts(values: Iterable[Any]) -> list[str]:
+    """Convert categories to their names, with one spelling for 3, 3.0 and "3".
+
+    Different partitions may hold the same category in any of those forms.
+    """
     return [
-        label if type(label) is str else str(int(label) if is_whole_number(label) else label)
-        for label in list(labels)
+        value if type(value) is str else str(int(value) if is_whole_number(value) else value)
+        for value in list(values)
     ]
 
 
-def is_whole_number(label: Any) -> bool:
-    return types.is_integer(label) or (types.is_float(label) and float(label).is_integer())
+def is_whole_number(value: Any) -> bool:
+    """Return whether ``value`` is an integer, or a float with no fractional part."""
+    return types.is_integer(value) or (types.is_float(value) and float(value).is_integer())
