@@ -1,4 +1,8 @@
-"""The client's record of a loaded data set: which block holds which rows."""
+"""What loading finds out about the blocks, and the client's catalog of which holds which rows.
+
+Each loading task returns a ``LoadResult``. These are joined in partition order, and the client
+builds a ``Catalog`` from the whole.
+"""
 
 from __future__ import annotations
 
@@ -29,29 +33,37 @@ def _no_columns() -> np.ndarray:
 
 
 def is_well_filled(counts: np.ndarray, rows: int) -> np.ndarray:
-    """XGBoost keeps an entry for every row of a column that is 20% full.
+    """Return a mask of the columns that XGBoost may store densely, given their value counts.
 
-    Its pages are not our blocks, hence the margin. A few rows say nothing either way.
+    XGBoost keeps an entry for every row of a column that is 20% full. The threshold here is lower
+    because its pages are not our blocks. Fewer than four values say nothing either way.
     """
     return counts >= max(4, 0.15 * rows)
 
 
 @dataclass(frozen=True)
 class ColumnStats:
+    """Which feature columns are sparse and which have values, over some blocks."""
+
     sparse_columns: ColumnSet = field(default_factory=ColumnSet)
+    """The columns that the user's container held sparsely, in any block."""
     absent_zeros: ColumnSet = field(default_factory=ColumnSet)
+    """The columns in which an absent entry is the number zero, in any block."""
     filled: np.ndarray = field(default_factory=_no_columns)
+    """The positions of the columns that have any value."""
     well_filled: np.ndarray = field(default_factory=_no_columns)
-    """In at least one block."""
+    """The positions of the columns that pass ``is_well_filled`` in at least one block."""
 
     @classmethod
     def from_block(cls, block: Block, columns: np.ndarray, counts: np.ndarray) -> ColumnStats:
+        """Return the statistics of one block, given the two results of ``block.filled()``."""
         columns = columns.astype(np.int32)
         well_filled = columns[is_well_filled(counts, block.rows)]
         return cls(block.sparse_columns, block.absent_zeros, columns, well_filled)
 
     @classmethod
     def union(cls, parts: Sequence[ColumnStats]) -> ColumnStats:
+        """Combine statistics. A column is in a set if it is in that set of any part."""
         return cls(
             ColumnSet.union(part.sparse_columns for part in parts),
             ColumnSet.union(part.absent_zeros for part in parts),
@@ -60,25 +72,73 @@ class ColumnStats:
         )
 
 
+@dataclass(frozen=True)
+class ColumnKinds:
+    """Which of a frame's columns held categories, and which held numbers, in some partitions."""
+
+    categories: dict[int, Categories]
+    """The categories of each categorical column, by position."""
+    numeric: frozenset[int]
+    """The positions of the columns that held a number. A column with mixed data is in both."""
+
+    @classmethod
+    def from_table(cls, table: Table, blocks: Sequence[tuple[dict, np.ndarray]]) -> ColumnKinds:
+        """Return the kinds of one partition's columns. For an array the result is empty.
+
+        ``blocks`` gives each block's category names, and the columns in which it has any value.
+        """
+        if not isinstance(table, pd.DataFrame):
+            return cls({}, frozenset())
+        names_by_block: dict[int, list[list[str]]] = {}
+        numeric: set[int] = set()
+        for category_names, filled in blocks:
+            numeric |= set(filled.tolist()) - category_names.keys()
+            for position, names in category_names.items():
+                names_by_block.setdefault(position, []).append(names)
+        categories = {
+            p: Categories.from_column(table.iloc[:, p], names)
+            for p, names in names_by_block.items()
+        }
+        return cls(categories, frozenset(numeric))
+
+    @classmethod
+    def union(cls, parts: Sequence[ColumnKinds]) -> ColumnKinds:
+        """Combine the kinds of several partitions, uniting the categories of each column."""
+        positions = sorted(set().union(*(part.categories for part in parts)))
+        return cls(
+            {
+                p: Categories.union([part.categories[p] for part in parts if p in part.categories])
+                for p in positions
+            },
+            frozenset().union(*(part.numeric for part in parts)),
+        )
+
+
 class BlockInfo(NamedTuple):
+    """What the client knows about one block, which it never holds itself."""
+
     key: BlockKey
     rows: int
     words: int
     stored: int
-    """Values that are not missing."""
+    """The number of values that are not missing."""
     rare: int
-    """Those of them that are in columns which the block does not fill well."""
+    """How many of those values are in columns that fail ``is_well_filled`` in this block."""
     emptiest: float
     """The share of rows that have a value, in the column that has fewest."""
     longest_row: int
+    """The most entries that any row stores. For a dense block this is the width."""
     checksum: Checksum
 
     @classmethod
-    def from_block(cls, place: BlockKey, block: Block, counts: np.ndarray) -> BlockInfo:
-        """``counts`` are those of the columns that have any value."""
+    def from_block(cls, key: BlockKey, block: Block, counts: np.ndarray) -> BlockInfo:
+        """Measure a block, and complete its ``key`` with a hash of its content.
+
+        ``counts`` are the value counts that ``block.filled()`` returns.
+        """
         (rows, width), checksum = block.values.shape, Checksum.from_block(block)
         return cls(
-            place._replace(content=checksum.unordered ^ checksum.ordered),
+            key._replace(content=checksum.unordered ^ checksum.ordered),
             rows,
             words_in(block.values),
             int(counts.sum()),
@@ -91,18 +151,22 @@ class BlockInfo(NamedTuple):
 
 @dataclass(frozen=True)
 class LoadResult:
-    """What loading some consecutive partitions found."""
+    """What was found while loading some consecutive partitions of a data set."""
 
     blocks: list[BlockInfo] = field(default_factory=list)
     kinds: ColumnKinds = field(default_factory=lambda: ColumnKinds({}, frozenset()))
     orders: dict[str, RowOrder] = field(default_factory=dict)
+    """The row order of each field that is a frame, if there are several frames to compare."""
     largest_partition: int = 0
+    """The bytes of the largest partition, or of a larger intermediate result of computing one."""
     column_stats: ColumnStats = field(default_factory=ColumnStats)
     classes: frozenset[str] = frozenset()
+    """The class labels that occur, as JSON texts."""
     queries: Queries | None = None
 
     @classmethod
     def join(cls, *parts: LoadResult) -> LoadResult:
+        """Combine the results of consecutive partitions, which must be given in row order."""
         orders: dict[str, RowOrder] = {}
         for part in parts:
             for name, order in part.orders.items():
@@ -119,7 +183,11 @@ class LoadResult:
 
 
 class Catalog:
-    """Numbers each field's rows from zero. Fields meet by row number, never by partition."""
+    """The client's record of a loaded data set: which block holds which rows.
+
+    Each field's rows are numbered from zero. Fields are matched by row number, never by partition.
+    Making a catalog raises ``DataError`` if the fields differ in length or in row order.
+    """
 
     def __init__(self, fields: Sequence[str], result: LoadResult) -> None:
         self.kinds = result.kinds
@@ -127,8 +195,8 @@ class Catalog:
         self.largest_partition = result.largest_partition
         self.classes = result.classes
         self.is_regrouped = False
-        self._number(fields, result)
-        # These two describe the source, and so outlast a regrouping.
+        self._number_rows(fields, result)
+        # The checksums and partition lengths describe the source, so `regrouped` keeps them.
         self.checksums = {
             name: sum((block.checksum for block in blocks), Checksum())
             for name, blocks in self.blocks.items()
@@ -140,13 +208,17 @@ class Catalog:
             order.check_against(result.orders[FEATURES], name)
 
     def regrouped(self, result: LoadResult) -> Catalog:
-        """The same rows in other blocks, which no one partition can give back."""
+        """Return a catalog of the same rows after they were sorted by query into new blocks.
+
+        Such a block cannot be restored by recomputing one partition.
+        """
         catalog = copy.copy(self)
         catalog.is_regrouped = True
-        catalog._number(list(self.blocks), result)
+        catalog._number_rows(list(self.blocks), result)
         return catalog
 
     def spans(self, name: str, rows: range) -> list[Span]:
+        """Return the parts of blocks that hold ``rows`` of the field ``name``, in row order."""
         if not rows:
             return []
         offsets = self._offsets[name]
@@ -157,7 +229,8 @@ class Catalog:
             spans.append(Span(block.key, start, stop))
         return spans
 
-    def _number(self, fields: Sequence[str], result: LoadResult) -> None:
+    def _number_rows(self, fields: Sequence[str], result: LoadResult) -> None:
+        """Record each field's blocks, and the row at which each block and each query starts."""
         self.blocks: dict[str, list[BlockInfo]] = {name: [] for name in fields}
         for block in result.blocks:
             self.blocks[block.key.field].append(block)
@@ -169,41 +242,9 @@ class Catalog:
         self.rows = self._offsets[FEATURES][-1]
         self.is_scattered = bool(result.queries and result.queries.is_scattered)
         self.query_starts: np.ndarray | None = None
-        """And the end of the last."""
+        """The first row of each query, followed by the total number of rows.
+
+        It is None if there are no query ids, or if some query's rows are not consecutive.
+        """
         if result.queries and not self.is_scattered:
             self.query_starts = np.append(0, np.cumsum(result.queries.sizes))
-
-
-@dataclass(frozen=True)
-class ColumnKinds:
-    """Which of a frame's columns held categories, and which held numbers, in some partitions."""
-
-    categories: dict[int, Categories]
-    numeric: frozenset[int]
-
-    @classmethod
-    def from_table(cls, table: Table, blocks: Sequence[tuple[dict, np.ndarray]]) -> ColumnKinds:
-        """``blocks`` gives each block's labels, and the columns in which it has any value."""
-        if not isinstance(table, pd.DataFrame):
-            return cls({}, frozenset())
-        found: dict[int, list[list[str]]] = {}
-        numeric: set[int] = set()
-        for labels, filled in blocks:
-            numeric |= set(filled.tolist()) - labels.keys()
-            for position, used in labels.items():
-                found.setdefault(position, []).append(used)
-        categories = {
-            p: Categories.from_column(table.iloc[:, p], used) for p, used in found.items()
-        }
-        return cls(categories, frozenset(numeric))
-
-    @classmethod
-    def union(cls, parts: Sequence[ColumnKinds]) -> ColumnKinds:
-        positions = sorted(set().union(*(part.categories for part in parts)))
-        return cls(
-            {
-                p: Categories.union([part.categories[p] for part in parts if p in part.categories])
-                for p in positions
-            },
-            frozenset().union(*(part.numeric for part in parts)),
-        )

@@ -1,4 +1,4 @@
-"""Turns a partition into blocks, whichever container it comes in."""
+"""Converts a partition to blocks, whichever container it comes in, and checks dtypes and values."""
 
 from __future__ import annotations
 
@@ -28,21 +28,24 @@ from dask_boost._model.schema import category_texts
 from dask_boost.errors import DataError
 
 Table = Any
-"""A frame, or a 2-d array of NumPy, SciPy or pydata."""
+"""A pandas DataFrame, or a 2-d array of NumPy, SciPy or pydata's ``sparse``."""
 _NUMERIC_OBJECTS = {"boolean", "decimal", "empty", "floating", "integer", "mixed-integer-float"}
+"""The results of pandas' ``infer_dtype`` for which an object column is read as numbers."""
 
 
 def column_name(column: Hashable) -> str:
-    """The name XGBoost gives a frame's column."""
+    """Return the name that XGBoost gives a frame's column."""
     return " ".join(map(str, column)) if isinstance(column, tuple) else str(column)
 
 
 def row_slice(partition: Any, start: int, stop: int) -> Any:
+    """Return the rows from ``start`` up to ``stop`` of a frame, a series or an array."""
     rows = partition.iloc if hasattr(partition, "iloc") else sparse.sliceable(partition)
     return rows[start:stop]
 
 
 def is_view_of(block: Block, table: Table) -> bool:
+    """Return whether a block may share memory with the table that it was converted from."""
     if block.is_sparse:
         return False
     if isinstance(table, pd.DataFrame):
@@ -54,25 +57,35 @@ def is_view_of(block: Block, table: Table) -> bool:
 
 @dataclass(frozen=True)
 class Converter:
-    """Converts the partitions of one field of a data set."""
+    """Converts the partitions of one field of a data set to blocks.
+
+    Call ``table`` on a partition, then ``pieces`` on the result. The ``where`` argument of the
+    methods names the partition in errors, as in "partition 3".
+    """
 
     field: str
     columns: tuple[Hashable, ...] | None = None
     """A frame's columns, in the order its metadata gives. Partitions are read by these names."""
     missing: float = np.nan
+    """The value that stands for missing, besides NaN."""
     enable_categorical: bool = True
     width: int | None = None
-    """What the collection declares, if the partitions are to be held to it."""
+    """The number of columns that the collection declares, or None not to check it."""
     fill: Any = 0
-    """The fill value it declares. Dask resets a pydata COO's to zero when it moves or spills it."""
+    """The fill value that the collection declares.
+
+    A partition's own is not enough: Dask resets a pydata COO's to zero when it moves or spills it.
+    """
     as_classes: bool = False
+    """Whether the field holds class labels, which are stored as categories."""
 
     @property
     def holds_ids(self) -> bool:
-        """Values that only name something, so that they need not be numbers."""
+        """Whether the values are class labels or query ids, which need not be numbers."""
         return self.as_classes or self.field == queries.QID
 
     def table(self, partition: Any, where: str) -> Table:
+        """Return a partition as a 2-d table in host memory, after checking its columns."""
         return self._checked_width(self._as_table(partition, where), where)
 
     def _checked_width(self, table: Table, where: str) -> Table:
@@ -84,11 +97,15 @@ class Converter:
         return table
 
     def pieces(self, table: Table, where: str, row_words: int = 0) -> list[Callable[[], Block]]:
-        """Functions that give the table's blocks, which leave room for ``row_words`` a row."""
+        """Return a function for each block of a table, which makes that block when called.
+
+        ``row_words`` makes the blocks shorter, to leave room for a result of that many words a row.
+        """
         if not table.shape[0]:
             return []
         if self.is_sparse(table):
-            # Slicing costs a frame its columns and COO its values, so all is converted at once.
+            # Each slice of a frame takes time for every column, and each slice of a COO for every
+            # value. So the table is converted whole, and the CSR result is sliced.
             whole = self.convert(table, where)
             slices = sparse_slices(whole.values, BLOCK_WORDS, row_words)
             return [functools.partial(whole.slice, *rows) for rows in slices]
@@ -100,7 +117,7 @@ class Converter:
         return [functools.partial(piece, *rows) for rows in even_slices(table.shape[0], most)]
 
     def convert(self, table: Table, where: str) -> Block:
-        """The block may be a view of the table."""
+        """Convert a whole table to one block, and check its values. The block may be a view."""
         if self.holds_ids:
             column, subject = _only_column(table), self._subject(0, where)
             if self.as_classes:
@@ -115,16 +132,16 @@ class Converter:
             elif sparse.is_sparse_array(table):
                 block = Block(_float32(np.asarray(table.todense())))
             elif table.dtype.kind in "biuf":
-                block = Block(self._blank_missing(_float32(table)))
+                block = Block(self._missing_to_nan(_float32(table)))
             else:
                 block = self._from_objects(table, where)
         self._check_values(block.values, where)
         return block
 
     def on_gpu(self, partition: Any, where: str) -> Block:
-        """Dense numbers, without leaving the GPU."""
-        values = gpu.as_float32(self._checked_width(self._select(partition, where), where))
-        self._check_values(values := self._blank_missing(values), where)
+        """Convert a GPU partition of dense numbers to a block whose values stay on the GPU."""
+        values = gpu.as_float32(self._checked_width(self._select_columns(partition, where), where))
+        self._check_values(values := self._missing_to_nan(values), where)
         return Block(values)
 
     def _as_table(self, partition: Any, where: str) -> Table:
@@ -132,7 +149,7 @@ class Converter:
         if isinstance(partition, pd.Series):
             return partition.to_frame()
         if isinstance(partition, pd.DataFrame):
-            return self._select(partition, where)
+            return self._select_columns(partition, where)
         if isinstance(partition, pd.api.extensions.ExtensionArray):
             return pd.DataFrame({0: partition})
         if isinstance(partition, np.ndarray) and not np.ma.isMaskedArray(partition):
@@ -145,14 +162,18 @@ class Converter:
         )
 
     def is_sparse(self, table: Table) -> bool:
-        """XGBoost needs labels, weights and margins dense."""
+        """Return whether a table converts to CSR blocks.
+
+        Only features do, because XGBoost needs labels, weights and margins dense.
+        """
         if self.field != FEATURES:
             return False
         if isinstance(table, pd.DataFrame):
             return any(map(sparse.is_sparse_dtype, table.dtypes))
         return sparse.is_sparse_array(table)
 
-    def _select(self, frame: pd.DataFrame, where: str) -> pd.DataFrame:
+    def _select_columns(self, frame: pd.DataFrame, where: str) -> pd.DataFrame:
+        """Return a frame with the columns that the metadata lists, in that order."""
         if self.columns is None or tuple(frame.columns) == self.columns:
             return frame
         if absent := [column for column in self.columns if column not in frame.columns]:
@@ -174,7 +195,7 @@ class Converter:
 
     def _from_frame(self, frame: pd.DataFrame, where: str) -> Block:
         if all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in set(frame.dtypes)):
-            return Block(self._blank_missing(frame.to_numpy(np.float32)))
+            return Block(self._missing_to_nan(frame.to_numpy(np.float32)))
         values = np.empty(frame.shape, np.float32, order="F")
         category_names: dict[int, list[str]] = {}
         for position, (_, column) in enumerate(frame.items()):
@@ -184,10 +205,10 @@ class Converter:
     def _from_sparse(self, array: Any, where: str) -> Block:
         subject = f"{where} of {self.field}"
         check_dtype(array.dtype, subject)
-        values, every = sparse.from_array(array), ColumnSet.first(array.shape[1])
-        values.data = self._blank_missing(values.data)
+        values, all_columns = sparse.from_array(array), ColumnSet.first(array.shape[1])
+        values.data = self._missing_to_nan(values.data)
         has_zeros = self._fills_with_zero(getattr(array, "fill_value", 0) or self.fill, subject)
-        return Block(values, {}, every, every if has_zeros else ColumnSet())
+        return Block(values, {}, all_columns, all_columns if has_zeros else ColumnSet())
 
     def _from_sparse_frame(self, frame: pd.DataFrame, where: str) -> Block:
         category_names: dict[int, list[str]] = {}
@@ -198,7 +219,7 @@ class Converter:
                 check_dtype(array.dtype, subject)
                 has_zeros[position] = self._fills_with_zero(array.fill_value, subject)
                 rows = array.sp_index.to_int_index().indices
-                values = self._blank_missing(array.sp_values.astype(np.float32))
+                values = self._missing_to_nan(array.sp_values.astype(np.float32))
             else:
                 values = self._dense_column(column, position, category_names, where)
                 rows = np.flatnonzero(~np.isnan(values)).astype(np.int32)
@@ -209,12 +230,15 @@ class Converter:
         return Block(values, category_names, ColumnSet.from_positions(has_zeros), zeros)
 
     def _fills_with_zero(self, fill: Any, subject: str) -> bool:
-        """False if what the container leaves out is missing."""
+        """Return True if a sparse container's absent entries are zero, and False if missing.
+
+        Any other fill value raises ``DataError``.
+        """
         if pd.isna(fill) or np.float32(fill) == np.float32(self.missing):
             return False
         if fill != 0:
             raise DataError(
-                f"{subject} is sparse with the fill value {fill}. Make that 0 or NaN, pass "
+                f"{subject} is sparse with the fill value {fill}. Use 0 or NaN instead, pass "
                 f"missing={fill} if it stands for missing, or make the data dense."
             )
         return True
@@ -222,14 +246,19 @@ class Converter:
     def _dense_column(
         self, column: pd.Series, position: int, category_names: dict[int, list[str]], where: str
     ) -> np.ndarray:
-        """Adds to ``category_names`` if the column holds categories."""
+        """Convert a frame's column to float32.
+
+        If it holds categories, the result is their codes, and their names are added to
+        ``category_names``.
+        """
         if not self._holds_categories(column, self._subject(position, where)):
-            return self._blank_missing(column.to_numpy(np.float32, na_value=np.nan))
+            return self._missing_to_nan(column.to_numpy(np.float32, na_value=np.nan))
         codes, used = pd.factorize(column)
         category_names[position] = category_texts(used)
         return np.where(codes < 0, np.nan, codes).astype(np.float32)
 
     def _holds_categories(self, column: pd.Series, subject: str) -> bool:
+        """Return True for a column of categories and False for numbers. Raise if unusable."""
         check_dtype(column.dtype, subject)
         if is_numeric(column.dtype):
             return False
@@ -251,12 +280,13 @@ class Converter:
             )
         return True
 
-    def _blank_missing(self, values: np.ndarray) -> np.ndarray:
+    def _missing_to_nan(self, values: np.ndarray) -> np.ndarray:
         if np.isnan(self.missing):
             return values
         return np.where(values == np.float32(self.missing), np.float32(np.nan), values)
 
     def _check_values(self, values: Values, where: str) -> None:
+        """Raise ``DataError`` if a value is not allowed in this field, such as a NaN label."""
         is_sparse = sparse.is_sparse_array(values)
         if self.field == FEATURES:
             bad = np.isinf(values.data if is_sparse else values)
@@ -275,6 +305,7 @@ class Converter:
             raise DataError(f"{self._subject(int(position), where)} has {problem}.")
 
     def _subject(self, position: int, where: str) -> str:
+        """Return how an error message refers to a column of a partition."""
         if self.columns is not None:
             return f"Column {self.columns[position]!r} of {self.field} ({where})"
         if self.field == FEATURES:
@@ -288,10 +319,12 @@ def _only_column(table: Table) -> pd.Series:
 
 
 def _float32(array: np.ndarray) -> np.ndarray:
+    """Cast an array to float32, with NaN for any masked entries."""
     return np.ma.filled(array.astype(np.float32, copy=False), np.nan)
 
 
 def is_categorical(dtype: Any) -> bool:
+    """Return whether a dtype is read as categories: categorical, Arrow dictionary or string."""
     if isinstance(dtype, pd.ArrowDtype) and pa.types.is_dictionary(dtype.pyarrow_dtype):
         return True
     return isinstance(dtype, pd.CategoricalDtype) or (
@@ -300,6 +333,7 @@ def is_categorical(dtype: Any) -> bool:
 
 
 def is_numeric(dtype: Any) -> bool:
+    """Return whether a dtype is read as numbers: real, boolean, or Arrow's all-null type."""
     if isinstance(dtype, pd.ArrowDtype) and pa.types.is_null(dtype.pyarrow_dtype):
         return True
     return types.is_bool_dtype(dtype) or (
@@ -308,7 +342,10 @@ def is_numeric(dtype: Any) -> bool:
 
 
 def check_dtype(dtype: Any, subject: str) -> None:
-    """Refuse a dtype that no values could make usable. Object columns are judged by content."""
+    """Raise ``DataError`` for a dtype that no values could make usable.
+
+    The object dtype passes, because such columns are judged by their content when they are read.
+    """
     others = is_categorical(dtype) or types.is_object_dtype(dtype)
     if not (is_numeric(dtype) or (others and not sparse.is_sparse_dtype(dtype))):
         raise DataError(

@@ -1,4 +1,4 @@
-"""The Dask graph behind some fields, and the part of it that one of our tasks can run itself."""
+"""Builds the Dask graph behind some fields, and finds the tasks that a loading task can inline."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ from dask_boost._input.source import Field
 from dask_boost.errors import DataError
 
 _MOST_INLINED = 64
-"""Past this many tasks, running them one after another would lose real parallelism."""
+"""The most tasks to inline. Running more one after another would lose real parallelism."""
 
 
 def partition_graph(fields: Sequence[Field]) -> tuple[dict[Key, GraphNode], list[list[Key]]]:
-    """One graph for all the fields, and the keys of each field's partitions in row order."""
+    """Return one graph for all the fields, and the keys of each field's partitions in row order."""
     graph: dict[Key, GraphNode] = {}
     keys: dict[int, list[Key]] = {}
     for is_frame in (True, False):  # Dask cannot optimise frames and arrays together.
@@ -35,7 +35,10 @@ def partition_graph(fields: Sequence[Field]) -> tuple[dict[Key, GraphNode], list
 
 
 def check_same_shuffles(graph: Mapping[Key, GraphNode], keys: Mapping[str, list[Key]]) -> None:
-    """Two runs of a shuffle need not put the rows in one order, and fields meet by position."""
+    """Raise ``DataError`` if the features and another field come from separate shuffles.
+
+    Fields are matched by row number, and two runs of a shuffle may order the rows differently.
+    """
     if len(keys) == 1 or not any(map(_internals.shuffle_of, graph)):
         return
     shuffles = {
@@ -53,28 +56,34 @@ def check_same_shuffles(graph: Mapping[Key, GraphNode], keys: Mapping[str, list[
 
 @dataclass(frozen=True)
 class InlinedSubgraph:
-    """Computes some partitions inside the task that consumes them.
+    """The tasks that compute some partitions, to be run inside the task that consumes them.
 
-    Left to Dask, a worker reads its next partition before the last is converted, in a thread we
-    do not count. Inlined, a raw partition exists only while our task has room for it.
+    If Dask ran them, a worker would read its next partition before the last was converted, in a
+    thread outside our limits. Inlined, a raw partition exists only while our task has room for it.
     """
 
     tasks: dict[Key, GraphNode]
     inputs: tuple[Key, ...]
-    """Results that Dask must supply, because they are persisted or other tasks need them too."""
+    """The results that Dask must supply: persisted, shared, or from too many tasks to inline."""
     outputs: tuple[Key, ...]
+    """The keys of the partitions."""
     persisted: frozenset[Key]
     """The outputs that stay in the workers' memory whatever we do."""
 
     def run(self, inputs: Sequence[Any]) -> tuple[tuple[Any, ...], int]:
-        """The partitions, and their size or that of a larger step on the way, such as a read."""
+        """Compute the partitions from the values of ``inputs``, and return them with a size.
+
+        The size is their total in bytes, or that of a larger intermediate result, such as a read.
+        """
         given = {key: DataNode(key, value) for key, value in zip(self.inputs, inputs, strict=True)}
-        results = _Results()
+        results = _MeasuringCache()
         partitions = dask.core.get(self.tasks | given, list(self.outputs), cache=results)
         return partitions, max(results.largest, sum(map(sizeof, partitions)))
 
 
-class _Results(dict[Key, Any]):
+class _MeasuringCache(dict[Key, Any]):
+    """A cache for ``dask.core.get`` that records the size of the largest result put into it."""
+
     largest = 0
 
     def __setitem__(self, key: Key, value: Any) -> None:
@@ -85,13 +94,13 @@ class _Results(dict[Key, Any]):
 def inlined_subgraphs(
     graph: Mapping[Key, GraphNode], wanted: Sequence[Sequence[Key]]
 ) -> list[InlinedSubgraph]:
-    """A recipe for each group of keys, holding the tasks that no other group needs."""
+    """Return a subgraph for each group of keys, holding the tasks that no other group needs."""
     users = needed_keys(graph, [key for group in wanted for key in group])
     return [_subgraph(graph, users, tuple(group)) for group in wanted]
 
 
 def needed_keys(graph: Mapping[Key, GraphNode], wanted: Sequence[Key]) -> Counter[Key]:
-    """Every key that the wanted ones need, and how often."""
+    """Return ``wanted`` and every key that they depend on, with how many times each is used."""
     users = Counter(wanted)
     pending = list(users)
     while pending:
@@ -105,6 +114,7 @@ def needed_keys(graph: Mapping[Key, GraphNode], wanted: Sequence[Key]) -> Counte
 def _subgraph(
     graph: Mapping[Key, GraphNode], users: Counter[Key], outputs: tuple[Key, ...]
 ) -> InlinedSubgraph:
+    """Inline the tasks behind ``outputs`` whose every use, as counted in ``users``, is inlined."""
     tasks: dict[Key, GraphNode] = {}
     persisted = frozenset(key for key in outputs if not _is_computed(graph, key))
     own_users: Counter[Key] = Counter()
@@ -123,7 +133,10 @@ def _subgraph(
 
 
 def _is_computed(graph: Mapping[Key, GraphNode], key: Key) -> bool:
-    """A persisted result is absent from the graph, or refers to itself."""
+    """Return whether the graph has a task that computes ``key``.
+
+    A persisted result has none: it is absent from the graph, or refers to itself.
+    """
     return isinstance(graph.get(key), GraphNode) and key not in graph[key].dependencies
 
 

@@ -1,4 +1,4 @@
-"""Data that the client holds, as the Dask collections that everything else is written for."""
+"""Wraps data in the client's memory as Dask collections, which the rest of the package expects."""
 
 from __future__ import annotations
 
@@ -22,7 +22,10 @@ _PARTITION_BYTES = 4 * BLOCK_WORDS
 
 
 def table(data: Any, argument: str) -> Any:
-    """A pandas object, or an array whose rows can be sliced."""
+    """Return in-memory data as a pandas object, or as an array whose rows can be sliced.
+
+    ``argument`` names the data in errors.
+    """
     data = data.to_pandas() if hasattr(data, "to_pandas") else gpu.to_host(data)
     if isinstance(data, pd.Index | pd.api.extensions.ExtensionArray):
         return pd.Series(data)
@@ -38,7 +41,10 @@ def table(data: Any, argument: str) -> Any:
 
 
 def collection(data: Any, argument: str, *, keep_index: bool = False) -> Collection | None:
-    """Its rows travel in the graph, so that those of a lost worker can be sent again."""
+    """Wrap in-memory data in a Dask collection. Return None or a Dask collection as it is.
+
+    The rows travel in the graph, so that those of a lost worker can be sent again.
+    """
     if data is None or dask.is_dask_collection(data):
         return data
     data = table(data, argument)
@@ -57,5 +63,5 @@ def collection(data: Any, argument: str, *, keep_index: bool = False) -> Collect
 
 
 def described(data: Any) -> Collection | None:
-    """A collection with the columns of a table, and none of its rows."""
+    """Return a Dask collection with the columns of a table, and none of its rows."""
     return collection(row_slice(data, 0, 0), "X")

@@ -1,6 +1,6 @@
-"""Notices when two frames hold the same rows in different orders.
+"""Detects two frames that hold the same rows in different orders.
 
-Fields are paired by position, so that would silently give rows the wrong labels.
+Fields are matched by row number, so that would silently give rows the wrong labels.
 """
 
 from __future__ import annotations
@@ -20,12 +20,15 @@ from dask_boost.errors import DataError
 
 @dataclass(frozen=True)
 class RowOrder:
+    """A checksum of a frame's index. Adding those of its partitions gives that of the frame."""
+
     index: Checksum = field(default_factory=Checksum)
     meaningful: bool = False
-    """False while every partition merely counts its own rows from zero."""
+    """Whether the index identifies rows. It does not if every partition just counts from zero."""
 
     @classmethod
     def from_partition(cls, partition: Any) -> RowOrder:
+        """Return the row order of a partition. An array has no index, and gives an empty one."""
         partition = gpu.to_host(partition)
         if not isinstance(partition, pd.DataFrame | pd.Series):
             return cls()
@@ -37,6 +40,7 @@ class RowOrder:
         return RowOrder(self.index + later.index, self.meaningful or later.meaningful)
 
     def check_against(self, data: RowOrder, name: str) -> None:
+        """Raise ``DataError`` if the field ``name`` has the index of ``data`` in another order."""
         if (
             (self.meaningful or data.meaningful)
             and self.index.has_rows_of(data.index)
@@ -49,7 +53,11 @@ class RowOrder:
 
 
 def check_same_order(client: Any, data: Any, other: Any, name: str) -> None:
-    """For frames that no fit reads. It computes their indexes, unless Dask knows them to match."""
+    """Raise ``DataError`` if two frames have the same index in different orders.
+
+    This is for frames that no fit loads, since loading makes the same check. It computes their
+    indexes, unless Dask knows that they match. Anything but a pair of frames passes.
+    """
     pair, lazy = (data, other), dd.DataFrame | dd.Series
     if not all(isinstance(frame, lazy | pd.DataFrame | pd.Series) for frame in pair):
         return

@@ -22,21 +22,26 @@ from dask_boost.errors import DataError
 
 Collection = da.Array | dd.DataFrame | dd.Series
 _MULTI_COLUMN_FIELDS = {FEATURES, "label", "base_margin"}
-_WIDE = 1000
-"""From this width on, an array that claims to be dense is not believed until it is read."""
+_MAYBE_SPARSE_WIDTH = 1000
+"""The width from which an array is treated as possibly sparse, whatever its ``meta`` says."""
 
 
 @dataclass(frozen=True)
 class Field:
-    """One of a data set's collections, in partitions of whole rows."""
+    """The Dask collection for one field of a data set, in partitions of whole rows."""
 
     collection: Collection
     converter: Converter
     width: int
     counted_rows: tuple[int, ...] | None = None
+    """The length of each partition, if a pass over the data has counted them."""
 
     @classmethod
     def from_collection(cls, name: str, collection: Any, **options: Any) -> Field:
+        """Check a collection's type and shape, and wrap it as the field ``name``.
+
+        An array is rechunked into whole rows if need be. ``options`` go to the ``Converter``.
+        """
         if isinstance(collection, da.Array):
             collection = _in_whole_rows(name, collection)
             options["fill"] = _declared_fill(collection)
@@ -55,28 +60,33 @@ class Field:
         if width == 0:
             raise DataError(f"{name} has no columns. Select at least one.")
         if width > 1 and name not in _MULTI_COLUMN_FIELDS:
-            raise DataError(f"{name} has {width} columns. Give one value a row.")
+            raise DataError(f"{name} has {width} columns. It must have one value per row.")
         if width > sparse.MOST_COLUMNS:
             raise DataError(
-                f"{name} has {width:,} columns, and XGBoost takes {sparse.MOST_COLUMNS:,}. "
-                "Hash them into fewer."
+                f"{name} has {width:,} columns, but XGBoost supports at most "
+                f"{sparse.MOST_COLUMNS:,}. Hash the features into fewer columns."
             )
         return cls(collection, Converter(name, columns, width=width, **options), width)
 
     @property
     def is_frame(self) -> bool:
+        """Whether the collection is a DataFrame or a Series, and not an array."""
         return not isinstance(self.collection, da.Array)
 
     @cached_property
     def may_be_sparse(self) -> bool:
-        """Dask calls an array dense if it was given no ``meta``, and any of ``coo_matrix``."""
+        """Whether the partitions could be sparse, judging by the metadata.
+
+        Any wide array could be: Dask reports an array as dense if it was given no ``meta``, or if
+        its chunks are ``coo_matrix``.
+        """
         if isinstance(self.collection, da.Array):
-            return self.width >= _WIDE or _declared_sparse(self.collection)
+            return self.width >= _MAYBE_SPARSE_WIDTH or _declared_sparse(self.collection)
         return any(map(sparse.is_sparse_dtype, self._dtypes))
 
     @cached_property
     def meta(self) -> Any:
-        """A partition of no rows."""
+        """An empty partition, of the type that the collection declares."""
         return (dd.utils.make_meta if self.is_frame else meta_from_array)(self.collection)
 
     @property
@@ -85,12 +95,13 @@ class Field:
 
     @cached_property
     def _dtypes(self) -> Any:
-        """Those of pandas, as cuDF has others for categories."""
+        """The dtypes of the columns, as pandas has them: cuDF has its own for categories."""
         meta: Any = gpu.to_host(self.meta) if self.is_frame else self.collection
         return meta.dtypes if isinstance(self.collection, dd.DataFrame) else [meta.dtype]
 
     @cached_property
     def names(self) -> tuple[str, ...] | None:
+        """XGBoost's feature names for a DataFrame's columns, or None for an array or a Series."""
         columns = self.converter.columns
         return None if columns is None else tuple(map(column_name, columns))
 
@@ -106,18 +117,19 @@ class Field:
 
     @property
     def partition_rows(self) -> tuple[int, ...] | None:
-        """Each partition's length, where Dask knows it or it has been counted."""
+        """Each partition's length, or None if Dask does not know it and it has not been counted."""
         if isinstance(self.collection, da.Array) and not math.isnan(self.collection.shape[0]):
             return tuple(map(int, self.collection.chunks[0]))
         return self.counted_rows
 
     @property
     def largest_partition(self) -> int:
-        """In bytes, or 0 if that is unknown."""
+        """The size of the largest partition in bytes, or 0 if that is unknown."""
         rows = None if self.may_be_sparse else self.partition_rows
         return max(rows) * self.width * self.collection.dtype.itemsize if rows else 0
 
     def check_dtypes(self) -> None:
+        """Raise ``DataError`` if the metadata shows a dtype that cannot be converted."""
         name = self.converter.field
         if self.converter.holds_ids:
             return
@@ -128,7 +140,7 @@ class Field:
             check_dtype(self._dtypes[0], name)
 
     def select(self, positions: Sequence[int]) -> Field:
-        """Only these of a frame's columns, so that the others are neither read nor judged."""
+        """Return the field with only these columns of its frame. Others are not read or checked."""
         assert isinstance(self.collection, dd.DataFrame)
         columns = tuple(self.collection.columns[list(positions)])
         converter = replace(self.converter, columns=columns, width=len(columns))
@@ -136,6 +148,7 @@ class Field:
 
 
 def check_equal_rows(rows: dict[str, int]) -> None:
+    """Raise ``DataError`` if a field's row count differs from the features', or they have none."""
     for name, count in rows.items():
         if count != rows.get(FEATURES, count):
             raise DataError(
@@ -149,11 +162,15 @@ def check_equal_rows(rows: dict[str, int]) -> None:
 
 
 def check_one_per_column(argument: str, values: Sized, width: int) -> None:
+    """Raise ``DataError`` unless ``values`` has one entry for each of ``width`` columns."""
     if len(values) != width:
-        raise DataError(f"{argument} has {len(values)} entries for {width} columns. Give one each.")
+        raise DataError(
+            f"{argument} has {len(values)} entries for {width} columns. Give one per column."
+        )
 
 
 def _check_names(name: str, frame: dd.DataFrame) -> None:
+    """Raise ``DataError`` if two columns would get the same name in XGBoost."""
     for column, count in Counter(map(column_name, frame.columns)).items():
         if count > 1:
             raise DataError(f"{name} has {count} columns named {column!r}. Rename or drop them.")
@@ -168,6 +185,7 @@ def _declared_fill(array: da.Array) -> Any:
 
 
 def _in_whole_rows(name: str, array: da.Array) -> da.Array:
+    """Check an array's shape, and rechunk it so that every chunk spans all the columns."""
     if array.ndim not in (1, 2):
         raise DataError(f"{name} has {array.ndim} dimensions. Reshape it to rows by columns.")
     if array.ndim == 1:
