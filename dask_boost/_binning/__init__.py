@@ -1,1 +1,1 @@
-"""Summaries of columns, and the bin edges drawn from them. Pure: no Dask and no I/O."""
+"""Summaries of columns, and the cuts computed from them. Nothing here uses Dask or does I/O."""

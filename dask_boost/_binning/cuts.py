@@ -1,4 +1,4 @@
-"""The bin edges that every shard shares, and how XGBoost is made to adopt them."""
+"""The cuts (bin edges) that every shard shares, and how XGBoost is made to adopt them."""
 
 from __future__ import annotations
 
@@ -13,24 +13,31 @@ from dask_boost._binning.summary import Summary, bucket_numbers, stripes
 from dask_boost._blocks.block import run_starts
 
 Thresholds = tuple[np.ndarray, np.ndarray]
-"""The columns and the values at which a model splits."""
+"""The column and the value of each split in a model, as two arrays."""
 NO_THRESHOLDS: Thresholds = (np.empty(0, int), np.empty(0, np.float32))
 
 
 def summary_size(max_bin: int) -> int:
-    """Points a column in a summary. Four a bin keep bins within a few percent of equal."""
+    """Return how many points a summary keeps for each column.
+
+    Four points a bin keep the weights of the bins within a few percent of equal.
+    """
     return 4 * max(max_bin, 64)
 
 
 @dataclass(frozen=True)
 class Cuts:
-    """For each column, the lowest value of each bin, and its maximum where XGBoost needs that."""
+    """The bin edges of every column.
+
+    A column's edges are the lowest value of each bin, then its maximum where XGBoost needs that.
+    """
 
     offsets: np.ndarray
+    """Where each column's edges start in ``values``, followed by the total number of edges."""
     values: np.ndarray
     max_bin: int
     summary_points: int
-    """How large the summary was that they are drawn from."""
+    """The number of points, over all columns, in the summary that the cuts came from."""
 
     @classmethod
     def from_summary(
@@ -40,37 +47,44 @@ class Cuts:
         least_shares: np.ndarray,
         thresholds: Thresholds = NO_THRESHOLDS,
     ) -> Cuts:
-        """``least_shares`` gives the share of each column's weight that a bin must hold.
+        """Compute cuts that split each column into at most ``max_bin`` bins of about equal weight.
 
-        Bins are not merged across ``thresholds``: XGBoost runs a model it continues on the bins.
+        ``least_shares`` gives the share of each column's weight that a bin must hold. Smaller bins
+        are merged, but never across ``thresholds``, the splits of a model that is being continued:
+        XGBoost evaluates that model on the binned values.
         """
         columns, values = thresholds
         parts = []
-        for a, b in stripes(summary.offsets):
-            edges, own = _edges(summary.columns(a, b), max_bin), (a <= columns) & (columns < b)
-            needed = _next_edges(edges, columns[own] - a, values[own])
-            parts.append(_merge_thin(edges, least_shares[a:b], needed))
+        for start, stop in stripes(summary.offsets):
+            edges, in_stripe = (
+                _equal_weight_edges(summary.columns(start, stop), max_bin),
+                (start <= columns) & (columns < stop),
+            )
+            needed = _edges_for_thresholds(edges, columns[in_stripe] - start, values[in_stripe])
+            parts.append(_merge_small_bins(edges, least_shares[start:stop], needed))
         edges = Summary.side_by_side(parts)
         return cls(edges.offsets, edges.values, max_bin, len(summary.values))
 
     def has_edges_of(self, other: Cuts) -> bool:
+        """Return whether both have exactly the same edges in every column."""
         same_sizes = np.array_equal(self.offsets, other.offsets)
         return same_sizes and np.array_equal(self.values, other.values)
 
-    def column(self, position: int) -> np.ndarray:
-        return self.values[self.offsets[position] : self.offsets[position + 1]]
+    def column(self, column_number: int) -> np.ndarray:
+        """Return the edges of one column."""
+        return self.values[self.offsets[column_number] : self.offsets[column_number + 1]]
 
     def bins(self, categorical: Sequence[int]) -> np.ndarray:
-        """How many bins each column has."""
+        """Return each column's number of bins. A ``categorical`` one has a bin for every code."""
         bins = np.clip(np.diff(self.offsets), 1, self.max_bin)
-        for position in categorical:
-            bins[position] = self.column(position).max(initial=0) + 1
+        for column_number in categorical:
+            bins[column_number] = self.column(column_number).max(initial=0) + 1
         return bins
 
     def reference(self, feature_types: Sequence[str] | None) -> xgboost.QuantileDMatrix:
-        """A tiny matrix to pass as ``ref=``: XGBoost's sketch of it is exactly these cuts.
+        """Return a tiny matrix to pass as ``ref=``. XGBoost's sketch of it is exactly these cuts.
 
-        Given ``max_bin + 1`` values it takes the last only as the upper bound. A categorical
+        Given ``max_bin + 1`` values, XGBoost takes the last only as the upper bound. A categorical
         column gets a bin for every code up to its maximum.
         """
         sizes = np.diff(self.offsets)
@@ -85,37 +99,50 @@ class Cuts:
         )
 
 
-def _edges(summary: Summary, max_bin: int) -> Summary:
+def _equal_weight_edges(summary: Summary, max_bin: int) -> Summary:
+    """Return the lowest point of each bucket, and each column's maximum, as a summary.
+
+    The weight of an edge is that of all the points from it up to the next edge.
+    """
     keep = run_starts(summary.point_columns, bucket_numbers(summary, max_bin))
     keep[summary.offsets[1:][summary.sizes > 0] - 1] = True
     points = np.flatnonzero(keep)
     return summary.take(points, np.add.reduceat(summary.weights, points))
 
 
-def _next_edges(edges: Summary, columns: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """The edges that send rows to the same side of each value as all the edges would."""
+def _edges_for_thresholds(edges: Summary, columns: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Return the indices of the edges that must survive merging, given a model's splits.
 
-    def in_order(major: np.ndarray, minor: np.ndarray) -> np.ndarray:
+    With these edges, rows go to the same side of each split as they would with all the edges.
+    """
+
+    def sort_keys(major: np.ndarray, minor: np.ndarray) -> np.ndarray:
         # NumPy orders complex numbers by the real part first, so one search covers all columns.
         return np.column_stack([major, minor]).astype(np.float64).view(np.complex128)[:, 0]
 
-    points = in_order(edges.point_columns, edges.values).searchsorted(in_order(columns, values))
+    points = sort_keys(edges.point_columns, edges.values).searchsorted(sort_keys(columns, values))
     first, stop = edges.offsets[columns], edges.offsets[columns + 1]
     points, first, stop, values = (a[points < stop] for a in (points, first, stop, values))
-    # XGBoost takes a first bin for the bottom of the column's range, so it is kept small.
+    # XGBoost reads a value in the first bin as the bottom of the column's range, so that bin is
+    # kept small.
     lowest = edges.values[first]
     points += (points == first) & (values > lowest - np.abs(lowest))
     return points[(first < points) & (points < stop)]
 
 
-def _merge_thin(edges: Summary, least_shares: np.ndarray, needed: np.ndarray) -> Summary:
-    """Going up each column, join bins until they hold its least share. Needed edges stay."""
+def _merge_small_bins(edges: Summary, least_shares: np.ndarray, needed: np.ndarray) -> Summary:
+    """Merge each column's bins, from the lowest up, until each holds its least share of weight.
+
+    The edges whose indices are in ``needed`` are kept regardless.
+    """
     merged = (least_shares > 0) & (edges.sizes > 1)
     keep = ~merged[edges.point_columns]
     first, stop = edges.offsets[:-1][merged], edges.offsets[1:][merged]
     before = np.append(0, np.cumsum(edges.weights, dtype=np.float64))
     # The margin lets a bin of exactly the least weight pass, however it was rounded.
     least = (before[stop] - before[first]) * least_shares[merged] * (1 - 1e-6)
+    # All columns advance together, one bin a pass. `latest` is each column's last kept edge, and
+    # `growing` lists the columns that may have enough weight left for another bin.
     latest, growing = first.copy(), np.arange(len(first))
     while len(growing):
         keep[latest[growing]] = True
