@@ -37,12 +37,11 @@ class Checksum:
     def from_block(cls, block: Block) -> Checksum:
         """Return the checksum of a block's rows. Categories count by name, not by code."""
         if block.is_sparse:
-            slices, hash_rows = sparse_slices(block.values, 4 * _STEP), _hash_sparse_rows
+            slices = sparse_slices(block.values, 4 * _STEP)
+            hash_rows = _hash_sparse_rows
         else:
-            slices, hash_rows = (
-                [(i, i + _STEP) for i in range(0, block.rows, _STEP)],
-                _hash_dense_rows,
-            )
+            slices = [(i, i + _STEP) for i in range(0, block.rows, _STEP)]
+            hash_rows = _hash_dense_rows
         name_hashes = {
             position: _name_hashes(names) for position, names in block.category_names.items()
         }
