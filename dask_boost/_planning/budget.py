@@ -1,4 +1,4 @@
-"""What a fit is allowed on each worker."""
+"""Works out the memory and disk that a fit is allowed on each worker, and groups similar ones."""
 
 from __future__ import annotations
 
@@ -13,17 +13,19 @@ from dask_boost._planning.job import Usage
 from dask_boost._planning.resources import WorkerResources
 
 _STEPS = 128
-"""Workers are alike if their sizes fall within the same of so many steps."""
+"""Sizes are rounded to this many steps, and workers whose sizes round alike form a group."""
 _SIZES = ("held", "shards", "spillable", "dask_data")
+"""The fields of ``Usage`` that are compared in this way."""
 
 
 @dataclass(frozen=True)
 class Budget:
-    """A worker, and what a fit is allowed on it."""
+    """A worker, its current usage, and the bytes that a fit is allowed on it."""
 
     worker: WorkerResources
     usage: Usage
     allowed: int
+    """The size that the worker's whole process may reach."""
     disk_allowed: int
     gpu_allowed: int = 0
 
@@ -34,7 +36,10 @@ def budgets(
     memory_fraction: float,
     gpu_fraction: float = Limits.gpu_fraction,
 ) -> list[Budget]:
-    """Workers that spill to one file system share its free space."""
+    """Return each worker's budget, given its current usage.
+
+    Workers that spill to the same file system share its free space equally.
+    """
     pairs = list(zip(workers, usages, strict=True))
     sharing = Counter((worker.host, usage.file_system) for worker, usage in pairs)
     own_files: Counter[tuple[str, int]] = Counter()
@@ -59,19 +64,21 @@ def budgets(
 
 
 def representative_workers(cluster: Sequence[Budget]) -> tuple[list[Budget], list[int]]:
-    """The worst of each group of workers that are alike, and each worker's group.
+    """Group similar workers, and return a budget for each group and each worker's group number.
 
-    A thousand workers are then planned about as fast as a few.
+    A group's budget is the worst case of its members, so what fits it fits them all. Planning by
+    group makes a thousand workers about as fast to plan as a few.
     """
     groups: defaultdict[Any, list[Budget]] = defaultdict(list)
-    keys = list(map(_likeness, cluster))
+    keys = list(map(_group_key, cluster))
     for key, budget in zip(keys, cluster, strict=True):
         groups[key].append(budget)
     numbers = {key: number for number, key in enumerate(groups)}
-    return list(map(_worst, groups.values())), [numbers[key] for key in keys]
+    return list(map(_worst_case, groups.values())), [numbers[key] for key in keys]
 
 
-def _likeness(budget: Budget) -> tuple[Any, ...]:
+def _group_key(budget: Budget) -> tuple[Any, ...]:
+    """Return a key that is equal for workers that can be planned as one."""
     usage, room = budget.usage, (budget.allowed, budget.disk_allowed, budget.gpu_allowed)
     return (
         (budget.worker.nthread, budget.worker.gpu is None),
@@ -81,7 +88,8 @@ def _likeness(budget: Budget) -> tuple[Any, ...]:
     )
 
 
-def _worst(alike: list[Budget]) -> Budget:
+def _worst_case(alike: list[Budget]) -> Budget:
+    """Return a budget with the highest usage and the lowest allowances in a group."""
     sizes = {name: max(getattr(budget.usage, name) for budget in alike) for name in _SIZES}
     return Budget(
         alike[0].worker,

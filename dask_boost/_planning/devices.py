@@ -17,7 +17,10 @@ _ON_CPUS = "Set device='cpu' to use the CPUs."
 
 
 def spelled(device: Any) -> str:
-    """``cpu``, ``cuda``, ``cuda:N``, or a form of ``sycl``."""
+    """Return the standard spelling of a device: ``cpu``, ``cuda``, ``cuda:N`` or a ``sycl`` form.
+
+    Raises ``DeviceError`` for a value that names no device.
+    """
     if isinstance(device, str):
         if gpu := _GPU.fullmatch(device):
             return "cuda" if gpu[1] is None else f"cuda:{int(gpu[1])}"
@@ -29,13 +32,20 @@ def spelled(device: Any) -> str:
 
 
 def is_cuda(device: str | None) -> bool:
+    """Return whether a device, in its standard spelling, is a CUDA GPU."""
     return bool(device and device.startswith("cuda"))
 
 
 def read_device(params: Mapping[str, Any]) -> tuple[str | None, dict[str, Any], list[str]]:
-    """The device if any is set, the other parameters, and the outdated settings among them all."""
+    """Split the device off XGBoost's parameters, translating outdated ways to set it.
+
+    Returns the device (None if unset), the other parameters, and the outdated settings that were
+    found, such as ``gpu_id=0``, for the caller to warn about.
+    """
     rest = dict(params)
-    said = {f"device={rest['device']!r}": spelled(rest.pop("device"))} if "device" in rest else {}
+    device_by_setting = (
+        {f"device={rest['device']!r}": spelled(rest.pop("device"))} if "device" in rest else {}
+    )
     outdated: dict[str, str | None] = {}
     if (number := rest.pop("gpu_id", None)) is not None:
         if not re.fullmatch("-1|[0-9]+", str(number)):
@@ -46,71 +56,88 @@ def read_device(params: Mapping[str, Any]) -> tuple[str | None, dict[str, Any], 
     if (predictor := rest.pop("predictor", None)) is not None:
         if predictor not in ("auto", "cpu_predictor", "gpu_predictor"):
             raise DeviceError(f"predictor is {predictor!r}. Leave it unset, and set device.")
-        # The others went with training on either device.
+        # The other predictors could be used with either device, so they imply none.
         outdated[f"predictor={predictor!r}"] = "cuda" if predictor == "gpu_predictor" else None
-    said |= {setting: device for setting, device in outdated.items() if device}
+    device_by_setting |= {setting: device for setting, device in outdated.items() if device}
     if "gpu" in str(rest.get("updater")):
-        said[f"updater={rest['updater']!r}"] = "cuda"
-    chosen = max(said.values(), key=len, default=None)
+        device_by_setting[f"updater={rest['updater']!r}"] = "cuda"
+    # The longest name is the most specific: "cuda:1" agrees with "cuda".
+    chosen = max(device_by_setting.values(), key=len, default=None)
     if any(
-        device != chosen and not (device == "cuda" and is_cuda(chosen)) for device in said.values()
+        device != chosen and not (device == "cuda" and is_cuda(chosen))
+        for device in device_by_setting.values()
     ):
-        raise DeviceError(f"{' and '.join(said)} name different devices. Set only device.")
+        raise DeviceError(
+            f"{' and '.join(device_by_setting)} name different devices. Set only device."
+        )
     return chosen, rest, list(outdated)
 
 
 @dataclass(frozen=True)
 class DeviceRequest:
-    """A device, which the data and the workers decide if the user has not."""
+    """The device that the user asked for, and what is needed to choose one if they did not."""
 
     device: str | None
+    """The device in its standard spelling, or None to let the data and the workers decide."""
     data_is_on_gpu: bool = False
 
     def for_training(self, workers: Sequence[WorkerResources]) -> str:
-        return self._unless_given(any(worker.cuda.is_dedicated for worker in workers))
+        """Return the device to train on.
+
+        The default is ``cuda`` if any worker is dask-cuda's or the data is on a GPU.
+        """
+        return self._given_or_default(any(worker.cuda.is_dedicated for worker in workers))
 
     def for_prediction(self, workers: Sequence[WorkerResources]) -> str:
-        """Dask chooses where a prediction runs, so every worker must have the device."""
+        """Return the device to predict on, or raise ``DeviceError`` if a worker lacks it.
+
+        Dask chooses where a prediction runs, so every worker must have the device. The default is
+        ``cuda`` if all workers are dask-cuda's or the data is on a GPU.
+        """
         dedicated = bool(workers) and all(worker.cuda.is_dedicated for worker in workers)
-        device = self._unless_given(dedicated)
+        device = self._given_or_default(dedicated)
         for worker in workers:
             self.on(worker, device)
         return device
 
     def on(self, worker: WorkerResources, device: str) -> str:
-        """What the worker calls the device that it predicts on."""
+        """Return a worker's own name for the device that it predicts on, such as ``cuda:0``."""
         if not is_cuda(device):
             return device
-        gpus, number = _usable(worker), number_in(device)
+        gpus, number = _usable_gpus(worker), number_in(device)
         if number is None and gpus:
             return f"cuda:{0 if self.data_is_on_gpu else worker.index_on_host % len(gpus)}"
         numbers = [gpu.number for gpu in worker.cuda.gpus] if gpus else []
         if number not in numbers:
             raise DeviceError(
-                f"Predicting on {device} needs it on every worker, as Dask chooses where. "
-                f"{_lack(worker, number)} {_ON_CPUS}"
+                f"Every worker needs {device}, because Dask chooses where a prediction runs. "
+                f"{_why_no_gpu(worker, number)} {_ON_CPUS}"
             )
         return f"cuda:{numbers.index(number)}"
 
-    def _unless_given(self, workers_are_for_gpus: bool) -> str:
+    def _given_or_default(self, workers_are_for_gpus: bool) -> str:
         return self.device or ("cuda" if workers_are_for_gpus or self.data_is_on_gpu else "cpu")
 
 
 def assign(device: str, workers: Sequence[WorkerResources]) -> list[WorkerResources]:
-    """The workers that can be ranks, each with its own name for its device."""
+    """Return the workers that can be ranks on ``device``, each with its own name for the device.
+
+    Every rank needs a card of its own, so this matches as many workers as possible to distinct
+    cards. A SYCL device other than the CPU goes to the first worker of each host.
+    """
     if not is_cuda(device):
         is_shared = device.startswith("sycl") and not device.startswith("sycl:cpu")
         firsts = {worker.host: worker for worker in reversed(workers)}.values()
         return [replace(w, device=device) for w in workers if not is_shared or w in firsts]
     number = number_in(device)
     choices = {
-        w.address: [k for k, gpu in enumerate(_usable(w)) if number in (None, gpu.number)]
+        w.address: [k for k, gpu in enumerate(_usable_gpus(w)) if number in (None, gpu.number)]
         for w in workers
     }
     by_card: dict[str, tuple[WorkerResources, int]] = {}
 
     def give_gpu(worker: WorkerResources, tried: set[str]) -> bool:
-        """On a free card, or else on one whose holder can move to another."""
+        """Give the worker a free card, or else one whose holder can move to another card."""
         cards = {worker.cuda.gpus[k].card: k for k in choices[worker.address]}
         for card in sorted(cards, key=by_card.__contains__):
             if card not in tried:
@@ -120,7 +147,8 @@ def assign(device: str, workers: Sequence[WorkerResources]) -> list[WorkerResour
                     return True
         return False
 
-    # Once seated a worker stays so, and those of dask-cuda have their GPU's data and settings.
+    # A worker that has a card never ends up without one, so dask-cuda's workers go first: they
+    # hold their GPU's data and settings.
     for worker in sorted(workers, key=lambda worker: not worker.cuda.is_dedicated):
         give_gpu(worker, set())
     ordinals = {worker.address: k for worker, k in by_card.values()}
@@ -132,39 +160,46 @@ def assign(device: str, workers: Sequence[WorkerResources]) -> list[WorkerResour
 def check_ranks(
     device: str, workers: Sequence[WorkerResources], ranks: Sequence[WorkerResources]
 ) -> None:
+    """Raise ``DeviceError`` unless the ``ranks`` that ``assign`` chose can train on ``device``."""
     if workers and not ranks:
         likeliest = max(workers, key=lambda w: (len(w.cuda.gpus), w.cuda.is_dedicated))
-        lack = _lack(likeliest, number_in(device))
+        lack = _why_no_gpu(likeliest, number_in(device))
         raise DeviceError(f"The device is {device}, and no worker has it. {lack} {_ON_CPUS}")
     for rank in ranks if is_cuda(device) else ():
         if len(ranks) > 1 and not rank.cuda.has_nccl:
             raise DeviceError(
                 f"The XGBoost of worker {rank.name} is built without NCCL, which several GPUs "
-                "need. Install one with it, or keep the matrix to one worker with workers=."
+                "need. Install an XGBoost with NCCL, or name a single worker with workers= on "
+                "the matrix."
             )
-    # Leaving out a GPU that is out of order would only show as a slow fit.
+    # If a broken GPU were silently left out, the user would only notice a slow fit.
     for worker in workers if is_cuda(device) else ():
-        if worker.cuda.is_dedicated and not _usable(worker):
+        if worker.cuda.is_dedicated and not _usable_gpus(worker):
             raise DeviceError(
-                f"{_lack(worker, None)} Or leave it out, with workers= on the matrix."
+                f"{_why_no_gpu(worker, None)} To train without that worker, set workers= on the "
+                "matrix."
             )
 
 
 def gpus_within_reach(device: str | None, workers: Sequence[WorkerResources]) -> frozenset[str]:
-    """Fits on different workers still take turns if they may get the same GPU."""
+    """Return the UUIDs of all GPUs that a fit on these workers might be given.
+
+    Two fits that might get the same GPU run one after the other, even on different workers.
+    """
     number = number_in(device or "")
-    usable = (gpu for worker in workers if is_cuda(device) for gpu in _usable(worker))
+    usable = (gpu for worker in workers if is_cuda(device) for gpu in _usable_gpus(worker))
     return frozenset(gpu.uuid for gpu in usable if number in (None, gpu.number))
 
 
-def _usable(worker: WorkerResources) -> Sequence[Gpu]:
-    """A worker of dask-cuda sees all GPUs, and its own comes first."""
+def _usable_gpus(worker: WorkerResources) -> Sequence[Gpu]:
+    """Return the GPUs that a worker may use. A dask-cuda worker sees all, but owns the first."""
     cuda = worker.cuda
     return () if cuda.obstacle else cuda.gpus[: 1 if cuda.is_dedicated else None]
 
 
-def _lack(worker: WorkerResources, number: int | None) -> str:
+def _why_no_gpu(worker: WorkerResources, number: int | None) -> str:
+    """Return a sentence that says why a worker cannot use GPU ``number``, or any GPU."""
     if worker.cuda.obstacle:
         return f"On worker {worker.name}, {worker.cuda.obstacle}."
-    numbers = sorted(gpu.number for gpu in _usable(worker))
+    numbers = sorted(gpu.number for gpu in _usable_gpus(worker))
     return f"Worker {worker.name} has its host's GPUs {numbers}, and not GPU {number}."

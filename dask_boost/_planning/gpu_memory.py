@@ -1,7 +1,7 @@
-"""Projects the memory of a rank that boosts on a GPU: the GPU's, and what is left to the host.
+"""Projects the GPU memory and the host memory of a rank that boosts on a GPU.
 
 The constants follow XGBoost's data structures, and have not been measured on a GPU.
-``benchmarks/gpu.py`` sets them beside what a fit takes.
+``benchmarks/gpu.py`` compares them with what a fit takes.
 """
 
 from __future__ import annotations
@@ -14,44 +14,54 @@ from dask_boost._planning.job import MatrixStats
 from dask_boost._planning.memory import MIB, Projection, Terms
 
 _RESERVED = 512 * MIB
-"""Kernels that are loaded on first use, NCCL's buffers, and the cache of XGBoost's allocator."""
+"""Room for kernels that load on first use, NCCL's buffers and XGBoost's allocator cache."""
 _NODE_BATCH = 2048
+"""The most histograms that XGBoost builds at a time on a GPU."""
 _PAGES_AT_ONCE = 3
-"""One in use, and two on their way."""
+"""The pages that a shard holds at a time: one in use, and two being prefetched."""
 _SPLIT_BYTES = 128
-"""A candidate split, of which there is one for each column and node."""
+"""The size of a candidate split, of which there is one for each column and node."""
 
 
 @dataclass(frozen=True)
 class GpuProjection(Projection):
+    """The projection for a rank on a GPU. The inherited methods give the host's part."""
+
     def on_gpu(self, cached_nodes: int) -> dict[str, Terms]:
-        """By phase. Sorting a window takes less than binning a batch."""
+        """Return the projected GPU memory, by phase and term.
+
+        Summarising is left out, because sorting a window takes less than binning a batch.
+        """
         train, folds = self.job.matrices[0], self.job.model_spec.folds
         resident = [m for m in self._placed("gpu") if m.binned or m is train]
         paged = self._placed("memory") + self._placed("disk")
         shards = {
             "reserved": _RESERVED,
-            "bins": sum(folds * self._packed(m, self.rows(m)) for m in resident),
+            "bins": sum(folds * self._packed_bytes(m, self.rows(m)) for m in resident),
             "raw values": sum(
                 8 * folds * (m.stored(self.rows(m)) + self.rows(m))
                 for m in self.job.matrices
                 if not m.binned
             ),
-            "cache pages": sum(self._shard_count * _PAGES_AT_ONCE * self._page(m) for m in paged),
+            "cache pages": sum(
+                self._shard_count * _PAGES_AT_ONCE * self._gpu_page_bytes(m) for m in paged
+            ),
         }
         nodes = self.histogram_nodes
         batch = min(2 if self.job.model_spec.lossguide else _NODE_BATCH, (nodes + 1) // 2)
-        # The store doubles as it grows, and holds its old contents meanwhile.
+        # XGBoost's histogram buffer doubles as it grows, and holds its old contents meanwhile.
         kept = 3 * min(nodes, cached_nodes + batch) + (batch if cached_nodes < nodes else 0)
         sides = sum(4 * self.rows(m) * m.side_values for m in self.job.matrices)
-        # Beyond the CPU's: gradients in fixed point, and a second copy of the rows' order.
-        more = (16 * self.job.model_spec.outputs + 8) * self.rows(train)
+        # Unlike a CPU, a GPU also keeps fixed-point gradients and a second copy of the row order.
+        gpu_only_state = (16 * self.job.model_spec.outputs + 8) * self.rows(train)
         boosting = {
-            "per-row state": self._training_state() + folds * (sides + more),
+            "per-row state": self._training_state() + folds * (sides + gpu_only_state),
             "histograms": folds * kept * self.histogram_bytes + batch * train.width * _SPLIT_BYTES,
-            "conversion": max(map(self._conversion, resident), default=0),
+            "conversion": max(map(self._conversion_bytes, resident), default=0),
         }
-        batches = (self._uploaded(m) for m in self.job.matrices if not self._is_binned_on_host(m))
+        batches = (
+            self._upload_bytes(m) for m in self.job.matrices if not self._is_binned_on_host(m)
+        )
         return {
             "binning": shards | {"batch": max(batches, default=0)},
             "boosting": shards | boosting,
@@ -59,7 +69,8 @@ class GpuProjection(Projection):
 
     @property
     def disk_headroom(self) -> int:
-        return int(2 * max(map(self._page, self._placed("disk")), default=0))
+        """The disk space that must stay free for writing: twice the largest page."""
+        return int(2 * max(map(self._gpu_page_bytes, self._placed("disk")), default=0))
 
     def _place(self, matrix: MatrixStats) -> str:
         return next(
@@ -67,31 +78,43 @@ class GpuProjection(Projection):
         )
 
     def _is_binned_on_host(self, matrix: MatrixStats) -> bool:
-        """XGBoost then moves the bins to the GPU itself, and keeps the host's too."""
+        """Return whether a matrix that lives on the GPU is first built on the host.
+
+        XGBoost then moves the bins to the GPU itself, and keeps the host's copy too.
+        """
         return self._place(matrix) == "gpu" and bool(matrix.nnz or not matrix.binned)
 
-    def _packed(self, matrix: MatrixStats, rows: int) -> float:
-        """Every row is as long as the longest. Unless one is full, a code names its column too."""
+    def _packed_bytes(self, matrix: MatrixStats, rows: int) -> float:
+        """Return the size of ``rows`` rows in XGBoost's bit-packed GPU format (ELLPACK).
+
+        Every row is padded to the longest. If values are missing, each code must identify its
+        column as well as its bin, which takes more bits.
+        """
         longest = min(matrix.longest_row or matrix.width, matrix.width)
         codes = self.job.bins + 1 if matrix.has_missing else self.job.widest_column
         return rows * longest * math.ceil(math.log2(max(2, codes))) / 8
 
-    def _page(self, matrix: MatrixStats) -> float:
-        """In RAM, batches are joined up to ``page_bytes``. On disk each is a page."""
-        joined = self.layout.page_bytes if self._place(matrix) == "memory" else 0
-        whole = self._packed(matrix, self.rows(matrix))
-        return min(whole, joined + self._packed(matrix, self._batch_rows(matrix)))
+    def _gpu_page_bytes(self, matrix: MatrixStats) -> float:
+        """Return the size of one page that the GPU reads from the host.
 
-    def _uploaded(self, matrix: MatrixStats) -> float:
+        In RAM, batches are joined up to ``Layout.page_bytes``. On disk, each batch is a page.
+        """
+        joined = self.layout.page_bytes if self._place(matrix) == "memory" else 0
+        whole = self._packed_bytes(matrix, self.rows(matrix))
+        return min(whole, joined + self._packed_bytes(matrix, self._batch_rows(matrix)))
+
+    def _upload_bytes(self, matrix: MatrixStats) -> float:
+        """Return the GPU memory that uploading and binning one batch takes."""
         rows = self._batch_rows(matrix)
         return (
             4 * rows * matrix.width
             + 12 * self._stored(matrix, rows) * bool(matrix.nnz)
             + 16 * rows
-            + self._packed(matrix, rows)
+            + self._packed_bytes(matrix, rows)
         )
 
-    def _conversion(self, matrix: MatrixStats) -> float:
+    def _conversion_bytes(self, matrix: MatrixStats) -> float:
+        """Return the temporary GPU memory for converting a shard that was built on the host."""
         if not self._is_binned_on_host(matrix):
             return 0
         # Raw values are sorted for XGBoost's sketch.
@@ -108,13 +131,13 @@ class GpuProjection(Projection):
         )
 
     def _bin_bytes(self, matrix: MatrixStats, rows: int) -> float:
-        """On the host."""
+        """Return the size of the bins of ``rows`` rows on the host."""
         if self._is_binned_on_host(matrix):
             return super()._bin_bytes(matrix, rows)
-        return 0 if self._place(matrix) == "gpu" else self._packed(matrix, rows)
+        return 0 if self._place(matrix) == "gpu" else self._packed_bytes(matrix, rows)
 
     def _mapped_bytes(self, matrix: MatrixStats) -> float:
-        return _PAGES_AT_ONCE * self._page(matrix)
+        return _PAGES_AT_ONCE * self._gpu_page_bytes(matrix)
 
     def _histograms(self, cached_nodes: int) -> float:
         return 0

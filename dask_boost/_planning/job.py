@@ -1,4 +1,8 @@
-"""A fit, described by the sizes that decide how much memory it takes."""
+"""The planner's inputs: the sizes that decide a fit's memory, and each worker's current usage.
+
+``Layout``, which says how a worker holds its rows, is here too, since an earlier fit's layout is
+part of the usage.
+"""
 
 from __future__ import annotations
 
@@ -11,71 +15,88 @@ import numpy as np
 
 @dataclass(frozen=True, eq=False)
 class NnzProfile:
-    """The values that sparse rows store. Workers get equal rows, but not equal values."""
+    """An upper bound on how many values any given number of a sparse matrix's rows store.
+
+    Workers get equal numbers of rows but not of values, so each is projected to get the fullest.
+    """
 
     rows: np.ndarray
+    """The running total of rows over the blocks, from the fullest block to the emptiest."""
     values: np.ndarray
-    """Running totals over the blocks, from the fullest to the emptiest."""
+    """The running total of stored values, in the same order."""
     full_columns: int
-    """Those that XGBoost may keep an entry of every row for."""
+    """The number of columns so full that XGBoost may keep an entry for every row."""
     rare_share: float
-    """Of the values, those in other columns."""
+    """The share of the stored values that are in the other columns."""
 
     @classmethod
     def from_blocks(
         cls, rows: Sequence[int], values: Sequence[int], full_columns: int, rare: int
     ) -> NnzProfile:
+        """Build a profile from each block's numbers of rows and of stored values.
+
+        ``rare`` is the number of values outside the full columns.
+        """
         order = np.argsort(-np.divide(values, rows))
         by_rows, by_values = (np.append(0.0, np.array(n)[order]).cumsum() for n in (rows, values))
         return cls(by_rows, by_values, full_columns, rare / max(1, by_values[-1]))
 
     def most(self, rows: int) -> float:
+        """Return the number of values that the fullest ``rows`` rows store."""
         return float(np.interp(rows, self.rows, self.values))
 
 
 @dataclass(frozen=True)
 class MatrixStats:
-    """One matrix. The defaults describe the cheapest data, for a matrix that is not yet read."""
+    """The sizes and properties of one matrix that decide its memory.
+
+    The defaults describe the cheapest data, for a matrix that is not yet read.
+    """
 
     rows: int
     width: int
-    """The columns that XGBoost sees."""
+    """The number of columns that XGBoost sees."""
     side_values: int = 1
-    """Labels, weights, margins and bounds, a row."""
+    """The number of labels, weights, margins and bounds in each row."""
     storage: str = "auto"
     binned: bool = True
-    """False for a ``DaskDMatrix``, whose raw values XGBoost keeps."""
+    """Whether only bins are kept. False for a ``DaskDMatrix``, whose raw values XGBoost keeps."""
     filled: float = 1.0
     """The share of values that are not missing."""
     nnz: NnzProfile | None = None
-    """In place of that, where XGBoost is given sparse rows."""
+    """The stored values if XGBoost is given sparse rows. It then replaces ``filled``."""
     longest_row: int | None = None
-    """The most values that one of those has."""
+    """The most values that one sparse row stores."""
     has_missing: bool = False
     has_sparse_column: bool = False
+    """Whether some column may be so empty that XGBoost stores it sparsely."""
     block_words: int | None = None
-    """The size of the features' blocks. None is a word for each row and column."""
+    """The total size of the feature blocks, in words. None means one for each row and column."""
     partition_bytes: int = 0
-    """The largest partition, as Dask computes it."""
+    """The size of the largest partition, as Dask computes it."""
     is_frame: bool = False
     converted_whole: bool = False
-    """A sparse partition is; a dense one is converted a block at a time."""
+    """Whether a partition is converted at once (if sparse), or a block at a time (if dense)."""
     evaluated: bool = False
+    """Whether metrics are computed on this matrix after each round."""
     query_starts: np.ndarray | None = field(default=None, compare=False)
+    """The first row of each query, followed by the total number of rows. None without ``qid``."""
 
     @cached_property
     def largest_query(self) -> int:
+        """The number of rows in the largest query, or 1 if there are no queries."""
         return 1 if self.query_starts is None else int(np.diff(self.query_starts).max())
 
     def stored(self, rows: int) -> float:
-        """The most values that so many rows have."""
+        """Return the most values, not counting missing ones, that ``rows`` rows have."""
         return self.nnz.most(rows) if self.nnz else rows * self.width * self.filled
 
     def words(self, rows: int) -> float:
-        """Their size as XGBoost is given them."""
+        """Return the size in words of ``rows`` rows as XGBoost is given them, dense or CSR."""
         return 2 * self.nnz.most(rows) + rows if self.nnz else rows * self.width
 
     def block_bytes(self, rows: int) -> float:
+        """Return the size of the blocks that hold ``rows`` rows, over all fields."""
         words = self.rows * self.width if self.block_words is None else self.block_words
         share = self.words(rows) / max(1, self.words(self.rows))
         return 4 * (words * share + rows * self.side_values)
@@ -83,15 +104,16 @@ class MatrixStats:
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """What the parameters say about the model."""
+    """The properties of the model and its training that decide memory, read from the parameters."""
 
     max_bin: int = 256
     max_depth: int = 6
     max_leaves: int = 0
     least_leaf_rows: float = 1
+    """The fewest rows that ``min_child_weight`` lets a leaf have, which bounds a tree's size."""
     lossguide: bool = False
     outputs: int = 1
-    """Classes, targets or quantiles."""
+    """The number of predictions for each row: classes, targets or quantiles."""
     vector_leaf: bool = False
     parallel_trees: int = 1
     rounds: int = 10
@@ -99,33 +121,39 @@ class ModelSpec:
     approx: bool = False
     linear: bool = False
     one_rank: bool = False
-    """XGBoost would give a wrong model on several, without a word."""
+    """Whether the fit must run on one rank, as XGBoost would silently go wrong on several."""
     plain_objective: bool = True
-    """Squared error, logistic or softmax, which keep nothing but gradients."""
+    """Whether the objective keeps nothing but gradients: squared error, logistic or softmax."""
     python_objective: bool = False
     cached_nodes: int = 65536
-    """The most histograms the user lets XGBoost keep; this is its own default."""
+    """The most histograms to keep: the user's ``max_cached_hist_node``, or XGBoost's default."""
     initial_model_bytes: int = 0
+    """The size of the ``xgb_model`` that training continues from."""
     sorts_scores: bool = False
-    """For a metric such as AUC or NDCG."""
+    """Whether a metric sorts the predictions, as AUC and NDCG do."""
     ranks_queries: bool = False
     folds: int = 1
-    """In cross-validation, so many models grow together. Each has all rows, to train or test."""
+    """The number of models that grow together, which is above 1 in cross-validation.
+
+    Each of them holds all rows, either to train on or to test on.
+    """
 
 
 @dataclass(frozen=True)
 class Job:
+    """Everything that the planner knows about a fit: its matrices, its model and its bins."""
+
     matrices: tuple[MatrixStats, ...]
-    """The training matrix, and then the others."""
+    """The training matrix, followed by the other eval sets."""
     model_spec: ModelSpec
     bins: int
-    """Over all columns."""
+    """The total number of bins over all columns."""
     widest_column: int
     """The most bins that one column has."""
     sorting_rows: int = 0
-    """Rows in one of the windows that are summarised, or 0 if an earlier fit found the cuts."""
+    """The rows in each window that is summarised, or 0 if there are no cuts left to find."""
     summary_points: int | None = None
-    """In the summary of all rows, once that is known."""
+    """The number of points in the summary of all rows, once that is known."""
 
 
 @dataclass(frozen=True)
@@ -133,35 +161,39 @@ class Layout:
     """How one worker holds its rows."""
 
     parts: int
+    """The worker's share of the rows, out of ``spread.PARTS``."""
     places: tuple[str, ...]
-    """For each matrix: ``"gpu"``, ``"memory"`` or ``"disk"``."""
+    """Where each matrix's shard lives: ``"gpu"``, ``"memory"`` or ``"disk"``."""
     batch_words: int
-    """What is handed to XGBoost at a time. On disk, each batch becomes one page."""
+    """The words that are handed to XGBoost at a time. On disk, each batch becomes one page."""
     blocks_on_disk: bool
+    """Whether the blocks wait on disk, and not in RAM, until they are binned."""
     page_bytes: int = 0
-    """Of the pages that a GPU reads from RAM."""
+    """The size of the pages that a GPU reads from RAM."""
 
     def has_shard_of(self, other: Layout) -> bool:
-        """Whether the training shard built for one serves the other."""
+        """Return whether a training shard that was built for ``other`` also serves this layout."""
         same_pages = self.places[0] != "disk" or self.batch_words == other.batch_words
         return (self.parts, self.places[0]) == (other.parts, other.places[0]) and same_pages
 
 
 @dataclass(frozen=True)
 class GpuUsage:
+    """The state of a worker's GPU memory just before a fit, in bytes."""
+
     free: int
-    """To XGBoost, counting what the fit's own shards take."""
+    """The memory available to XGBoost, including what the fit's own shards already take."""
     limit: int | None = None
     """dask-cuda's ``device_memory_limit``."""
     pool: int = 0
-    """What RMM has set aside, and XGBoost cannot use."""
+    """The memory that RMM has set aside, and that XGBoost cannot use."""
     results: int = 0
-    """What Dask keeps there."""
+    """The memory that Dask's results take on the GPU."""
 
 
 @dataclass(frozen=True)
 class Usage:
-    """A worker's memory and disk just before a fit."""
+    """The state of a worker's memory and disk just before a fit, in bytes."""
 
     held: int
     """The size of the process without the fit's own data."""
@@ -170,17 +202,20 @@ class Usage:
     shards: int = 0
     """The memory of the shards that an earlier fit left, which is not part of ``held``."""
     dask_data: int = 0
-    """All of Dask's results, on disk too. Loading a persisted input brings them back to RAM."""
+    """The size of all Dask's results, spilled ones too. Loading can bring those back to RAM."""
     disk_free: int = 2**60
     own_files: int = 0
-    """What the fit's data takes on disk already, and so is free as far as the fit goes."""
+    """The disk space that the fit's data already takes, which counts as free for this fit."""
     disk_allowance: int = 2**60
-    """What ``boost.disk.limit`` leaves."""
+    """The disk space that ``boost.disk.limit`` leaves for this fit."""
     file_system: int = 0
+    """An id of the file system that the worker spills to, which others on its host may share."""
     disk_is_memory: bool = False
+    """Whether spill files take up RAM, as on tmpfs."""
     blocks_spilled: bool = False
+    """Whether blocks of this fit are on disk already."""
     layout: Layout | None = None
-    """That of the shards it has from an earlier fit."""
+    """The layout of the shards that the worker has from an earlier fit, if any."""
     has_all_shards: bool = False
-    """With that layout, only boosting remains to be done."""
+    """Whether all shards exist in that layout, so that only boosting remains to be done."""
     gpu: GpuUsage | None = None

@@ -14,70 +14,82 @@ from dask_boost._planning.job import Job, Layout, MatrixStats
 from dask_boost._planning.spread import PARTS
 
 Terms = dict[str, float]
+"""Bytes by the name of what takes them, such as ``"bins"`` or ``"histograms"``."""
 MIB = 2**20
 RESERVED = 32 * MIB
-"""Code that is paged in on first use, thread stacks, network buffers and allocator slack."""
+"""Room for code that is paged in later, thread stacks, network buffers and allocator slack."""
 STAGING_SHARE = 0.5
 """Blocks stay in RAM while the process is below this share of what it is allowed."""
 UNKNOWN_PARTITION = 256 * MIB
-"""What a partition is taken to weigh until a worker has seen one."""
+"""The size that is assumed for a partition until a worker has seen one."""
 CONVERSION_BYTES = 4 * BLOCK_WORDS * 3
 """What one thread needs to convert, store or send a block."""
 MOST_GATHERED = 8
-"""The client takes so many workers' summaries. More are first merged among the workers."""
+"""The most summaries that the client fetches. More than that are first merged among the workers."""
 _NODE_BATCH = 512
 """XGBoost builds this many histograms at a time, whatever ``max_cached_hist_node`` says."""
 MODEL_COPIES = 3
-"""Returning the model takes so many times what it holds while it grows."""
+"""Returning the model takes this many times the memory that it holds while it grows."""
 _NODE_BYTES = 100 * MODEL_COPIES
 
 
 def reading_bytes(computed: int, converted: int, is_frame: bool) -> int:
-    """What a task needs to compute a partition of one size and convert one of another.
+    """Return the peak memory of a task that computes a partition and converts it to blocks.
 
-    An array takes casts and selections. Reading Parquet peaks at 3.8 times the frame it returns.
+    ``computed`` and ``converted`` are the bytes that go through each step. An array needs room for
+    casts and selections. Reading Parquet peaks at 3.8 times the frame that it returns.
     """
     return (4 if is_frame else 3) * computed + min(CONVERSION_BYTES, 3 * converted)
 
 
 def page_headroom(rows: int, width: int, stored: float, bins: int) -> int:
-    """Disk that must be free before a page is written: XGBoost aborts its process if a write fails.
+    """Return the disk space that must be free before XGBoost writes a page of this shape.
 
-    It is twice the costliest kind of page, as other workers may be writing to the same disk.
+    XGBoost aborts its process if a write fails. The result is twice the costliest kind of page, as
+    other workers may be writing to the same disk.
     """
     entries = min(rows * width, 5 * stored)
     return int(2 * (4 * stored + 10 * entries + 8 * rows + _cuts_bytes(width, bins)))
 
 
 def _cuts_bytes(width: int, bins: int) -> int:
-    """What every page and every matrix in RAM keeps, however few rows it has."""
+    """Return the size of the cuts, which every page and in-memory matrix keeps, however small."""
     return 32 * width + 24 * bins
 
 
 @dataclass(frozen=True)
 class Projection:
+    """The memory and disk that one worker would need for a job, given a layout.
+
+    ``summarising``, ``binning`` and ``boosting`` return the terms of those phases. The planner adds
+    what does not depend on XGBoost: loading, the blocks, and what the worker already holds.
+    """
+
     job: Job
     layout: Layout
     nthread: int
     ranks: int
+    """The number of workers that train together."""
 
     def rows(self, matrix: MatrixStats) -> int:
+        """Return the most rows of a matrix that this worker can get, as no query is split."""
         share = -(-matrix.rows * self.layout.parts // PARTS)
         return min(matrix.rows, share + matrix.largest_query - 1)
 
     @property
     def _shard_count(self) -> int:
-        """For each matrix. A fold has one shard to train on and one to test."""
+        """The number of shards for each matrix. Each fold has one to train on and one to test."""
         folds = self.job.model_spec.folds
         return 2 * folds if folds > 1 else 1
 
     @property
     def block_bytes(self) -> int:
+        """The size of this worker's blocks, over all matrices."""
         return int(sum(m.block_bytes(self.rows(m)) for m in self.job.matrices))
 
     @property
     def cache_bytes(self) -> int:
-        """The files XGBoost writes."""
+        """The size of the cache files that XGBoost writes for the shards on disk."""
         return int(
             sum(
                 self._pages(m) * self._folded_bytes(m, self._batch_rows(m))
@@ -87,6 +99,7 @@ class Projection:
 
     @property
     def disk_headroom(self) -> int:
+        """The disk space that must stay free, so that XGBoost can write its largest page."""
         headroom = 0
         for matrix in self._placed("disk"):
             rows = self._batch_rows(matrix)
@@ -96,11 +109,12 @@ class Projection:
 
     @property
     def shard_bytes(self) -> int:
-        """What the shards keep in RAM between fits."""
+        """The memory that the shards keep between fits."""
         return int(sum(self._shards().values()))
 
     @property
     def tree_nodes(self) -> int:
+        """The most nodes that one tree can have, or 0 for a linear model."""
         model_spec = self.job.model_spec
         leaves = min(
             self.job.matrices[0].rows / model_spec.least_leaf_rows,
@@ -112,16 +126,18 @@ class Projection:
 
     @property
     def histogram_nodes(self) -> int:
-        """The nodes of a tree that get a histogram: all but those at the greatest depth."""
+        """The number of a tree's nodes that get a histogram: all but the deepest level."""
         depth = self.job.model_spec.max_depth
         return min(self.tree_nodes, 2 ** min(depth, 40) - 1) if depth else self.tree_nodes
 
     @property
     def histogram_bytes(self) -> int:
+        """The size of one node's histogram."""
         model_spec = self.job.model_spec
         return 16 * self.job.bins * (model_spec.outputs if model_spec.vector_leaf else 1)
 
     def model_bytes(self, rounds: int) -> int:
+        """Return the model's memory after ``rounds`` rounds of full trees, with its copies."""
         model_spec = self.job.model_spec
         node = (
             _NODE_BYTES + 48 * model_spec.outputs
@@ -132,16 +148,18 @@ class Projection:
         return 6 * model_spec.initial_model_bytes + count * self.tree_nodes * node
 
     def summarising(self, threads: int) -> Terms:
+        """Return the terms for finding the cuts, with ``threads`` windows being sorted at once."""
         train, window = self.job.matrices[0], self.job.sorting_rows
         if not (window and train.rows):
             return {}
         size = summary_size(self.job.model_spec.max_bin)
         windows = math.ceil(self.rows(train) / window)
-        # One summary for each level of the tree on either edge, and two for the merge under way.
+        # Summaries are merged pairwise, in a tree. A worker keeps one for each level at either end
+        # of its rows, and two for the merge under way.
         count = 2 * math.log2(windows + 1) + 2
         stored = train.stored(self.rows(train))
         if self.ranks > MOST_GATHERED:
-            # The last merge among the workers has two such forests, of many workers' rows each.
+            # The last merge among the workers joins two such sets, each of many workers' rows.
             neighbours = self.ranks / MOST_GATHERED
             count, stored = 4 * math.log2(neighbours * windows + 1) + 2, 2 * neighbours * stored
         points = min(train.width * size * count, 2 * stored)
@@ -149,14 +167,16 @@ class Projection:
         kept = 8 * (points + count * train.width)
         rows = min(window, train.rows)
         if train.nnz:
-            # The rows, their pieces, a copy by column with weights, and a stripe's scratch.
+            # The rows, their pieces, a copy by column with weights, and scratch space for the
+            # columns that are being sorted.
             sorting = 14 * min(train.words(rows), BLOCK_WORDS) + 16 * MIB + 48 * train.width
         else:
-            sorting = 8 * train.words(rows) + 16 * 20 * rows  # Two copies and a stripe's scratch.
-        sorting += 8 * min(size * train.width, train.stored(rows))  # The result.
+            sorting = 8 * train.words(rows) + 16 * 20 * rows  # Two copies, and scratch space.
+        sorting += 8 * min(size * train.width, train.stored(rows))  # The window's summary.
         return {"sorting": min(threads, windows) * sorting + 16 * MIB, "summaries": kept}
 
     def binning(self) -> Terms:
+        """Return the terms for building the shards from the blocks."""
         batch = max(self._batch_bytes(m) for m in self.job.matrices)
         page = max((self._page_bytes(m) for m in self._placed("disk")), default=0)
         # The reference matrix and its sketch, and a count of each bin for each thread.
@@ -168,6 +188,7 @@ class Projection:
         return self._shards() | {"batch": batch + page + labels, "cuts": cuts}
 
     def boosting(self, cached_nodes: int, model_bytes: int) -> Terms:
+        """Return the terms for training, given the histograms to cache and the model's size."""
         terms = self._shards()
         terms["per-row state"] += self._training_state()
         train, folds = self.job.matrices[0], self.job.model_spec.folds
@@ -185,14 +206,16 @@ class Projection:
         return terms
 
     def on_gpu(self, cached_nodes: int) -> dict[str, Terms]:
+        """Return the projected GPU memory by phase and term, which is empty for a rank on a CPU."""
         return {}
 
     def _placed(self, *places: str) -> list[MatrixStats]:
+        """Return the matrices whose shards the layout puts in any of these places."""
         pairs = zip(self.job.matrices, self.layout.places, strict=True)
         return [matrix for matrix, place in pairs if place in places]
 
     def _page_buffers(self) -> float:
-        """Each page has its own for splitting rows.
+        """Return the size of XGBoost's buffers for splitting rows, which each page has its own of.
 
         Rounds touch more and more of them: half after the first, nine tenths after sixty.
         """
@@ -201,6 +224,7 @@ class Projection:
         return self._pages(self.job.matrices[0]) * splits * 32 * 2**10
 
     def _shards(self) -> Terms:
+        """Return the terms for the finished shards, which binning and boosting both hold."""
         mapped = sum(map(self._mapped_bytes, self._placed("disk")))
         sides = sum(4 * self.rows(m) * m.side_values for m in self.job.matrices)
         return {
@@ -210,12 +234,16 @@ class Projection:
         }
 
     def _folded_bytes(self, matrix: MatrixStats, rows: int) -> float:
+        """Return the size of the bins of ``rows`` rows, over the shards of all folds."""
         folds = self.job.model_spec.folds
         tests = (self._shard_count - folds) * _cuts_bytes(matrix.width, self.job.bins)
         return folds * self._bin_bytes(matrix, rows) + tests
 
     def _mapped_bytes(self, matrix: MatrixStats) -> float:
-        """A pass touches one copy of one page's bins. Of the pages read ahead, only the start."""
+        """Return the resident part of the memory-mapped pages of a shard on disk.
+
+        A pass touches one copy of one page's bins, and only the start of the pages read ahead.
+        """
         mapped, page = (
             min(2 if self.nthread <= 2 else 3, self._pages(matrix)),
             self._page_bytes(matrix),
@@ -223,13 +251,16 @@ class Projection:
         if not matrix.binned:
             return mapped * page
         rows = self._batch_rows(matrix)
-        touched = 8 * rows + max(self._copies(matrix, rows))
+        touched = 8 * rows + max(self._bin_copies(matrix, rows))
         return min(
             mapped * page, touched + mapped * (_cuts_bytes(matrix.width, self.job.bins) + 4 * MIB)
         )
 
-    def _copies(self, matrix: MatrixStats, rows: int) -> tuple[float, float]:
-        """XGBoost keeps the bins twice: by row for histograms, and by column for splitting rows."""
+    def _bin_copies(self, matrix: MatrixStats, rows: int) -> tuple[float, float]:
+        """Return the sizes of XGBoost's two copies of the bins of ``rows`` rows.
+
+        One is by row, for building histograms. The other is by column, for splitting rows.
+        """
         values, widest = rows * matrix.width, self.job.widest_column
         stored = self._stored(matrix, rows)
         code = 1 if widest <= 2**8 else 2 if widest <= 2**16 else 4
@@ -244,12 +275,15 @@ class Projection:
         return 4 * stored, entries * (code + 1 / 8 + 8)
 
     def _stored(self, matrix: MatrixStats, rows: int) -> float:
-        """The values in some of this worker's rows."""
+        """Return the number of values in ``rows`` of this worker's rows, at average density."""
         return matrix.stored(self.rows(matrix)) * rows / max(1, self.rows(matrix))
 
     def _bin_bytes(self, matrix: MatrixStats, rows: int) -> float:
+        """Return the size of ``rows`` rows inside XGBoost: bins, cuts and any raw values."""
         total = (
-            8 * rows + _cuts_bytes(matrix.width, self.job.bins) + sum(self._copies(matrix, rows))
+            8 * rows
+            + _cuts_bytes(matrix.width, self.job.bins)
+            + sum(self._bin_copies(matrix, rows))
         )
         if matrix.binned:
             return total
@@ -267,6 +301,7 @@ class Projection:
         return matrix.words(rows) / rows
 
     def _batch_bytes(self, matrix: MatrixStats) -> float:
+        """Return the memory for assembling one batch from blocks, to hand it to XGBoost."""
         whole = not matrix.binned and matrix in self._placed("memory", "gpu")
         rows = self.rows(matrix) if whole else self._batch_rows(matrix)
         # The batch, and two blocks on their way into it.
@@ -283,6 +318,7 @@ class Projection:
         return self._bin_bytes(matrix, self._batch_rows(matrix))
 
     def _training_state(self) -> float:
+        """Return the memory that boosting and evaluation keep for each row, over all rows."""
         model_spec, train = self.job.model_spec, self.job.matrices[0]
         # Row partitions and positions; then a prediction and a gradient pair for each output.
         per_row = 24 + 12 * model_spec.outputs + (8 if model_spec.outputs > 1 else 0)
@@ -293,9 +329,8 @@ class Projection:
         per_row += 0 if model_spec.plain_objective else 8
         if model_spec.python_objective:
             per_row += 32 * model_spec.outputs
-        per_row += (
-            24 if model_spec.ranks_queries else 0
-        )  # The order in each query, and its scratch.
+        # Ranking keeps the order within each query, and scratch space to find it.
+        per_row += 24 if model_spec.ranks_queries else 0
         evaluated = [self.rows(m) for m in self.job.matrices if m.evaluated]
         # Each row trains in all folds but one.
         training = per_row * self.rows(train) * max(1, model_spec.folds - 1)
@@ -308,6 +343,7 @@ class Projection:
         return training + scoring + sorting
 
     def _histograms(self, cached_nodes: int) -> float:
+        """Return the size of the histograms that are cached, being sent, or private to a thread."""
         nodes = self.histogram_nodes
         batch = min(2 if self.job.model_spec.lossguide else _NODE_BATCH, (nodes + 1) // 2)
         kept = max(batch, min(nodes, cached_nodes))

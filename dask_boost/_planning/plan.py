@@ -1,4 +1,4 @@
-"""The decision a fit acts on."""
+"""The planner's result: ``Plan``, with a ``WorkerPlan`` for each rank."""
 
 from __future__ import annotations
 
@@ -13,54 +13,84 @@ from dask_boost._planning.job import Layout
 
 @dataclass(frozen=True)
 class WorkerPlan:
-    """One rank. All sizes are in bytes."""
+    """What one worker does in a fit, and the memory and disk that it is projected to need.
+
+    All sizes are in bytes. ``projected`` is the expected peak size of the worker's process, and
+    ``phases`` breaks it down. The worker ``fits`` if ``projected``, ``disk`` and ``gpu_projected``
+    are within ``allowed``, ``disk_allowed`` and ``gpu_allowed``.
+
+    The worker trains on ``rows`` rows with ``nthread`` threads on ``device``, and ``storage`` says
+    where it keeps them: ``"gpu"``, ``"memory"`` or ``"disk"``.
+    """
 
     address: str
     name: str
     rows: int
+    """The number of training rows that this worker gets."""
     nthread: int
     device: str
+    """The device as this worker's XGBoost names it, such as ``"cpu"`` or ``"cuda:0"``."""
     gpu: str | None
-    """Its UUID."""
+    """The UUID of the worker's GPU, or None if it does not train on one."""
     storage: str
     """Where the training shard lives: ``"gpu"``, ``"memory"`` or ``"disk"``."""
     allowed: int
+    """The size that the process may reach: ``boost.memory.fraction`` of its memory limit."""
     phases: dict[str, dict[str, int]]
     """The projected memory of the worker's process, by phase and term."""
     gpu_allowed: int
+    """The GPU memory that the fit may plan on, or 0 without a GPU."""
     gpu_phases: dict[str, dict[str, int]]
+    """The projected GPU memory, by phase and term. It is empty without a GPU."""
     disk: int
+    """The projected disk space for spilled blocks and XGBoost's cache files."""
     disk_allowed: int
+    """The worker's share of the free disk space, capped by ``boost.disk.limit``."""
     _layout: Layout = field(repr=False)
     _sorting_threads: int = field(repr=False)
+    """How many windows the worker has room to summarise at once."""
     _dask_bytes_to_spill: int = field(repr=False)
+    """How much of Dask's own results must move to disk to make room for the fit."""
 
     @property
     def projected(self) -> int:
+        """The projected peak memory of the worker's process: the total of its largest phase."""
         return max(sum(terms.values()) for terms in self.phases.values())
 
     @property
     def gpu_projected(self) -> int:
+        """The projected peak GPU memory, or 0 without a GPU."""
         return max((sum(terms.values()) for terms in self.gpu_phases.values()), default=0)
 
     @property
     def fits(self) -> bool:
+        """Whether the projected memory, disk and GPU memory are all within what is allowed."""
         fits_host = self.projected <= self.allowed and self.disk <= self.disk_allowed
         return fits_host and self.gpu_projected <= self.gpu_allowed
 
 
 @dataclass(frozen=True, repr=False)
 class Plan:
-    """Who trains on how many rows, with what, and whether it fits."""
+    """How a fit divides its rows among the workers, and whether it fits in their memory and disks.
+
+    ``dask_boost.plan`` returns one without training, and ``Report.plan`` is the one that a fit
+    followed. Print it for a table of the workers.
+
+    ``workers`` has a ``WorkerPlan`` for each worker that trains. If ``fits`` is false, ``refusal``
+    says why and what would work, and ``train`` would raise that as a ``BudgetError``.
+    ``max_cached_hist_node`` is the number of histograms that XGBoost may keep.
+    """
 
     workers: tuple[WorkerPlan, ...]
-    """In rank order. A worker that would get no rows is left out."""
+    """The workers' plans, in rank order. A worker that would get no rows is left out."""
     max_cached_hist_node: int
+    """The value of this XGBoost parameter on all ranks, lowered if memory is short."""
     refusal: str | None = None
     """Why the job does not fit and what would work, or None."""
 
     @property
     def fits(self) -> bool:
+        """Whether the job fits on every worker. If not, ``refusal`` says why."""
         return self.refusal is None
 
     def __repr__(self) -> str:
@@ -71,6 +101,7 @@ class Plan:
 
 
 def worker_table(plan: Plan, **more_columns: list[str]) -> str:
+    """Return a text table with a row for each worker, and with ``more_columns`` at its right."""
     rows = [
         {
             "worker": worker.name,

@@ -1,4 +1,9 @@
-"""Chooses each worker's rows and storage so that the fit stays within what it is allowed."""
+"""Chooses each worker's rows and storage so that the fit stays within what it is allowed.
+
+The search has three levels, each of which takes the first candidate that fits: how much room is
+kept for the model, how the rows are divided (``_Planner.spreads``), and how each worker holds its
+rows (``_Planner._layouts``).
+"""
 
 from __future__ import annotations
 
@@ -19,33 +24,47 @@ from dask_boost._planning.resources import WorkerResources
 from dask_boost._planning.spread import PARTS, row_ranges, shares, without_empty
 
 _BATCH_WORDS = (BLOCK_WORDS, BLOCK_WORDS // 4)
+"""The batch sizes to try for shards in RAM, in order of preference."""
 _PAGE_WORDS = (2 * BLOCK_WORDS, *_BATCH_WORDS, *(n * BLOCK_WORDS for n in (4, 8, 16, 64)))
-"""Larger pages come last. They take more to hold, but a great many pages take more still."""
+"""The page sizes to try for shards on disk, in order of preference.
+
+Larger pages come last. They take more memory to hold, but a great many pages take more still.
+"""
 _ROOMY_PAGE_WORDS = tuple(n * BLOCK_WORDS for n in (16, 8, 4))
+"""Large page sizes that are tried first on a worker with room, as fewer pages boost faster."""
 _ROOMY_PAGE_SHARE = 1 / 16
-"""Fewer pages boost faster, so larger ones come first where a batch takes at most this share."""
+"""A worker has room for such a page if it takes at most this share of the allowed memory."""
 _GPU_BATCH_WORDS = tuple(n * BLOCK_WORDS for n in (16, 4, 1))
 _GPU_PAGE_SHARES = (1 / 16, 1 / 64)
+"""The sizes to try for pages that a GPU reads from RAM, as shares of its allowed memory."""
 _MODEL_SHARE = 0.1
-"""What is kept for the model when its worst case, every tree full and no early stop, won't fit."""
+"""The share of the allowed memory that is kept for the model if its worst case does not fit.
+
+In the worst case, every tree is full and training does not stop early.
+"""
 
 
 def make_plan(job: Job, cluster: Sequence[Budget]) -> Plan:
-    """The first arrangement that fits; failing that, rows spread by threads, which does not."""
-    if found := _arrangement(job, cluster):
+    """Return the first plan that fits, or else a refused one with rows divided by threads.
+
+    The refusal gives no reason. ``refusal.decide`` adds one.
+    """
+    if found := _search(job, cluster):
         return found[0].plan(found[1])
     planner = _Planner(job, cluster, *representative_workers(cluster), whole_model=False)
     return replace(planner.plan(next(planner.spreads())), refusal="The job does not fit.")
 
 
 def would_fit(job: Job, cluster: Sequence[Budget]) -> bool:
-    return _arrangement(job, cluster) is not None
+    """Return whether any plan fits, without building it."""
+    return _search(job, cluster) is not None
 
 
-def _arrangement(job: Job, cluster: Sequence[Budget]) -> tuple[_Planner, list[int]] | None:
-    kinds, groups = representative_workers(cluster)
+def _search(job: Job, cluster: Sequence[Budget]) -> tuple[_Planner, list[int]] | None:
+    """Return the first planner and division of the rows under which the job fits, or None."""
+    representatives, groups = representative_workers(cluster)
     for whole_model in (True, False):
-        planner = _Planner(job, cluster, kinds, groups, whole_model)
+        planner = _Planner(job, cluster, representatives, groups, whole_model)
         for parts in planner.spreads():
             if planner.all_fit(parts):
                 return planner, parts
@@ -53,7 +72,7 @@ def _arrangement(job: Job, cluster: Sequence[Budget]) -> tuple[_Planner, list[in
 
 
 def reading_range(job: Job) -> tuple[int, int]:
-    """The least and the most that loading one partition takes."""
+    """Return the least and the most memory that loading the largest partition takes."""
     matrix = max(job.matrices, key=lambda matrix: matrix.partition_bytes)
     size, is_frame = matrix.partition_bytes, matrix.is_frame
     most = memory.reading_bytes(size, size, is_frame)
@@ -61,13 +80,16 @@ def reading_range(job: Job) -> tuple[int, int]:
 
 
 def keeps_shards_while_loading(job: Job, budget: Budget) -> bool:
-    """Without room to read beside them, an earlier fit's shards are dropped and built again."""
+    """Return whether a worker has room to load partitions beside an earlier fit's shards.
+
+    If it has not, those shards are dropped and built again.
+    """
     usage = budget.usage
     return usage.held + usage.shards + reading_range(job)[1] <= budget.allowed
 
 
 def fits_among(job: Job, budget: Budget, ranks: int) -> bool:
-    """Whether the job would fit on so many workers like this one."""
+    """Return whether the job would fit on ``ranks`` workers that all have this budget."""
     ranks = 1 if job.model_spec.one_rank else ranks
     planner = _Planner(job, [budget], [budget], [0], whole_model=False)
     return planner.fits(budget, -(-PARTS // ranks), ranks)
@@ -75,18 +97,27 @@ def fits_among(job: Job, budget: Budget, ranks: int) -> bool:
 
 @dataclass(frozen=True)
 class _Planner:
+    """Tries divisions of the rows, and layouts on each worker, for one job on one cluster."""
+
     job: Job
     cluster: Sequence[Budget]
-    kinds: Sequence[Budget]
+    representatives: Sequence[Budget]
+    """One budget for each group of similar workers."""
     groups: Sequence[int]
-    """Which of the kinds each worker is."""
+    """Each worker's group, as an index into ``representatives``."""
     whole_model: bool
+    """Whether to keep room for the largest possible model, and not just ``_MODEL_SHARE``."""
 
     def spreads(self) -> Iterator[list[int]]:
+        """Yield divisions of the rows to try, best first, as each worker's number of parts.
+
+        The first is by threads, the next is that of an earlier fit, and the last gives fewer rows
+        to workers that lack the memory.
+        """
         threads = [budget.worker.share for budget in self.cluster]
         # A rank needs rows; for a handful of them one worker is plenty.
         rows = self.job.matrices[0].rows
-        # With this many, no shuffled fold takes all of a rank's.
+        # With 32 rows or more on a rank, no shuffled fold takes all of them.
         least = 2 if self.job.model_spec.folds == 1 else 32
         if rows < least * sum(threads) or self.job.model_spec.one_rank:
             yield [PARTS] + [0] * (len(threads) - 1)
@@ -96,22 +127,30 @@ class _Planner:
         earlier = [b.usage.layout.parts if b.usage.layout else 0 for b in self.cluster]
         if sum(earlier) == PARTS:
             yield earlier
-        capacities = list(map(self._capacity, self.kinds))
+        capacities = list(map(self._capacity, self.representatives))
         most = [capacities[g] if capacities[g] * rows >= least * PARTS else 0 for g in self.groups]
         if sum(most) >= PARTS:
             yield shares(threads, most)
 
     def all_fit(self, parts: Sequence[int]) -> bool:
+        """Return whether every worker has a layout that fits its number of parts."""
         parts = self._without_empty(parts)
         ranks = sum(map(bool, parts))
-        return all(self.fits(self.kinds[group], n, ranks) for group, n in self._loads(parts))
+        return all(
+            self.fits(self.representatives[group], n, ranks)
+            for group, n in self._distinct_shares(parts)
+        )
 
     def plan(self, parts: Sequence[int]) -> Plan:
+        """Build the plan for a division of the rows, with the best layout for each worker."""
         train, parts = self.job.matrices[0], self._without_empty(parts)
         ranks = [rank for rank in zip(self.cluster, self.groups, parts, strict=True) if rank[2]]
         chosen = {
-            (group, n): (self.kinds[group], self._best(self.kinds[group], n, len(ranks)))
-            for group, n in self._loads(parts)
+            (group, n): (
+                self.representatives[group],
+                self._best_projection(self.representatives[group], n, len(ranks)),
+            )
+            for group, n in self._distinct_shares(parts)
         }
         # Ranks add up their histograms, so all must build the same ones.
         cached = min(self._cached_nodes(*choice) for choice in chosen.values())
@@ -127,15 +166,16 @@ class _Planner:
         train = self.job.matrices[0]
         return without_empty(train.rows, parts, train.query_starts)
 
-    def _loads(self, parts: Sequence[int]) -> set[tuple[int, int]]:
-        """Each kind of worker with each share that one of them gets."""
+    def _distinct_shares(self, parts: Sequence[int]) -> set[tuple[int, int]]:
+        """Return the distinct pairs of group and number of parts. Each is planned only once."""
         return {(group, n) for group, n in zip(self.groups, parts, strict=True) if n}
 
     def fits(self, budget: Budget, parts: int, ranks: int) -> bool:
-        return self._project(budget, self._best(budget, parts, ranks), 1).fits
+        """Return whether ``parts`` parts fit on a worker, with the smallest histogram cache."""
+        return self._project(budget, self._best_projection(budget, parts, ranks), 1).fits
 
     def _capacity(self, budget: Budget) -> int:
-        """The most parts that fit, in coarse steps that a little noise seldom crosses."""
+        """Return the most parts that fit on a worker, in coarse steps that noise seldom crosses."""
         ranks = len(self.cluster)
         step = max(1, PARTS // (64 * ranks))
         steps = range(step, PARTS + step, step)
@@ -143,8 +183,8 @@ class _Planner:
             steps, True, key=lambda n: not self.fits(budget, n, min(ranks, 2))
         )
 
-    def _best(self, budget: Budget, parts: int, ranks: int) -> Projection:
-        """The first layout that fits, or else the one that comes closest."""
+    def _best_projection(self, budget: Budget, parts: int, ranks: int) -> Projection:
+        """Return the projection of the first layout that fits, or else of the closest miss."""
         misses = []
         for layout in self._layouts(budget, parts):
             kind = GpuProjection if budget.worker.gpu else Projection
@@ -157,7 +197,7 @@ class _Planner:
         return min(misses, key=lambda miss: miss[:3])[3]
 
     def _layouts(self, budget: Budget, parts: int) -> Iterator[Layout]:
-        """From the fastest to the smallest, after the one that is already built."""
+        """Yield layouts to try: those that reuse existing shards, then from fastest to smallest."""
         usage = budget.usage
         if usage.layout and usage.layout.parts == parts:
             if usage.has_all_shards:
@@ -166,13 +206,16 @@ class _Planner:
         yield from self._all_layouts(budget, parts)
 
     def _all_layouts(self, budget: Budget, parts: int) -> Iterator[Layout]:
-        for places in self._placings(on_gpu=budget.worker.gpu is not None):
-            for batch_words, page_bytes in self._sizes(budget, places):
+        for places in self._placements(on_gpu=budget.worker.gpu is not None):
+            for batch_words, page_bytes in self._batch_and_page_sizes(budget, places):
                 for blocks_on_disk in (True,) if budget.usage.blocks_spilled else (False, True):
                     yield Layout(parts, places, batch_words, blocks_on_disk, page_bytes)
 
-    def _placings(self, *, on_gpu: bool) -> Iterator[tuple[str, ...]]:
-        """Matrices move to each slower place in turn, the largest first."""
+    def _placements(self, *, on_gpu: bool) -> Iterator[tuple[str, ...]]:
+        """Yield choices of a place for each matrix, starting with all in their fastest place.
+
+        The matrices then move to the next slower place one at a time, the largest first.
+        """
         matrices, order = self.job.matrices, ["gpu", "memory", "disk"][not on_gpu :]
         allowed = {"auto": order, "memory": order[:-1], "disk": order[-1:]}
         # XGBoost has no way to page raw values to a GPU that we could plan for.
@@ -185,8 +228,10 @@ class _Planner:
                     places[i] = place
                     yield tuple(places)
 
-    def _sizes(self, budget: Budget, places: tuple[str, ...]) -> Iterable[tuple[int, int]]:
-        """Of a batch in words, and of a page for the GPU in bytes."""
+    def _batch_and_page_sizes(
+        self, budget: Budget, places: tuple[str, ...]
+    ) -> Iterable[tuple[int, int]]:
+        """Return pairs to try of a batch size in words and a GPU page size in bytes."""
         if budget.worker.gpu:
             pages = [int(share * budget.gpu_allowed) for share in _GPU_PAGE_SHARES]
             return product(_GPU_BATCH_WORDS, pages if "memory" in places else [0])
@@ -196,6 +241,7 @@ class _Planner:
         )
 
     def _cached_nodes(self, budget: Budget, projection: Projection) -> int:
+        """Return the ``max_cached_hist_node`` that a worker has room for, at most the user's."""
         # Told how many nodes a tree can have, XGBoost does not allocate ahead for more.
         wanted = self.job.model_spec.cached_nodes
         wanted = min(wanted, projection.histogram_nodes or wanted)
@@ -219,6 +265,7 @@ class _Planner:
         return 1 + most
 
     def _project(self, budget: Budget, projection: Projection, cached_nodes: int) -> WorkerPlan:
+        """Return one worker's plan for a projection, with all terms of all phases filled in."""
         worker, usage, layout = budget.worker, budget.usage, projection.layout
         base: Terms = {"already held": usage.held, "reserved": memory.RESERVED}
         room = budget.allowed - sum(base.values())
@@ -261,10 +308,11 @@ class _Planner:
             nthread=worker.nthread,
             storage=layout.places[0],
             allowed=budget.allowed,
-            phases={name: _whole(base | terms) for name, terms in phases.items()},
+            phases={name: _in_whole_bytes(base | terms) for name, terms in phases.items()},
             gpu_allowed=budget.gpu_allowed,
             gpu_phases={
-                name: _whole(terms) for name, terms in projection.on_gpu(cached_nodes).items()
+                name: _in_whole_bytes(terms)
+                for name, terms in projection.on_gpu(cached_nodes).items()
             },
             disk=disk,
             disk_allowed=budget.disk_allowed,
@@ -276,7 +324,10 @@ class _Planner:
         )
 
     def _loading(self, budget: Budget, projection: Projection, room: float) -> Terms:
-        """Loading adapts to the room there is, and needs no more than one partition to fit."""
+        """Return the terms of the loading phase.
+
+        Loading adapts to the room there is, and needs no more than one partition to fit.
+        """
         least, each = reading_range(self.job)
         reading = budget.worker.nthread * each
         # Dask decides where partitions are read, so a worker may get more than its share.
@@ -290,9 +341,11 @@ class _Planner:
 
 
 def _identity(worker: WorkerResources) -> dict[str, Any]:
+    """Return the fields of a ``WorkerPlan`` that differ between the workers of one group."""
     gpu = worker.gpu.uuid if worker.gpu else None
     return {"address": worker.address, "name": worker.name, "device": worker.device, "gpu": gpu}
 
 
-def _whole(terms: Terms) -> dict[str, int]:
+def _in_whole_bytes(terms: Terms) -> dict[str, int]:
+    """Round the terms down to integers, and drop those that are empty."""
     return {term: int(size) for term, size in terms.items() if size >= 1}

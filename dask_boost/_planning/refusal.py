@@ -18,12 +18,13 @@ from dask_boost._planning.planner import fits_among, make_plan, would_fit
 T = TypeVar("T")
 _MOST_WORKERS = 4096
 _NOTABLE = 0.05
+"""Dask's results on a GPU are worth mentioning above this share of the projected memory."""
 _HEADROOM = 1.05
-"""A remedy should still work when the workers hold a little more than they do now."""
+"""The margin on a remedy, so that it still works when the workers hold a little more than now."""
 
 
 def decide(job: Job, cluster: Sequence[Budget]) -> Plan:
-    """The plan, with an explanation if it does not fit."""
+    """Return the plan for a job, with a cause and remedies in ``refusal`` if it does not fit."""
     plan = make_plan(job, cluster)
     if plan.fits:
         return plan
@@ -37,19 +38,20 @@ def decide(job: Job, cluster: Sequence[Budget]) -> Plan:
 
 
 def _cause(worker: WorkerPlan, budget: Budget) -> str:
+    """Return the sentences that say which resource this worker lacks, and by how much."""
     subject = f"Worker {worker.name} ({worker.address}) is projected to need"
     if worker.gpu_projected > worker.gpu_allowed:
         return (
             f"{subject} {format_bytes(worker.gpu_projected)} of GPU memory for its {worker.rows:,} "
             f"rows, and is allowed {format_bytes(worker.gpu_allowed)}. "
-            f"{_largest(worker.gpu_phases)[1]}"
+            f"{_largest_phase(worker.gpu_phases)[1]}"
         )
     if worker.projected <= worker.allowed:
         return (
             f"{subject} {format_bytes(worker.disk)} of disk for its {worker.rows:,} rows, and is "
             f"allowed {format_bytes(worker.disk_allowed)}."
         )
-    phase, largest = _largest(worker.phases)
+    phase, largest = _largest_phase(worker.phases)
     return (
         f"{subject} {format_bytes(worker.projected)} of memory while {phase} its {worker.rows:,} "
         f"rows, and is allowed {format_bytes(worker.allowed)} of its "
@@ -57,7 +59,8 @@ def _cause(worker: WorkerPlan, budget: Budget) -> str:
     )
 
 
-def _largest(phases: dict[str, dict[str, int]]) -> tuple[str, str]:
+def _largest_phase(phases: dict[str, dict[str, int]]) -> tuple[str, str]:
+    """Return the name of the largest phase, and a sentence about its largest term."""
     phase, terms = max(phases.items(), key=lambda item: sum(item[1].values()))
     term, size = max(terms.items(), key=lambda item: item[1])
     return phase, f"The largest term is {term}, at {format_bytes(size)}."
@@ -76,6 +79,11 @@ def _gpu_remedies(worker: WorkerPlan, usage: GpuUsage) -> Iterator[str]:
 def _remedies(
     job: Job, cluster: Sequence[Budget], worker: WorkerPlan, budget: Budget
 ) -> Iterator[str]:
+    """Yield each change that would make the job fit, as a phrase to follow "What would work:".
+
+    ``worker`` is the one that is furthest from fitting, and ``budget`` is its budget.
+    """
+
     def fits(job: Job = job, **usage: Any) -> bool:
         changed = [replace(b, usage=replace(b.usage, **usage)) if usage else b for b in cluster]
         return would_fit(job, changed)
@@ -83,10 +91,12 @@ def _remedies(
     if budget.usage.gpu and worker.gpu_projected > worker.gpu_allowed:
         yield from _gpu_remedies(worker, budget.usage.gpu)
     elif worker.projected > worker.allowed:
-        # Steps of a hundredth, up to a million times what the worker has.
+        # Try more memory in steps of 1%, up to a million times what the worker has.
         factors = [1.01**step for step in range(1400)]
         roomy = replace(budget, disk_allowed=Usage.disk_free)
-        if factor := _first(factors, lambda f: _fits_on(job, _scaled(roomy, f), len(cluster))):
+        if factor := _first_that_works(
+            factors, lambda f: _fits_on(job, _scaled(roomy, f), len(cluster))
+        ):
             memory = format_bytes(int(factor * budget.worker.memory_limit))
             short = not _fits_on(job, _scaled(budget, factor), len(cluster))
             disk = f" and {format_bytes(int(_HEADROOM * worker.disk))} of disk" if short else ""
@@ -99,15 +109,17 @@ def _remedies(
             f"{format_bytes(int(_HEADROOM * worker.disk))} of disk a worker "
             "(boost.disk.directory, boost.disk.limit)"
         )
-    if count := _first(range(len(cluster) + 1, _MOST_WORKERS), lambda n: _fits_on(job, budget, n)):
+    if count := _first_that_works(
+        range(len(cluster) + 1, _MOST_WORKERS), lambda n: _fits_on(job, budget, n)
+    ):
         yield f"{count} such workers, each with as much disk"
     depths = range(min(job.model_spec.max_depth or 32, 32) - 1, 0, -1)
-    if depth := _first(
+    if depth := _first_that_works(
         depths, lambda d: fits(replace(job, model_spec=replace(job.model_spec, max_depth=d)))
     ):
         yield f"max_depth={depth}"
     bins = [2**power for power in range(16, 3, -1) if 2**power < job.model_spec.max_bin]
-    if max_bin := _first(bins, lambda n: fits(_with_max_bin(job, n))):
+    if max_bin := _first_that_works(bins, lambda n: fits(_with_max_bin(job, n))):
         yield f"max_bin={max_bin}"
     if fits(_with_matrices(job, storage="auto")):
         yield 'storage="auto"'
@@ -123,16 +135,19 @@ def _remedies(
         yield "freeing what the workers already hold, such as matrices that are not closed"
 
 
-def _first(candidates: Sequence[T], works: Callable[[T], bool]) -> T | None:
+def _first_that_works(candidates: Sequence[T], works: Callable[[T], bool]) -> T | None:
+    """Return the first candidate that works, by bisection: all later ones must work too."""
     index = bisect_left(candidates, True, key=works)
     return candidates[index] if index < len(candidates) else None
 
 
 def _fits_on(job: Job, budget: Budget, workers: int) -> bool:
+    """Return whether the job fits, with a margin, on this many workers that have this budget."""
     return fits_among(job, _scaled(budget, 1 / _HEADROOM), workers)
 
 
 def _scaled(budget: Budget, factor: float) -> Budget:
+    """Return the budget with its memory scaled by ``factor``. GPU memory is only scaled down."""
     return replace(
         budget,
         allowed=int(budget.allowed * factor),
@@ -145,6 +160,7 @@ def _with_matrices(job: Job, **changes: Any) -> Job:
 
 
 def _with_max_bin(job: Job, max_bin: int) -> Job:
+    """Return the job as it would be with a lower ``max_bin``, which does not limit categories."""
     categorical = job.widest_column > job.model_spec.max_bin
     return replace(
         job,

@@ -1,4 +1,4 @@
-"""What each worker has, and its share of a host that it may not have to itself."""
+"""Shares out each host's cores and memory among its workers, and puts the workers in rank order."""
 
 from __future__ import annotations
 
@@ -11,48 +11,57 @@ from dask_boost._blocks.gpu import number_in
 
 @dataclass(frozen=True)
 class Gpu:
+    """One GPU, or one MIG instance of a GPU."""
+
     uuid: str
     card: str
-    """The UUID of the whole GPU, where this is a MIG instance. NCCL takes one rank a card."""
+    """The UUID of the whole GPU, which differs from ``uuid`` for a MIG instance.
+
+    NCCL allows only one rank on each card.
+    """
     name: str
     place: tuple[int, ...]
-    """On the PCI bus. Unlike an index, it is the same in every job and container on a host."""
+    """The PCI address. Unlike an index, it is the same in every job and container on a host."""
     number: int = 0
     """The N of ``cuda:N``: its order among the GPUs that the workers on its host can see."""
 
 
 @dataclass(frozen=True)
 class Cuda:
+    """The GPUs that a worker can see, and whether it can use them."""
+
     gpus: tuple[Gpu, ...] = ()
-    """In the order of the worker's own ordinals."""
+    """The visible GPUs, in the order in which CUDA numbers them on this worker."""
     obstacle: str | None = "there is no GPU"
+    """Why the worker cannot use a GPU, as a clause for an error message, or None if it can."""
     is_dedicated: bool = False
-    """A worker of dask-cuda."""
+    """Whether this is a dask-cuda worker, which is started for one GPU."""
     has_nccl: bool = True
 
 
 @dataclass(frozen=True)
 class Probe:
-    """What a worker says about itself."""
+    """What a worker reports about its threads, memory, software versions and GPUs."""
 
     address: str
     name: str
     host: str
     nthreads: int
     cores: int
-    """The cores that affinity and cgroup quota leave this process."""
+    """The number of cores that CPU affinity and the cgroup's quota leave this process."""
     affinity: frozenset[int]
     cgroup: str
+    """The text of ``/proc/self/cgroup``. Workers with the same text share one quota."""
     memory_limit: int | None
     host_memory: int
     versions: tuple[str, str] = ("", "")
-    """Of dask_boost and XGBoost."""
+    """The versions of dask_boost and XGBoost."""
     cuda: Cuda = Cuda()
 
 
 @dataclass(frozen=True)
 class WorkerResources:
-    """What a fit may use on a worker."""
+    """The threads, memory limit and device that a fit may use on a worker."""
 
     address: str
     name: str
@@ -60,24 +69,29 @@ class WorkerResources:
     nthread: int
     memory_limit: int
     device: str = "cpu"
-    """As this worker's XGBoost names it."""
+    """The device as this worker's XGBoost names it."""
     cuda: Cuda = Cuda()
     index_on_host: int = 0
-    """Its number among the workers on its host."""
+    """The worker's number among the workers on its host."""
 
     @property
     def gpu(self) -> Gpu | None:
+        """The GPU that ``device`` names, or None if it names none."""
         number = number_in(self.device)
         return None if number is None else self.cuda.gpus[number]
 
     @property
     def share(self) -> int:
-        """Its claim to rows, beside the other ranks'."""
+        """The worker's weight when rows are divided: its threads, or 1 on a GPU."""
         return 1 if self.gpu else self.nthread
 
 
 def assign_resources(probes: Sequence[Probe]) -> list[WorkerResources]:
-    """Allotments in rank order, which depends on the cluster's shape before its addresses."""
+    """Return each worker's share of its host, in rank order.
+
+    The order depends on the workers' sizes and names and not on their addresses, so that clusters
+    of the same shape get the same ranks.
+    """
     hosts = defaultdict(list)
     for probe in sorted(probes, key=lambda probe: (len(probe.name), probe.name)):
         hosts[probe.host].append(probe)
@@ -88,19 +102,22 @@ def assign_resources(probes: Sequence[Probe]) -> list[WorkerResources]:
             probe.host,
             nthread,
             _memory_limit(probe, neighbours),
-            cuda=_numbered(probe.cuda, neighbours),
+            cuda=_with_gpu_numbers(probe.cuda, neighbours),
             index_on_host=index_on_host,
         )
         for neighbours in hosts.values()
         for index_on_host, (probe, nthread) in enumerate(
-            zip(neighbours, _threads(neighbours), strict=True)
+            zip(neighbours, _divide_cores(neighbours), strict=True)
         )
     ]
     return in_rank_order(shares)
 
 
 def in_rank_order(workers: Iterable[WorkerResources]) -> list[WorkerResources]:
-    """The largest first. Those of a host stay together, so that fewer links cross the network."""
+    """Sort workers into rank order, with the most threads and memory first.
+
+    Equal workers of one host stay together, so that fewer links between ranks cross the network.
+    """
     by_name = sorted(workers, key=lambda worker: (len(worker.name), worker.name))
     hosts = {host: i for i, host in enumerate(dict.fromkeys(worker.host for worker in by_name))}
     return sorted(by_name, key=lambda w: (-w.nthread, -w.memory_limit, hosts[w.host]))
@@ -109,7 +126,11 @@ def in_rank_order(workers: Iterable[WorkerResources]) -> list[WorkerResources]:
 def keep_rank_order(
     workers: Sequence[WorkerResources], earlier: Sequence[str]
 ) -> list[WorkerResources]:
-    """Give newcomers the ranks of those that left, so that the others keep their rows."""
+    """Order the workers so that those at the ``earlier`` addresses keep their ranks and rows.
+
+    Newcomers take the ranks of workers that left. If the number of workers or any rank's share
+    would change, rows must move anyway, and the order is left as given.
+    """
     present = {worker.address: worker for worker in workers}
     if len(workers) != len(earlier):
         return list(workers)
@@ -120,14 +141,18 @@ def keep_rank_order(
     return order if same_shares else list(workers)
 
 
-def _numbered(cuda: Cuda, neighbours: Sequence[Probe]) -> Cuda:
+def _with_gpu_numbers(cuda: Cuda, neighbours: Sequence[Probe]) -> Cuda:
+    """Number a worker's GPUs by their PCI order among all that its host's workers can see."""
     known = sorted({(gpu.place, gpu.uuid) for probe in neighbours for gpu in probe.cuda.gpus})
     gpus = (replace(gpu, number=known.index((gpu.place, gpu.uuid))) for gpu in cuda.gpus)
     return replace(cuda, gpus=tuple(gpus))
 
 
-def _threads(neighbours: Sequence[Probe]) -> list[int]:
-    """Deal out one host's cores in turns. Every worker gets a thread, even if cores run out."""
+def _divide_cores(neighbours: Sequence[Probe]) -> list[int]:
+    """Return the threads of each worker on one host, handing out its cores one at a time.
+
+    Every worker gets at least one thread, even if the cores run out.
+    """
     masks = {probe.affinity for probe in neighbours}
     masks.add(frozenset().union(*masks))
     # A pool is some cores and the workers that are confined to them.
@@ -141,9 +166,9 @@ def _threads(neighbours: Sequence[Probe]) -> list[int]:
         for cgroup, cores in quotas
     ]
     threads = [1] * len(neighbours)
-    for turn in range(2, max(probe.nthreads for probe in neighbours) + 1):
+    for count in range(2, max(probe.nthreads for probe in neighbours) + 1):
         for i, probe in enumerate(neighbours):
-            if turn <= probe.nthreads and all(
+            if count <= probe.nthreads and all(
                 sum(threads[j] for j in members) < cores for cores, members in pools if i in members
             ):
                 threads[i] += 1
@@ -151,7 +176,7 @@ def _threads(neighbours: Sequence[Probe]) -> list[int]:
 
 
 def _memory_limit(probe: Probe, neighbours: Sequence[Probe]) -> int:
-    """Workers with no limit share what the others leave of the host."""
+    """Return a worker's memory limit. Workers with none share what the others leave of the host."""
     if probe.memory_limit:
         return probe.memory_limit
     taken = sum(other.memory_limit or 0 for other in neighbours)

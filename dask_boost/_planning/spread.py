@@ -8,11 +8,17 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 PARTS = 2**20
-"""Shares are whole numbers of parts, so that equal shares always give equal rows."""
+"""The number of parts that the rows are divided into.
+
+Shares are whole numbers of parts, so that equal shares always give equal rows.
+"""
 
 
 def shares(threads: Sequence[int], most: Sequence[int] | None = None) -> list[int]:
-    """Parts in proportion to threads. What one rank has no room for goes to the others."""
+    """Divide ``PARTS`` among the ranks in proportion to their threads.
+
+    ``most`` caps each rank's parts. What one rank has no room for goes to the others.
+    """
     most = most or [PARTS] * len(threads)
     result = [0] * len(threads)
     parts, threads_left = PARTS, sum(threads)
@@ -26,7 +32,10 @@ def shares(threads: Sequence[int], most: Sequence[int] | None = None) -> list[in
 def row_ranges(
     rows: int, parts: Sequence[int], query_starts: np.ndarray | None = None
 ) -> list[range]:
-    """Consecutive ranges that cover all rows and split no query. The first is never empty."""
+    """Return each rank's range of rows, in proportion to its parts.
+
+    The ranges are consecutive, cover all rows and split no query. The first is never empty.
+    """
     edges = [-(-rows * edge // sum(parts)) for edge in accumulate(parts, initial=0)]
     if query_starts is not None:
         edges = query_starts[query_starts.searchsorted(edges)].tolist()
@@ -34,7 +43,10 @@ def row_ranges(
 
 
 def without_empty(rows: int, parts: Sequence[int], query_starts: np.ndarray | None) -> list[int]:
-    """A share that lies within one query goes to the rank which has that query."""
+    """Return ``parts`` with 0 for each rank that would get no rows.
+
+    That happens when a share lies within one query. It goes to the rank that has the query.
+    """
     result, owner = list(parts), 0
     for rank, own in enumerate(row_ranges(rows, parts, query_starts) if rows else ()):
         if own:
