@@ -1,7 +1,7 @@
-"""The options of ``dask boost``.
+"""Defines the commands and options of ``dask boost``. ``dask_boost._cli`` implements them.
 
-Every ``dask`` command imports this, through an entry point, so it stands outside the package and
-its heavy imports.
+Every ``dask`` command imports this module through an entry point, so it stands outside the package
+to avoid the package's heavy imports.
 """
 
 from collections.abc import Callable
@@ -14,6 +14,8 @@ _COUNT = click.IntRange(min=1)
 
 
 def _options(*decorators: Callable[[_Command], _Command]) -> Callable[[_Command], _Command]:
+    """Combine click decorators into one, so that several commands can share options."""
+
     def decorate(command: _Command) -> _Command:
         for decorator in reversed(decorators):
             command = decorator(command)
@@ -23,10 +25,20 @@ def _options(*decorators: Callable[[_Command], _Command]) -> Callable[[_Command]
 
 
 _cluster = _options(
-    click.option("--scheduler", metavar="ADDRESS", help="Use this cluster, not a local one."),
+    click.option(
+        "--scheduler",
+        metavar="ADDRESS",
+        help="Use the cluster at this address, instead of starting a local one.",
+    ),
     click.option("--scheduler-file", metavar="FILE", help="Use the cluster that this file names."),
-    click.option("--workers", type=_COUNT, help="How many to start locally, or to wait for."),
-    click.option("--memory-limit", metavar="SIZE", help="Of each local worker, such as 16GiB."),
+    click.option(
+        "--workers",
+        type=_COUNT,
+        help="How many workers to start locally, or to wait for on another cluster.",
+    ),
+    click.option(
+        "--memory-limit", metavar="SIZE", help="The memory of each local worker, such as 16GiB."
+    ),
     click.option("--quiet", is_flag=True, help="Write only warnings and errors, and the plan."),
 )
 _job = _options(
@@ -35,19 +47,30 @@ _job = _options(
     click.option(
         "--task",
         type=click.Choice(["regression", "classification"]),
-        help="By default it follows from the objective, or else from the target.",
+        help="The kind of model. By default it follows from the objective, or else the target.",
     ),
-    click.option("--drop", metavar="COLUMN", multiple=True, help="Leave this out. Repeatable."),
+    click.option(
+        "--drop",
+        metavar="COLUMN",
+        multiple=True,
+        help="Do not use this column as a feature. Repeatable.",
+    ),
     click.option(
         "--param",
         "-p",
         "params",
         metavar="NAME=VALUE",
         multiple=True,
-        help="A parameter of XGBoost. Repeatable.",
+        help="An XGBoost parameter, such as max_depth=8. Repeatable.",
     ),
-    click.option("--rounds", type=_COUNT, default=100, show_default=True, help="Of boosting."),
-    click.option("--valid", metavar="DATA", help="Parquet to evaluate on after each round."),
+    click.option(
+        "--rounds",
+        type=_COUNT,
+        default=100,
+        show_default=True,
+        help="The number of boosting rounds.",
+    ),
+    click.option("--valid", metavar="DATA", help="Parquet data to evaluate on after each round."),
 )
 
 
@@ -58,14 +81,19 @@ def boost() -> None:
 
 @boost.command()
 @_job
-@click.option("--model", metavar="FILE", required=True, help="JSON if named .json, else UBJSON.")
+@click.option(
+    "--model",
+    metavar="FILE",
+    required=True,
+    help="Save the model here: as JSON if the name ends in .json, and otherwise as UBJSON.",
+)
 @click.option(
     "--early-stopping",
     metavar="ROUNDS",
     type=_COUNT,
-    help="Stop when so many rounds have not improved on --valid.",
+    help="Stop when the score on --valid has not improved for this many rounds.",
 )
-@click.option("--checkpoint", metavar="DIR", help="Keep progress here, and resume from it.")
+@click.option("--checkpoint", metavar="DIR", help="Save progress here, and resume from it.")
 @click.option("--report", metavar="FILE", help="Write memory, times and scores here, as JSON.")
 @_cluster
 def train(**options: Any) -> None:
@@ -77,16 +105,30 @@ def train(**options: Any) -> None:
 @_job
 @_cluster
 def plan(**options: Any) -> None:
-    """Show what training would take on each worker. Fails if it does not fit."""
+    """Show the memory and disk that training needs. Fails if it does not fit."""
     _run("plan", options)
 
 
 @boost.command()
 @click.argument("data")
-@click.option("--model", metavar="FILE", required=True, help="As saved by train or by XGBoost.")
-@click.option("--output", metavar="DIR", required=True, help="A new folder, for Parquet files.")
-@click.option("--keep", metavar="COLUMN", multiple=True, help="Copy this from DATA. Repeatable.")
-@click.option("--probabilities", is_flag=True, help="Add a column for each class.")
+@click.option(
+    "--model", metavar="FILE", required=True, help="A model saved by train or by XGBoost."
+)
+@click.option(
+    "--output",
+    metavar="DIR",
+    required=True,
+    help="Write the predictions to this new folder, as Parquet.",
+)
+@click.option(
+    "--keep",
+    metavar="COLUMN",
+    multiple=True,
+    help="Copy this column from DATA to the output. Repeatable.",
+)
+@click.option(
+    "--probabilities", is_flag=True, help="Add a column with the probability of each class."
+)
 @click.option("--device", help="Where to predict, such as cpu or cuda.")
 @_cluster
 def predict(**options: Any) -> None:

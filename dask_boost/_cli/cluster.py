@@ -1,4 +1,4 @@
-"""The cluster that a command runs on."""
+"""Connects a command to an existing cluster, or starts a local one for it."""
 
 from __future__ import annotations
 
@@ -17,18 +17,24 @@ from distributed.system import MEMORY_LIMIT
 from dask_boost import _config
 
 _LEAST_MEMORY = 2**29
-"""With less, Dask may pause a worker for its imports alone, and never resume it."""
+"""The smallest memory limit for a local worker.
+
+With less, Dask may pause a worker for its imports alone, and never resume it.
+"""
 
 
 @dataclass(frozen=True)
 class Cluster:
+    """The command-line options that say which cluster to use."""
+
     scheduler: str | None
     scheduler_file: str | None
     workers: int | None
     memory_limit: str | None
 
     def connect(self) -> Client:
-        # Dask logs what the command goes on to report in a line.
+        """Connect to the cluster that the options or Dask's settings name, or start one."""
+        # The command reports each error in one line, so Dask need not log it as well.
         for name in ("asyncio", "distributed"):
             logging.getLogger(name).setLevel(logging.CRITICAL)
         if self.scheduler and self.scheduler_file:
@@ -38,7 +44,9 @@ class Cluster:
         ):
             return self._start()
         if self.memory_limit:
-            raise ClickException("--memory-limit is for a local cluster. Give it to `dask worker`.")
+            raise ClickException(
+                "--memory-limit is for a local cluster. On another, give it to `dask worker`."
+            )
         if self.scheduler_file:
             _wait_for(Path(self.scheduler_file))
         client = Client(self.scheduler, scheduler_file=self.scheduler_file)
@@ -46,7 +54,10 @@ class Cluster:
         return client
 
     def _start(self) -> Client:
-        """One worker with all the threads holds the histograms only once."""
+        """Start a local cluster and return its client.
+
+        The default is one worker with all the threads, which holds the histograms only once.
+        """
         workers = self.workers or 1
         limit = parse_bytes(self.memory_limit) if self.memory_limit else MEMORY_LIMIT // workers
         if limit < _LEAST_MEMORY:
@@ -67,12 +78,15 @@ class Cluster:
 
 
 def _ignore_ctrl_c() -> None:
-    """A terminal sends it to the workers too, and it is for the client to end them."""
+    """Make a worker ignore Ctrl-C, which a terminal sends to it too. The client shuts it down."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 def _wait_for(file: Path) -> None:
-    """A batch script may start the scheduler just before us. Dask would wait for ever."""
+    """Wait for the scheduler file to appear, for at most Dask's connect timeout.
+
+    A batch script may start the scheduler just before this command. Dask would wait for ever.
+    """
     seconds = parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
     deadline = time.monotonic() + seconds
     while not file.exists():

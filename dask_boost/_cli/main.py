@@ -26,6 +26,11 @@ _COMMANDS: dict[str, Any] = {
 
 
 def run(command: str, options: dict[str, Any]) -> None:
+    """Run the named command with the options that click parsed.
+
+    Every exception becomes a one-line ``ClickException``, and SIGTERM unwinds the stack so that
+    partial outputs are removed.
+    """
     cluster = Cluster(**{field.name: options.pop(field.name) for field in fields(Cluster)})
     quiet = options.pop("quiet")
     # A batch system sends this at the end of a job's time.
@@ -37,16 +42,17 @@ def run(command: str, options: dict[str, Any]) -> None:
     except click.ClickException:
         raise
     except Exception as error:
-        raise click.ClickException(_in_a_line(error)) from None
+        raise click.ClickException(_one_line_message(error)) from None
 
 
 def _ignore(text: str) -> None:
     pass
 
 
-def _in_a_line(error: Exception) -> str:
+def _one_line_message(error: Exception) -> str:
+    """Return an error's message as one line, without XGBoost's timestamp and stack trace."""
     if isinstance(error, XGBoostError):
-        said = re.sub(r"\[[\d:]+\] \S+:\d+: ", "", str(error)).strip()
-        return f"XGBoost: {said.splitlines()[0]}"
+        message = re.sub(r"\[[\d:]+\] \S+:\d+: ", "", str(error)).strip()
+        return f"XGBoost: {message.splitlines()[0]}"
     text = " ".join(str(error).split())
     return text if isinstance(error, DaskBoostError) else f"{type(error).__name__}: {text}"

@@ -1,4 +1,4 @@
-"""Files and folders that appear whole or not at all."""
+"""Writes output files and folders so that they appear whole or not at all."""
 
 from __future__ import annotations
 
@@ -13,12 +13,15 @@ from click import ClickException
 
 @contextlib.contextmanager
 def new_file(url: str) -> Iterator[Callable[[bytes], None]]:
-    """It is tried at once, so that hours of work do not end at a path that cannot be written."""
+    """Yield a function that writes a file's content. The file appears if the block succeeds.
+
+    The path is tested on entry, so that hours of work do not end at one that cannot be written.
+    """
     system, path = fsspec.url_to_fs(url)
     if system.isdir(path):
         raise ClickException(f"{url} is a folder. Give the name of a file.")
     if system.exists(path) and system.cat_file(path, 0, 4) == b"PAR1":
-        raise ClickException(f"{url} is Parquet, and would be lost. Give another name.")
+        raise ClickException(f"{url} is a Parquet file, and would be lost. Give another name.")
     with _draft(system, path) as draft:
         system.touch(draft)
         yield lambda content: system.pipe_file(draft, content)
@@ -27,7 +30,7 @@ def new_file(url: str) -> Iterator[Callable[[bytes], None]]:
 
 @contextlib.contextmanager
 def new_folder(url: str) -> Iterator[str]:
-    """Yields the URL to write to."""
+    """Yield the URL of a temporary folder, which is renamed to ``url`` if the block succeeds."""
     system, path = fsspec.url_to_fs(url)
     if system.lexists(path):
         raise ClickException(f"{url} exists already. Remove it, or give another --output.")
@@ -39,6 +42,7 @@ def new_folder(url: str) -> Iterator[str]:
 
 @contextlib.contextmanager
 def _draft(system: fsspec.AbstractFileSystem, path: str) -> Iterator[str]:
+    """Yield a hidden temporary path beside ``path``, and on exit delete whatever is still there."""
     folder, name = posixpath.split(path)
     system.makedirs(folder, exist_ok=True)
     draft = posixpath.join(folder, f".{name}.{uuid.uuid4().hex[:8]}.partial")

@@ -1,4 +1,4 @@
-"""``dask boost predict``."""
+"""Implements ``dask boost predict``."""
 
 from __future__ import annotations
 
@@ -33,6 +33,7 @@ def predict(
     probabilities: bool,
     device: str | None,
 ) -> None:
+    """Write a Parquet file of predictions for each partition of ``data``, keeping row order."""
     booster, keep = _load(model), list(dict.fromkeys(keep))
     classes = Classes.recorded_on(booster)
     if probabilities and not classes:
@@ -47,11 +48,11 @@ def predict(
     }
     prediction = Prediction(booster, options, None, True, device)
     prediction = read_as(prediction, labels=False) if classes else prediction
-    # A model without names goes by position, and the kept columns would shift its own.
+    # A model without feature names matches columns by position, which kept columns would shift.
     features = table if booster.feature_names else table.drop(columns=keep)
     with outputs.new_folder(output) as folder, cluster.connect() as client:
         parts = [prediction.lazily(client, features, None), *([table[keep]] if keep else [])]
-        join = functools.partial(_result, classes=classes, probabilities=probabilities)
+        join = functools.partial(_output_frame, classes=classes, probabilities=probabilities)
         result = dd.map_partitions(join, *parts, meta=join(*map(dd.utils.make_meta, parts)))
         digits = len(str(result.npartitions - 1))
         # Readers that sort the files by name then keep the order of the rows.
@@ -67,24 +68,26 @@ def _load(url: str) -> xgboost.Booster:
         return xgboost.Booster(model_file=content)
     except (XGBoostError, ValueError):
         raise ClickException(
-            f"{url} is not an XGBoost model, or is from a later one than {xgboost.__version__}."
+            f"{url} is not an XGBoost model, or was saved by a version of XGBoost later than "
+            f"{xgboost.__version__}."
         ) from None
 
 
 def _write(frame: pd.DataFrame, url: str) -> None:
-    """Without pandas' own metadata, which names dtypes that it cannot read back."""
+    """Write a frame as Parquet, without pandas' metadata, whose dtypes it cannot read back."""
     system, path = fsspec.url_to_fs(url)
     table = pa.Table.from_pandas(frame, preserve_index=False).replace_schema_metadata()
     pq.write_table(table, path, filesystem=system)
 
 
-def _result(
+def _output_frame(
     predicted: pd.DataFrame,
     kept: pd.DataFrame | None = None,
     *,
     classes: Classes | None,
     probabilities: bool,
 ) -> pd.DataFrame:
+    """Return one partition of the output: the ``--keep`` columns, followed by the predictions."""
     kept = pd.DataFrame(index=predicted.index) if kept is None else kept
     values = predicted.to_numpy()
     if classes:
@@ -97,5 +100,7 @@ def _result(
     else:
         columns = {f"prediction_{i}": column for i, column in enumerate(np.transpose(values))}
     if taken := columns.keys() & set(kept.columns):
-        raise ClickException(f"--keep has {taken.pop()!r}, and so has the output. Leave it out.")
+        raise ClickException(
+            f"--keep has {taken.pop()!r}, which is the name of an output column. Leave it out."
+        )
     return kept.assign(**columns)

@@ -1,7 +1,7 @@
-"""Opens the Parquet that a command is given.
+"""Reads the Parquet data that a command is given, as a Dask DataFrame.
 
-``dd.read_parquet`` goes by the first file's columns and skips files by their names, both silently.
-It also turns large integer ids into floats where one is null.
+``dd.read_parquet`` is not used, because it silently takes the columns from the first file and skips
+files by their names. It also turns large integer ids into floats where one is null.
 """
 
 from __future__ import annotations
@@ -26,39 +26,43 @@ from click import ClickException
 from dask.utils import natural_sort_key
 
 _PARTITION_VALUES = 2**23
+"""Row groups are joined into partitions of about this many values."""
 _CONVERT = (
     'Convert it first, say for CSV with: python -c "import dask.dataframe as dd; '
     "dd.read_csv('table.csv').to_parquet('table')\""
 )
 _LOGS = {"_delta_log": "Delta", ".hoodie": "Hudi"}
+"""The folders that mark a table format whose files cannot be read as plain Parquet."""
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 _WHOLE = "-?(0|[1-9][0-9]{0,17})"
-"""With a leading zero it is a code, such as a postal one."""
+"""The pattern of an integer. Digits with a leading zero are a code, such as a postal code."""
 _NUMBERS = {pa.int64(): _WHOLE, pa.float64(): rf"{_WHOLE}(\.[0-9]+)?([eE][-+]?[0-9]+)?"}
 
 
 @dataclass(frozen=True)
 class _Part:
-    """Some row groups of one file, and the columns that it does not store."""
+    """The source of one partition: some row groups of a file, and the columns it lacks."""
 
     fragment: ds.ParquetFileFragment
     ranges: dict[str, range]
-    """A named index that pandas wrote as its start and step."""
+    """The values of each named ``RangeIndex``, which pandas stores only as start, stop and step."""
     constants: dict[str, pa.Scalar]
+    """The values of the columns that come from folder names, such as ``city=Oslo``."""
 
 
 def read(url: str, needed: Sequence[str], text: Collection[str] = ()) -> dd.DataFrame:
-    """A column that pandas stored as the index is no feature, but is there if it is needed.
+    """Open a Parquet file, folder or glob lazily, and check that it has the ``needed`` columns.
 
-    ``text`` are columns that must not be taken for numbers, if they come from folders' names.
+    A column that pandas stored as the index is left out, unless it is needed. The columns in
+    ``text`` are not parsed as numbers if they come from folder names.
     """
     system, path = fsspec.url_to_fs(url)
     if not (files := files_in(system, path)):
         raise ClickException(f"{url} has no files, or does not exist.")
     fragments = [_open(system, file) for file in files]
     schemas = [fragment.physical_schema for fragment in fragments]
-    unwanted = {name for own in schemas for name in _index(own) if isinstance(name, str)}
-    schema = _unified(list(files), schemas, unwanted - set(needed))
+    unwanted = {name for own in schemas for name in _index_columns(own) if isinstance(name, str)}
+    schema = _unified_schema(list(files), schemas, unwanted - set(needed))
     columns = folder_columns(list(files.values()), text)
     columns = {name: values for name, values in columns.items() if name not in schema.names}
     schema = pa.schema([*schema, *(pa.field(name, own.type) for name, own in columns.items())])
@@ -90,11 +94,13 @@ def _open(system: fsspec.AbstractFileSystem, file: str) -> ds.ParquetFileFragmen
     return fragment
 
 
-def _index(schema: pa.Schema) -> list[str | dict]:
+def _index_columns(schema: pa.Schema) -> list[str | dict]:
+    """Return pandas' record of the index: a name for a stored column, a dict for a range."""
     return (schema.pandas_metadata or {}).get("index_columns", [])
 
 
-def _unified(files: list[str], schemas: list[pa.Schema], unwanted: set[str]) -> pa.Schema:
+def _unified_schema(files: list[str], schemas: list[pa.Schema], unwanted: set[str]) -> pa.Schema:
+    """Return one schema for all files, without ``unwanted`` columns, or raise if they differ."""
     schemas = [pa.schema([f for f in schema if f.name not in unwanted]) for schema in schemas]
     for file, schema in zip(files, schemas, strict=True):
         if odd := set(schema.names) ^ set(schemas[0].names):
@@ -105,14 +111,17 @@ def _unified(files: list[str], schemas: list[pa.Schema], unwanted: set[str]) -> 
     try:
         return pa.unify_schemas(schemas, promote_options="permissive")
     except pa.ArrowTypeError as error:
-        raise ClickException(f"The files differ. {error}. Store it as one type.") from None
+        raise ClickException(
+            f"The files differ in a column's type. {error}. Store it as one type."
+        ) from None
 
 
 def _parts(fragment: ds.ParquetFileFragment, constants: dict[str, pa.Scalar]) -> Iterator[_Part]:
+    """Yield the partitions of one file. A file with no row groups gives one empty partition."""
     schema, groups = fragment.physical_schema, fragment.row_groups
     ranges = {
         index["name"]: range(index["start"], index["stop"], index["step"])
-        for index in _index(schema)
+        for index in _index_columns(schema)
         if isinstance(index, dict) and index["name"]
     }
     starts = np.cumsum([0, *(group.num_rows for group in groups)])
@@ -130,6 +139,7 @@ def _parts(fragment: ds.ParquetFileFragment, constants: dict[str, pa.Scalar]) ->
 def _read_part(
     part: _Part, schema: pa.Schema, categorical: list[str], columns: list[str] | None = None
 ) -> pd.DataFrame:
+    """Read one partition on a worker. Dask passes ``columns`` if only some are needed."""
     table = part.fragment.to_table(schema=schema, columns=columns, use_threads=False)
     for name in set(table.column_names) - set(part.fragment.physical_schema.names):
         if name in part.constants:
@@ -148,7 +158,10 @@ def _as_frame(table: pa.Table, categorical: Collection[str]) -> pd.DataFrame:
 
 
 def files_in(system: fsspec.AbstractFileSystem, path: str) -> dict[str, list[str]]:
-    """Those that are not hidden, in order, each with the folders between it and ``path``."""
+    """Map each file under a path or glob to the names of the folders between ``path`` and it.
+
+    The files are in natural order, and hidden ones are left out.
+    """
     if system.isfile(path):
         return {path: []}
     base, roots = path, [path]
@@ -171,7 +184,10 @@ def files_in(system: fsspec.AbstractFileSystem, path: str) -> dict[str, list[str
 
 
 def folder_columns(folders: list[list[str]], text: Collection[str]) -> dict[str, pa.Array]:
-    """A value for each file. Those of a column are numbers if all are, unless it is in ``text``."""
+    """Return the columns that folders named ``key=value`` define, with one value for each file.
+
+    A column is numeric if all its values are numbers, unless it is named in ``text``.
+    """
     split = ((folder.partition("=") for folder in own) for own in folders)
     pairs = [{unquote(k): unquote(v) for k, equals, v in own if equals} for own in split]
     columns = {}

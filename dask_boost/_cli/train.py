@@ -1,4 +1,4 @@
-"""``dask boost train`` and ``dask boost plan``."""
+"""Implements ``dask boost train`` and ``dask boost plan``."""
 
 from __future__ import annotations
 
@@ -24,11 +24,16 @@ from dask_boost._input.convert import is_categorical
 from dask_boost._prediction.request import best_rounds
 
 Say = Callable[[str], None]
+"""A function that prints a line for the user, or does nothing under ``--quiet``."""
 _MOST_NUMBERED_CLASSES = 20
+"""A target of whole numbers is taken for classes if it has at most this many distinct values."""
 
 
 class _Job:
-    """Making one checks all that can be checked without a cluster."""
+    """The data and parameters of a ``train`` or ``plan`` command.
+
+    The constructor checks all that can be checked without a cluster.
+    """
 
     def __init__(
         self,
@@ -50,7 +55,7 @@ class _Job:
         self._valid = None if valid is None else tables.read(valid, [target, *self._features], text)
 
     def arguments(self, client: Client, say: Say) -> dict[str, Any]:
-        """Those that ``train`` and ``plan`` share."""
+        """Return the keyword arguments that ``dask_boost.train`` and ``dask_boost.plan`` share."""
         if self._task is None:
             self._task, reason = inferred(self._table[self._target], self._params.get("objective"))
             say(f"The task is {self._task}, as {reason}. --task chooses another.")
@@ -79,8 +84,9 @@ def train(
     report: str | None,
     **options: Any,
 ) -> None:
+    """Train a model, save it and any report, and print a summary."""
     if early_stopping and not options["valid"]:
-        raise click.ClickException("--early-stopping needs something to watch. Give --valid.")
+        raise click.ClickException("--early-stopping needs data to evaluate on. Give --valid.")
     if report == model:
         raise click.ClickException("--report and --model name the same file. Give each its own.")
     job = _Job(**options)
@@ -107,6 +113,7 @@ def train(
 
 
 def plan(cluster: Cluster, say: Say, **options: Any) -> None:
+    """Print the plan, even under ``--quiet``, and fail with its refusal if the job does not fit."""
     job = _Job(**options)
     with cluster.connect() as client:
         found = dask_boost.plan(client, **job.arguments(client, say))
@@ -116,6 +123,7 @@ def plan(cluster: Cluster, say: Say, **options: Any) -> None:
 
 
 def _parameter(text: str) -> tuple[str, Any]:
+    """Parse one ``--param NAME=VALUE``, reading the value as a Python literal if it is one."""
     name, equals, value = text.partition("=")
     if not (name and equals):
         raise click.ClickException(f"--param is {text!r}. Give NAME=VALUE, such as max_depth=8.")
@@ -123,7 +131,10 @@ def _parameter(text: str) -> tuple[str, Any]:
 
 
 def inferred(target: dd.Series, objective: str | None) -> tuple[str, str]:
-    """The task, and the reason for it."""
+    """Return ``"classification"`` or ``"regression"``, and the reason as a clause for the user.
+
+    The objective decides if there is one. Otherwise this reads the target's distinct values.
+    """
     if objective:
         is_classes = objective.startswith(("binary:", "multi:"))
         return "classification" if is_classes else "regression", f"the objective is {objective}"
@@ -147,5 +158,6 @@ def inferred(target: dd.Series, objective: str | None) -> tuple[str, str]:
 
 
 def _distinct(column: pd.Series) -> pd.Series:
+    """Return a column's distinct values, but only enough to tell whether there are too many."""
     values = column.dropna().drop_duplicates().iloc[: _MOST_NUMBERED_CLASSES + 1]
     return pd.Series(values.tolist(), dtype=object)
