@@ -1,1 +1,1 @@
-"""The scikit-learn interface."""
+"""The scikit-learn estimators: ``api`` has the public classes, and ``_base`` what they share."""

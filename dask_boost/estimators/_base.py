@@ -1,4 +1,4 @@
-"""What the five estimators share. XGBoost's own classes supply the tags, attributes and files."""
+"""The base class of the five estimators, and the handling of their ``fit`` arguments."""
 
 from __future__ import annotations
 
@@ -31,16 +31,21 @@ from dask_boost.errors import DataError
 from dask_boost.estimators._metrics import as_objective, split_metrics
 
 Rounds = tuple[int | np.integer, int | np.integer] | None
+"""An ``iteration_range``: the first round and the one after the last."""
 _NOT_FOR_XGBOOST = {"allow_group_split", "checkpoint", "coll_cfg", "max_restarts", "storage"}
+"""The estimators' parameters that are not passed on to the booster."""
 _MISPLACED = {
     "client": "Set the estimator's client attribute.",
     "min_values_per_bin": "Give it to a DaskQuantileDMatrix, and call train.",
     "workers": "Give it to a DaskQuantileDMatrix, and call train.",
 }
+"""Names that users may mistake for an estimator's parameters, each with what to do instead."""
 
 
 @dataclass(frozen=True, eq=False)
 class Sample:
+    """The features, labels and other per-row arguments of a training set or an eval set."""
+
     X: Any
     y: Any
     sample_weight: Any = None
@@ -48,9 +53,11 @@ class Sample:
     qid: Any = None
 
     def is_same_as(self, other: Sample) -> bool:
+        """Return whether both hold the very same objects, so that one matrix can serve both."""
         return all(value is vars(other)[name] for name, value in vars(self).items())
 
     def for_matrix(self) -> dict[str, Any]:
+        """Return the keyword arguments for a matrix, with in-memory data as Dask collections."""
         if self.y is None:
             raise DataError("fit requires y to be passed, but the target y is None.")
         # Dask sorts a frame by its index, and only the index can show that y was not sorted too.
@@ -63,7 +70,11 @@ class Sample:
 
 
 def eval_samples(eval_set: Sequence[Any] | None, **columns: Sequence[Any] | None) -> list[Sample]:
-    """``columns`` are the lists of weights, margins and queries, in that order."""
+    """Check ``eval_set`` and the lists that go with it, and return a ``Sample`` for each pair.
+
+    ``columns`` are the lists of weights, margins and query ids, in that order. Their keywords are
+    used only in error messages.
+    """
     pairs = list(eval_set or ())
     if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
         raise TypeError("eval_set must be a list of (X, y) pairs, as in eval_set=[(X, y)].")
@@ -79,6 +90,11 @@ def eval_samples(eval_set: Sequence[Any] | None, **columns: Sequence[Any] | None
 
 
 class Estimator(xgboost.XGBModel):
+    """The base class of the estimators, which moves fitting and prediction to the cluster.
+
+    XGBoost's own classes supply the scikit-learn tags, the fitted attributes, saving and loading.
+    """
+
     _client: Client | None = None
     _ranks_queries = False
 
@@ -91,7 +107,8 @@ class Estimator(xgboost.XGBModel):
         max_restarts: int = DEFAULT_RESTARTS,
         **kwargs: Any,
     ) -> None:
-        # The classes in between would choose an objective, which here is left to the labels.
+        # Skip XGBRegressor and XGBClassifier, which would set an objective before the labels are
+        # known.
         xgboost.XGBModel.__init__(self, **{"enable_categorical": True} | kwargs)
         self.coll_cfg = coll_cfg
         self.storage = storage
@@ -100,7 +117,10 @@ class Estimator(xgboost.XGBModel):
 
     @property
     def client(self) -> Client:
-        """Dask's default client, unless another is set. A clone keeps it, and a pickle does not."""
+        """The Dask client that this estimator uses: the default one, unless another is assigned.
+
+        A clone keeps an assigned client, and a pickle does not.
+        """
         return client_or_default(self._client)
 
     @client.setter
@@ -108,6 +128,7 @@ class Estimator(xgboost.XGBModel):
         self._client = client
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """Return all parameters by name: dask_boost's, XGBoost's and any extra keywords."""
         kinds = [kind for kind in type(self).__mro__ if issubclass(kind, xgboost.XGBModel)]
         arguments = [a for kind in kinds for a in inspect.signature(kind).parameters.values()]
         names = sorted(
@@ -116,7 +137,11 @@ class Estimator(xgboost.XGBModel):
         return {name: getattr(self, name) for name in names} | getattr(self, "kwargs", {})
 
     def set_params(self, **params: Any) -> Self:
-        """XGBoost would give a fitted model all of them, even a device that only workers have."""
+        """Set parameters, and return the estimator.
+
+        Only ``n_jobs`` is passed on to a fitted booster. XGBoost's own method would pass on all of
+        them, even a device that only the workers have.
+        """
         for name, value in params.items():
             if hasattr(self, name):
                 setattr(self, name, value)
@@ -127,6 +152,7 @@ class Estimator(xgboost.XGBModel):
         return self
 
     def get_xgb_params(self) -> dict[str, Any]:
+        """Return the parameters for the booster, without those that only dask_boost reads."""
         params = {n: v for n, v in super().get_xgb_params().items() if n not in _NOT_FOR_XGBOOST}
         if isinstance(state := self.random_state, np.random.RandomState | np.random.Generator):
             params["random_state"] = int(state.choice(2**31 - 1))
@@ -147,7 +173,19 @@ class Estimator(xgboost.XGBModel):
         base_margin_eval_set: Sequence[Any] | None = None,
         feature_weights: Any = None,
     ) -> Self:
-        """Train across the cluster, on Dask collections or on data in memory."""
+        """Train across the cluster, and return the estimator.
+
+        ``X``, ``y``, ``sample_weight`` and ``base_margin`` may be Dask collections, or data in
+        memory, which is sent to the workers. The workers free the data when the fit ends.
+
+        ``eval_set`` is a list of ``(X, y)`` pairs to evaluate after each round, and
+        ``sample_weight_eval_set`` and ``base_margin_eval_set`` have one entry for each pair.
+        ``verbose`` prints the scores, every so many rounds if it is a number. ``xgb_model`` is a
+        model to continue training from.
+
+        Raises ``BudgetError`` if the job does not fit on the workers, and ``DataError`` if the data
+        cannot be used.
+        """
         evals = eval_samples(
             eval_set,
             sample_weight_eval_set=sample_weight_eval_set,
@@ -167,14 +205,27 @@ class Estimator(xgboost.XGBModel):
         iteration_range: Rounds = None,
         device: str | None = None,
     ) -> Any:
-        """Lazily for a Dask collection. Data in memory gives an array, and needs no cluster."""
+        """Predict a value for each row of ``X``, or for a classifier a label.
+
+        A Dask DataFrame gives a lazy Series with its index, or a lazy array if there are several
+        outputs. A Dask array gives a lazy array. Data in memory gives a NumPy array, and needs no
+        cluster.
+
+        ``output_margin`` returns untransformed scores. ``iteration_range`` selects the rounds to
+        use: by default all, or after early stopping those up to ``best_iteration``. ``device``
+        defaults to the estimator's own for a Dask collection, and to the CPU for data in memory.
+        """
         prediction = self._prediction(X, device, iteration_range, validate_features, output_margin)
         return self._predict(
-            prediction if output_margin else self._decided(prediction), X, base_margin
+            prediction if output_margin else self._with_final_step(prediction), X, base_margin
         )
 
     def apply(self, X: Any, iteration_range: Rounds = None, *, device: str | None = None) -> Any:
-        """The leaf that each row ends in, in each tree."""
+        """Return the index of the leaf that each row ends in, for each tree.
+
+        The result is a lazy array for a Dask collection, and a NumPy array for data in memory.
+        ``iteration_range`` and ``device`` are as in ``predict``.
+        """
         prediction = self._prediction(X, device, iteration_range, pred_leaf=True)
         return self._predict(replace(prediction, frame_dimensions=0), X, None, known_chunks=True)
 
@@ -199,10 +250,11 @@ class Estimator(xgboost.XGBModel):
         model: Model | xgboost.XGBModel | None,
         feature_weights: Any,
     ) -> Self:
+        """Build the matrices, train on them, close them, and store the model on the estimator."""
         for name in _MISPLACED.keys() & getattr(self, "kwargs", {}):
-            raise TypeError(f"{name} is no parameter of an estimator. {_MISPLACED[name]}")
+            raise TypeError(f"{name} is not a parameter of an estimator. {_MISPLACED[name]}")
         if self.early_stopping_rounds and not evals:
-            raise ValueError("early_stopping_rounds needs something to watch. Pass eval_set.")
+            raise ValueError("early_stopping_rounds needs data to evaluate on. Pass eval_set.")
         client = self.client
         model = model.get_booster() if isinstance(model, xgboost.XGBModel) else model
         weights = self.feature_weights if feature_weights is None else feature_weights
@@ -226,6 +278,7 @@ class Estimator(xgboost.XGBModel):
         return drive(client, work)
 
     def _matrix(self, client: Client, sample: Sample, feature_weights: Any = None) -> DaskDMatrix:
+        """Return a sample as a quantile matrix, or as a raw one if the parameters need that."""
         return (DaskDMatrix if needing_raw_values(vars(self)) else DaskQuantileDMatrix)(
             client,
             **sample.for_matrix(),
@@ -239,6 +292,7 @@ class Estimator(xgboost.XGBModel):
     def _request(
         self, client: Client, dtrain: DaskDMatrix, evals: list[DaskDMatrix], model: Model | None
     ) -> Request:
+        """Translate the estimator's parameters into the request that ``train`` would make."""
         metrics, custom_metric = split_metrics(self.eval_metric, self._ranks_queries)
         params = self.get_xgb_params() | {"eval_metric": metrics or None}
         named = [(matrix, f"validation_{i}") for i, matrix in enumerate(evals)]
@@ -265,6 +319,7 @@ class Estimator(xgboost.XGBModel):
         output_margin: bool = False,
         **more: Any,
     ) -> Prediction:
+        """Describe a prediction with the fitted model. ``more`` goes to ``Booster.predict``."""
         booster, (first, stop) = self.get_booster(), rounds or (0, 0)
         # Data in memory is predicted here, where the device that trained need not be.
         device = device or (self.device if _is_lazy(X) else None)
@@ -277,13 +332,14 @@ class Estimator(xgboost.XGBModel):
             booster, options | more, self.missing, validate_features, device, frame_dimensions=1
         )
 
-    def _decided(self, prediction: Prediction) -> Prediction:
-        """With whatever turns XGBoost's values into this estimator's answers."""
+    def _with_final_step(self, prediction: Prediction) -> Prediction:
+        """Add the step that turns XGBoost's output into ``predict``'s, such as choosing a label."""
         return prediction
 
     def _predict(
         self, prediction: Prediction, X: Any, base_margin: Any, known_chunks: bool = False
     ) -> Any:
+        """Run a prediction: lazily for a Dask collection or a matrix, and otherwise right here."""
         if not _is_lazy(X):
             return prediction.here(X, base_margin)
         client = self.client
@@ -291,7 +347,10 @@ class Estimator(xgboost.XGBModel):
         return drive(client, lambda: prediction.lazily(client, X, margin, known_chunks))
 
     def _score(self, measure: Callable[..., float], X: Any, **columns: Any) -> float:
-        """Predictions and ``columns`` come to the client, to be measured there."""
+        """Return ``measure(predictions, *columns)``, computed on the client.
+
+        The predictions and ``columns`` are brought to the client, but the features are not.
+        """
         if not any(map(dask.is_dask_collection, (X, *columns.values()))):
             return measure(self.predict(X), *map(gpu.to_host, columns.values()))
         client = self.client
@@ -299,7 +358,7 @@ class Estimator(xgboost.XGBModel):
         def work() -> float:
             for name, column in columns.items():
                 check_same_order(client, X, column, name)
-            prediction = self._decided(self._prediction(X, None, None))
+            prediction = self._with_final_step(self._prediction(X, None, None))
             found = prediction.lazily(client, X, None) if _is_lazy(X) else prediction.here(X, None)
             computed = dask.compute(found, *columns.values(), scheduler=client, traverse=False)
             return measure(*map(gpu.to_host, computed))

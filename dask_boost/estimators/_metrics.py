@@ -1,4 +1,4 @@
-"""Objectives and metrics in scikit-learn's form, as the functions that XGBoost calls."""
+"""Adapts scikit-learn style objectives and metrics to XGBoost, and computes ``score``."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ Function = Callable[..., Any]
 
 
 def as_objective(function: Function, is_weighted: bool) -> Function:
+    """Wrap an objective ``function(y_true, y_pred)`` to take XGBoost's ``(scores, DMatrix)``."""
     if is_weighted and "sample_weight" not in inspect.signature(function).parameters:
         raise DataError(
             f"The objective {_name(function)} would ignore the weights. Give it a sample_weight "
@@ -38,7 +39,10 @@ def as_objective(function: Function, is_weighted: bool) -> Function:
 
 
 def split_metrics(eval_metric: Any, by_query: bool) -> tuple[list[str], Function | None]:
-    """XGBoost's own metrics, and one function for all the others."""
+    """Split ``eval_metric`` into the names of XGBoost's metrics and one ``custom_metric``.
+
+    The custom metric evaluates all the functions that were given, and is None if there are none.
+    """
     is_several = isinstance(eval_metric, Sequence) and not isinstance(eval_metric, str)
     given = list(eval_metric) if is_several else [] if eval_metric is None else [eval_metric]
     for item in given:
@@ -58,13 +62,17 @@ def split_metrics(eval_metric: Any, by_query: bool) -> tuple[list[str], Function
 
 
 def _over_rows(function: Function, scores: np.ndarray, shard: xgboost.DMatrix) -> float:
+    """Apply a metric to all of a shard's rows, with their weights if there are any."""
     labels, weights = shard.get_label(), shard.get_weight()
     labels = labels.reshape(scores.shape) if labels.size == scores.size else labels
     return function(labels, scores, **({"sample_weight": weights} if weights.size else {}))
 
 
 def _over_queries(function: Function, scores: np.ndarray, shard: xgboost.DMatrix) -> float:
-    """As in ``XGBRanker``, a query of one row is ranked perfectly."""
+    """Return the weighted mean of a metric over a shard's queries.
+
+    As in ``XGBRanker``, a query of one row counts as ranked perfectly.
+    """
     labels, weights = shard.get_label(), shard.get_weight()
     queries = (slice(*ends) for ends in pairwise(shard.get_uint_info("group_ptr")))
     values = [function(labels[q], scores[q]) if q.stop - q.start > 1 else 1 for q in queries]
@@ -77,19 +85,25 @@ def _name(function: Function) -> str:
 
 
 def r2(found: Any, y: Any, weights: Any) -> float:
+    """Return scikit-learn's R² of the predictions ``found``."""
     from sklearn.metrics import r2_score
 
     return r2_score(y, found, sample_weight=weights)
 
 
 def accuracy(found: Any, y: Any, weights: Any) -> float:
+    """Return scikit-learn's accuracy of the predicted labels ``found``."""
     from sklearn.metrics import accuracy_score
 
     return accuracy_score(y, found, sample_weight=weights)
 
 
 def ranking(params: dict[str, Any], metrics: Metrics, found: Any, y: Any, qid: Any) -> float:
-    """A model of one empty tree predicts the margins that it is given, and can then score them."""
+    """Return the last of the ranking metrics for the predictions ``found``.
+
+    XGBoost computes metrics only through a booster. So this trains a model of one empty tree, which
+    predicts just the base margins, and passes the predictions as those margins.
+    """
     check_equal_rows({"data": len(found), "y": len(y), QID: len(qid)})
     words = Converter(QID).convert(in_memory.table(qid, QID), "X").values
     order, zeros = np.argsort(hashes_in(words), kind="stable"), np.zeros(len(words), np.float32)

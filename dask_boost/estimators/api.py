@@ -25,32 +25,51 @@ from dask_boost.estimators._metrics import accuracy, r2, ranking, split_metrics
 
 
 class DaskXGBRegressor(Estimator, xgboost.XGBRegressor):  # type: ignore[misc]
-    """``XGBRegressor`` across a cluster. It also takes ``coll_cfg``, ``checkpoint`` and
-    ``max_restarts`` as ``train`` does, and ``storage`` as a matrix does."""
+    """A scikit-learn regressor that trains XGBoost across a Dask cluster, out of core.
+
+    It takes the parameters of ``xgboost.XGBRegressor``, and these:
+
+    - ``storage``: where workers keep their rows. It is ``"memory"``, ``"disk"``, or by default
+      ``"auto"``, for memory where they fit.
+    - ``checkpoint``: a directory or fsspec URL where progress is saved, and from which the same fit
+      resumes.
+    - ``max_restarts``: how often the fit may restart from its last snapshot after losing a worker.
+    - ``coll_cfg``: an ``xgboost.collective.Config`` for the communication between workers.
+
+    It uses Dask's default client, unless another is assigned to its ``client`` attribute.
+    """
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The coefficient of determination, R²."""
+        """Return the coefficient of determination, R², of the predictions for ``X``.
+
+        The predictions and labels are brought to the client, but the features are not.
+        """
         return self._score(r2, X, y=y, sample_weight=sample_weight)
 
 
 class DaskXGBClassifier(Estimator, xgboost.XGBClassifier):  # type: ignore[misc]
-    """``XGBClassifier`` across a cluster, for labels that are strings, booleans or any integers.
+    """A scikit-learn classifier that trains XGBoost across a Dask cluster, out of core.
 
-    It takes the parameters of ``DaskXGBRegressor``. Unless an ``objective`` is given, the number of
-    classes decides it.
+    It takes the parameters of ``xgboost.XGBClassifier``, and the further ones that
+    ``DaskXGBRegressor`` describes.
+
+    Labels may be strings, booleans or any integers, and are saved with the model. Unless an
+    ``objective`` is given, two classes get ``binary:logistic`` and more get ``multi:softprob``.
     """
 
     @property
     def classes_(self) -> np.ndarray:
+        """The class labels in sorted order, which is the order of ``predict_proba``'s columns."""
         return Classes.from_booster(self.get_booster()).array
 
     @property
     def n_classes_(self) -> int:
+        """The number of classes in the fitted model."""
         return len(self.classes_)
 
     @n_classes_.setter
     def n_classes_(self, count: int) -> None:
-        """``load_model`` sets it to what the model says anyway."""
+        """Ignore the value, which XGBoost's ``load_model`` assigns. The getter reads the model."""
 
     def predict_proba(
         self,
@@ -61,14 +80,21 @@ class DaskXGBClassifier(Estimator, xgboost.XGBClassifier):  # type: ignore[misc]
         *,
         device: str | None = None,
     ) -> Any:
-        """An array with a column for each of ``classes_``."""
+        """Return the probability of each class for each row, with columns in ``classes_`` order.
+
+        The result is a lazy array for a Dask collection, and a NumPy array for data in memory. The
+        other arguments are as in ``predict``.
+        """
         prediction = read_as(
             self._prediction(X, device, iteration_range, validate_features), labels=False
         )
         return self._predict(prediction, X, base_margin)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The accuracy."""
+        """Return the accuracy of the predictions for ``X``: the weighted share that equal ``y``.
+
+        The predictions and labels are brought to the client, but the features are not.
+        """
         return self._score(accuracy, X, y=y, sample_weight=sample_weight)
 
     def _matrix(self, client: Client, sample: Sample, feature_weights: Any = None) -> DaskDMatrix:
@@ -82,14 +108,17 @@ class DaskXGBClassifier(Estimator, xgboost.XGBClassifier):  # type: ignore[misc]
         request = super()._request(client, dtrain, evals, model)
         return request if request.train.has_classes else request.with_classes(Classes((0, 1)))
 
-    def _decided(self, prediction: Prediction) -> Prediction:
+    def _with_final_step(self, prediction: Prediction) -> Prediction:
         return read_as(prediction, labels=True)
 
 
 class DaskXGBRanker(Estimator, xgboost.XGBRanker):  # type: ignore[misc]
-    """``XGBRanker`` across a cluster. No query is ever split, whatever ``allow_group_split`` says.
+    """A scikit-learn style ranker that trains XGBoost across a Dask cluster, out of core.
 
-    It takes the parameters of ``DaskXGBRegressor``.
+    It takes the parameters of ``xgboost.XGBRanker``, and the further ones that ``DaskXGBRegressor``
+    describes. ``objective`` must be a name, not a function.
+
+    No query is ever split between workers, so ``allow_group_split`` has no effect.
     """
 
     _ranks_queries = True
@@ -104,7 +133,9 @@ class DaskXGBRanker(Estimator, xgboost.XGBRanker):  # type: ignore[misc]
         **kwargs: Any,
     ) -> None:
         if callable(objective):
-            raise ValueError("A ranker takes no function as its objective. Pass it to train.")
+            raise ValueError(
+                "A ranker takes no function as its objective. Pass it to train as obj instead."
+            )
         super().__init__(objective=objective, coll_cfg=coll_cfg, **kwargs)
         self.allow_group_split = allow_group_split
 
@@ -127,7 +158,14 @@ class DaskXGBRanker(Estimator, xgboost.XGBRanker):  # type: ignore[misc]
         base_margin_eval_set: Sequence[Any] | None = None,
         feature_weights: Any = None,
     ) -> Self:
-        """``qid`` gives each row's query, in any order. A column of that name in X does too."""
+        """Train across the cluster to rank the rows within each query, and return the estimator.
+
+        ``qid`` gives each row's query, and the rows may be in any order. A column of ``X`` named
+        ``qid`` does the same, and is not used as a feature. ``eval_qid`` has the queries of each
+        pair in ``eval_set``. ``group`` and ``eval_group`` are not supported.
+
+        The other arguments are as in ``DaskXGBRegressor.fit``.
+        """
         if group is not None or eval_group is not None:
             raise ValueError("group is not supported. Pass qid, with each row's query.")
         evals = eval_samples(
@@ -140,7 +178,10 @@ class DaskXGBRanker(Estimator, xgboost.XGBRanker):  # type: ignore[misc]
         return self._fit(train, evals, verbose, xgb_model, feature_weights)
 
     def score(self, X: Any, y: Any, *, qid: Any = None) -> float:
-        """The last ``eval_metric``, or else the objective's own."""
+        """Return the last ``eval_metric`` on this data, or else the objective's default metric.
+
+        The queries come from ``qid``, or from a column of ``X`` with that name.
+        """
         sample = _with_queries(Sample(X, y, qid=qid))
         names, custom = split_metrics(self.eval_metric, by_query=True)
         metrics = Metrics(names, frozenset({"X"}), custom, output_margin=False)
@@ -152,6 +193,7 @@ class DaskXGBRanker(Estimator, xgboost.XGBRanker):  # type: ignore[misc]
 
 
 def _with_queries(sample: Sample) -> Sample:
+    """Return the sample with ``qid`` set, moving it out of ``X`` if it is a column there."""
     if QID in getattr(sample.X, "columns", ()):
         qid = sample.X[QID] if sample.qid is None else sample.qid
         return replace(sample, X=sample.X.drop(columns=QID), qid=qid)
@@ -163,7 +205,9 @@ def _with_queries(sample: Sample) -> Sample:
     return sample
 
 
-class _Forest(Estimator):
+class _RandomForest(Estimator):
+    """The base class of the random forests, which grow all their trees in one boosting round."""
+
     @also_by_position
     def __init__(
         self,
@@ -185,9 +229,11 @@ class _Forest(Estimator):
         )
 
     def get_xgb_params(self) -> dict[str, Any]:
+        """Return the booster's parameters, with ``n_estimators`` as ``num_parallel_tree``."""
         return super().get_xgb_params() | {"num_parallel_tree": super().get_num_boosting_rounds()}
 
     def get_num_boosting_rounds(self) -> int:
+        """Return 1, as all trees are grown in a single round."""
         return 1
 
     def _request(
@@ -201,9 +247,19 @@ class _Forest(Estimator):
         return super()._request(client, dtrain, evals, model)
 
 
-class DaskXGBRFRegressor(_Forest, DaskXGBRegressor):  # type: ignore[misc]
-    """A random forest of ``n_estimators`` trees, with the parameters of ``DaskXGBRegressor``."""
+class DaskXGBRFRegressor(_RandomForest, DaskXGBRegressor):  # type: ignore[misc]
+    """A random forest regressor that trains across a Dask cluster, out of core.
+
+    It grows ``n_estimators`` trees in one round, so it takes no ``early_stopping_rounds`` or
+    ``callbacks``. Its other parameters are those of ``DaskXGBRegressor``, with the defaults of
+    ``xgboost.XGBRFRegressor``.
+    """
 
 
-class DaskXGBRFClassifier(_Forest, DaskXGBClassifier):  # type: ignore[misc]
-    """A random forest of ``n_estimators`` trees, with the parameters of ``DaskXGBClassifier``."""
+class DaskXGBRFClassifier(_RandomForest, DaskXGBClassifier):  # type: ignore[misc]
+    """A random forest classifier that trains across a Dask cluster, out of core.
+
+    It grows ``n_estimators`` trees in one round, so it takes no ``early_stopping_rounds`` or
+    ``callbacks``. Its labels and other parameters are those of ``DaskXGBClassifier``, with the
+    defaults of ``xgboost.XGBRFClassifier``.
+    """
