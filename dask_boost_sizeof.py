@@ -1,7 +1,7 @@
-"""Tells Dask the size of the sparse arrays that it would take for 50 bytes.
+"""Tells Dask the true size of sparse arrays, which it would otherwise take for about 50 bytes.
 
-Dask imports this at start-up, through an entry point, so it stands outside the package and its
-heavy imports.
+Dask imports this module at start-up through an entry point, so it stands outside the package to
+avoid the package's heavy imports.
 """
 
 from importlib.metadata import version
@@ -11,6 +11,8 @@ from packaging.version import Version
 
 
 def register(sizeof: Any) -> None:
+    """Add pydata/sparse and SciPy arrays to Dask's ``sizeof``, without importing either yet."""
+
     @sizeof.register_lazy("sparse")
     def register_pydata() -> None:
         import sparse

@@ -1,4 +1,4 @@
-"""xgboost.dask still takes its keyword-only arguments by position, with a warning. So do we."""
+"""Accepts keyword-only arguments by position, with a warning, as ``xgboost.dask`` still does."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ T = TypeVar("T")
 
 
 def also_by_position(function: Callable[P, T]) -> Callable[P, T]:
+    """Decorate a function to take keyword-only arguments by position, with a ``FutureWarning``."""
     parameters = inspect.signature(function).parameters.values()
     positional = sum(p.kind == p.POSITIONAL_OR_KEYWORD for p in parameters)
     keywords = [p.name for p in parameters if p.kind == p.KEYWORD_ONLY]

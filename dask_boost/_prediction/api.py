@@ -18,6 +18,7 @@ from dask_boost._positional import also_by_position
 from dask_boost._prediction.request import Prediction
 
 Trained = Mapping[str, Any] | xgboost.Booster | Future
+"""A model as the user may give it: the result of ``train``, a booster, or a future of either."""
 
 
 @also_by_position
@@ -38,10 +39,19 @@ def predict(
     strict_shape: bool = False,
     device: str | None = None,
 ) -> Collection:
-    """Predict lazily, keeping the order of the rows.
+    """Return a model's predictions for ``data`` as a lazy Dask collection, keeping row order.
 
-    A frame gives a Series or DataFrame with its index. An array or a matrix gives an array, and
-    so does any result of more than two dimensions. ``device`` need not be the one that trained.
+    ``model`` is a ``Booster``, the dict that ``train`` returns, or a future of either. ``client``
+    may be None for the default client.
+
+    A DataFrame gives a Series or DataFrame with the same index. Its columns are matched to the
+    model's by name, and any others are not read. An array or a matrix gives an array, and so does
+    any result of more than two dimensions.
+
+    ``missing`` is the value that marks a missing entry; a matrix uses its own, and its own
+    ``base_margin``. ``device`` says where to predict, and need not be the one that trained. By
+    default it is a GPU if all workers are dask-cuda's or the data is on a GPU, and otherwise the
+    CPU. The other options are those of ``xgboost.Booster.predict``.
     """
     options = {
         "output_margin": output_margin,
@@ -72,7 +82,12 @@ def inplace_predict(
     strict_shape: bool = False,
     device: str | None = None,
 ) -> Collection:
-    """As ``predict``, for values or margins, and with an optional ``base_margin``."""
+    """Return a model's values or margins for ``data`` as a lazy Dask collection.
+
+    ``predict_type`` is ``"value"``, or ``"margin"`` for untransformed scores. ``base_margin`` is a
+    Dask collection of initial margins, which is paired with ``data`` by row number. The other
+    arguments and the type of the result are as in ``predict``.
+    """
     if predict_type not in ("value", "margin"):
         raise ValueError(f"predict_type is {predict_type!r}. Choose 'value' or 'margin'.")
     options = {

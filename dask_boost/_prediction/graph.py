@@ -1,4 +1,4 @@
-"""Applies a predictor to the partitions of a collection, lazily."""
+"""Builds the task graph that applies a predictor to each partition of a collection."""
 
 from __future__ import annotations
 
@@ -26,14 +26,19 @@ from dask_boost._input.source import Field, check_equal_rows
 from dask_boost._prediction.predictor import Predictor
 
 _OUTPUT_VALUES = 2 * BLOCK_WORDS
-"""A partition of results is cut up to stay near this size, or that of its input."""
+"""The number of values to aim for in a partition of results, unless its input has more."""
 _MOST_GROWTH = 4
-"""Where sizes are unknown, results may be this many times as wide as their input."""
+"""A partition of unknown length is split if its result is over this many times as wide."""
 
 
 def map_predictor(
     client: Client, predictor: Predictor, model: Future, data: Field, margin: Field | None
 ) -> da.Array | dd.Series | dd.DataFrame:
+    """Return the lazy collection of predictions for ``data``, with optional base margins.
+
+    A frame whose margins share its partitions goes through ``map_partitions``. Anything else gets a
+    graph of its own, in which margins are realigned and large results are split.
+    """
     frames = [field.collection for field in (data, margin) if field and field.is_frame]
     if predictor.as_frame and (
         not margin or (margin.is_frame and _internals.share_partitions(*frames))
@@ -48,13 +53,13 @@ def map_predictor(
             enforce_metadata=False,
             token="boost-predict",
         )
-    pieces = _pieces(data, predictor)
+    pieces = _piece_counts(data, predictor)
     graph, (parts, *margin_parts) = partition_graph([data, margin] if margin else [data])
     name = f"boost-predict-{uuid.uuid4().hex}"
     rows: Sequence[float] = data.partition_rows or [math.nan] * len(parts)
     margins: list[Any] = [None] * len(parts)
     if margin:
-        margins = _align(client, graph, (data, parts), (margin, margin_parts[0]))
+        margins = _aligned_margins(client, graph, (data, parts), (margin, margin_parts[0]))
     keys: list[Key] = []
     lengths = []
     for part, own_margin, length, count in zip(parts, margins, rows, pieces, strict=True):
@@ -74,7 +79,7 @@ def map_predictor(
 
 
 def counted(client: Client, field: Field) -> Field:
-    """With the length of each partition, which may take a pass over the data."""
+    """Return the field with its partitions' lengths known, which may take a pass over the data."""
     if field.partition_rows:
         return field
     graph, (keys,) = partition_graph([field])
@@ -85,12 +90,15 @@ def _frame_meta(predictor: Predictor, data: Field) -> Any:
     return predictor.wrap(predictor.empty(0), data.meta.index)
 
 
-def _pieces(data: Field, predictor: Predictor) -> list[int]:
-    """Into how many parts each partition's result is cut. SHAP values dwarf their input."""
+def _piece_counts(data: Field, predictor: Predictor) -> list[int]:
+    """Return the number of pieces that each partition is predicted in.
+
+    This keeps the partitions of the result small where, as with SHAP values, it dwarfs the input.
+    """
     growth = 1 if predictor.as_frame else predictor.row_values / data.width
     if data.partition_rows is None:
         return [math.ceil(growth / 2) if growth > _MOST_GROWTH else 1] * data.collection.npartitions
-    # Sparse input has no size to keep near.
+    # A dense input's size bounds the number of pieces. A sparse one's width says nothing of it.
     most = math.inf if data.may_be_sparse and not predictor.as_frame else round(growth)
     return [
         int(max(1, min(math.ceil(rows * predictor.row_values / _OUTPUT_VALUES), most, rows)))
@@ -101,6 +109,7 @@ def _pieces(data: Field, predictor: Predictor) -> list[int]:
 def _predict(
     predictor: Predictor, model: Any, partition: Any, margin: Any, piece: int, count: int
 ) -> Any:
+    """Predict piece number ``piece`` out of ``count`` of a partition. This runs on a worker."""
     if count > 1:
         partition = _piece(partition, piece, count)
         margin = None if margin is None else _piece(margin, piece, count)
@@ -112,13 +121,17 @@ def _piece(partition: Any, piece: int, count: int) -> Any:
     return row_slice(partition, rows * piece // count, rows * (piece + 1) // count)
 
 
-def _align(
+def _aligned_margins(
     client: Client,
     graph: dict[Key, Any],
     data: tuple[Field, list[Key]],
     margin: tuple[Field, list[Key]],
 ) -> list[Any]:
-    """A task for each partition of the data that gives its margins."""
+    """Return, for each partition of the data, a task or reference that gives its margins.
+
+    ``data`` and ``margin`` are each a field and the keys of its partitions. If both have equally
+    many partitions of unknown lengths, they are paired as they are. Otherwise rows are counted.
+    """
     if len(data[1]) == len(margin[1]) and not (data[0].partition_rows or margin[0].partition_rows):
         return [TaskRef(key) for key in margin[1]]
     ours, theirs = (np.cumsum([0, *_lengths(client, graph, *side)]) for side in (data, margin))
@@ -134,6 +147,7 @@ def _align(
 
 
 def _lengths(client: Client, graph: dict[Key, Any], field: Field, keys: list[Key]) -> Sequence[int]:
+    """Return the number of rows in each partition, computing the partitions if it is unknown."""
     if field.partition_rows:
         return field.partition_rows
     name = f"boost-count-{uuid.uuid4().hex}"

@@ -1,4 +1,4 @@
-"""HTML for notebooks and the dashboard. Templates escape all that they are given."""
+"""Renders HTML for notebooks and the dashboard. The templates escape every value they are given."""
 
 from __future__ import annotations
 
@@ -11,10 +11,11 @@ from dask.utils import format_bytes, format_time
 from dask_boost._views import charts
 
 MOST_WORKERS = 200
-"""A table lists no more."""
+"""The most workers that an HTML table lists."""
 
 
 def render(template: str, **values: Any) -> str:
+    """Return the HTML of ``templates/<template>.html``, filled in with ``values``."""
     return _environment().get_template(f"{template}.html").render(values)
 
 

@@ -1,4 +1,4 @@
-"""Lays out learning curves, for a template to draw as SVG, which needs no script to show."""
+"""Lays out learning curves for a template to draw as SVG, which displays without JavaScript."""
 
 from __future__ import annotations
 
@@ -7,33 +7,40 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 Curve = Mapping[int, float]
+"""A metric's value by round."""
 Curves = Mapping[str, Mapping[str, Curve]]
-"""By metric and eval set."""
+"""Curves by metric, and then by eval set."""
 _MOST_POINTS = 300
 
 
 @dataclass(frozen=True)
 class Line:
+    """One eval set's curve, scaled for drawing."""
+
     name: str
     points: list[tuple[float, float]]
-    """From 0 to 1 on both axes."""
+    """The coordinates, from 0 to 1 on both axes."""
     latest: float
+    """The metric's value in the last round, unscaled."""
 
 
 @dataclass(frozen=True)
 class Chart:
+    """The lines of one metric, and the ticks of both axes as (position from 0 to 1, label)."""
+
     lines: list[Line]
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
 
 
 def thinned(curve: Curve) -> dict[int, float]:
+    """Return at most about ``_MOST_POINTS`` evenly spaced points of a curve, including its last."""
     rounds = list(curve)
     return {n: curve[n] for n in [*rounds[:: 1 + len(rounds) // _MOST_POINTS], *rounds[-1:]]}
 
 
 def chart(curves: Mapping[str, Curve]) -> Chart:
-    """A value that is not finite is left out."""
+    """Lay out one metric's curves on shared axes, leaving out values that are not finite."""
     finite = {
         name: [(n, value) for n, value in thinned(curve).items() if math.isfinite(value)]
         for name, curve in curves.items()
@@ -48,6 +55,8 @@ def chart(curves: Mapping[str, Curve]) -> Chart:
 
 
 class _Axis:
+    """An axis that covers some values, with about five ticks at round numbers."""
+
     def __init__(self, values: list[float], least_step: float = 0) -> None:
         low, high = min(values, default=0), max(values, default=1)
         span = max(high - low, abs(high) * 1e-4) or 1
@@ -59,4 +68,5 @@ class _Axis:
         self.ticks = [(self.at(i * step), f"{i * step:.6g}") for i in range(first, last + 1)]
 
     def at(self, value: float) -> float:
+        """Return a value's position on the axis, from 0 to 1."""
         return (value - self._low) / self._span
