@@ -1,4 +1,8 @@
-"""One checkpoint as bytes: a ZIP archive of JSON and XGBoost models, with a CRC for each."""
+"""Converts one checkpoint to and from bytes.
+
+A checkpoint is a ZIP archive, which gives each member a CRC. ``state.json`` has the state of the
+fit and its callbacks, and ``pieces.bin`` has XGBoost models of consecutive rounds, end to end.
+"""
 
 from __future__ import annotations
 
@@ -28,16 +32,19 @@ _DEFAULTS = {kind.__name__: kind for kind in (list, dict, set, int, float)}
 
 
 class Damaged(Exception):
-    pass
+    """A checkpoint file is truncated or cannot be parsed."""
 
 
 @dataclass(frozen=True)
 class Saved:
+    """The content of a checkpoint: which fit it belongs to, and how far that fit has come."""
+
     identity: Identity
     progress: SnapshotChain
 
 
 def dump(saved: Saved) -> bytes:
+    """Return a checkpoint as the bytes of a ZIP archive. There must be at least one snapshot."""
     progress, state = saved.progress, saved.progress.state
     assert state is not None
     record = {
@@ -47,9 +54,11 @@ def dump(saved: Saved) -> bytes:
         "rounds": state.rounds,
         "attributes": state.attributes,
         "config": state.config,
-        "history": _plain(progress.history(), "the history"),
+        "history": _encode_or_skip(progress.history(), "the history"),
         "callbacks": {
-            name: _plain({key: pickle.loads(v) for key, v in values.items()}, f"callback {name}")
+            name: _encode_or_skip(
+                {key: pickle.loads(v) for key, v in values.items()}, f"callback {name}"
+            )
             for name, values in state.callbacks.items()
         },
         "pieces": list(map(len, progress.pieces)),
@@ -63,18 +72,22 @@ def dump(saved: Saved) -> bytes:
 
 
 def load(content: bytes, name: str) -> Saved:
+    """Parse the bytes of a checkpoint. ``name`` identifies the file in errors.
+
+    Raises ``Damaged`` if they cannot be read, and ``DataError`` if the format is a newer one.
+    """
     try:
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
             record = json.loads(archive.read("state.json"))
             is_newer = record["version"] > VERSION
             if not is_newer:
-                return _saved(record, archive.read("pieces.bin"))
+                return _from_record(record, archive.read("pieces.bin"))
     except Exception as error:  # A damaged archive can fail in a dozen ways.
         raise Damaged(f"{name} is truncated or damaged ({error}).") from error
     raise DataError(f"{name} was written by a newer dask_boost. Upgrade to resume from it.")
 
 
-def _saved(record: dict[str, Any], models: bytes) -> Saved:
+def _from_record(record: dict[str, Any], models: bytes) -> Saved:
     state = State(
         record["rounds"],
         record["attributes"],
@@ -92,7 +105,8 @@ def _saved(record: dict[str, Any], models: bytes) -> Saved:
     )
 
 
-def _plain(values: dict[str, Any], owner: str) -> dict[str, Any]:
+def _encode_or_skip(values: dict[str, Any], owner: str) -> dict[str, Any]:
+    """Encode each value for JSON, and leave out with a warning those that cannot be encoded."""
     encoded = {}
     for key, value in values.items():
         try:
@@ -100,14 +114,17 @@ def _plain(values: dict[str, Any], owner: str) -> dict[str, Any]:
         except (TypeError, RecursionError) as error:
             warnings.warn(
                 f"The checkpoint leaves out {key!r} of {owner}, because {error}. A fit that "
-                "resumes from it starts that anew.",
+                "resumes from the checkpoint will not have this value restored.",
                 stacklevel=1,
             )
     return encoded
 
 
 def encode(value: Any) -> Any:
-    """Raises ``TypeError`` for anything that would not come back as it is."""
+    """Return a value in a form that JSON can store, and that ``decode`` restores with its type.
+
+    Raises ``TypeError`` for anything that would not come back as it is.
+    """
     kind = type(value)
     if value is None or kind in (bool, int, float, str):
         return value
@@ -133,6 +150,7 @@ def encode(value: Any) -> Any:
 
 
 def decode(value: Any) -> Any:
+    """Restore a value from the form that ``encode`` gave it."""
     if isinstance(value, list):
         return list(map(decode, value))
     if not isinstance(value, dict):

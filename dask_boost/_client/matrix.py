@@ -1,4 +1,4 @@
-"""The two public matrix classes."""
+"""The public ``DaskDMatrix`` and ``DaskQuantileDMatrix``, and the checks of their arguments."""
 
 from __future__ import annotations
 
@@ -26,12 +26,23 @@ _FEATURE_TYPES = ("c", "q", "i", "int", "float")
 
 
 class DaskDMatrix:
-    """Training data whose raw values XGBoost keeps, as ``approx`` and ``gblinear`` require.
+    """A training or evaluation set whose raw values XGBoost keeps.
 
-    The arguments are those of ``xgboost.dask.DaskDMatrix``, and ``storage``: ``"memory"``,
-    ``"disk"``, or ``"auto"`` for memory where it fits. ``workers`` keeps the fits on this matrix
-    to those names or addresses. The collections are computed by the first fit or ``plan``, and the
-    result stays on the workers until the matrix is closed.
+    Use it for ``tree_method="approx"`` and ``booster="gblinear"``, which need raw values. For
+    ``hist``, the default, a ``DaskQuantileDMatrix`` is faster and smaller.
+
+    ``data`` is a Dask array or DataFrame. ``label``, ``weight``, ``base_margin``, ``qid`` and the
+    label bounds are Dask collections with the same rows. ``client`` may be None for the default
+    client. The arguments are those of ``xgboost.dask.DaskDMatrix``, except that ``group`` is not
+    supported and ``silent`` has no effect. There are two more:
+
+    - ``storage``: where workers keep their rows. It is ``"memory"``, ``"disk"``, or by default
+      ``"auto"``, for memory where they fit.
+    - ``workers``: the names or addresses of the only workers that fits on this matrix may use.
+
+    Making a matrix computes nothing. The first fit or ``plan`` computes the collections, and the
+    result stays on the workers for later fits, until ``close()``, the end of a ``with`` block or
+    garbage collection. Keep the source readable until then, as a later fit may read it again.
     """
 
     @also_by_position
@@ -99,10 +110,14 @@ class DaskDMatrix:
         self._free_when_collected()
 
     def num_col(self) -> int:
+        """Return the number of feature columns, without computing anything."""
         return self._dataset.features.width
 
     def close(self) -> None:
-        """Free the workers' memory and disk. Garbage collection does this too."""
+        """Free the memory and disk that this matrix takes on the workers.
+
+        The matrix cannot be used afterwards. One that is garbage collected is freed as well.
+        """
         self._dataset.closed = True
         forget(self._dataset, wait=True)
 
@@ -126,7 +141,7 @@ class DaskDMatrix:
         self.close()
 
     def __await__(self) -> Generator[Any, None, Self]:
-        """Making a matrix computes nothing, so there is nothing to wait for."""
+        """Return the matrix at once, since making one computes nothing."""
         yield from ()
         return self
 
@@ -139,11 +154,16 @@ class DaskDMatrix:
 
 
 class DaskQuantileDMatrix(DaskDMatrix):
-    """Training data that is kept only as bins: the fast and small choice for ``hist``.
+    """A training or evaluation set that is kept only as bins: the fast, small choice for ``hist``.
 
-    ``max_bin`` defaults to that of the fit. An eval set always takes the training matrix's cuts,
-    so ``ref`` matters only on a matrix that is trained on. ``min_values_per_bin`` is the fewest
-    values that a numeric column's bin may hold: by default 16 in sparse columns, and 1 in others.
+    It takes the arguments of ``DaskDMatrix``, is computed and freed in the same way, and adds:
+
+    - ``max_bin``: the most bins in a column. The default is the fit's ``max_bin``.
+    - ``ref``: another quantile matrix whose cuts (bin edges) to use. An eval set always takes the
+      training matrix's cuts, so this matters only on a matrix that is trained on.
+    - ``min_values_per_bin``: the fewest values that a bin of a numeric column may hold. The default
+      is 16 in sparse columns, and 1 in others.
+    - ``max_quantile_batches``: accepted for compatibility with XGBoost, and has no effect.
     """
 
     @also_by_position
@@ -210,6 +230,7 @@ class DaskQuantileDMatrix(DaskDMatrix):
 
 
 def dataset_of(matrix: Any, role: str) -> Dataset:
+    """Return the ``Dataset`` behind an open matrix. ``role`` names the argument in errors."""
     if not isinstance(matrix, DaskDMatrix):
         kind = f"{type(matrix).__module__}.{type(matrix).__name__}"
         raise TypeError(
@@ -221,7 +242,7 @@ def dataset_of(matrix: Any, role: str) -> Dataset:
 
 
 def _summary(dataset: Dataset) -> str:
-    """Of what is known without computing anything."""
+    """Describe a matrix's shape and state in one line, without computing anything."""
     features, loaded = dataset.features, dataset.loaded
     rows = dataset.catalog.rows if dataset.is_read else sum(features.partition_rows or ())
     kind = "sparse columns" if dataset.is_read and dataset.is_sparse else "columns"
@@ -237,6 +258,7 @@ def _summary(dataset: Dataset) -> str:
 
 
 def _names(given: Sequence[str] | None, features: Field) -> tuple[str, ...] | None:
+    """Return the given feature names, if any, after checking them or else the frame's own."""
     names = None if given is None else tuple(map(str, given))
     if names is not None:
         check_one_per_column("feature_names", names, features.width)
@@ -249,6 +271,7 @@ def _names(given: Sequence[str] | None, features: Field) -> tuple[str, ...] | No
 
 
 def _types(given: Sequence[str] | None, width: int) -> tuple[str, ...] | None:
+    """Return the given feature types, checked and one for each column, or None."""
     # XGBoost's idiom for continued training passes the model's categories, which we apply anyway.
     if given is None or hasattr(given, "to_arrow"):
         return None

@@ -1,4 +1,4 @@
-"""Reads the user's XGBoost parameters."""
+"""Reads and checks the user's XGBoost parameters, and renumbers the columns in constraints."""
 
 from __future__ import annotations
 
@@ -29,30 +29,34 @@ _GREATEST_HESSIANS = {
     "multi:softmax": 0.5,
     "multi:softprob": 0.5,
 }
+"""The largest hessian that one unweighted row can have, for objectives that bound it."""
 _DEFAULT_METRICS = {
     "rank:map": "map",
     "rank:ndcg": "ndcg",
     "rank:pairwise": "ndcg",
     "survival:cox": "cox-nloglik",
 }
-"""Those that matter to how a fit is run."""
+"""XGBoost's default metric by objective, where that metric affects how a fit is run."""
 _QUERY_METRICS = ("map", "ndcg", "pre")
 
 
 @dataclass(frozen=True)
 class Params:
+    """The XGBoost parameters of one fit, and what follows from them for how it is run."""
+
     values: dict[str, Any]
-    """Without those that are set for each rank."""
+    """The user's parameters, without the threads and the device, which are set for each rank."""
     nthread: int | None
-    """None is all that a worker has."""
+    """The most threads to use on each worker, or None for all that it has."""
     device: str | None
     inherited: dict[str, Any]
-    """What ``xgb_model`` brings along, of the parameters that decide how a fit is run."""
+    """The settings of ``xgb_model``, such as its objective, which apply unless overridden."""
 
     @classmethod
     def from_arguments(
         cls, given: Parameters, train: Dataset, model: xgboost.Booster | None
     ) -> Params:
+        """Check the user's parameters against the training matrix and any ``xgb_model``."""
         values = as_dict(given)
         nthread = max(int(values.pop(name, 0)) for name in ("nthread", "n_jobs"))
         device, values, outdated = read_device(values)
@@ -62,13 +66,16 @@ class Params:
         if values.get("tree_method") == "exact":
             raise ValueError("tree_method='exact' cannot be distributed. Use 'hist' or 'approx'.")
         if train.binned:
-            _fit_to_bins(values, train)
+            _reconcile_with_quantile_matrix(values, train)
         return cls(
             values, nthread if nthread > 0 else None, device, _settings_of(model) if model else {}
         )
 
     def with_classes(self, classes: Classes) -> Params:
-        """Fills in what the user has left open."""
+        """Return a copy with ``objective`` and ``num_class`` set to suit the classes, where unset.
+
+        Raises ``DataError`` if the user's own values contradict the classes.
+        """
         count, values = len(classes.labels), dict(self.values)
         usual = "multi:softprob" if count > 2 else "binary:logistic"
         objective = values.setdefault("objective", self.inherited.get("objective", usual))
@@ -80,13 +87,14 @@ class Params:
                 )
         elif count > 2:
             raise DataError(
-                f"The labels have {count} classes, and the objective {objective} is for two. Leave "
-                "objective unset, or choose multi:softprob."
+                f"The labels have {count} classes, and the objective {objective} is for two "
+                "classes. Leave objective unset, or choose multi:softprob."
             )
         return replace(self, values=values)
 
     @property
     def objective(self) -> str:
+        """The objective's name: the user's, or else that of ``xgb_model``, or XGBoost's default."""
         return str(self._get("objective", "reg:squarederror"))
 
     @property
@@ -99,25 +107,33 @@ class Params:
 
     @property
     def updates_trees(self) -> bool:
+        """Whether the fit changes the trees of an existing model, instead of adding trees."""
         return self.values.get("process_type") == "update"
 
     @property
     def learns_position_bias(self) -> bool:
+        """Whether ``lambdarank_unbiased`` is on."""
         return str(self._get("lambdarank_unbiased", 0)).lower() in ("1", "true")
 
     @property
     def obstacle_to_snapshots(self) -> str | None:
+        """The setting that keeps this fit from resuming from a snapshot, or None."""
         if self.learns_position_bias:
             return "lambdarank_unbiased"
         return "process_type='update'" if self.updates_trees else None
 
     @property
     def metrics(self) -> list[str]:
+        """The names in the user's ``eval_metric``, without repeats."""
         named = self.values.get("eval_metric", ())
         return [named] if isinstance(named, str) else list(dict.fromkeys(named))
 
     @property
     def all_metrics(self) -> list[str]:
+        """The metrics that XGBoost will compute: ``xgb_model``'s and the user's, or the default.
+
+        A default that is not in ``_DEFAULT_METRICS`` appears as an empty string.
+        """
         named = [*self.inherited.get("eval_metric", ()), *self.metrics]
         if named or str(self.values.get("disable_default_eval_metric")).lower() in ("1", "true"):
             return named
@@ -125,9 +141,11 @@ class Params:
 
     @property
     def query_metrics(self) -> list[str]:
+        """The metrics in ``all_metrics`` that are computed for each query, such as ``ndcg@10``."""
         return [m for m in self.all_metrics if m.rstrip("-").split("@")[0] in _QUERY_METRICS]
 
     def model_spec(self, train: Dataset, *, python_objective: bool) -> ModelSpec:
+        """Return what the planner needs to know of these parameters."""
         values = self.values
         outputs = max(
             int(self._get("num_class", 1)),
@@ -158,7 +176,10 @@ class Params:
         return self.values.get(name, self.inherited.get(name, default))
 
     def _least_leaf_rows(self, train: Dataset) -> float:
-        """``min_child_weight`` bounds the size of a tree, where a row's hessian is bounded."""
+        """Return the fewest rows that a leaf can have, which bounds the size of a tree.
+
+        ``min_child_weight`` gives such a bound only where a row's hessian is bounded.
+        """
         hessian = _GREATEST_HESSIANS.get(self.objective)
         if hessian is None or "weight" in train.fields:
             return 1
@@ -167,7 +188,10 @@ class Params:
 
 
 def as_dict(given: Parameters) -> dict[str, Any]:
-    """In a list of pairs, ``eval_metric`` may come several times."""
+    """Return parameters, given as a mapping or as pairs, as a dict without those that are None.
+
+    In a list of pairs ``eval_metric`` may come several times, and its values become a list.
+    """
     pairs = list(given.items() if isinstance(given, Mapping) else given)
     values = {name: value for name, value in pairs if value is not None}
     if len(metrics := [value for name, value in pairs if name == "eval_metric"]) > 1:
@@ -176,7 +200,7 @@ def as_dict(given: Parameters) -> dict[str, Any]:
 
 
 def needing_raw_values(values: Mapping[str, Any]) -> str | None:
-    """The setting, if any, that rules out a ``DaskQuantileDMatrix``."""
+    """Return the setting that rules out a ``DaskQuantileDMatrix``, as text, or None."""
     settings = (("tree_method", "approx"), ("booster", "gblinear"))
     return next((f"{n}={value!r}" for n, value in settings if values.get(n) == value), None)
 
@@ -192,7 +216,8 @@ def _settings_of(model: xgboost.Booster) -> dict[str, Any]:
     }
 
 
-def _fit_to_bins(values: dict[str, Any], train: Dataset) -> None:
+def _reconcile_with_quantile_matrix(values: dict[str, Any], train: Dataset) -> None:
+    """Check that the parameters suit a quantile matrix, and add its ``max_bin`` to ``values``."""
     if setting := needing_raw_values(values):
         raise DataError(
             f"{setting} needs raw values, which a DaskQuantileDMatrix does not keep. "
@@ -211,6 +236,10 @@ def _fit_to_bins(values: dict[str, Any], train: Dataset) -> None:
 
 
 def narrowed(params: Mapping[str, Any], column_map: ColumnMap) -> dict[str, Any]:
+    """Return the parameters with constraints renumbered from positions to XGBoost's columns.
+
+    The two differ when the fit leaves out columns of the user's table, such as empty ones.
+    """
     params = dict(params)
     if column_map.kept is None:
         return params
@@ -225,6 +254,7 @@ def narrowed(params: Mapping[str, Any], column_map: ColumnMap) -> dict[str, Any]
 
 
 def _monotone(given: Any, column_map: ColumnMap) -> str:
+    """Return ``monotone_constraints`` as XGBoost's string, with a sign for each kept column."""
     if isinstance(given, str):
         given = [int(sign) for sign in given.strip("()[] ").split(",") if sign.strip()]
     if isinstance(given, Mapping):
@@ -237,12 +267,14 @@ def _monotone(given: Any, column_map: ColumnMap) -> str:
 
 
 def _groups(given: Any, column_map: ColumnMap) -> str:
+    """Return ``interaction_constraints`` as JSON, with only the kept columns in each group."""
     groups = json.loads(given) if isinstance(given, str) else given
     kept = (np.isin(column_map.columns, _positions(group, column_map.schema)) for group in groups)
     return json.dumps([np.flatnonzero(group).tolist() for group in kept if group.any()])
 
 
 def _positions(columns: Any, schema: Schema) -> list[int]:
+    """Return the positions of columns that are given by name or by position."""
     named = {name: position for position, name in enumerate(schema.names or ())}
     positions = [named.get(c, -1) if isinstance(c, str) else int(c) for c in columns]
     for column, position in zip(columns, positions, strict=True):

@@ -1,4 +1,4 @@
-"""What a fit planned, beside what it took."""
+"""The report of a finished fit, which sets what was planned beside what was measured."""
 
 from __future__ import annotations
 
@@ -18,13 +18,16 @@ _JSON_VERSION = 1
 
 @dataclass(frozen=True)
 class Recovery:
+    """One restart of a fit after an interruption, such as the loss of a worker."""
+
     cause: str
+    """What interrupted the fit, as one or more sentences."""
     phase: str
-    """The one that was interrupted."""
+    """The phase that was interrupted."""
     round: int
-    """The one that the fit went on from."""
+    """The round that the fit went on from."""
     seconds: float
-    """From the end of the interrupted attempt to the end of the next round."""
+    """The time from the end of the interrupted attempt to the end of the next round."""
 
     def __str__(self) -> str:
         return f"{self.cause} Went on from round {self.round} after {self.seconds:.1f} s."
@@ -32,8 +35,20 @@ class Recovery:
 
 @dataclass(frozen=True, repr=False)
 class Report:
+    """The memory, time, restarts and scores of a finished fit.
+
+    ``train`` returns one under the key ``"report"``. Print it for a table of each worker's allowed,
+    projected and measured memory, or save it with ``to_json``. Its attributes are:
+
+    - ``plan``: the ``Plan`` that the fit followed, in its last attempt if it restarted.
+    - ``measured[address][phase]``: the peak resident bytes of each worker in that attempt.
+    - ``seconds[phase]``: the wall time of loading, summarising, binning and boosting.
+    - ``recoveries``: the cause, phase, round and duration of each restart.
+    - ``history[eval_set][metric]``: the score after each round.
+    """
+
     plan: Plan
-    """That of the last attempt."""
+    """The plan of the last attempt."""
     measured: dict[str, dict[str, int]]
     """The peak resident bytes of each worker's process in that attempt, by address and phase."""
     seconds: dict[str, float]
@@ -55,7 +70,7 @@ class Report:
         return _views.render("report", report=self, peak=self._peak, curves=curves)
 
     def to_json(self) -> str:
-        """Strict JSON, in which a score that is not finite is null."""
+        """Return the report as strict JSON, in which a score that is not finite is null."""
         history = {
             name: {
                 metric: [float(value) if math.isfinite(value) else None for value in values]

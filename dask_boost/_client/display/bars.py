@@ -1,4 +1,4 @@
-"""A bar for each phase in a terminal or a notebook, and a line now and then in a log."""
+"""Shows progress: a bar for each phase in a terminal or notebook, or occasional lines in a log."""
 
 from __future__ import annotations
 
@@ -10,13 +10,17 @@ from dask_boost._client.display.status import Status
 from dask_boost._protocol.events import Event, Round, Step
 
 _QUICK_SECONDS = 0.5
-"""A phase that is over sooner is not shown, or a search of small fits would fill the screen."""
+"""A phase that ends sooner is not shown, or a search over small fits would fill the screen."""
 _LINE_SECONDS = 30
+"""The interval between progress lines in a log."""
 _COLUMNS_BEFORE_SCORES = 60
+"""The terminal width that is kept for the bar and its counts. Scores get the rest."""
 _TEXT = "{n_fmt}/{total_fmt} [{elapsed}<{remaining}, {rate_noinv_fmt}{postfix}]"
 
 
 class Bars:
+    """A listener that shows a fit's current step as a progress bar, and says when workers spill."""
+
     def __init__(self) -> None:
         self._step: Step | None = None
         self._meter: _Meter | None = None
@@ -24,7 +28,7 @@ class Bars:
 
     def __call__(self, event: Event | None, status: Status) -> None:
         if isinstance(event, Round):
-            return  # They come in bunches, which a tick follows.
+            return  # Rounds come in bunches, so draw once on the call that follows them.
         if self._meter and self._step:
             self._meter.show(self._step, status.latest_scores)
             if self._step is not status.step or not self._step.is_open:
@@ -38,6 +42,8 @@ class Bars:
 
 
 class _Meter:
+    """The display of one step: a tqdm bar, or plain lines if stderr is not a terminal."""
+
     def __init__(self, step: Step) -> None:
         self._options: dict[str, Any] = {
             "total": step.total,
@@ -50,7 +56,7 @@ class _Meter:
         self._bar = _tqdm()(
             desc=step.phase,
             bar_format="{desc} |{bar}| " + _TEXT,
-            disable=None,  # Where there is no one to watch it.
+            disable=None,  # tqdm then disables the bar unless it writes to a terminal.
             delay=_QUICK_SECONDS,
             miniters=0,
             smoothing=0,
@@ -60,6 +66,7 @@ class _Meter:
         self._is_plain = self._bar.disable
 
     def show(self, step: Step, scores: list[str]) -> None:
+        """Bring the display up to date with the step's progress and the latest scores."""
         more, self._done = step.done - self._done, step.done
         self._bar.total = self._options["total"] = step.total
         self._scores = self._as_many_as_fit(scores) if self._phase == "boosting" else ""
@@ -70,6 +77,7 @@ class _Meter:
             self._write_line()
 
     def close(self) -> None:
+        """End the bar. In a log, write a last line if the step advanced and was not quick."""
         self._bar.close()
         has_moved = self._done > self._options["initial"]
         if self._is_plain and has_moved and time.monotonic() - self._start >= _QUICK_SECONDS:
@@ -96,7 +104,7 @@ class _Meter:
 
 
 def _tqdm() -> Any:
-    # On import it looks for a notebook and its widgets, and warns if it finds only the first.
+    # Import late, because tqdm.auto warns on import in a notebook that has no widgets.
     from tqdm.auto import tqdm
 
     return tqdm
