@@ -1,4 +1,7 @@
-"""Makes sure that XGBoost is on the device it was given, and measures the room there."""
+"""Checks that XGBoost runs on the device it was given, and measures a GPU's free memory.
+
+Throughout, ``where`` names the process for error messages.
+"""
 
 from __future__ import annotations
 
@@ -20,11 +23,17 @@ from dask_boost._planning.job import GpuUsage
 from dask_boost.errors import BudgetError, DeviceError
 
 _IS_FULL = re.compile("Memory allocation error|out_of_memory")
-"""As XGBoost says it, and RMM, which allocates for CuPy once cuDF is imported."""
+"""Matches the out-of-memory messages of XGBoost and of RMM.
+
+RMM allocates for CuPy once cuDF is imported.
+"""
 
 
 def confirm(booster: xgboost.Booster, device: str, where: str) -> None:
-    """XGBoost only warns when it takes the CPU, or another GPU, in place of one it cannot use."""
+    """Raise ``DeviceError`` unless the booster is really using ``device``.
+
+    XGBoost only warns when it takes the CPU, or another GPU, in place of one it cannot use.
+    """
     used = learner_config(booster)["generic_param"]["device"]
     if used != device and not used[:4] == device[:4] == "sycl":
         raise DeviceError(
@@ -36,19 +45,25 @@ def confirm(booster: xgboost.Booster, device: str, where: str) -> None:
 
 @contextlib.contextmanager
 def first_use(device: str, where: str) -> Iterator[None]:
-    """XGBoost's warnings are left out, as ``confirm`` is to follow."""
+    """Wrap XGBoost's first use of a device, and turn its failure into a ``DeviceError``.
+
+    XGBoost's warnings are silenced, so the caller must also call ``confirm``.
+    """
     try:
         with xgboost.config_context(verbosity=0):
             yield
     except XGBoostError as error:
         raise DeviceError(
-            f"The XGBoost on {where} cannot use {device}: {cause_in(error)} Install one that "
-            "is built for it, or set device='cpu'."
+            f"The XGBoost on {where} cannot use {device}: {cause_in(error)} Install an XGBoost "
+            "that is built for this device, or set device='cpu'."
         ) from None
 
 
 def try_out(device: str, where: str) -> None:
-    """This also starts CUDA, so that what it takes of both memories is there to be measured."""
+    """Train a model of one row on the device, and raise ``DeviceError`` if that fails.
+
+    This also starts CUDA, so that what CUDA takes of host and GPU memory can be measured.
+    """
     with first_use(device, where):
         booster = xgboost.train({"device": device}, xgboost.DMatrix(np.zeros((1, 1)), [0]), 1)
         confirm(booster, device, where)
@@ -56,6 +71,10 @@ def try_out(device: str, where: str) -> None:
 
 @contextlib.contextmanager
 def working_on(device: str, where: str) -> Iterator[None]:
+    """Make ``device`` CuPy's current GPU inside the block, and free CuPy's cache afterwards.
+
+    Running out of GPU memory becomes a ``BudgetError``.
+    """
     with contextlib.ExitStack() as stack:
         try:
             stack.enter_context(gpu.using(device))
@@ -78,7 +97,10 @@ def working_on(device: str, where: str) -> Iterator[None]:
 
 
 def gpu_usage(worker: Worker, device: str, own_bytes: int, uses_pool: bool) -> GpuUsage:
-    """An RMM pool is memory that XGBoost lacks, unless it is built and set to draw on it."""
+    """Measure a worker's GPU for the planner. ``own_bytes``, the fit's shards, count as free.
+
+    XGBoost cannot use an RMM pool, unless it is built with RMM and ``uses_pool`` is set.
+    """
     pool, results = _internals.rmm_pool_bytes(worker), _internals.gpu_result_bytes(worker)
     free = gpu.free_bytes(device) + own_bytes
     if uses_pool and xgboost.build_info().get("USE_RMM"):

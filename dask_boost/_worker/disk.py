@@ -1,4 +1,8 @@
-"""A worker's spill files: private, counted against a limit, and removed with their owners."""
+"""Manages a worker's spill files.
+
+They are private to the user, count against ``boost.disk.limit``, and are deleted when the objects
+that own them are garbage collected.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +29,10 @@ DISK_REMEDY = "Point boost.disk.directory at a larger disk, raise boost.disk.lim
 
 
 class _Folder:
-    """A directory only its owner can enter. It is locked for as long as its process lives."""
+    """A private temporary directory, which is deleted when this object is collected.
+
+    It is locked meanwhile, so that other processes can tell it from that of a killed worker.
+    """
 
     def __init__(self, base: Path) -> None:
         remove_abandoned(base)
@@ -38,7 +45,7 @@ class _Folder:
 
 
 def remove_abandoned(base: Path) -> None:
-    """Delete the folders of workers that were killed."""
+    """Delete the folders under ``base`` that killed workers of this host left behind."""
     for folder in base.glob(f"{_prefix()}????????"):
         _remove_if_abandoned(folder)
 
@@ -61,7 +68,10 @@ def _remove_if_abandoned(folder: Path) -> None:
 
 
 class DiskClaim:
-    """A name on disk. The files that start with it are deleted when the claim is dropped."""
+    """A reserved path for one file or directory, and the bytes that it counts against the limit.
+
+    Whatever is at ``path`` is deleted when the claim is garbage collected.
+    """
 
     def __init__(self, folder: _Folder, nbytes: int) -> None:
         self.path = folder.path / uuid.uuid4().hex
@@ -78,6 +88,8 @@ def _remove(path: Path, folder: _Folder) -> None:
 
 
 class Disk:
+    """One worker's spill space, which hands out paths and keeps their total within the limits."""
+
     def __init__(self, worker: str, default_directory: str) -> None:
         self._worker = worker
         self._default_directory = default_directory
@@ -87,10 +99,15 @@ class Disk:
 
     @property
     def used(self) -> int:
+        """The total bytes of the claims that are alive."""
         with self._lock:
             return sum(claim.nbytes for claim in self._claims)
 
     def directory(self, limits: Limits) -> Path:
+        """Return the directory to spill under, creating it if needed.
+
+        It is ``boost.disk.directory``, expanded on this worker, or else the worker's default.
+        """
         path = Path(os.path.expandvars(limits.disk_directory or self._default_directory))
         path = path.expanduser()
         if "$" in str(path) and limits.disk_directory:
@@ -108,6 +125,7 @@ class Disk:
         return path.resolve()
 
     def claim(self, nbytes: int, limits: Limits) -> DiskClaim:
+        """Reserve a new path for ``nbytes`` bytes, or raise ``BudgetError`` if there is no room."""
         base = self.directory(limits)
         with self._lock:
             self.check(nbytes, limits)
@@ -119,7 +137,7 @@ class Disk:
         return claim
 
     def check(self, nbytes: int, limits: Limits) -> None:
-        """Raise unless so many more bytes can be written."""
+        """Raise ``BudgetError`` unless the limit and the free space allow ``nbytes`` more bytes."""
         if limits.disk_limit is not None and self.used + nbytes > limits.disk_limit:
             raise BudgetError(
                 f"Worker {self._worker} needs at least {format_bytes(self.used + nbytes)} of "
@@ -131,7 +149,10 @@ class Disk:
 
     @contextlib.contextmanager
     def writing(self, limits: Limits) -> Iterator[None]:
-        """Others may fill the disk between our check and our write, and quotas are not visible."""
+        """Turn a full disk or an exceeded quota inside the block into a ``BudgetError``.
+
+        ``check`` is not enough: others may fill the disk after it, and it cannot see quotas.
+        """
         try:
             yield
         except OSError as error:
@@ -147,7 +168,7 @@ class Disk:
 
 
 def is_in_memory(directory: Path) -> bool:
-    """Whether files written there take up RAM."""
+    """Return whether files in this directory take up RAM, as on tmpfs."""
     mounts = [m for m in psutil.disk_partitions(all=True) if directory.is_relative_to(m.mountpoint)]
     nearest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
     return nearest is not None and nearest.fstype in ("tmpfs", "ramfs", "devtmpfs")

@@ -1,4 +1,7 @@
-"""Finds a worker's GPUs through NVML, which unlike CUDA takes none of their memory."""
+"""Finds a worker's cores, memory and GPUs.
+
+GPUs are found through NVML, which unlike CUDA takes none of their memory.
+"""
 
 from __future__ import annotations
 
@@ -22,6 +25,7 @@ _INSTALL = "Install dask-boost[cuda12] or dask-boost[cuda13] there"
 
 
 def probe(worker: Worker) -> Probe:
+    """Return what this worker has: threads, cores, memory, software versions and GPUs."""
     if hasattr(os, "sched_getaffinity"):
         affinity = frozenset(os.sched_getaffinity(0))
     else:
@@ -45,6 +49,7 @@ def probe(worker: Worker) -> Probe:
 
 
 def probe_cuda(worker: Worker) -> Cuda:
+    """Return the GPUs that this worker sees, and any reason why it cannot use them."""
     build, (gpus, obstacle) = xgboost.build_info(), _look()
     if not build["USE_CUDA"]:
         obstacle = "XGBoost is built without CUDA. Install xgboost in place of xgboost-cpu"
@@ -54,10 +59,11 @@ def probe_cuda(worker: Worker) -> Cuda:
 
 
 def _look() -> tuple[tuple[Gpu, ...], str | None]:
+    """Return the visible GPUs according to NVML, and any reason why they cannot be used."""
     try:
         import pynvml
     except ImportError:
-        return (), f"nvidia-ml-py is missing, which finds GPUs. {_INSTALL}"
+        return (), f"nvidia-ml-py is missing, and is needed to find GPUs. {_INSTALL}"
     try:
         pynvml.nvmlInit()
         cards, instances = _inventory(pynvml)
@@ -76,14 +82,18 @@ def _look() -> tuple[tuple[Gpu, ...], str | None]:
     is_ordered = os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
     if by_number and len({card.name for card in cards}) > 1 and not is_ordered:
         return gpus, (
-            "the GPUs are of several models, so CUDA may number them otherwise than the driver. "
-            "Start it with CUDA_DEVICE_ORDER=PCI_BUS_ID"
+            "the GPUs are of several models, so CUDA and the driver may number them differently. "
+            "Start the worker with CUDA_DEVICE_ORDER=PCI_BUS_ID"
         )
     return gpus, None
 
 
 def visible(cards: list[Gpu], instances: list[Gpu], setting: str | None) -> tuple[Gpu, ...]:
-    """In CUDA's order. It stops at an entry that it cannot place, and uses one MIG instance."""
+    """Return the GPUs that CUDA would see with ``CUDA_VISIBLE_DEVICES=setting``, in its order.
+
+    As in CUDA, the list ends at an entry that matches no single GPU, a repeated entry leaves none,
+    and only one MIG instance is used.
+    """
     found: list[Gpu] = []
     entries = map(str, range(len(cards))) if setting is None else setting.split(",")
     for entry in map(str.strip, entries):
@@ -101,7 +111,7 @@ def visible(cards: list[Gpu], instances: list[Gpu], setting: str | None) -> tupl
 
 
 def _inventory(nvml: Any) -> tuple[list[Gpu], list[Gpu]]:
-    """Whole cards in the driver's order, and their MIG instances."""
+    """Return the whole cards in the driver's order, and their MIG instances."""
     cards, instances = [], []
     for index in range(nvml.nvmlDeviceGetCount()):
         handle = nvml.nvmlDeviceGetHandleByIndex(index)
@@ -117,6 +127,7 @@ def _inventory(nvml: Any) -> tuple[list[Gpu], list[Gpu]]:
 
 
 def _instances(nvml: Any, card: Any) -> Iterator[Any]:
+    """Yield the NVML handles of a card's MIG instances, if MIG is enabled."""
     try:
         if nvml.nvmlDeviceGetMigMode(card)[0] != nvml.NVML_DEVICE_MIG_ENABLE:
             return

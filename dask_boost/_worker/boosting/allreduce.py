@@ -1,4 +1,8 @@
-"""Sums and order statistics over the rows of all ranks. Every rank must make the same calls."""
+"""Computes sums, maxima, quantiles and the intercept over the rows of all ranks.
+
+These use XGBoost's allreduce, so every rank must make the same calls in the same order.
+``outside_communicator`` is for the opposite case: work that one rank does by itself.
+"""
 
 from __future__ import annotations
 
@@ -14,16 +18,21 @@ from xgboost import collective
 
 T = TypeVar("T")
 KEYS = 2**32
+"""The number of possible sort keys: one for each bit pattern of a float32."""
 _SIGN = np.uint32(2**31)
 XGBOOST = Version(xgboost.__version__).release[:2]
+"""The major and minor version of the installed XGBoost."""
 AVERAGED_BEFORE = {"reg:absoluteerror": (3, 4), "reg:quantileerror": (3, 5)}
+"""By objective, the XGBoost version before which the intercept averages the ranks' quantiles."""
 
 
 def summed(values: Any) -> np.ndarray:
+    """Return the elementwise sum of ``values`` over all ranks, as float64."""
     return _reduced(np.array(values, np.float64), collective.Op.SUM)
 
 
 def greatest(values: Any) -> np.ndarray:
+    """Return the elementwise maximum of ``values`` over all ranks, as int64."""
     return _reduced(np.array(values, np.int64), collective.Op.MAX)
 
 
@@ -34,7 +43,10 @@ def _reduced(values: np.ndarray, operation: collective.Op) -> np.ndarray:
 
 
 def outside_communicator(function: Callable[[], T]) -> T:
-    """On the communicator's thread, copying or loading a model would wait for the other ranks."""
+    """Call ``function`` on a new thread, which has no communicator, and return its result.
+
+    On the communicator's thread, copying or loading a model would wait for the other ranks.
+    """
 
     def quietly() -> T:
         with xgboost.config_context(verbosity=0):
@@ -45,7 +57,10 @@ def outside_communicator(function: Callable[[], T]) -> T:
 
 
 def sorted_keys(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Integers below ``KEYS`` that are ordered as the float32 values, and the row of each."""
+    """Sort float32 values, and return their integer keys in order and the row of each.
+
+    The keys are below ``KEYS`` and are ordered as the values are, so they can be bisected exactly.
+    """
     bits = (values + np.float32(0)).view(np.uint32)  # Adding turns -0.0 into 0.0.
     packed = np.where(bits >= _SIGN, ~bits, bits | _SIGN).astype(np.uint64)
     packed <<= 32
@@ -57,19 +72,23 @@ def sorted_keys(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def running_total(masses: np.ndarray) -> np.ndarray:
+    """Return the cumulative sums as float64, with a leading 0."""
     totals = np.zeros(len(masses) + 1)
     totals[1:] = masses
     return np.cumsum(totals, out=totals)
 
 
 def quantiles(values: np.ndarray, weights: np.ndarray | None, levels: np.ndarray) -> np.ndarray:
-    """As XGBoost defines them: interpolated if the rows have no weights, and otherwise not."""
+    """Return the exact quantiles at ``levels`` of the values of all ranks together.
+
+    They follow XGBoost's definition: interpolated if the rows have no weights, and otherwise not.
+    """
     keys, rows = sorted_keys(values)
     totals = running_total(np.ones(len(rows), bool) if weights is None else weights[rows])
     whole = float(summed(totals[-1]))
 
     def reaching(targets: np.ndarray) -> np.ndarray:
-        """The least values at which the running total over all ranks gets to the targets."""
+        """Find the least values at which the running total of all ranks reaches each target."""
         found = np.zeros(len(targets), np.int64)
         for bit in reversed(range(32)):
             below = summed(totals[keys.searchsorted(found + 2**bit)])
@@ -85,13 +104,17 @@ def quantiles(values: np.ndarray, weights: np.ndarray | None, levels: np.ndarray
 
 
 def levels_in(alphas: Any) -> np.ndarray:
-    """``quantile_alpha`` may be a number, a sequence, or the text of either."""
+    """Return ``quantile_alpha`` as an array, from a number, a sequence or the text of either."""
     numbers = re.findall(r"[^\s,()\[\]]+", alphas) if isinstance(alphas, str) else alphas
     return np.array(numbers, np.float32).ravel().astype(float)
 
 
 def intercept(params: Mapping[str, Any], shard: xgboost.DMatrix) -> dict[str, str]:
-    """The parameter that sets it, unless XGBoost or the user gets it right."""
+    """Return a ``base_score`` parameter with the labels' quantiles over all ranks, if needed.
+
+    For absolute and quantile error, older XGBoost averages each rank's own quantile. The result is
+    empty where XGBoost gets the intercept right, or the user has set it.
+    """
     objective = params.get("objective", "")
     is_averaged = AVERAGED_BEFORE.get(objective, ()) > XGBOOST
     is_estimated = "base_score" not in params and int(params.get("boost_from_average", 1))

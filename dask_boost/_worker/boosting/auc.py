@@ -1,6 +1,6 @@
-"""The areas under the ROC and precision-recall curves, of the rows of all ranks together.
+"""Computes the areas under the ROC and precision-recall curves over the rows of all ranks.
 
-XGBoost averages each rank's own area, which is another number. Here the ranks add up their
+XGBoost averages each rank's own area, which is a different number. Here the ranks add up their
 positives and negatives in ranges of scores, and split those ranges within which the order could
 still matter. What they exchange does not grow with the rows.
 """
@@ -16,21 +16,32 @@ from dask_boost._worker.boosting.allreduce import KEYS, greatest, running_total,
 from dask_boost.errors import DataError
 
 TOLERANCE = 5e-5
+"""The most by which a computed area may differ from the exact one."""
 _PIECES = 2**14
-"""About so many new ranges are counted in one exchange."""
+"""The approximate number of new ranges that are counted in one allreduce."""
 _FEW = _PIECES // 8
-"""So few doubtful ranges are split until none is left, so that small data gets an exact area."""
+"""If at most this many ranges still mix positives and negatives, keep splitting them.
+
+This makes the area exact on small data.
+"""
 _Measure = Callable[[np.ndarray, np.ndarray], tuple[float, np.ndarray]]
-"""From the masses of ranges, best scores first: the area, and how far off each may make it."""
+"""A function that returns the area, and a bound on the error that each range contributes.
+
+It takes the positive and the negative weight in each range, with the highest scores first.
+"""
 
 
 def _roc(positive: np.ndarray, negative: np.ndarray) -> tuple[float, np.ndarray]:
+    """Return the area under the ROC curve and the error bounds, treating each range as tied."""
     positive, negative = positive / positive.sum(), negative / negative.sum()
     return float((negative * (positive.cumsum() - positive / 2)).sum()), positive * negative / 2
 
 
 def _precision_recall(positive: np.ndarray, negative: np.ndarray) -> tuple[float, np.ndarray]:
-    """As in XGBoost, false positives grow in step with true ones along a range of ties."""
+    """Return the area under the precision-recall curve, and each range's error bound.
+
+    As in XGBoost, false positives grow in step with true ones along a range of ties.
+    """
     error_bound, gains = np.zeros(len(positive)), positive > 0
     hits, misses = (running_total(masses)[:-1][gains] for masses in (positive, negative))
     positive, negative, seen = positive[gains], negative[gains], hits + misses
@@ -44,11 +55,16 @@ def _precision_recall(positive: np.ndarray, negative: np.ndarray) -> tuple[float
 
 
 MEASURES: dict[str, _Measure] = {"auc": _roc, "aucpr": _precision_recall}
+"""The metrics that are computed here in place of XGBoost's, by name."""
 
 
 @dataclass(frozen=True)
 class _Ranges:
-    """In order. Each holds the keys from ``first`` to ``last``, and has rows at both."""
+    """Disjoint ranges of score keys in ascending order, with their totals over all ranks.
+
+    Each holds the keys from ``first`` to ``last`` inclusive, and has rows at both ends.
+    ``positive`` and ``negative`` are sums of weights, and ``rows`` is a count.
+    """
 
     first: np.ndarray
     last: np.ndarray
@@ -60,12 +76,17 @@ class _Ranges:
         return _Ranges(*(column[index] for column in vars(self).values()))
 
     def merged(self, other: _Ranges) -> _Ranges:
+        """Return these ranges and the ``other`` ones together, in order."""
         both = _Ranges(*map(np.append, vars(self).values(), vars(other).values()))
         return both[np.argsort(both.first, kind="stable")]
 
 
 class Curve:
-    """One column of scores against labels from 0 to 1."""
+    """One column of scores against labels from 0 to 1, from which areas are computed.
+
+    Each rank passes its own rows. The constructor and ``area`` use allreduce, so every rank must
+    call them. ``positive`` and ``negative`` are the total weights over all ranks.
+    """
 
     def __init__(self, scores: np.ndarray, labels: np.ndarray, weights: np.ndarray | None) -> None:
         self._keys, rows = sorted_keys(-scores)
@@ -77,6 +98,7 @@ class Curve:
         self.positive, self.negative = self._whole.positive.sum(), self._whole.negative.sum()
 
     def area(self, measure: _Measure) -> float:
+        """Return the area to within ``TOLERANCE``, or NaN if all labels are of one class."""
         if not (self.positive and self.negative):
             return np.nan
         ranges = self._whole
@@ -86,7 +108,8 @@ class Curve:
             mixed = np.count_nonzero(error_bound)
             if not mixed or (error_bound.sum() <= TOLERANCE and mixed > _FEW):
                 return min(area, 1.0)
-            # Splitting into n divides the doubt by n, so roots share the pieces out best.
+            # Splitting a range into n divides its error bound by n, so the total is least if
+            # the pieces are shared out in proportion to the square roots of the bounds.
             pieces = _PIECES * np.sqrt(error_bound) / np.sqrt(error_bound).sum()
             pieces = np.maximum(
                 pieces, 2 * (error_bound >= np.median(error_bound[error_bound > 0]))
@@ -96,12 +119,14 @@ class Curve:
             ranges = ranges[~split].merged(self._split(ranges[split], pieces[split].astype(int)))
 
     def _split(self, ranges: _Ranges, pieces: np.ndarray) -> _Ranges:
+        """Split each range into its number of equally wide pieces, and count those."""
         parents = np.repeat(np.arange(len(pieces)), pieces)
         number = np.arange(len(parents)) - (pieces.cumsum() - pieces)[parents]
         first, width = ranges.first[parents], (ranges.last - ranges.first + 1)[parents]
         return self._count(*(first + width * n // pieces[parents] for n in (number, number + 1)))
 
     def _count(self, starts: np.ndarray, stops: np.ndarray) -> _Ranges:
+        """Total the keys from each start up to its stop over all ranks, and drop empty ranges."""
         begin, end = self._keys.searchsorted(starts), self._keys.searchsorted(stops)
         masses = [totals[end] - totals[begin] for totals in (self._positive, self._negative)]
         positive, negative, rows = summed([*masses, end - begin])
@@ -114,7 +139,11 @@ class Curve:
 def auc_scores(
     names: list[str], scores: np.ndarray, labels: np.ndarray, weights: np.ndarray | None
 ) -> dict[str, float]:
-    """Both arrays are rows by columns. One column of labels for several of scores is classes."""
+    """Return the named metrics (``auc``, ``aucpr``) over all ranks, averaged over the columns.
+
+    ``scores`` and ``labels`` are this rank's, as rows by columns. One column of labels for several
+    of scores means multiclass, and each class is then scored against the rest.
+    """
     is_multiclass = labels.shape[1] < scores.shape[1]
     if not is_multiclass and len(labels) and not 0 <= labels.min() <= labels.max() <= 1:
         raise DataError(

@@ -1,4 +1,7 @@
-"""What a callback sees of a model that is being trained on only the columns with values."""
+"""Shows callbacks a model with all the user's columns, while the one in training has fewer.
+
+A sparse fit trains on only the columns that have values, and a GPU is given bare category codes.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +14,7 @@ from dask_boost._model.column_map import NO_CONSTRAINTS
 from dask_boost._worker.boosting.allreduce import outside_communicator
 
 _OWN = {"narrow", "set_param", "_widen", "_wide", "_copy", "_copy_is_of"}
+"""The attributes that belong to the wrapper itself."""
 _SAME_AT_ANY_WIDTH = {
     "__class__",
     "attr",
@@ -20,15 +24,20 @@ _SAME_AT_ANY_WIDTH = {
     "num_boosted_rounds",
     "set_attr",
 }
+"""The attributes that do not depend on the columns, and so come from the model in training."""
 _ABOUT_COLUMNS = {"feature_names", "feature_types", *NO_CONSTRAINTS}
+"""The attributes and parameters that a callback may not set, because they refer to columns."""
 _WHEN = "in a sparse fit, or with categories on a GPU"
 _UNSUPPORTED = {"boost", "load_config", "load_model", "update"}
+"""The methods that would change only the copy, and not the model in training."""
 
 
 class FullWidthBooster(xgboost.Booster):
-    """Saves, predicts and dumps with the user's columns, through a copy made when it is needed.
+    """A proxy for the model in training that saves, predicts and dumps with the user's columns.
 
-    Early stopping and schedules need none, and what they set reaches the model being trained.
+    ``narrow`` is the model in training, and ``widen`` makes a full-width copy of it, only when one
+    is needed. Early stopping and learning-rate schedules need no copy, and what they set reaches
+    ``narrow``.
     """
 
     def __init__(
@@ -55,6 +64,7 @@ class FullWidthBooster(xgboost.Booster):
             setattr(self.narrow, name, value)
 
     def set_param(self, params: Any, value: Any = None) -> None:
+        """Set parameters on the model in training, refusing any that refer to columns."""
         pairs = [(params, value)] if isinstance(params, str) else params
         pairs = list(pairs.items() if isinstance(pairs, Mapping) else pairs)
         for name, _ in pairs:
@@ -66,9 +76,10 @@ class FullWidthBooster(xgboost.Booster):
         return FullWidthBooster(self.narrow[rounds], self._widen)
 
     def __del__(self) -> None:
-        """Both models free themselves."""
+        """Skip ``Booster.__del__``: the proxy has no handle, and both models free themselves."""
 
     def _wide(self) -> xgboost.Booster:
+        """Return the full-width copy, making it anew if the model has changed."""
         state = self.narrow.num_boosted_rounds(), self.narrow.attributes()
         if state != self._copy_is_of:
             self._copy = outside_communicator(lambda: self._widen(self.narrow))

@@ -1,4 +1,7 @@
-"""Evaluates a round. Every rank gets the same numbers, so all stop at the same round."""
+"""Computes the metrics after a round.
+
+Every rank gets the same numbers, so that early stopping ends them all at the same round.
+"""
 
 from __future__ import annotations
 
@@ -17,38 +20,50 @@ from dask_boost._worker.boosting.allreduce import greatest, summed
 from dask_boost._worker.boosting.auc import MEASURES, auc_scores
 
 History = dict[str, dict[str, list[Any]]]
+"""The score after each round, by eval set and metric."""
 Evals = Sequence[tuple[xgboost.DMatrix, str]]
 
 
 @dataclass(frozen=True)
 class Metrics:
+    """Evaluates a fit's metrics over the rows of all ranks.
+
+    Most are left to XGBoost. AUC and AUCPR come from ``auc``, since XGBoost would average the
+    ranks' own areas, and a custom metric is averaged over the ranks.
+    """
+
     asked: Sequence[str]
     """The user's ``eval_metric``."""
     by_query: frozenset[str]
-    """The eval sets that have queries. No rank splits one, so XGBoost's areas are right there."""
+    """The eval sets that have queries. No query is split, so XGBoost's AUC is right for them."""
     custom: Callable[..., Any] | None
+    """The user's ``custom_metric``."""
     output_margin: bool
+    """Whether the custom metric is given margins, and not transformed predictions."""
 
     @property
     def withheld(self) -> list[str]:
-        """What XGBoost is not asked for, because its answer would be thrown away."""
+        """The metrics that XGBoost is not asked for, because its answer would be replaced."""
         return [] if self.by_query else [name for name in self.asked if name in MEASURES]
 
     def for_ranks(self, params: dict[str, Any]) -> dict[str, Any]:
+        """Return the parameters to train with, whose ``eval_metric`` lacks the withheld ones."""
         params = params | {"eval_metric": [n for n in self.asked if n not in self.withheld]}
         return params | {"disable_default_eval_metric": True} if self.withheld else params
 
     def restored(self, params: dict[str, Any]) -> list[tuple[str, Any]]:
-        """What undoes ``for_ranks`` on the model."""
+        """Return the parameters to set on the finished model, to undo ``for_ranks``."""
         default = ("disable_default_eval_metric", params.get("disable_default_eval_metric", False))
         return (
             [*(("eval_metric", name) for name in self.withheld), default] if self.withheld else []
         )
 
     def evaluate(self, booster: xgboost.Booster, evals: Evals) -> Scores:
+        """Return all scores, by eval set and metric. Every rank must call this."""
         return merged(*self.built_in_and_custom(booster, evals))
 
     def built_in_and_custom(self, booster: xgboost.Booster, evals: Evals) -> tuple[Scores, Scores]:
+        """Return the scores of the named metrics and those of the custom metric, separately."""
         return (
             {name: self._built_in(booster, shard, name in self.by_query) for shard, name in evals},
             {name: self._custom(booster, shard, name in self.by_query) for shard, name in evals},
@@ -57,16 +72,21 @@ class Metrics:
     def _built_in(
         self, booster: xgboost.Booster, shard: xgboost.DMatrix, by_query: bool
     ) -> dict[str, float]:
-        # XGBoost answers "[0]\tx-rmse:0.5\tx-mae:0.4". The user's name could hold those signs.
+        # XGBoost answers "[0]\tx-rmse:0.5\tx-mae:0.4". The eval set is called "x" here, because
+        # the user's name for it could contain those separators.
         items = booster.eval_set([(shard, "x")]).split("\t")[1:]
         pairs = (item.removeprefix("x-").rpartition(":") for item in items)
         scores = self._with_withheld([(metric, float(value)) for metric, _, value in pairs])
         if not by_query and (wanted := [metric for metric in scores if metric in MEASURES]):
-            scores |= _areas(booster, shard, wanted)
+            scores |= _auc_over_ranks(booster, shard, wanted)
         return scores
 
     def _with_withheld(self, reported: list[tuple[str, float]]) -> dict[str, float]:
-        """In the user's order, as early stopping watches the last. Any of xgb_model's are first."""
+        """Return XGBoost's scores with a NaN placeholder for each withheld metric.
+
+        The user's order is kept, as early stopping watches the last metric. Any metrics that
+        ``xgb_model`` brought along come first.
+        """
         items = [item for item in reported if item[0] not in self.withheld]
         for from_end, name in enumerate(reversed(self.asked)):
             if name in self.withheld:
@@ -76,7 +96,10 @@ class Metrics:
     def _custom(
         self, booster: xgboost.Booster, shard: xgboost.DMatrix, by_query: bool
     ) -> dict[str, float]:
-        """The mean over ranks, by their rows or queries. The metric never sees an empty shard."""
+        """Return the custom metric's mean over the ranks, weighted by their rows or queries.
+
+        The metric is never called on an empty shard.
+        """
         if self.custom is None:
             return {}
         count, local = shard.num_row(), {}
@@ -86,24 +109,30 @@ class Metrics:
             count = len(shard.get_group()) if by_query else count
         if not collective.is_distributed():
             return {name: float(value) for name, value in local.items()}
-        speaker = int(greatest(collective.get_rank() if count else 0))
-        names = collective.broadcast(list(local), speaker)
+        # A rank with no rows has not called the metric, so it must be told the names.
+        rank_with_rows = int(greatest(collective.get_rank() if count else 0))
+        names = collective.broadcast(list(local), rank_with_rows)
         own = [count * float(local[name]) if count else 0 for name in names]
         total, *sums = summed([count, *own]).tolist()
         return {name: value / total for name, value in zip(names, sums, strict=True)}
 
 
 def merged(built_in: Scores, custom: Scores) -> Scores:
+    """Combine both kinds of scores for each eval set, with the custom ones last."""
     return {name: scores | custom[name] for name, scores in built_in.items()}
 
 
 def record(history: History, scores: Scores) -> None:
+    """Append one round's scores to the history."""
     for name, metrics in scores.items():
         for metric, value in metrics.items():
             history.setdefault(name, {}).setdefault(metric, []).append(value)
 
 
-def _areas(booster: xgboost.Booster, shard: xgboost.DMatrix, names: list[str]) -> dict[str, float]:
+def _auc_over_ranks(
+    booster: xgboost.Booster, shard: xgboost.DMatrix, names: list[str]
+) -> dict[str, float]:
+    """Predict this rank's shard, and return the named AUC metrics over the shards of all ranks."""
     rows, labels, weights = shard.num_row(), shard.get_label(), shard.get_weight()
     learner = learner_config(booster)
     gives_classes = learner["objective"]["name"] == "multi:softmax"
