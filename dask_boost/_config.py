@@ -16,6 +16,7 @@ dask.config.update_defaults(yaml.safe_load(files(__package__).joinpath("boost.ya
 
 
 def seconds(key: str, least: float = 0) -> float:
+    """Return the duration that ``boost.<key>`` is set to, which must be at least ``least``."""
     value = dask.config.get(f"boost.{key}")
     with contextlib.suppress(ValueError, KeyError, TypeError, IndexError):
         if (duration := parse_timedelta(value)) >= least:
@@ -26,13 +27,14 @@ def seconds(key: str, least: float = 0) -> float:
 
 
 def flag(key: str) -> bool:
+    """Return whether ``boost.<key>`` is on."""
     if not isinstance(value := dask.config.get(f"boost.{key}"), int):
         raise ValueError(f"boost.{key} is {value!r}. Give True or False.")
     return bool(value)
 
 
 def xgboost_config() -> dict[str, Any]:
-    """XGBoost's global settings on the client, which hold on the workers too."""
+    """Return XGBoost's global settings on the client, which a fit applies on the workers too."""
     return {name: value for name, value in xgboost.get_config().items() if name != "nthread"}
 
 
@@ -47,6 +49,7 @@ class Limits:
 
     @classmethod
     def from_config(cls) -> Limits:
+        """Read and check the settings."""
         directory = dask.config.get("boost.disk.directory")
         limit = dask.config.get("boost.disk.limit")
         return cls(

@@ -1,7 +1,12 @@
-"""Every use of something that Dask or XGBoost does not document. Each has a test."""
+"""Every use of something that Dask, dask-cuda or XGBoost does not document.
+
+Each function imports the private names that it needs, so a rename in a later version breaks only
+the feature that uses it. ``tests/test_internals.py`` pins the behaviour that is relied on.
+"""
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import ctypes
 import os
@@ -9,40 +14,37 @@ import pickle
 import re
 import stat
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import dask
 import dask.array as da
-from dask._task_spec import convert_legacy_graph
-from dask.base import collections_to_expr
+import xgboost.core
 from dask.core import flatten
-from dask.dataframe.dask_expr._expr import are_co_aligned
 from dask.sizeof import sizeof
 from dask.task_spec import GraphNode
 from dask.typing import Key
-from distributed import Scheduler, Worker
-from distributed.http.scheduler.info import IndividualPlots
-from distributed.spill import SpillBuffer
+from distributed import Client, Scheduler, Worker, WorkerPlugin
+from distributed.scheduler import WorkerState
 from xgboost import Booster, XGBModel
 from xgboost.callback import EarlyStopping
-from xgboost.core import _LIB, XGBoostError
+from xgboost.core import XGBoostError
 from xgboost.tracker import RabitTracker
 
-COLLECTIVE_SOURCES = r"(socket|comm|loop|allreduce|allgather|broadcast|poll_utils)\.(cc|h):"
-MEMORY_KILL_TOPIC = "worker-restart-memory"
-"""A Nanny logs an event here, with the address under "worker", when it kills for memory."""
-Descriptor = tuple[int, int]
-"""A file descriptor and its inode, which tells it from a later one with the same number."""
+# Dask's graphs
+
 _SHUFFLE_TASKS = re.compile("(shuffle|hash.join).transfer|(task|simple|disk)shuffle|broadcastjoin")
 
 
 def joint_graph(collections: Sequence[Any]) -> tuple[dict[Key, GraphNode], list[list[Key]]]:
-    """Optimise collections of one kind together, so that what they share is computed once.
+    """Return one optimised graph for collections of one kind, and the keys of each collection.
 
-    Returns the graph and each collection's keys.
+    What the collections share, such as a Parquet read, is computed once.
     """
+    from dask._task_spec import convert_legacy_graph
+    from dask.base import collections_to_expr
+
     # Tuning is the step that joins arrays' graphs. For frames it only merges partitions.
     with dask.config.set({"optimization.tune.active": isinstance(collections[0], da.Array)}):
         expression = collections_to_expr(collections).optimize()
@@ -51,38 +53,103 @@ def joint_graph(collections: Sequence[Any]) -> tuple[dict[Key, GraphNode], list[
 
 
 def shuffle_of(key: Key) -> str | None:
-    """The name of the frame shuffle or join that a task belongs to, if any."""
+    """Return the name of the frame shuffle or join that a task belongs to, if any."""
     name = str(key[0] if isinstance(key, tuple) else key)
     return name if _SHUFFLE_TASKS.search(name) else None
 
 
 def share_partitions(one: Any, other: Any) -> bool:
     """Whether Dask pairs these frames partition by partition, without looking at their indexes."""
+    from dask.dataframe.dask_expr._expr import are_co_aligned
+
     return are_co_aligned(one.expr, other.expr)
 
 
-async def run_on_worker(scheduler: Scheduler, address: str, function: Callable[..., None]) -> None:
-    """What ``Client.run`` does, from the scheduler."""
-    reply = await scheduler.rpc(address).run(function=pickle.dumps(function))
+# Dask's servers
+
+
+def add_handler(server: Scheduler | Worker, name: str, handler: Callable[..., Any]) -> None:
+    """Have the server answer the messages that ``call_handler`` sends to this name."""
+    server.handlers[name] = handler
+
+
+async def call_handler(
+    caller: Client | Scheduler | Worker, address: str | None, name: str, /, **message: Any
+) -> Any:
+    """Call a handler on the worker at ``address``, or on the scheduler if that is None.
+
+    Dask answers None if the server has no such handler.
+    """
+    server: Any = caller
+    connection = server.scheduler if address is None else server.rpc(address)
+    return await getattr(connection, name)(**message)
+
+
+def event_loop(owner: Client | Worker) -> asyncio.AbstractEventLoop:
+    """Return the asyncio loop on which a client or worker runs."""
+    return owner.loop.asyncio_loop  # type: ignore[union-attr]
+
+
+# The scheduler
+
+MEMORY_KILL_TOPIC = "worker-restart-memory"
+"""The topic of a Nanny's event when it kills a worker for memory. "worker" has the address."""
+
+
+async def run_on_worker(scheduler: Scheduler, address: str, function: Callable[..., Any]) -> None:
+    """Do from the scheduler what ``Client.run`` does from a client."""
+    reply = await call_handler(scheduler, address, "run", function=pickle.dumps(function))
     if reply["status"] != "OK":
         raise RuntimeError(reply["exception_text"])
 
 
+async def remove_worker(scheduler: Scheduler, worker: WorkerState) -> None:
+    """Remove a worker from the cluster, as Dask does after ``worker-ttl``."""
+    await scheduler.remove_worker(
+        worker.address, close=not worker.nanny, stimulus_id=f"dask-boost-timeout-{time.time()}"
+    )
+
+
 async def restart_worker(scheduler: Scheduler, nanny: str) -> None:
     """Have a Nanny kill its worker, after which it starts another."""
-    await scheduler.rpc(nanny).kill(timeout=1, reason="dask-boost-timeout")
+    await call_handler(scheduler, nanny, "kill", timeout=1, reason="dask-boost-timeout")
 
 
 def address_reached_by(scheduler: Scheduler, worker: str) -> str:
-    """The scheduler's end of a worker's connection: an address that this worker can reach."""
+    """Return the scheduler's end of a worker's connection, which that worker is known to reach."""
     return scheduler.stream_comms[worker].comm.local_address
 
 
+def delays_task(scheduler: Scheduler, worker: WorkerState, prefix: str) -> bool:
+    """Whether a task whose name has this prefix cannot start while the worker is paused.
+
+    The task may wait for the worker itself, or for the result of another task that does.
+    """
+    pending = [task for task in worker.processing if task not in worker.executing]
+    if scheduler.running:
+        pending += [
+            t for t in scheduler.unrunnable if worker.address in (t.worker_restrictions or ())
+        ]
+    else:
+        pending += [*scheduler.unrunnable, *scheduler.queued]
+    seen = set(pending)
+    while pending:
+        task = pending.pop()
+        if task.group_key.startswith(prefix):
+            return True
+        waiters = (task.waiters or set()) - seen
+        seen |= waiters
+        pending += waiters
+    return False
+
+
 def add_to_dashboard(scheduler: Scheduler, title: str, routes: list[tuple[str, Any, Any]]) -> None:
-    """Serve these from a running scheduler, and list the first where dask-labextension looks.
+    """Serve Tornado routes from a running scheduler, and list the first for dask-labextension.
 
     Nothing is served if an administrator has turned off Dask's own pages.
     """
+    from distributed.http.scheduler.info import IndividualPlots
+
     application, page = scheduler.http_application, routes[0][0]
 
     class Listing(IndividualPlots):
@@ -101,19 +168,47 @@ def add_to_dashboard(scheduler: Scheduler, title: str, routes: list[tuple[str, A
                 )
 
 
+# Workers
+
+
+def attach_plugin(worker: Worker, name: str, plugin: WorkerPlugin) -> None:
+    """Add a plugin to this one worker, from any thread. Dask calls its ``teardown`` on closing.
+
+    ``Client.register_plugin`` would send it to every worker that ever joins, and one that cannot
+    import it would then fail to start.
+    """
+    # A new dict, because the event loop may be iterating over the old one.
+    worker.plugins = worker.plugins | {name: plugin}
+
+
+def close_worker(worker: Worker, reason: str) -> None:
+    """Close a worker from any thread, without waiting for its tasks. A Nanny restarts it."""
+    worker.loop.add_callback(worker.close, nanny=False, executor_wait=False, reason=reason)
+
+
+def thread_count(worker: Worker) -> int:
+    """Return the worker's ``nthreads``."""
+    return worker.state.nthreads
+
+
+def memory_limit(worker: Worker) -> int | None:
+    """Return the worker's ``memory_limit`` in bytes, or None if it has none."""
+    return worker.memory_manager.memory_limit
+
+
 def running_tasks(worker: Worker) -> int:
-    """How many of the worker's threads hold a task."""
+    """Return how many of the worker's threads are running a task."""
     return len(worker.state.executing)
 
 
 def spillable_bytes(worker: Worker) -> int:
-    """The size of the task results that the worker holds in RAM and could move to disk."""
+    """Return the size of the task results that the worker holds in RAM and could move to disk."""
     return int(getattr(getattr(worker.data, "fast", None), "total_weight", 0))
 
 
 def spilled_bytes(worker: Worker) -> int:
-    """The size in RAM of the task results that the worker has moved to disk."""
-    return worker.data.spilled_total.memory if isinstance(worker.data, SpillBuffer) else 0
+    """Return the size in RAM of the task results that the worker has moved to disk."""
+    return getattr(getattr(worker.data, "spilled_total", None), "memory", 0)
 
 
 def spill_one(worker: Worker) -> int:
@@ -121,28 +216,65 @@ def spill_one(worker: Worker) -> int:
     return worker.data.evict() if spillable_bytes(worker) else -1  # type: ignore[attr-defined]
 
 
+# dask-cuda
+
+
 def is_cuda_worker(worker: Worker) -> bool:
-    """dask-cuda has no class of worker, but gives each of its own some plugins."""
+    """Whether dask-cuda started this worker. It has no worker class, but adds plugins."""
     return any(type(p).__module__.startswith("dask_cuda.") for p in worker.plugins.values())
 
 
 def rmm_pool_bytes(worker: Worker) -> int:
+    """Return the worker's ``rmm_pool_size``, or 0 if it has no pool."""
     plugins: list[Any] = [p for p in worker.plugins.values() if type(p).__name__ == "RMMSetup"]
     return sum(plugin.initial_pool_size or 0 for plugin in plugins)
 
 
 def device_memory_limit(worker: Worker) -> int | None:
+    """Return the worker's ``device_memory_limit`` in bytes, or None if it has none."""
     limit = getattr(getattr(worker.data, "device_buffer", None), "n", None)
     return None if limit is None else int(limit)
 
 
 def gpu_result_bytes(worker: Worker) -> int:
-    """The size of the task results that dask-cuda holds on the GPU."""
+    """Return the size of the task results that dask-cuda holds on the GPU."""
     return sum(map(sizeof, list(getattr(worker.data, "device", {}).values())))
 
 
+# XGBoost's messages. It has one class of error, so only the text tells what went wrong.
+
+_COLLECTIVE_SOURCES = r"(socket|comm|loop|allreduce|allgather|broadcast|poll_utils)\.(cc|h):"
+LOST_PEER = re.compile(rf"\[{_COLLECTIVE_SOURCES}")
+"""Matches an error from the communicator, by the C++ files that raise such errors."""
+FAILED_TO_CONNECT = re.compile(r"Failed to connect to (\S+:\d+)")
+"""Matches an error in joining the communicator, and captures the address that was tried."""
+FAILED_TO_REACH_TRACKER = re.compile("connect to the tracker")
+FAILED_TO_LISTEN = re.compile("bind")
+NCCL_FAILED = re.compile(".*NCCL.*")
+"""Matches the line of an error in which XGBoost quotes NCCL."""
+GPU_IS_FULL = re.compile("Memory allocation error|out_of_memory")
+"""Matches XGBoost's error, and that of RMM, which allocates for CuPy once cuDF is imported."""
+LOGGED_WARNING = re.compile(r"WARNING: \S+:\d+:(.*)", re.DOTALL)
+"""Matches a warning in XGBoost's log, and captures its text."""
+LOGGED_NOISE = re.compile(rf"\] (Task \d+ got rank|Rank) \d+$|Empty dataset|/{_COLLECTIVE_SOURCES}")
+"""Matches what a user need not see: rank numbers, a rank with no rows of an eval set, and lost
+peers, which a fit reports in its own words."""
+
+
+def cause_in(error: Exception | str) -> str:
+    """Return the root cause in an XGBoost error, without its source location and stack."""
+    lines = str(error).partition("Stack trace")[0].strip().splitlines()
+    return lines[-1].rpartition("]: ")[2].strip()
+
+
+# XGBoost
+
+Descriptor = tuple[int, int]
+"""A file descriptor and its inode, which tells it from a later one with the same number."""
+
+
 def xgboost_sockets() -> set[Descriptor]:
-    """The process's inheritable sockets. XGBoost's are, and those that Python opens are not."""
+    """Return the process's inheritable sockets. XGBoost's are inheritable, and Python's are not."""
     found = set()
     for number in map(int, os.listdir("/dev/fd")):
         with contextlib.suppress(OSError):
@@ -151,39 +283,38 @@ def xgboost_sockets() -> set[Descriptor]:
     return found
 
 
+def stop_tracker(tracker: RabitTracker) -> None:
+    """Close the tracker's port, which releases any rank that is still waiting for its peers."""
+    # It raises if the ranks did not sign off, but they report their own errors.
+    with contextlib.suppress(XGBoostError):
+        tracker.free()
+
+
 @contextlib.contextmanager
 def xgboost_logging_to(receive: Callable[[str], None]) -> Iterator[None]:
-    """Each thread has its own receiver."""
+    """Pass what XGBoost logs on this thread to ``receive``.
+
+    This is only a comfort, so if XGBoost lacks the hook it goes on logging as it likes.
+    """
+    library: Any = getattr(xgboost.core, "_LIB", None)
+    if not (hasattr(library, "XGBRegisterLogCallback") and hasattr(library, "callback")):
+        yield
+        return
     callback = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(
         lambda message: receive(message.decode(errors="replace"))
     )
-    _LIB.XGBRegisterLogCallback(callback)
+    library.XGBRegisterLogCallback(callback)
     try:
         yield
     finally:
-        _LIB.XGBRegisterLogCallback(_LIB.callback)
-
-
-def communicator_runs() -> bool:
-    """Whether the thread that does a communicator's sending lives. In a deadlock it has ended."""
-    for task in Path("/proc/self/task").iterdir():
-        with contextlib.suppress(OSError):
-            if (task / "comm").read_text().endswith(">lw\n"):
-                return True
-    return False
+        library.XGBRegisterLogCallback(library.callback)
 
 
 def min_delta(stopper: EarlyStopping) -> float:
+    """Return the ``min_delta`` that the callback was made with."""
     return stopper._min_delta
 
 
 def set_booster(estimator: XGBModel, booster: Booster) -> None:
-    """What ``get_booster`` returns. ``load_model`` would also overwrite the parameters."""
+    """Set what ``get_booster`` returns. ``load_model`` would also overwrite the parameters."""
     estimator._Booster = booster
-
-
-def stop_tracker(tracker: RabitTracker) -> None:
-    """Close the tracker's port, which releases any rank still waiting for its peers."""
-    # It raises when the ranks did not say goodbye; they report their own errors.
-    with contextlib.suppress(XGBoostError):
-        tracker.free()

@@ -1,6 +1,9 @@
 boost:
   # Whether the client shows bars, or in a log a line now and then.
   progress: true
+  # Whether a fit may change settings of a worker's whole process, which other tasks see too:
+  # Arrow's threads and allocator, BLAS's threads, glibc's thresholds and NCCL's interface.
+  tune-process: true
   # How long a fit waits for the first worker of a cluster that has none.
   wait-for-workers: 30 minutes
   # How long a fit that has lost a worker waits for another, before it goes on without.

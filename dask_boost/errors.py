@@ -45,6 +45,9 @@ class BudgetError(MemoryError, DaskBoostError):
     raised if a disk fills up or the model outgrows its room. This is also a ``MemoryError``.
     """
 
+    _plan: Any = None
+    """The ``Plan`` that does not fit, if it was the planner that refused the job."""
+
 
 class TrainingError(DaskBoostError, RuntimeError):
     """The cluster failed during a fit, and the fit could not recover.

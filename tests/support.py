@@ -89,19 +89,32 @@ def xgboost_ports():
     return [c.laddr for c in psutil.Process().net_connections("tcp") if c.fd in numbers]
 
 
+def debug_state(dask_worker=None, dask_scheduler=None):
+    """What our plugin holds on a worker or the scheduler. It is empty before the first fit."""
+    plugin = (dask_worker or dask_scheduler).plugins.get("dask-boost")
+    return plugin.debug_state() if plugin else {}
+
+
+def on_workers(client):
+    return client.run(lambda dask_worker: debug_state(dask_worker))
+
+
+def on_scheduler(client):
+    return client.run_on_scheduler(lambda dask_scheduler: debug_state(None, dask_scheduler))
+
+
 def leftovers(client):
+    def on_server(dask_worker=None, dask_scheduler=None):
+        held = [item for item in debug_state(dask_worker, dask_scheduler).items() if item[1]]
+        # A tracker and a communicator's threads each have a socket.
+        return [*held, *xgboost_ports()]
+
     def on_worker(dask_worker):
-        agent = dask_worker.extensions.get("dask_boost")
         threads = [t.name for t in threading.enumerate() if t.name.startswith("dask-boost")]
         folders = list(map(str, Path(dask_worker.local_directory).glob("dask-boost-*")))
-        # A tracker and a communicator's threads each have a socket.
-        return [*(agent.holdings if agent else ()), *threads, *folders, *xgboost_ports()]
+        return [*on_server(dask_worker), *threads, *folders]
 
-    def on_scheduler(dask_scheduler):
-        plugin = dask_scheduler.plugins.get("dask-boost")
-        return [*plugin._leases, *plugin._matrices, *xgboost_ports()] if plugin else []
-
-    return client.run(on_worker) | {"scheduler": client.run_on_scheduler(on_scheduler)}
+    return client.run(on_worker) | {"scheduler": client.run_on_scheduler(on_server)}
 
 
 def wait_until_clean(client):

@@ -1,7 +1,7 @@
 """Pins the undocumented behaviour that ``_internals`` relies on.
 
-``restart_worker`` and ``MEMORY_KILL_TOPIC`` take a worker's death, so ``tests/recovery`` has them.
-``add_to_dashboard`` is in ``tests/diagnostics``.
+What takes a worker's death or pause is in ``tests/recovery`` and ``tests/scheduler``, the handlers
+are in ``tests/protocol``, and ``add_to_dashboard`` is in ``tests/client/display``.
 """
 
 import socket
@@ -16,9 +16,8 @@ from distributed import get_worker, wait
 from xgboost.callback import EarlyStopping
 from xgboost.tracker import RabitTracker
 
-import dask_boost
 from dask_boost import _internals
-from tests.support import chunked, coarse_data, coarse_frame, in_background, oracle
+from tests.support import coarse_data, coarse_frame, in_background, oracle
 
 
 def test_joint_graph_reads_each_file_once_and_keeps_the_partitions(tmp_path):
@@ -76,17 +75,6 @@ def test_xgboosts_sockets_are_told_from_pythons():
         assert len(_internals.xgboost_sockets() - before) == 1
     _internals.stop_tracker(tracker)
     assert _internals.xgboost_sockets() == before
-
-
-def test_a_communicator_has_a_thread_of_its_own(client):
-    def objective(predicted, dtrain):
-        assert _internals.communicator_runs()
-        return predicted, np.ones_like(predicted)
-
-    X, y = coarse_data()
-    dtrain = dask_boost.DaskQuantileDMatrix(client, chunked(X), chunked(y))
-    dask_boost.train(client, {}, dtrain, 1, obj=objective)
-    assert not any(client.run(_internals.communicator_runs).values())
 
 
 def test_min_delta():

@@ -13,12 +13,11 @@ LAYERS = [
     "_prediction",
     "_client",
     "_steps",
-    # What the steps need of the client: its line to the cluster, and its record of a matrix.
-    "_client.session _client.dataset",
+    # What the steps need of the client: its record of a matrix, and its line to the cluster.
+    "_client.dataset",
+    "_client.session",
     "_client.connection",
     "_scheduler",
-    "_worker.boosting",
-    "_collective.communicator",
     "_worker",
     "_collective",
     "_protocol",
@@ -28,7 +27,7 @@ LAYERS = [
     "_blocks",
     "_views",
     "_config _positional",
-    "errors _internals _version",
+    "errors _fault_points _internals _version",
 ]
 """A module may import those of its own entry, and those of the lines below."""
 DEPTHS = {name: depth for depth, names in enumerate(LAYERS) for name in names.split()}

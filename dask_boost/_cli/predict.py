@@ -20,7 +20,7 @@ from dask_boost._cli import outputs, tables
 from dask_boost._cli.cluster import Cluster
 from dask_boost._model.classes import Classes
 from dask_boost._model.schema import Schema
-from dask_boost._prediction.request import Prediction, best_rounds, read_as
+from dask_boost._prediction.request import Prediction, as_classifier, best_rounds
 
 
 def predict(
@@ -47,7 +47,7 @@ def predict(
         "strict_shape": False,
     }
     prediction = Prediction(booster, options, None, True, device)
-    prediction = read_as(prediction, labels=False) if classes else prediction
+    prediction = as_classifier(prediction, labels=False) if classes else prediction
     # A model without feature names matches columns by position, which kept columns would shift.
     features = table if booster.feature_names else table.drop(columns=keep)
     with outputs.new_folder(output) as folder, cluster.connect() as client:

@@ -34,7 +34,7 @@ _WITHOUT_EFFECT = {"device", "max_cached_hist_node", "validate_parameters", "ver
 
 
 class Checkpoints:
-    """Keeps the newest, and the one before it to fall back on."""
+    """A directory that holds a fit's newest checkpoint, and the one before it to fall back on."""
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
         if not isinstance(location, str | os.PathLike) or not os.fspath(location):
@@ -62,7 +62,7 @@ class Checkpoints:
             ) from error
 
     def resume(self, rounds: int) -> SnapshotChain:
-        """From the newest that is whole. With no checkpoints at all, from the start."""
+        """Return the rounds in the newest undamaged checkpoint, or none if there is no file."""
         damage = []
         for name in self._finished():
             path = self._path(name)
@@ -71,23 +71,23 @@ class Checkpoints:
             except Damaged as error:
                 damage.append(str(error))
                 continue
-            if saved.progress.rounds > rounds:
+            if saved.snapshots.rounds > rounds:
                 raise DataError(
-                    f"The checkpoint in {self._location} has {saved.progress.rounds} rounds, and "
+                    f"The checkpoint in {self._location} has {saved.snapshots.rounds} rounds, and "
                     f"num_boost_round is {rounds}. Ask for at least as many, or give another "
                     "directory."
                 )
             if damage:
                 logger.warning("%s Falling back to %s.", " ".join(damage), name)
             self._identity, self._newest = saved.identity, name
-            self._saved_rounds = saved.progress.rounds
-            return saved.progress
+            self._saved_rounds = saved.snapshots.rounds
+            return saved.snapshots
         if damage:
             raise DataError(f"{' '.join(damage)} Delete it to train from the start.")
         return SnapshotChain()
 
     def require(self, section: str, ours: dict[str, Any]) -> None:
-        """Refuse to go on if the checkpoint has other values, and record these in later ones."""
+        """Raise if the checkpoint has other values for a section. Later ones will record these."""
         theirs = self._identity.setdefault(section, ours)
         differences = [
             f"{name} differs" if section == "data" else f"{name} was {was}, and is now {now}"
@@ -105,26 +105,28 @@ class Checkpoints:
                 f"this one to start again.{advice if section == 'data' else ''}"
             )
 
-    def save_if_due(self, progress: SnapshotChain) -> None:
+    def save_if_due(self, snapshots: SnapshotChain) -> None:
+        """Save, unless that would take more than 1% of the time or the last save is too recent."""
         if time.monotonic() >= self._due:
-            self.save(progress)
+            self.save(snapshots)
 
-    def save(self, progress: SnapshotChain) -> None:
-        if progress.rounds <= self._saved_rounds:
+    def save(self, snapshots: SnapshotChain) -> None:
+        """Write a checkpoint if there are new rounds. A failure is only logged."""
+        if snapshots.rounds <= self._saved_rounds:
             return
         start = time.monotonic()
         try:
-            self._save(progress)
+            self._save(snapshots)
         except Exception as error:  # Each file system has errors of its own.
             logger.warning("No checkpoint could be written to %s: %s", self._location, repr(error))
         self._due = start + max(_LEAST_SECONDS, (time.monotonic() - start) / _TIME_SHARE)
 
-    def _save(self, progress: SnapshotChain) -> None:
-        name = f"checkpoint-{progress.rounds:08}.zip"
+    def _save(self, snapshots: SnapshotChain) -> None:
+        name = f"checkpoint-{snapshots.rounds:08}.zip"
         self._remove(_UNFINISHED)
-        partial = self._write_partial(checkpoint_format.dump(Saved(self._identity, progress)))
+        partial = self._write_partial(checkpoint_format.dump(Saved(self._identity, snapshots)))
         self._files.mv(partial, self._path(name))
-        kept, self._newest, self._saved_rounds = (self._newest, name), name, progress.rounds
+        kept, self._newest, self._saved_rounds = (self._newest, name), name, snapshots.rounds
         self._remove(_FINISHED, *kept)
 
     def _write_partial(self, content: bytes) -> str:
@@ -143,7 +145,7 @@ class Checkpoints:
                 self._files.rm_file(self._path(name))
 
     def _finished(self) -> list[str]:
-        """From the newest."""
+        """Return the names of the complete checkpoints, the newest first."""
         matches = filter(None, map(_FINISHED.fullmatch, self._names()))
         return [match[0] for match in sorted(matches, key=lambda match: -int(match[1]))]
 
@@ -159,8 +161,11 @@ class Checkpoints:
         return f"{self._directory.rstrip('/')}/{name}"
 
 
-def of_parameters(request: Request) -> dict[str, Any]:
-    """Of a function only the name counts, and of the callbacks only early stopping."""
+def parameter_identity(request: Request) -> dict[str, Any]:
+    """Return the settings that decide the model, which must match for a fit to resume.
+
+    Of a function only the name counts, and of the callbacks only early stopping.
+    """
     train, model, weights = request.train, request.model, request.train.column_weights
     functions = {"obj": request.objective, "custom_metric": request.custom_metric}
     stoppers = [c for c in request.callbacks if isinstance(c, EarlyStopping)]
@@ -178,7 +183,8 @@ def of_parameters(request: Request) -> dict[str, Any]:
     return json.loads(_text({name: value for name, value in given.items() if value is not None}))
 
 
-def of_data(request: Request) -> dict[str, str]:
+def data_identity(request: Request) -> dict[str, str]:
+    """Return digests of the rows and columns of each matrix, which must match too."""
     roles = {"dtrain": request.train}
     roles |= {f"the eval set {name!r}": dataset for dataset, name in request.evals}
     if request.train.ref is not None:
@@ -188,9 +194,9 @@ def of_data(request: Request) -> dict[str, str]:
         for field, sums in dataset.catalog.checksums.items():
             identity[f"the {field} of {role}"] = _digest([sums.rows, sums.unordered, sums.ordered])
         schema = dataset.schema()
-        labels = [[position, column.names] for position, column in schema.categories.items()]
+        names = [[position, column.names] for position, column in schema.categories.items()]
         zeros = schema.missing_zeros.runs if schema.missing_zeros else []
-        columns = [schema.width, schema.names, schema.types, labels, zeros]
+        columns = [schema.width, schema.names, schema.types, names, zeros]
         identity[f"the column layout of {role}"] = _digest(columns)
     return identity
 

@@ -20,7 +20,7 @@ import numpy as np
 import xgboost
 
 from dask_boost._client.recovery import SnapshotChain
-from dask_boost._worker.boosting.snapshots import State
+from dask_boost._protocol.events import TrainingState
 from dask_boost.errors import DataError
 
 VERSION = 1
@@ -40,12 +40,12 @@ class Saved:
     """The content of a checkpoint: which fit it belongs to, and how far that fit has come."""
 
     identity: Identity
-    progress: SnapshotChain
+    snapshots: SnapshotChain
 
 
 def dump(saved: Saved) -> bytes:
     """Return a checkpoint as the bytes of a ZIP archive. There must be at least one snapshot."""
-    progress, state = saved.progress, saved.progress.state
+    snapshots, state = saved.snapshots, saved.snapshots.state
     assert state is not None
     record = {
         "version": VERSION,
@@ -54,20 +54,20 @@ def dump(saved: Saved) -> bytes:
         "rounds": state.rounds,
         "attributes": state.attributes,
         "config": state.config,
-        "history": _encode_or_skip(progress.history(), "the history"),
+        "history": _encode_or_skip(snapshots.history(), "the history"),
         "callbacks": {
             name: _encode_or_skip(
                 {key: pickle.loads(v) for key, v in values.items()}, f"callback {name}"
             )
             for name, values in state.callbacks.items()
         },
-        "pieces": list(map(len, progress.pieces)),
+        "pieces": list(map(len, snapshots.pieces)),
     }
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         archive.writestr("state.json", json.dumps(record))
         with archive.open("pieces.bin", "w", force_zip64=True) as file:
-            file.writelines(progress.pieces)
+            file.writelines(snapshots.pieces)
     return buffer.getvalue()
 
 
@@ -88,7 +88,7 @@ def load(content: bytes, name: str) -> Saved:
 
 
 def _from_record(record: dict[str, Any], models: bytes) -> Saved:
-    state = State(
+    state = TrainingState(
         record["rounds"],
         record["attributes"],
         # XGBoost reads only its own version's configuration.

@@ -1,4 +1,7 @@
-"""Runs our blocking code for any caller: a script, an asynchronous client or a Dask task."""
+"""Calls the scheduler plugin from any caller: a script, an asynchronous client or a Dask task.
+
+The client's code is written to block. ``run_blocking`` makes that safe for each kind of caller.
+"""
 
 from __future__ import annotations
 
@@ -15,17 +18,19 @@ import xgboost
 from distributed import Client, get_client, get_worker, worker_client
 
 from dask_boost._protocol import rpc
-from dask_boost._protocol.rpc import SAME_VERSION
+from dask_boost._protocol.rpc import SAME_VERSION, Call
 from dask_boost._scheduler.plugin import BoostSchedulerPlugin
 from dask_boost._version import __version__
 from dask_boost.errors import DaskBoostError
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
 _cancelled = contextvars.ContextVar[threading.Event | None]("cancelled", default=None)
 
 
 def client_or_default(client: Client | None) -> Client:
+    """Return the client that was given, or Dask's default one for None."""
     if client is not None and not isinstance(client, Client):
         raise TypeError(
             f"The first argument must be a distributed.Client or None, not {type(client).__name__}."
@@ -33,8 +38,8 @@ def client_or_default(client: Client | None) -> Client:
     return get_client() if client is None else client
 
 
-def register(client: Client) -> None:
-    """Does nothing if the scheduler already has the plugin."""
+def register_plugin(client: Client) -> None:
+    """Give the scheduler the plugin, unless it has it already."""
     try:
         client.register_plugin(BoostSchedulerPlugin())
     except (ImportError, AttributeError) as error:
@@ -43,49 +48,45 @@ def register(client: Client) -> None:
         ) from error
 
 
-def call(client: Client, method: str, *args: Any) -> Any:
-    return client.sync(_call, client, method, *args)
+def call(client: Client, request: Call[BoostSchedulerPlugin, T]) -> T:
+    """Make a call on the scheduler plugin, and wait for its result."""
+    reply: rpc.Reply[T] = client.sync(rpc.send, client, None, request)
+    return reply.result()
 
 
-def call_soon(client: Client, method: str, *args: Any) -> None:
-    """Safe from a finalizer, which may run on the client's event loop or after it has closed."""
+def call_soon(
+    client: Client,
+    request: Call[BoostSchedulerPlugin, T],
+    on_result: Callable[[T], None] = lambda result: None,
+) -> None:
+    """Make a call on the scheduler plugin without waiting, and ignore any failure.
 
-    async def quietly() -> None:
+    This is safe in a finalizer, which may run on the client's event loop or after it has closed.
+    """
+
+    async def send() -> None:
         with contextlib.suppress(Exception):
-            await _call(client, method, *args)
+            on_result((await rpc.send(client, None, request)).result())
 
     if client.status == "running" and client.loop:
-        client.loop.add_callback(quietly)
+        client.loop.add_callback(send)
 
 
-async def _call(client: Client, method: str, *args: Any) -> Any:
-    handler = getattr(client.scheduler, rpc.HANDLER)
-    answer = await handler(version=__version__, request=rpc.request(method, *args))
-    if answer is None:
-        raise DaskBoostError("The scheduler has lost dask_boost's plugin. Was it restarted?")
-    if answer["version"] != __version__:
-        raise DaskBoostError(
-            f"The scheduler has dask_boost {answer['version']}, and the client has "
-            f"{__version__}. {SAME_VERSION}"
-        )
-    return rpc.result(answer["reply"])
-
-
-def driver(
+def for_any_client(
     function: Callable[Concatenate[Client, P], T],
 ) -> Callable[Concatenate[Client | None, P], T]:
-    """For a public function whose first argument is the client, or None for the default."""
+    """Decorate a public function so that it takes None for a client, and uses ``run_blocking``."""
 
     @functools.wraps(function)
-    def call(client: Client | None, *args: P.args, **options: P.kwargs) -> T:
+    def wrapper(client: Client | None, *args: P.args, **options: P.kwargs) -> T:
         client = client_or_default(client)
-        return drive(client, functools.partial(function, client, *args, **options))
+        return run_blocking(client, functools.partial(function, client, *args, **options))
 
-    return call
+    return wrapper
 
 
-def drive(client: Client, work: Callable[[], Any]) -> Any:
-    """The result of ``work``, or on an asynchronous client a coroutine that gives it."""
+def run_blocking(client: Client, work: Callable[[], Any]) -> Any:
+    """Return the result of ``work``, or on an asynchronous client a coroutine that gives it."""
     if client.asynchronous:
         return _in_thread(work, xgboost.get_config())
     try:
@@ -100,13 +101,13 @@ def drive(client: Client, work: Callable[[], Any]) -> Any:
 
 
 def check_not_cancelled() -> None:
-    """What Ctrl-C does for a script, a waiting loop does here for a cancelled coroutine."""
+    """Raise if the caller's coroutine was cancelled. Every loop that waits must call this."""
     if (event := _cancelled.get()) and event.is_set():
         raise asyncio.CancelledError
 
 
 async def _in_thread(work: Callable[[], T], xgboost_config: dict[str, Any]) -> T:
-    """Away from its event loop, an asynchronous client blocks like any other."""
+    """Run ``work`` in a thread, where an asynchronous client blocks like any other."""
     cancelled = threading.Event()
 
     def run() -> T:
@@ -115,7 +116,7 @@ async def _in_thread(work: Callable[[], T], xgboost_config: dict[str, Any]) -> T
             return work()
 
     # Queued fits would fill the loop's own executor, which the fit they wait for may need.
-    thread = ThreadPoolExecutor(1, "dask-boost-driver")
+    thread = ThreadPoolExecutor(1, "dask-boost-client")
     running = asyncio.wrap_future(thread.submit(contextvars.copy_context().run, run))
     thread.shutdown(wait=False)
     try:

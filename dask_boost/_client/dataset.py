@@ -1,4 +1,4 @@
-"""The client's side of a matrix: its source, and what is known about it so far."""
+"""The client's record of a matrix: its source, and what the fits so far have found out."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ from dask_boost._blocks.block import FEATURES
 from dask_boost._blocks.checksum import Checksum
 from dask_boost._blocks.column_set import ColumnSet
 from dask_boost._blocks.queries import QID, QID_WORDS
+from dask_boost._client import connection
+from dask_boost._client.session import FitSession
 from dask_boost._input.catalog import Catalog, ColumnStats
 from dask_boost._input.source import Field, check_one_per_column
 from dask_boost._model.classes import Classes
@@ -27,12 +29,14 @@ from dask_boost._model.encoder import Encoder
 from dask_boost._model.schema import CATEGORICAL, Schema
 from dask_boost._planning.job import Layout
 from dask_boost._planning.plan import Plan
+from dask_boost._protocol.rpc import Call
+from dask_boost._scheduler.plugin import BoostSchedulerPlugin
 from dask_boost.errors import DataError
 
 
 @dataclass(frozen=True)
 class FeatureEncoding:
-    """How the matrices of a fit are shown to XGBoost."""
+    """How the rows of all of a fit's matrices are handed to XGBoost."""
 
     column_map: ColumnMap
     is_sparse: bool
@@ -42,13 +46,16 @@ class FeatureEncoding:
 
 @dataclass(frozen=True)
 class Binning:
-    """What a training matrix imposes on the matrices used with it."""
+    """A training matrix's encoding and cuts, which its eval sets take too."""
 
     encoding: FeatureEncoding
     cuts: Cuts | None
+    """None if XGBoost finds its own, and the planner does not need them."""
     cuts_for: Callable[[Thresholds], Cuts] | None = None
-    """Where bins are merged, the cuts depend on the model that a fit continues."""
+    """Draws the cuts for a model that a fit continues. It is set only if thin bins are merged,
+    because no bin may then be merged across one of the model's splits."""
     drawn_for: Thresholds = NO_THRESHOLDS
+    """The splits that ``cuts`` was drawn for."""
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def suits(self, thresholds: Thresholds) -> bool:
@@ -61,9 +68,11 @@ class Binning:
 
 @dataclass(frozen=True)
 class ShardRecord:
+    """The shards that one worker built for a fit."""
+
     layout: Layout
     tokens: list[str]
-    """Of the training shard and then the others."""
+    """The token of the training shard, and then those of the eval sets."""
 
 
 @dataclass
@@ -73,31 +82,35 @@ class Loaded:
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     graph: dict[Key, GraphNode] = field(default_factory=dict)
     keys: dict[str, list[Key]] = field(default_factory=dict)
+    """The keys in ``graph`` of each field's partitions."""
     catalog: Catalog | None = None
     binning: Binning | None = None
     built: dict[str, ShardRecord] = field(default_factory=dict)
     """How each worker held its rows when this was last trained on."""
     plan: Plan | None = None
     has_shards: bool = False
-    holder: str | None = field(default_factory=lambda: uuid.uuid4().hex)
-    """Tells apart the pickled copies that share this. None in one that has yet to own it."""
+    owner: str | None = field(default_factory=lambda: uuid.uuid4().hex)
+    """This copy's id as an owner of the workers' data. None in a pickled copy until a fit."""
     earlier_checksums: dict[str, Checksum] = field(default_factory=dict)
-    """By field, if the source is being read anew. It must give the same rows, in any order."""
+    """Each field's checksum, if the source is being read anew and must give the same rows."""
 
 
 @dataclass(eq=False)
 class Dataset:
+    """The state behind a ``DaskDMatrix`` or ``DaskQuantileDMatrix``."""
+
     client: Client | None
-    """None in a pickled copy, until its first fit."""
+    """The client that owns the workers' data. None in a pickled copy, until its first fit."""
     fields: dict[str, Field]
     binned: bool
+    """True for a ``DaskQuantileDMatrix``."""
     storage: str
     feature_names: tuple[str, ...] | None
     feature_types: tuple[str, ...] | None
     feature_weights: Any
-    """As given, because computing a Dask collection has to wait for the first fit."""
+    """The argument as it was given, because a Dask collection is not computed before a fit."""
     workers: Collection[str] | None = None
-    """As given, and from the first fit on a frozenset of their names."""
+    """A tuple of names or addresses as given, which the first fit turns into a set of names."""
     max_bin: int | None = None
     min_values_per_bin: int | None = None
     ref: Dataset | None = None
@@ -106,11 +119,29 @@ class Dataset:
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def __getstate__(self) -> dict[str, Any]:
-        loaded = self.loaded and replace(self.loaded, holder=None)
+        loaded = self.loaded and replace(self.loaded, owner=None)
         return vars(self) | {"client": None, "loaded": loaded}
+
+    def share_original(self, session: FitSession) -> None:
+        """Have a pickled copy use what the workers hold for its original, if that is still open."""
+        if self.loaded and not self.loaded.owner:
+            self.client, owner = session.client, uuid.uuid4().hex
+            share = Call(BoostSchedulerPlugin.share_matrix, self.client.id, owner, self.loaded.id)
+            self.loaded = replace(self.loaded, owner=owner) if session.call(share) else None
+
+    def free(self, *, wait: bool) -> None:
+        """Free all that the workers hold. The next fit would read the source again."""
+        loaded, self.loaded, client = self.loaded, None, self.client
+        if loaded and loaded.owner and client and client.status == "running":
+            drop = Call(BoostSchedulerPlugin.drop_matrix, loaded.owner, loaded.id)
+            if wait and not client.asynchronous:
+                connection.call(client, drop)
+            else:
+                connection.call_soon(client, drop)
 
     @cached_property
     def column_weights(self) -> np.ndarray | None:
+        """``feature_weights``, computed and checked."""
         if self.feature_weights is None:
             return None
         given = dask.compute(self.feature_weights, scheduler=self.client)[0]
@@ -126,16 +157,17 @@ class Dataset:
 
     @property
     def side_widths(self) -> dict[str, int]:
-        """The words a row in the blocks of each field but the features."""
+        """For each field but the features, the words that one row takes in its blocks."""
         sides = {name: field.width for name, field in self.fields.items() if name != FEATURES}
         return sides | ({QID: QID_WORDS} if QID in sides else {})
 
     @property
     def has_classes(self) -> bool:
+        """Whether the labels are a classifier's, which need not be numbers."""
         return "label" in self.fields and self.fields["label"].converter.as_classes
 
     def read_label_as_classes(self) -> None:
-        """Several columns are left as they are: each answers a question of yes or no."""
+        """Have the labels read as classes, unless they are several columns of 0 and 1."""
         if (label := self.fields["label"]).width == 1:
             converter = replace(label.converter, as_classes=True)
             self.fields["label"] = replace(label, converter=converter)
@@ -146,6 +178,7 @@ class Dataset:
 
     @property
     def state(self) -> Loaded:
+        """``loaded``, for a step that runs after loading has begun."""
         self.check_open()
         assert self.loaded is not None
         return self.loaded
@@ -170,14 +203,16 @@ class Dataset:
 
     @property
     def is_sparse(self) -> bool:
+        """Whether any column is sparse, or before the matrix is read whether any may be."""
         return (
             bool(self.column_stats.sparse_columns) if self.is_read else self.features.may_be_sparse
         )
 
     def is_binned_with(self, train: Dataset, encoding: FeatureEncoding) -> bool:
-        """An eval set can be binned only if the training matrix has cuts to lend.
+        """Whether this matrix's shards hold bins, and not raw values, in a fit on ``train``.
 
-        Sparse ones are not on a CPU, where predicting from bins visits every column of every row.
+        An eval set can be binned only if the training matrix has cuts to lend. A sparse one is not
+        binned on a CPU, where predicting from bins visits every column of every row.
         """
         return (
             self.binned
@@ -186,7 +221,7 @@ class Dataset:
         )
 
     def schema(self) -> Schema:
-        """Until the matrix is read, this lacks the categories and the zeros."""
+        """Return the columns. Their categories and meaning of zero are known only once read."""
         width = self.features.width
         categories = dict(self.catalog.kinds.categories) if self.is_read else {}
         for position in sorted(
@@ -209,17 +244,18 @@ class Dataset:
         )
 
     def encoder(self, column_map: ColumnMap) -> Encoder:
+        """Return what brings this matrix's blocks into line with a model's columns."""
         positions = column_map.schema.positions_in(self.names, self.features.width)
         return Encoder(column_map, positions, self.features.is_frame)
 
     def filled_positions(self, schema: Schema) -> np.ndarray:
-        """The schema's columns in which this matrix has any value."""
+        """Return the schema's positions at which this matrix has any value."""
         encoder, filled = self.encoder(ColumnMap(schema)), self.column_stats.filled
         if encoder.positions is not None:
             filled = np.flatnonzero(np.isin(encoder.positions, filled))
         return np.append(filled, encoder.valued_zeros(self.column_stats.absent_zeros).positions)
 
     def written_zeros(self, column_map: ColumnMap) -> int:
-        """How many zeros a row may gain when it is encoded."""
+        """Return how many stored zeros a sparse row may gain when it is encoded."""
         absent = self.column_stats.absent_zeros
         return len(self.encoder(column_map).written_zeros(absent)) if absent else 0

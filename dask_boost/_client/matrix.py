@@ -17,7 +17,6 @@ from dask_boost._client import connection
 from dask_boost._client.dataset import Dataset
 from dask_boost._input.source import Collection, Field, check_equal_rows, check_one_per_column
 from dask_boost._positional import also_by_position
-from dask_boost._steps.load import forget
 from dask_boost.errors import DataError, check_at_least
 
 Workers = str | int | Iterable[str | int]
@@ -119,7 +118,7 @@ class DaskDMatrix:
         The matrix cannot be used afterwards. One that is garbage collected is freed as well.
         """
         self._dataset.closed = True
-        forget(self._dataset, wait=True)
+        self._dataset.free(wait=True)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__}: {_summary(self._dataset)}>"
@@ -150,7 +149,7 @@ class DaskDMatrix:
         self._free_when_collected()
 
     def _free_when_collected(self) -> None:
-        weakref.finalize(self, forget, self._dataset, wait=False).atexit = False
+        weakref.finalize(self, self._dataset.free, wait=False).atexit = False
 
 
 class DaskQuantileDMatrix(DaskDMatrix):

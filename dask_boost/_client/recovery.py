@@ -1,13 +1,10 @@
-"""Runs the attempts of a fit, and decides after each interruption whether another follows."""
+"""Lets a fit outlive a failed attempt: the model so far, and the decision to go on or give up."""
 
 from __future__ import annotations
 
 import pickle
 import time
-from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
 
 import xgboost
 
@@ -16,135 +13,139 @@ from dask_boost._client.report import Recovery
 from dask_boost._client.session import FitSession
 from dask_boost._model.column_map import ColumnMap
 from dask_boost._model.model_json import is_linear, joined
-from dask_boost._protocol.events import Notice
-from dask_boost._protocol.leases import Interrupted, LossReason, LostWorker, Unreachable, told
-from dask_boost._steps.load import SourceChanged
-from dask_boost._steps.plan import Preparation
+from dask_boost._protocol.events import Notice, Snapshot, TrainingState
+from dask_boost._protocol.leases import Interrupted, LossReason, LostWorker, Unreachable, describe
+from dask_boost._steps.context import FitContext
+from dask_boost._steps.load import ReloadNeeded, SourceChanged
 from dask_boost._worker.boosting.metrics import History
-from dask_boost._worker.boosting.snapshots import Resumption, Snapshot, State
+from dask_boost._worker.boosting.snapshots import Resumption
 from dask_boost.errors import BudgetError, DeviceError, TrainingError
 
-T = TypeVar("T")
+RECOVERABLE = (Interrupted, ReloadNeeded, SourceChanged, BudgetError, DeviceError)
+"""The errors that ``Restarts`` decides on. Any other, such as a callback's, ends the fit."""
 _WORTH_SPILLING = 0.1
 """After a kill for memory, bins must take this share of the allowance for disk to be a remedy."""
 
 
 @dataclass
 class SnapshotChain:
+    """The client's copy of the model so far, put together from rank 0's snapshots."""
+
     pieces: list[bytes] = field(default_factory=list)
     """Models of consecutive rounds. They are joined only if something goes wrong."""
-    state: State | None = None
+    state: TrainingState | None = None
 
     @property
     def rounds(self) -> int:
+        """How many rounds of this fit the chain holds."""
         return self.state.rounds if self.state else 0
 
     def add(self, snapshot: Snapshot) -> None:
-        """One that does not follow on, because a message was lost or repeated, is ignored."""
+        """Append a snapshot, or ignore it if a message was lost or repeated before it."""
         if snapshot.since == 0:
             self.pieces, self.state = [snapshot.trees], snapshot.state
         elif snapshot.since == self.rounds:
             self.pieces, self.state = [*self.pieces, snapshot.trees], snapshot.state
 
     def history(self) -> History:
+        """Return the scores of the rounds so far."""
         assert self.state is not None
         return pickle.loads(self.state.history)
 
     def booster(self, column_map: ColumnMap) -> xgboost.Booster:
-        """With the columns that the ranks see."""
+        """Return the model so far, with the columns that the ranks see."""
         assert self.state is not None
         models = (xgboost.Booster(model_file=bytearray(piece)) for piece in self.pieces)
         booster = next(models)
-        # The XGBoost that wrote a checkpoint may have encoded the labels otherwise than this one.
-        is_labelled = column_map.kept is None and column_map.schema.categories
-        if len(self.pieces) > 1 or (is_labelled and not is_linear(booster)):
-            booster = joined(booster, models, column_map.stored_categories if is_labelled else None)
+        # The XGBoost that wrote a checkpoint may encode category names otherwise than this one.
+        has_names = column_map.kept is None and column_map.schema.categories
+        if len(self.pieces) > 1 or (has_names and not is_linear(booster)):
+            booster = joined(booster, models, column_map.stored_categories if has_names else None)
         booster.set_attr(**dict.fromkeys(booster.attributes()) | self.state.attributes)
         return booster
 
     def resumption(self, column_map: ColumnMap) -> Resumption | None:
+        """Return what the ranks need in order to go on, or None to start from round 0."""
         if self.state is None:
             return None
         return Resumption(bytes(self.booster(column_map).save_raw()), self.state)
 
 
-class Attempts:
-    def __init__(self, lease: FitSession, max_restarts: int, progress: SnapshotChain) -> None:
+class Restarts:
+    """Decides whether another attempt follows one that failed, and records each restart."""
+
+    def __init__(self, session: FitSession, max_restarts: int, snapshots: SnapshotChain) -> None:
         self.recoveries: list[Recovery] = []
-        self.seconds: Counter[str] = Counter()
-        """By phase, over all attempts."""
-        self._lease, self._max_restarts, self._progress = lease, max_restarts, progress
+        self.prefers_disk = False
+        """Whether shards are to be on disk from now on, because a worker was killed for memory."""
+        self._session, self._max_restarts, self._snapshots = session, max_restarts, snapshots
         self._replacement_seconds = _config.seconds("wait-for-replacement")
-        self._prefers_disk = False
+        self._source_has_changed = False
         self._interrupted_at: float | None = None
 
-    def run(self, prepare: Callable[[bool], Preparation], work: Callable[[Preparation], T]) -> T:
-        """``prepare`` is told whether the shards should be on disk."""
-        while True:
-            preparation = prepare(self._prefers_disk)
-            try:
-                with self._lease.attempt(will_restart=len(self.recoveries) < self._max_restarts):
-                    if self.recoveries:
-                        preparation.drop_sketches()
-                    result = work(preparation)
-                self.caught_up()
-                return result
-            except Interrupted as error:
-                cause, is_unreachable = str(error), isinstance(error, Unreachable)
-            except (BudgetError, SourceChanged, DeviceError) as error:
-                if not self.recoveries:
-                    raise
-                cause = self.recoveries[-1].cause
-                raise TrainingError(f"{cause} The fit cannot go on. {error}") from error
-            finally:
-                self.seconds.update(preparation.seconds)
-            self.caught_up()
-            self._interrupted_at = time.monotonic()
-            if self._lease.losses:
-                cause = told(self._lease.losses)
-            elif is_unreachable and not self.recoveries:
-                raise TrainingError(cause)  # It never worked, so it is the set-up.
-            self._restart(cause, preparation)
+    @property
+    def has_more(self) -> bool:
+        """Whether ``max_restarts`` allows another restart."""
+        return len(self.recoveries) < self._max_restarts
 
-    def caught_up(self) -> None:
-        """The latest recovery, if any, is over."""
+    def prepare_next_attempt(self, error: Exception, context: FitContext) -> None:
+        """Return once another attempt can start, or raise the error that ends the fit."""
+        if isinstance(error, Interrupted):
+            self._restart(error, context)
+        elif isinstance(error, ReloadNeeded):
+            pass  # The matrix now counts as unread, so the next attempt reads it whole.
+        elif isinstance(error, SourceChanged) and not self._source_has_changed:
+            # That matrix is read whole too, which shows whether only the order of rows differs.
+            self._source_has_changed = True
+        elif self.recoveries:
+            cause = self.recoveries[-1].cause
+            raise TrainingError(f"{cause} The fit cannot go on. {error}") from error
+        else:
+            raise error
+
+    def finish_timing(self) -> None:
+        """Record how long the latest recovery took, if it was still under way."""
         if self._interrupted_at is not None:
             seconds, self._interrupted_at = time.monotonic() - self._interrupted_at, None
             self.recoveries[-1] = replace(self.recoveries[-1], seconds=seconds)
 
-    def _restart(self, cause: str, preparation: Preparation) -> None:
-        if killed := [
-            loss for loss in self._lease.losses if loss.reason is LossReason.OUT_OF_MEMORY
-        ]:
-            if not all(self._would_spill(loss, preparation) for loss in killed):
+    def _restart(self, error: Interrupted, context: FitContext) -> None:
+        self.finish_timing()
+        lost = self._session.lost
+        cause = describe(lost) or str(error)
+        if isinstance(error, Unreachable) and not (lost or self.recoveries):
+            raise TrainingError(cause) from None  # It never worked, so the set-up is at fault.
+        if killed := [worker for worker in lost if worker.reason is LossReason.OUT_OF_MEMORY]:
+            if not all(self._would_spill(worker, context) for worker in killed):
                 raise TrainingError(
-                    f"{cause} That was while {preparation.phase}, and would happen again. A "
-                    "partition, a callback or other work on it takes more than was planned. Use "
-                    "smaller partitions, lower boost.memory.fraction, or give the workers more "
-                    "memory."
-                )
-            self._prefers_disk = True
-        if len(self.recoveries) >= self._max_restarts:
+                    f"{cause} That was while {context.phase}, and would happen again. A partition, "
+                    "a callback or other work on it takes more than was planned. Use smaller "
+                    "partitions, lower boost.memory.fraction, or give the workers more memory."
+                ) from None
+            self.prefers_disk = True
+        if not self.has_more:
             raise TrainingError(
-                f"{cause} That was while {preparation.phase}, and max_restarts="
-                f"{self._max_restarts} allows no further restart. The workers' logs tell why; "
-                "raise it if they are expected to come and go."
-            )
-        self.recoveries.append(Recovery(cause, preparation.phase, self._progress.rounds, 0))
-        self._lease.tell(
+                f"{cause} That was while {context.phase}, and max_restarts={self._max_restarts} "
+                "allows no further restart. The workers' logs tell why; raise max_restarts if "
+                "workers are expected to come and go."
+            ) from None
+        rounds = self._snapshots.rounds
+        self.recoveries.append(Recovery(cause, context.phase, rounds, 0))
+        self._interrupted_at, self._source_has_changed = time.monotonic(), False
+        self._session.emit(
             Notice(
                 f"{cause} Restart {len(self.recoveries)} of at most {self._max_restarts} goes on "
-                f"from round {self._progress.rounds}{', with the shards on disk' * bool(killed)}."
+                f"from round {rounds}{', with the shards on disk' if killed else ''}."
             )
         )
-        self._lease.wait_for_replacements(self._replacement_seconds)
+        self._session.wait_for_replacements(self._replacement_seconds)
 
-    def _would_spill(self, loss: LostWorker, preparation: Preparation) -> bool:
-        workers = preparation.followed.workers if preparation.followed else ()
+    def _would_spill(self, killed: LostWorker, context: FitContext) -> bool:
+        """Whether putting the shards on disk would free much memory on a worker."""
+        if self.prefers_disk or context.train.storage != "auto" or context.plan is None:
+            return False
         return any(
-            worker.address == loss.address
-            and preparation.datasets[0].storage == "auto"
-            and not self._prefers_disk
+            worker.address == killed.address
             and worker.phases["boosting"].get("bins", 0) >= _WORTH_SPILLING * worker.allowed
-            for worker in workers
+            for worker in context.plan.workers
         )

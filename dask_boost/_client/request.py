@@ -1,4 +1,4 @@
-"""What the user has asked of a fit."""
+"""What the user has asked of a fit, and what follows from that before any data is read."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from dask_boost._planning.job import ModelSpec
 from dask_boost._steps.folds import Folds
 from dask_boost._worker.boosting.allreduce import AVERAGED_BEFORE, XGBOOST
 from dask_boost._worker.boosting.metrics import Metrics
-from dask_boost._worker.boosting.models import SETS
+from dask_boost._worker.boosting.models import FOLD_SETS
 from dask_boost.errors import DataError, DeviceError, check_at_least
 
 DEFAULT_RESTARTS = 3
@@ -35,6 +35,8 @@ _OVER_ALL_ROWS = ("cox-nloglik", "ams@")
 
 @dataclass(frozen=True)
 class Request:
+    """The checked arguments of ``train``, ``cv``, ``plan`` or an estimator's ``fit``."""
+
     client: Client
     params: Params
     train: Dataset
@@ -49,9 +51,9 @@ class Request:
     max_restarts: int = DEFAULT_RESTARTS
     folds: Folds | None = None
     classes: Classes | None = None
-    """A classifier's, once its labels are read."""
+    """A classifier's classes, once its labels are read."""
     came_from_gpu: bool = False
-    """An estimator's data in memory, which travels through the host's."""
+    """Whether an estimator was given CuPy or cuDF data, which has since been copied to the host."""
 
     @classmethod
     def from_arguments(
@@ -64,6 +66,7 @@ class Request:
         objective: Callable[..., Any] | None,
         model: Model | None,
     ) -> Request:
+        """Check the arguments that all kinds of fit have. The others are set with ``replace``."""
         train = dataset_of(dtrain, "dtrain")
         if objective is None and not train.fields.keys() & {"label", "label_lower_bound"}:
             raise DataError("dtrain has no label. Pass one to the matrix.")
@@ -90,9 +93,10 @@ class Request:
             raise ValueError(
                 f"XGBoost cannot save a model half way through {obstacle}. Leave checkpoint unset."
             )
-        check_queries(self.params, self.train, self.scored_sets)
+        _check_queries(self.params, self.train, self.scored_sets)
 
     def with_classes(self, classes: Classes) -> Request:
+        """Return the request with the objective and ``num_class`` that these classes call for."""
         return replace(self, params=self.params.with_classes(classes), classes=classes)
 
     @property
@@ -101,14 +105,17 @@ class Request:
 
     @property
     def scored_sets(self) -> Sequence[tuple[Dataset, str]]:
-        return [(self.train, name) for name in SETS] if self.folds else self.evals
+        """The matrices that metrics are computed on, and their names."""
+        return [(self.train, name) for name in FOLD_SETS] if self.folds else self.evals
 
     @property
     def datasets(self) -> set[Dataset]:
+        """Every matrix that the fit uses, including any ``ref``."""
         return {self.train, self.train.ref or self.train, *self.eval_sets}
 
     @property
     def device_request(self) -> DeviceRequest:
+        """The device that the user has named, and whether the data is on a GPU."""
         device, fields = self.params.device, self.train.fields.values()
         if self.params.is_linear or self.params.updates_trees:
             if is_cuda(device):
@@ -119,6 +126,7 @@ class Request:
         return DeviceRequest(device, self.came_from_gpu or any(field.is_on_gpu for field in fields))
 
     def check_for_gpus(self) -> None:
+        """Raise if the request cannot be trained on GPUs."""
         for dataset in (self.train, *self.eval_sets):
             if dataset.storage == "disk" and not (dataset.binned and self.train.binned):
                 raise DeviceError(
@@ -133,12 +141,14 @@ class Request:
 
     @property
     def reason_for_one_rank(self) -> str | None:
+        """Why the fit must run on one worker, or None if it need not."""
         scored = [dataset for dataset, _ in self.scored_sets]
         objective = "" if self.objective else self.params.objective
-        return reason_for_one_rank(self.params, objective, self.train, scored, self.folds)
+        return _reason_for_one_rank(self.params, objective, self.train, scored, self.folds)
 
     @cached_property
     def model_spec(self) -> ModelSpec:
+        """What the planner needs to know about the model."""
         return replace(
             self.params.model_spec(self.train, python_objective=self.objective is not None),
             rounds=self.rounds,
@@ -149,7 +159,7 @@ class Request:
 
     @cached_property
     def constraints(self) -> dict[str, Any]:
-        """As in XGBoost, those of ``xgb_model`` hold unless the parameters give others."""
+        """The constraints on columns. Those of ``xgb_model`` hold unless others are given."""
         given = {n: value for n, value in self.params.values.items() if n in NO_CONSTRAINTS}
         return (constraints_in(self.model) if self.model else {}) | given
 
@@ -157,6 +167,7 @@ class Request:
 def with_early_stopping(
     callbacks: Sequence[TrainingCallback] | None, rounds: int | None, maximize: bool | None = None
 ) -> list[TrainingCallback]:
+    """Check the callbacks, and add the one that ``early_stopping_rounds`` stands for."""
     checked = list(callbacks or ())
     for callback in checked:
         if not isinstance(callback, TrainingCallback):
@@ -179,10 +190,13 @@ def _evals(evals: Evals, train: Dataset) -> list[tuple[Dataset, str]]:
     return [(dataset, name) for name, dataset in checked.items()]
 
 
-def reason_for_one_rank(
+def _reason_for_one_rank(
     params: Params, objective: str, train: Dataset, scored: Sequence[Dataset], folds: Folds | None
 ) -> str | None:
-    """``objective`` is empty for a Python function."""
+    """Return what XGBoost would get wrong on several ranks, mostly without a word, if anything.
+
+    ``objective`` is empty for a Python function.
+    """
     if params.is_linear:
         return "gblinear does not add up its gradients across workers"
     if params.updates_trees:
@@ -209,7 +223,7 @@ def reason_for_one_rank(
     return None
 
 
-def check_queries(params: Params, train: Dataset, scored: Sequence[tuple[Dataset, str]]) -> None:
+def _check_queries(params: Params, train: Dataset, scored: Sequence[tuple[Dataset, str]]) -> None:
     for dataset, name in scored:
         if params.query_metrics and QID in train.fields and QID not in dataset.fields:
             raise DataError(

@@ -1,4 +1,4 @@
-"""A fit's hold on the workers, through which the client runs things there and waits for them."""
+"""A fit's lease on the workers, through which the client calls them and runs tasks on them."""
 
 from __future__ import annotations
 
@@ -14,79 +14,90 @@ import warnings
 from bisect import bisect
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from dask.typing import Key
 from distributed import Client, Future, KilledWorker
 
-from dask_boost import _config
+from dask_boost import _config, _internals
 from dask_boost._client import connection
 from dask_boost._client.connection import check_not_cancelled
 from dask_boost._planning.devices import DeviceRequest
 from dask_boost._planning.memory import MOST_GATHERED
 from dask_boost._planning.resources import WorkerResources
-from dask_boost._protocol import rpc
-from dask_boost._protocol.events import Completed, Notice, Started
+from dask_boost._protocol.events import (
+    Event,
+    Notice,
+    PhaseFinished,
+    PhaseStarted,
+    Polled,
+    Snapshot,
+)
 from dask_boost._protocol.leases import (
     TASK_PREFIX,
     Claim,
     Interrupted,
+    LeaseRequest,
     LossReason,
     LostWorker,
-    told,
+    PollResult,
+    describe,
 )
-from dask_boost._scheduler.plugin import News
+from dask_boost._protocol.rpc import Call
+from dask_boost._scheduler.plugin import BoostSchedulerPlugin
 from dask_boost._worker.plugin import BoostWorkerPlugin
-from dask_boost._worker.task import Stage, run_stage
+from dask_boost._worker.task import WorkerTask, run_task
 from dask_boost.errors import TrainingError
 
-_NEWS_SECONDS = 0.25
+Spec = TypeVar("Spec")
+T = TypeVar("T")
+
+_POLL_SECONDS = 0.25
 """How often the scheduler is asked for events, and for lost workers, whose tasks would hang."""
+_PRIORITY = 1000
 _DATA_IS_GONE = (
     "Some of the data is gone and cannot be computed again: it was scattered to a worker that has "
     "left, or its futures were cancelled. Read it from storage inside the graph, or scatter it "
     "with broadcast=True, and make a new matrix."
 )
-_PRIORITY = 1000
 
 
 class FitSession:
-    """Entering waits until no other fit holds any of what is claimed."""
+    """The client's end of a lease. Entering it waits until no other fit holds what is claimed.
+
+    While it waits for tasks, it polls the scheduler. It passes the events to ``emit``, and raises
+    ``Interrupted`` if a worker is lost.
+    """
 
     def __init__(
         self,
         client: Client,
         claim: Claim,
-        device_request: DeviceRequest,
+        device: DeviceRequest,
         nthread: int | None,
-        tell: Callable[[Any], None],
+        emit: Callable[[Event | Snapshot], None],
     ) -> None:
-        """``tell`` is given each event, and None whenever the scheduler has been asked for more."""
-        self.tell = tell
         self.client = client
-        self.turn = uuid.uuid4().hex
+        self.emit = emit
+        self.fit_id = uuid.uuid4().hex
         self.timeout = _config.seconds("worker-timeout", least=2)
         self.is_cut_off = False
+        """Whether a call has failed to reach the scheduler."""
+        tunes_process = _config.flag("tune-process")
+        self._request = LeaseRequest(
+            client.id, self.fit_id, claim, device, nthread, self.timeout, tunes_process
+        )
         # These describe the latest attempt.
-        self.id = ""
+        self.attempt_id = ""
         self.workers: list[WorkerResources] = []
-        self.losses: list[LostWorker] = []
+        self.lost: list[LostWorker] = []
         self.peaks: dict[str, dict[str, int]] = {}
-        self._claim, self._device_request = claim, device_request
-        self._nthread = nthread
-        self._will_restart = False
+        self._may_restart = False
 
     def __enter__(self) -> FitSession:
         with contextlib.ExitStack() as cleanup:
             cleanup.push(self)
-            while not self.call(
-                "acquire",
-                self.client.id,
-                self.turn,
-                self._claim,
-                self._device_request,
-                self.timeout,
-            ):
+            while not self.call(Call(BoostSchedulerPlugin.acquire, self._request)):
                 check_not_cancelled()
             cleanup.pop_all()
         return self
@@ -94,99 +105,124 @@ class FitSession:
     def __exit__(self, *exception: object) -> None:
         # If the scheduler is out of reach, it releases the lease when it misses the client.
         with contextlib.suppress(Exception):
-            self.call("release", self.turn)
+            self.call(Call(BoostSchedulerPlugin.release, self.fit_id))
 
     @contextlib.contextmanager
-    def attempt(self, *, will_restart: bool) -> Iterator[None]:
-        """Workers refuse the work of any attempt but the latest."""
-        self.id, self.losses, self._will_restart = uuid.uuid4().hex, [], will_restart
+    def attempt(self, *, may_restart: bool) -> Iterator[None]:
+        """Begin an attempt on the workers that there are, and end it on exit.
+
+        ``may_restart`` says whether another attempt could follow if this one loses a worker.
+        """
+        self.attempt_id, self.lost, self._may_restart = uuid.uuid4().hex, [], may_restart
+        begin = Call(BoostSchedulerPlugin.begin_attempt, self.fit_id, self.attempt_id)
         try:
-            while not (workers := self.call("begin", self.turn, self.id, self._nthread)):
+            while not (workers := self.call(begin)):
                 self._wait_for_a_worker()
             self.workers = workers
             yield
         except Interrupted:
-            self._end(interrupted=True)
+            self._end_attempt(interrupted=True)
             raise
         except BaseException:
             with contextlib.suppress(Exception):
-                self._end(interrupted=False)
+                self._end_attempt(interrupted=False)
             raise
-        self._end(interrupted=False)
+        self._end_attempt(interrupted=False)
 
     @contextlib.contextmanager
-    def step(self, phase: str, total: int, unit: str) -> Iterator[None]:
-        """Work that the workers count off, with ``BoostWorkerPlugin.advance``."""
-        self.tell(Started(phase, total, unit))
+    def progress(self, phase: str, total: int, unit: str) -> Iterator[None]:
+        """Start a progress bar, and finish it on exit. ``BoostWorkerPlugin.advance`` moves it."""
+        self.emit(PhaseStarted(phase, total, unit))
         yield
-        self.tell(Completed())
+        self.emit(PhaseFinished())
 
     @property
     def has_gpus(self) -> bool:
+        """Whether the latest attempt trains on GPUs."""
         return any(worker.gpu for worker in self.workers)
 
     def wait_for_replacements(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        wanted = max(1, len(self.workers))
-        while len(self.call("ranks", self.turn)) < wanted and time.monotonic() < deadline:
+        """Wait up to so long for there to be as many workers as the latest attempt had."""
+        deadline, wanted = time.monotonic() + seconds, max(1, len(self.workers))
+        ranks = Call(BoostSchedulerPlugin.possible_ranks, self.fit_id)
+        while len(self.call(ranks)) < wanted and time.monotonic() < deadline:
             check_not_cancelled()
-            time.sleep(_NEWS_SECONDS)
+            time.sleep(_POLL_SECONDS)
 
-    def call(self, method: str, *args: Any) -> Any:
-        """Call the scheduler plugin."""
+    # Short calls
+
+    def call(self, call: Call[BoostSchedulerPlugin, T]) -> T:
+        """Make a call on the scheduler plugin."""
         cause = None
         if self.client.status == "running" and not self.is_cut_off:
             try:
-                return connection.call(self.client, method, *args)
+                return connection.call(self.client, call)
             except OSError as error:
                 # Each further call would wait for Dask's connection timeout.
                 self.is_cut_off, cause = True, error
         raise TrainingError("The client has lost its connection to the scheduler.") from cause
 
-    def ask(self, *call: Any) -> dict[str, Any]:
-        """Call a method on the agent of each leased worker."""
-        return self.ask_each({worker.address: call for worker in self.workers})
+    def call_each(self, calls: Mapping[str, Call[BoostWorkerPlugin, T]]) -> dict[str, T]:
+        """Make a call of its own on each of some workers, and return the results by address."""
+        replies = self.call(Call(BoostSchedulerPlugin.call_workers, calls)) if calls else {}
+        return {worker: reply.result() for worker, reply in replies.items()}
 
-    def ask_each(self, calls: Mapping[str, tuple[Any, ...]]) -> dict[str, Any]:
-        return rpc.results(self.call("ask", calls)) if calls else {}
+    def call_workers(self, call: Call[BoostWorkerPlugin, T]) -> dict[str, T]:
+        """Make one call on every worker of the attempt."""
+        return self.call_each({worker.address: call for worker in self.workers})
 
-    def ask_all(self, *call: Any) -> dict[str, Any]:
-        """Also on the claimed workers that have joined since the attempt began."""
-        return rpc.results(self.call("ask_all", self.turn, *call))
+    def call_claimed_workers(self, call: Call[BoostWorkerPlugin, T]) -> dict[str, T]:
+        """Do as ``call_workers``, and include workers that have joined since the attempt began.
+
+        Dask may have loaded partitions on those.
+        """
+        replies = self.call(Call(BoostSchedulerPlugin.call_claimed_workers, self.fit_id, call))
+        return {worker: reply.result() for worker, reply in replies.items()}
+
+    # Long work, as Dask tasks
 
     def run(
         self,
         phase: str,
-        function: Callable[[BoostWorkerPlugin, Any], Any],
-        jobs: Mapping[str, Any],
-        combine: Callable[[Any, Any], Any] | None = None,
-    ) -> list[Any]:
-        """Run ``function(agent, job)`` as a task on the worker that each job is for."""
-        self._check_losses(can_move=False)
-        threads = {worker.address: worker.nthread for worker in self.workers}
-        stages = {a: Stage(self.id, phase, threads[a], function, job) for a, job in jobs.items()}
-        return self._results(submit_stages(self.client, phase, stages, combine), can_move=False)
+        function: Callable[[BoostWorkerPlugin, Spec], T],
+        specs: Mapping[str, Spec],
+        *,
+        combine: Callable[[T, T], T] | None = None,
+        task_name: str | None = None,
+    ) -> list[T]:
+        """Run ``function(plugin, spec)`` on the worker of each spec, and return the results.
+
+        With ``combine``, neighbouring workers merge their results until few are left to return.
+        Dask's dashboard shows the tasks under ``task_name``, or else under the phase.
+        """
+        self._check_for_losses(can_move=False)
+        name = f"{TASK_PREFIX}{task_name or phase}-{uuid.uuid4().hex}"
+        tasks = {w: WorkerTask(self.attempt_id, phase, function, spec) for w, spec in specs.items()}
+        return self._gather(_submit_pinned(self.client, name, tasks, combine), can_move=False)
 
     def compute(
         self, graph: Mapping[Key, Any], keys: list[Key], places: Mapping[Key, float]
     ) -> list[Any]:
-        """Dask moves these tasks off a worker that leaves, so their work need not be lost."""
+        """Compute keys of a graph whose tasks Dask may move off a worker that leaves.
+
+        ``places`` gives, for tasks with no dependencies, how far into the rows (0 to 1) each is.
+        """
         # Other workers may lack what it takes to read a GPU's data, or a GPU to read it onto.
-        if self._claim.workers or self.has_gpus:
+        if self._request.claim.workers or self.has_gpus:
             workers = [worker.address for worker in self.workers]
             futures = self.client.get(graph, keys, workers=workers, sync=False)
         else:
-            futures = near_their_rows(self.client, graph, keys, places, self.workers)
-        return self._results(futures, can_move=True)
+            futures = _submit_near_rows(self.client, graph, keys, places, self.workers)
+        return self._gather(futures, can_move=True)
 
-    def _results(self, futures: Sequence[Future], *, can_move: bool) -> list[Any]:
+    def _gather(self, futures: Sequence[Future], *, can_move: bool) -> list[Any]:
         async def gather() -> list[Any]:
             return await self.client.gather(futures, asynchronous=True)
 
-        loop = self.client.loop.asyncio_loop  # type: ignore[union-attr]
         try:
             self._wait_for_tasks(futures, can_move)
-            # A result can be lost with its worker too.
+            # A result can be lost with its worker too, so the polling goes on.
+            loop = _internals.event_loop(self.client)
             gathering = asyncio.run_coroutine_threadsafe(gather(), loop)
             try:
                 for _ in self._as_completed([gathering], can_move):
@@ -200,6 +236,7 @@ class FitSession:
                 future.release()
 
     def _wait_for_tasks(self, futures: Sequence[Future], can_move: bool) -> None:
+        """Wait until all have finished, or raise the error that is the real cause of a failure."""
         try:
             for future in self._as_completed(futures, can_move):
                 _raise_failures([future])
@@ -207,13 +244,13 @@ class FitSession:
         except Interrupted as error:
             interruption = error
         except _Cancelled:
-            self._take(self.call("news", self.turn))
+            self._poll()
             if not can_move:
                 raise
-            raise TrainingError(f"{told(self.losses)} {_DATA_IS_GONE}".lstrip()) from None
+            raise TrainingError(f"{describe(self.lost)} {_DATA_IS_GONE}".lstrip()) from None
         # A rank that raises breaks its peers' connections, and their errors may come first.
-        self._end(interrupted=True)
-        deadline = time.monotonic() + (0 if self.losses else self.timeout)
+        self._end_attempt(interrupted=True)
+        deadline = time.monotonic() + (0 if self.lost else self.timeout)
         while not all(future.done() for future in futures) and time.monotonic() < deadline:
             time.sleep(0.02)
         for future in futures:
@@ -224,50 +261,59 @@ class FitSession:
     def _as_completed(
         self, futures: Sequence[Future | concurrent.futures.Future[Any]], can_move: bool
     ) -> Iterator[Any]:
+        """Yield each future when it is done, and poll the scheduler in between."""
         done: queue.SimpleQueue[Any] = queue.SimpleQueue()
         for future in futures:
             future.add_done_callback(done.put)
-        pending, next_news = len(futures), time.monotonic() + _NEWS_SECONDS
+        pending, next_poll = len(futures), time.monotonic() + _POLL_SECONDS
         while pending:
             check_not_cancelled()
             with contextlib.suppress(queue.Empty):
-                future = done.get(timeout=max(0, next_news - time.monotonic()))
+                future = done.get(timeout=max(0, next_poll - time.monotonic()))
                 pending -= 1
                 yield future
-            if pending and time.monotonic() >= next_news:
-                self._take(self.call("news", self.turn))
-                self._check_losses(can_move)
-                next_news = time.monotonic() + _NEWS_SECONDS
+            if pending and time.monotonic() >= next_poll:
+                self._poll()
+                self._check_for_losses(can_move)
+                next_poll = time.monotonic() + _POLL_SECONDS
 
-    def _take(self, news: News) -> None:
-        self.losses, self.peaks = news.losses, news.peaks
-        for event in [*news.events, None]:
-            self.tell(event)
+    def _poll(self) -> None:
+        self._take(self.call(Call(BoostSchedulerPlugin.poll, self.fit_id)))
 
-    def _check_losses(self, can_move: bool) -> None:
+    def _end_attempt(self, *, interrupted: bool) -> None:
+        self._take(self.call(Call(BoostSchedulerPlugin.end_attempt, self.fit_id, interrupted)))
+
+    def _take(self, result: PollResult) -> None:
+        self.lost, self.peaks = result.lost, result.peaks
+        for event in result.events:
+            self.emit(event)
+        self.emit(Polled())
+
+    def _check_for_losses(self, can_move: bool) -> None:
+        """Raise ``Interrupted`` if a worker is lost.
+
+        Tasks that Dask can move are left to finish first, as the next attempt uses what they load.
+        """
         goes_on = (
             can_move
-            and self._will_restart
-            and len(self.losses) < len(self.workers)
-            and all(loss.reason in (LossReason.LEFT, LossReason.SILENT) for loss in self.losses)
+            and self._may_restart
+            and len(self.lost) < len(self.workers)
+            and all(worker.reason in (LossReason.LEFT, LossReason.SILENT) for worker in self.lost)
         )
-        if self.losses and not goes_on:
-            raise Interrupted(told(self.losses))
-
-    def _end(self, *, interrupted: bool) -> None:
-        self._take(self.call("end", self.turn, interrupted))
+        if self.lost and not goes_on:
+            raise Interrupted(describe(self.lost))
 
     def _wait_for_a_worker(self) -> None:
-        if self._claim.workers:
+        if claimed := self._request.claim.workers:
             self.wait_for_replacements(_config.seconds("wait-for-replacement"))
-            if not self.call("workers", self.turn):
+            if not self.call(Call(BoostSchedulerPlugin.available_workers, self.fit_id)):
                 raise TrainingError(
-                    f"None of the matrix's workers, {sorted(self._claim.workers)}, is in the "
-                    "cluster any more. Make a new matrix on others."
+                    f"None of the matrix's workers, {sorted(claimed)}, is in the cluster any "
+                    "more. Make a new matrix on others."
                 )
             return
         seconds = _config.seconds("wait-for-workers")
-        self.tell(Notice(f"The cluster has no workers. Waiting up to {seconds:g} s for one."))
+        self.emit(Notice(f"The cluster has no workers. Waiting up to {seconds:g} s for one."))
         # Unlike `wait_for_workers`, a task also makes an adaptive cluster grow.
         task = self.client.submit(int, key=f"{TASK_PREFIX}wait-{uuid.uuid4().hex}")
         deadline = time.monotonic() + seconds
@@ -285,7 +331,7 @@ class FitSession:
 
 
 class _Cancelled(TrainingError):
-    pass
+    """Dask has cancelled a task of the fit."""
 
 
 def _raise_failures(futures: Sequence[Future]) -> None:
@@ -299,13 +345,14 @@ def _raise_failures(futures: Sequence[Future]) -> None:
                 raise Interrupted(f"Workers keep dying while they run {error.task}.") from None
 
 
-def submit_stages(
-    client: Client, phase: str, by_worker: Mapping[str, Stage], combine: Callable[..., Any] | None
+def _submit_pinned(
+    client: Client,
+    name: str,
+    tasks: Mapping[str, WorkerTask[Any, T]],
+    combine: Callable[[T, T], T] | None,
 ) -> list[Future]:
-    """With ``combine``, neighbours join their results in a tree, so that the client gets few."""
-    # Dask's dashboard would take "boosting" for a hash, and leave it out of the name.
-    name = f"{TASK_PREFIX}{phase.replace('boosting', 'training')}-{uuid.uuid4().hex}"
-    numbers, addresses = itertools.count(), list(by_worker)
+    """Submit each task to its worker, and with ``combine`` a tree of tasks that merge results."""
+    numbers, addresses = itertools.count(), list(tasks)
 
     def submit(address: str, *call: Any) -> Future:
         key = (name, next(numbers))
@@ -314,7 +361,7 @@ def submit_stages(
     with warnings.catch_warnings():
         # The cuts of wide data are large, and Dask's advice on that is no use to the caller.
         warnings.filterwarnings("ignore", "Sending large graph")
-        futures = [submit(address, run_stage, stage) for address, stage in by_worker.items()]
+        futures = [submit(address, run_task, task) for address, task in tasks.items()]
     while combine and len(futures) > MOST_GATHERED:
         futures = [
             submit(addresses[i], functools.reduce, combine, futures[i : i + 2])
@@ -324,16 +371,16 @@ def submit_stages(
     return futures
 
 
-def near_their_rows(
+def _submit_near_rows(
     client: Client,
     graph: Mapping[Key, Any],
     keys: list[Key],
     places: Mapping[Key, float],
     workers: Sequence[WorkerResources],
 ) -> list[Future]:
-    """``places`` says, of tasks that need no others, how far into a matrix their rows are.
+    """Submit a graph, with each task of ``places`` on the worker likely to train on its rows.
 
-    Each goes to the worker that is likely to train on those rows, unless it is busy or gone.
+    Dask moves such a task if that worker is busy or gone.
     """
     edges = list(itertools.accumulate(worker.share for worker in workers))
     by_worker: defaultdict[str, dict[Key, Any]] = defaultdict(dict)

@@ -1,4 +1,4 @@
-"""The public ``cv``."""
+"""The public ``train``, ``plan`` and ``cv``. Each checks its arguments and starts a ``Fit``."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from xgboost.callback import TrainingCallback
 from xgboost.collective import Config
 
 from dask_boost._blocks.queries import QID
-from dask_boost._client.connection import driver
+from dask_boost._client.connection import for_any_client
 from dask_boost._client.dataset import Dataset
 from dask_boost._client.display.listeners import RoundPrinter
 from dask_boost._client.fit import Fit, TrainResult
@@ -27,7 +27,7 @@ from dask_boost.errors import DataError, check_at_least
 
 
 @also_by_position
-@driver
+@for_any_client
 def train(
     client: Client,
     params: Parameters,
@@ -47,15 +47,16 @@ def train(
 ) -> TrainResult:
     """Train a model across the cluster, as ``xgboost.dask.train`` does.
 
-    Returns ``{"booster": ..., "history": ..., "report": ...}``. Raises ``BudgetError`` if the
-    job does not fit on the workers, and ``DataError`` if the data cannot be used.
+    Returns a dict of the ``booster``, the ``history`` of its scores, and a ``report``. Raises
+    ``BudgetError`` if the job does not fit on the workers, and ``DataError`` if the data cannot be
+    used.
 
-    A lost worker costs a restart from the last snapshot, of which there may be ``max_restarts``.
-    ``checkpoint`` is a directory or fsspec URL where the client keeps the fit's progress, and
-    from which the same call resumes.
+    If a worker is lost, the fit restarts from its last snapshot, at most ``max_restarts`` times.
+    ``checkpoint`` is a directory or fsspec URL in which the client saves the fit's progress. The
+    same call then resumes from there.
     """
     if early_stopping_rounds and not evals:
-        raise ValueError("early_stopping_rounds needs something to watch. Pass evals.")
+        raise ValueError("early_stopping_rounds needs data to evaluate on. Pass evals.")
     request = replace(
         Request.from_arguments(client, params, dtrain, num_boost_round, evals, obj, xgb_model),
         custom_metric=custom_metric,
@@ -64,10 +65,10 @@ def train(
         checkpoint=checkpoint,
         max_restarts=max_restarts,
     )
-    return Fit(request, RoundPrinter(verbose_eval)).run()
+    return Fit(request, RoundPrinter(verbose_eval)).train()
 
 
-@driver
+@for_any_client
 def plan(
     client: Client,
     params: Parameters,
@@ -78,7 +79,7 @@ def plan(
     obj: Callable[..., Any] | None = None,
     xgb_model: Model | None = None,
 ) -> Plan:
-    """What ``train`` would decide for these arguments, whether or not the job fits.
+    """Return the ``Plan`` that ``train`` would follow, or one that says why the job does not fit.
 
     It reads the data, unless the shape alone rules the job out. ``train`` does not read it again.
     """
@@ -86,7 +87,7 @@ def plan(
     return Fit(request, RoundPrinter(False)).plan()
 
 
-@driver
+@for_any_client
 def cv(
     client: Client,
     params: Parameters,
@@ -112,7 +113,7 @@ def cv(
     """Cross-validate across the cluster, with the arguments and the table of ``xgboost.cv``.
 
     A row's fold follows from its number, the seed and, if ``stratified``, the labels. If the
-    matrix has ``qid``, whole queries are dealt out. A lost worker costs a restart from round 0.
+    matrix has ``qid``, each query goes to one fold. A lost worker costs a restart from round 0.
     """
     check_at_least("nfold", nfold, 2)
     check_at_least("seed", seed, 0)

@@ -1,10 +1,12 @@
-"""Watches and breaks XGBoost's connections from outside, as it has no way to cancel a wait."""
+"""Frees a thread that waits inside XGBoost for ranks that will never answer.
+
+XGBoost has no call that cancels a wait, so its sockets are watched and broken from outside.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
-import math
 import os
 import socket
 import struct
@@ -12,24 +14,37 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import psutil
 
-from dask_boost._internals import Descriptor, communicator_runs, xgboost_sockets
+from dask_boost._internals import Descriptor, xgboost_sockets
 
 _TICK_SECONDS = 0.1
-_DEADLOCK_SECONDS = 1
 _NO_ADDRESS = bytes(16)
 _LINGER_SECONDS = 70
-"""Linux keeps a closed connection for a minute."""
+"""The longest wait for a port. Linux keeps a closed connection for a minute."""
+
+
+@dataclass(frozen=True)
+class DeadlockRule:
+    """When to give up on a thread that stays inside XGBoost although its sockets are broken.
+
+    On a CPU, XGBoost can deadlock if it queues an operation before it has noticed that the last
+    one failed. On a GPU it may be waiting in NCCL, whose connections we cannot break.
+    """
+
+    seconds: float
+    waits_busily: bool
+    """True for NCCL. Otherwise a thread that uses the CPU is still at work on a long round."""
+    on_deadlock: Callable[[], None]
 
 
 class SocketWatcher:
-    """Severs some sockets once the attempt has ended, or if one goes unanswered for too long.
+    """A context in which the calling thread cannot wait on XGBoost's sockets for ever.
 
-    XGBoost can deadlock if it queues an operation before it has noticed that the last one failed.
-    Nothing wakes that thread again, so ``on_deadlock`` is called if it sleeps on with no sockets.
-    NCCL's wait is beyond our reach too, and is given up on after ``patience`` seconds.
+    A background thread breaks the ``watched`` sockets once ``ended`` is set and ``grace`` seconds
+    have passed, or when one of them has gone unanswered for ``timeout`` seconds.
     """
 
     def __init__(
@@ -37,17 +52,16 @@ class SocketWatcher:
         watched: Callable[[], set[Descriptor]],
         timeout: float,
         ended: threading.Event,
-        on_deadlock: Callable[[], None],
+        deadlock: DeadlockRule,
         grace: float = 0,
-        patience: float = math.inf,
     ) -> None:
         self.silent_peer: str | None = None
+        """The host that did not answer, if that is why the sockets were broken."""
         self._watched, self._timeout, self._grace = watched, timeout, grace
-        self._ended, self._on_deadlock = ended, on_deadlock
-        self._patience = patience
-        self._guarded = threading.get_ident()
+        self._ended, self._deadlock = ended, deadlock
+        self._caller = threading.current_thread()
         self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="dask-boost-guard", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="dask-boost-sockets", daemon=True)
 
     def __enter__(self) -> None:
         self._thread.start()
@@ -58,15 +72,15 @@ class SocketWatcher:
 
     def _run(self) -> None:
         self._wait_for_trouble()
-        asleep, cpu, deadline = 0.0, None, time.monotonic() + self._patience
+        stuck_since, cpu_seconds = time.monotonic(), None
         while not self._stopped.is_set():
-            sever(self._watched())
-            earlier, cpu = cpu, self._cpu_time_in_xgboost()
-            asleep = asleep + _TICK_SECONDS if cpu is not None and cpu == earlier else 0
-            if asleep >= _DEADLOCK_SECONDS or (
-                time.monotonic() > deadline and self._is_in_xgboost()
-            ):
-                self._on_deadlock()
+            sever(self._watched())  # Again and again, as XGBoost may be opening more.
+            earlier, cpu_seconds = cpu_seconds, self._cpu_seconds()
+            is_working = cpu_seconds != earlier and not self._deadlock.waits_busily
+            if is_working or not self._is_in_xgboost():
+                stuck_since = time.monotonic()
+            elif time.monotonic() - stuck_since > self._deadlock.seconds:
+                self._deadlock.on_deadlock()
                 return
             self._stopped.wait(_TICK_SECONDS)
 
@@ -76,26 +90,28 @@ class SocketWatcher:
             waited += _TICK_SECONDS
             if waited >= self._grace and self._ended.is_set():
                 return
-            unanswered = filter(is_unanswered, self._watched())
+            unanswered = filter(_is_unanswered, self._watched())
             silences = {link: silences.get(link, 0) + _TICK_SECONDS for link in unanswered}
             for link, seconds in silences.items():
                 if seconds >= self._timeout:
-                    self.silent_peer = peer_of(link) or "a peer"
+                    self.silent_peer = _peer_of(link) or "a peer"
                     return
 
     def _is_in_xgboost(self) -> bool:
-        module = sys._current_frames()[self._guarded].f_globals.get("__name__", "")
-        return module.partition(".")[0] == "xgboost"
+        """Whether the caller is in a call to XGBoost, and not, say, in a callback of the user's."""
+        frame = sys._current_frames()[self._caller.ident or 0]
+        return frame.f_globals.get("__name__", "").partition(".")[0] == "xgboost"
 
-    def _cpu_time_in_xgboost(self) -> int | None:
-        """None while the thread may sleep for good reason: in a callback, or on a slow disk."""
-        if not self._is_in_xgboost() or sys.platform != "linux" or communicator_runs():
-            return None
-        return time.clock_gettime_ns(time.pthread_getcpuclockid(self._guarded))
+    def _cpu_seconds(self) -> float:
+        threads = psutil.Process().threads()
+        return sum(t.user_time + t.system_time for t in threads if t.id == self._caller.native_id)
 
 
 def sever(descriptors: set[Descriptor]) -> None:
-    """Whoever waits on one of these wakes with an error. XGBoost still closes them itself."""
+    """Break these connections, so that whoever waits on one wakes with an error.
+
+    The descriptors stay open, because XGBoost closes them itself.
+    """
     for connection in _opened(descriptors):
         # On Linux, connecting to no address resets a connection. See `reset_on_close` for why.
         ctypes.CDLL(None).connect(connection.fileno(), _NO_ADDRESS, len(_NO_ADDRESS))
@@ -104,13 +120,24 @@ def sever(descriptors: set[Descriptor]) -> None:
 
 
 def reset_on_close(descriptors: set[Descriptor], resets: bool) -> None:
-    """XGBoost handles a reset soundly, and an orderly close with a race that can deadlock it."""
+    """Choose whether these connections end with a reset, even if this process is killed.
+
+    A peer's XGBoost handles a reset soundly. After an orderly close, a race can deadlock it.
+    """
     for connection in _opened(descriptors):
         with contextlib.suppress(OSError):
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", resets, 0))
 
 
+def opened_from_now() -> Callable[[], set[Descriptor]]:
+    """Return a function that lists the sockets which XGBoost has opened since this call."""
+    before = xgboost_sockets()
+    return lambda: xgboost_sockets() - before
+
+
 def accepted_on(port: int) -> set[Descriptor]:
+    """Return the connections that XGBoost has accepted on a port of this process."""
+
     def is_accepted(connection: socket.socket) -> bool:
         listens = connection.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
         return connection.getsockname()[1] == port and not listens
@@ -118,8 +145,11 @@ def accepted_on(port: int) -> set[Descriptor]:
     return {found for found in xgboost_sockets() if any(map(is_accepted, _opened({found})))}
 
 
-def is_unanswered(descriptor: Descriptor) -> bool:
-    """Whether the kernel is repeating a packet. The host of a peer that is merely slow answers."""
+def _is_unanswered(descriptor: Descriptor) -> bool:
+    """Whether the kernel is repeating a packet that the peer's host has not acknowledged.
+
+    That tells a dead link from a slow peer, which XGBoost's own timeout cannot do.
+    """
     if not hasattr(socket, "TCP_INFO"):  # Linux has it.
         return False
     for connection in _opened({descriptor}):
@@ -128,7 +158,7 @@ def is_unanswered(descriptor: Descriptor) -> bool:
     return False
 
 
-def peer_of(descriptor: Descriptor) -> str | None:
+def _peer_of(descriptor: Descriptor) -> str | None:
     for connection in _opened({descriptor}):
         with contextlib.suppress(OSError):
             return connection.getpeername()[0]
@@ -136,7 +166,10 @@ def peer_of(descriptor: Descriptor) -> str | None:
 
 
 def wait_for_port(port: int) -> None:
-    """XGBoost cannot listen on a port while an earlier attempt's closed connections linger."""
+    """Wait until the closed connections of an earlier attempt no longer occupy a port.
+
+    XGBoost does not set ``SO_REUSEADDR``, so it cannot listen there before. Port 0 is any port.
+    """
     lingering = {psutil.CONN_TIME_WAIT, psutil.CONN_FIN_WAIT1, psutil.CONN_FIN_WAIT2}
     deadline = time.monotonic() + _LINGER_SECONDS
     while port and time.monotonic() < deadline:
@@ -147,7 +180,7 @@ def wait_for_port(port: int) -> None:
 
 
 def _opened(descriptors: set[Descriptor]) -> Iterator[socket.socket]:
-    """Duplicates of those that are still the same TCP sockets."""
+    """Yield a duplicate of each descriptor that is still the same TCP socket."""
     for number, inode in descriptors:
         try:
             duplicate = os.dup(number)

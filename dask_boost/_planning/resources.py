@@ -41,7 +41,7 @@ class Cuda:
 
 @dataclass(frozen=True)
 class Probe:
-    """What a worker reports about its threads, memory, software versions and GPUs."""
+    """What a worker reports about its threads, memory, XGBoost version and GPUs."""
 
     address: str
     name: str
@@ -54,8 +54,7 @@ class Probe:
     """The text of ``/proc/self/cgroup``. Workers with the same text share one quota."""
     memory_limit: int | None
     host_memory: int
-    versions: tuple[str, str] = ("", "")
-    """The versions of dask_boost and XGBoost."""
+    xgboost_version: str = ""
     cuda: Cuda = Cuda()
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import xgboost
 from distributed import Client, Future
 
-from dask_boost._client.connection import driver
+from dask_boost._client.connection import for_any_client
 from dask_boost._client.matrix import DaskDMatrix
 from dask_boost._input.source import Collection
 from dask_boost._positional import also_by_position
@@ -22,7 +22,7 @@ Trained = Mapping[str, Any] | xgboost.Booster | Future
 
 
 @also_by_position
-@driver
+@for_any_client
 def predict(
     client: Client,
     model: Trained,
@@ -68,7 +68,7 @@ def predict(
 
 
 @also_by_position
-@driver
+@for_any_client
 def inplace_predict(
     client: Client,
     model: Trained,

@@ -1,4 +1,4 @@
-"""Predicts one partition on a worker, a slice at a time."""
+"""Predicts one partition, a slice at a time. This runs on a worker, or for local data in place."""
 
 from __future__ import annotations
 
@@ -13,19 +13,19 @@ import pandas as pd
 import scipy.sparse
 import xgboost
 from dask.sizeof import sizeof
-from dask.utils import format_bytes
 
 from dask_boost._blocks import gpu
 from dask_boost._blocks.block import BLOCK_WORDS, FEATURES, Values, even_slices, rows_in
+from dask_boost._config import Limits
 from dask_boost._input.convert import Converter, row_slice
 from dask_boost._input.source import check_equal_rows
 from dask_boost._model.encoder import Encoder
 from dask_boost._planning.devices import DeviceRequest, is_cuda
 from dask_boost._planning.memory import CONVERSION_BYTES
 from dask_boost._worker.device import confirm, first_use, working_on
-from dask_boost._worker.plugin import BoostWorkerPlugin
+from dask_boost._worker.plugin import BoostWorkerPlugin, get_plugin
 from dask_boost._worker.process import openmp_threads
-from dask_boost.errors import BudgetError, DataError
+from dask_boost.errors import DataError
 
 _GPU_SLICE_WORDS = 4 * BLOCK_WORDS
 _WHERE = "a partition"
@@ -42,6 +42,7 @@ class Model:
         self._lock = threading.Lock()
 
     def on(self, device: str = "cpu", where: str = "the client") -> xgboost.Booster:
+        """Return the booster that predicts on a device. ``where`` names this process in errors."""
         with self._lock:
             if device not in self._boosters:
                 booster = xgboost.Booster(model_file=bytearray(self._serialised))
@@ -64,7 +65,7 @@ class Mode:
 
     options: dict[str, Any]
     needs_dmatrix: bool
-    """Only values and margins of trees can be predicted in place, which is faster."""
+    """False if ``inplace_predict`` will do. It is faster, but gives only values and margins."""
     finish: Callable[[np.ndarray], np.ndarray] | None
     """Turns XGBoost's result into the user's, such as probabilities into labels."""
 
@@ -75,6 +76,7 @@ class Mode:
         values: Values,
         margin: np.ndarray | None,
     ) -> np.ndarray:
+        """Predict some encoded rows, whose feature types are ``types``."""
         margin = None if margin is None else gpu.beside(values, margin)
         result = self._predict(booster, types, values, margin)
         return self.finish(gpu.to_host(result)) if self.finish else result
@@ -104,40 +106,44 @@ class Mode:
 
 @dataclass(frozen=True)
 class Predictor:
+    """The function that each task of a prediction calls on its partition."""
+
     mode: Mode
     converter: Converter
     encoder: Encoder
     row_shape: tuple[int, ...]
+    """The shape of one row's result."""
     dtype: np.dtype
-    memory_fraction: float
+    limits: Limits
     device_request: DeviceRequest
     as_frame: bool = False
 
     @property
     def row_values(self) -> int:
+        """How many numbers one row's result has."""
         return int(np.prod(self.row_shape))
 
     def __call__(self, partition: Any, model: Model, margin: Any = None) -> Any:
-        agent = BoostWorkerPlugin.of()
-        device = self.device_request.on(agent.resources, self.device_request.device or "cpu")
+        plugin = get_plugin()
+        device = self.device_request.on(plugin.resources, self.device_request.device or "cpu")
 
         @contextlib.contextmanager
         def free_threads(values: int) -> Iterator[None]:
             with (
-                agent.threads.borrow_idle(values // _ROWS_A_THREAD) as threads,
+                plugin.threads.borrow_idle(values // _ROWS_A_THREAD) as threads,
                 openmp_threads(threads),
             ):
                 yield
 
-        at_once, result = self._most_at_once(agent, partition), self.empty(partition.shape[0])
-        with agent.threads.acquire_one(lambda: at_once), working_on(device, agent.title):
+        at_once, result = self._most_at_once(plugin, partition), self.empty(partition.shape[0])
+        with plugin.threads.acquire_one(lambda: at_once), working_on(device, plugin.title):
             self._fill(
-                result, partition, margin, model.on(device, agent.title), device, free_threads
+                result, partition, margin, model.on(device, plugin.title), device, free_threads
             )
         return self.wrap(result, partition.index) if self.as_frame else result
 
-    def here(self, data: Any, booster: xgboost.Booster, margin: Any) -> np.ndarray:
-        """Away from the cluster, with the threads that the model asks for."""
+    def predict_locally(self, data: Any, booster: xgboost.Booster, margin: Any) -> np.ndarray:
+        """Predict data in this process, with the threads that the model asks for."""
         if margin is not None:
             check_equal_rows({FEATURES: data.shape[0], "base_margin": margin.shape[0]})
         device, result = self.device_request.device or "cpu", self.empty(data.shape[0])
@@ -149,11 +155,12 @@ class Predictor:
         return result
 
     def empty(self, rows: int) -> Any:
-        """Results go where their data is, whichever device predicts them."""
+        """Return an array for results. It is where the data is, whichever device predicts."""
         make = gpu.empty if self.device_request.data_is_on_gpu else np.empty
         return make((rows, *self.row_shape), self.dtype)
 
     def wrap(self, result: Any, index: Any) -> Any:
+        """Return results as a Series or a frame with this index."""
         if self.device_request.data_is_on_gpu:
             return gpu.labelled(result, index)
         if result.ndim == 1:
@@ -193,17 +200,14 @@ class Predictor:
         for block in blocks:
             yield from self.encoder.encode(block, as_sparse=block.is_sparse)
 
-    def _most_at_once(self, agent: BoostWorkerPlugin, table: Any) -> int:
-        """How many such partitions can be predicted side by side, in half the allowance."""
-        allowed, rows = int(agent.resources.memory_limit * self.memory_fraction), table.shape[0]
-        if (size := 4 * rows * self.row_values) > allowed // 2:
-            raise BudgetError(
-                f"Predicting a partition of {rows:,} rows gives {format_bytes(size)}, over half of "
-                f"the {format_bytes(allowed)} that worker {agent.worker.name} is allowed. "
-                "Use smaller partitions."
-            )
+    def _most_at_once(self, plugin: BoostWorkerPlugin, table: Any) -> int:
+        """Return how many such partitions the worker has room to predict side by side."""
+        rows = table.shape[0]
         whole = 3 * sizeof(table) if gpu.holds(table) or self.converter.is_sparse(table) else 0
-        return allowed // 2 // (size + whole + CONVERSION_BYTES)
+        memory = plugin.memory(self.limits)
+        return memory.predictions_at_once(
+            rows, 4 * rows * self.row_values, whole + CONVERSION_BYTES
+        )
 
 
 def _margins(partition: Any, rows: int) -> np.ndarray:

@@ -31,6 +31,8 @@ from dask_boost._model.schema import Categories, Schema
 from dask_boost._planning.devices import DeviceRequest, is_cuda, spelled
 from dask_boost._prediction.graph import counted, map_predictor
 from dask_boost._prediction.predictor import Mode, Model, Predictor
+from dask_boost._protocol.rpc import Call
+from dask_boost._scheduler.plugin import BoostSchedulerPlugin
 from dask_boost.errors import BudgetError, DataError, DeviceError
 
 _MOST_INTERACTING_COLUMNS = 8000
@@ -38,19 +40,26 @@ _MOST_INTERACTING_COLUMNS = 8000
 
 @dataclass(frozen=True)
 class Prediction:
+    """A model and the user's options for predicting with it."""
+
     booster: xgboost.Booster
     options: dict[str, Any]
-    """Those of ``Booster.predict``."""
+    """The arguments for ``Booster.predict``."""
     missing: float | None
     validate_features: bool
     device: str | None
     finish: Callable[[np.ndarray], np.ndarray] | None = None
+    """Turns XGBoost's result into the user's, such as probabilities into labels."""
     frame_dimensions: int = 2
-    """A Dask frame gives a Series or a frame if the result has at most so many."""
+    """A Dask frame gives a Series or a frame if the result has at most so many dimensions."""
 
     def lazily(
         self, client: Client, data: Any, base_margin: Collection | None, known_chunks: bool = False
     ) -> Collection:
+        """Return a collection that predicts on the cluster when it is computed.
+
+        With ``known_chunks`` the partitions are counted first, so that the result has a shape.
+        """
         margin = None if base_margin is None else Field.from_collection("base_margin", base_margin)
         if isinstance(data, DaskDMatrix):
             dataset = dataset_of(data, "data")
@@ -71,9 +80,9 @@ class Prediction:
             predictor = replace(
                 predictor, as_frame=len(predictor.row_shape) < self.frame_dimensions
             )
-        connection.register(client)
+        connection.register_plugin(client)
         # This also checks their versions, and gives each its threads.
-        workers = connection.call(client, "workers")
+        workers = connection.call(client, Call(BoostSchedulerPlugin.all_workers))
         device_request = replace(
             predictor.device_request, device=predictor.device_request.for_prediction(workers)
         )
@@ -84,12 +93,13 @@ class Prediction:
         features = counted(client, features) if known_chunks else features
         return map_predictor(client, predictor, model, features, margin)
 
-    def here(self, data: Any, base_margin: Any) -> np.ndarray:
+    def locally(self, data: Any, base_margin: Any) -> np.ndarray:
+        """Predict data that is in this process's memory, without a cluster."""
         table = in_memory.table(data, "X")
         features = self._field(in_memory.described(table))
         predictor, booster, _ = self._match(self.booster, features, features.names)
         margin = None if base_margin is None else in_memory.table(base_margin, "base_margin")
-        return predictor.here(table, booster, margin)
+        return predictor.predict_locally(table, booster, margin)
 
     def _field(self, data: Any) -> Field:
         return Field.from_collection(
@@ -99,7 +109,10 @@ class Prediction:
     def _match(
         self, booster: xgboost.Booster, features: Field, names: tuple[str, ...] | None
     ) -> tuple[Predictor, xgboost.Booster, Field]:
-        """The model and the features come back without the columns that are not needed."""
+        """Match the data's columns with the model's, and return a predictor for them.
+
+        The model and the features come back too, without the columns that are not needed.
+        """
         schema, options = Schema.from_booster(booster), self.options
         if not self.validate_features and not set(schema.names or ()) <= set(names or ()):
             names = None
@@ -127,14 +140,14 @@ class Prediction:
             Encoder(column_map, positions, features.is_frame),
             probe.shape[1:],
             probe.dtype,
-            Limits.from_config().memory_fraction,
+            Limits.from_config(),
             DeviceRequest(_device(self.device, linear, options), features.is_on_gpu),
         )
         return predictor, booster, features
 
 
 def best_rounds(booster: xgboost.Booster) -> tuple[int, int]:
-    """The ``iteration_range`` that early stopping chose, or else all."""
+    """Return the ``iteration_range`` that early stopping chose, or else that of all rounds."""
     best = booster.attr("best_iteration")
     return 0, int(best) + 1 if best and not is_linear(booster) else 0
 
@@ -159,7 +172,7 @@ def _check_interactions(schema: Schema) -> None:
 
 
 def _with_declared_categories(schema: Schema, features: Field) -> Schema:
-    """A model trained on codes has no labels, so the frame's own codes are all there is."""
+    """Add the frame's own categories for the columns in which the model knows only codes."""
     if not isinstance(features.collection, dd.DataFrame):
         return schema
     declared = {}
@@ -182,12 +195,14 @@ def _with_declared_categories(schema: Schema, features: Field) -> Schema:
 
 
 @dataclass(frozen=True)
-class Reading:
+class _ClassifierOutput:
+    """Turns what a classifier's model predicts into probabilities and labels."""
+
     objective: str
     classes: Classes
 
     def probabilities(self, values: np.ndarray) -> np.ndarray:
-        """A column a class. With several labels a row, a column for each label's chance of yes."""
+        """Return a column for each class, or in multi-label classification one for each label."""
         if self.objective == "multi:softmax":
             return scipy.special.softmax(values, axis=-1)
         values = scipy.special.expit(values) if self.objective == "binary:logitraw" else values
@@ -200,11 +215,12 @@ class Reading:
         return self.classes.array[(values > threshold).astype(np.intp)]
 
 
-def read_as(prediction: Prediction, *, labels: bool) -> Prediction:
+def as_classifier(prediction: Prediction, *, labels: bool) -> Prediction:
+    """Return a prediction that gives class labels, or else the probability of each class."""
     objective = learner_config(prediction.booster)["objective"]["name"]
-    reading = Reading(objective, Classes.from_booster(prediction.booster))
+    output = _ClassifierOutput(objective, Classes.from_booster(prediction.booster))
     return replace(
         prediction,
         options=prediction.options | {"output_margin": objective == "multi:softmax"},
-        finish=reading.labels if labels else reading.probabilities,
+        finish=output.labels if labels else output.probabilities,
     )

@@ -1,85 +1,152 @@
-"""What happens in a fit. The workers and the client add to one stream, which listeners read."""
+"""The events of a fit.
+
+A worker's events take one road: ``EventSender`` batches them to the scheduler plugin, where the
+client polls for them. The client adds events of its own, and passes all to its listeners.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from dask_boost._planning.plan import Plan
 
-if TYPE_CHECKING:
-    from dask_boost._planning.plan import Plan
 Scores = dict[str, dict[str, Any]]
-"""By eval set and metric. A number, or in cross-validation a mean and a deviation."""
+"""A round's scores, by eval set and metric: numbers, or in ``cv`` pairs of mean and deviation."""
+CallbackChanges = dict[str, dict[str, bytes]]
+"""What callbacks have changed in themselves, by callback and attribute.
+
+Each entry is a pickled pair: whether the attribute was changed in place, and its value.
+"""
 
 
 @dataclass(frozen=True)
-class Started:
+class PhaseStarted:
+    """A phase has started, which has ``total`` rows, partitions or rounds to get through."""
+
     phase: str
     total: int
     unit: str
     done: int = 0
-    """By earlier attempts."""
+    """How much of the total earlier attempts have done."""
 
 
 @dataclass(frozen=True)
 class Advanced:
-    """A worker's progress since it last told of any."""
+    """A worker has got through ``amount`` more of a phase's total."""
 
     worker: str
     phase: str
     amount: int
-    disk: int
-    """All that it has spilled."""
 
 
 @dataclass(frozen=True)
-class Completed:
-    """The latest phase is whole, though word of its last steps may be on its way."""
+class PhaseFinished:
+    """The current phase has finished. ``Advanced`` events for it may still arrive."""
 
 
 @dataclass(frozen=True)
 class Planned:
+    """The attempt has chosen the plan that it will follow."""
+
     plan: Plan
 
 
 @dataclass(frozen=True)
 class Spilled:
-    """Blocks have outgrown a worker's RAM."""
+    """A worker has started to write its blocks to disk, because they have outgrown its RAM."""
 
     worker: str
 
 
 @dataclass(frozen=True)
+class DiskUsed:
+    """The size of a worker's spill files has changed."""
+
+    worker: str
+    nbytes: int
+
+
+@dataclass(frozen=True)
 class Round:
+    """A round of boosting has finished. The first has the number 0."""
+
     number: int
     scores: Scores
 
 
 @dataclass(frozen=True)
 class Warned:
-    """By XGBoost, on a worker."""
+    """XGBoost has logged a warning on a worker."""
 
     text: str
 
 
 @dataclass(frozen=True)
 class Notice:
-    """Of a recovery, say, which the user must hear of even with progress turned off."""
+    """Something, such as a restart, that the user is told even with progress turned off."""
 
     text: str
 
 
 @dataclass(frozen=True)
+class Polled:
+    """The client has polled the scheduler. This comes a few times a second, as a cue to redraw."""
+
+
+@dataclass(frozen=True)
 class Ended:
+    """The fit has ended, with a description of its error if it failed."""
+
     error: str | None
 
 
-Event = Started | Advanced | Completed | Planned | Spilled | Round | Warned | Notice | Ended
+Event = (
+    PhaseStarted
+    | Advanced
+    | PhaseFinished
+    | Planned
+    | Spilled
+    | DiskUsed
+    | Round
+    | Warned
+    | Notice
+    | Polled
+    | Ended
+)
+"""Anything that the listeners are given."""
+
+
+@dataclass(frozen=True)
+class TrainingState:
+    """All that the next round depends on, apart from the trees."""
+
+    rounds: int
+    attributes: dict[str, str]
+    config: str
+    """XGBoost's configuration, with any scheduled learning rate and the random generator."""
+    history: bytes
+    """The scores so far, pickled."""
+    callbacks: CallbackChanges
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The newest trees and the state of rank 0, from which another attempt can resume.
+
+    It travels with the events, but the client keeps it from the listeners, which may fail.
+    """
+
+    since: int
+    """The rounds that earlier snapshots hold. If that is 0, ``trees`` is the whole model."""
+    trees: bytes
+    state: TrainingState
 
 
 @dataclass(eq=False)
-class Step:
+class PhaseProgress:
+    """How far a phase has got, as the events so far add up."""
+
     phase: str
     total: int
     unit: str

@@ -1,38 +1,99 @@
-"""Calls between the client, the scheduler plugin and the workers' agents."""
+"""Typed calls to the plugins on the scheduler and on the workers.
+
+A ``Call`` holds the method itself, so mypy checks its arguments and its result, and "find usages"
+leads from the method to its callers::
+
+    reply = await send(client, None, Call(BoostSchedulerPlugin.poll, fit_id))
+    reply.result()  # What the method returned, or its error with the remote traceback.
+
+These calls run on an event loop and must be short. Long work runs as a Dask task.
+"""
 
 from __future__ import annotations
 
-import inspect
 import pickle
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 import cloudpickle
+import tblib
+from distributed import Client, Scheduler, Worker
 
-HANDLER = "dask_boost"
+from dask_boost import _internals
+from dask_boost._version import __version__
+from dask_boost.errors import DaskBoostError
+
+Plugin = TypeVar("Plugin")
+P = ParamSpec("P")
+T = TypeVar("T")
+
 SAME_VERSION = "Install the same dask_boost and XGBoost on the client, scheduler and workers."
+_HANDLER = "dask_boost"
 
 
-def request(method: str, *args: Any) -> bytes:
-    return cloudpickle.dumps((method, args))
+class Call(Generic[Plugin, T]):
+    """A coroutine method of a plugin, and the arguments to call it with in another process."""
+
+    def __init__(
+        self,
+        method: Callable[Concatenate[Plugin, P], Awaitable[T]],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> None:
+        self.method: Callable[..., Awaitable[T]] = method
+        self.args: tuple[Any, ...] = args
+        self.kwargs: dict[str, Any] = kwargs
 
 
-async def serve(server: object, request: bytes) -> bytes:
-    """Errors travel in the reply: they are the caller's to handle, and Dask would log them."""
+@dataclass(frozen=True)
+class Reply(Generic[T]):
+    """The outcome of a call. It stays pickled, so the scheduler can pass it on cheaply."""
+
+    pickled: bytes
+
+    def result(self) -> T:
+        """Return what the method returned, or raise what it raised."""
+        value, traceback = pickle.loads(self.pickled)
+        if traceback is not None:
+            raise value.with_traceback(traceback.as_traceback())
+        return value
+
+
+def serve(server: Scheduler | Worker, plugin: object) -> None:
+    """Have a scheduler or worker run the calls that it is sent on this plugin."""
+
+    async def handle(version: str, request: bytes) -> dict[str, Any]:
+        # Every release keeps this envelope, so that any two can tell that they differ.
+        reply = await _run(plugin, request) if version == __version__ else None
+        return {"version": __version__, "reply": reply}
+
+    _internals.add_handler(server, _HANDLER, handle)
+
+
+async def send(
+    caller: Client | Scheduler | Worker, address: str | None, call: Call[Any, T]
+) -> Reply[T]:
+    """Send a call to the worker at ``address``, or to the scheduler if that is None."""
+    answer = await _internals.call_handler(
+        caller, address, _HANDLER, version=__version__, request=cloudpickle.dumps(call)
+    )
+    peer = "The scheduler" if address is None else f"Worker {address}"
+    if answer is None:
+        raise DaskBoostError(f"{peer} has lost dask_boost's plugin. Was it restarted?")
+    if answer["version"] != __version__:
+        raise DaskBoostError(
+            f"{peer} has dask_boost {answer['version']}, and the client has {__version__}. "
+            + SAME_VERSION
+        )
+    return Reply(answer["reply"])
+
+
+async def _run(plugin: object, request: bytes) -> bytes:
     try:
-        method, args = pickle.loads(request)
-        result = getattr(server, method)(*args)
-        return pickle.dumps((True, await result if inspect.isawaitable(result) else result))
+        call: Call[Any, Any] = pickle.loads(request)
+        return pickle.dumps((await call.method(plugin, *call.args, **call.kwargs), None))
     except Exception as error:
-        return cloudpickle.dumps((False, error))
-
-
-def result(reply: bytes) -> Any:
-    succeeded, value = pickle.loads(reply)
-    if not succeeded:
-        raise value
-    return value
-
-
-def results(replies: Mapping[str, bytes]) -> dict[str, Any]:
-    return {worker: result(reply) for worker, reply in replies.items()}
+        # The error is the caller's to handle. If the handler raised it, Dask would log it here.
+        return cloudpickle.dumps((error, tblib.Traceback(error.__traceback__)))

@@ -1,27 +1,30 @@
-"""A live page on the scheduler's dashboard. Each client sends it the status of its own fits."""
+"""The XGBoost page of the scheduler's dashboard. Each client sends the status of its own fits."""
 
 from __future__ import annotations
 
 import functools
-import pickle
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from distributed import Scheduler, SchedulerPlugin
+from distributed import Scheduler
 from tornado.web import RequestHandler
 
 from dask_boost import _internals, _views
-from dask_boost._protocol.events import Ended, Step
+from dask_boost._protocol.events import Ended, PhaseProgress
 from dask_boost._views.charts import Curves
 
-_PATH, _FITS_PATH = "individual-xgboost", "xgboost-fits"
-_HANDLER = "dask_boost_dashboard"
+logger = logging.getLogger(__name__)
+
+_PAGE_PATH, _FITS_PATH = "individual-xgboost", "xgboost-fits"
 _ENDED_FITS = 3
-"""So many stay on the page."""
+"""How many fits stay on the page after they have ended."""
 
 
 @dataclass(frozen=True)
-class _Rank:
+class RankRow:
+    """One row in the table of a fit's workers."""
+
     address: str
     name: str
     rows: int
@@ -35,47 +38,58 @@ class _Rank:
 
 
 @dataclass(frozen=True)
-class _Card:
-    """All that is shown of a fit, so that one that is lost or late does no harm."""
+class FitCard:
+    """All that the page shows of one fit, so that a card that is lost or late does no harm."""
 
-    fit: str
-    client: str
+    fit_id: str
+    client_id: str
     number: int
+    """Counts the cards of this fit, which may arrive out of order."""
     seconds: float
-    step: Step | None
-    ranks: list[_Rank]
+    progress: PhaseProgress | None
+    ranks: list[RankRow]
     more_ranks: int
+    """How many ranks the table has no room for."""
     curves: Curves
     notices: list[str]
     ending: Ended | None
 
 
-class DashboardPlugin(SchedulerPlugin):
-    name = "dask-boost-dashboard"
-    idempotent = True
+class Dashboard:
+    """Serves the page, with the latest card of each fit."""
 
-    async def start(self, scheduler: Scheduler) -> None:
+    def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self._cards: dict[str, _Card] = {}
-        scheduler.handlers[_HANDLER] = self._show
+        self._cards: dict[str, FitCard] = {}
+        self.obstacle: str | None = None
+        """Why the page is missing, if it is."""
         routes = [
             (path, _Page, {"render": functools.partial(self._render, template)})
-            for path, template in [(_PATH, "dashboard"), (_FITS_PATH, "fits")]
+            for path, template in [(_PAGE_PATH, "dashboard"), (_FITS_PATH, "fits")]
         ]
-        _internals.add_to_dashboard(scheduler, "XGBoost", routes)
+        try:
+            _internals.add_to_dashboard(scheduler, "XGBoost", routes)
+        except Exception as error:  # Dask has no public way to add a page, and may change its own.
+            self.obstacle = (
+                "The dashboard has no XGBoost page, because dask_boost cannot add one to this "
+                f"version of Dask: {error!r}. Nothing else is affected. A newer dask_boost may "
+                "bring the page back."
+            )
+            logger.warning(self.obstacle)
 
-    def remove_client(self, scheduler: Scheduler, client: str) -> None:
-        for fit, card in self._cards.items():
-            if card.client == client and not card.ending:
-                self._cards[fit] = replace(card, ending=Ended("Its client has left."))
+    def show(self, card: FitCard) -> None:
+        """Show a card in place of any earlier one of the same fit."""
+        if card.number >= self._cards.get(card.fit_id, card).number:
+            self._cards[card.fit_id] = card
+        ended = [fit_id for fit_id, own in self._cards.items() if own.ending]
+        for fit_id in ended[:-_ENDED_FITS]:
+            del self._cards[fit_id]
 
-    def _show(self, card: bytes) -> None:
-        new: _Card = pickle.loads(card)
-        if new.number >= self._cards.get(new.fit, new).number:
-            self._cards[new.fit] = new
-        ended = [fit for fit, own in self._cards.items() if own.ending]
-        for fit in ended[:-_ENDED_FITS]:
-            del self._cards[fit]
+    def remove_client(self, client_id: str) -> None:
+        """Show the unfinished fits of a client that has left as stopped."""
+        for fit_id, card in self._cards.items():
+            if card.client_id == client_id and not card.ending:
+                self._cards[fit_id] = replace(card, ending=Ended("Its client has left."))
 
     def _render(self, template: str) -> str:
         cards = sorted(self._cards.values(), key=lambda card: card.ending is None)[::-1]
@@ -92,10 +106,3 @@ class _Page(RequestHandler):
 
     def get(self) -> None:
         self.write(self._render())
-
-
-async def dask_setup(scheduler: Scheduler) -> None:
-    """Dask calls this for ``--preload dask_boost``, so that the page is there before any fit."""
-    plugin = DashboardPlugin()
-    await plugin.start(scheduler)
-    scheduler.add_plugin(plugin, idempotent=True)

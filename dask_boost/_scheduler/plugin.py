@@ -1,4 +1,9 @@
-"""The scheduler plugin: it leases the workers to fits, notices losses, and cleans up."""
+"""The scheduler plugin, which leases workers to fits, notices lost workers, and cleans up.
+
+A fit calls it in this order::
+
+    acquire -> (begin_attempt -> start_boosting -> poll ... -> end_attempt) ... -> release
+"""
 
 from __future__ import annotations
 
@@ -6,106 +11,130 @@ import asyncio
 import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from distributed import Scheduler, SchedulerPlugin, Status
 from distributed.scheduler import WorkerState
 from xgboost.collective import Config
 
 from dask_boost import _internals
-from dask_boost._collective.tracker import Tracker
+from dask_boost._collective.tracker import Tracker, TrackerArgs
 from dask_boost._planning.devices import DeviceRequest, assign, check_ranks, gpus_within_reach
 from dask_boost._planning.resources import WorkerResources, keep_rank_order
 from dask_boost._protocol import rpc
-from dask_boost._protocol.leases import Claim, Interrupted, LossReason, LostWorker
+from dask_boost._protocol.events import Event, Snapshot
+from dask_boost._protocol.leases import (
+    Claim,
+    Interrupted,
+    LeaseRequest,
+    LossReason,
+    LostWorker,
+    PollResult,
+)
+from dask_boost._protocol.rpc import Call, Reply
+from dask_boost._scheduler.dashboard import Dashboard, FitCard
 from dask_boost._scheduler.workers import Watchdog, WorkerRegistry
-from dask_boost._version import __version__
+from dask_boost._worker.attempt import AttemptSpec
+from dask_boost._worker.plugin import BoostWorkerPlugin
 from dask_boost.errors import TrainingError
 
+T = TypeVar("T")
+
 _ACQUIRE_SECONDS = 0.5
-_WIND_DOWN_SECONDS = 2
-"""How long the ranks get to leave in good order when no attempt is to follow."""
-_NEWS_SECONDS = 0.2
-"""A Nanny's word on why its worker died may come a little after the death."""
-_LEAST_PACE, _REPORTS_A_SECOND = 0.25, 50
-"""The more workers there are, the less often each tells the scheduler of its progress."""
+"""How long one call to ``acquire`` waits. Between calls the client can be interrupted."""
+_STOPPING_SECONDS = 2
+"""How long the ranks get to stop in good order when no other attempt is to follow."""
+_NANNY_SECONDS = 0.2
+"""How long after a worker's death its Nanny's event, which tells the reason, may arrive."""
+_LEAST_PROGRESS_SECONDS, _PROGRESS_REPORTS_A_SECOND = 0.25, 50
+"""The more workers there are, the less often each reports its progress."""
 _NEARLY_FULL = 0.9
-"""A worker that dies this near its limit is taken to be the kernel's or the batch system's kill."""
-
-
-@dataclass(frozen=True)
-class News:
-    events: list[Any]
-    """What the ranks have reported since the client last asked."""
-    losses: list[LostWorker]
-    peaks: dict[str, dict[str, int]]
-    """Each worker's memory by phase, once the attempt has ended."""
+"""A worker that dies at this share of its limit is taken to have been killed for memory."""
 
 
 @dataclass
 class _Attempt:
+    """The scheduler's record of one attempt of a fit."""
+
     id: str = ""
     workers: dict[str, WorkerState] = field(default_factory=dict)
     ranks: list[str] | None = None
-    """Once boosting starts, the other workers no longer matter."""
-    losses: dict[str, LostWorker] = field(default_factory=dict)
-    events: list[Any] = field(default_factory=list)
+    """The workers that boost, once they are chosen. Losing another then no longer matters."""
+    lost: dict[str, LostWorker] = field(default_factory=dict)
+    events: list[Event | Snapshot] = field(default_factory=list)
+    """What the workers have sent since the client last polled."""
     peaks: dict[str, dict[str, int]] = field(default_factory=dict)
-    tracker: Tracker | None = None
+    tracker: Tracker = field(default_factory=Tracker)
+    """Started only if the tracker is to run on the scheduler."""
     ended: bool = False
 
 
 @dataclass
 class _Lease:
-    client: str
-    claim: Claim
-    device_request: DeviceRequest
-    """The first attempt settles it, so that a fit that loses its GPUs does not move to CPUs."""
-    timeout: float
+    """The scheduler's record of a fit, from when it queues for workers until it releases them."""
+
+    request: LeaseRequest
     granted: asyncio.Event = field(default_factory=asyncio.Event)
     watchdog: asyncio.Task[None] | None = None
     attempt: _Attempt = field(default_factory=_Attempt)
     stalled: set[str] = field(default_factory=set)
-    """Workers that are left out for as long as they stay paused."""
+    """Workers that the fit leaves out for as long as they stay paused."""
+
+    @property
+    def claim(self) -> Claim:
+        return self.request.claim
 
     def lose(self, worker: WorkerState, reason: LossReason) -> None:
+        """Record a lost worker for the client's next poll, if the attempt depends on it."""
         attempt, address = self.attempt, worker.address
         if reason is LossReason.PAUSED:
             self.stalled.add(address)
         if reason is LossReason.PAUSED or address in (attempt.ranks or attempt.workers):
-            attempt.losses[address] = LostWorker(address, str(worker.name), reason)
+            attempt.lost[address] = LostWorker(address, str(worker.name), reason)
 
 
 class BoostSchedulerPlugin(SchedulerPlugin):
-    """Everything here runs on the scheduler's event loop, so nothing may block."""
+    """Queues fits for the workers, relays their calls and events, and tracks their matrices.
+
+    Clients call the public coroutine methods through ``rpc``.
+    """
 
     name = "dask-boost"
     idempotent = True
 
+    # Called by Dask
+
     async def start(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self._roster = WorkerRegistry(scheduler)
-        self._leases: dict[str, _Lease] = {}  # In order of arrival.
-        self._matrices: dict[str, dict[str, str]] = {}  # Each one's holders, and their clients.
-        self._held: dict[str, list[str]] = {}  # Matrices, by the worker that has data of them.
-        self._seats: dict[tuple[frozenset[str] | None, str], list[str]] = {}
-        scheduler.handlers[rpc.HANDLER] = self._serve
+        self._registry = WorkerRegistry(scheduler)
+        self._dashboard = Dashboard(scheduler)
+        self._is_in_use = False
+        """False until a client needs workers, so a preload does not make them import XGBoost."""
+        self._leases: dict[str, _Lease] = {}
+        """By the fit's id, in order of arrival."""
+        self._owners: dict[str, dict[str, str]] = {}
+        """For each matrix, the id of each copy that owns it and the id of that copy's client."""
+        self._held: dict[str, list[str]] = {}
+        """For each worker, the matrices that it has data of."""
+        self._previous_ranks: dict[tuple[frozenset[str] | None, str], list[str]] = {}
+        """The workers of the latest attempt in rank order, by the claimed workers and device."""
+        rpc.serve(scheduler, self)
 
     async def close(self) -> None:
-        self._roster.close()
-        for lease in self._leases.values():
-            if lease.attempt.tracker:
-                await asyncio.to_thread(lease.attempt.tracker.stop)
+        self._registry.close()
+        for lease in list(self._leases.values()):
+            await lease.attempt.tracker.stop()
 
     def add_worker(self, scheduler: Scheduler, worker: str) -> None:
-        # The worker answers only after this hook has returned.
-        self._roster.later(self._roster.learn())
+        self._update_registry()
 
     def remove_worker(self, scheduler: Scheduler, worker: str, **kwargs: Any) -> None:
-        self._roster.remove(worker)
+        self._registry.remove(worker)
+        self._update_registry()
         self._held.pop(worker, None)
         for lease in self._granted:
-            if (state := lease.attempt.workers.get(worker)) and worker not in lease.attempt.losses:
+            if (state := lease.attempt.workers.get(worker)) and worker not in lease.attempt.lost:
+                # The kernel or a batch system kills for memory without telling anyone.
                 is_full = 0 < _NEARLY_FULL * state.memory_limit <= state.memory.process
                 lease.lose(state, LossReason.OUT_OF_MEMORY if is_full else LossReason.LEFT)
 
@@ -115,25 +144,34 @@ class BoostSchedulerPlugin(SchedulerPlugin):
                 lease.lose(state, LossReason.OUT_OF_MEMORY)
 
     def remove_client(self, scheduler: Scheduler, client: str) -> None:
-        for turn, lease in self._leases.items():
-            if lease.client == client:
-                self._roster.later(self.release(turn))
-        for matrix, holders in self._matrices.items():
-            for holder in [holder for holder, own in holders.items() if own == client]:
-                self._roster.later(self.drop(holder, matrix))
+        self._dashboard.remove_client(client)
+        for fit_id, lease in self._leases.items():
+            if lease.request.client_id == client:
+                self._registry.spawn(self.release(fit_id))
+        for matrix, owners in self._owners.items():
+            for owner in [owner for owner, own_client in owners.items() if own_client == client]:
+                self._registry.spawn(self.drop_matrix(owner, matrix))
 
     def valid_workers_downscaling(
         self, scheduler: Scheduler, workers: list[WorkerState]
     ) -> list[WorkerState]:
-        needed = {worker for worker, held in self._held.items() if self._matrices.keys() & held}
+        """Keep an adaptive cluster from retiring workers that train, or hold an open matrix."""
+        needed = {worker for worker, held in self._held.items() if self._owners.keys() & held}
         for lease in self._granted:
             # Until the ranks are chosen, Dask may load partitions on any worker.
             ranks = None if lease.attempt.ended else lease.attempt.ranks
             needed.update(ranks or (w.address for w in workers if lease.claim.covers(w.name)))
         return [worker for worker in workers if worker.address not in needed]
 
-    def names(self, workers: Sequence[str]) -> frozenset[str]:
-        """Of the workers that have these names or addresses."""
+    def debug_state(self) -> dict[str, Any]:
+        """Return what the plugin holds, for tests and for debugging."""
+        leases = {fit_id: lease.granted.is_set() for fit_id, lease in self._leases.items()}
+        return {"leases": leases, "matrices": list(self._owners)}
+
+    # Workers
+
+    async def worker_names(self, workers: Sequence[str]) -> frozenset[str]:
+        """Return the names of the workers that have these names or addresses."""
         states = self._scheduler.workers.values()
         names = {alias: str(w.name) for w in states for alias in (w.address, str(w.name))}
         if unknown := [worker for worker in workers if worker not in names]:
@@ -143,178 +181,217 @@ class BoostSchedulerPlugin(SchedulerPlugin):
             )
         return frozenset(names[worker] for worker in workers)
 
-    async def workers(self, turn: str | None = None) -> list[WorkerResources]:
-        """All, or those that a fit's next attempt could choose from."""
-        workers = await self._roster.workers()
-        if turn is None:
-            return workers
-        lease, states = self._lease(turn), self._scheduler.workers
+    async def all_workers(self) -> list[WorkerResources]:
+        """Return every worker's share of its host. Raises if their versions differ from ours."""
+        self._is_in_use = True
+        return await self._registry.workers()
+
+    async def available_workers(self, fit_id: str) -> list[WorkerResources]:
+        """Return the workers that a fit's next attempt could choose from."""
+        workers, lease = await self.all_workers(), self._lease(fit_id)
         return [
             worker
             for worker in workers
             if lease.claim.covers(worker.name)
             if worker.address not in lease.stalled
-            or states[worker.address].status == Status.running
+            or self._scheduler.workers[worker.address].status == Status.running
         ]
 
-    async def ranks(self, turn: str) -> list[WorkerResources]:
-        """Those of its workers that have its device."""
-        workers = await self.workers(turn)
-        return assign(self._lease(turn).device_request.for_training(workers), workers)
+    async def possible_ranks(self, fit_id: str) -> list[WorkerResources]:
+        """Return those of a fit's available workers that have its device."""
+        workers = await self.available_workers(fit_id)
+        return assign(self._lease(fit_id).request.device.for_training(workers), workers)
 
-    async def acquire(
-        self, client: str, turn: str, claim: Claim, device_request: DeviceRequest, timeout: float
-    ) -> bool:
-        """Queue for the workers. Returns False after a short wait; call again to keep waiting."""
-        if claim.workers and turn not in self._leases:
-            workers = [worker for worker in await self.workers() if claim.covers(worker.name)]
-            claim = replace(
-                claim, gpus=gpus_within_reach(device_request.for_training(workers), workers)
-            )
-        lease = self._leases.setdefault(turn, _Lease(client, claim, device_request, timeout))
+    async def call_workers(
+        self, calls: Mapping[str, Call[BoostWorkerPlugin, T]]
+    ) -> dict[str, Reply[T]]:
+        """Relay a call to each of some workers, which the client may have no way to reach."""
+        return await self._registry.call(calls)
+
+    async def call_claimed_workers(
+        self, fit_id: str, call: Call[BoostWorkerPlugin, T]
+    ) -> dict[str, Reply[T]]:
+        """Relay a call to all the workers that a fit claims, even those that have just joined."""
+        await self._registry.probe_new_workers()
+        claim, probes = self._lease(fit_id).claim, self._registry.probes.values()
+        return await self._registry.call({p.address: call for p in probes if claim.covers(p.name)})
+
+    # Leases and attempts
+
+    async def acquire(self, request: LeaseRequest) -> bool:
+        """Queue a fit for its workers. Returns False after a short wait; call again to wait on."""
+        claim = request.claim
+        if claim.workers and request.fit_id not in self._leases:
+            workers = [w for w in await self.all_workers() if claim.covers(w.name)]
+            gpus = gpus_within_reach(request.device.for_training(workers), workers)
+            request = replace(request, claim=replace(claim, gpus=gpus))
+        lease = self._leases.setdefault(request.fit_id, _Lease(request))
         self._grant()
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(lease.granted.wait(), _ACQUIRE_SECONDS)
         return lease.granted.is_set()
 
-    async def begin(self, turn: str, attempt_id: str, nthread: int | None) -> list[WorkerResources]:
-        """Start an attempt on the workers there are. Returns them in rank order."""
-        lease = self._lease(turn)
+    async def begin_attempt(self, fit_id: str, attempt_id: str) -> list[WorkerResources]:
+        """Start an attempt on the workers that there are, and return them in rank order."""
+        lease = self._lease(fit_id)
         attempt = lease.attempt = _Attempt(attempt_id)
-        available = await self.workers(turn)
-        device = lease.device_request.for_training(available)
-        lease.device_request = DeviceRequest(device) if available else lease.device_request
-        seats = self._seats.setdefault((lease.claim.workers, device), [])
-        workers = keep_rank_order(assign(device, available), seats)
+        workers = self._choose_workers(lease, await self.available_workers(fit_id))
+        attempt.workers = {w.address: self._scheduler.workers[w.address] for w in workers}
+        seconds = max(_LEAST_PROGRESS_SECONDS, len(workers) / _PROGRESS_REPORTS_A_SECOND)
+        tunes, receiver = lease.request.tunes_process, BoostSchedulerPlugin.add_events
+        specs = [
+            AttemptSpec(attempt_id, w.nthread, w.device, tunes, seconds, receiver) for w in workers
+        ]
+        calls = (Call(BoostWorkerPlugin.begin_attempt, spec) for spec in specs)
+        replies = await self._registry.call(dict(zip(attempt.workers, calls, strict=True)))
+        for reply in replies.values():
+            reply.result()
+        return workers
+
+    async def start_boosting(
+        self, fit_id: str, ranks: list[str], config: Config
+    ) -> TrackerArgs | None:
+        """Record the attempt's ranks, and start its tracker. A lone rank needs none."""
+        attempt, first = self._lease(fit_id).attempt, ranks[0]
+        attempt.ranks = ranks
+        if len(ranks) == 1:
+            return None
+        if not (config.tracker_host_ip or config.tracker_port):
+            # Workers can reach each other, but perhaps the scheduler only through a proxy.
+            call = Call(BoostWorkerPlugin.start_tracker, attempt.id, len(ranks), config)
+            return (await self._registry.call({first: call}))[first].result()
+        # These settings name the scheduler's host, where xgboost.dask has its tracker.
+        if first not in self._scheduler.workers:
+            raise Interrupted(f"Worker {first} left the cluster.")
+        address = _internals.address_reached_by(self._scheduler, first)
+        return await attempt.tracker.start(len(ranks), address, config)
+
+    async def add_events(self, attempt_id: str, events: list[Event | Snapshot]) -> None:
+        """Keep a worker's events for the client's next poll, unless their attempt is stale."""
+        for lease in self._granted:
+            if lease.attempt.id == attempt_id:
+                lease.attempt.events += events
+
+    async def poll(self, fit_id: str) -> PollResult:
+        """Hand over the new events of a fit's latest attempt, and all the workers it has lost."""
+        attempt = self._lease(fit_id).attempt
+        events, attempt.events = attempt.events, []
+        return PollResult(events, list(attempt.lost.values()), attempt.peaks)
+
+    async def end_attempt(self, fit_id: str, interrupted: bool) -> PollResult:
+        """End a fit's latest attempt on its workers, and poll once more.
+
+        After an interruption, this waits until the workers are idle and it is known who is lost.
+        """
+        lease = self._lease(fit_id)
+        attempt = lease.attempt
+        if attempt.ended:
+            return await self.poll(fit_id)
+        attempt.ended = True
+        seconds = lease.request.timeout if interrupted else _STOPPING_SECONDS
+        call = Call(BoostWorkerPlugin.end_attempt, attempt.id, seconds)
+        answers = await self._registry.try_call(dict.fromkeys(attempt.workers, call))
+        for worker, (peaks, held) in answers.items():
+            attempt.peaks[worker], self._held[worker] = peaks, held
+        # Only now, because XGBoost complains if a rank cannot sign off from the tracker.
+        await attempt.tracker.stop()
+        if attempt.ranks and attempt.ranks[0] in answers:
+            await self._registry.try_call({attempt.ranks[0]: Call(BoostWorkerPlugin.stop_tracker)})
+        if interrupted:
+            await self._registry.wait_for_heartbeats(attempt.workers.keys() - answers.keys())
+            await asyncio.sleep(_NANNY_SECONDS)
+            for address, state in attempt.workers.items():
+                if not (self._registry.is_up(address) or address in attempt.lost):
+                    lease.lose(state, LossReason.LEFT)
+        return await self.poll(fit_id)
+
+    async def release(self, fit_id: str) -> None:
+        """End a fit's lease, or its place in the queue, and let the next fits run."""
+        if (lease := self._leases.get(fit_id)) is None:
+            return
+        with contextlib.suppress(TrainingError):  # It may be released twice at once.
+            await self.end_attempt(fit_id, interrupted=False)
+        if lease.watchdog:
+            lease.watchdog.cancel()
+        self._leases.pop(fit_id, None)
+        self._grant()
+
+    # Matrices
+
+    async def own_matrix(self, client_id: str, owner: str, matrix: str) -> None:
+        """Have the workers keep a matrix until each owner has dropped it or lost its client."""
+        self._owners.setdefault(matrix, {})[owner] = client_id
+
+    async def share_matrix(self, client_id: str, owner: str, matrix: str) -> bool:
+        """Add an owner to a matrix. Returns False if the matrix has already been freed."""
+        if matrix in self._owners:
+            await self.own_matrix(client_id, owner, matrix)
+        return matrix in self._owners
+
+    async def drop_matrix(self, owner: str, matrix: str) -> None:
+        """Remove an owner of a matrix, and free it on the workers if that was the last."""
+        owners = self._owners.get(matrix, {})
+        owners.pop(owner, None)
+        if not owners:
+            self._owners.pop(matrix, None)
+            call = Call(BoostWorkerPlugin.drop_matrix, matrix)
+            await self._registry.try_call(dict.fromkeys(self._scheduler.workers, call))
+
+    # The dashboard
+
+    async def show_fit(self, card: FitCard) -> str | None:
+        """Show a fit's status on the dashboard. Returns why the page is missing, if it is."""
+        self._dashboard.show(card)
+        return self._dashboard.obstacle
+
+    @property
+    def _granted(self) -> list[_Lease]:
+        return [lease for lease in self._leases.values() if lease.granted.is_set()]
+
+    def _lease(self, fit_id: str) -> _Lease:
+        if fit_id not in self._leases:
+            raise TrainingError("The scheduler no longer knows this fit. Was it restarted?")
+        return self._leases[fit_id]
+
+    def _update_registry(self) -> None:
+        if self._is_in_use:
+            # In the background, because a new worker answers only after `add_worker` has returned.
+            self._registry.spawn(self._registry.probe_new_workers())
+
+    def _grant(self) -> None:
+        """Grant each lease that conflicts with no earlier one, so that no fit waits for ever."""
+        earlier: list[Claim] = []
+        for lease in self._leases.values():
+            if not (lease.granted.is_set() or any(map(lease.claim.conflicts_with, earlier))):
+                lease.granted.set()
+                watchdog = Watchdog(
+                    self._scheduler, self._registry, lease.claim, lease.request.timeout, lease.lose
+                )
+                lease.watchdog = self._registry.spawn(watchdog.run())
+            earlier.append(lease.claim)
+
+    def _choose_workers(
+        self, lease: _Lease, available: list[WorkerResources]
+    ) -> list[WorkerResources]:
+        """Return the workers of a new attempt in rank order, each with its device and threads."""
+        device, nthread = lease.request.device.for_training(available), lease.request.nthread
+        if available:
+            # The first attempt settles the device, so a fit that loses its GPUs does not use CPUs.
+            lease.request = replace(lease.request, device=DeviceRequest(device))
+        previous = self._previous_ranks.setdefault((lease.claim.workers, device), [])
+        workers = keep_rank_order(assign(device, available), previous)
         check_ranks(device, available, workers)
         if not workers and lease.stalled.intersection(self._scheduler.workers):
             raise TrainingError(
                 "Every worker is paused, which Dask does when one is short of memory. Free what "
                 "they hold, or restart them."
             )
-        workers = [replace(w, nthread=min(w.nthread, nthread or w.nthread)) for w in workers]
-        seats[:] = [worker.address for worker in workers] or seats
-        attempt.workers = {w.address: self._scheduler.workers[w.address] for w in workers}
-        pace = max(_LEAST_PACE, len(workers) / _REPORTS_A_SECOND)
-        calls = {w.address: ("begin_lease", attempt_id, w.nthread, w.device, pace) for w in workers}
-        rpc.results(await self.ask(calls))
-        return workers
+        previous[:] = [worker.address for worker in workers] or previous
+        return [replace(w, nthread=min(w.nthread, nthread or w.nthread)) for w in workers]
 
-    async def start_boosting(
-        self, turn: str, ranks: list[str], config: Config
-    ) -> dict[str, Any] | None:
-        """Returns the tracker's address as XGBoost takes it, or None for a lone rank."""
-        attempt = self._lease(turn).attempt
-        attempt.ranks = ranks
-        if len(ranks) == 1:
-            return None
-        if not (config.tracker_host_ip or config.tracker_port):
-            # Workers can reach each other, but perhaps the scheduler only through a proxy.
-            call = ("start_tracker", attempt.id, len(ranks), config)
-            return rpc.results(await self.ask({ranks[0]: call}))[ranks[0]]
-        # These settings name the scheduler's host, where xgboost.dask has its tracker.
-        if ranks[0] not in self._scheduler.workers:
-            raise Interrupted(f"Worker {ranks[0]} left the cluster.")
-        address = _internals.address_reached_by(self._scheduler, ranks[0])
-        tracker = await asyncio.to_thread(Tracker, len(ranks), address, config)
-        attempt.tracker = tracker
-        if attempt.ended:  # By Ctrl-C, while the tracker waited for its port.
-            await asyncio.to_thread(tracker.stop)
-        return tracker.worker_args
 
-    def report(self, attempt_id: str, events: list[Any]) -> None:
-        """Called by the ranks."""
-        for lease in self._granted:
-            if lease.attempt.id == attempt_id:
-                lease.attempt.events += events
-
-    def news(self, turn: str) -> News:
-        attempt = self._lease(turn).attempt
-        events, attempt.events = attempt.events, []
-        return News(events, list(attempt.losses.values()), attempt.peaks)
-
-    async def end(self, turn: str, interrupted: bool) -> News:
-        """After an interruption, wait until the workers are idle and it is known who is lost."""
-        lease = self._lease(turn)
-        attempt = lease.attempt
-        if attempt.ended:
-            return self.news(turn)
-        attempt.ended = True
-        call = ("end_lease", attempt.id, lease.timeout if interrupted else _WIND_DOWN_SECONDS)
-        answers = await self._roster.tell(dict.fromkeys(attempt.workers, call))
-        for worker, (peaks, held) in answers.items():
-            attempt.peaks[worker], self._held[worker] = peaks, held
-        # Only now, because XGBoost complains if a rank cannot take its leave of the tracker.
-        if attempt.tracker:
-            await asyncio.to_thread(attempt.tracker.stop)
-        elif attempt.ranks and attempt.ranks[0] in answers:
-            await self._roster.tell({attempt.ranks[0]: ("stop_tracker",)})
-        if interrupted:
-            await self._roster.wait_for_signs(attempt.workers.keys() - answers.keys())
-            await asyncio.sleep(_NEWS_SECONDS)
-            for address, state in attempt.workers.items():
-                if not (self._roster.is_up(address) or address in attempt.losses):
-                    lease.lose(state, LossReason.LEFT)
-        return self.news(turn)
-
-    async def release(self, turn: str) -> None:
-        if (lease := self._leases.get(turn)) is None:
-            return
-        with contextlib.suppress(TrainingError):  # It may be released twice at once.
-            await self.end(turn, interrupted=False)
-        if lease.watchdog:
-            lease.watchdog.cancel()
-        self._leases.pop(turn, None)
-        self._grant()
-
-    def own(self, client: str, holder: str, matrix: str) -> None:
-        """The workers keep a matrix until all its holders have dropped it, or lost their client."""
-        self._matrices.setdefault(matrix, {})[holder] = client
-
-    def share(self, client: str, holder: str, matrix: str) -> bool:
-        """Own it too, unless it has gone."""
-        if matrix in self._matrices:
-            self.own(client, holder, matrix)
-        return matrix in self._matrices
-
-    async def drop(self, holder: str, matrix: str) -> None:
-        holders = self._matrices.get(matrix, {})
-        holders.pop(holder, None)
-        if not holders:
-            self._matrices.pop(matrix, None)
-            await self._roster.tell(dict.fromkeys(self._scheduler.workers, ("drop", [matrix])))
-
-    async def ask(self, calls: Mapping[str, tuple[Any, ...]]) -> dict[str, bytes]:
-        return await self._roster.ask(calls)
-
-    async def ask_all(self, turn: str, *call: Any) -> dict[str, bytes]:
-        """Includes workers that joined during a fit, as Dask may have loaded partitions there."""
-        await self._roster.learn()
-        claim, probes = self._lease(turn).claim, self._roster.probes.values()
-        return await self.ask({probe.address: call for probe in probes if claim.covers(probe.name)})
-
-    async def _serve(self, version: str, request: bytes) -> dict[str, Any]:
-        # Every release keeps this envelope, so that any two can tell that they differ.
-        reply = await rpc.serve(self, request) if version == __version__ else None
-        return {"version": __version__, "reply": reply}
-
-    @property
-    def _granted(self) -> list[_Lease]:
-        return [lease for lease in self._leases.values() if lease.granted.is_set()]
-
-    def _lease(self, turn: str) -> _Lease:
-        if turn not in self._leases:
-            raise TrainingError("The scheduler no longer knows this fit. Was it restarted?")
-        return self._leases[turn]
-
-    def _grant(self) -> None:
-        """No fit overtakes one that it conflicts with, so none waits for ever."""
-        earlier: list[Claim] = []
-        for lease in self._leases.values():
-            if not (lease.granted.is_set() or any(map(lease.claim.conflicts_with, earlier))):
-                lease.granted.set()
-                watchdog = Watchdog(
-                    self._scheduler, self._roster, lease.claim, lease.timeout, lease.lose
-                )
-                lease.watchdog = self._roster.later(watchdog.run())
-            earlier.append(lease.claim)
+async def dask_setup(scheduler: Scheduler) -> None:
+    """Start the plugin for ``--preload dask_boost``, so that its page is there before any fit."""
+    plugin = BoostSchedulerPlugin()
+    await plugin.start(scheduler)
+    scheduler.add_plugin(plugin, idempotent=True)

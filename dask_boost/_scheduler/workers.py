@@ -1,14 +1,13 @@
-"""The scheduler's knowledge of the workers, and its calls to their agents."""
+"""What the scheduler knows about the workers: their resources, and whether they still answer."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 import logging
-import time
 from collections import Counter
 from collections.abc import Callable, Coroutine, Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from distributed import Scheduler, Status
 from distributed.scheduler import WorkerState
@@ -17,73 +16,74 @@ from dask_boost import _internals
 from dask_boost._planning.resources import Probe, WorkerResources, assign_resources, in_rank_order
 from dask_boost._protocol import rpc
 from dask_boost._protocol.leases import TASK_PREFIX, Claim, Interrupted, LossReason
-from dask_boost._version import __version__
-from dask_boost._worker import plugin
+from dask_boost._protocol.rpc import SAME_VERSION, Call, Reply
+from dask_boost._worker.plugin import BoostWorkerPlugin, install
 from dask_boost.errors import DaskBoostError
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _UP = (Status.init, Status.running, Status.paused)
 _QUIET_SECONDS = 3
-"""Cleaning up does not wait for a worker that has sent no heartbeat for this long."""
-logger = logging.getLogger(__name__)
+"""Cleaning up stops waiting for a worker that has sent no heartbeat for this long."""
 _TICK_SECONDS = 0.25
-_IMPORTING = 5
-"""A new worker gets so many timeouts: it is silent while it imports us, from a slow disk maybe."""
+_TIMEOUTS_TO_IMPORT = 5
+"""A new worker may be silent for so many timeouts, as it may import us from a slow disk."""
 
 
 class WorkerRegistry:
+    """Probes each worker once, divides each host among its workers, and calls their plugins."""
+
     def __init__(self, scheduler: Scheduler) -> None:
         self.probes: dict[str, Probe] = {}
+        """What each worker has said about itself, by address."""
         self._scheduler = scheduler
-        self._allotments: dict[str, WorkerResources] = {}
+        self._resources: dict[str, WorkerResources] = {}
         self._changed_hosts: set[str] = set()
-        self._learning = asyncio.Lock()
-        self._departures: dict[str, asyncio.Future[None]] = {}
+        self._probing = asyncio.Lock()
+        self._departures: dict[str, asyncio.Future[Any]] = {}
         self._background: set[asyncio.Task[Any]] = set()
 
     def close(self) -> None:
         for task in self._background:
             task.cancel()
 
-    def later(self, coroutine: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+    def spawn(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Run a coroutine in the background, until it is done or the scheduler closes."""
         task = asyncio.create_task(coroutine)
         self._background.add(task)
         task.add_done_callback(self._background.discard)
         return task
 
     def remove(self, worker: str) -> None:
+        """Forget a worker that has left, and end the calls that are waiting for it."""
         if probe := self.probes.pop(worker, None):
             self._changed_hosts.add(probe.host)
-        self._allotments.pop(worker, None)
+        self._resources.pop(worker, None)
         if departure := self._departures.pop(worker, None):
             departure.set_result(None)
-        self.later(self.learn())
 
     def is_up(self, worker: str) -> bool:
+        """Whether a worker is in the cluster, and not closing."""
         return worker in self._scheduler.workers and self._scheduler.workers[worker].status in _UP
 
     async def workers(self) -> list[WorkerResources]:
-        """The workers that can take work, the largest first."""
-        for address, error in (await self.learn()).items():
-            raise DaskBoostError(
-                f"Worker {address} cannot load dask_boost: {error}. {rpc.SAME_VERSION}"
-            )
-        for probe in self.probes.values():
-            if probe.versions[0] != __version__:
-                raise DaskBoostError(
-                    f"Worker {probe.address} has dask_boost {probe.versions[0]}, and the client "
-                    f"has {__version__}. {rpc.SAME_VERSION}"
-                )
-        xgboosts = {probe.versions[1]: probe.address for probe in self.probes.values()}
+        """Return the workers that can take work, the largest first. Raises if versions differ."""
+        for error in (await self.probe_new_workers()).values():
+            raise error
+        xgboosts = {probe.xgboost_version: probe.address for probe in self.probes.values()}
         if len(xgboosts) > 1:
             found = ", ".join(f"{version} on {worker}" for version, worker in xgboosts.items())
-            raise DaskBoostError(
-                f"The workers' XGBoost versions differ: {found}. {rpc.SAME_VERSION}"
-            )
-        return in_rank_order(w for w in self._allotments.values() if self.is_up(w.address))
+            raise DaskBoostError(f"The workers' XGBoost versions differ: {found}. {SAME_VERSION}")
+        return in_rank_order(w for w in self._resources.values() if self.is_up(w.address))
 
-    async def learn(self) -> dict[str, Exception]:
-        """Probe new workers and share out their hosts again. Returns the probes that failed."""
-        async with self._learning:
+    async def probe_new_workers(self) -> dict[str, Exception]:
+        """Probe new workers, and divide again each host that has gained or lost one.
+
+        Returns the errors of the workers that cannot run dask_boost.
+        """
+        async with self._probing:
             new = [w for w in self._scheduler.workers if w not in self.probes and self.is_up(w)]
             results = await asyncio.gather(*map(self._probe, new), return_exceptions=True)
             failures = {}
@@ -94,43 +94,40 @@ class WorkerRegistry:
                 elif isinstance(result, Exception) and not isinstance(result, Interrupted):
                     failures[worker] = result
             hosts, self._changed_hosts = self._changed_hosts, set()
-            shares = assign_resources(
-                [probe for probe in self.probes.values() if probe.host in hosts]
+            shares = assign_resources([p for p in self.probes.values() if p.host in hosts])
+            changed = [w for w in shares if w != self._resources.get(w.address)]
+            self._resources |= {w.address: w for w in changed}
+            await self.try_call(
+                {w.address: Call(BoostWorkerPlugin.set_resources, w) for w in changed}
             )
-            changed = [w for w in shares if w != self._allotments.get(w.address)]
-            self._allotments |= {w.address: w for w in changed}
-            await self.tell({w.address: ("set_allotment", w) for w in changed})
             return failures
 
-    async def ask(self, calls: Mapping[str, tuple[Any, ...]]) -> dict[str, bytes]:
-        """Call a method, with arguments, on each of some workers' agents.
-
-        The replies stay packed: they may list every block, and would hold up the scheduler.
-        """
-        replies = await asyncio.gather(*(self._send(w, *call) for w, call in calls.items()))
+    async def call(self, calls: Mapping[str, Call[BoostWorkerPlugin, T]]) -> dict[str, Reply[T]]:
+        """Make a call on each of some workers. Raises ``Interrupted`` if one is out of reach."""
+        replies = await asyncio.gather(*(self._send(w, call) for w, call in calls.items()))
         return dict(zip(calls, replies, strict=True))
 
-    async def tell(self, calls: Mapping[str, tuple[Any, ...]]) -> dict[str, Any]:
-        """For cleaning up. Returns the answers of the workers that are alive to give one."""
-        answers = {}
+    async def try_call(self, calls: Mapping[str, Call[BoostWorkerPlugin, T]]) -> dict[str, T]:
+        """Make calls that clean up, and return the results of those that succeed.
+
+        It waits for a slow worker for as long as that sends heartbeats.
+        """
+        results: dict[str, T] = {}
 
         async def call(worker: str) -> None:
-            results = await asyncio.gather(
-                self._call(worker, *calls[worker]), return_exceptions=True
-            )
-            if not isinstance(results[0], BaseException):
-                answers[worker] = results[0]
+            with contextlib.suppress(Exception):
+                results[worker] = (await self._send(worker, calls[worker])).result()
 
-        waiting = {worker: self.later(call(worker)) for worker in calls}
+        waiting = {worker: self.spawn(call(worker)) for worker in calls}
         while waiting:
             heartbeats = self._heartbeats(waiting)
             await asyncio.wait(waiting.values(), timeout=_QUIET_SECONDS)
             alive = self._heartbeats(waiting).items() - heartbeats.items()
             waiting = {w: waiting[w] for w, _ in alive if not waiting[w].done()}
-        return dict(answers)
+        return dict(results)
 
-    async def wait_for_signs(self, workers: Iterable[str]) -> None:
-        """Until each has either sent a heartbeat or been removed."""
+    async def wait_for_heartbeats(self, workers: Iterable[str]) -> None:
+        """Wait until each of these workers has either sent a heartbeat or been removed."""
         unknown = self._heartbeats(workers)
         while unknown := dict(unknown.items() & self._heartbeats(unknown).items()):
             await asyncio.sleep(0.05)
@@ -140,26 +137,26 @@ class WorkerRegistry:
         return {worker: states[worker].last_seen for worker in workers if worker in states}
 
     async def _probe(self, worker: str) -> Probe:
-        await self._reach(
-            worker, lambda: _internals.run_on_worker(self._scheduler, worker, plugin.install)
-        )
-        return await self._call(worker, "probe")
+        try:
+            await self._unless_it_leaves(
+                worker, lambda: _internals.run_on_worker(self._scheduler, worker, install)
+            )
+        except Interrupted:
+            raise
+        except Exception as error:
+            raise DaskBoostError(
+                f"Worker {worker} cannot load dask_boost: {error}. {SAME_VERSION}"
+            ) from None
+        return (await self._send(worker, Call(BoostWorkerPlugin.probe))).result()
 
-    async def _call(self, worker: str, method: str, *args: Any) -> Any:
-        return rpc.result(await self._send(worker, method, *args))
+    async def _send(self, worker: str, call: Call[BoostWorkerPlugin, T]) -> Reply[T]:
+        return await self._unless_it_leaves(worker, lambda: rpc.send(self._scheduler, worker, call))
 
-    async def _send(self, worker: str, method: str, *args: Any) -> bytes:
-        def send() -> Coroutine[Any, Any, bytes]:
-            handler = getattr(self._scheduler.rpc(worker), rpc.HANDLER)
-            return handler(request=rpc.request(method, *args))
-
-        return await self._reach(worker, send)
-
-    async def _reach(self, worker: str, send: Callable[[], Coroutine[Any, Any, Any]]) -> Any:
-        """Dask would go on trying to connect to a worker that has gone."""
+    async def _unless_it_leaves(self, worker: str, send: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """Wait for a worker's reply or its departure. Dask alone would go on trying to connect."""
         if worker in self._scheduler.workers:
             departure = self._departures.setdefault(worker, asyncio.Future())
-            reply = self.later(send())
+            reply = self.spawn(send())
             await asyncio.wait([reply, departure], return_when=asyncio.FIRST_COMPLETED)
             if not reply.cancel():
                 try:
@@ -170,18 +167,21 @@ class WorkerRegistry:
 
 
 class Watchdog:
+    """Finds the workers that hold a fit up without leaving: those that are silent or paused."""
+
     def __init__(
         self,
         scheduler: Scheduler,
-        roster: WorkerRegistry,
+        registry: WorkerRegistry,
         claim: Claim,
         timeout: float,
-        report: Callable[[WorkerState, LossReason], None],
+        on_lost: Callable[[WorkerState, LossReason], None],
     ) -> None:
-        self._scheduler, self._roster, self._claim = scheduler, roster, claim
-        self._timeout, self._report = timeout, report
+        self._scheduler, self._registry, self._claim = scheduler, registry, claim
+        self._timeout, self._on_lost = timeout, on_lost
 
     async def run(self) -> None:
+        """Watch the claimed workers, until this coroutine is cancelled."""
         heartbeats: dict[str, float] = {}
         silent: Counter[str] = Counter()
         paused: Counter[str] = Counter()
@@ -190,51 +190,30 @@ class Watchdog:
         while True:
             await asyncio.sleep(_TICK_SECONDS)
             for address, worker in list(self._scheduler.workers.items()):
-                # Any fit waits for a new worker to be probed.
-                if address in self._roster.probes and not self._claim.covers(worker.name):
+                is_probed = address in self._registry.probes
+                is_claimed = self._claim.covers(worker.name)
+                if is_probed and not is_claimed:  # Any fit waits for a new worker to be probed.
                     continue
-                silent[address] = (
-                    silent[address] + 1 if heartbeats.get(address) == worker.last_seen else 0
-                )
+                is_silent = heartbeats.get(address) == worker.last_seen
+                silent[address] = silent[address] + 1 if is_silent else 0
                 paused[address] = paused[address] + 1 if worker.status != Status.running else 0
                 heartbeats[address] = worker.last_seen
-                if silent[address] >= most * (1 if address in self._roster.probes else _IMPORTING):
-                    self._report(worker, LossReason.SILENT)
+                if silent[address] >= most * (1 if is_probed else _TIMEOUTS_TO_IMPORT):
+                    self._on_lost(worker, LossReason.SILENT)
                     await self._remove(worker)
                 elif paused[address] >= most:
                     paused[address] = 0
-                    if self._claim.covers(worker.name) and _holds_up_a_fit(self._scheduler, worker):
-                        self._report(worker, LossReason.PAUSED)
+                    # A pause stops no running task, so a rank that has started trains on.
+                    if is_claimed and _internals.delays_task(self._scheduler, worker, TASK_PREFIX):
+                        self._on_lost(worker, LossReason.PAUSED)
 
     async def _remove(self, worker: WorkerState) -> None:
-        """As Dask does after ``worker-ttl``. Until then it would send tasks there, and wait."""
+        """Remove a silent worker. Until ``worker-ttl``, Dask would send tasks there and wait."""
         logger.warning("Removing %s, which was silent for boost.worker-timeout.", worker.address)
-        await self._scheduler.remove_worker(
-            worker.address, close=not worker.nanny, stimulus_id=f"dask-boost-timeout-{time.time()}"
-        )
+        await _internals.remove_worker(self._scheduler, worker)
         if worker.nanny:
-            self._roster.later(self._restart(worker.nanny))
+            self._registry.spawn(self._restart(worker.nanny))
 
     async def _restart(self, nanny: str) -> None:
         with contextlib.suppress(Exception):  # Its host may be gone, or the kill slow.
             await _internals.restart_worker(self._scheduler, nanny)
-
-
-def _holds_up_a_fit(scheduler: Scheduler, worker: WorkerState) -> bool:
-    """A pause stops no running task, so a rank that has started trains on."""
-    pending = [task for task in worker.processing if task not in worker.executing]
-    if scheduler.running:
-        pending += [
-            t for t in scheduler.unrunnable if worker.address in (t.worker_restrictions or ())
-        ]
-    else:
-        pending += [*scheduler.unrunnable, *scheduler.queued]
-    seen = set(pending)
-    while pending:
-        task = pending.pop()
-        if task.group_key.startswith(TASK_PREFIX):
-            return True
-        waiters = (task.waiters or set()) - seen
-        seen |= waiters
-        pending += waiters
-    return False

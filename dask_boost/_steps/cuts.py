@@ -1,114 +1,126 @@
-"""Finds a matrix's cuts from the blocks on the workers."""
+"""The step that finds the cuts: the edges of the bins, which all shards share.
+
+Workers summarise the rows in windows of a fixed size, and the summaries merge in a fixed tree. So
+the cuts depend on neither the partitions nor the workers.
+"""
 
 from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
-from dask.utils import format_bytes
 
-from dask_boost._binning.cuts import NO_THRESHOLDS, Cuts, Thresholds, summary_size
+from dask_boost._binning.cuts import NO_THRESHOLDS, Cuts, summary_size
 from dask_boost._binning.summary import Node, Summary, finish, grow, merge, summarise
 from dask_boost._blocks import gpu
-from dask_boost._blocks.block import FEATURES, Values, column_counts, rows_in
+from dask_boost._blocks.block import FEATURES, Values, column_counts
 from dask_boost._client.dataset import Binning, Dataset, FeatureEncoding
-from dask_boost._client.session import FitSession
+from dask_boost._config import Limits
+from dask_boost._fault_points import fault_point
 from dask_boost._model.column_map import ColumnMap
 from dask_boost._planning.devices import is_cuda
 from dask_boost._planning.plan import Plan
-from dask_boost._steps.rows import Rows
-from dask_boost._worker import process
+from dask_boost._steps.context import FitContext
+from dask_boost._steps.plan import drop_shards, provisional_plan, spill_dask_data
+from dask_boost._steps.rows import SORTED_WORDS, Rows, window_rows
+from dask_boost._steps.transfer import planned_ranges, transfer_blocks
 from dask_boost._worker.plugin import BoostWorkerPlugin
 from dask_boost._worker.threads import parallel_map
-from dask_boost.errors import BudgetError, DataError
+from dask_boost.errors import DataError
 
 _MOST_CATEGORIES = 2**24
 _SPARSE_VALUES_PER_BIN = 16
-_RUN_WORDS = 2**22
-"""The most that is sorted at once. Changing this changes the cuts, and so the models."""
 _LEAST_SORTED, _MOST_STRIDE = 2**18, 8
 """A sample of this many rows puts a cut within a tenth of a percent of its rank."""
-_Run = tuple[int, Values, np.ndarray | None]
-"""A window's number, and some of its rows with their weights. A dense window is one run."""
-_Found = tuple[list[Node], np.ndarray]
+_Batch = tuple[int, Values, np.ndarray | None]
+"""A window's number, and some of its rows with their weights. A dense window is one batch."""
+_Summaries = tuple[list[Node], np.ndarray]
 """The summaries of some consecutive windows, and how many values each column has in them."""
 
 
-def window_rows(dataset: Dataset, encoding: FeatureEncoding) -> int:
-    """Rows that are summarised together. This depends on the data alone, as the cuts must."""
-    row_words: float = encoding.column_map.width
-    if encoding.is_sparse and dataset.is_read:
-        stored = sum(block.stored for block in dataset.catalog.blocks[FEATURES])
-        row_words = (
-            2 * (stored / dataset.catalog.rows + dataset.written_zeros(encoding.column_map)) + 1
-        )
-    return min(2**17, rows_in(_RUN_WORDS, row_words))
-
-
-def whole_windows(rows: range, total: int, window: int) -> range:
-    """The rows of the windows that start within a rank's range."""
-    start, stop = (min(total, -(-edge // window) * window) for edge in (rows.start, rows.stop))
-    return range(start, stop)
-
-
 @dataclass(frozen=True)
-class _Summarise:
+class _SummarySpec:
     rows: Rows
     window: int
+    """The rows in a window."""
     first_window: int
     size: int
+    """The points for each column in a summary."""
     stride: int
+    """One row in so many is sorted, in the columns where a sample will do."""
     threads: int
-    allowed: int
+    limits: Limits
     counts_values: bool
     device: str
 
 
-def find_binning(
-    session: FitSession,
-    plan: Plan,
-    dataset: Dataset,
-    encoding: FeatureEncoding,
-    max_bin: int,
-    ranges: Mapping[str, range],
-    thresholds: Callable[[], Thresholds],
+def find_cuts(context: FitContext) -> None:
+    """Give the matrix its cuts and encoding, unless it has ones that suit this fit."""
+    if context.has_binning():
+        return
+    plan, train, encoding = provisional_plan(context), context.train, context.encoding()
+    if not context.needs_cuts(encoding):
+        context.cuts_owner.state.binning = Binning(encoding, None)
+        return
+    # New cuts make the shards useless.
+    drop_shards(context, [worker.address for worker in context.session.workers])
+    spill_dask_data(context, plan)
+    ranges, window = planned_ranges(plan, train), window_rows(train, encoding)
+    windows = {w: _whole_windows(rows, train.catalog.rows, window) for w, rows in ranges.items()}
+    # Fetch the rows that the worker is to train on as well, so that blocks travel only once.
+    wanted = {w: range(rows.start, max(rows.stop, windows[w].stop)) for w, rows in ranges.items()}
+    transfer_blocks(context, plan, {train: wanted})
+    with context.timed("summarising"):
+        context.cuts_owner.state.binning = _summarise(context, plan, encoding, windows)
+    context.has_summarised = True
+
+
+def _whole_windows(rows: range, total: int, window: int) -> range:
+    """Return the rows of the windows that start within a rank's range."""
+    start, stop = (min(total, -(-edge // window) * window) for edge in (rows.start, rows.stop))
+    return range(start, stop)
+
+
+def _summarise(
+    context: FitContext, plan: Plan, encoding: FeatureEncoding, ranges: Mapping[str, range]
 ) -> Binning:
-    """``ranges`` are whole windows, in order, whose blocks the workers hold."""
+    """Have each worker summarise its range of whole windows, and draw the cuts from them all."""
+    session, dataset, max_bin = context.session, context.train, context.model_spec.max_bin
     size, window = summary_size(max_bin), window_rows(dataset, encoding)
     least = _least_values(dataset, encoding.column_map)
-    merges = bool((least > 1).any())
-    jobs = {
-        worker.address: _Summarise(
-            Rows.from_dataset(session.id, dataset, rows, encoding),
+    merges_bins = bool((least > 1).any())
+    specs = {
+        worker.address: _SummarySpec(
+            Rows.from_dataset(session.attempt_id, dataset, rows, encoding),
             window,
             rows.start // window,
             size,
             min(_MOST_STRIDE, max(1, dataset.catalog.rows // _LEAST_SORTED)),
             worker._sorting_threads,
-            worker.allowed,
-            merges,
+            context.limits,
+            merges_bins,
             worker.device,
         )
         for worker in plan.workers
         if (rows := ranges[worker.address])
     }
-    with session.step("summarising", dataset.catalog.rows, "rows"):
-        join = functools.partial(_join, size)
-        nodes, counts = functools.reduce(join, session.run("summarising", _summarise, jobs, join))
+    with session.progress("summarising", dataset.catalog.rows, "rows"):
+        combine = functools.partial(_combine, size)
+        parts = session.run("summarising", _summarise_task, specs, combine=combine)
+        nodes, counts = functools.reduce(combine, parts)
     least_shares = np.where(least > 1, least / np.maximum(1, counts), 0)
-    summary = finish(nodes, size)
-    cuts_for = functools.partial(Cuts.from_summary, summary, max_bin, least_shares)
-    drawn_for = thresholds() if merges else NO_THRESHOLDS
+    cuts_for = functools.partial(Cuts.from_summary, finish(nodes, size), max_bin, least_shares)
+    drawn_for = context.model_thresholds() if merges_bins else NO_THRESHOLDS
     cuts = cuts_for(drawn_for)
     _check_codes(cuts, encoding.column_map)
-    return Binning(encoding, cuts, cuts_for if merges else None, drawn_for)
+    return Binning(encoding, cuts, cuts_for if merges_bins else None, drawn_for)
 
 
 def _least_values(dataset: Dataset, column_map: ColumnMap) -> np.ndarray:
-    """How many values a bin of each column must hold."""
+    """Return how many values a bin of each column must hold."""
     least = np.full(column_map.width, dataset.min_values_per_bin or 1)
     if dataset.binned and dataset.min_values_per_bin is None:
         sources = dataset.encoder(column_map).sources
@@ -118,6 +130,7 @@ def _least_values(dataset: Dataset, column_map: ColumnMap) -> np.ndarray:
 
 
 def _check_codes(cuts: Cuts, column_map: ColumnMap) -> None:
+    """Raise if a column that ``feature_types`` calls categorical holds anything but codes."""
     for position in column_map.schema.categorical_positions:
         codes = cuts.column(column_map.column_of(position))
         if ((codes < 0) | (codes >= _MOST_CATEGORIES) | (codes % 1 != 0)).any():
@@ -129,56 +142,46 @@ def _check_codes(cuts: Cuts, column_map: ColumnMap) -> None:
             )
 
 
-@process.reusing_buffers()
-def _summarise(plugin: BoostWorkerPlugin, job: _Summarise) -> _Found:
-    counts = np.zeros(job.rows.widths[FEATURES], np.int64)
+def _summarise_task(plugin: BoostWorkerPlugin, spec: _SummarySpec) -> _Summaries:
+    """Summarise this worker's windows, and merge their summaries as far as the tree allows."""
+    attempt, memory = plugin.check_attempt(spec.rows.attempt_id), plugin.memory(spec.limits)
+    counts = np.zeros(spec.rows.widths[FEATURES], np.int64)
+    fault_point("summarising")
 
-    def summarise_run(run: _Run) -> tuple[int, Summary]:
-        number, values, weights = run
-        with gpu.using(job.device):
-            uploads = is_cuda(job.device) and not job.rows.as_sparse
+    def summarise_batch(batch: _Batch) -> tuple[int, Summary]:
+        number, values, weights = batch
+        with gpu.using(spec.device):
+            uploads = is_cuda(spec.device) and not spec.rows.as_sparse
             values = gpu.upload(values) if uploads else values
-            return number, summarise(values, weights, job.size, job.stride)
+            return number, summarise(values, weights, spec.size, spec.stride)
 
-    summaries = parallel_map(summarise_run, _runs(plugin, job, counts), job.threads)
-    join = functools.partial(merge, size=job.size)
+    summaries = parallel_map(summarise_batch, _batches(plugin, spec, counts), spec.threads)
+    join = functools.partial(merge, size=spec.size)
     nodes: list[Node] = []
-    for number, runs in itertools.groupby(summaries, lambda item: item[0]):
-        leaf = Node(number, 1, functools.reduce(join, (summary for _, summary in runs)))
-        nodes = grow([*nodes, leaf], job.size)
-        _check_room(plugin, nodes, job.allowed)
+    with attempt.reusing_buffers():
+        for number, parts in itertools.groupby(summaries, lambda item: item[0]):
+            leaf = Node(number, 1, functools.reduce(join, (summary for _, summary in parts)))
+            nodes = grow([*nodes, leaf], spec.size)
+            memory.check_summaries(sum(8 * len(node.summary.values) for node in nodes))
     return nodes, counts
 
 
-def _join(size: int, left: _Found, right: _Found) -> _Found:
+def _combine(size: int, left: _Summaries, right: _Summaries) -> _Summaries:
     return grow([*left[0], *right[0]], size), left[1] + right[1]
 
 
-def _check_room(plugin: BoostWorkerPlugin, nodes: list[Node], allowed: int) -> None:
-    """The plan cannot know how many distinct values there are. Merging holds them twice."""
-    size = sum(8 * len(node.summary.values) for node in nodes)
-    ceiling = (allowed + plugin.resources.memory_limit) // 2
-    if size > allowed // 10 and process.resident() + 2 * size > ceiling:
-        raise BudgetError(
-            f"The columns have so many distinct values that summarising them takes over "
-            f"{format_bytes(size)} on worker {plugin.worker.name}, which is allowed "
-            f"{format_bytes(allowed)}. Their histograms would take more. Give the workers more "
-            "memory, round the values, or use fewer columns."
-        )
-
-
-def _runs(plugin: BoostWorkerPlugin, job: _Summarise, counts: np.ndarray) -> Iterator[_Run]:
-    """Adds to ``counts`` as it goes."""
-    rows, done, weights = job.rows, 0, None
-    weight_windows = rows.batches(plugin, "weight", job.window)
-    for values in rows.batches(plugin, FEATURES, _RUN_WORDS, job.window):
-        number, start = divmod(done, job.window)
+def _batches(plugin: BoostWorkerPlugin, spec: _SummarySpec, counts: np.ndarray) -> Iterator[_Batch]:
+    """Yield the rows in batches that can be sorted, and add each column's values to ``counts``."""
+    rows, done, weights = spec.rows, 0, None
+    weight_windows = rows.batches(plugin, "weight", spec.window)
+    for values in rows.batches(plugin, FEATURES, SORTED_WORDS, spec.window):
+        number, start = divmod(done, spec.window)
         done += values.shape[0]
         if "weight" in rows.spans and not start:
             weights = next(weight_windows)[:, 0]
-        if job.counts_values:
+        if spec.counts_values:
             counts += column_counts(values)
         own = None if weights is None else weights[start : start + values.shape[0]]
-        yield job.first_window + number, values, own
+        yield spec.first_window + number, values, own
         plugin.advance("summarising", values.shape[0])
         del values

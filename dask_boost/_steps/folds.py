@@ -1,4 +1,7 @@
-"""Tells each worker enough about the others' rows to find the folds of its own."""
+"""Assigns the rows of ``cv`` to folds, as part of building the shards.
+
+A row's fold follows from its number alone, so each worker can work out those of its own rows.
+"""
 
 from __future__ import annotations
 
@@ -24,13 +27,18 @@ _FEISTEL_ROUNDS = 6
 
 @dataclass(frozen=True)
 class Folds:
+    """The ``nfold``, ``seed``, ``shuffle`` and ``stratified`` of a call to ``cv``."""
+
     count: int
     seed: int
     shuffle: bool
     stratified: bool
 
     def assign(self, numbers: range, total: int, stratum: int = 0) -> np.ndarray:
-        """The folds of some of ``total`` rows or queries. Folds differ in size by at most one."""
+        """Return the fold of each of these numbers, out of ``total`` rows or queries.
+
+        The folds differ in size by at most one.
+        """
         size, larger = divmod(total, self.count)
         ends = np.cumsum(size + (np.arange(self.count) < larger), dtype=np.uint64)
         folds = np.empty(len(numbers), np.uint16)
@@ -44,7 +52,10 @@ class Folds:
         return (folds + stratum % self.count) % self.count if self.shuffle else folds
 
     def _shuffled(self, numbers: np.ndarray, total: int, stratum: int) -> np.ndarray:
-        """A Feistel network permutes a power of four. What lands past the end goes in again."""
+        """Return where a seeded permutation of ``range(total)`` puts these numbers.
+
+        A Feistel network permutes a power of four, and what lands past the end goes in again.
+        """
         bits = np.uint64(max(1, ((total - 1).bit_length() + 1) // 2))
         mask = (np.uint64(1) << bits) - np.uint64(1)
         keys = np.random.SeedSequence([self.seed, stratum]).generate_state(_FEISTEL_ROUNDS, "u8")
@@ -59,15 +70,20 @@ class Folds:
 
 
 @dataclass(frozen=True)
-class Folding:
-    """Rows, or queries, are numbered within their stratum. Unless stratified, there is one."""
+class WorkerFolds:
+    """What one worker needs in order to find the folds of its rows.
+
+    Rows, or queries, are numbered within their class. Without ``stratified`` there is one class.
+    """
 
     folds: Folds
     numbers: dict[float, range]
-    """This worker's, by label."""
+    """The numbers of this worker's rows or queries, by label."""
     totals: dict[float, int]
+    """How many there are on all workers, by label."""
 
-    def of_rows(self, plugin: BoostWorkerPlugin, rows: Rows) -> np.ndarray:
+    def folds_of(self, plugin: BoostWorkerPlugin, rows: Rows) -> np.ndarray:
+        """Return the fold of each of the worker's rows. This runs on the worker."""
         by_stratum = [
             self.folds.assign(self.numbers[label], total, stratum)
             for stratum, (label, total) in enumerate(sorted(self.totals.items()))
@@ -80,13 +96,13 @@ class Folding:
         return folds
 
 
-def foldings(
+def split_into_folds(
     session: FitSession, folds: Folds, dataset: Dataset, rows: Mapping[str, Rows]
-) -> dict[str, Folding]:
-    """``rows`` are all of the data set's, by worker and in order."""
+) -> dict[str, WorkerFolds]:
+    """Return what each worker needs to know, given the rows of every worker in order."""
     starts = dataset.catalog.query_starts
     if folds.stratified:
-        counts = session.run("binning", _count_labels, rows)
+        counts = session.run("binning", _count_labels_task, rows)
     else:
         edges = np.cumsum([0, *(own.count for own in rows.values())])
         edges = edges if starts is None else starts.searchsorted(edges)
@@ -101,12 +117,12 @@ def foldings(
         )
     for worker, own in zip(rows, counts, strict=True):
         numbers = {label: range(before[label], before[label] + own[label]) for label in totals}
-        result[worker] = Folding(folds, numbers, totals)
+        result[worker] = WorkerFolds(folds, numbers, totals)
         before += own
     return result
 
 
-def _count_labels(plugin: BoostWorkerPlugin, rows: Rows) -> Counter[float]:
+def _count_labels_task(plugin: BoostWorkerPlugin, rows: Rows) -> Counter[float]:
     labels, counts = np.unique(rows.whole(plugin, "label"), return_counts=True)
     _check_strata(labels)
     return Counter(dict(zip(labels.tolist(), counts.tolist(), strict=True)))

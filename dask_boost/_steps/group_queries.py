@@ -1,6 +1,7 @@
-"""Brings the rows of each query together, when the source has them apart.
+"""The step that brings the rows of each query together, if the source has them apart.
 
-The rows end up in the order of their queries' hashes, which depends on the data alone.
+The workers sort all rows by the hash of their query, an order that depends on the data alone. Each
+puts its rows into a bucket for each rank, and each rank then fetches and sorts its buckets.
 """
 
 from __future__ import annotations
@@ -19,85 +20,97 @@ from dask_boost._blocks.block import BLOCK_WORDS, Block, BlockKey, Span, Values,
 from dask_boost._blocks.column_set import ColumnSet
 from dask_boost._blocks.queries import QID, Queries, hashes_in
 from dask_boost._client.dataset import Dataset
-from dask_boost._client.session import FitSession
 from dask_boost._config import Limits
+from dask_boost._fault_points import fault_point
 from dask_boost._input.catalog import BlockInfo, LoadResult
 from dask_boost._planning.memory import STAGING_SHARE
 from dask_boost._planning.plan import Plan
 from dask_boost._planning.spread import row_ranges
-from dask_boost._steps.transfer import gather, planned_ranges
-from dask_boost._worker.memory import Stager
+from dask_boost._steps.context import FitContext
+from dask_boost._steps.plan import make_room_to_load, provisional_plan
+from dask_boost._steps.transfer import planned_ranges, transfer_blocks
 from dask_boost._worker.plugin import BoostWorkerPlugin
 
 RowBatch = dict[str, Block]
 """The same rows of every field."""
 _FAN_OUT = 16
+"""The number of buckets into which one is split that is too large to sort in memory."""
 
 
 @dataclass(frozen=True)
-class _Job:
-    session: str
+class StoredBatch:
+    """A batch in a ``SpillArea``: its number there, its size, and the range of its hashes."""
+
+    number: int
+    words: int
+    lowest: int
+    highest: int
+
+
+class SpillArea(Protocol):
+    """Where batches wait during the sort, on disk if need be."""
+
+    def put(self, batch: RowBatch) -> int:
+        """Keep a batch, and return its number."""
+
+    def take(self, number: int) -> RowBatch:
+        """Remove a batch, and return it."""
+
+
+@dataclass(frozen=True)
+class _SortSpec:
+    attempt_id: str
     matrix: str
     fields: tuple[str, ...]
     limits: Limits
     to_disk: bool
     run: int
-    """Tells our blocks from those of an attempt that was interrupted."""
+    """A random number that tells this sort's blocks from those of one that was interrupted."""
 
 
-def regroup(session: FitSession, plan: Plan, dataset: Dataset, limits: Limits) -> None:
-    ranges, catalog = planned_ranges(plan, dataset), dataset.catalog
-    gather(session, plan, {dataset: ranges}, limits)
+def group_queries(context: FitContext) -> None:
+    """Sort each matrix that has some query's rows apart, and give it a new catalog."""
+    for dataset in context.datasets:
+        if dataset.catalog.is_scattered:
+            plan = provisional_plan(context)
+            make_room_to_load(context)
+            ranges = planned_ranges(plan, dataset)
+            transfer_blocks(context, plan, {dataset: ranges})
+            with context.timed("loading"):
+                _sort(context, plan, dataset, ranges)
+
+
+def _sort(context: FitContext, plan: Plan, dataset: Dataset, ranges: dict[str, range]) -> None:
+    session, catalog, fields = context.session, dataset.catalog, tuple(dataset.fields)
     to_disk, run = dataset.storage == "disk", secrets.randbits(62)
-    job = _Job(session.id, dataset.state.id, tuple(dataset.fields), limits, to_disk, run)
+    spec = _SortSpec(session.attempt_id, dataset.state.id, fields, context.limits, to_disk, run)
     shares = row_ranges(2**64, [worker._layout.parts for worker in plan.workers])
     edges = [share.start for share in shares[1:]]
-    spans = {w: {n: catalog.spans(n, rows) for n in dataset.fields} for w, rows in ranges.items()}
-    buckets = session.run(
-        "loading", _partition_task, {w: (job, own, edges) for w, own in spans.items()}
-    )
+    outgoing = {
+        worker: (spec, {name: catalog.spans(name, rows) for name in fields}, edges)
+        for worker, rows in ranges.items()
+    }
+    buckets = session.run("loading", _partition_task, outgoing)
     incoming = {
-        worker: (job, rank, [(peer, own[rank]) for peer, own in zip(ranges, buckets, strict=True)])
+        worker: (spec, rank, [(peer, own[rank]) for peer, own in zip(ranges, buckets, strict=True)])
         for rank, worker in enumerate(ranges)
     }
-    dataset.state.catalog = catalog.regrouped(
-        LoadResult.join(*session.run("loading", _sort, incoming))
-    )
-
-
-class _StoreArea:
-    def __init__(self, job: _Job, step: int) -> None:
-        self.stager = Stager(job.matrix, job.limits, 0 if job.to_disk else STAGING_SHARE)
-        self._job, self._step = job, step
-        self._numbers = itertools.count()
-
-    def keys(self, number: int) -> list[BlockKey]:
-        return [BlockKey(name, -self._step, number, self._job.run) for name in self._job.fields]
-
-    def put(self, batch: RowBatch) -> int:
-        self.stager.plugin.check_lease(self._job.session)
-        for key in self.keys(number := next(self._numbers)):
-            self.stager.store(key, batch[key.field])
-        return number
-
-    def take(self, number: int) -> RowBatch:
-        store, batch = self.stager.holding.blocks, {}
-        for key in self.keys(number):
-            batch[key.field] = store.get(key)
-            store.discard(key)
-        return batch
+    results = session.run("loading", _sort_task, incoming)
+    dataset.state.catalog = catalog.regrouped(LoadResult.join(*results))
 
 
 def _partition_task(
-    plugin: BoostWorkerPlugin, work: tuple[_Job, dict[str, list[Span]], list[int]]
+    plugin: BoostWorkerPlugin, work: tuple[_SortSpec, dict[str, list[Span]], list[int]]
 ) -> list[list[StoredBatch]]:
-    job, spans, edges = work
-    store = plugin.holding(job.matrix).blocks
+    """Put this worker's rows into a bucket for each rank."""
+    spec, spans, edges = work
+    store = plugin.store[spec.matrix].blocks
     for key in store.keys() - {span.key for own in spans.values() for span in own}:
         store.discard(key)
+    fault_point("partitioning-queries")
 
     def batches() -> Iterator[RowBatch]:
-        """A block goes once it is read, so that the rows are never held twice."""
+        """Yield the rows, and free each block once it is read, so that none is held twice."""
         pending = {name: iter(own) for name, own in spans.items()}
         rest: RowBatch = {}
         while True:
@@ -110,62 +123,76 @@ def _partition_task(
             yield {name: block.slice(0, rows) for name, block in rest.items()}
             rest = {name: b.slice(rows, b.rows) for name, b in rest.items() if b.rows > rows}
 
-    return partition_by_hash(_StoreArea(job, step=1), batches(), edges)
+    return partition_by_hash(_BlockArea(plugin, spec, stage=1), batches(), edges)
 
 
-def _sort(
-    plugin: BoostWorkerPlugin, work: tuple[_Job, int, list[tuple[str, list[StoredBatch]]]]
+def _sort_task(
+    plugin: BoostWorkerPlugin, work: tuple[_SortSpec, int, list[tuple[str, list[StoredBatch]]]]
 ) -> LoadResult:
-    job, rank, incoming = work
-    dealt, area = _StoreArea(job, step=1), _StoreArea(job, step=2)
+    """Fetch this rank's bucket from every worker, and store its rows as sorted blocks."""
+    spec, rank, incoming = work
+    partitioned, area = _BlockArea(plugin, spec, stage=1), _BlockArea(plugin, spec, stage=2)
+    fault_point("sorting-queries")
 
     def arrivals() -> Iterator[RowBatch]:
-        for peer, stored_batches in incoming:
-            for stored in stored_batches:
+        for peer, bucket in incoming:
+            for stored in bucket:
                 if peer == plugin.worker.address:
-                    yield dealt.take(stored.number)
+                    yield partitioned.take(stored.number)
                 else:
-                    keys = dict.fromkeys(dealt.keys(stored.number), True)
-                    blocks = plugin.fetch(job.session, peer, job.matrix, keys)
-                    yield dict(zip(job.fields, blocks, strict=True))
+                    keys = dict.fromkeys(partitioned.keys(stored.number), True)
+                    blocks = plugin.fetch_blocks(spec.attempt_id, peer, spec.matrix, keys)
+                    yield dict(zip(spec.fields, blocks, strict=True))
 
     (bucket,) = partition_by_hash(area, arrivals(), edges=[])
     infos, queries = [], []
-    for piece, batch in enumerate(joined(in_order(area, bucket))):
-        plugin.check_lease(job.session)
+    for piece, batch in enumerate(_coalesced(in_order(area, bucket))):
+        plugin.check_attempt(spec.attempt_id)
         queries.append(Queries.from_hashes(batch[QID].values))
         for name, block in batch.items():
-            infos.append(
-                BlockInfo.from_block(BlockKey(name, rank, piece), block, block.filled()[1])
-            )
-            area.stager.store(infos[-1].key, block)
+            info = BlockInfo.from_block(BlockKey(name, rank, piece), block, block.filled()[1])
+            area.keep(info.key, block)
+            infos.append(info)
     return LoadResult(infos, queries=Queries.join(queries) if queries else None)
 
 
-class SpillArea(Protocol):
-    """Where bundles wait, on disk if need be."""
+class _BlockArea:
+    """A ``SpillArea`` in the matrix's own block store, under negative partition numbers."""
 
-    def put(self, batch: RowBatch) -> int: ...
+    def __init__(self, plugin: BoostWorkerPlugin, spec: _SortSpec, stage: int) -> None:
+        self._plugin, self._spec, self._stage = plugin, spec, stage
+        self._blocks, self._memory = plugin.store[spec.matrix].blocks, plugin.memory(spec.limits)
+        self._numbers = itertools.count()
 
-    def take(self, number: int) -> RowBatch: ...
+    def keys(self, number: int) -> list[BlockKey]:
+        return [BlockKey(name, -self._stage, number, self._spec.run) for name in self._spec.fields]
 
+    def keep(self, key: BlockKey, block: Block) -> None:
+        self._memory.keep(self._blocks, key, block, 0 if self._spec.to_disk else STAGING_SHARE)
 
-@dataclass(frozen=True)
-class StoredBatch:
-    """A bundle on a shelf."""
+    def put(self, batch: RowBatch) -> int:
+        self._plugin.check_attempt(self._spec.attempt_id)
+        for key in self.keys(number := next(self._numbers)):
+            self.keep(key, batch[key.field])
+        return number
 
-    number: int
-    words: int
-    lowest: int
-    highest: int
+    def take(self, number: int) -> RowBatch:
+        batch = {}
+        for key in self.keys(number):
+            batch[key.field] = self._blocks.get(key)
+            self._blocks.discard(key)
+        return batch
 
 
 def partition_by_hash(
     area: SpillArea, batches: Iterable[RowBatch], edges: Sequence[int]
 ) -> list[list[StoredBatch]]:
-    """A pile for the hashes below the first edge, and one from each edge on. Rows keep order."""
+    """Put rows into buckets: one for the hashes below the first edge, and one from each edge on.
+
+    Within a bucket the rows keep their order.
+    """
     buckets: list[list[StoredBatch]] = [[] for _ in range(len(edges) + 1)]
-    for batch in joined(batches):
+    for batch in _coalesced(batches):
         hashes = hashes_in(batch[QID].values)
         targets = np.array(edges, np.uint64).searchsorted(hashes, "right")
         order = np.argsort(targets, kind="stable")
@@ -180,11 +207,14 @@ def partition_by_hash(
 
 
 def in_order(area: SpillArea, bucket: Sequence[StoredBatch]) -> Iterator[RowBatch]:
-    """The rows of a query keep their order, as XGBoost breaks ties by it."""
+    """Yield a bucket's rows sorted by hash, with only a few blocks in memory at a time.
+
+    The rows of a query keep their order, because XGBoost breaks ties by it.
+    """
     if not bucket:
         return
     batches = (area.take(stored.number) for stored in bucket)
-    lowest, highest = min(p.lowest for p in bucket), max(p.highest for p in bucket)
+    lowest, highest = min(b.lowest for b in bucket), max(b.highest for b in bucket)
     if lowest == highest:
         yield from batches
     elif sum(stored.words for stored in bucket) <= BLOCK_WORDS:
@@ -196,8 +226,8 @@ def in_order(area: SpillArea, bucket: Sequence[StoredBatch]) -> Iterator[RowBatc
             yield from in_order(area, smaller)
 
 
-def joined(batches: Iterable[RowBatch]) -> Iterator[RowBatch]:
-    """The same rows, with small bundles put together up to the size of a block."""
+def _coalesced(batches: Iterable[RowBatch]) -> Iterator[RowBatch]:
+    """Yield the same rows, with small batches put together up to the size of a block."""
     waiting: list[RowBatch] = []
     words = 0
     for batch in batches:
@@ -226,6 +256,7 @@ def _concatenate(batches: Sequence[RowBatch]) -> RowBatch:
 
 
 def _stacked(blocks: Sequence[Block]) -> Block:
+    """Join blocks into one, and renumber their category codes to match."""
     is_sparse = any(block.is_sparse for block in blocks)
     if is_sparse:
         values = scipy.sparse.vstack([_all_stored(block.values) for block in blocks], "csr")
@@ -235,9 +266,9 @@ def _stacked(blocks: Sequence[Block]) -> Block:
     stop = 0
     for block in blocks:
         start, stop = stop, stop + block.rows
-        for position, labels in block.category_names.items():
+        for position, names in block.category_names.items():
             known = codes.setdefault(position, {})
-            table = np.array([*(known.setdefault(text, len(known)) for text in labels), np.nan])
+            table = np.array([*(known.setdefault(text, len(known)) for text in names), np.nan])
             if is_sparse:
                 entries = slice(values.indptr[start], values.indptr[stop])
                 data, own = values.data[entries], values.indices[entries] == position
@@ -253,7 +284,7 @@ def _stacked(blocks: Sequence[Block]) -> Block:
 
 
 def _all_stored(values: Values) -> Values:
-    """Beside sparse rows, an entry that a dense row left out would change its meaning."""
+    """Return rows as CSR. Dense rows store every entry, as leaving one out would change it."""
     if scipy.sparse.issparse(values):
         return values
     rows, width = values.shape

@@ -1,4 +1,7 @@
-"""Computes partitions, once each, into blocks on whichever workers Dask chooses."""
+"""The loading step: computes each partition once, and keeps its rows on a worker as blocks.
+
+A task returns only a description of its blocks, so Dask never holds raw rows for us.
+"""
 
 from __future__ import annotations
 
@@ -14,10 +17,10 @@ from dask_boost._blocks import gpu
 from dask_boost._blocks.block import FEATURES, Block, BlockKey
 from dask_boost._blocks.checksum import Checksum
 from dask_boost._blocks.queries import QID, Queries
-from dask_boost._client import connection
 from dask_boost._client.dataset import Dataset, Loaded
 from dask_boost._client.session import FitSession
 from dask_boost._config import Limits
+from dask_boost._fault_points import fault_point
 from dask_boost._input.catalog import BlockInfo, Catalog, ColumnKinds, ColumnStats, LoadResult
 from dask_boost._input.convert import Converter, is_view_of
 from dask_boost._input.graph import (
@@ -28,11 +31,22 @@ from dask_boost._input.graph import (
     partition_graph,
 )
 from dask_boost._input.row_order import RowOrder
-from dask_boost._planning import memory
+from dask_boost._planning.memory import (
+    CONVERSION_BYTES,
+    MIB,
+    STAGING_SHARE,
+    UNKNOWN_PARTITION,
+    reading_bytes,
+)
 from dask_boost._protocol.leases import TASK_PREFIX
+from dask_boost._protocol.rpc import Call
+from dask_boost._scheduler.plugin import BoostSchedulerPlugin
+from dask_boost._steps.context import FitContext
+from dask_boost._steps.plan import make_room_to_load, provisional_plan
 from dask_boost._worker import process
-from dask_boost._worker.memory import Stager
-from dask_boost._worker.task import detaching_errors
+from dask_boost._worker.memory import WorkerMemory
+from dask_boost._worker.plugin import BoostWorkerPlugin
+from dask_boost._worker.task import call_with_plugin
 from dask_boost._worker.threads import parallel_map
 from dask_boost.errors import DataError
 
@@ -40,11 +54,11 @@ _FAN_IN = 32
 _Group = list[tuple[Dataset, str]]
 """Fields with equally many partitions, which one task a partition loads together."""
 LoadResults = dict[str, LoadResult]
-"""By matrix."""
+"""What some tasks have loaded, by the id of the matrix."""
 
 
 class SourceChanged(DataError):
-    """A source came out differently the second time."""
+    """A partition was computed a second time, and came out differently."""
 
     @classmethod
     def in_field(cls, field: str) -> SourceChanged:
@@ -55,25 +69,63 @@ class SourceChanged(DataError):
 
 
 class ReloadNeeded(Exception):
-    """Regrouped blocks are lacking. Their data set has to be read whole."""
+    """Blocks that were sorted by query are gone, so their matrix has to be read whole."""
 
 
-def read(session: FitSession, datasets: Sequence[Dataset], limits: Limits) -> None:
-    """Load whole data sets, in one graph because they often come from one source."""
+@dataclass(frozen=True)
+class _Target:
+    """One field of one matrix, into which a task loads a partition."""
+
+    matrix: str
+    converter: Converter
+    to_disk: bool
+    check_order: bool
+    """Whether to checksum the index, to notice frames whose rows are in different orders."""
+
+
+@dataclass(frozen=True)
+class _LoadSpec:
+    """What the tasks for a group of fields have in common."""
+
+    targets: tuple[_Target, ...]
+    limits: Limits
+    partition_bytes: int
+    """The size of the largest partition, or 0 if that is unknown."""
+    from_frames: bool
+    may_be_sparse: bool
+
+
+def load(context: FitContext) -> None:
+    """Read the matrices that no earlier fit has read, unless their shape rules the job out."""
+    for dataset in context.datasets:
+        dataset.check_open()
+        dataset.encoder(context.encoding().column_map)  # This raises if the columns do not match.
+    if unread := [dataset for dataset in context.datasets if not dataset.is_read]:
+        provisional_plan(context)
+        make_room_to_load(context)
+        with context.timed("loading"):
+            _read(context.session, unread, context.limits)
+
+
+def _read(session: FitSession, datasets: Sequence[Dataset], limits: Limits) -> None:
+    """Load whole matrices, in one graph because they often come from one source."""
     graph, keys = partition_graph([f for dataset in datasets for f in dataset.fields.values()])
     remaining = iter(keys)
     for dataset in datasets:
         earlier = dataset.loaded or Loaded()
-        forget(dataset, wait=True)
-        dataset.loaded = Loaded(
+        dataset.free(wait=True)
+        loaded = dataset.loaded = Loaded(
             graph=graph,
             keys={name: next(remaining) for name in dataset.fields},
             binning=earlier.binning,
             earlier_checksums=earlier.earlier_checksums,
         )
-        check_same_shuffles(graph, dataset.loaded.keys)
+        check_same_shuffles(graph, loaded.keys)
         dataset.client = dataset.client or session.client
-        session.call("own", dataset.client.id, dataset.loaded.holder, dataset.loaded.id)
+        assert loaded.owner is not None
+        session.call(
+            Call(BoostSchedulerPlugin.own_matrix, dataset.client.id, loaded.owner, loaded.id)
+        )
     results = _compute(session, dict.fromkeys(datasets), limits)
     for dataset, result in zip(datasets, results, strict=True):
         catalog = Catalog(list(dataset.fields), result)
@@ -83,6 +135,7 @@ def read(session: FitSession, datasets: Sequence[Dataset], limits: Limits) -> No
 
 
 def _check_same_rows(earlier: Mapping[str, Checksum], now: Mapping[str, Checksum]) -> None:
+    """Raise unless a matrix that was read again has the same rows, in any order."""
     for name in earlier:
         if not now[name].has_rows_of(earlier[name]):
             raise SourceChanged.in_field(name)
@@ -97,7 +150,8 @@ def read_again(
 ) -> None:
     """Recompute the partitions behind blocks that were lost, or released once binned.
 
-    A data set whose blocks differ becomes unread: a shuffle may only have reordered its rows.
+    If the blocks differ, their matrix counts as unread again and ``SourceChanged`` is raised.
+    Reading it whole then shows whether a shuffle has only reordered its rows.
     """
     if regrouped := [dataset for dataset in blocks if dataset.catalog.is_regrouped]:
         for dataset in regrouped:
@@ -116,26 +170,10 @@ def _mark_unread(dataset: Dataset) -> None:
     dataset.state.earlier_checksums, dataset.state.catalog = dataset.catalog.checksums, None
 
 
-def adopt(session: FitSession, dataset: Dataset) -> None:
-    """A pickled copy uses what the workers hold for its original, if that is still open."""
-    if dataset.loaded and not dataset.loaded.holder:
-        dataset.client, holder = session.client, uuid.uuid4().hex
-        is_held = session.call("share", session.client.id, holder, dataset.loaded.id)
-        dataset.loaded = replace(dataset.loaded, holder=holder) if is_held else None
-
-
-def forget(dataset: Dataset, *, wait: bool) -> None:
-    """Free all that the workers hold. The next fit would read the source again."""
-    loaded, dataset.loaded = dataset.loaded, None
-    client = dataset.client
-    if loaded and loaded.holder and client and client.status == "running":
-        send = connection.call if wait and not client.asynchronous else connection.call_soon
-        send(client, "drop", loaded.holder, loaded.id)
-
-
 def _compute(
     session: FitSession, blocks: Mapping[Dataset, Collection[BlockKey] | None], limits: Limits
 ) -> list[LoadResult]:
+    """Run a task for each partition behind these blocks, or behind all blocks for None."""
     graph: dict[Key, Any] = {}
     for source in {id(dataset.state.graph): dataset.state.graph for dataset in blocks}.values():
         graph |= source
@@ -157,18 +195,22 @@ def _compute(
     for i, ((spec, partition, place, _), subgraph) in enumerate(zip(loads, planned, strict=True)):
         inputs = map(TaskRef, subgraph.inputs)
         graph[name, i] = Task(
-            (name, i), detaching_errors, load_task, spec, partition, subgraph, *inputs
+            (name, i), call_with_plugin, _load_task, spec, partition, subgraph, *inputs
         )
         if not subgraph.inputs:
             places[name, i] = place
-    root = _join(graph, [(name, i) for i in range(len(loads))])
-    with session.step("loading", len(loads), "partitions"):
+    root = _add_merge_tree(graph, [(name, i) for i in range(len(loads))])
+    with session.progress("loading", len(loads), "partitions"):
         (results,) = session.compute(graph, [root], places)
     return [results[dataset.state.id] for dataset in blocks]
 
 
 def _groups(graph: Mapping[Key, Any], datasets: Sequence[Dataset]) -> list[_Group]:
-    """A source that two tasks share is left to Dask, outside our limits. So they become one."""
+    """Group the fields that can be loaded by one task for each partition.
+
+    Fields with a common source should share a task. If two tasks needed the same read, Dask would
+    run it for them, outside our limits on threads and memory.
+    """
     groups: list[tuple[_Group, int, set[Key]]] = []
     for dataset in datasets:
         for name, keys in dataset.state.keys.items():
@@ -183,16 +225,16 @@ def _groups(graph: Mapping[Key, Any], datasets: Sequence[Dataset]) -> list[_Grou
     return [group for group, *_ in groups]
 
 
-def _load_spec(group: _Group, limits: Limits) -> LoadSpec:
+def _load_spec(group: _Group, limits: Limits) -> _LoadSpec:
     targets = []
     for dataset, name in group:
         frames = [other for other, field in dataset.fields.items() if field.is_frame]
         check_order = FEATURES in frames and len(frames) > 1
         converter = dataset.fields[name].converter
-        targets.append(Target(dataset.state.id, converter, dataset.storage == "disk", check_order))
+        targets.append(_Target(dataset.state.id, converter, dataset.storage == "disk", check_order))
     fields = [dataset.fields[name] for dataset, name in group]
     sizes = [field.largest_partition for field in fields]
-    return LoadSpec(
+    return _LoadSpec(
         tuple(targets),
         limits,
         sum(sizes) if all(sizes) else 0,
@@ -201,82 +243,64 @@ def _load_spec(group: _Group, limits: Limits) -> LoadSpec:
     )
 
 
-def _join(graph: dict[Key, Any], keys: list[Key]) -> Key:
-    """Add a tree of tasks that joins receipts in order."""
+def _add_merge_tree(graph: dict[Key, Any], keys: list[Key]) -> Key:
+    """Add a tree of tasks that merges these tasks' results in order, and return its root."""
     while len(keys) > 1:
         name = f"{TASK_PREFIX}tallying-{uuid.uuid4().hex}"
         groups = [keys[start : start + _FAN_IN] for start in range(0, len(keys), _FAN_IN)]
         keys = [(name, i) for i in range(len(groups))]
         for key, group in zip(keys, groups, strict=True):
-            graph[key] = Task(key, join, List(*map(TaskRef, group)))
+            graph[key] = Task(key, _merge_results, List(*map(TaskRef, group)))
     return keys[0]
 
 
-@dataclass(frozen=True)
-class Target:
-    """One field of one matrix."""
-
-    matrix: str
-    converter: Converter
-    to_disk: bool
-    check_order: bool
-
-
-@dataclass(frozen=True)
-class LoadSpec:
-    """What the tasks for some fields have in common."""
-
-    targets: tuple[Target, ...]
-    limits: Limits
-    partition_bytes: int
-    """0 if that is unknown."""
-    from_frames: bool
-    may_be_sparse: bool
-
-
-def load_task(spec: LoadSpec, index: int, subgraph: InlinedSubgraph, *inputs: Any) -> LoadResults:
-    stagers = [
-        Stager(target.matrix, spec.limits, 0 if target.to_disk else memory.STAGING_SHARE)
-        for target in spec.targets
-    ]
-    stager, holding = stagers[0], stagers[0].holding
+def _load_task(
+    plugin: BoostWorkerPlugin, spec: _LoadSpec, index: int, subgraph: InlinedSubgraph, *inputs: Any
+) -> LoadResults:
+    """Compute partition ``index`` of some fields once there is room, and store it as blocks."""
+    memory, held = plugin.memory(spec.limits), plugin.store[spec.targets[0].matrix]
 
     def known_size() -> int:
-        return max(holding.largest_partition, spec.partition_bytes)
+        return max(held.largest_partition, spec.partition_bytes)
 
     def needed() -> int:
-        size = known_size() or memory.UNKNOWN_PARTITION
+        size = known_size() or UNKNOWN_PARTITION
         # A sparse partition is converted whole, which takes as much as computing one.
         whole = subgraph.tasks or spec.may_be_sparse
-        return memory.reading_bytes(size if whole else 0, size, spec.from_frames)
+        return reading_bytes(size if whole else 0, size, spec.from_frames)
 
-    with stager.plugin.threads.acquire_one(lambda: stager.working_room() // needed()):
+    with plugin.threads.acquire_one(lambda: memory.loading_room() // needed()):
         if known_size():
-            stager.make_room(needed())
+            memory.make_room(held.blocks, needed())
         partitions, size = subgraph.run(inputs)
-        holding.largest_partition = max(holding.largest_partition, size)
+        held.largest_partition = max(held.largest_partition, size)
         results = [
-            {target.matrix: _store(own, target, index, partition, key in subgraph.persisted)}
-            for own, target, key, partition in zip(
-                stagers, spec.targets, subgraph.outputs, partitions, strict=True
-            )
+            {t.matrix: _store(plugin, memory, t, index, partition, key in subgraph.persisted)}
+            for t, key, partition in zip(spec.targets, subgraph.outputs, partitions, strict=True)
         ]
         del partitions
-        if size > memory.MIB:
+        if size > MIB:
             process.trim()
-    stager.plugin.advance("loading", 1)
-    return {m: replace(result, largest_partition=size) for m, result in join(results).items()}
+    plugin.advance("loading", 1)
+    return {m: replace(own, largest_partition=size) for m, own in _merge_results(results).items()}
 
 
-def join(parts: Sequence[LoadResults]) -> LoadResults:
+def _merge_results(parts: Sequence[LoadResults]) -> LoadResults:
     matrices = {matrix for part in parts for matrix in part}
     return {m: LoadResult.join(*(part[m] for part in parts if m in part)) for m in matrices}
 
 
 def _store(
-    stager: Stager, target: Target, index: int, partition: Any, persisted: bool
+    plugin: BoostWorkerPlugin,
+    memory: WorkerMemory,
+    target: _Target,
+    index: int,
+    partition: Any,
+    persisted: bool,
 ) -> LoadResult:
+    """Convert one field's partition to blocks, on any idle threads, and keep them."""
     converter, where = target.converter, f"partition {index}"
+    blocks, share = plugin.store[target.matrix].blocks, 0 if target.to_disk else STAGING_SHARE
     # Blocks wait in host memory, which can spill and leaves the GPU's to XGBoost.
     persisted, partition = persisted and not gpu.holds(partition), gpu.to_host(partition)
     table = converter.table(partition, where)
@@ -290,7 +314,8 @@ def _store(
             block = Block(block.values.copy(order="K"), block.category_names)
         columns, counts = block.filled()
         info = BlockInfo.from_block(BlockKey(converter.field, index, piece), block, counts)
-        stager.store(info.key, block, borrowed=is_view and persisted)
+        memory.keep(blocks, info.key, block, share, borrowed=is_view and persisted)
+        fault_point("loading")
         result = LoadResult(
             [info],
             classes=frozenset(block.category_names[0] if converter.as_classes else ()),
@@ -298,8 +323,8 @@ def _store(
         )
         return result, block.category_names, ColumnStats.from_block(block, columns, counts)
 
-    most = stager.working_room() // (2 * memory.CONVERSION_BYTES)
-    with stager.plugin.threads.borrow_idle(min(len(makers), most)) as threads:
+    most = memory.loading_room() // (2 * CONVERSION_BYTES)
+    with plugin.threads.borrow_idle(min(len(makers), most)) as threads:
         pieces = list(parallel_map(store_piece, range(len(makers)), threads))
     orders = {converter.field: RowOrder.from_partition(partition)} if target.check_order else {}
     result = LoadResult.join(LoadResult(orders=orders), *(own for own, *_ in pieces))
@@ -307,8 +332,6 @@ def _store(
         return result
     return replace(
         result,
-        kinds=ColumnKinds.from_table(
-            table, [(labels, found.filled) for _, labels, found in pieces]
-        ),
-        column_stats=ColumnStats.union([found for *_, found in pieces]),
+        kinds=ColumnKinds.from_table(table, [(names, stats.filled) for _, names, stats in pieces]),
+        column_stats=ColumnStats.union([stats for *_, stats in pieces]),
     )

@@ -1,4 +1,4 @@
-"""Brings blocks to the workers whose rows they hold."""
+"""Brings blocks to the workers that need their rows. Several steps start with this."""
 
 from __future__ import annotations
 
@@ -10,97 +10,110 @@ from dask_boost._blocks.block import BLOCK_WORDS, BlockKey
 from dask_boost._client.dataset import Dataset
 from dask_boost._client.session import FitSession
 from dask_boost._config import Limits
+from dask_boost._fault_points import fault_point
 from dask_boost._planning.plan import Plan
 from dask_boost._planning.spread import row_ranges
 from dask_boost._protocol.leases import Interrupted
-from dask_boost._steps import load
-from dask_boost._worker.memory import Stager
+from dask_boost._protocol.rpc import Call
+from dask_boost._steps.context import FitContext
+from dask_boost._steps.load import read_again
 from dask_boost._worker.plugin import BoostWorkerPlugin
 
-_GATHERING_SHARE = 0.8
-"""The plan has room for a worker's own blocks, but not also for those it has yet to give away."""
+_TRANSFER_SHARE = 0.8
+"""Arriving blocks spill from this share of the allowance on.
+
+The plan has room for a worker's own blocks, but not also for those that it has yet to give away.
+"""
+_Needs = Mapping[str, list[BlockKey]]
+"""The blocks of one matrix that each worker needs."""
+_Holders = dict[BlockKey, list[str]]
+"""The workers that hold each block of one matrix."""
 
 
 @dataclass(frozen=True)
 class _Pull:
+    """Some blocks that a worker fetches from a peer in one message."""
+
     matrix: str
     peer: str
     keys: dict[BlockKey, bool]
-    """True where nobody else needs the block, so that it moves and is not copied."""
+    """True where nobody else needs the block, so that it is moved and not copied."""
 
 
 @dataclass(frozen=True)
-class _Gather:
-    session: str
+class _TransferSpec:
+    attempt_id: str
     limits: Limits
     spill: list[str]
+    """The matrices whose blocks the plan puts on this worker's disk."""
     pulls: list[_Pull]
 
 
+def transfer_blocks(
+    context: FitContext, plan: Plan, wanted: Mapping[Dataset, Mapping[str, range]]
+) -> None:
+    """Give each worker the blocks for a range of each matrix's rows, in RAM or on disk as planned.
+
+    Blocks that no worker has are read from the source again.
+    """
+    session = context.session
+    needs = {
+        dataset: {worker: _keys_of(dataset, rows) for worker, rows in ranges.items()}
+        for dataset, ranges in wanted.items()
+    }
+    with context.timed("loading"):
+        holders = _holders(session, list(wanted))
+        if absent := _absent(needs, holders):
+            read_again(session, absent, context.limits)
+            holders = _holders(session, list(wanted))
+            if _absent(needs, holders):
+                raise Interrupted("A worker left with partitions that it had just loaded.")
+        pulls = defaultdict(list)
+        for dataset, by_worker in needs.items():
+            for address, pull in _pulls(dataset, by_worker, holders[dataset]):
+                pulls[address].append(pull)
+        matrices, specs = [dataset.state.id for dataset in wanted], {}
+        for worker in plan.workers:
+            spill, own = matrices if worker._layout.blocks_on_disk else [], pulls[worker.address]
+            if spill or own:
+                specs[worker.address] = _TransferSpec(
+                    session.attempt_id, context.limits, spill, own
+                )
+        session.run("loading", _transfer_task, specs)
+
+
 def planned_ranges(plan: Plan, dataset: Dataset) -> dict[str, range]:
+    """Return the rows of a matrix that the plan gives each worker."""
     parts = [worker._layout.parts for worker in plan.workers]
     ranges = row_ranges(dataset.catalog.rows, parts, dataset.catalog.query_starts)
     return {worker.address: rows for worker, rows in zip(plan.workers, ranges, strict=True)}
 
 
-def gather(
-    session: FitSession, plan: Plan, wanted: Mapping[Dataset, Mapping[str, range]], limits: Limits
-) -> None:
-    """Give each worker the blocks for some rows of each data set, in RAM or on disk as planned."""
-    on_disk = {worker.address: worker._layout.blocks_on_disk for worker in plan.workers}
-    needs = {
-        dataset: {
-            worker: [
-                span.key for name in dataset.fields for span in dataset.catalog.spans(name, rows)
-            ]
-            for worker, rows in ranges.items()
-        }
-        for dataset, ranges in wanted.items()
-    }
-    holders = _holders(session, list(wanted))
-    if absent := _absent(needs, holders):
-        load.read_again(session, absent, limits)
-        holders = _holders(session, list(wanted))
-        if _absent(needs, holders):
-            raise Interrupted("A worker left with partitions that it had just loaded.")
-    pulls = defaultdict(list)
-    for dataset, by_worker in needs.items():
-        for worker, pull in _pulls(dataset, by_worker, holders[dataset]):
-            pulls[worker].append(pull)
-    matrices = [dataset.state.id for dataset in wanted]
-    jobs = {
-        worker: _Gather(session.id, limits, matrices if spill else [], pulls[worker])
-        for worker, spill in on_disk.items()
-        if spill or pulls[worker]
-    }
-    session.run("loading", _gather, jobs)
+def _keys_of(dataset: Dataset, rows: range) -> list[BlockKey]:
+    return [span.key for name in dataset.fields for span in dataset.catalog.spans(name, rows)]
 
 
-_Holders = dict[Dataset, dict[BlockKey, list[str]]]
-
-
-def _holders(session: FitSession, datasets: list[Dataset]) -> _Holders:
-    ids = [dataset.state.id for dataset in datasets]
-    held: dict[str, list[set[BlockKey]]] = session.ask_all("block_keys", ids)
-    holders: _Holders = {dataset: {} for dataset in datasets}
-    for worker, inventory in held.items():
-        for dataset, keys in zip(datasets, inventory, strict=True):
+def _holders(session: FitSession, datasets: list[Dataset]) -> dict[Dataset, _Holders]:
+    by_id = {dataset.state.id: dataset for dataset in datasets}
+    held = session.call_claimed_workers(Call(BoostWorkerPlugin.block_keys, list(by_id)))
+    holders: dict[Dataset, _Holders] = {dataset: {} for dataset in datasets}
+    for worker, by_matrix in held.items():
+        for matrix, keys in by_matrix.items():
             for key in keys:
-                holders[dataset].setdefault(key, []).append(worker)
+                holders[by_id[matrix]].setdefault(key, []).append(worker)
     return holders
 
 
 def _absent(
-    needs: Mapping[Dataset, Mapping[str, list[BlockKey]]], holders: _Holders
+    needs: Mapping[Dataset, _Needs], holders: Mapping[Dataset, _Holders]
 ) -> dict[Dataset, set[BlockKey]]:
+    """Return the needed blocks that no worker has."""
     absent = {d: set().union(*needs[d].values()) - holders[d].keys() for d in needs}
     return {dataset: keys for dataset, keys in absent.items() if keys}
 
 
-def _pulls(
-    dataset: Dataset, needs: Mapping[str, list[BlockKey]], holders: Mapping[BlockKey, list[str]]
-) -> list[tuple[str, _Pull]]:
-    """Small blocks from one peer travel together, up to the size of a full one."""
+def _pulls(dataset: Dataset, needs: _Needs, holders: _Holders) -> list[tuple[str, _Pull]]:
+    """Return what each worker must fetch. Small blocks travel together, up to a full one's size."""
     takers = Counter(key for keys in needs.values() for key in keys)
     words = {b.key: b.words for blocks in dataset.catalog.blocks.values() for b in blocks}
     pulls = []
@@ -119,11 +132,13 @@ def _pulls(
     return pulls
 
 
-def _gather(plugin: BoostWorkerPlugin, job: _Gather) -> None:
-    for matrix in job.spill:
-        plugin.holding(matrix).blocks.spill(job.limits)
-    for pull in job.pulls:
-        stager = Stager(pull.matrix, job.limits, _GATHERING_SHARE)
-        blocks = plugin.fetch(job.session, pull.peer, pull.matrix, pull.keys)
+def _transfer_task(plugin: BoostWorkerPlugin, spec: _TransferSpec) -> None:
+    fault_point("transferring")
+    memory = plugin.memory(spec.limits)
+    for matrix in spec.spill:
+        plugin.store[matrix].blocks.spill(spec.limits)
+    for pull in spec.pulls:
+        store = plugin.store[pull.matrix].blocks
+        blocks = plugin.fetch_blocks(spec.attempt_id, pull.peer, pull.matrix, pull.keys)
         for key, block in zip(pull.keys, blocks, strict=True):
-            stager.store(key, block)
+            memory.keep(store, key, block, _TRANSFER_SHARE)

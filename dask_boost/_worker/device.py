@@ -6,7 +6,6 @@ Throughout, ``where`` names the process for error messages.
 from __future__ import annotations
 
 import contextlib
-import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -16,17 +15,11 @@ from xgboost.core import XGBoostError
 
 from dask_boost import _internals
 from dask_boost._blocks import gpu
-from dask_boost._collective.tracker import cause_in
+from dask_boost._internals import cause_in
 from dask_boost._model.model_json import learner_config
 from dask_boost._planning.devices import is_cuda
 from dask_boost._planning.job import GpuUsage
 from dask_boost.errors import BudgetError, DeviceError
-
-_IS_FULL = re.compile("Memory allocation error|out_of_memory")
-"""Matches the out-of-memory messages of XGBoost and of RMM.
-
-RMM allocates for CuPy once cuDF is imported.
-"""
 
 
 def confirm(booster: xgboost.Booster, device: str, where: str) -> None:
@@ -87,7 +80,7 @@ def working_on(device: str, where: str) -> Iterator[None]:
         try:
             yield
         except (XGBoostError, MemoryError) as error:
-            is_full = gpu.package_of(error) == "cupy" or _IS_FULL.search(str(error))
+            is_full = gpu.package_of(error) == "cupy" or _internals.GPU_IS_FULL.search(str(error))
             if not (is_cuda(device) and is_full):
                 raise
             raise BudgetError(

@@ -1,69 +1,190 @@
-"""Keeps a worker within its memory while blocks arrive, before any plan knows their sizes."""
+"""Keeps a worker within its memory while a fit or a prediction runs on it.
+
+The plan projects what a job will take, and this checks what it does take. The two terms are:
+
+- *allowed*: ``boost.memory.fraction`` of the worker's limit. Work is planned to stay below this.
+- *ceiling*: halfway from there to the limit. Work that was projected wrongly stops here, which is
+  still short of where a Nanny kills the worker.
+"""
 
 from __future__ import annotations
 
+import asyncio
+import shutil
+from collections.abc import Callable, Sequence
+
 from dask.utils import format_bytes
+from distributed import Worker
 
 from dask_boost import _internals
 from dask_boost._blocks.block import Block, BlockKey
 from dask_boost._config import Limits
-from dask_boost._planning.memory import STAGING_SHARE
-from dask_boost._protocol.events import Spilled
+from dask_boost._planning.job import Usage
+from dask_boost._planning.memory import MODEL_COPIES, STAGING_SHARE
+from dask_boost._protocol.events import Event, Spilled
 from dask_boost._worker import process
-from dask_boost._worker.disk import is_in_memory
-from dask_boost._worker.plugin import BoostWorkerPlugin
+from dask_boost._worker.disk import is_in_memory, remove_abandoned
+from dask_boost._worker.store import BlockStore, WorkerStore
 from dask_boost.errors import BudgetError
 
 
-class Stager:
-    """Stores one matrix's blocks, in RAM until the process reaches ``share`` of its allowance."""
+class WorkerMemory:
+    """A worker's memory under one client's limits. It spills to make room, or raises.
 
-    def __init__(self, matrix: str, limits: Limits, share: float) -> None:
-        self.plugin = BoostWorkerPlugin.of()
-        self.holding = self.plugin.holding(matrix)
-        self.allowed = int(self.plugin.resources.memory_limit * limits.memory_fraction)
-        self._limits = limits
-        self._ceiling = share * self.allowed
+    The methods block, so they are for a task's thread and not for the event loop.
+    """
 
-    def store(self, key: BlockKey, block: Block, *, borrowed: bool = False) -> None:
-        if not (self.holding.blocks.spilled or borrowed) and process.resident() > self._ceiling:
-            self._spill_blocks()
-            self.make_room(0)
-        self.holding.blocks.put(key, block, self._limits, borrowed=borrowed)
+    def __init__(
+        self,
+        worker: Worker,
+        store: WorkerStore,
+        limit: int,
+        limits: Limits,
+        emit: Callable[[Event], None],
+    ) -> None:
+        self._worker, self._store, self._limits, self._emit = worker, store, limits, emit
+        self._limit = limit
+        self._allowed = int(limit * limits.memory_fraction)
+        self._ceiling = (self._allowed + limit) // 2
 
-    def working_room(self) -> int:
-        """What the tasks that read and convert may take between them."""
-        return min(int((1 - STAGING_SHARE) * self.allowed), -self._excess(0))
+    def usage(self, matrices: Sequence[str]) -> Usage:
+        """Measure the worker's memory and disk for the planner of a fit on these matrices."""
+        process.trim()
+        ours = self._store.held(matrices).values()
+        shards = [held.shard for held in ours if held.shard]
+        memory = sum(h.blocks.memory_bytes for h in ours) + sum(s.memory_bytes for s in shards)
+        files = sum(h.blocks.disk_bytes for h in ours) + sum(s.disk_bytes for s in shards)
+        spillable = _internals.spillable_bytes(self._worker)
+        directory = self._store.disk.directory(self._limits)
+        remove_abandoned(directory)
+        in_memory = is_in_memory(directory)
+        disk_limit = self._limits.disk_limit
+        disk_limit = Usage.disk_allowance if disk_limit is None else disk_limit
+        other_files = self._store.disk.used - files
+        return Usage(
+            held=max(0, process.resident() - memory - spillable) + in_memory * other_files,
+            spillable=spillable,
+            shards=sum(shard.memory_bytes for shard in shards),
+            dask_data=spillable + _internals.spilled_bytes(self._worker),
+            disk_free=shutil.disk_usage(directory).free,
+            own_files=files,
+            disk_allowance=max(0, disk_limit - other_files),
+            file_system=directory.stat().st_dev,
+            disk_is_memory=in_memory,
+            blocks_spilled=any(held.blocks.spilled for held in ours),
+        )
 
-    def make_room(self, nbytes: int) -> None:
-        """Move what can move to disk, if so many more bytes would not fit."""
-        if self._excess(nbytes) <= 0:
+    def loading_room(self) -> int:
+        """Return the bytes that the tasks which read and convert partitions may take together."""
+        return min(int((1 - STAGING_SHARE) * self._allowed), self._allowed - process.resident())
+
+    def keep(
+        self, blocks: BlockStore, key: BlockKey, block: Block, share: float, borrowed: bool = False
+    ) -> None:
+        """Put a block into a store, which spills once the process has ``share`` of its allowance.
+
+        Blocks arrive before any plan knows their sizes, so this goes by the measured size alone.
+        """
+        if not (blocks.spilled or borrowed) and process.resident() > share * self._allowed:
+            self._spill_blocks(blocks)
+            self.make_room(blocks, 0)
+        blocks.put(key, block, self._limits, borrowed=borrowed)
+
+    def make_room(self, blocks: BlockStore, nbytes: int) -> None:
+        """Spill blocks, and then Dask's results, if ``nbytes`` more would exceed the allowance.
+
+        ``blocks`` is the store that the caller is about to add to.
+        """
+        if process.resident() + nbytes <= self._allowed:
             return
-        refusal = self._spill_blocks()
-        if (excess := self._excess(nbytes)) > 0 and _internals.spillable_bytes(self.plugin.worker):
-            self.plugin.run_on_loop(self.plugin.spill_dask_data(excess))
-        if refusal and self._excess(0) > 0:
+        obstacle = self._spill_blocks(blocks)
+        self._spill_dask_data(process.resident() + nbytes - self._allowed)
+        if obstacle and process.resident() > self._allowed:
             raise BudgetError(
-                f"Worker {self.plugin.worker.name} has reached the {format_bytes(self.allowed)} of "
-                f"memory it is allowed, and cannot spill. {refusal}"
+                f"Worker {self._worker.name} has reached the {format_bytes(self._allowed)} of "
+                f"memory it is allowed, and cannot spill. {obstacle}"
             )
 
-    def _excess(self, nbytes: int) -> int:
-        return process.resident() + nbytes - self.allowed
+    def check_summaries(self, nbytes: int) -> None:
+        """Raise unless summaries of this size can be merged, which holds them twice more.
 
-    def _spill_blocks(self) -> str | None:
-        """Returns why it could not, which is no error while the blocks still fit in RAM."""
-        directory = self.plugin.disk.directory(self._limits)
-        if is_in_memory(directory):
+        The plan cannot know their size, as it depends on how many distinct values there are.
+        """
+        if nbytes > self._allowed // 10 and not self._stays_below_ceiling(lambda: 2 * nbytes):
+            raise BudgetError(
+                f"The columns have so many distinct values that summarising them takes over "
+                f"{format_bytes(nbytes)} on worker {self._worker.name}, which is allowed "
+                f"{format_bytes(self._allowed)}. Their histograms would take more. Give the "
+                "workers more memory, round the values, or use fewer columns."
+            )
+
+    def check_boosting(self, rounds: int, projected_without_model: int | None) -> None:
+        """Raise unless there is room to go on after so many rounds.
+
+        Rank 0 must also have room to return the model. It passes ``projected_without_model``, and
+        whatever the process has grown beyond that is taken to be the model.
+        """
+
+        def copies_of_model() -> int:
+            if projected_without_model is None:
+                return 0
+            others = projected_without_model + _internals.spillable_bytes(self._worker)
+            return (MODEL_COPIES - 1) * max(0, process.resident() - others)
+
+        if not self._stays_below_ceiling(copies_of_model):
+            raise BudgetError(
+                f"Worker {self._worker.name} has grown to {format_bytes(process.resident())} after "
+                f"{rounds} rounds, too near its limit of {format_bytes(self._limit)} to go on and "
+                "return the model. The model, a callback or other work takes more than was "
+                "planned. Train fewer or shallower trees, or give the workers more memory."
+            )
+
+    def predictions_at_once(self, rows: int, result_bytes: int, working_bytes: int) -> int:
+        """Return how many such partitions can be predicted side by side, in half the allowance."""
+        if result_bytes > self._allowed // 2:
+            raise BudgetError(
+                f"Predicting a partition of {rows:,} rows gives {format_bytes(result_bytes)}, over "
+                f"half of the {format_bytes(self._allowed)} that worker {self._worker.name} is "
+                "allowed. Use smaller partitions."
+            )
+        return self._allowed // 2 // (result_bytes + working_bytes)
+
+    def _stays_below_ceiling(self, still_needed: Callable[[], int]) -> bool:
+        """Whether that many more bytes fit, if need be after Dask's results have been spilled."""
+        if (excess := process.resident() + still_needed() - self._ceiling) <= 0:
+            return True
+        self._spill_dask_data(excess)
+        return process.resident() + still_needed() <= self._ceiling
+
+    def _spill_dask_data(self, nbytes: int) -> None:
+        if nbytes > 0:
+            spilling = spill_dask_data(self._worker, nbytes)
+            asyncio.run_coroutine_threadsafe(spilling, _internals.event_loop(self._worker)).result()
+
+    def _spill_blocks(self, blocks: BlockStore) -> str | None:
+        """Move all matrices' blocks to disk. If that cannot be done, return the reason."""
+        disk = self._store.disk
+        if is_in_memory(directory := disk.directory(self._limits)):
             return f"{directory} is on tmpfs, which is memory. Set boost.disk.directory to a disk."
-        stores = [holding.blocks for holding in list(self.plugin.holdings.values())]
+        stores = [held.blocks for held in self._store.held().values()]
         try:
-            self.plugin.disk.check(1 + sum(store.memory_bytes for store in stores), self._limits)
+            disk.check(1 + sum(store.memory_bytes for store in stores), self._limits)
         except BudgetError as error:
             return str(error)
-        if not self.holding.blocks.spilled:
-            self.plugin.tell(Spilled(str(self.plugin.worker.name)))
+        if not blocks.spilled:
+            self._emit(Spilled(str(self._worker.name)))
         for store in stores:
-            if store.keys() or store is self.holding.blocks:
+            if store.keys() or store is blocks:
                 store.spill(self._limits)
         return None
+
+
+async def spill_dask_data(worker: Worker, nbytes: int) -> None:
+    """Move about so many bytes of Dask's own results to disk. This runs on the event loop.
+
+    Dask would do it too, but only once the process is already too large.
+    """
+    while nbytes > 0 and (spilled := _internals.spill_one(worker)) >= 0:
+        nbytes -= spilled
+        await asyncio.sleep(0)
+    process.trim()

@@ -1,258 +1,245 @@
-"""Our state on a worker: the data it holds for each matrix, and the fit it is leased to."""
+"""The worker plugin, which owns all that dask_boost keeps on a worker."""
 
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import functools
 import gc
 import logging
-import shutil
 import threading
 import time
-from collections import Counter, deque
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-from distributed import Worker, get_worker
+from distributed import Worker, WorkerPlugin, get_worker
 from distributed.protocol import to_serialize
 from xgboost.collective import Config
 
 from dask_boost import _internals
 from dask_boost._blocks.block import Block, BlockKey
-from dask_boost._collective.tracker import Tracker
+from dask_boost._collective.tracker import Tracker, TrackerArgs
 from dask_boost._config import Limits
 from dask_boost._planning.devices import is_cuda
 from dask_boost._planning.job import Usage
 from dask_boost._planning.resources import Probe, WorkerResources, assign_resources
 from dask_boost._protocol import rpc
-from dask_boost._protocol.events import Advanced, Event
+from dask_boost._protocol.events import Event, Snapshot
 from dask_boost._protocol.leases import Interrupted
-from dask_boost._version import __version__
-from dask_boost._worker import process
+from dask_boost._worker.attempt import AttemptSpec, WorkerAttempt
 from dask_boost._worker.device import gpu_usage
-from dask_boost._worker.disk import Disk, is_in_memory, remove_abandoned
+from dask_boost._worker.disk import Disk
+from dask_boost._worker.memory import WorkerMemory, spill_dask_data
 from dask_boost._worker.probe import probe
-from dask_boost._worker.process import limit_shared_pools
-from dask_boost._worker.store import BlockStore, WorkerMatrix
+from dask_boost._worker.store import WorkerStore
 from dask_boost._worker.threads import ThreadBudget
 
 logger = logging.getLogger(__name__)
+
+_BLOCKS_HANDLER = "dask_boost_blocks"
 _installing = threading.Lock()
-_BATCH_SECONDS = 0.2
 
 
-@dataclass
-class _Lease:
-    id: str
-    device: str
-    sampler: process.PeakSampler
-    outbox: Outbox
-    odometer: Odometer
-    cleanup: contextlib.ExitStack
-    ended: threading.Event = field(default_factory=threading.Event)
+def install(dask_worker: Worker) -> None:
+    """Give a worker the plugin, unless it has it. The scheduler runs this on each new worker."""
+    with _installing:
+        if BoostWorkerPlugin.name not in dask_worker.plugins:
+            plugin = BoostWorkerPlugin()
+            plugin.setup(dask_worker)
+            _internals.attach_plugin(dask_worker, plugin.name, plugin)
 
 
-class BoostWorkerPlugin:
-    """The plugin calls its methods on the event loop, and our tasks from their threads."""
+def get_plugin() -> BoostWorkerPlugin:
+    """Return the plugin of the worker that runs this task.
 
-    def __init__(self, worker: Worker) -> None:
+    Dask may start one of our tasks on a new worker before the scheduler has installed it there.
+    """
+    install(worker := get_worker())
+    plugin = worker.plugins[BoostWorkerPlugin.name]
+    assert isinstance(plugin, BoostWorkerPlugin)
+    return plugin
+
+
+class BoostWorkerPlugin(WorkerPlugin):
+    """A worker's threads, its blocks and shards, and the attempt that it is part of.
+
+    The coroutine methods are called through ``rpc``, on the event loop. The others are for our
+    tasks, which call them from their threads.
+    """
+
+    name = "dask-boost"
+
+    def setup(self, worker: Worker) -> None:
         self.worker = worker
+        self.title = f"worker {worker.name}"
         self.resources = assign_resources([probe(worker)])[0]
+        """Until the scheduler sends its share, the worker assumes that the host is its own."""
         running = functools.partial(_internals.running_tasks, worker)
         self.threads = ThreadBudget(self.resources.nthread, running)
-        self.disk = Disk(str(worker.name), worker.local_directory)
-        self.holdings: dict[str, WorkerMatrix] = {}
-        self._dropped: set[str] = set()
-        self._lease: _Lease | None = None
-        self._tracker: Tracker | None = None
-        self._holdings_lock = threading.Lock()
-        self._freeing = asyncio.Lock()
-        self.stage_lock = threading.Lock()
+        self.store = WorkerStore(Disk(str(worker.name), worker.local_directory))
+        self.task_lock = threading.Lock()
+        """Held by the ``WorkerTask`` that is running, so that one runs at a time."""
         self.has_garbage = False
-        """Dask leaves the arguments of a task that failed in a reference cycle."""
+        """Whether a task has failed. Dask leaves its arguments in a reference cycle."""
+        self._attempt: WorkerAttempt | None = None
+        self._tracker = Tracker()
+        rpc.serve(worker, self)
+        _internals.add_handler(worker, _BLOCKS_HANDLER, self._send_blocks)
 
-    @classmethod
-    def of(cls, worker: Worker | None = None) -> BoostWorkerPlugin:
-        worker = worker or get_worker()
-        with _installing:
-            if rpc.HANDLER not in worker.extensions:
-                agent = cls(worker)
-                # A new dict, because the event loop may be iterating over the old one.
-                worker.extensions = worker.extensions | {rpc.HANDLER: agent}
-                worker.handlers[rpc.HANDLER] = agent._serve
-                worker.handlers["dask_boost_blocks"] = agent._send_blocks
-        return worker.extensions[rpc.HANDLER]
+    async def teardown(self, worker: Worker) -> None:
+        self._abandon_attempt()
+        await self._tracker.stop()
+        await self.store.drop(list(self.store.held()))
 
-    async def close(self) -> None:
-        """Dask calls this when the worker closes, and then removes the worker's directory."""
-        self._abandon_lease()
-        await self.stop_tracker()
-        await self.drop(list(self.holdings))
+    def debug_state(self) -> dict[str, Any]:
+        """Return what the plugin holds, for tests and for debugging."""
+        held = self.store.held()
+        return {
+            "attempt": self._attempt and self._attempt.spec.id,
+            "matrices": list(held),
+            # Two shards with the same token are alike, but only the same object is not rebuilt.
+            "shards": [id(own.shard.dmatrices[0]) for own in held.values() if own.shard],
+        }
 
-    @property
-    def title(self) -> str:
-        return f"worker {self.worker.name}"
+    # Called by the scheduler plugin
 
-    def probe(self) -> Probe:
+    async def probe(self) -> Probe:
+        """Describe this worker's cores, memory, GPUs and version of XGBoost."""
         return probe(self.worker)
 
-    def set_allotment(self, resources: WorkerResources) -> None:
+    async def set_resources(self, resources: WorkerResources) -> None:
+        """Take a new share of the host. A running attempt keeps its threads."""
         self.resources = resources
-        if not self._lease:
+        if not self._attempt:
             self.threads.resize(resources.nthread)
 
-    def begin_lease(self, lease: str, nthread: int, device: str, pace: float) -> None:
-        self._abandon_lease()
-        cleanup = contextlib.ExitStack()
-        cleanup.enter_context(limit_shared_pools(nthread))
-        sampler = process.PeakSampler("loading")
-        cleanup.callback(sampler.stop)
-        self.threads.resize(nthread)
-        outbox = Outbox(self.worker, lease)
-        odometer = Odometer(outbox, self.worker.address, pace)
-        self._lease = _Lease(lease, device, sampler, outbox, odometer, cleanup)
+    async def begin_attempt(self, spec: AttemptSpec) -> None:
+        """Accept the tasks of this attempt from now on, and of no other."""
+        self._abandon_attempt()
+        self.threads.resize(spec.nthread)
+        self._attempt = WorkerAttempt(self.worker, spec, self.store.disk)
 
-    def tell(self, event: Event) -> None:
-        if current := self._lease:
-            current.outbox.put(event)
+    async def end_attempt(
+        self, attempt_id: str, seconds: float
+    ) -> tuple[dict[str, int], list[str]]:
+        """End an attempt, and wait up to so many seconds for its running task to stop.
 
-    def advance(self, phase: str, amount: int) -> None:
-        if current := self._lease:
-            current.odometer.advance(phase, amount, lambda: self.disk.used)
-
-    async def end_lease(self, lease: str, patience: float) -> tuple[dict[str, int], list[str]]:
-        """Returns the peak memory by phase, and the matrices that this worker has data of."""
+        Returns the peak memory by phase, and the matrices that this worker has data of.
+        """
         peaks = {}
-        if (current := self._lease) and current.id == lease:
-            self._abandon_lease()
-            deadline = time.monotonic() + patience
-            while self.stage_lock.locked() and time.monotonic() < deadline:
+        if (attempt := self._attempt) and attempt.spec.id == attempt_id:
+            self._abandon_attempt()
+            deadline = time.monotonic() + seconds
+            while self.task_lock.locked() and time.monotonic() < deadline:
                 await asyncio.sleep(0.02)
-            await current.outbox.flush()
-            peaks = current.sampler.peaks
+            await attempt.events.flush()
+            peaks = attempt.sampler.peaks
         return peaks, [
-            m for m, held in list(self.holdings.items()) if held.shard or held.blocks.keys()
+            m for m, held in self.store.held().items() if held.shard or held.blocks.keys()
         ]
 
-    def _abandon_lease(self) -> None:
-        if current := self._lease:
-            self._lease = None
-            current.ended.set()
-            current.outbox.close()
-            current.cleanup.close()
-            self.threads.resize(self.resources.nthread)
-
-    def check_lease(self, lease: str) -> _Lease:
-        """Also stops Dask from rerunning a rank on a new worker that has the old one's address."""
-        current = self._lease
-        if current is None or current.id != lease:
-            raise Interrupted(f"The fit no longer holds worker {self.worker.name}.")
-        return current
-
-    def restart_deadlocked(self) -> None:
-        """The thread would keep its slot, its histograms and its shards for good."""
-        logger.error("XGBoost has deadlocked after losing a peer. Closing this worker.")
-        self.worker.loop.add_callback(
-            self.worker.close, nanny=False, executor_wait=False, reason="xgboost-deadlock"
-        )
-
-    async def start_tracker(self, lease: str, ranks: int, config: Config) -> dict[str, Any]:
-        self.check_lease(lease)
-        await self.stop_tracker()
-        self._tracker = await asyncio.to_thread(Tracker, ranks, self.worker.address, config)
-        return self._tracker.worker_args
+    async def start_tracker(self, attempt_id: str, ranks: int, config: Config) -> TrackerArgs:
+        """Start the attempt's tracker on this worker, which is rank 0."""
+        self.check_attempt(attempt_id)
+        earlier, tracker = self._tracker, Tracker()
+        self._tracker = tracker
+        await earlier.stop()
+        return await tracker.start(ranks, self.worker.address, config)
 
     async def stop_tracker(self) -> None:
-        tracker, self._tracker = self._tracker, None
-        if tracker:
-            await asyncio.to_thread(tracker.stop)
+        await self._tracker.stop()
 
-    def holding(self, matrix: str) -> WorkerMatrix:
-        with self._holdings_lock:
-            if matrix in self._dropped:
-                raise Interrupted("The matrix was closed while it was in use.")
-            return self.holdings.setdefault(matrix, WorkerMatrix(BlockStore(self.disk)))
+    async def drop_matrix(self, matrix: str) -> None:
+        """Free a matrix that has been closed."""
+        await self.store.drop([matrix])
 
-    def block_keys(self, matrices: Sequence[str]) -> list[set[BlockKey]]:
-        return [held.blocks.keys() if held else set() for held in map(self.holdings.get, matrices)]
+    # Called by the client, through the scheduler plugin
 
-    def shard_tokens(self, matrices: Sequence[str]) -> list[str | None]:
-        holdings = map(self.holdings.get, matrices)
-        return [held.shard.token if held and held.shard else None for held in holdings]
-
-    async def drop(self, matrices: Sequence[str]) -> None:
-        """Forget these for good. A task still at work on one takes what it made along with it."""
-        with self._holdings_lock:
-            self._dropped.update(matrices)
-            held = [self.holdings.pop(matrix, None) for matrix in matrices]
-        async with self._freeing:
-            await asyncio.to_thread(_free, held)
-
-    async def drop_blocks(self, matrices: Sequence[str]) -> None:
-        for held in filter(None, map(self.holdings.get, matrices)):
-            await asyncio.to_thread(held.blocks.clear)
-
-    async def keep_shards(self, matrices: Sequence[str], tokens: Sequence[str]) -> None:
-        """Drop the shards of these matrices, except the ones named."""
-        for held in filter(None, map(self.holdings.get, matrices)):
-            if held.shard and held.shard.token not in tokens:
-                await asyncio.to_thread(setattr, held, "shard", None)
-
-    def usage(self, matrices: Sequence[str], limits: Limits, uses_rmm: bool) -> Usage:
+    async def usage(self, matrices: Sequence[str], limits: Limits, uses_rmm: bool) -> Usage:
+        """Measure the memory, disk and GPU memory that a fit on these matrices would find."""
         if self.has_garbage:
             self.has_garbage = False
             gc.collect()
-        process.trim()
-        ours = list(filter(None, map(self.holdings.get, matrices)))
-        shards = [held.shard for held in ours if held.shard]
-        memory = sum(h.blocks.memory_bytes for h in ours) + sum(s.memory_bytes for s in shards)
-        files = sum(h.blocks.disk_bytes for h in ours) + sum(s.disk_bytes for s in shards)
-        spillable = _internals.spillable_bytes(self.worker)
-        directory = self.disk.directory(limits)
-        remove_abandoned(directory)
-        in_memory = is_in_memory(directory)
-        limit = Usage.disk_allowance if limits.disk_limit is None else limits.disk_limit
-        other_files = self.disk.used - files
-        device = self._lease.device if self._lease else "cpu"
-        on_gpu = sum(shard.gpu_bytes for shard in shards if shard.device == device)
-        return Usage(
-            held=max(0, process.resident() - memory - spillable) + in_memory * other_files,
-            spillable=spillable,
-            shards=sum(shard.memory_bytes for shard in shards),
-            dask_data=spillable + _internals.spilled_bytes(self.worker),
-            disk_free=shutil.disk_usage(directory).free,
-            own_files=files,
-            disk_allowance=max(0, limit - other_files),
-            file_system=directory.stat().st_dev,
-            disk_is_memory=in_memory,
-            blocks_spilled=any(held.blocks.spilled for held in ours),
-            gpu=gpu_usage(self.worker, device, on_gpu, uses_rmm) if is_cuda(device) else None,
-        )
+        usage = self.memory(limits).usage(matrices)
+        if not is_cuda(device := self._attempt.spec.device if self._attempt else "cpu"):
+            return usage
+        shards = (held.shard for held in self.store.held(matrices).values() if held.shard)
+        own_bytes = sum(shard.gpu_bytes for shard in shards if shard.device == device)
+        return replace(usage, gpu=gpu_usage(self.worker, device, own_bytes, uses_rmm))
 
     async def spill_dask_data(self, nbytes: int) -> None:
-        """Dask would do this too, but only once the process is already too large."""
-        while nbytes > 0 and (spilled := _internals.spill_one(self.worker)) >= 0:
-            nbytes -= spilled
-            await asyncio.sleep(0)
-        process.trim()
+        """Move about so many bytes of Dask's own results to disk."""
+        await spill_dask_data(self.worker, nbytes)
 
-    def run_on_loop(self, coroutine: Any) -> Any:
-        loop = self.worker.loop.asyncio_loop  # type: ignore[attr-defined]
-        return asyncio.run_coroutine_threadsafe(coroutine, loop).result()
+    async def block_keys(self, matrices: Sequence[str]) -> dict[str, set[BlockKey]]:
+        """Return the keys of the blocks that this worker has, by matrix."""
+        return {matrix: held.blocks.keys() for matrix, held in self.store.held(matrices).items()}
 
-    def fetch(self, lease: str, peer: str, matrix: str, keys: dict[BlockKey, bool]) -> list[Block]:
-        """Get blocks from another worker, which lets go of those marked True."""
+    async def shard_tokens(self, matrices: Sequence[str]) -> dict[str, str]:
+        """Return the tokens of the shards that this worker has, by matrix."""
+        held = self.store.held(matrices)
+        return {matrix: own.shard.token for matrix, own in held.items() if own.shard}
 
-        async def call() -> list[Block]:
-            wanted = [(*key, move) for key, move in keys.items()]
+    async def drop_blocks(self, matrices: Sequence[str]) -> None:
+        """Free the blocks of these matrices, and keep their shards."""
+        for held in self.store.held(matrices).values():
+            await asyncio.to_thread(held.blocks.clear)
+
+    async def drop_shards(self, matrices: Sequence[str], keep: Sequence[str] = ()) -> None:
+        """Free the shards of these matrices, except those whose tokens are in ``keep``."""
+        for held in self.store.held(matrices).values():
+            if held.shard and held.shard.token not in keep:
+                await asyncio.to_thread(setattr, held, "shard", None)
+
+    # Called by our tasks
+
+    def check_attempt(self, attempt_id: str) -> WorkerAttempt:
+        """Return this worker's current attempt, or raise ``Interrupted`` if its id differs.
+
+        This stops stale tasks, including a rank that Dask reruns on a restarted worker.
+        """
+        attempt = self._attempt
+        if attempt is None or attempt.spec.id != attempt_id:
+            raise Interrupted(f"The fit no longer holds worker {self.worker.name}.")
+        return attempt
+
+    def memory(self, limits: Limits) -> WorkerMemory:
+        """Return the guard of this worker's memory, under a client's limits."""
+        return WorkerMemory(self.worker, self.store, self.resources.memory_limit, limits, self.emit)
+
+    def emit(self, event: Event | Snapshot) -> None:
+        """Send an event to the client of the current attempt, if there is one."""
+        if attempt := self._attempt:
+            attempt.events.emit(event)
+
+    def advance(self, phase: str, amount: int) -> None:
+        """Add to the progress bar that the client started with ``FitSession.progress``."""
+        if attempt := self._attempt:
+            attempt.events.advance(phase, amount)
+
+    def close_deadlocked_worker(self) -> None:
+        """Close the worker, whose stuck thread would keep its slot and its memory for good."""
+        logger.error("XGBoost has deadlocked after losing a peer. Closing this worker.")
+        _internals.close_worker(self.worker, "xgboost-deadlock")
+
+    def fetch_blocks(
+        self, attempt_id: str, peer: str, matrix: str, keys: dict[BlockKey, bool]
+    ) -> list[Block]:
+        """Get blocks from another worker, which frees its copy of those that are marked True.
+
+        This does not use ``rpc``, because Dask's own serialisation sends arrays without a copy.
+        """
+
+        async def fetch() -> list[Block]:
+            wanted = [(*key, moves) for key, moves in keys.items()]
             reply = asyncio.create_task(
-                self.worker.rpc(peer).dask_boost_blocks(matrix=matrix, keys=wanted)
+                _internals.call_handler(
+                    self.worker, peer, _BLOCKS_HANDLER, matrix=matrix, keys=wanted
+                )
             )
             try:
                 while not reply.done():  # A frozen peer never answers.
-                    self.check_lease(lease)
+                    self.check_attempt(attempt_id)
                     await asyncio.wait([reply], timeout=0.1)
                 return reply.result()
             except OSError as error:
@@ -262,95 +249,21 @@ class BoostWorkerPlugin:
             finally:
                 reply.cancel()
 
-        return self.run_on_loop(call())
-
-    async def _serve(self, request: bytes) -> bytes:
-        return await rpc.serve(self, request)
+        return asyncio.run_coroutine_threadsafe(
+            fetch(), _internals.event_loop(self.worker)
+        ).result()
 
     async def _send_blocks(self, matrix: str, keys: list[tuple[Any, ...]]) -> Any:
-        store = self.holding(matrix).blocks
-        blocks = await asyncio.to_thread(lambda: [store.get(BlockKey(*key[:-1])) for key in keys])
-        for key in keys:
-            if key[-1]:
-                store.discard(BlockKey(*key[:-1]))
+        """Answer another worker's ``fetch_blocks``."""
+        store, wanted = self.store[matrix].blocks, {BlockKey(*key[:-1]): key[-1] for key in keys}
+        blocks = await asyncio.to_thread(lambda: list(map(store.get, wanted)))
+        for key, moves in wanted.items():
+            if moves:
+                store.discard(key)
         return to_serialize(blocks)
 
-
-def install(dask_worker: Worker) -> None:
-    BoostWorkerPlugin.of(dask_worker)
-
-
-def _free(holdings: list[WorkerMatrix | None]) -> None:
-    # A cancelled task may still refer to a holding, and must not keep all its blocks.
-    for blocks in [holding.blocks for holding in holdings if holding]:
-        blocks.clear()
-    holdings.clear()
-    process.trim()
-
-
-class Outbox:
-    """Dask's own events would do, but the scheduler keeps them, and these hold trees."""
-
-    def __init__(self, worker: Worker, lease: str) -> None:
-        self._worker, self._lease = worker, lease
-        self._events: deque[Any] = deque()
-        self._sending = asyncio.Lock()
-        self._is_pumping = False
-        self._closed = False
-
-    def put(self, event: Any) -> None:
-        """From any thread."""
-        self._events.append(event)
-        if not self._is_pumping:
-            self._is_pumping = True
-            self._worker.loop.add_callback(self._pump)
-
-    async def flush(self) -> None:
-        async with self._sending:
-            batch = [self._events.popleft() for _ in range(len(self._events))]
-            if not batch:
-                return
-            handler = getattr(self._worker.scheduler, rpc.HANDLER)
-            request = rpc.request("report", self._lease, batch)
-            try:
-                await handler(version=__version__, request=request)
-            except OSError:
-                self._events.extendleft(reversed(batch))
-
-    def close(self) -> None:
-        self._closed = True
-
-    async def _pump(self) -> None:
-        while self._events and not self._closed:
-            await self.flush()
-            await asyncio.sleep(_BATCH_SECONDS)
-        self._is_pumping = False
-        if self._events and not self._closed:  # It came after the loop's last look.
-            self._is_pumping = True
-            self._worker.loop.add_callback(self._pump)
-
-
-class Odometer:
-    """Adds up a worker's progress, and tells of it once in ``seconds``."""
-
-    def __init__(self, outbox: Outbox, worker: str, seconds: float) -> None:
-        self._outbox, self._worker, self._seconds = outbox, worker, seconds
-        self._untold: Counter[str] = Counter()
-        self._due, self._disk = time.monotonic() + seconds, 0
-        self._lock = threading.Lock()
-
-    def advance(self, phase: str, amount: int, disk: Callable[[], int]) -> None:
-        with self._lock:
-            self._untold[phase] += amount
-            if time.monotonic() >= self._due:
-                self._tell(phase, disk())
-
-    def settle(self, phase: str, disk: int) -> None:
-        """A stage may go on for long without a word, while the dashboard shows its disk."""
-        with self._lock:
-            if disk != self._disk:
-                self._tell(phase, disk)
-
-    def _tell(self, phase: str, disk: int) -> None:
-        self._outbox.put(Advanced(self._worker, phase, self._untold.pop(phase, 0), disk))
-        self._due, self._disk = time.monotonic() + self._seconds, disk
+    def _abandon_attempt(self) -> None:
+        if attempt := self._attempt:
+            self._attempt = None
+            attempt.end()
+            self.threads.resize(self.resources.nthread)

@@ -19,13 +19,12 @@ from distributed import Worker
 
 from dask_boost import _internals
 from dask_boost._planning.resources import Cuda, Gpu, Probe
-from dask_boost._version import __version__
 
 _INSTALL = "Install dask-boost[cuda12] or dask-boost[cuda13] there"
 
 
 def probe(worker: Worker) -> Probe:
-    """Return what this worker has: threads, cores, memory, software versions and GPUs."""
+    """Return what this worker has: threads, cores, memory, XGBoost version and GPUs."""
     if hasattr(os, "sched_getaffinity"):
         affinity = frozenset(os.sched_getaffinity(0))
     else:
@@ -37,13 +36,13 @@ def probe(worker: Worker) -> Probe:
         address=worker.address,
         name=str(worker.name),
         host=worker.ip,
-        nthreads=worker.state.nthreads,
+        nthreads=_internals.thread_count(worker),
         cores=dask.system.cpu_count(),
         affinity=affinity,
         cgroup=cgroup,
-        memory_limit=worker.memory_manager.memory_limit,
+        memory_limit=_internals.memory_limit(worker),
         host_memory=distributed.system.memory_limit(),
-        versions=(__version__, xgboost.__version__),
+        xgboost_version=xgboost.__version__,
         cuda=probe_cuda(worker),
     )
 

@@ -1,4 +1,8 @@
-"""Decides when glibc and Arrow hand freed memory back to the system."""
+"""What belongs to a worker's whole process: its size, its allocators and its thread pools.
+
+``limited_pools`` and ``reusing_buffers`` change settings that other people's tasks on the worker
+see too. A fit uses them only if ``boost.tune-process`` is set.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,6 @@ import functools
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import psutil
@@ -16,15 +19,16 @@ import pyarrow
 from threadpoolctl import ThreadpoolController
 
 _SAMPLE_SECONDS = 0.02
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
-"""As glibc's ``mallopt`` numbers them."""
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+"""The numbers of these two settings in glibc's ``mallopt``."""
 _REUSED_BYTES = 2**23
 _ARROW_POOL = pyarrow.default_memory_pool()
-"""Arrow goes on buffering files in this one while a fit has it allocate elsewhere."""
-_switching = threading.RLock()
+"""Arrow's own memory pool. It goes on buffering files there while a fit has it use another."""
+_switching_arrow_pool = threading.RLock()
 
 
 def resident() -> int:
+    """Return the resident size of this process, which is what Dask holds to the memory limit."""
     return _process(os.getpid()).memory_info().rss
 
 
@@ -32,7 +36,7 @@ _process = functools.cache(psutil.Process)
 
 
 class PeakSampler:
-    """Records the highest resident size in each phase, until stopped."""
+    """A thread that records the highest resident size in each phase, until it is stopped."""
 
     def __init__(self, phase: str) -> None:
         self.peaks: dict[str, int] = {}
@@ -42,6 +46,7 @@ class PeakSampler:
         self._thread.start()
 
     def enter(self, phase: str) -> None:
+        """Count the samples from now on towards this phase."""
         self._sample()
         self._phase = phase
         self._sample()
@@ -59,80 +64,87 @@ class PeakSampler:
         self.peaks[phase] = max(self.peaks.get(phase, 0), resident())
 
 
-def use_for_arrow(pool: pyarrow.MemoryPool) -> pyarrow.MemoryPool:
-    """Returns the one that was in use."""
-    with _switching:
-        earlier = pyarrow.default_memory_pool()
-        pyarrow.set_memory_pool(pool)
-    return earlier
-
-
 def trim() -> None:
-    """Have the allocators hand back what is free, which would otherwise count as held."""
-    with _switching:
+    """Have Arrow and glibc return freed memory to the system, so that it stops counting as held."""
+    with _switching_arrow_pool:
         # Whichever pool it is called on, `release_unused` acts on the one that is in use.
-        earlier = use_for_arrow(_ARROW_POOL)
+        earlier = _use_for_arrow(_ARROW_POOL)
         pyarrow.allocate_buffer(1)  # mimalloc ignores a thread that has never used it.
         _ARROW_POOL.release_unused()
-        use_for_arrow(earlier)
+        _use_for_arrow(earlier)
     if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # Only glibc has it.
         malloc_trim(0)
 
 
 @contextlib.contextmanager
 def reusing_buffers() -> Iterator[None]:
-    """A Nanny has glibc unmap each freed buffer at once, and our loops make the same ones again."""
+    """Let glibc keep freed buffers of up to 8 MiB for reuse.
+
+    A Nanny sets ``MALLOC_TRIM_THRESHOLD_``, with which glibc unmaps each freed buffer at once.
+    Summarising and boosting allocate the same buffers over and over.
+    """
     mallopt, trim_at = getattr(ctypes.CDLL(None), "mallopt", None), "MALLOC_TRIM_THRESHOLD_"
     if not (mallopt and os.environ.get(trim_at, "").isdigit()):
         yield
         return
-    mallopt(_TRIM_THRESHOLD, 2 * _REUSED_BYTES)
-    mallopt(_MMAP_THRESHOLD, _REUSED_BYTES)
+    mallopt(_M_TRIM_THRESHOLD, 2 * _REUSED_BYTES)
+    mallopt(_M_MMAP_THRESHOLD, _REUSED_BYTES)
     try:
         yield
     finally:
-        mallopt(_TRIM_THRESHOLD, int(os.environ[trim_at]))
-        mallopt(_MMAP_THRESHOLD, int(os.environ.get("MALLOC_MMAP_THRESHOLD_", 2**17)))
+        mallopt(_M_TRIM_THRESHOLD, int(os.environ[trim_at]))
+        mallopt(_M_MMAP_THRESHOLD, int(os.environ.get("MALLOC_MMAP_THRESHOLD_", 2**17)))
 
 
-def openmp_threads(count: int) -> AbstractContextManager[Any]:
+def openmp_threads(count: int) -> contextlib.AbstractContextManager[Any]:
     """Let XGBoost use so many threads from the calling thread, whatever OMP_NUM_THREADS says."""
     return _libraries().select(user_api="openmp").limit(limits=count)
 
 
-@functools.cache
-def _libraries() -> ThreadpoolController:
-    """Those that importing us has loaded."""
-    return ThreadpoolController()
-
-
 class _SharedPools:
-    """Arrow's and BLAS's pools belong to the process, which several workers may share."""
+    """Arrow's and BLAS's pools. Several workers in one process may be limiting them at once."""
 
     def __init__(self) -> None:
         self._holders = 0
         self._lock = threading.Lock()
 
-    @contextmanager
-    def limit(self, threads: int) -> Iterator[None]:
-        """BLAS gets one thread, because each of the worker's own threads may be calling it."""
+    @contextlib.contextmanager
+    def limited(self, threads: int) -> Iterator[None]:
+        """Hold Arrow to so many threads and the system's allocator, and BLAS to one thread.
+
+        BLAS gets only one because each of the worker's own threads may be calling it.
+        """
         with self._lock:
             if not self._holders:
-                self._arrow = pyarrow.cpu_count()
+                self._arrow_threads = pyarrow.cpu_count()
                 # With its own allocator, Arrow takes 60% more memory to read a Parquet file.
-                self._allocator = use_for_arrow(pyarrow.system_memory_pool())
+                self._arrow_pool = _use_for_arrow(pyarrow.system_memory_pool())
                 self._blas = _libraries().limit(limits=1, user_api="blas")
             self._holders += 1
-            pyarrow.set_cpu_count(min(threads, self._arrow))
+            pyarrow.set_cpu_count(min(threads, self._arrow_threads))
         try:
             yield
         finally:
             with self._lock:
                 self._holders -= 1
                 if not self._holders:
-                    pyarrow.set_cpu_count(self._arrow)
-                    use_for_arrow(self._allocator)
+                    pyarrow.set_cpu_count(self._arrow_threads)
+                    _use_for_arrow(self._arrow_pool)
                     self._blas.restore_original_limits()
 
 
-limit_shared_pools = _SharedPools().limit
+limited_pools = _SharedPools().limited
+
+
+def _use_for_arrow(pool: pyarrow.MemoryPool) -> pyarrow.MemoryPool:
+    """Make Arrow allocate from this pool, and return the one that it used before."""
+    with _switching_arrow_pool:
+        earlier = pyarrow.default_memory_pool()
+        pyarrow.set_memory_pool(pool)
+    return earlier
+
+
+@functools.cache
+def _libraries() -> ThreadpoolController:
+    """Return the controller of the OpenMP and BLAS libraries that importing us has loaded."""
+    return ThreadpoolController()

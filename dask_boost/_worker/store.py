@@ -1,21 +1,96 @@
-"""Where a worker keeps the blocks of one data set: in RAM, or in files."""
+"""The blocks and shards that a worker holds for each matrix.
+
+All of it is a cache. A fit asks what the workers hold, and makes what is lacking.
+"""
 
 from __future__ import annotations
 
+import asyncio
 import os
 import pickle
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+
+import xgboost
 
 from dask_boost._blocks.block import Block, BlockKey, Span
 from dask_boost._config import Limits
+from dask_boost._protocol.leases import Interrupted
+from dask_boost._worker import process
 from dask_boost._worker.disk import Disk, DiskClaim
 
 
+@dataclass(frozen=True)
+class Shard:
+    """A worker's rows of a matrix, as XGBoost holds them."""
+
+    token: str
+    """Names the rows, cuts and storage. Two shards with one token can replace each other."""
+    dmatrices: list[xgboost.DMatrix]
+    """One DMatrix, or in ``cv`` one to train on and one to test for each fold."""
+    memory_bytes: int
+    """How much the process grew by when this was built."""
+    disk_bytes: int
+    device: str
+    gpu_bytes: int
+
+
+@dataclass
+class WorkerMatrix:
+    """What a worker holds of one matrix."""
+
+    blocks: BlockStore
+    shard: Shard | None = None
+    largest_partition: int = 0
+    """The size in bytes of the largest partition that this worker has loaded."""
+
+
+class WorkerStore:
+    """All that a worker holds, by the id of the matrix."""
+
+    def __init__(self, disk: Disk) -> None:
+        self.disk = disk
+        self._matrices: dict[str, WorkerMatrix] = {}
+        self._dropped: set[str] = set()
+        self._lock = threading.Lock()
+        self._freeing = asyncio.Lock()
+
+    def __getitem__(self, matrix: str) -> WorkerMatrix:
+        """Return what is held of a matrix, which starts out empty. Any thread may call this."""
+        with self._lock:
+            if matrix in self._dropped:
+                raise Interrupted("The matrix was closed while it was in use.")
+            return self._matrices.setdefault(matrix, WorkerMatrix(BlockStore(self.disk)))
+
+    def held(self, matrices: Iterable[str] | None = None) -> dict[str, WorkerMatrix]:
+        """Return the matrices that the worker has, among those named or among all."""
+        with self._lock:
+            ids = self._matrices if matrices is None else matrices
+            return {matrix: self._matrices[matrix] for matrix in ids if matrix in self._matrices}
+
+    async def drop(self, matrices: Sequence[str]) -> None:
+        """Free these matrices for good. What a task still adds to one is freed when it ends."""
+        with self._lock:
+            self._dropped.update(matrices)
+            held = [self._matrices.pop(matrix, None) for matrix in matrices]
+        async with self._freeing:
+            await asyncio.to_thread(_free, held)
+
+
+def _free(held: list[WorkerMatrix | None]) -> None:
+    # A cancelled task may still refer to a matrix, and must not keep all its blocks.
+    for blocks in [matrix.blocks for matrix in held if matrix]:
+        blocks.clear()
+    held.clear()
+    process.trim()
+
+
 class BlockStore:
-    """Safe to use from several threads. Once it has spilled, later blocks go to disk as well."""
+    """The blocks of one matrix on a worker, in RAM or in files. Several threads may use it.
+
+    Once it has spilled, later blocks go to disk as well.
+    """
 
     def __init__(self, disk: Disk) -> None:
         self._disk = disk
@@ -42,7 +117,7 @@ class BlockStore:
         )
 
     def put(self, key: BlockKey, block: Block, limits: Limits, *, borrowed: bool = False) -> None:
-        """A borrowed block is a view of a result that Dask holds, so it costs no memory."""
+        """Keep a block. A ``borrowed`` one is a view of a Dask result, and so costs no memory."""
         self._blocks[key] = self._write(block, limits) if self.spilled else block
         (self._borrowed.add if borrowed else self._borrowed.discard)(key)
 
@@ -54,6 +129,7 @@ class BlockStore:
             return pickle.load(file)
 
     def read(self, spans: Iterable[Span]) -> Iterator[Block]:
+        """Yield the rows of each span, reading one block at a time."""
         for span in spans:
             yield self.get(span.key).slice(span.start, span.stop)
 
@@ -61,6 +137,7 @@ class BlockStore:
         self._blocks.pop(key, None)
 
     def spill(self, limits: Limits) -> None:
+        """Move every block to disk."""
         with self._spilling:
             self.spilled = True
             for key in list(self._blocks):
@@ -79,24 +156,3 @@ class BlockStore:
             with open(descriptor, "wb") as file:
                 pickle.dump(block, file, protocol=5)
         return claim
-
-
-@dataclass(frozen=True)
-class Shard:
-    """A worker's rows of a matrix, as XGBoost holds them."""
-
-    token: str
-    dmatrices: list[Any]
-    """One, or for each fold one to train on and one to test."""
-    memory_bytes: int
-    """How much the process grew by when this was built."""
-    disk_bytes: int
-    device: str
-    gpu_bytes: int
-
-
-@dataclass
-class WorkerMatrix:
-    blocks: BlockStore
-    shard: Shard | None = None
-    largest_partition: int = 0

@@ -1,70 +1,76 @@
-"""One step of a fit on one worker, run as a Dask task."""
+"""Runs a worker's part of a step as a Dask task, with its threads, device, log and errors."""
 
 from __future__ import annotations
 
 import contextlib
 import gc
 import logging
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import tblib
 
-from dask_boost._internals import COLLECTIVE_SOURCES, xgboost_logging_to
+from dask_boost import _internals
 from dask_boost._protocol.events import Warned
 from dask_boost._worker import process
 from dask_boost._worker.device import working_on
-from dask_boost._worker.plugin import BoostWorkerPlugin
-from dask_boost._worker.process import openmp_threads
+from dask_boost._worker.plugin import BoostWorkerPlugin, get_plugin
 
 logger = logging.getLogger(__name__)
-_WARNING = re.compile(r"WARNING: \S+:\d+:(.*)", re.DOTALL)
-_CHATTER = re.compile(
-    # A rank may well have no rows of a small eval set, and lost peers are told of in other words.
-    rf"\] (Task \d+ got rank|Rank) \d+$|Empty dataset|/{COLLECTIVE_SOURCES}"
-)
+
+Spec = TypeVar("Spec")
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Stage:
-    lease: str
+class WorkerTask(Generic[Spec, T]):
+    """The call ``function(plugin, spec)``, which gets all the threads of one worker."""
+
+    attempt_id: str
     phase: str
-    nthread: int
-    function: Callable[[BoostWorkerPlugin, Any], Any]
-    job: Any
+    function: Callable[[BoostWorkerPlugin, Spec], T]
+    spec: Spec
 
 
-def run_stage(stage: Stage) -> Any:
-    agent = BoostWorkerPlugin.of()
-    # A stage of an abandoned fit may still be winding down.
-    with agent.stage_lock, agent.threads.acquire_all(), openmp_threads(stage.nthread):
-        lease = agent.check_lease(stage.lease)
-        lease.sampler.enter(stage.phase)
-        lease.odometer.settle(stage.phase, agent.disk.used)
+def run_task(task: WorkerTask[Any, T]) -> T:
+    """Run a task on this worker, unless its attempt has ended. Dask calls this."""
+    plugin = get_plugin()
+    # The lock waits for a task of an abandoned fit, which may still be stopping.
+    with plugin.task_lock, plugin.threads.acquire_all():
+        attempt = plugin.check_attempt(task.attempt_id)
+        attempt.sampler.enter(task.phase)
         try:
-            with working_on(lease.device, agent.title), forwarded(agent.tell):
-                return detaching_errors(stage.function, agent, stage.job)
+            with (
+                process.openmp_threads(attempt.spec.nthread),
+                working_on(attempt.spec.device, plugin.title),
+                _forwarding_warnings(plugin),
+            ):
+                return call_with_plugin(task.function, task.spec)
         finally:
             process.trim()
 
 
-def detaching_errors(function: Callable[..., Any], *args: Any) -> Any:
-    """Dask keeps a traceback, and its frames would keep partitions, shards and histograms."""
+def call_with_plugin(function: Callable[..., T], *args: Any) -> T:
+    """Return ``function(plugin, *args)``. If it fails, free what its frames refer to.
+
+    Dask keeps a failed task's traceback, whose frames would keep partitions, shards and histograms.
+    """
+    plugin = get_plugin()
     try:
-        return function(*args)
+        return function(plugin, *args)
     except SystemExit as stop:
         # Dask would end the worker, and the fit would restart only to end the next.
         raise RuntimeError(f"Code run by the fit called sys.exit({stop.code!r}).") from stop
     except Exception as error:
         _forget_variables(error)
         gc.collect()
-        BoostWorkerPlugin.of().has_garbage = True
+        plugin.has_garbage = True
         raise
 
 
 def _forget_variables(error: BaseException | None) -> None:
+    """Replace the tracebacks of an error and its causes by copies that have no local variables."""
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
@@ -73,17 +79,20 @@ def _forget_variables(error: BaseException | None) -> None:
         error = error.__cause__ or error.__context__
 
 
-def forwarded(tell: Callable[[Warned], None]) -> contextlib.AbstractContextManager[None]:
-    """For this thread. What a higher ``verbosity`` asks for is printed here, as XGBoost does."""
-    told: set[str] = set()
+def _forwarding_warnings(plugin: BoostWorkerPlugin) -> contextlib.AbstractContextManager[None]:
+    """Send each warning that XGBoost logs on this thread to the client, once.
+
+    What a higher ``verbosity`` asks for is printed here, as XGBoost would print it.
+    """
+    sent: set[str] = set()
 
     def receive(message: str) -> None:
-        if _CHATTER.search(message):
+        if _internals.LOGGED_NOISE.search(message):
             logger.debug(message)
-        elif not (warning := _WARNING.search(message)):
+        elif not (warning := _internals.LOGGED_WARNING.search(message)):
             print(message, flush=True)
-        elif (text := " ".join(warning[1].split())) not in told:
-            told.add(text)
-            tell(Warned(text))
+        elif (text := " ".join(warning[1].split())) not in sent:
+            sent.add(text)
+            plugin.emit(Warned(text))
 
-    return xgboost_logging_to(receive)
+    return _internals.xgboost_logging_to(receive)

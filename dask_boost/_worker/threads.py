@@ -24,13 +24,17 @@ class ThreadBudget:
         self._changed = threading.Condition()
 
     def resize(self, size: int) -> None:
+        """Change how many threads there are to share."""
         with self._changed:
             self._size = size
             self._changed.notify_all()
 
     @contextmanager
     def acquire_one(self, most_at_once: Callable[[], int] | None = None) -> Iterator[None]:
-        """Wait for a thread. ``most_at_once`` can hold tasks back further, but never the first."""
+        """Wait for one thread, and hold it.
+
+        ``most_at_once`` returns how many callers there is memory for. The first never waits.
+        """
         if threading.get_ident() in self._holders:
             yield  # A partition that we load may itself be a prediction of ours.
             return
@@ -48,7 +52,7 @@ class ThreadBudget:
 
     @contextmanager
     def borrow_idle(self, wanted: int) -> Iterator[int]:
-        """Add idle threads to the caller's one. Yields how many it has in all."""
+        """Hold idle threads beside the caller's own, and yield how many that makes in all."""
         with self._changed:
             busy = max(self._taken, self._running_tasks())
             extra = max(0, min(wanted - 1, self._size - busy))
@@ -60,7 +64,7 @@ class ThreadBudget:
 
     @contextmanager
     def acquire_all(self) -> Iterator[None]:
-        """Wait for the tasks that are under way. No other starts from now until the end."""
+        """Wait until no task holds a thread, and hold them all. No new task gets one meanwhile."""
         with self._changed:
             self._taken += (size := self._size)
             self._changed.wait_for(lambda: not self._holders)
@@ -79,7 +83,7 @@ class ThreadBudget:
 
 
 def parallel_map(function: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:
-    """``map`` in order, with no more items in memory than there are threads."""
+    """Do as ``map`` does on several threads, with no more items in memory than threads."""
     if threads == 1:
         yield from map(function, items)
         return

@@ -17,7 +17,7 @@ from xgboost.collective import Config
 
 from dask_boost import _internals
 from dask_boost._blocks import gpu
-from dask_boost._client.connection import client_or_default, drive
+from dask_boost._client.connection import client_or_default, run_blocking
 from dask_boost._client.display.listeners import RoundPrinter
 from dask_boost._client.fit import Fit
 from dask_boost._client.matrix import DaskDMatrix, DaskQuantileDMatrix
@@ -270,12 +270,12 @@ class Estimator(xgboost.XGBModel):
                 ]
                 request = self._request(client, dtrain, matrices, model)
                 request = replace(request, came_from_gpu=gpu.holds(train.X))
-                result = Fit(request, RoundPrinter(verbose)).run()
+                result = Fit(request, RoundPrinter(verbose)).train()
             _internals.set_booster(self, result["booster"])
             self.evals_result_ = result["history"] or None  # type: ignore[assignment]
             return self
 
-        return drive(client, work)
+        return run_blocking(client, work)
 
     def _matrix(self, client: Client, sample: Sample, feature_weights: Any = None) -> DaskDMatrix:
         """Return a sample as a quantile matrix, or as a raw one if the parameters need that."""
@@ -341,10 +341,10 @@ class Estimator(xgboost.XGBModel):
     ) -> Any:
         """Run a prediction: lazily for a Dask collection or a matrix, and otherwise right here."""
         if not _is_lazy(X):
-            return prediction.here(X, base_margin)
+            return prediction.locally(X, base_margin)
         client = self.client
         margin = in_memory.collection(base_margin, "base_margin", keep_index=True)
-        return drive(client, lambda: prediction.lazily(client, X, margin, known_chunks))
+        return run_blocking(client, lambda: prediction.lazily(client, X, margin, known_chunks))
 
     def _score(self, measure: Callable[..., float], X: Any, **columns: Any) -> float:
         """Return ``measure(predictions, *columns)``, computed on the client.
@@ -359,11 +359,13 @@ class Estimator(xgboost.XGBModel):
             for name, column in columns.items():
                 check_same_order(client, X, column, name)
             prediction = self._with_final_step(self._prediction(X, None, None))
-            found = prediction.lazily(client, X, None) if _is_lazy(X) else prediction.here(X, None)
+            found = (
+                prediction.lazily(client, X, None) if _is_lazy(X) else prediction.locally(X, None)
+            )
             computed = dask.compute(found, *columns.values(), scheduler=client, traverse=False)
             return measure(*map(gpu.to_host, computed))
 
-        return drive(client, work)
+        return run_blocking(client, work)
 
 
 def _is_lazy(X: Any) -> bool:

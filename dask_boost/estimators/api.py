@@ -17,7 +17,7 @@ from dask_boost._client.matrix import DaskDMatrix, dataset_of
 from dask_boost._client.request import Model, Request
 from dask_boost._model.classes import Classes
 from dask_boost._positional import also_by_position
-from dask_boost._prediction.request import Prediction, read_as
+from dask_boost._prediction.request import Prediction, as_classifier
 from dask_boost._worker.boosting.metrics import Metrics
 from dask_boost.errors import DataError
 from dask_boost.estimators._base import Estimator, Rounds, Sample, eval_samples
@@ -85,7 +85,7 @@ class DaskXGBClassifier(Estimator, xgboost.XGBClassifier):  # type: ignore[misc]
         The result is a lazy array for a Dask collection, and a NumPy array for data in memory. The
         other arguments are as in ``predict``.
         """
-        prediction = read_as(
+        prediction = as_classifier(
             self._prediction(X, device, iteration_range, validate_features), labels=False
         )
         return self._predict(prediction, X, base_margin)
@@ -109,7 +109,7 @@ class DaskXGBClassifier(Estimator, xgboost.XGBClassifier):  # type: ignore[misc]
         return request if request.train.has_classes else request.with_classes(Classes((0, 1)))
 
     def _with_final_step(self, prediction: Prediction) -> Prediction:
-        return read_as(prediction, labels=True)
+        return as_classifier(prediction, labels=True)
 
 
 class DaskXGBRanker(Estimator, xgboost.XGBRanker):  # type: ignore[misc]

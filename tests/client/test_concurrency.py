@@ -22,6 +22,7 @@ from tests.support import (
     coarse_data,
     counted,
     in_background,
+    on_scheduler,
     oracle,
     wait_until,
 )
@@ -39,14 +40,6 @@ class Meet(TrainingCallback):
     def after_iteration(self, model, epoch, evals_log):
         Event(self.arrived).set()
         assert Event(self.awaited).wait(60)
-
-
-def leases(client):
-    def granted(dask_scheduler):
-        plugin = dask_scheduler.plugins["dask-boost"]
-        return [lease.granted.is_set() for lease in plugin._leases.values()]
-
-    return client.run_on_scheduler(granted)
 
 
 def assert_each_depth(boosters):
@@ -133,7 +126,7 @@ def test_disjoint_workers_run_side_by_side_and_others_queue(client, tmp_path):
     assert Event("side-a", client).wait(60)
     assert Event("side-b", client).wait(60)
     third = in_background(run, "c", None, None)
-    wait_until(lambda: leases(client) == [True, True, False])
+    wait_until(lambda: list(on_scheduler(client)["leases"].values()) == [True, True, False])
     Event("side-go", client).set()
     assert first.result() == ({"0"}, {"0"})
     assert second.result() == ({"1"}, {"1"})

@@ -178,12 +178,12 @@ def test_an_xgboost_without_cuda(client):
 
 def test_nccl_follows_dask_unless_told_otherwise_and_its_errors_get_a_hint(monkeypatch):
     monkeypatch.setattr(os, "environ", {})
-    communicator.follow_dask("tcp://127.0.0.1:1")
+    communicator.use_dask_interface_for_nccl("tcp://127.0.0.1:1")
     assert os.environ == {"NCCL_SOCKET_IFNAME": "=lo"}
     os.environ["NCCL_SOCKET_IFNAME"] = "ib0"
-    communicator.follow_dask("tcp://127.0.0.1:1")
+    communicator.use_dask_interface_for_nccl("tcp://127.0.0.1:1")
     error = Exception(
         "[1]: \n- [nccl_stub.cc:39]: NCCL failure: unhandled system error.\nStack trace"
     )
-    message = str(communicator.failure(error, "3"))
+    message = str(communicator.nccl_failure(error, "3"))
     assert "worker 3, with NCCL_SOCKET_IFNAME=ib0: NCCL failure: unhandled system error." in message

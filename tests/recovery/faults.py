@@ -3,31 +3,24 @@
 import os
 import signal
 import time
+from typing import get_args
 
 from distributed import Status
 from xgboost import collective
 from xgboost.callback import TrainingCallback
 
 import dask_boost
+from dask_boost import _fault_points
 from dask_boost._client import connection
-from dask_boost._collective import communicator
-from dask_boost._planning.resources import keep_rank_order
-from dask_boost._steps import cuts, group_queries, shards, transfer
-from dask_boost._worker import memory
-from dask_boost._worker.boosting import metrics
+from dask_boost._client.session import FitSession
+from dask_boost._planning.devices import DeviceRequest
+from dask_boost._protocol.leases import Claim
 from tests.support import in_background, wait_until
 
-PHASES = {
-    "reading": (memory.Stager, "store", 2),
-    "gathering": (transfer, "_gather", 1),
-    "summarising": (cuts, "summarise", 1),
-    "binning": (shards, "_features", 1),
-    "joining": (communicator.CommunicatorSpec, "_arguments", 1),
-    "boosting": (metrics.Metrics, "evaluate", 7),
-    "leaving": (communicator, "_opened_from_now", 2),
-}
-"""A function that a worker calls in each, and the call at which it is held."""
-REGROUPING = {"dealing": (group_queries, "deal", 1), "sorting": (group_queries, "deal", 2)}
+QUERY_POINTS = ("partitioning-queries", "sorting-queries")
+PHASES = [point for point in get_args(_fault_points.FaultPoint) if point not in QUERY_POINTS]
+"""The points that every fit on two workers passes."""
+HELD_ROUND = 6
 NO_REPLACEMENT = {"boost.wait-for-replacement": "0s"}
 IMPATIENT = {"boost.worker-timeout": "2s"}
 
@@ -47,21 +40,20 @@ def refill(client, count):
 
 
 def in_rank_order(client):
-    """As the next fit will have them."""
-
-    async def seats(dask_scheduler):
-        plugin = dask_scheduler.plugins["dask-boost"]
-        return [worker.address for worker in keep_rank_order(await plugin.workers(), plugin._seats)]
-
-    connection.register(client)
-    return client.run_on_scheduler(seats)
+    """The workers' addresses as the next fit will have them, from an attempt that does nothing."""
+    connection.register_plugin(client)
+    session = FitSession(client, Claim(None, frozenset()), DeviceRequest(None), None, id)
+    with session, session.attempt(may_restart=False):
+        return [worker.address for worker in session.workers]
 
 
 class Trap:
+    """Holds the worker that will be rank ``number`` when it first gets to a fault point."""
+
     def __init__(self, client, directory, phase, number=0):
         self.client, self.address = client, in_rank_order(client)[number]
         self._reached, self._released = directory / "reached", directory / "released"
-        self.pid = self.run(_set_trap, phase, self._reached, self._released)
+        self.pid = self.run(_set_trap, phase, number, self._reached, self._released)
 
     def run(self, function, *args):
         return self.client.run(function, *args, workers=[self.address])[self.address]
@@ -84,18 +76,15 @@ class Trap:
         wait_until(lambda: self.address not in self.client.nthreads())
 
 
-def _set_trap(phase, reached, released):
-    owner, name, call = (PHASES | REGROUPING)[phase]
-    original, calls = getattr(owner, name), iter(range(call - 1, -1, -1))
-
-    def held(*args, **kwargs):
-        if next(calls, None) == 0:
-            setattr(owner, name, original)
+def _set_trap(point, number, reached, released):
+    def hold(epoch):
+        # Several threads may load at once, and only the first of them is held.
+        if epoch in (None, HELD_ROUND) and _fault_points.hooks.pop(point, None):
+            assert point not in ("boosting", "leaving") or collective.get_rank() == number
             reached.touch()
             wait_until(released.exists, seconds=60)
-        return original(*args, **kwargs)
 
-    setattr(owner, name, held)
+    _fault_points.hooks[point] = hold
     return os.getpid()
 
 

@@ -2,9 +2,7 @@
 
 import os
 import signal
-import threading
 import time
-import types
 
 import dask
 import dask.array as da
@@ -16,10 +14,10 @@ from xgboost.callback import EarlyStopping, LearningRateScheduler, TrainingCallb
 
 import dask_boost
 from dask_boost import BudgetError, DaskDMatrix, DaskQuantileDMatrix, TrainingError
-from dask_boost._collective import interrupt
 from tests.recovery.faults import (
     IMPATIENT,
     NO_REPLACEMENT,
+    QUERY_POINTS,
     At,
     Paced,
     Trap,
@@ -38,7 +36,9 @@ from tests.support import (
     chunked,
     coarse_data,
     coarse_frame,
+    on_workers,
     oracle,
+    wait_until,
 )
 
 X, Y = coarse_data()
@@ -90,14 +90,8 @@ def test_the_result_is_that_of_an_undisturbed_fit(mortal, tmp_path, capsys):
 
 
 def test_survivors_keep_their_shards_when_a_stranger_replaces_rank_zero(mortal, tmp_path):
-    def shards(dask_worker):
-        return [
-            id(held.shard.dmatrices[0])
-            for held in dask_worker.extensions["dask_boost"].holdings.values()
-        ]
-
     def replace(trap):
-        before.update(mortal.run(shards))
+        before.update(on_workers(mortal))
         retire(trap)
         refill(mortal, 2)
 
@@ -113,7 +107,7 @@ def test_survivors_keep_their_shards_when_a_stranger_replaces_rank_zero(mortal, 
     out = Trap(mortal, tmp_path, "boosting").train(replace, {}, dtrain, 9)
     assert_same_model(out["booster"], oracle(X, Y, rounds=9), X)
     assert out["report"].plan.workers[1].address == survivor
-    assert mortal.run(shards)[survivor] == before[survivor]
+    assert on_workers(mortal)[survivor]["shards"] == before[survivor]["shards"] != []
     assert tally.items() == ["0", "0", "1", "1", "2", "3"]
 
 
@@ -279,36 +273,26 @@ def test_a_worker_that_froze_before_the_fit(mortal):
         )
 
 
-def deadlock_when_the_link_breaks():
-    """XGBoost's own deadlock is a race. Here a thread sleeps for good in a frame of its module."""
-
-    def sleep(lock):
-        lock.acquire()
-        lock.acquire()
-
-    def update_or_sleep(*args, **options):
-        try:
-            update(*args, **options)
-        except xgboost.core.XGBoostError:
-            types.FunctionType(sleep.__code__, vars(xgboost.core))(threading.Lock())
-
-    interrupt.communicator_runs = lambda: False
-    update, xgboost.Booster.update = xgboost.Booster.update, update_or_sleep
-
-
-def test_a_survivor_that_deadlocks_inside_xgboost_is_replaced(mortal, tmp_path):
+@pytest.mark.parametrize("is_in_xgboost", [True, False], ids=["in xgboost", "in the objective"])
+def test_a_survivor_is_replaced_only_if_it_is_stuck_inside_xgboost(mortal, tmp_path, is_in_xgboost):
+    """XGBoost's own deadlock is a race. Saving to a pipe that nobody reads sleeps in it too."""
     survivor = in_rank_order(mortal)[0]
-    mortal.run(deadlock_when_the_link_breaks, workers=[survivor])
+    os.mkfifo(pipe := tmp_path / "model.json")
+    model = oracle(X, Y)
 
-    # Dying within the update leaves the peer inside its own.
     def objective(predicted, dtrain):
-        if xgboost.collective.get_rank() == 1 and not (tmp_path / "died").exists():
-            (tmp_path / "died").touch()
-            die()
+        rank = xgboost.collective.get_rank()
+        if not (mark := tmp_path / f"rank {rank}").exists():
+            mark.touch()
+            if rank == 1:
+                wait_until((tmp_path / "rank 0").exists)
+                die()
+            model.save_model(pipe) if is_in_xgboost else time.sleep(3)
         return predicted - dtrain.get_label(), np.ones_like(predicted)
 
-    out = dask_boost.train(mortal, {"base_score": 0}, matrix(mortal), 5, obj=objective)
-    assert survivor not in mortal.nthreads()
+    with dask.config.set({"boost.worker-timeout": "3s"}):
+        out = dask_boost.train(mortal, {"base_score": 0}, matrix(mortal), 5, obj=objective)
+    assert (survivor in mortal.nthreads()) != is_in_xgboost
     assert len(out["report"].plan.workers) == 2
     assert_same_model(out["booster"], oracle(X, Y, {"base_score": 0}), X)
 
@@ -339,7 +323,7 @@ def test_adapt_spares_the_workers_of_a_fit_and_of_its_shards(mortal, tmp_path):
     assert retirable() == set(mortal.nthreads())
 
 
-@pytest.mark.parametrize("phase", ["dealing", "sorting", "boosting"])
+@pytest.mark.parametrize("phase", [*QUERY_POINTS, "boosting"])
 def test_scattered_queries_after_a_death(mortal, tmp_path, phase):
     grades, qid, params = (
         np.digitize(Y, [0, 5]),

@@ -10,7 +10,8 @@ from xgboost import collective
 
 import dask_boost
 from dask_boost import DaskBoostError, DaskQuantileDMatrix, TrainingError
-from dask_boost._client import connection, session
+from dask_boost._client import session
+from dask_boost._protocol import rpc
 from tests.support import (
     Tally,
     assert_close,
@@ -91,7 +92,7 @@ def test_a_cluster_with_no_workers():
 
 def test_another_version_on_the_scheduler(client, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(connection, "__version__", "9.9")
+        patch.setattr(rpc, "__version__", "9.9")
         with pytest.raises(DaskBoostError, match=r"scheduler has dask_boost 0\..* client has 9\.9"):
             fit(client, chunked(X), chunked(Y))
 
@@ -102,9 +103,9 @@ def test_a_worker_without_dask_boost_and_then_with_another_version():
 
     def pretend():
         del sys.modules["dask_boost._worker.plugin"]
-        import dask_boost._worker.probe
+        import dask_boost._protocol.rpc
 
-        dask_boost._worker.probe.__version__ = "0.0.1"
+        dask_boost._protocol.rpc.__version__ = "0.0.1"
 
     with start_cluster(n_workers=1) as client:
         client.run(hide)

@@ -108,6 +108,16 @@ def test_workers_that_claim_more_than_the_host_has(tmp_path):
     assert {(sizes["arrow"], sizes["blas"]) for sizes in seen} == {(1, 1)}
 
 
+@pytest.mark.parametrize("tunes", [True, False])
+def test_a_switch_leaves_the_workers_process_alone(client, tunes):
+    before = client.run(pools)
+    with dask.config.set({"boost.tune-process": tunes}):
+        during = threads_of_a_fit(client, {})
+    assert client.run(pools) == before
+    default = next(iter(before.values()))["allocator"]
+    assert during["allocator"] == ("system" if tunes else default) != ("system", default)[tunes]
+
+
 def test_the_budget_lends_only_idle_threads():
     running = 1
     budget = ThreadBudget(4, lambda: running)

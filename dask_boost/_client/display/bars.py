@@ -7,7 +7,7 @@ import time
 from typing import Any
 
 from dask_boost._client.display.status import Status
-from dask_boost._protocol.events import Event, Round, Step
+from dask_boost._protocol.events import Event, PhaseProgress, Round
 
 _QUICK_SECONDS = 0.5
 """A phase that ends sooner is not shown, or a search over small fits would fill the screen."""
@@ -22,20 +22,20 @@ class Bars:
     """A listener that shows a fit's current step as a progress bar, and says when workers spill."""
 
     def __init__(self) -> None:
-        self._step: Step | None = None
+        self._progress: PhaseProgress | None = None
         self._meter: _Meter | None = None
         self._spilling: str | None = None
 
-    def __call__(self, event: Event | None, status: Status) -> None:
+    def __call__(self, event: Event, status: Status) -> None:
         if isinstance(event, Round):
             return  # Rounds come in bunches, so draw once on the call that follows them.
-        if self._meter and self._step:
-            self._meter.show(self._step, status.latest_scores)
-            if self._step is not status.step or not self._step.is_open:
+        if self._meter and self._progress:
+            self._meter.show(self._progress, status.latest_scores)
+            if self._progress is not status.progress or not self._progress.is_open:
                 self._meter.close()
                 self._meter = None
-        if status.step and status.step is not self._step:
-            self._step, self._meter = status.step, _Meter(status.step)
+        if status.progress and status.progress is not self._progress:
+            self._progress, self._meter = status.progress, _Meter(status.progress)
         if status.spilling != self._spilling:
             self._spilling = status.spilling
             _tqdm().write(status.spilling, sys.stderr)
@@ -44,17 +44,18 @@ class Bars:
 class _Meter:
     """The display of one step: a tqdm bar, or plain lines if stderr is not a terminal."""
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, progress: PhaseProgress) -> None:
         self._options: dict[str, Any] = {
-            "total": step.total,
-            "initial": step.done,
-            "unit": "it" if step.phase == "boosting" else f" {step.unit}",  # Scores need the room.
-            "unit_scale": step.total >= 100_000,
+            "total": progress.total,
+            "initial": progress.done,
+            # The short unit leaves room for the scores.
+            "unit": "it" if progress.phase == "boosting" else f" {progress.unit}",
+            "unit_scale": progress.total >= 100_000,
         }
-        self._phase, self._done, self._scores = step.phase, step.done, ""
+        self._phase, self._done, self._scores = progress.phase, progress.done, ""
         self._start = self._last_line = time.monotonic()
         self._bar = _tqdm()(
-            desc=step.phase,
+            desc=progress.phase,
             bar_format="{desc} |{bar}| " + _TEXT,
             disable=None,  # tqdm then disables the bar unless it writes to a terminal.
             delay=_QUICK_SECONDS,
@@ -65,10 +66,10 @@ class _Meter:
         )
         self._is_plain = self._bar.disable
 
-    def show(self, step: Step, scores: list[str]) -> None:
+    def show(self, progress: PhaseProgress, scores: list[str]) -> None:
         """Bring the display up to date with the step's progress and the latest scores."""
-        more, self._done = step.done - self._done, step.done
-        self._bar.total = self._options["total"] = step.total
+        more, self._done = progress.done - self._done, progress.done
+        self._bar.total = self._options["total"] = progress.total
         self._scores = self._as_many_as_fit(scores) if self._phase == "boosting" else ""
         if not self._is_plain:
             self._bar.set_postfix_str(self._scores, refresh=False)

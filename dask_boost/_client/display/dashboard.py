@@ -1,49 +1,49 @@
-"""Sends the status of a fit to the dashboard."""
+"""Sends the status of a fit to the dashboard's XGBoost page."""
 
 from __future__ import annotations
 
-import contextlib
+import copy
 import itertools
-import pickle
+import logging
 import time
-import uuid
 import weakref
 
 from distributed import Client
 
 from dask_boost import _views
+from dask_boost._client import connection
 from dask_boost._client.display.status import Status
 from dask_boost._protocol.events import Ended, Event
-from dask_boost._scheduler.dashboard import (
-    _HANDLER,
-    DashboardPlugin,
-    _Card,
-    _Rank,
-)
+from dask_boost._protocol.rpc import Call
+from dask_boost._scheduler.dashboard import FitCard, RankRow
+from dask_boost._scheduler.plugin import BoostSchedulerPlugin
 from dask_boost._views.charts import thinned
 
+logger = logging.getLogger(__name__)
+
 _SECONDS = 1
-_registered: weakref.WeakSet[Client] = weakref.WeakSet()
+_MOST_NOTICES = 5
+_warned_of_missing_page: weakref.WeakSet[Client] = weakref.WeakSet()
 
 
-class Publisher:
-    """It never waits for the scheduler."""
+class DashboardPublisher:
+    """The listener that sends a card once a second and at the end, and never waits for a reply."""
 
-    def __init__(self, client: Client) -> None:
-        self._client, self._fit, self._numbers = client, uuid.uuid4().hex, itertools.count()
+    def __init__(self, client: Client, fit_id: str) -> None:
+        self._client, self._fit_id, self._numbers = client, fit_id, itertools.count()
         self._start = time.monotonic()
         self._due = self._start + _SECONDS
 
-    def __call__(self, event: Event | None, status: Status) -> None:
-        if status.step and (isinstance(event, Ended) or time.monotonic() >= self._due):
+    def __call__(self, event: Event, status: Status) -> None:
+        if status.progress and (isinstance(event, Ended) or time.monotonic() >= self._due):
             self._due = time.monotonic() + _SECONDS
-            if self._client.status == "running" and self._client.loop:
-                self._client.loop.add_callback(self._send, pickle.dumps(self._card(status)))
+            call = Call(BoostSchedulerPlugin.show_fit, self._card(status))
+            connection.call_soon(self._client, call, self._warn_if_page_is_missing)
 
-    def _card(self, status: Status) -> _Card:
+    def _card(self, status: Status) -> FitCard:
         workers = status.plan.workers if status.plan else ()
         ranks = [
-            _Rank(
+            RankRow(
                 w.address,
                 w.name,
                 w.rows,
@@ -57,25 +57,23 @@ class Publisher:
             )
             for w in workers[: _views.MOST_WORKERS]
         ]
-        return _Card(
-            self._fit,
+        return FitCard(
+            self._fit_id,
             self._client.id,
             next(self._numbers),
             time.monotonic() - self._start,
-            status.step,
+            copy.copy(status.progress),  # The card is pickled later, on the event loop.
             ranks,
             len(workers) - len(ranks),
             {
                 metric: {name: thinned(curve) for name, curve in curves.items()}
                 for metric, curves in status.curves.items()
             },
-            [*filter(None, [status.spilling]), *status.notices[-5:]],
+            [*filter(None, [status.spilling]), *status.notices[-_MOST_NOTICES:]],
             status.ending,
         )
 
-    async def _send(self, card: bytes) -> None:
-        with contextlib.suppress(Exception):
-            if self._client not in _registered:
-                await self._client.register_plugin(DashboardPlugin())
-                _registered.add(self._client)
-            await getattr(self._client.scheduler, _HANDLER)(card=card)
+    def _warn_if_page_is_missing(self, obstacle: str | None) -> None:
+        if obstacle and self._client not in _warned_of_missing_page:
+            _warned_of_missing_page.add(self._client)
+            logger.warning(obstacle)

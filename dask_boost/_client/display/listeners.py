@@ -1,4 +1,4 @@
-"""The lines that a fit writes on the client, between its bars."""
+"""Passes a fit's events to its listeners, and holds the two that write lines of text."""
 
 from __future__ import annotations
 
@@ -6,30 +6,30 @@ import logging
 import sys
 from collections.abc import Callable, Sequence
 
-from distributed import Client
 from tqdm import tqdm
 
 from dask_boost import _config
 from dask_boost._client.display.bars import Bars
-from dask_boost._client.display.dashboard import Publisher
+from dask_boost._client.display.dashboard import DashboardPublisher
 from dask_boost._client.display.status import Status
+from dask_boost._client.session import FitSession
 from dask_boost._protocol.events import Ended, Event, Notice, Round, Warned
 from dask_boost.errors import warn
 
 logger = logging.getLogger(__name__)
-Listener = Callable[[Event | None, Status], None]
-"""It is given None a few times a second, whether or not anything has happened."""
+Listener = Callable[[Event, Status], None]
+"""A function that is given each event, and the status with that event added."""
 
 
 class RoundPrinter:
-    """``verbose_eval``, in XGBoost's format."""
+    """The listener that prints the scores for ``verbose_eval``, in XGBoost's format."""
 
     def __init__(self, period: int | bool | None, shows_deviation: bool = False) -> None:
         self._period, self._shows_deviation = int(period or 0), shows_deviation
         self._latest = -1
         self._unprinted: str | None = None
 
-    def __call__(self, event: Event | None, status: Status) -> None:
+    def __call__(self, event: Event, status: Status) -> None:
         match event:
             # A round that is redone after a recovery is not printed again.
             case Round(number, scores) if self._period and scores and number > self._latest:
@@ -55,13 +55,13 @@ class RoundPrinter:
         return "+".join(f"{number:.5f}" for number in numbers)
 
 
-class Announcer:
-    """Logs notices, and gives each of XGBoost's warnings once, however many ranks had it."""
+class NoticeLogger:
+    """The listener that logs notices, and gives each of XGBoost's warnings only once."""
 
     def __init__(self) -> None:
         self._warned: set[str] = set()
 
-    def __call__(self, event: Event | None, status: Status) -> None:
+    def __call__(self, event: Event, status: Status) -> None:
         match event:
             case Notice(text):
                 with tqdm.external_write_mode(sys.stderr):
@@ -73,17 +73,21 @@ class Announcer:
 
 
 class Listeners:
+    """The listeners of one fit. One that raises is dropped, so none can break the fit."""
+
     def __init__(self, listeners: Sequence[Listener]) -> None:
         self._listeners, self._status = list(listeners), Status()
 
     @classmethod
-    def of(cls, client: Client, printer: RoundPrinter) -> Listeners:
+    def for_fit(cls, session: FitSession, printer: RoundPrinter) -> Listeners:
+        """Return the listeners that a fit has under the current settings."""
         bars = [Bars()] if _config.flag("progress") else []
-        return cls([*bars, printer, Announcer(), Publisher(client)])
+        publisher = DashboardPublisher(session.client, session.fit_id)
+        return cls([*bars, printer, NoticeLogger(), publisher])
 
-    def tell(self, event: Event | None) -> None:
-        if event:
-            self._status.add(event)
+    def emit(self, event: Event) -> None:
+        """Add an event to the status, and pass it to each listener."""
+        self._status.add(event)
         for listener in list(self._listeners):
             try:
                 listener(event, self._status)

@@ -1,4 +1,4 @@
-"""Where a fit stands, as its events add up."""
+"""Adds up a fit's events into its current status."""
 
 from __future__ import annotations
 
@@ -8,30 +8,35 @@ from dask.utils import format_bytes
 
 from dask_boost._planning.plan import Plan
 from dask_boost._protocol import events
-from dask_boost._protocol.events import Step
+from dask_boost._protocol.events import PhaseProgress
 
 
 @dataclass
 class Status:
-    step: Step | None = None
+    """Where a fit stands. Every listener is given the same one."""
+
+    progress: PhaseProgress | None = None
     plan: Plan | None = None
     disk: dict[str, int] = field(default_factory=dict)
+    """The size of each worker's spill files."""
     curves: dict[str, dict[str, dict[int, float]]] = field(default_factory=dict)
-    """By metric, eval set and round, so that a round that is redone counts once."""
+    """The scores by metric, eval set and round, so that a round which is redone counts once."""
     notices: list[str] = field(default_factory=list)
     spilling: str | None = None
+    """A sentence that says what is being spilled to disk, if anything is."""
     ending: events.Ended | None = None
 
     def add(self, event: events.Event) -> None:
         match event:
-            case events.Started(phase, total, unit, done):
-                self.step = Step(phase, total, unit, done)
-            case events.Advanced(worker, phase, amount, disk):
-                self.disk[worker] = disk
-                if self.step and self.step.phase == phase:
-                    self.step.done = min(self.step.total, self.step.done + amount)
-            case events.Completed() if self.step:
-                self.step.done, self.step.is_open = self.step.total, False
+            case events.PhaseStarted(phase, total, unit, done):
+                self.progress = PhaseProgress(phase, total, unit, done)
+            case events.DiskUsed(worker, nbytes):
+                self.disk[worker] = nbytes
+            case events.Advanced(_, phase, amount):
+                if self.progress and self.progress.phase == phase:
+                    self.progress.done = min(self.progress.total, self.progress.done + amount)
+            case events.PhaseFinished() if self.progress:
+                self.progress.done, self.progress.is_open = self.progress.total, False
             case events.Planned(plan):
                 self.plan, self.spilling = plan, _spilling_in(plan) or self.spilling
             case events.Spilled(worker) if not self.spilling:
@@ -43,13 +48,13 @@ class Status:
                 self._stop()
             case events.Ended(error):
                 self.ending = event
-                if self.step and not error:
-                    self.step.total = self.step.done  # To stop early is not to fail.
+                if self.progress and not error:
+                    self.progress.total = self.progress.done  # To stop early is not to fail.
                 self._stop()
 
     @property
     def latest_scores(self) -> list[str]:
-        """First the one that early stopping watches, as a terminal may have room for no other."""
+        """The last round's scores as text, starting with the one that early stopping watches."""
         return [
             f"{name}-{metric} {next(reversed(curve.values())):.5g}"
             for metric, curves in reversed(self.curves.items())
@@ -57,16 +62,16 @@ class Status:
         ]
 
     def _add_round(self, number: int, scores: events.Scores) -> None:
-        if self.step:
-            self.step.done = number + 1
+        if self.progress:
+            self.progress.done = number + 1
         for name, metrics in scores.items():
             for metric, value in metrics.items():
                 curve = self.curves.setdefault(metric, {}).setdefault(name, {})
                 curve[number] = value[0] if isinstance(value, tuple) else value
 
     def _stop(self) -> None:
-        if self.step:
-            self.step.is_open = False
+        if self.progress:
+            self.progress.is_open = False
 
 
 def _spilling_in(plan: Plan) -> str | None:

@@ -1,4 +1,7 @@
-"""Takes a rank's state between two rounds, and puts it back in another attempt."""
+"""Saves rank 0's state between two rounds, and restores it on every rank of a later attempt.
+
+That state is the trees, XGBoost's configuration, the callbacks' attributes and the random draws.
+"""
 
 from __future__ import annotations
 
@@ -19,51 +22,31 @@ from dask.sizeof import sizeof
 from xgboost.callback import TrainingCallback
 
 from dask_boost._model.model_json import forget_text, tree_params
+from dask_boost._protocol.events import CallbackChanges, Snapshot, TrainingState
 from dask_boost._worker.boosting.allreduce import outside_communicator
 from dask_boost._worker.boosting.metrics import History
 
 _TIME_SHARE = 0.01
 _LEAST_SECONDS = 0.5
 _MOST_SECONDS = 3
-"""Between snapshots. Waiting longer would not make the same trees cheaper to send."""
+"""The longest time between snapshots. Waiting longer would not make the trees cheaper to send."""
 _REWRITES_ROUNDS = (b"gblinear", b"weight_drop")
 """A model with these in it changes what earlier rounds have made, so it is sent whole."""
-Changes = dict[str, dict[str, bytes]]
-"""By callback and attribute, a pickled pair: whether it was changed in place, and its value."""
 _DATA_BYTES = 2**22
 """An attribute that starts out this large is taken for data that does not change in place."""
 _SHARES = ("colsample", "subsample")
 
 
 @dataclass(frozen=True)
-class State:
-    """All that the next round depends on, apart from the trees."""
-
-    rounds: int
-    attributes: dict[str, str]
-    config: str
-    """With any learning rate that a schedule has set, and the state of the random numbers."""
-    history: bytes
-    """Pickled."""
-    callbacks: Changes
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    since: int
-    """The rounds that earlier snapshots hold. With none, ``trees`` is the whole model."""
-    trees: bytes
-    state: State
-
-
-@dataclass(frozen=True)
 class Resumption:
+    """The whole model so far, and the state that goes with it."""
+
     model: bytes
-    state: State
+    state: TrainingState
 
 
 class Snapshots:
-    """Made once the callbacks have had their ``before_training``."""
+    """Takes and restores snapshots of one booster. Make it after ``before_training`` has run."""
 
     def __init__(self, booster: xgboost.Booster, callbacks: Sequence[TrainingCallback]) -> None:
         self._booster = booster
@@ -74,9 +57,11 @@ class Snapshots:
 
     @property
     def is_due(self) -> bool:
+        """Whether it is time for a snapshot. They are spaced to take about 1% of the time."""
         return time.monotonic() >= self._due
 
     def take(self, rounds: int, history: History) -> Snapshot:
+        """Return the trees since the last snapshot, and the state after so many rounds."""
         start = time.monotonic()
         snapshot = outside_communicator(lambda: self._take(rounds, history))
         seconds = max(_LEAST_SECONDS, (time.monotonic() - start) / _TIME_SHARE)
@@ -84,10 +69,13 @@ class Snapshots:
         return snapshot
 
     def restore(self, resumption: Resumption, device: str) -> History:
-        """In place, because a callback may have kept the model."""
+        """Put the booster and the callbacks into a saved state, and return the history.
+
+        The booster is changed in place, because a callback may have kept a reference to it.
+        """
         booster, state = self._booster, resumption.state
         config = json.loads(state.config or booster.save_config())
-        config["learner"]["generic_param"]["device"] = device  # It has rank 0's, as that was then.
+        config["learner"]["generic_param"]["device"] = device  # It was saved with rank 0's.
         booster.load_model(bytearray(resumption.model))
         booster.load_config(json.dumps(config))
         self._callbacks.restore(state.callbacks)
@@ -111,7 +99,7 @@ class Snapshots:
         changed = self._callbacks.changes()
         config, past = booster.save_config(), cloudpickle.dumps(history)
         attributes = {key: value or "" for key, value in booster.attributes().items()}
-        return Snapshot(since, trees, State(rounds, attributes, config, past, changed))
+        return Snapshot(since, trees, TrainingState(rounds, attributes, config, past, changed))
 
 
 def _rewrites_rounds(model: bytes) -> bool:
@@ -119,6 +107,8 @@ def _rewrites_rounds(model: bytes) -> bool:
 
 
 class CallbackState:
+    """Saves and restores the attributes that callbacks change in themselves during a fit."""
+
     def __init__(self, callbacks: Sequence[TrainingCallback], booster: xgboost.Booster) -> None:
         self._callbacks, self._booster = _by_name(callbacks), booster
         self._at_start = {name: dict(vars(c)) for name, c in self._callbacks.items()}
@@ -134,7 +124,8 @@ class CallbackState:
             for key, value in self._pickled(name).items()
         }
 
-    def changes(self) -> Changes:
+    def changes(self) -> CallbackChanges:
+        """Return the attributes that differ from when this was made."""
         return {
             name: {
                 key: value
@@ -144,7 +135,7 @@ class CallbackState:
             for name in self._callbacks
         }
 
-    def restore(self, changes: Changes) -> None:
+    def restore(self, changes: CallbackChanges) -> None:
         for name, callback in self._callbacks.items():
             for key, saved in changes.get(name, {}).items():
                 in_place, value = pickle.loads(saved)
@@ -167,7 +158,7 @@ class CallbackState:
 
 
 def _by_name(callbacks: Sequence[TrainingCallback]) -> dict[str, TrainingCallback]:
-    """A script that resumes from a checkpoint may have gained or lost callbacks."""
+    """Name callbacks by class, as a script that resumes from a checkpoint may have added some."""
     seen: Counter[str] = Counter()
     named = {}
     for callback in callbacks:
@@ -178,7 +169,7 @@ def _by_name(callbacks: Sequence[TrainingCallback]) -> dict[str, TrainingCallbac
 
 
 def _overwrite(target: Any, value: Any) -> bool:
-    """Returns False for a kind of object whose contents cannot be replaced."""
+    """Give ``target`` the contents of ``value``. Returns False if its type does not allow that."""
     kind = type(value)
     if type(target) is not kind:
         return False
@@ -204,14 +195,15 @@ def _is_only_attributes(value: Any) -> bool:
 
 
 class RoundSeeding:
-    """From 3.3 on, XGBoost keeps its generator in the configuration, which snapshots hold.
+    """Makes a round's random draws the same whether or not the fit was resumed just before it.
 
-    XGBoost 3.2 cannot save it, so there each round starts from a seed of its own.
+    From 3.3 on, XGBoost keeps its generator in the configuration, which snapshots hold. XGBoost
+    3.2 cannot save it, so there each round starts from a seed of its own.
     """
 
     def __init__(self, booster: xgboost.Booster) -> None:
         self._booster = booster
-        self._renews_sampler = False
+        self._renews_sampler = self._has_started = False
         config = json.loads(booster.save_config())
         if "rng_state" not in config["learner"]["generic_param"]:
             booster.set_param({"seed_per_iteration": True})
@@ -219,7 +211,9 @@ class RoundSeeding:
             self._renews_sampler = any(float(share) < 1 for share in shares)
 
     def before_round(self) -> None:
-        if self._renews_sampler:
+        """Call this before each round."""
+        if self._renews_sampler and self._has_started:
             # This has the column sampler made anew, as in a resumed fit. Only then is it seeded,
             # with a draw that shifts those of the rows.
             self._booster.load_config(self._booster.save_config())
+        self._has_started = True

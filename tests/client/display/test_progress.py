@@ -78,30 +78,15 @@ def test_it_can_be_turned_off(client, capsys):
 
 
 def test_the_workers_count_each_row_once(client, monkeypatch):
-    def tell_all(dask_worker, on):
-        from dask_boost._worker.plugin import Odometer
-
-        def at_once(self, phase, amount, disk):
-            self._due = 0
-            Odometer.paced(self, phase, amount, disk)
-
-        if on:
-            Odometer.paced = Odometer.advance
-        Odometer.advance = at_once if on else Odometer.paced
-
     told = []
-    monkeypatch.setattr(Listeners, "tell", lambda self, event: told.append(event))
-    client.run(tell_all, on=True)
-    try:
-        train(client)
-        train(client, storage="disk")
-        with dask_boost.DaskDMatrix(client, chunked(X), chunked(Y)) as raw:
-            dask_boost.cv(client, {}, raw, 1)
-    finally:
-        client.run(tell_all, on=False)
+    monkeypatch.setattr(Listeners, "emit", lambda self, event: told.append(event))
+    train(client)
+    train(client, storage="disk")
+    with dask_boost.DaskDMatrix(client, chunked(X), chunked(Y)) as raw:
+        dask_boost.cv(client, {}, raw, 1)
     for phase in ("loading", "summarising", "binning"):
         own = [event for event in told if getattr(event, "phase", None) == phase]
-        total = sum(event.total for event in own if isinstance(event, events.Started))
+        total = sum(event.total for event in own if isinstance(event, events.PhaseStarted))
         assert sum(event.amount for event in own if isinstance(event, events.Advanced)) == total > 0
 
 
@@ -137,10 +122,10 @@ def test_xgboost_warns_once_on_the_client_and_the_workers_say_nothing(capfd):
 def test_rounds_that_are_redone_count_once():
     status = Status()
     for first, last, score in [(0, 3, 1.0), (2, 4, 0.5)]:
-        status.add(events.Started("boosting", 9, "rounds", first))
-        status.add(events.Advanced("worker", "binning", 100, 0))
-        assert status.step.done == first
+        status.add(events.PhaseStarted("boosting", 9, "rounds", first))
+        status.add(events.Advanced("worker", "binning", 100))
+        assert status.progress.done == first
         for number in range(first, last + 1):
             status.add(events.Round(number, {"a": {"rmse": score}}))
     assert status.curves == {"rmse": {"a": {0: 1, 1: 1, 2: 0.5, 3: 0.5, 4: 0.5}}}
-    assert (status.step.done, status.latest_scores) == (5, ["a-rmse 0.5"])
+    assert (status.progress.done, status.latest_scores) == (5, ["a-rmse 0.5"])

@@ -1,0 +1,78 @@
+"""The last step: starts the tracker, and runs the boosting loop on every rank.
+
+The ranks' part is large enough for a package of its own, ``_worker.boosting``.
+"""
+
+from __future__ import annotations
+
+import weakref
+
+from distributed import Client
+
+from dask_boost._collective.communicator import CommunicatorSpec
+from dask_boost._planning.plan import Plan, WorkerPlan
+from dask_boost._protocol.events import PhaseStarted
+from dask_boost._protocol.rpc import Call
+from dask_boost._scheduler.plugin import BoostSchedulerPlugin
+from dask_boost._steps.context import FitContext
+from dask_boost._worker.boosting.loop import boost_task
+from dask_boost._worker.boosting.spec import BoostResult, BoostSpec, RankSpec
+from dask_boost._worker.device import try_out
+from dask_boost._worker.plugin import BoostWorkerPlugin
+from dask_boost.errors import warn
+
+_VARYING_TERMS = ("model", "Dask's data")
+_warned_of_plain_tcp: weakref.WeakSet[Client] = weakref.WeakSet()
+
+
+def boost(context: FitContext, plan: Plan, spec: BoostSpec) -> BoostResult:
+    """Boost on the shards of the plan's workers, and return what rank 0 has at the end."""
+    session = context.session
+    with context.timed("boosting"):
+        communicator = _start_tracker(context, plan, spec)
+        ranks = {
+            worker.address: RankSpec(
+                spec,
+                session.attempt_id,
+                number,
+                worker.nthread,
+                worker.device,
+                _projected_without_model(worker),
+                communicator,
+            )
+            for number, worker in enumerate(plan.workers)
+        }
+        done = spec.resumption.state.rounds if spec.resumption else 0
+        session.emit(PhaseStarted("boosting", spec.rounds, "rounds", done))
+        # Dask's dashboard would take the word "boosting" for a hash, and leave it out.
+        return session.run("boosting", boost_task, ranks, task_name="training")[0]
+
+
+def try_devices(context: FitContext) -> None:
+    """Boost one row on each GPU, so that one which cannot be used fails before any data is read."""
+    if devices := {w.address: w.device for w in context.session.workers if w.device != "cpu"}:
+        context.session.run("loading", _try_device_task, devices)
+
+
+def _start_tracker(context: FitContext, plan: Plan, spec: BoostSpec) -> CommunicatorSpec | None:
+    """Return what the ranks need in order to find each other, or None for a lone rank."""
+    session, config = context.session, spec.collective_config
+    ranks = [worker.address for worker in plan.workers]
+    tracker = session.call(Call(BoostSchedulerPlugin.start_boosting, session.fit_id, ranks, config))
+    if tracker is None:
+        return None
+    if ranks[0].startswith(("tls://", "wss://")) and session.client not in _warned_of_plain_tcp:
+        _warned_of_plain_tcp.add(session.client)
+        warn(
+            "This cluster uses TLS, but XGBoost's own traffic between the workers is plain "
+            "TCP, neither encrypted nor authenticated. Keep the workers on a private network."
+        )
+    return CommunicatorSpec(tracker, config, session.timeout)
+
+
+def _projected_without_model(worker: WorkerPlan) -> int:
+    return sum(n for term, n in worker.phases["boosting"].items() if term not in _VARYING_TERMS)
+
+
+def _try_device_task(plugin: BoostWorkerPlugin, device: str) -> None:
+    try_out(device, plugin.title)

@@ -1,0 +1,134 @@
+"""What the steps of one attempt share. This runs on the client."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import xgboost
+
+from dask_boost._binning.cuts import NO_THRESHOLDS, Thresholds
+from dask_boost._client.dataset import Binning, Dataset, FeatureEncoding
+from dask_boost._client.session import FitSession
+from dask_boost._config import Limits
+from dask_boost._model.classes import Classes
+from dask_boost._model.column_map import ColumnMap, thresholds
+from dask_boost._model.schema import Schema
+from dask_boost._planning.job import ModelSpec
+from dask_boost._planning.plan import Plan
+from dask_boost._steps.folds import Folds
+
+
+@dataclass
+class FitContext:
+    """The matrices of an attempt, what is to be trained on them, and how far it has got."""
+
+    session: FitSession
+    train: Dataset
+    evals: Sequence[Dataset]
+    model_spec: ModelSpec
+    model: xgboost.Booster | None
+    """The ``xgb_model`` that the fit continues."""
+    folds: Folds | None = None
+    prefers_disk: bool = False
+    """Whether ``storage="auto"`` is to mean disk."""
+    seconds: dict[str, float] = field(default_factory=dict)
+    """The wall time of each phase, to which every attempt of the fit adds."""
+    limits: Limits = field(default_factory=Limits.from_config)
+
+    phase: str = field(default="loading", init=False)
+    """The latest phase that has started."""
+    has_summarised: bool = field(default=False, init=False)
+    plan: Plan | None = field(default=None, init=False)
+    """The plan that the attempt follows, once it has one."""
+    _suits_model: dict[str, bool] = field(default_factory=dict, init=False)
+
+    @property
+    def datasets(self) -> list[Dataset]:
+        """The training matrix and then each other eval set, once."""
+        return list(dict.fromkeys([self.train, *self.evals]))
+
+    @property
+    def loaded_ids(self) -> list[str]:
+        """The ids under which the workers hold those of ``datasets`` that they know of."""
+        return [dataset.loaded.id for dataset in self.datasets if dataset.loaded]
+
+    @property
+    def cuts_owner(self) -> Dataset:
+        """The matrix whose columns and cuts the fit uses: ``ref``, or else the training matrix."""
+        return self.train.ref or self.train
+
+    @property
+    def binning(self) -> Binning:
+        """The cuts and the encoding, once ``find_cuts`` has run."""
+        binning = self.cuts_owner.state.binning
+        assert binning is not None
+        return binning
+
+    @contextlib.contextmanager
+    def timed(self, phase: str) -> Iterator[None]:
+        """Count the time inside towards a phase of the report."""
+        self.phase, start = phase, time.monotonic()
+        try:
+            yield
+        finally:
+            self.seconds[phase] = self.seconds.get(phase, 0) + time.monotonic() - start
+
+    def reference_without_cuts(self) -> FitContext | None:
+        """Return a context for finding the cuts of ``ref``, if there is one that lacks them."""
+        if self.train.ref is None or self.has_binning():
+            return None
+        return FitContext(self.session, self.train.ref, [], self.model_spec, self.model)
+
+    def has_binning(self) -> bool:
+        """Whether an earlier fit or attempt has left the cuts and encoding that this one needs."""
+        if not self.cuts_owner.is_read or (known := self.cuts_owner.state.binning) is None:
+            return False
+        same_bins = known.cuts is None or known.cuts.max_bin == self.model_spec.max_bin
+        if not (same_bins and known.encoding == self.encoding()):
+            return False
+        if known.cuts_for and known.token not in self._suits_model:
+            self._suits_model[known.token] = known.suits(self.model_thresholds())
+        return self._suits_model.get(known.token, True)
+
+    def needs_cuts(self, encoding: FeatureEncoding) -> bool:
+        """Whether we must find cuts ourselves.
+
+        XGBoost finds its own for a ``DaskDMatrix``. If that is sparse, the planner still needs
+        ours, to learn how many bins there will be.
+        """
+        return self.train.binned or (encoding.is_sparse and not self.model_spec.linear)
+
+    def encoding(self) -> FeatureEncoding:
+        """Work out how the rows are handed to XGBoost, from what is known of the data so far."""
+        owner, schema = self.cuts_owner, self.cuts_owner.schema()
+        if self.model is not None:
+            schema = Schema.from_booster(self.model).continued_on(schema)
+        column_map, on_gpu = ColumnMap(schema), self.session.has_gpus
+        # A linear model has a weight for every column, and no histograms to save on.
+        if owner.is_sparse and not self.model_spec.linear:
+            column_map = ColumnMap.keeping(schema, owner.filled_positions(schema), self._splits[0])
+        elif on_gpu and schema.categories:
+            # A GPU is given bare codes, and `ColumnMap.widen` puts their names into the model.
+            column_map = ColumnMap.keeping(schema, column_map.columns)
+        return FeatureEncoding(column_map, owner.is_sparse, self.classes(), on_gpu)
+
+    def classes(self) -> Classes | None:
+        """Return a classifier's classes once its labels are read, and otherwise None."""
+        if not (self.train.has_classes and self.train.is_read):
+            return None
+        if self.model:
+            return Classes.from_booster(self.model)
+        return Classes.found(self.train.catalog.classes)
+
+    def model_thresholds(self) -> Thresholds:
+        """Return the splits of ``model``, in the columns that XGBoost sees."""
+        positions, values = self._splits
+        return self.encoding().column_map.columns.searchsorted(positions), values
+
+    @cached_property
+    def _splits(self) -> Thresholds:
+        return NO_THRESHOLDS if self.model is None else thresholds(self.model)
