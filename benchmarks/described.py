@@ -7,6 +7,7 @@ scheduling and the merging of summaries are not in it.
 import argparse
 import asyncio
 import contextlib
+import pickle
 import time
 from collections import Counter
 from types import SimpleNamespace
@@ -16,6 +17,7 @@ import dask.array as da
 import numpy as np
 from distributed import Status
 from harness import describe_machine
+from tornado.web import Application
 
 import dask_boost
 from dask_boost._binning import summary
@@ -33,13 +35,16 @@ from dask_boost._protocol import rpc
 from dask_boost._protocol.leases import Claim
 from dask_boost._scheduler.plugin import BoostSchedulerPlugin
 from dask_boost._steps import load, plan
+from dask_boost._steps.context import FitContext
+from dask_boost._steps.cuts import find_cuts
+from dask_boost._steps.shards import build_shards
 
 ROWS, COLUMNS, CORES = 80_000, 50, 16
 WIDTHS = {"data": COLUMNS, "label": 1}
 
 
 class Worker:
-    """Stands for the scheduler's record of it, the connection to it, and its agent."""
+    """Stands for the scheduler's record of a worker, the connection to it, and its plugin."""
 
     status, last_seen = Status.running, 0
 
@@ -50,54 +55,52 @@ class Worker:
     async def run(self, function):
         return {"status": "OK"}
 
-    async def dask_boost(self, request):
-        return await rpc.serve(self, request)
+    async def dask_boost(self, version, request):
+        call = pickle.loads(request)
+        answer = getattr(self, call.method.__name__)(*call.args)
+        return {"version": version, "reply": pickle.dumps((answer, None))}
 
     def probe(self):
-        cores, versions = frozenset(range(CORES)), (dask_boost.__version__, "")
         names = (self.address, str(self.name), f"node{self.name}")
-        return Probe(*names, CORES, CORES, cores, "", self.memory_limit, 2**40, versions)
+        return Probe(*names, CORES, CORES, frozenset(range(CORES)), "", self.memory_limit, 2**40)
 
     def usage(self, *_):
         return Usage(held=300 * 2**20 + 4096 * self.name, disk_free=2**40)
 
     def block_keys(self, matrices):
-        return [self.blocks]
+        return {matrices[0]: self.blocks}
 
     def shard_tokens(self, matrices):
-        return [None]
+        return {}
 
-    def end_lease(self, *_):
+    def end_attempt(self, *_):
         return {}, []
 
-    def set_allotment(self, *_):
+    def set_resources(self, *_):
         pass
 
-    begin_lease = keep_shards = drop_blocks = set_allotment
+    begin_attempt = drop_shards = drop_blocks = set_resources
 
 
-class DescribedLease(FitSession):
+class DescribedSession(FitSession):
     def __init__(self, workers, partitions):
         client = SimpleNamespace(id="client", status="closed")
-        super().__init__(
-            client, Claim(None, frozenset()), DeviceRequest(None), None, lambda event: None
+        super().__init__(client, Claim(None, frozenset()), DeviceRequest(None), None, id)
+        self.loop, self.plugin = asyncio.new_event_loop(), BoostSchedulerPlugin()
+        self.cluster, self.partitions, self.seconds = {}, partitions, Counter()
+        self.scheduler = SimpleNamespace(
+            workers=self.cluster, handlers={}, rpc=self.cluster.get, http_application=Application()
         )
-        self.loop, self.plugin, self.seconds = (
-            asyncio.new_event_loop(),
-            BoostSchedulerPlugin(),
-            Counter(),
-        )
-        self.cluster, self.partitions = {}, partitions
-        scheduler = SimpleNamespace(workers=self.cluster, handlers={}, rpc=self.cluster.get)
 
         async def join_one_by_one():
-            await self.plugin.start(scheduler)
+            await self.plugin.start(self.scheduler)
+            await self.plugin.all_workers()
             for worker in workers:
                 self.cluster[worker.address] = worker
-                self.plugin.add_worker(scheduler, worker.address)
+                self.plugin.add_worker(self.scheduler, worker.address)
                 for _ in range(20):
                     await asyncio.sleep(0)
-            await self.plugin.workers()
+            await self.plugin.all_workers()
 
         with self.timed("plugin: workers join"):
             self.loop.run_until_complete(join_one_by_one())
@@ -111,10 +114,10 @@ class DescribedLease(FitSession):
     def timing(self, module, function, part):
         return patch.object(module, function, self.timed(part)(getattr(module, function)))
 
-    def call(self, method, *args):
+    def call(self, call):
+        caller = SimpleNamespace(scheduler=SimpleNamespace(**self.scheduler.handlers))
         with self.timed("plugin: the fit"):
-            serving = rpc.serve(self.plugin, rpc.request(method, *args))
-            return rpc.result(self.loop.run_until_complete(serving))
+            return self.loop.run_until_complete(rpc.send(caller, None, call)).result()
 
     def compute(self, graph, keys, places):
         """At worst Dask deals partitions out in turn, and nearly every block has to move."""
@@ -127,13 +130,13 @@ class DescribedLease(FitSession):
                     blocks.append(BlockInfo(key, ROWS, size, size, 0, 1, width, Checksum(ROWS)))
         return [{self.matrix.state.id: LoadResult(blocks, largest_partition=4 * ROWS * COLUMNS)}]
 
-    def run(self, phase, function, jobs, combine=None):
+    def run(self, phase, function, specs, combine=None):
         if phase == "summarising":
             values = np.random.default_rng(0).random((5000, COLUMNS), np.float32)
             return [([summary.Node(0, 1, summarise(values, None, 1024))], np.zeros(COLUMNS))]
         with self.timed("making up answers"):
-            for address, job in jobs.items() if phase == "loading" else ():
-                for pull in job.pulls:
+            for address, spec in specs.items() if phase == "loading" else ():
+                for pull in spec.pulls:
                     self.cluster[address].blocks.update(pull.keys)
                     self.cluster[pull.peer].blocks.difference_update(
                         filter(pull.keys.get, pull.keys)
@@ -142,31 +145,34 @@ class DescribedLease(FitSession):
 
 
 def run(workers, partitions, memory):
-    lease = DescribedLease([Worker(i, memory) for i in range(workers)], partitions)
+    session = DescribedSession([Worker(i, memory) for i in range(workers)], partitions)
     X = da.zeros((partitions * ROWS, COLUMNS), dtype=np.float32, chunks=(ROWS, -1))
     fields = {
         "data": Field.from_collection("data", X),
         "label": Field.from_collection("label", da.ones(len(X), chunks=ROWS)),
     }
-    lease.matrix = Dataset(lease.client, fields, True, "auto", None, None, None)
+    session.matrix = Dataset(session.client, fields, True, "auto", None, None, None)
     start = time.process_time()
     with (
-        lease.timing(load, "partition_graph", "Dask makes its graph"),
-        lease.timing(plan, "decide", "planner"),
-        lease.timing(plan, "make_plan", "planner"),
-        lease,
-        lease.attempt(will_restart=False),
+        session.timing(load, "partition_graph", "Dask makes its graph"),
+        session.timing(plan, "plan_or_refuse", "planner"),
+        session.timing(plan, "make_plan", "planner"),
+        session,
+        session.attempt(may_restart=False),
     ):
         try:
-            found = plan.Preparation(lease, lease.matrix, [], ModelSpec(), None).build()
+            context = FitContext(session, session.matrix, [], ModelSpec(), None)
+            load.load(context)
+            find_cuts(context)
+            build_shards(context, found := plan.final_plan(context, makes_room=True))
             outcome = f"{len(found.workers):,} ranks in {found.workers[0].storage}"
         except dask_boost.BudgetError:
             outcome = "refused"
-    others = lease.seconds.total() - lease.seconds["plugin: workers join"]
-    lease.seconds["the client's other work"] = time.process_time() - start - others
-    del lease.seconds["making up answers"]
-    lease.loop.run_until_complete(lease.plugin.close())
-    times = ", ".join(f"{part} {seconds:.1f} s" for part, seconds in lease.seconds.items())
+    others = session.seconds.total() - session.seconds["plugin: workers join"]
+    session.seconds["the client's other work"] = time.process_time() - start - others
+    del session.seconds["making up answers"]
+    session.loop.run_until_complete(session.plugin.close())
+    times = ", ".join(f"{part} {seconds:.1f} s" for part, seconds in session.seconds.items())
     print(f"{memory / 2**30:g} GiB a worker, {outcome}: {times}")
 
 

@@ -1,8 +1,9 @@
 """A mergeable summary of how each column's values are distributed.
 
 Each window of rows is summarised on its own. Merging loses detail, so the result depends on the
-order of the merges. ``grow`` and ``finish`` therefore merge in a fixed binary tree over the
-windows' numbers, which makes the result the same however the windows are spread over workers.
+order of the merges. ``merge_siblings`` and ``merge_all`` therefore merge in a fixed binary tree
+over the windows' numbers, which makes the result the same however the windows are spread over
+workers.
 """
 
 from __future__ import annotations
@@ -289,7 +290,7 @@ class Node(NamedTuple):
     summary: Summary
 
 
-def grow(nodes: Iterable[Node], size: int) -> list[Node]:
+def merge_siblings(nodes: Iterable[Node], size: int) -> list[Node]:
     """Merge consecutive nodes wherever two are siblings in the tree, and return what remains.
 
     Of ``n`` windows, at most ``2 log2(n)`` nodes remain.
@@ -307,7 +308,7 @@ def grow(nodes: Iterable[Node], size: int) -> list[Node]:
     return merged_nodes
 
 
-def finish(nodes: Iterable[Node], size: int) -> Summary:
+def merge_all(nodes: Iterable[Node], size: int) -> Summary:
     """Return the summary of all windows, given nodes that cover them in order."""
-    summaries = [node.summary for node in reversed(grow(nodes, size))]
+    summaries = [node.summary for node in reversed(merge_siblings(nodes, size))]
     return reduce(lambda right, left: merge(left, right, size), summaries)

@@ -71,7 +71,7 @@ class Block:
     def slice(self, start: int, stop: int) -> Block:
         return replace(self, values=_slice(self.values, start, stop))
 
-    def filled(self) -> tuple[np.ndarray, np.ndarray]:
+    def value_counts(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the positions of the columns that have values, and how many values each has.
 
         A stored zero does not count in a column of ``absent_zeros``, as it could equally be absent.
@@ -99,7 +99,7 @@ def words_in(values: Values) -> int:
     return 2 * values.nnz + values.shape[0] if scipy.sparse.issparse(values) else values.size
 
 
-def rows_in(words: int, row_words: float) -> int:
+def rows_that_fit(words: int, row_words: float) -> int:
     """Return how many rows of ``row_words`` words each fit in ``words``, but at least one."""
     return max(1, int(words // max(1, row_words)))
 

@@ -16,7 +16,7 @@ def package_of(data: Any) -> str:
     return type(data).__module__.partition(".")[0]
 
 
-def holds(data: Any) -> bool:
+def is_on_gpu(data: Any) -> bool:
     """Return whether ``data`` is on a GPU: a cuDF object, or a dense or sparse CuPy array."""
     return package_of(data) in (_FRAMES, _SPARSE, _DENSE)
 
@@ -49,14 +49,14 @@ def as_float32(data: Any) -> Any:
     return upload(data).astype(np.float32, copy=False)
 
 
-def number_in(device: str) -> int | None:
+def cuda_ordinal(device: str) -> int | None:
     """Return the N of the device ``cuda:N``, or None for any other device."""
     return int(device[5:]) if device.startswith("cuda:") else None
 
 
 def using(device: str) -> contextlib.AbstractContextManager[Any]:
     """Return a context that makes ``device`` this thread's current GPU, if it is ``cuda:N``."""
-    if (number := number_in(device)) is None:
+    if (number := cuda_ordinal(device)) is None:
         return contextlib.nullcontext()
     import cupy
 
@@ -77,9 +77,9 @@ def upload(values: Any) -> Any:
     return dense
 
 
-def beside(other: Any, values: Any) -> Any:
+def to_device_of(other: Any, values: Any) -> Any:
     """Return dense ``values`` on the device that ``other`` is on, whether a GPU or the host."""
-    if not holds(other):
+    if not is_on_gpu(other):
         return to_host(values)
     with other.device:
         return upload(values)
@@ -92,7 +92,7 @@ def empty(shape: tuple[int, ...], dtype: np.dtype) -> Any:
     return (np if dtype.hasobject else cupy).empty(shape, dtype)
 
 
-def labelled(values: Any, index: Any) -> Any:
+def to_cudf(values: Any, index: Any) -> Any:
     """Wrap an array in a cuDF Series (if 1-d) or DataFrame with the given index."""
     import cudf
 
@@ -103,7 +103,7 @@ def labelled(values: Any, index: Any) -> Any:
 
 def release_cache(device: str) -> None:
     """Hand the memory that CuPy has cached back to the GPU, so that XGBoost can use it."""
-    if number_in(device) is not None:
+    if cuda_ordinal(device) is not None:
         import cupy
 
         with using(device):
@@ -112,7 +112,7 @@ def release_cache(device: str) -> None:
 
 def free_bytes(device: str) -> int:
     """Return the free memory of a GPU after releasing CuPy's cache, or 0 for other devices."""
-    if number_in(device) is None:
+    if cuda_ordinal(device) is None:
         return 0
     release_cache(device)
     return using(device).mem_info[0]  # type: ignore[attr-defined]

@@ -17,7 +17,7 @@ QID_WORDS = 2
 """The width of a block of query ids. Each is a 64-bit hash, as float32 would merge large ids."""
 
 
-def hashed(column: pd.Series, subject: str) -> np.ndarray:
+def hash_query_ids(column: pd.Series, subject: str) -> np.ndarray:
     """Hash a column of query ids into the values of a block: two uint32 words a row.
 
     Integers and times never collide. Among a million strings, the chance that any two do is 3e-8.
@@ -78,7 +78,7 @@ class Queries:
     """
 
     @classmethod
-    def from_hashes(cls, words: np.ndarray) -> Queries:
+    def from_values(cls, words: np.ndarray) -> Queries:
         """Find the queries in the values of a block of query ids."""
         return cls._from_runs(hashes_in(words), np.ones(len(words), np.int32))
 

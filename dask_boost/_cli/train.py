@@ -57,7 +57,9 @@ class _Job:
     def arguments(self, client: Client, say: Say) -> dict[str, Any]:
         """Return the keyword arguments that ``dask_boost.train`` and ``dask_boost.plan`` share."""
         if self._task is None:
-            self._task, reason = inferred(self._table[self._target], self._params.get("objective"))
+            self._task, reason = infer_task(
+                self._table[self._target], self._params.get("objective")
+            )
             say(f"The task is {self._task}, as {reason}. --task chooses another.")
         return {
             "params": self._params,
@@ -130,7 +132,7 @@ def _parameter(text: str) -> tuple[str, Any]:
     return name.strip(), dask.config.interpret_value(value.strip())
 
 
-def inferred(target: dd.Series, objective: str | None) -> tuple[str, str]:
+def infer_task(target: dd.Series, objective: str | None) -> tuple[str, str]:
     """Return ``"classification"`` or ``"regression"``, and the reason as a clause for the user.
 
     The objective decides if there is one. Otherwise this reads the target's distinct values.

@@ -19,7 +19,7 @@ from xgboost.callback import EarlyStopping
 
 from dask_boost import _internals
 from dask_boost._client import checkpoint_format
-from dask_boost._client.checkpoint_format import Damaged, Identity, Saved
+from dask_boost._client.checkpoint_format import DamagedCheckpoint, Identity, Saved
 from dask_boost._client.recovery import SnapshotChain
 from dask_boost._client.request import Request
 from dask_boost.errors import DataError
@@ -68,7 +68,7 @@ class Checkpoints:
             path = self._path(name)
             try:
                 saved = checkpoint_format.load(self._files.cat_file(path), path)
-            except Damaged as error:
+            except DamagedCheckpoint as error:
                 damage.append(str(error))
                 continue
             if saved.snapshots.rounds > rounds:

@@ -31,7 +31,7 @@ _MAPPINGS = {kind.__name__: kind for kind in (dict, OrderedDict)}
 _DEFAULTS = {kind.__name__: kind for kind in (list, dict, set, int, float)}
 
 
-class Damaged(Exception):
+class DamagedCheckpoint(Exception):
     """A checkpoint file is truncated or cannot be parsed."""
 
 
@@ -74,7 +74,8 @@ def dump(saved: Saved) -> bytes:
 def load(content: bytes, name: str) -> Saved:
     """Parse the bytes of a checkpoint. ``name`` identifies the file in errors.
 
-    Raises ``Damaged`` if they cannot be read, and ``DataError`` if the format is a newer one.
+    Raises ``DamagedCheckpoint`` if they cannot be read, and ``DataError`` if the format is a newer
+    one.
     """
     try:
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
@@ -83,7 +84,7 @@ def load(content: bytes, name: str) -> Saved:
             if not is_newer:
                 return _from_record(record, archive.read("pieces.bin"))
     except Exception as error:  # A damaged archive can fail in a dozen ways.
-        raise Damaged(f"{name} is truncated or damaged ({error}).") from error
+        raise DamagedCheckpoint(f"{name} is truncated or damaged ({error}).") from error
     raise DataError(f"{name} was written by a newer dask_boost. Upgrade to resume from it.")
 
 

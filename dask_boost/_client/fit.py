@@ -12,7 +12,7 @@ from xgboost.collective import Config
 from dask_boost._client import connection
 from dask_boost._client.checkpoint import Checkpoints, data_identity, parameter_identity
 from dask_boost._client.display.listeners import Listeners, RoundPrinter
-from dask_boost._client.params import narrowed
+from dask_boost._client.params import renumber_constraints
 from dask_boost._client.recovery import RECOVERABLE, Restarts, SnapshotChain
 from dask_boost._client.report import Report
 from dask_boost._client.request import Request
@@ -197,7 +197,7 @@ class Fit:
         """Put the request into the terms of the ranks, which may see only some of the columns."""
         request = self._request
         column_map = self._column_map = context.binning.encoding.column_map
-        params = narrowed(request.params.values | request.constraints, column_map)
+        params = renumber_constraints(request.params.values | request.constraints, column_map)
         params = request.metrics.for_ranks(params)
         if plan.max_cached_hist_node != request.model_spec.cached_nodes:
             params["max_cached_hist_node"] = plan.max_cached_hist_node

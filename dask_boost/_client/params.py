@@ -17,7 +17,7 @@ from dask_boost._model.model_json import learner_config
 from dask_boost._model.schema import Schema
 from dask_boost._planning.devices import read_device
 from dask_boost._planning.job import ModelSpec
-from dask_boost._worker.boosting.allreduce import levels_in
+from dask_boost._worker.boosting.allreduce import parse_alphas
 from dask_boost._worker.boosting.auc import MEASURES
 from dask_boost.errors import DataError, warn
 
@@ -151,7 +151,7 @@ class Params:
             int(self._get("num_class", 1)),
             int(self._get("num_target", 1)),
             train.side_widths.get("label", 1),
-            len(levels_in(values.get("quantile_alpha", values.get("expectile_alpha", 0)))),
+            len(parse_alphas(values.get("quantile_alpha", values.get("expectile_alpha", 0)))),
         )
         return ModelSpec(
             max_bin=int(values.get("max_bin", ModelSpec.max_bin)),
@@ -235,7 +235,7 @@ def _reconcile_with_quantile_matrix(values: dict[str, Any], train: Dataset) -> N
         raise ValueError(f"max_bin is {values['max_bin']!r}. Give an integer of at least 2.")
 
 
-def narrowed(params: Mapping[str, Any], column_map: ColumnMap) -> dict[str, Any]:
+def renumber_constraints(params: Mapping[str, Any], column_map: ColumnMap) -> dict[str, Any]:
     """Return the parameters with constraints renumbered from positions to XGBoost's columns.
 
     The two differ when the fit leaves out columns of the user's table, such as empty ones.

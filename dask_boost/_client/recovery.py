@@ -12,7 +12,7 @@ from dask_boost import _config
 from dask_boost._client.report import Recovery
 from dask_boost._client.session import FitSession
 from dask_boost._model.column_map import ColumnMap
-from dask_boost._model.model_json import is_linear, joined
+from dask_boost._model.model_json import concatenate_models, is_linear
 from dask_boost._protocol.events import Notice, Snapshot, TrainingState
 from dask_boost._protocol.leases import Interrupted, LossReason, LostWorker, Unreachable, describe
 from dask_boost._steps.context import FitContext
@@ -60,7 +60,9 @@ class SnapshotChain:
         # The XGBoost that wrote a checkpoint may encode category names otherwise than this one.
         has_names = column_map.kept is None and column_map.schema.categories
         if len(self.pieces) > 1 or (has_names and not is_linear(booster)):
-            booster = joined(booster, models, column_map.stored_categories if has_names else None)
+            booster = concatenate_models(
+                booster, models, column_map.stored_categories if has_names else None
+            )
         booster.set_attr(**dict.fromkeys(booster.attributes()) | self.state.attributes)
         return booster
 

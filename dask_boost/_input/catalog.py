@@ -56,7 +56,7 @@ class ColumnStats:
 
     @classmethod
     def from_block(cls, block: Block, columns: np.ndarray, counts: np.ndarray) -> ColumnStats:
-        """Return the statistics of one block, given the two results of ``block.filled()``."""
+        """Return the statistics of one block, given the two results of ``block.value_counts()``."""
         columns = columns.astype(np.int32)
         well_filled = columns[is_well_filled(counts, block.rows)]
         return cls(block.sparse_columns, block.absent_zeros, columns, well_filled)
@@ -134,7 +134,7 @@ class BlockInfo(NamedTuple):
     def from_block(cls, key: BlockKey, block: Block, counts: np.ndarray) -> BlockInfo:
         """Measure a block, and complete its ``key`` with a hash of its content.
 
-        ``counts`` are the value counts that ``block.filled()`` returns.
+        ``counts`` are the value counts that ``block.value_counts()`` returns.
         """
         (rows, width), checksum = block.values.shape, Checksum.from_block(block)
         return cls(

@@ -19,12 +19,12 @@ from dask_boost._blocks.block import (
     Block,
     Values,
     even_slices,
-    rows_in,
+    rows_that_fit,
     sparse_slices,
 )
 from dask_boost._blocks.column_set import ColumnSet
 from dask_boost._model.classes import class_block
-from dask_boost._model.schema import category_texts
+from dask_boost._model.schema import to_category_names
 from dask_boost.errors import DataError
 
 Table = Any
@@ -113,7 +113,7 @@ class Converter:
         def piece(start: int, stop: int) -> Block:
             return self.convert(row_slice(table, start, stop), where)
 
-        most = rows_in(BLOCK_WORDS, max(table.shape[1], row_words))
+        most = rows_that_fit(BLOCK_WORDS, max(table.shape[1], row_words))
         return [functools.partial(piece, *rows) for rows in even_slices(table.shape[0], most)]
 
     def convert(self, table: Table, where: str) -> Block:
@@ -122,7 +122,7 @@ class Converter:
             column, subject = _only_column(table), self._subject(0, where)
             if self.as_classes:
                 return class_block(column, subject)
-            return Block(queries.hashed(column, subject))
+            return Block(queries.hash_query_ids(column, subject))
         with np.errstate(over="ignore"):  # An overflow is reported as an infinite value.
             if self.is_sparse(table):
                 is_frame = isinstance(table, pd.DataFrame)
@@ -254,7 +254,7 @@ class Converter:
         if not self._holds_categories(column, self._subject(position, where)):
             return self._missing_to_nan(column.to_numpy(np.float32, na_value=np.nan))
         codes, used = pd.factorize(column)
-        category_names[position] = category_texts(used)
+        category_names[position] = to_category_names(used)
         return np.where(codes < 0, np.nan, codes).astype(np.float32)
 
     def _holds_categories(self, column: pd.Series, subject: str) -> bool:

@@ -62,6 +62,6 @@ def collection(data: Any, argument: str, *, keep_index: bool = False) -> Collect
     return da.Array(graph, name, chunks, meta=row_slice(data, 0, 0))
 
 
-def described(data: Any) -> Collection | None:
+def empty_collection(data: Any) -> Collection | None:
     """Return a Dask collection with the columns of a table, and none of its rows."""
     return collection(row_slice(data, 0, 0), "X")

@@ -91,7 +91,7 @@ class Field:
 
     @property
     def is_on_gpu(self) -> bool:
-        return gpu.holds(self.meta)
+        return gpu.is_on_gpu(self.meta)
 
     @cached_property
     def _dtypes(self) -> Any:

@@ -66,7 +66,7 @@ class Classes:
     """The class labels, sorted and all of one type."""
 
     @classmethod
-    def found(cls, texts: Collection[str]) -> Classes:
+    def from_labels(cls, texts: Collection[str]) -> Classes:
         """Return the classes for the labels found in the data, which are given as JSON texts."""
         labels = [json.loads(text) for text in texts]
         if len(kinds := {type(label): label for label in labels}) > 1:

@@ -101,7 +101,7 @@ class Encoder:
             values = values.copy(order="K")
         self._recode(values, lambda column: (slice(None), column), block.category_names)
         if self._zero_is_missing.any():
-            values[(values == 0) & gpu.beside(values, self._zero_is_missing)] = np.nan
+            values[(values == 0) & gpu.to_device_of(values, self._zero_is_missing)] = np.nan
         return values
 
     def _encode_sparse(self, block: Block) -> Values:

@@ -17,7 +17,7 @@ def model_document(booster: xgboost.Booster) -> Document:
     Those hold the user's text, which XGBoost does not escape as JSON requires.
     """
     bare = booster.copy()
-    forget_text(bare)
+    strip_metadata(bare)
     return json.loads(bare.save_raw("json"))
 
 
@@ -31,7 +31,7 @@ def is_linear(booster: xgboost.Booster) -> bool:
     return learner_config(booster)["gradient_booster"]["name"] == "gblinear"
 
 
-def forget_text(booster: xgboost.Booster) -> None:
+def strip_metadata(booster: xgboost.Booster) -> None:
     """Remove a model's feature names, feature types and attributes, in place."""
     booster.feature_names = booster.feature_types = None
     booster.set_attr(**dict.fromkeys(booster.attributes()))
@@ -47,7 +47,7 @@ def tree_params(config: Document) -> Document:
     return _tree_booster(config).get("tree_train_param", {})
 
 
-def joined(
+def concatenate_models(
     first: xgboost.Booster, later: Iterable[xgboost.Booster], categories: Document | None
 ) -> xgboost.Booster:
     """Return one model with the rounds of ``first``, followed by those of the ``later`` models.

@@ -37,7 +37,7 @@ class Categories:
     def declared(cls, categories: pd.Index) -> Categories:
         """Return the categories that a categorical dtype declares, in its order."""
         integer = len(categories) > 0 and all(map(is_whole_number, categories))
-        return cls(tuple(dict.fromkeys(category_texts(categories))), integer)
+        return cls(tuple(dict.fromkeys(to_category_names(categories))), integer)
 
     @classmethod
     def from_column(cls, column: pd.Series, names_by_block: Sequence[list[str]]) -> Categories:
@@ -229,7 +229,7 @@ def _read_categories(booster: xgboost.Booster, record: dict[str, Any]) -> dict[i
     }
 
 
-def category_texts(values: Iterable[Any]) -> list[str]:
+def to_category_names(values: Iterable[Any]) -> list[str]:
     """Convert categories to their names, with one spelling for 3, 3.0 and "3".
 
     Different partitions may hold the same category in any of those forms.

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from dask_boost._blocks.gpu import number_in
+from dask_boost._blocks.gpu import cuda_ordinal
 from dask_boost._planning.resources import Gpu, WorkerResources
 from dask_boost.errors import DeviceError
 
@@ -16,7 +16,7 @@ _SYCL = re.compile(r"sycl(:cpu|:gpu)?(:-1|:[0-9]+)?")
 _ON_CPUS = "Set device='cpu' to use the CPUs."
 
 
-def spelled(device: Any) -> str:
+def normalize_device(device: Any) -> str:
     """Return the standard spelling of a device: ``cpu``, ``cuda``, ``cuda:N`` or a ``sycl`` form.
 
     Raises ``DeviceError`` for a value that names no device.
@@ -44,7 +44,9 @@ def read_device(params: Mapping[str, Any]) -> tuple[str | None, dict[str, Any], 
     """
     rest = dict(params)
     device_by_setting = (
-        {f"device={rest['device']!r}": spelled(rest.pop("device"))} if "device" in rest else {}
+        {f"device={rest['device']!r}": normalize_device(rest.pop("device"))}
+        if "device" in rest
+        else {}
     )
     outdated: dict[str, str | None] = {}
     if (number := rest.pop("gpu_id", None)) is not None:
@@ -104,7 +106,7 @@ class DeviceRequest:
         """Return a worker's own name for the device that it predicts on, such as ``cuda:0``."""
         if not is_cuda(device):
             return device
-        gpus, number = _usable_gpus(worker), number_in(device)
+        gpus, number = _usable_gpus(worker), cuda_ordinal(device)
         if number is None and gpus:
             return f"cuda:{0 if self.data_is_on_gpu else worker.index_on_host % len(gpus)}"
         numbers = [gpu.number for gpu in worker.cuda.gpus] if gpus else []
@@ -119,7 +121,7 @@ class DeviceRequest:
         return self.device or ("cuda" if workers_are_for_gpus or self.data_is_on_gpu else "cpu")
 
 
-def assign(device: str, workers: Sequence[WorkerResources]) -> list[WorkerResources]:
+def assign_devices(device: str, workers: Sequence[WorkerResources]) -> list[WorkerResources]:
     """Return the workers that can be ranks on ``device``, each with its own name for the device.
 
     Every rank needs a card of its own, so this matches as many workers as possible to distinct
@@ -129,7 +131,7 @@ def assign(device: str, workers: Sequence[WorkerResources]) -> list[WorkerResour
         is_shared = device.startswith("sycl") and not device.startswith("sycl:cpu")
         firsts = {worker.host: worker for worker in reversed(workers)}.values()
         return [replace(w, device=device) for w in workers if not is_shared or w in firsts]
-    number = number_in(device)
+    number = cuda_ordinal(device)
     choices = {
         w.address: [k for k, gpu in enumerate(_usable_gpus(w)) if number in (None, gpu.number)]
         for w in workers
@@ -160,10 +162,10 @@ def assign(device: str, workers: Sequence[WorkerResources]) -> list[WorkerResour
 def check_ranks(
     device: str, workers: Sequence[WorkerResources], ranks: Sequence[WorkerResources]
 ) -> None:
-    """Raise ``DeviceError`` unless the ``ranks`` that ``assign`` chose can train on ``device``."""
+    """Raise ``DeviceError`` unless the ``ranks`` that ``assign_devices`` chose can train on ``device``."""
     if workers and not ranks:
         likeliest = max(workers, key=lambda w: (len(w.cuda.gpus), w.cuda.is_dedicated))
-        lack = _why_no_gpu(likeliest, number_in(device))
+        lack = _why_no_gpu(likeliest, cuda_ordinal(device))
         raise DeviceError(f"The device is {device}, and no worker has it. {lack} {_ON_CPUS}")
     for rank in ranks if is_cuda(device) else ():
         if len(ranks) > 1 and not rank.cuda.has_nccl:
@@ -186,7 +188,7 @@ def gpus_within_reach(device: str | None, workers: Sequence[WorkerResources]) ->
 
     Two fits that might get the same GPU run one after the other, even on different workers.
     """
-    number = number_in(device or "")
+    number = cuda_ordinal(device or "")
     usable = (gpu for worker in workers if is_cuda(device) for gpu in _usable_gpus(worker))
     return frozenset(gpu.uuid for gpu in usable if number in (None, gpu.number))
 

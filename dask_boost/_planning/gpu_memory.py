@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from dask_boost._blocks.block import rows_in
+from dask_boost._blocks.block import rows_that_fit
 from dask_boost._planning.job import MatrixStats
 from dask_boost._planning.memory import MIB, Projection, Terms
 
@@ -127,7 +127,7 @@ class GpuProjection(Projection):
             return super()._batch_rows(matrix)
         return min(
             self.rows(matrix),
-            rows_in(self.layout.batch_words, max(matrix.width, self._row_words(matrix))),
+            rows_that_fit(self.layout.batch_words, max(matrix.width, self._row_words(matrix))),
         )
 
     def _bin_bytes(self, matrix: MatrixStats, rows: int) -> float:

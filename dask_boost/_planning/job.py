@@ -150,7 +150,7 @@ class Job:
     """The total number of bins over all columns."""
     widest_column: int
     """The most bins that one column has."""
-    sorting_rows: int = 0
+    window_rows: int = 0
     """The rows in each window that is summarised, or 0 if there are no cuts left to find."""
     summary_points: int | None = None
     """The number of points in the summary of all rows, once that is known."""

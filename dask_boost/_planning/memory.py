@@ -9,7 +9,7 @@ import math
 from dataclasses import dataclass
 
 from dask_boost._binning.cuts import summary_size
-from dask_boost._blocks.block import BLOCK_WORDS, rows_in
+from dask_boost._blocks.block import BLOCK_WORDS, rows_that_fit
 from dask_boost._planning.job import Job, Layout, MatrixStats
 from dask_boost._planning.spread import PARTS
 
@@ -149,7 +149,7 @@ class Projection:
 
     def summarising(self, threads: int) -> Terms:
         """Return the terms for finding the cuts, with ``threads`` windows being sorted at once."""
-        train, window = self.job.matrices[0], self.job.sorting_rows
+        train, window = self.job.matrices[0], self.job.window_rows
         if not (window and train.rows):
             return {}
         size = summary_size(self.job.model_spec.max_bin)
@@ -294,7 +294,9 @@ class Projection:
         return total + raw * (3 if self.job.model_spec.approx or self.job.model_spec.linear else 1)
 
     def _batch_rows(self, matrix: MatrixStats) -> int:
-        return min(self.rows(matrix), rows_in(self.layout.batch_words, self._row_words(matrix)))
+        return min(
+            self.rows(matrix), rows_that_fit(self.layout.batch_words, self._row_words(matrix))
+        )
 
     def _row_words(self, matrix: MatrixStats) -> float:
         rows = max(1, self.rows(matrix))

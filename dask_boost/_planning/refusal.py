@@ -23,7 +23,7 @@ _HEADROOM = 1.05
 """The margin on a remedy, so that it still works when the workers hold a little more than now."""
 
 
-def decide(job: Job, cluster: Sequence[Budget]) -> Plan:
+def plan_or_refuse(job: Job, cluster: Sequence[Budget]) -> Plan:
     """Return the plan for a job, with a cause and remedies in ``refusal`` if it does not fit."""
     plan = make_plan(job, cluster)
     if plan.fits:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from dask_boost._blocks.gpu import number_in
+from dask_boost._blocks.gpu import cuda_ordinal
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class WorkerResources:
     @property
     def gpu(self) -> Gpu | None:
         """The GPU that ``device`` names, or None if it names none."""
-        number = number_in(self.device)
+        number = cuda_ordinal(self.device)
         return None if number is None else self.cuda.gpus[number]
 
     @property

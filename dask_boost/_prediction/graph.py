@@ -78,7 +78,7 @@ def map_predictor(
     return da.Array(layers, name, chunks, meta=predictor.empty(0))
 
 
-def counted(client: Client, field: Field) -> Field:
+def with_partition_lengths(client: Client, field: Field) -> Field:
     """Return the field with its partitions' lengths known, which may take a pass over the data."""
     if field.partition_rows:
         return field

@@ -15,14 +15,14 @@ import xgboost
 from dask.sizeof import sizeof
 
 from dask_boost._blocks import gpu
-from dask_boost._blocks.block import BLOCK_WORDS, FEATURES, Values, even_slices, rows_in
+from dask_boost._blocks.block import BLOCK_WORDS, FEATURES, Values, even_slices, rows_that_fit
 from dask_boost._config import Limits
 from dask_boost._input.convert import Converter, row_slice
 from dask_boost._input.source import check_equal_rows
 from dask_boost._model.encoder import Encoder
 from dask_boost._planning.devices import DeviceRequest, is_cuda
 from dask_boost._planning.memory import CONVERSION_BYTES
-from dask_boost._worker.device import confirm, first_use, working_on
+from dask_boost._worker.device import check_device_used, first_use, working_on
 from dask_boost._worker.plugin import BoostWorkerPlugin, get_plugin
 from dask_boost._worker.process import openmp_threads
 from dask_boost.errors import DataError
@@ -48,7 +48,7 @@ class Model:
                 booster = xgboost.Booster(model_file=bytearray(self._serialised))
                 with first_use(device, where):
                     booster.set_param({"device": device})
-                    confirm(booster, device, where)  # Configures it, before it is shared.
+                    check_device_used(booster, device, where)  # Configures it, before it is shared.
                 self._boosters[device] = booster
             return self._boosters[device]
 
@@ -77,7 +77,7 @@ class Mode:
         margin: np.ndarray | None,
     ) -> np.ndarray:
         """Predict some encoded rows, whose feature types are ``types``."""
-        margin = None if margin is None else gpu.beside(values, margin)
+        margin = None if margin is None else gpu.to_device_of(values, margin)
         result = self._predict(booster, types, values, margin)
         return self.finish(gpu.to_host(result)) if self.finish else result
 
@@ -162,7 +162,7 @@ class Predictor:
     def wrap(self, result: Any, index: Any) -> Any:
         """Return results as a Series or a frame with this index."""
         if self.device_request.data_is_on_gpu:
-            return gpu.labelled(result, index)
+            return gpu.to_cudf(result, index)
         if result.ndim == 1:
             return pd.Series(result, index, result.dtype, name=0, copy=False)
         return pd.DataFrame(result, index, copy=False)
@@ -187,11 +187,11 @@ class Predictor:
             own_margins = None if margins is None else margins[start:stop]
             with threads_for(values.shape[0] * self.row_values):
                 part = mode.run(booster, self.encoder.column_map.types, values, own_margins)
-            result[start:stop] = gpu.beside(result, part.reshape(-1, *self.row_shape))
+            result[start:stop] = gpu.to_device_of(result, part.reshape(-1, *self.row_shape))
 
     def _encoded(self, partition: Any, on_gpu: bool) -> Iterator[Values]:
         if on_gpu and gpu.is_dense_numbers(partition):
-            most = rows_in(_GPU_SLICE_WORDS, max(self.converter.width or 1, self.row_values))
+            most = rows_that_fit(_GPU_SLICE_WORDS, max(self.converter.width or 1, self.row_values))
             parts = (row_slice(partition, *rows) for rows in even_slices(len(partition), most))
             blocks = (self.converter.on_gpu(part, _WHERE) for part in parts)
         else:
@@ -203,7 +203,7 @@ class Predictor:
     def _most_at_once(self, plugin: BoostWorkerPlugin, table: Any) -> int:
         """Return how many such partitions the worker has room to predict side by side."""
         rows = table.shape[0]
-        whole = 3 * sizeof(table) if gpu.holds(table) or self.converter.is_sparse(table) else 0
+        whole = 3 * sizeof(table) if gpu.is_on_gpu(table) or self.converter.is_sparse(table) else 0
         memory = plugin.memory(self.limits)
         return memory.predictions_at_once(
             rows, 4 * rows * self.row_values, whole + CONVERSION_BYTES

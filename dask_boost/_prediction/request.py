@@ -28,8 +28,8 @@ from dask_boost._model.column_map import ColumnMap, split_positions
 from dask_boost._model.encoder import Encoder
 from dask_boost._model.model_json import is_linear, learner_config
 from dask_boost._model.schema import Categories, Schema
-from dask_boost._planning.devices import DeviceRequest, is_cuda, spelled
-from dask_boost._prediction.graph import counted, map_predictor
+from dask_boost._planning.devices import DeviceRequest, is_cuda, normalize_device
+from dask_boost._prediction.graph import map_predictor, with_partition_lengths
 from dask_boost._prediction.predictor import Mode, Model, Predictor
 from dask_boost._protocol.rpc import Call
 from dask_boost._scheduler.plugin import BoostSchedulerPlugin
@@ -90,13 +90,13 @@ class Prediction:
         serialised = serialised if booster is copy else bytes(booster.save_raw())
         key = f"boost-model-{hashlib.blake2b(serialised, digest_size=16).hexdigest()}"
         model = client.submit(Model, serialised, key=key)
-        features = counted(client, features) if known_chunks else features
+        features = with_partition_lengths(client, features) if known_chunks else features
         return map_predictor(client, predictor, model, features, margin)
 
     def locally(self, data: Any, base_margin: Any) -> np.ndarray:
         """Predict data that is in this process's memory, without a cluster."""
         table = in_memory.table(data, "X")
-        features = self._field(in_memory.described(table))
+        features = self._field(in_memory.empty_collection(table))
         predictor, booster, _ = self._match(self.booster, features, features.names)
         margin = None if base_margin is None else in_memory.table(base_margin, "base_margin")
         return predictor.predict_locally(table, booster, margin)
@@ -153,7 +153,7 @@ def best_rounds(booster: xgboost.Booster) -> tuple[int, int]:
 
 
 def _device(given: str | None, linear: bool, options: dict[str, Any]) -> str | None:
-    device = None if given is None else spelled(given)
+    device = None if given is None else normalize_device(given)
     if not (linear or options.get("approx_contribs")):
         return device
     if is_cuda(device):

@@ -19,7 +19,12 @@ from xgboost.collective import Config
 
 from dask_boost import _internals
 from dask_boost._collective.tracker import Tracker, TrackerArgs
-from dask_boost._planning.devices import DeviceRequest, assign, check_ranks, gpus_within_reach
+from dask_boost._planning.devices import (
+    DeviceRequest,
+    assign_devices,
+    check_ranks,
+    gpus_within_reach,
+)
 from dask_boost._planning.resources import WorkerResources, keep_rank_order
 from dask_boost._protocol import rpc
 from dask_boost._protocol.events import Event, Snapshot
@@ -200,7 +205,7 @@ class BoostSchedulerPlugin(SchedulerPlugin):
     async def possible_ranks(self, fit_id: str) -> list[WorkerResources]:
         """Return those of a fit's available workers that have its device."""
         workers = await self.available_workers(fit_id)
-        return assign(self._lease(fit_id).request.device.for_training(workers), workers)
+        return assign_devices(self._lease(fit_id).request.device.for_training(workers), workers)
 
     async def call_workers(
         self, calls: Mapping[str, Call[BoostWorkerPlugin, T]]
@@ -379,7 +384,7 @@ class BoostSchedulerPlugin(SchedulerPlugin):
             # The first attempt settles the device, so a fit that loses its GPUs does not use CPUs.
             lease.request = replace(lease.request, device=DeviceRequest(device))
         previous = self._previous_ranks.setdefault((lease.claim.workers, device), [])
-        workers = keep_rank_order(assign(device, available), previous)
+        workers = keep_rank_order(assign_devices(device, available), previous)
         check_ranks(device, available, workers)
         if not workers and lease.stalled.intersection(self._scheduler.workers):
             raise TrainingError(

@@ -17,7 +17,7 @@ from dask_boost._scheduler.plugin import BoostSchedulerPlugin
 from dask_boost._steps.context import FitContext
 from dask_boost._worker.boosting.loop import boost_task
 from dask_boost._worker.boosting.spec import BoostResult, BoostSpec, RankSpec
-from dask_boost._worker.device import try_out
+from dask_boost._worker.device import try_device
 from dask_boost._worker.plugin import BoostWorkerPlugin
 from dask_boost.errors import warn
 
@@ -75,4 +75,4 @@ def _projected_without_model(worker: WorkerPlan) -> int:
 
 
 def _try_device_task(plugin: BoostWorkerPlugin, device: str) -> None:
-    try_out(device, plugin.title)
+    try_device(device, plugin.title)

@@ -122,7 +122,7 @@ class FitContext:
             return None
         if self.model:
             return Classes.from_booster(self.model)
-        return Classes.found(self.train.catalog.classes)
+        return Classes.from_labels(self.train.catalog.classes)
 
     def model_thresholds(self) -> Thresholds:
         """Return the splits of ``model``, in the columns that XGBoost sees."""

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dask_boost._binning.cuts import NO_THRESHOLDS, Cuts, summary_size
-from dask_boost._binning.summary import Node, Summary, finish, grow, merge, summarise
+from dask_boost._binning.summary import Node, Summary, merge, merge_all, merge_siblings, summarise
 from dask_boost._blocks import gpu
 from dask_boost._blocks.block import FEATURES, Values, column_counts
 from dask_boost._client.dataset import Binning, Dataset, FeatureEncoding
@@ -112,7 +112,7 @@ def _summarise(
         parts = session.run("summarising", _summarise_task, specs, combine=combine)
         nodes, counts = functools.reduce(combine, parts)
     least_shares = np.where(least > 1, least / np.maximum(1, counts), 0)
-    cuts_for = functools.partial(Cuts.from_summary, finish(nodes, size), max_bin, least_shares)
+    cuts_for = functools.partial(Cuts.from_summary, merge_all(nodes, size), max_bin, least_shares)
     drawn_for = context.model_thresholds() if merges_bins else NO_THRESHOLDS
     cuts = cuts_for(drawn_for)
     _check_codes(cuts, encoding.column_map)
@@ -161,13 +161,13 @@ def _summarise_task(plugin: BoostWorkerPlugin, spec: _SummarySpec) -> _Summaries
     with attempt.reusing_buffers():
         for number, parts in itertools.groupby(summaries, lambda item: item[0]):
             leaf = Node(number, 1, functools.reduce(join, (summary for _, summary in parts)))
-            nodes = grow([*nodes, leaf], spec.size)
+            nodes = merge_siblings([*nodes, leaf], spec.size)
             memory.check_summaries(sum(8 * len(node.summary.values) for node in nodes))
     return nodes, counts
 
 
 def _combine(size: int, left: _Summaries, right: _Summaries) -> _Summaries:
-    return grow([*left[0], *right[0]], size), left[1] + right[1]
+    return merge_siblings([*left[0], *right[0]], size), left[1] + right[1]
 
 
 def _batches(plugin: BoostWorkerPlugin, spec: _SummarySpec, counts: np.ndarray) -> Iterator[_Batch]:

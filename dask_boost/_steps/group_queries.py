@@ -148,9 +148,9 @@ def _sort_task(
     infos, queries = [], []
     for piece, batch in enumerate(_coalesced(in_order(area, bucket))):
         plugin.check_attempt(spec.attempt_id)
-        queries.append(Queries.from_hashes(batch[QID].values))
+        queries.append(Queries.from_values(batch[QID].values))
         for name, block in batch.items():
-            info = BlockInfo.from_block(BlockKey(name, rank, piece), block, block.filled()[1])
+            info = BlockInfo.from_block(BlockKey(name, rank, piece), block, block.value_counts()[1])
             area.keep(info.key, block)
             infos.append(info)
     return LoadResult(infos, queries=Queries.join(queries) if queries else None)

@@ -302,7 +302,7 @@ def _store(
     converter, where = target.converter, f"partition {index}"
     blocks, share = plugin.store[target.matrix].blocks, 0 if target.to_disk else STAGING_SHARE
     # Blocks wait in host memory, which can spill and leaves the GPU's to XGBoost.
-    persisted, partition = persisted and not gpu.holds(partition), gpu.to_host(partition)
+    persisted, partition = persisted and not gpu.is_on_gpu(partition), gpu.to_host(partition)
     table = converter.table(partition, where)
     makers = converter.pieces(table, where)
 
@@ -312,14 +312,14 @@ def _store(
         if is_view and not persisted:
             # A view would keep all of its partition alive.
             block = Block(block.values.copy(order="K"), block.category_names)
-        columns, counts = block.filled()
+        columns, counts = block.value_counts()
         info = BlockInfo.from_block(BlockKey(converter.field, index, piece), block, counts)
         memory.keep(blocks, info.key, block, share, borrowed=is_view and persisted)
         fault_point("loading")
         result = LoadResult(
             [info],
             classes=frozenset(block.category_names[0] if converter.as_classes else ()),
-            queries=Queries.from_hashes(block.values) if converter.field == QID else None,
+            queries=Queries.from_values(block.values) if converter.field == QID else None,
         )
         return result, block.category_names, ColumnStats.from_block(block, columns, counts)
 

@@ -18,7 +18,7 @@ from dask_boost._planning.budget import Budget, budgets
 from dask_boost._planning.job import Job, MatrixStats, NnzProfile
 from dask_boost._planning.plan import Plan
 from dask_boost._planning.planner import keeps_shards_while_loading, make_plan
-from dask_boost._planning.refusal import decide
+from dask_boost._planning.refusal import plan_or_refuse
 from dask_boost._protocol.events import Planned
 from dask_boost._protocol.rpc import Call
 from dask_boost._steps.context import FitContext
@@ -38,10 +38,12 @@ def final_plan(context: FitContext, *, makes_room: bool) -> Plan:
     With ``makes_room``, the attempt is to follow the plan, so Dask's own results are spilled as
     far as the plan needs.
     """
-    plan = _unless_refused(decide(_job(context), _budgets(context)))
+    plan = _unless_refused(plan_or_refuse(_job(context), _budgets(context)))
     if makes_room:
         if spill_dask_data(context, plan):
-            plan = _unless_refused(decide(_job(context), _budgets(context, spillable=False)))
+            plan = _unless_refused(
+                plan_or_refuse(_job(context), _budgets(context, spillable=False))
+            )
         context.plan = plan
         context.session.emit(Planned(plan))
     return plan
@@ -59,10 +61,10 @@ def provisional_plan(context: FitContext) -> Plan:
     fewest = replace(job, bins=train.width, widest_column=1, summary_points=train.width)
     if not train.nnz:
         least = make_plan(fewest, cluster)
-        return least if least.fits else _unless_refused(decide(job, cluster))
+        return least if least.fits else _unless_refused(plan_or_refuse(job, cluster))
     # Sparse columns may well have one bin, or hundreds. Only counting them gives a remedy.
     shallow = make_plan(replace(fewest, model_spec=replace(job.model_spec, max_depth=1)), cluster)
-    return shallow if shallow.fits else _unless_refused(decide(fewest, cluster))
+    return shallow if shallow.fits else _unless_refused(plan_or_refuse(fewest, cluster))
 
 
 def make_room_to_load(context: FitContext) -> None:

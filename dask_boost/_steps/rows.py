@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dask_boost._blocks import sparse
-from dask_boost._blocks.block import FEATURES, Span, Values, rebatch, rows_in
+from dask_boost._blocks.block import FEATURES, Span, Values, rebatch, rows_that_fit
 from dask_boost._client.dataset import Dataset, FeatureEncoding
 from dask_boost._model.classes import Classes
 from dask_boost._model.encoder import Encoder
@@ -26,7 +26,7 @@ def window_rows(dataset: Dataset, encoding: FeatureEncoding) -> int:
         stored = sum(block.stored for block in dataset.catalog.blocks[FEATURES])
         zeros = dataset.written_zeros(encoding.column_map)
         row_words = 2 * (stored / dataset.catalog.rows + zeros) + 1
-    return min(2**17, rows_in(SORTED_WORDS, row_words))
+    return min(2**17, rows_that_fit(SORTED_WORDS, row_words))
 
 
 @dataclass(frozen=True)

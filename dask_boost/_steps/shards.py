@@ -17,7 +17,7 @@ import xgboost
 
 from dask_boost._binning.cuts import Cuts
 from dask_boost._blocks import gpu
-from dask_boost._blocks.block import FEATURES, Values, rows_in
+from dask_boost._blocks.block import FEATURES, Values, rows_that_fit
 from dask_boost._blocks.queries import QID, query_sizes, query_weights
 from dask_boost._client.dataset import Dataset, ShardRecord
 from dask_boost._config import Limits, xgboost_config
@@ -318,7 +318,7 @@ def _features(
     # Sparse rows are binned on the host, from where XGBoost moves bins but cannot page them.
     uploads = pages_to_gpu or (is_cuda(build.device) and not spec.rows.as_sparse)
     words = build.layout.batch_words
-    period = rows_in(words, build.column_map.width) if uploads else sys.maxsize
+    period = rows_that_fit(words, build.column_map.width) if uploads else sys.maxsize
 
     # Where pages end affects the order of sums, so it must not depend on the partitions. In RAM
     # a batch may end where a block does, which saves a copy.

@@ -22,7 +22,7 @@ from dask_boost._planning.job import GpuUsage
 from dask_boost.errors import BudgetError, DeviceError
 
 
-def confirm(booster: xgboost.Booster, device: str, where: str) -> None:
+def check_device_used(booster: xgboost.Booster, device: str, where: str) -> None:
     """Raise ``DeviceError`` unless the booster is really using ``device``.
 
     XGBoost only warns when it takes the CPU, or another GPU, in place of one it cannot use.
@@ -40,7 +40,7 @@ def confirm(booster: xgboost.Booster, device: str, where: str) -> None:
 def first_use(device: str, where: str) -> Iterator[None]:
     """Wrap XGBoost's first use of a device, and turn its failure into a ``DeviceError``.
 
-    XGBoost's warnings are silenced, so the caller must also call ``confirm``.
+    XGBoost's warnings are silenced, so the caller must also call ``check_device_used``.
     """
     try:
         with xgboost.config_context(verbosity=0):
@@ -52,14 +52,14 @@ def first_use(device: str, where: str) -> Iterator[None]:
         ) from None
 
 
-def try_out(device: str, where: str) -> None:
+def try_device(device: str, where: str) -> None:
     """Train a model of one row on the device, and raise ``DeviceError`` if that fails.
 
     This also starts CUDA, so that what CUDA takes of host and GPU memory can be measured.
     """
     with first_use(device, where):
         booster = xgboost.train({"device": device}, xgboost.DMatrix(np.zeros((1, 1)), [0]), 1)
-        confirm(booster, device, where)
+        check_device_used(booster, device, where)
 
 
 @contextlib.contextmanager

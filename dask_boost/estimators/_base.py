@@ -269,7 +269,7 @@ class Estimator(xgboost.XGBModel):
                     for own in evals
                 ]
                 request = self._request(client, dtrain, matrices, model)
-                request = replace(request, came_from_gpu=gpu.holds(train.X))
+                request = replace(request, came_from_gpu=gpu.is_on_gpu(train.X))
                 result = Fit(request, RoundPrinter(verbose)).train()
             _internals.set_booster(self, result["booster"])
             self.evals_result_ = result["history"] or None  # type: ignore[assignment]

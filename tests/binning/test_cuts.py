@@ -39,7 +39,7 @@ def cuts_of(values, weights=None, max_bin=256, window=5000, least=0):
     size = summary_size(max_bin)
     shares = least / np.maximum(1, (~np.isnan(values)).sum(axis=0))
     return Cuts.from_summary(
-        summary.finish(leaves(values, weights, size, window), size), max_bin, shares
+        summary.merge_all(leaves(values, weights, size, window), size), max_bin, shares
     )
 
 
@@ -121,8 +121,10 @@ def test_who_summarises_which_windows_makes_no_difference(seed):
     rng = np.random.default_rng(seed)
     nodes = leaves(rng.normal(size=(rng.integers(1, 9000), 2)).astype("f4"), None, 64, 300)
     edges = [0, *sorted(rng.integers(0, len(nodes) + 1, 3)), len(nodes)]
-    forests = [summary.grow(nodes[start:stop], 64) for start, stop in itertools.pairwise(edges)]
-    shared, alone = summary.finish(itertools.chain(*forests), 64), summary.finish(nodes, 64)
+    forests = [
+        summary.merge_siblings(nodes[start:stop], 64) for start, stop in itertools.pairwise(edges)
+    ]
+    shared, alone = summary.merge_all(itertools.chain(*forests), 64), summary.merge_all(nodes, 64)
     np.testing.assert_array_equal(shared.values, alone.values)
     np.testing.assert_array_equal(shared.weights, alone.weights)
 
@@ -169,7 +171,7 @@ def test_a_sample_gives_equal_bins_and_loses_no_rare_value():
     ).astype(np.float32)
     size, windows = summary_size(256), np.split(X, 6)
     nodes = [summary.Node(i, 1, summarise(own, None, size, 4)) for i, own in enumerate(windows)]
-    cuts = Cuts.from_summary(summary.finish(nodes, size), 256, np.zeros(4))
+    cuts = Cuts.from_summary(summary.merge_all(nodes, size), 256, np.zeros(4))
     assert cuts.column(0).tolist() == np.unique(few).tolist()
     for position in (1, 2, 3):
         values, edges = X[:, position][~np.isnan(X[:, position])], cuts.column(position)

@@ -58,7 +58,7 @@ def test_converts_to_tidy_csr_and_leaves_the_users_data_alone(container):
     np.testing.assert_array_equal(block.values.toarray(), X)
     assert block.values.has_canonical_format
     assert (block.values.dtype, block.values.indices.dtype) == (np.float32, np.int32)
-    assert block.filled()[0].tolist() == np.flatnonzero(X.any(axis=0)).tolist()
+    assert block.value_counts()[0].tolist() == np.flatnonzero(X.any(axis=0)).tolist()
     assert sizeof(partition) == before
     assert blocks_of(CONTAINERS[container](X[:0])) == []
 

@@ -7,7 +7,7 @@ import pytest
 from dask_boost import DeviceError
 from dask_boost._planning.devices import (
     DeviceRequest,
-    assign,
+    assign_devices,
     check_ranks,
     gpus_within_reach,
     read_device,
@@ -34,7 +34,7 @@ def cluster(*workers):
 
 
 def mapped(device, workers):
-    return {w.name: (w.device, w.gpu.uuid) for w in assign(device, workers)}
+    return {w.name: (w.device, w.gpu.uuid) for w in assign_devices(device, workers)}
 
 
 ROTATED = cluster(*((host, np.roll([0, 1, 2], -i), True) for host in "ab" for i in range(3)))
@@ -106,15 +106,15 @@ def test_plain_and_mixed_clusters():
     assert mapped("cuda", PLAIN) == {"0": ("cuda:0", "a0"), "1": ("cuda:1", "a1")}
     assert mapped("cuda:1", PLAIN) == {"0": ("cuda:1", "a1")}
     assert mapped("cuda", MIXED) == {"1": ("cuda:0", "b0"), "2": ("cuda:1", "b1")}
-    assert assign("cpu", MIXED) == MIXED
-    assert [w.name for w in assign("sycl:gpu", MIXED)] == ["0", "1"]
+    assert assign_devices("cpu", MIXED) == MIXED
+    assert [w.name for w in assign_devices("sycl:gpu", MIXED)] == ["0", "1"]
 
 
 def test_a_gpu_for_each_slurm_job_and_containers_that_share_one():
     jobs = cluster(("a", [5]), ("a", [3]))
     assert mapped("cuda", jobs) == {"0": ("cuda:0", "a5"), "1": ("cuda:0", "a3")}
     assert mapped("cuda:0", jobs) == {"1": ("cuda:0", "a3")}
-    assert len(assign("cuda", [jobs[0], replace(jobs[0], address="x", host="b")])) == 1
+    assert len(assign_devices("cuda", [jobs[0], replace(jobs[0], address="x", host="b")])) == 1
 
 
 def test_one_mig_instance_a_card_and_fits_side_by_side_on_the_others():
@@ -128,7 +128,7 @@ def test_one_mig_instance_a_card_and_fits_side_by_side_on_the_others():
 def test_every_way_for_three_workers_to_see_three_gpus():
     views = [view for size in range(4) for view in itertools.permutations(range(3), size)]
     for seen in itertools.product(views, repeat=3):
-        ranks = assign("cuda", cluster(*(("a", view) for view in seen)))
+        ranks = assign_devices("cuda", cluster(*(("a", view) for view in seen)))
         most = max(len(set(own) - {None}) for own in itertools.product(*((*v, None) for v in seen)))
         assert len({rank.gpu.uuid for rank in ranks}) == len(ranks) == most
 
@@ -156,4 +156,4 @@ def test_predictions_are_spread_over_the_gpus_unless_their_data_is_on_one():
 )
 def test_refusals(device, workers, message):
     with pytest.raises(DeviceError, match=message):
-        check_ranks(device, workers, assign(device, workers))
+        check_ranks(device, workers, assign_devices(device, workers))

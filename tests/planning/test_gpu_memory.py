@@ -5,7 +5,7 @@ import pytest
 
 from dask_boost._planning.budget import budgets
 from dask_boost._planning.job import GpuUsage, MatrixStats, ModelSpec, NnzProfile
-from dask_boost._planning.refusal import decide
+from dask_boost._planning.refusal import plan_or_refuse
 from dask_boost._planning.resources import Cuda, Gpu, WorkerResources
 from tests.planning.test_planner import GIB, IDLE, job, storages
 
@@ -25,14 +25,16 @@ LARGE = job(20 * 10**6, 1000)
 
 
 def test_from_the_gpu_to_ram_and_then_to_disk():
-    assert storages(decide(LARGE, cluster(ROOMY))) == ["gpu"]
-    assert storages(decide(LARGE, cluster(replace(ROOMY, limit=8 * GIB)))) == ["memory"]
-    assert storages(decide(LARGE, cluster(SMALL, ram=8 * GIB))) == ["disk"]
-    assert storages(decide(job(1000, 5, storage="disk"), cluster(ROOMY))) == ["disk"]
+    assert storages(plan_or_refuse(LARGE, cluster(ROOMY))) == ["gpu"]
+    assert storages(plan_or_refuse(LARGE, cluster(replace(ROOMY, limit=8 * GIB)))) == ["memory"]
+    assert storages(plan_or_refuse(LARGE, cluster(SMALL, ram=8 * GIB))) == ["disk"]
+    assert storages(plan_or_refuse(job(1000, 5, storage="disk"), cluster(ROOMY))) == ["disk"]
 
 
 def test_pages_in_ram_count_against_the_worker():
-    (resident,), (paged,) = (decide(LARGE, cluster(usage)).workers for usage in (ROOMY, SMALL))
+    (resident,), (paged,) = (
+        plan_or_refuse(LARGE, cluster(usage)).workers for usage in (ROOMY, SMALL)
+    )
     assert resident.gpu_phases["boosting"]["bins"] == 20 * 10**9
     assert "bins" not in resident.phases["boosting"]
     assert paged.phases["boosting"]["bins"] == 20 * 10**9
@@ -40,25 +42,25 @@ def test_pages_in_ram_count_against_the_worker():
 
 
 def test_gpus_get_equal_rows_whatever_their_threads_and_the_plan_shows_them():
-    plan = decide(LARGE, cluster(ROOMY, SMALL))
+    plan = plan_or_refuse(LARGE, cluster(ROOMY, SMALL))
     assert [(w.rows, w.storage) for w in plan.workers] == [(10**7, "gpu"), (10**7, "memory")]
     assert "GPU-1" in repr(plan)
 
 
 def test_the_largest_matrix_leaves_the_gpu_first():
     both = replace(LARGE, matrices=(*LARGE.matrices, MatrixStats(10**6, 1000, evaluated=True)))
-    assert decide(both, cluster(SMALL)).workers[0]._layout.places == ("memory", "gpu")
+    assert plan_or_refuse(both, cluster(SMALL)).workers[0]._layout.places == ("memory", "gpu")
 
 
 def test_one_long_sparse_row_lengthens_all():
     nnz = NnzProfile.from_blocks([10**7], [10**8], 0, 10**8)
     for longest, storage in [(20, "gpu"), (1000, "memory")]:
         sparse = job(10**7, 2000, nnz=nnz, longest_row=longest, has_missing=True)
-        assert storages(decide(replace(sparse, bins=10**5), cluster(SMALL))) == [storage]
+        assert storages(plan_or_refuse(replace(sparse, bins=10**5), cluster(SMALL))) == [storage]
 
 
 def test_the_histogram_cache_shrinks_to_fit():
-    plan = decide(job(10**6, 100, ModelSpec(max_depth=14, rounds=2)), cluster(SMALL))
+    plan = plan_or_refuse(job(10**6, 100, ModelSpec(max_depth=14, rounds=2)), cluster(SMALL))
     assert plan.fits
     assert 1 < plan.max_cached_hist_node < 2**14 - 1
 
@@ -73,7 +75,7 @@ def test_the_histogram_cache_shrinks_to_fit():
     ],
 )
 def test_refusals(usage, remedy):
-    refusal = decide(job(3 * 10**8, 5), cluster(usage)).refusal
+    refusal = plan_or_refuse(job(3 * 10**8, 5), cluster(usage)).refusal
     assert "of GPU memory" in refusal
     assert "The largest term is per-row state" in refusal
     assert remedy in refusal
@@ -83,7 +85,7 @@ def test_refusals(usage, remedy):
 def test_a_job_that_fits_a_gpu_fits_a_larger_one_no_slower(seed):
     rng, order = np.random.default_rng(seed), ["gpu", "memory", "disk", None]
     own = job(int(10 ** rng.uniform(5, 7.5)), int(10 ** rng.uniform(1, 3)), has_missing=seed % 2)
-    plans = [decide(own, cluster(GpuUsage(n * GIB), ram=16 * GIB)) for n in (1, 4, 16, 64)]
+    plans = [plan_or_refuse(own, cluster(GpuUsage(n * GIB), ram=16 * GIB)) for n in (1, 4, 16, 64)]
     places = [order.index(plan.workers[0].storage if plan.fits else None) for plan in plans]
     assert places == sorted(places, reverse=True)
     assert plans[-1].fits

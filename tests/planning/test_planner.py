@@ -7,7 +7,7 @@ from dask.utils import parse_bytes
 
 from dask_boost._planning.budget import budgets, representative_workers
 from dask_boost._planning.job import Job, MatrixStats, ModelSpec, Usage
-from dask_boost._planning.refusal import decide
+from dask_boost._planning.refusal import plan_or_refuse
 from dask_boost._planning.resources import WorkerResources
 
 MIB, GIB = 2**20, 2**30
@@ -40,14 +40,14 @@ def storages(plan):
 
 
 def test_each_worker_uses_memory_if_it_can():
-    assert storages(decide(job(10**6, 50), cluster(GIB, GIB))) == ["memory", "memory"]
-    assert storages(decide(job(10**7, 100), cluster(8 * GIB, GIB))) == ["memory", "disk"]
-    assert storages(decide(job(1000, 5, storage="disk"), cluster(GIB))) == ["disk"]
+    assert storages(plan_or_refuse(job(10**6, 50), cluster(GIB, GIB))) == ["memory", "memory"]
+    assert storages(plan_or_refuse(job(10**7, 100), cluster(8 * GIB, GIB))) == ["memory", "disk"]
+    assert storages(plan_or_refuse(job(1000, 5, storage="disk"), cluster(GIB))) == ["disk"]
 
 
 def test_missing_values_and_sparse_columns_make_the_cache_larger():
     def disk(**matrix):
-        (worker,) = decide(job(4 * 10**6, 400, **matrix), cluster(GIB)).workers
+        (worker,) = plan_or_refuse(job(4 * 10**6, 400, **matrix), cluster(GIB)).workers
         return worker.disk / (16 * 10**8) - 4  # Bytes a value, without the raw blocks.
 
     assert 2 < disk() < 3
@@ -57,7 +57,7 @@ def test_missing_values_and_sparse_columns_make_the_cache_larger():
 
 def test_a_great_many_pages_are_made_larger():
     def page(rows):
-        (worker,) = decide(job(rows, 500, ModelSpec(max_depth=8)), cluster(2 * GIB)).workers
+        (worker,) = plan_or_refuse(job(rows, 500, ModelSpec(max_depth=8)), cluster(2 * GIB)).workers
         assert worker.fits
         return worker._layout.batch_words
 
@@ -65,58 +65,66 @@ def test_a_great_many_pages_are_made_larger():
 
 
 def test_a_roomy_worker_has_larger_pages():
-    plan = decide(job(10**6, 100, storage="disk"), cluster(GIB, 16 * GIB))
+    plan = plan_or_refuse(job(10**6, 100, storage="disk"), cluster(GIB, 16 * GIB))
     assert [worker._layout.batch_words for worker in plan.workers] == [2**23, 2**26]
 
 
 def test_rows_follow_threads_until_memory_stops_them():
-    small = decide(job(9000, 5), cluster(GIB, GIB, threads=[2, 1]))
+    small = plan_or_refuse(job(9000, 5), cluster(GIB, GIB, threads=[2, 1]))
     assert [worker.rows for worker in small.workers] == pytest.approx([6000, 3000], abs=1)
-    large = decide(job(50 * 10**6, 5), cluster(8 * GIB, GIB))
+    large = plan_or_refuse(job(50 * 10**6, 5), cluster(8 * GIB, GIB))
     assert large.fits
     assert 5 * 10**6 < large.workers[1].rows < 12 * 10**6
 
 
 def test_a_worker_with_no_room_is_left_out():
-    plan = decide(job(10**6, 50), cluster(GIB, 300 * MIB))
+    plan = plan_or_refuse(job(10**6, 50), cluster(GIB, 300 * MIB))
     assert [(worker.name, worker.rows) for worker in plan.workers] == [("0", 10**6)]
 
 
 def test_the_histogram_cache_shrinks_to_fit():
     deep = job(10**6, 50, ModelSpec(max_depth=14, rounds=3))
-    assert decide(deep, cluster(16 * GIB)).max_cached_hist_node == 2**14 - 1
-    tight = decide(deep, cluster(16 * GIB, GIB))
+    assert plan_or_refuse(deep, cluster(16 * GIB)).max_cached_hist_node == 2**14 - 1
+    tight = plan_or_refuse(deep, cluster(16 * GIB, GIB))
     assert tight.fits
     assert 512 <= tight.max_cached_hist_node < 2000
 
 
 def test_a_round_count_left_to_early_stopping_is_not_refused():
-    assert decide(job(10**6, 20, ModelSpec(max_depth=10, rounds=100_000)), cluster(GIB)).fits
+    assert plan_or_refuse(
+        job(10**6, 20, ModelSpec(max_depth=10, rounds=100_000)), cluster(GIB)
+    ).fits
 
 
 def test_min_child_weight_bounds_deep_trees():
     deep = ModelSpec(max_depth=0, lossguide=True, rounds=3)
-    assert not decide(job(6 * 10**6, 2, deep), cluster(GIB)).fits
-    assert decide(job(6 * 10**6, 2, replace(deep, least_leaf_rows=10_000)), cluster(GIB)).fits
+    assert not plan_or_refuse(job(6 * 10**6, 2, deep), cluster(GIB)).fits
+    assert plan_or_refuse(
+        job(6 * 10**6, 2, replace(deep, least_leaf_rows=10_000)), cluster(GIB)
+    ).fits
 
 
 def test_an_earlier_layout_is_kept_while_it_fits():
-    crowded = decide(job(4 * 10**6, 50), cluster(GIB, usage=Usage(held=500 * MIB)))
+    crowded = plan_or_refuse(job(4 * 10**6, 50), cluster(GIB, usage=Usage(held=500 * MIB)))
     assert storages(crowded) == ["disk"]
-    assert storages(decide(job(4 * 10**6, 50), cluster(2 * GIB))) == ["memory"]
+    assert storages(plan_or_refuse(job(4 * 10**6, 50), cluster(2 * GIB))) == ["memory"]
     earlier = replace(IDLE, layout=crowded.workers[0]._layout)
-    assert storages(decide(job(4 * 10**6, 50), cluster(2 * GIB, usage=earlier))) == ["disk"]
+    assert storages(plan_or_refuse(job(4 * 10**6, 50), cluster(2 * GIB, usage=earlier))) == ["disk"]
 
 
 def test_built_shards_need_no_room_to_be_built_again():
-    first = decide(job(10**7, 100), cluster(2 * GIB)).workers[0]
+    first = plan_or_refuse(job(10**7, 100), cluster(2 * GIB)).workers[0]
     usage = replace(IDLE, layout=first._layout, disk_allowance=first.disk // 2)
-    assert not decide(job(10**7, 100), cluster(2 * GIB, usage=usage)).fits
-    assert decide(job(10**7, 100), cluster(2 * GIB, usage=replace(usage, has_all_shards=True))).fits
+    assert not plan_or_refuse(job(10**7, 100), cluster(2 * GIB, usage=usage)).fits
+    assert plan_or_refuse(
+        job(10**7, 100), cluster(2 * GIB, usage=replace(usage, has_all_shards=True))
+    ).fits
 
 
 def test_dasks_own_data_makes_way():
-    plan = decide(job(2 * 10**6, 50), cluster(GIB, usage=replace(IDLE, spillable=400 * MIB)))
+    plan = plan_or_refuse(
+        job(2 * 10**6, 50), cluster(GIB, usage=replace(IDLE, spillable=400 * MIB))
+    )
     assert storages(plan) == ["memory"]
     assert 0 < plan.workers[0]._dask_bytes_to_spill < 400 * MIB
 
@@ -142,7 +150,7 @@ def test_workers_on_one_file_system_share_its_free_space():
     ],
 )
 def test_refusals_name_the_cause_and_a_remedy(refused, usage, message):
-    plan = decide(refused, cluster(GIB, GIB, usage=usage))
+    plan = plan_or_refuse(refused, cluster(GIB, GIB, usage=usage))
     assert not plan.fits
     assert re.search(message, plan.refusal), plan.refusal
     assert plan.refusal in repr(plan)
@@ -165,18 +173,18 @@ def random_job(rng):
 def test_a_plan_fits_and_covers_all_rows_or_its_remedies_work(seed):
     rng = np.random.default_rng(seed)
     wanted, limits = random_job(rng), [int(rng.choice([1, 2, 8])) * GIB] * int(rng.integers(1, 4))
-    plan = decide(wanted, cluster(*limits))
+    plan = plan_or_refuse(wanted, cluster(*limits))
     assert sum(worker.rows for worker in plan.workers) == wanted.matrices[0].rows
     assert plan.fits == all(worker.projected <= worker.allowed for worker in plan.workers)
     if plan.fits:
         return
     memory = re.search(r"([\d.]+ \w+) of memory a worker", plan.refusal)
-    assert decide(wanted, cluster(*[parse_bytes(memory[1])] * len(limits))).fits
+    assert plan_or_refuse(wanted, cluster(*[parse_bytes(memory[1])] * len(limits))).fits
     if count := re.search(r"(\d+) such workers", plan.refusal):
-        assert decide(wanted, cluster(*limits[:1] * int(count[1]))).fits
+        assert plan_or_refuse(wanted, cluster(*limits[:1] * int(count[1]))).fits
     if depth := re.search(r"max_depth=(\d+)", plan.refusal):
         shallower = replace(wanted, model_spec=replace(wanted.model_spec, max_depth=int(depth[1])))
-        assert decide(shallower, cluster(*limits)).fits
+        assert plan_or_refuse(shallower, cluster(*limits)).fits
 
 
 def test_a_thousand_workers_are_planned_as_a_few_kinds_and_none_too_hopefully():
@@ -184,7 +192,7 @@ def test_a_thousand_workers_are_planned_as_a_few_kinds_and_none_too_hopefully():
     usages = [Usage(held=240 * MIB + 1000 * i) for i in range(1000)]
     described = budgets(workers, usages, 0.75)
     assert len(representative_workers(described)[0]) <= 4
-    plan = decide(job(10**10, 50), described)
+    plan = plan_or_refuse(job(10**10, 50), described)
     assert storages(plan) == ["disk", "memory"] * 500
     assert [worker.address for worker in plan.workers] == [worker.address for worker in workers]
     assert sum(worker.rows for worker in plan.workers) == 10**10

@@ -6,7 +6,7 @@ import pytest
 import scipy.sparse
 
 from dask_boost._blocks.block import Block
-from dask_boost._blocks.queries import QID, Queries, hashed, hashes_in
+from dask_boost._blocks.queries import QID, Queries, hash_query_ids, hashes_in
 from dask_boost._steps import group_queries
 
 WORDS = 500
@@ -28,7 +28,7 @@ def batch(rng, numbers, qid):
     values = np.column_stack([numbers + 1, order.argsort()[numbers % 3]]).astype(np.float32)
     values = group_queries._all_stored(values) if rng.random() < 0.3 else values
     data = Block(values, {1: list(map(str, order))})
-    return {"data": data, QID: Block(hashed(pd.Series(qid[numbers]), QID))}
+    return {"data": data, QID: Block(hash_query_ids(pd.Series(qid[numbers]), QID))}
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -46,14 +46,14 @@ def test_queries_come_together_in_bounded_blocks_with_their_rows_in_order(monkey
         np.testing.assert_array_equal(labels, (values[:, 0] - 1) % 3)
         assert len(values) <= WORDS / 4
         numbers.extend(values[:, 0] - 1)
-    hashes = hashes_in(hashed(pd.Series(qid), QID))
+    hashes = hashes_in(hash_query_ids(pd.Series(qid), QID))
     np.testing.assert_array_equal(numbers, np.argsort(hashes, kind="stable"))
     assert not area
 
 
 def test_one_id_in_several_dtypes_is_one_query():
     columns = [pd.Series([3, 3, 5], dtype=dtype) for dtype in ("i1", "u8", "f4", "Int64", object)]
-    parts = [Queries.from_hashes(hashed(column, QID)) for column in columns]
+    parts = [Queries.from_values(hash_query_ids(column, QID)) for column in columns]
     assert len({part.hashes.tobytes() for part in parts}) == 1
     assert parts[0].sizes.tolist() == [2, 1]
     assert Queries.join(parts[:2]).is_scattered

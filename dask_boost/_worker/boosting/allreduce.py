@@ -26,12 +26,12 @@ AVERAGED_BEFORE = {"reg:absoluteerror": (3, 4), "reg:quantileerror": (3, 5)}
 """By objective, the XGBoost version before which the intercept averages the ranks' quantiles."""
 
 
-def summed(values: Any) -> np.ndarray:
+def allreduce_sum(values: Any) -> np.ndarray:
     """Return the elementwise sum of ``values`` over all ranks, as float64."""
     return _reduced(np.array(values, np.float64), collective.Op.SUM)
 
 
-def greatest(values: Any) -> np.ndarray:
+def allreduce_max(values: Any) -> np.ndarray:
     """Return the elementwise maximum of ``values`` over all ranks, as int64."""
     return _reduced(np.array(values, np.int64), collective.Op.MAX)
 
@@ -85,13 +85,13 @@ def quantiles(values: np.ndarray, weights: np.ndarray | None, levels: np.ndarray
     """
     keys, rows = sorted_keys(values)
     totals = running_total(np.ones(len(rows), bool) if weights is None else weights[rows])
-    whole = float(summed(totals[-1]))
+    whole = float(allreduce_sum(totals[-1]))
 
     def reaching(targets: np.ndarray) -> np.ndarray:
         """Find the least values at which the running total of all ranks reaches each target."""
         found = np.zeros(len(targets), np.int64)
         for bit in reversed(range(32)):
-            below = summed(totals[keys.searchsorted(found + 2**bit)])
+            below = allreduce_sum(totals[keys.searchsorted(found + 2**bit)])
             found += 2**bit * ((below < targets) | (below == 0))
         bits = found.astype(np.uint32)
         return np.where(bits >= _SIGN, bits ^ _SIGN, ~bits).view(np.float32).astype(float)
@@ -103,7 +103,7 @@ def quantiles(values: np.ndarray, weights: np.ndarray | None, levels: np.ndarray
     return lower + places % 1 * (upper - lower)
 
 
-def levels_in(alphas: Any) -> np.ndarray:
+def parse_alphas(alphas: Any) -> np.ndarray:
     """Return ``quantile_alpha`` as an array, from a number, a sequence or the text of either."""
     numbers = re.findall(r"[^\s,()\[\]]+", alphas) if isinstance(alphas, str) else alphas
     return np.array(numbers, np.float32).ravel().astype(float)
@@ -118,11 +118,11 @@ def intercept(params: Mapping[str, Any], shard: xgboost.DMatrix) -> dict[str, st
     objective = params.get("objective", "")
     is_averaged = AVERAGED_BEFORE.get(objective, ()) > XGBOOST
     is_estimated = "base_score" not in params and int(params.get("boost_from_average", 1))
-    levels = levels_in(params.get("quantile_alpha", ()) if "quantile" in objective else 0.5)
+    levels = parse_alphas(params.get("quantile_alpha", ()) if "quantile" in objective else 0.5)
     if not (is_averaged and is_estimated and len(levels) and collective.is_distributed()):
         return {}
     rows, labels, weights = shard.num_row(), shard.get_label(), shard.get_weight()
-    targets, is_weighted = greatest([labels.size // max(1, rows), weights.size > 0])
+    targets, is_weighted = allreduce_max([labels.size // max(1, rows), weights.size > 0])
     columns = labels.reshape(rows, targets).T
     found = [quantiles(own, weights if is_weighted else None, levels) for own in columns]
     return {"base_score": str(np.concatenate(found).tolist())}

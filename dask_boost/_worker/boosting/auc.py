@@ -12,7 +12,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dask_boost._worker.boosting.allreduce import KEYS, greatest, running_total, sorted_keys, summed
+from dask_boost._worker.boosting.allreduce import (
+    KEYS,
+    allreduce_max,
+    allreduce_sum,
+    running_total,
+    sorted_keys,
+)
 from dask_boost.errors import DataError
 
 TOLERANCE = 5e-5
@@ -129,10 +135,10 @@ class Curve:
         """Total the keys from each start up to its stop over all ranks, and drop empty ranges."""
         begin, end = self._keys.searchsorted(starts), self._keys.searchsorted(stops)
         masses = [totals[end] - totals[begin] for totals in (self._positive, self._negative)]
-        positive, negative, rows = summed([*masses, end - begin])
+        positive, negative, rows = allreduce_sum([*masses, end - begin])
         extremes, own = np.full((2, len(starts)), -KEYS), begin < end
         extremes[:, own] = -self._keys[begin[own]], self._keys[end[own] - 1]
-        minus_first, last = greatest(extremes)
+        minus_first, last = allreduce_max(extremes)
         return _Ranges(-minus_first, last, positive, negative, rows)[rows > 0]
 
 

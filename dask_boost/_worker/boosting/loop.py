@@ -12,7 +12,7 @@ from dask_boost._collective.communicator import use_dask_interface_for_nccl
 from dask_boost._fault_points import fault_point
 from dask_boost._planning.devices import is_cuda
 from dask_boost._protocol.events import Round
-from dask_boost._worker.boosting.allreduce import greatest
+from dask_boost._worker.boosting.allreduce import allreduce_max
 from dask_boost._worker.boosting.metrics import record
 from dask_boost._worker.boosting.models import FoldModels, Models, SingleModel
 from dask_boost._worker.boosting.spec import BoostResult, RankSpec
@@ -42,7 +42,7 @@ def _boost(plugin: BoostWorkerPlugin, rank: RankSpec, models: Models, first_roun
         stop = any(getattr(callback, hook)(model, epoch, models.history) for callback in active)
         # XGBoost may report a failed exchange only at the next one. So one ends each round, and
         # no snapshot holds a tree or a metric that was made from half a sum.
-        return bool(greatest(stop)) if active or hook == "after_iteration" else stop
+        return bool(allreduce_max(stop)) if active or hook == "after_iteration" else stop
 
     for epoch in range(first_round, rank.boost.rounds):
         if stops("before_iteration", epoch):

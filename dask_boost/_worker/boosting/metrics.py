@@ -16,7 +16,7 @@ from xgboost import collective
 
 from dask_boost._model.model_json import learner_config
 from dask_boost._protocol.events import Scores
-from dask_boost._worker.boosting.allreduce import greatest, summed
+from dask_boost._worker.boosting.allreduce import allreduce_max, allreduce_sum
 from dask_boost._worker.boosting.auc import MEASURES, auc_scores
 
 History = dict[str, dict[str, list[Any]]]
@@ -110,10 +110,10 @@ class Metrics:
         if not collective.is_distributed():
             return {name: float(value) for name, value in local.items()}
         # A rank with no rows has not called the metric, so it must be told the names.
-        rank_with_rows = int(greatest(collective.get_rank() if count else 0))
+        rank_with_rows = int(allreduce_max(collective.get_rank() if count else 0))
         names = collective.broadcast(list(local), rank_with_rows)
         own = [count * float(local[name]) if count else 0 for name in names]
-        total, *sums = summed([count, *own]).tolist()
+        total, *sums = allreduce_sum([count, *own]).tolist()
         return {name: value / total for name, value in zip(names, sums, strict=True)}
 
 
@@ -140,6 +140,6 @@ def _auc_over_ranks(
     if rows:
         scores = booster.predict(shard, output_margin=gives_classes, validate_features=False)
         scores = scipy.special.softmax(scores, axis=-1) if gives_classes else scores
-    outputs, targets = greatest([scores.size // max(1, rows), labels.size // max(1, rows)])
+    outputs, targets = allreduce_max([scores.size // max(1, rows), labels.size // max(1, rows)])
     scores, labels = scores.reshape(rows, outputs), labels.reshape(rows, targets)
     return auc_scores(names, scores, labels, weights if weights.size else None)

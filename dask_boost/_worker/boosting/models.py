@@ -75,7 +75,7 @@ class Models(abc.ABC):
         if model is None and self._spec.objective is None:
             params |= intercept(params, shards[0])
         booster = xgboost.Booster(params, list(shards), model_file=model)
-        device.confirm(booster, self._rank.device, self._plugin.title)
+        device.check_device_used(booster, self._rank.device, self._plugin.title)
         return booster
 
     def _update(self, booster: xgboost.Booster, shard: xgboost.DMatrix, epoch: int) -> None:
@@ -139,7 +139,7 @@ class SingleModel(Models):
         for callback in self._spec.callbacks:
             self._call_hook(callback, "after_training")
         # A callback may have set another device.
-        device.confirm(self._booster, self._rank.device, self._plugin.title)
+        device.check_device_used(self._booster, self._rank.device, self._plugin.title)
 
     def result(self, stopped_early: bool) -> BoostResult:
         # Opening a model of a GPU starts CUDA, which the client may lack and should be spared.

@@ -21,7 +21,7 @@ import xgboost
 from dask.sizeof import sizeof
 from xgboost.callback import TrainingCallback
 
-from dask_boost._model.model_json import forget_text, tree_params
+from dask_boost._model.model_json import strip_metadata, tree_params
 from dask_boost._protocol.events import CallbackChanges, Snapshot, TrainingState
 from dask_boost._worker.boosting.allreduce import outside_communicator
 from dask_boost._worker.boosting.metrics import History
@@ -90,7 +90,7 @@ class Snapshots:
         since, trees = 0, b""
         if self._rounds and has_grown_alike and not self._is_whole:
             part = booster[self._model_rounds :]
-            forget_text(part)
+            strip_metadata(part)
             since, trees = self._rounds, bytes(part.save_raw())
         if not since or _rewrites_rounds(trees):
             since, trees = 0, bytes(booster.save_raw())

@@ -42,7 +42,9 @@ def test_areas_equal_xgboosts(kind, rows):
 def test_the_worst_order_within_ranges_and_what_is_exchanged(monkeypatch):
     """Positives and negatives take turns in runs, so that a range's mix says little."""
     exchanged = []
-    monkeypatch.setattr(module, "summed", lambda v: exchanged.append(np.size(v)) or np.array(v))
+    monkeypatch.setattr(
+        module, "allreduce_sum", lambda v: exchanged.append(np.size(v)) or np.array(v)
+    )
     scores = np.linspace(1, 2, 10**6, dtype=np.float32)
     labels = (np.arange(10**6) % 61 < 30).astype(np.float32)
     found = list(auc_scores(NAMES, scores[:, None], labels[:, None], None).values())

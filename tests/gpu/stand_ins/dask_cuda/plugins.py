@@ -51,7 +51,7 @@ class Pretend(WorkerPlugin):
             dmatrix(matrix, _on_host(data), *args, **{n: _on_host(v) for n, v in options.items()})
 
         warnings.filterwarnings("ignore", ".*(No visible GPU|Device is changed)")
-        device.confirm = lambda *args: None
+        device.check_device_used = lambda *args: None
         predict, xgboost.Booster.inplace_predict = xgboost.Booster.inplace_predict, inplace_predict
         dmatrix, xgboost.DMatrix.__init__ = xgboost.DMatrix.__init__, init
         xgboost.QuantileDMatrix = _taking_batches(xgboost.QuantileDMatrix)
