@@ -162,7 +162,7 @@ def assign_devices(device: str, workers: Sequence[WorkerResources]) -> list[Work
 def check_ranks(
     device: str, workers: Sequence[WorkerResources], ranks: Sequence[WorkerResources]
 ) -> None:
-    """Raise ``DeviceError`` unless the ``ranks`` that ``assign_devices`` chose can train on ``device``."""
+    """Raise ``DeviceError`` unless the chosen ``ranks`` can train on ``device``."""
     if workers and not ranks:
         likeliest = max(workers, key=lambda w: (len(w.cuda.gpus), w.cuda.is_dedicated))
         lack = _why_no_gpu(likeliest, cuda_ordinal(device))
