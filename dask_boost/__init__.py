@@ -1,5 +1,6 @@
 """Train XGBoost on a Dask cluster, out of core."""
 
+from dask_boost import _moved
 from dask_boost._client.matrix import DaskDMatrix, DaskQuantileDMatrix
 from dask_boost._client.report import Report
 from dask_boost._client.training import cv, plan, train
@@ -40,3 +41,5 @@ __all__ = [
     "predict",
     "train",
 ]
+
+_moved.keep_old_pickles_loading()

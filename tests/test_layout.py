@@ -9,7 +9,7 @@ PACKAGE = Path(__file__).parent.parent / "dask_boost"
 LAYERS = [
     "_cli",
     "__init__",
-    "estimators",
+    "estimators _moved",
     "_prediction",
     "_client",
     "_steps",
