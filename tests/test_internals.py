@@ -5,6 +5,8 @@ are in ``tests/protocol``, and ``add_to_dashboard`` is in ``tests/client/display
 """
 
 import socket
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import dask.core
@@ -75,6 +77,34 @@ def test_xgboosts_sockets_are_told_from_pythons():
         assert len(_internals.xgboost_sockets() - before) == 1
     _internals.stop_tracker(tracker)
     assert _internals.xgboost_sockets() == before
+
+
+WITHOUT_PRIVATE_NAMES = """
+import logging
+
+import dask.array as da, distributed.http.scheduler.info, numpy, xgboost.core
+from distributed import Client
+
+del distributed.http.scheduler.info.IndividualPlots, xgboost.core._LIB.callback
+import dask_boost
+
+logging.basicConfig(format="%(name)s: %(message)s")
+options = {"protocol": "tcp", "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+with Client(processes=False, n_workers=1, **options) as c:
+    X = da.from_array(numpy.arange(200.0).reshape(100, 2), 50)
+    for _ in range(2):
+        out = dask_boost.train(c, {}, dask_boost.DaskQuantileDMatrix(c, X, X[:, 0]), 20)
+    assert (dask_boost.predict(c, out, X) == out["booster"].inplace_predict(X.compute())).all()
+"""
+
+
+def test_a_renamed_dashboard_class_costs_only_the_page():
+    command = [sys.executable, "-c", WITHOUT_PRIVATE_NAMES]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    lines = [line for line in done.stderr.splitlines() if "has no XGBoost page" in line]
+    assert [line.split(".")[1] for line in lines] == ["_scheduler", "_client"]
+    assert all("IndividualPlots" in line for line in lines)
 
 
 def test_min_delta():

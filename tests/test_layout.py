@@ -62,6 +62,22 @@ def test_imports_point_down(module):
             assert DEPTHS[other] > DEPTHS[own], name
 
 
+UNDOCUMENTED = {
+    *("asyncio_loop", "handlers", "http_application", "memory_manager", "rpc"),
+    *("stream_comms", "unrunnable", "queued", "waiters", "executing", "expr", "evict"),
+}
+"""Attributes of Dask's objects that look public, but are not in its documentation."""
+
+
+@pytest.mark.parametrize("module", sorted(MODULES.keys() - {"_internals"}))
+def test_other_libraries_private_parts_are_used_only_in_internals(module):
+    for name in imported_by(module):
+        package, *parts = name.split(".")
+        assert package == "dask_boost" or not any(part.startswith("_") for part in parts), name
+    nodes = ast.walk(ast.parse(MODULES[module].read_text()))
+    assert not UNDOCUMENTED & {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+
+
 def test_only_the_modules_that_pickles_name_look_public():
     public = {m for m in MODULES if not any(part.startswith("_") for part in m.split("."))}
     assert public == {"errors", "estimators.api"}

@@ -1,0 +1,38 @@
+import traceback
+
+import pytest
+
+from dask_boost import DaskBoostError
+from dask_boost._config import Limits
+from dask_boost._protocol.rpc import Call
+from dask_boost._scheduler.plugin import BoostSchedulerPlugin as Plugin
+from dask_boost._worker.plugin import BoostWorkerPlugin
+from tests.one_loop import call, gen_cluster
+
+
+def functions_in(error):
+    return [frame.name for frame in traceback.extract_tb(error.__traceback__)]
+
+
+@gen_cluster(workers=0)
+async def test_an_error_brings_its_traceback_from_the_scheduler(c, s):
+    with pytest.raises(ValueError, match="no worker of that name") as caught:
+        await call(c, Plugin.worker_names, ["typo"])
+    assert functions_in(caught.value)[-1] == "worker_names"
+
+
+@gen_cluster(workers=1)
+async def test_an_error_brings_its_traceback_from_a_worker(c, s, a):
+    await call(c, Plugin.all_workers)
+    usage = Call(BoostWorkerPlugin.usage, [], Limits(disk_directory="$UNSET_VARIABLE"), False)
+    replies = await call(c, Plugin.call_workers, {a.address: usage})
+    with pytest.raises(DaskBoostError, match="with a variable") as caught:
+        replies[a.address].result()
+    assert functions_in(caught.value)[-2:] == ["usage", "directory"]
+
+
+@gen_cluster(workers=0)
+async def test_a_scheduler_that_lacks_the_handler(c, s):
+    del s.handlers["dask_boost"]
+    with pytest.raises(DaskBoostError, match="scheduler has lost dask_boost's plugin"):
+        await call(c, Plugin.all_workers)
