@@ -101,6 +101,8 @@ class Dashboard:
 
 
 class _Page(RequestHandler):
+    """Answers each request with freshly rendered HTML."""
+
     def initialize(self, render: Callable[[], str]) -> None:
         self._render = render
 

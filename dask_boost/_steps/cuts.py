@@ -43,6 +43,8 @@ _Summaries = tuple[list[Node], np.ndarray]
 
 @dataclass(frozen=True)
 class _SummarySpec:
+    """The windows that one worker is to summarise, and how."""
+
     rows: Rows
     window: int
     """The rows in a window."""

@@ -59,6 +59,8 @@ class SpillArea(Protocol):
 
 @dataclass(frozen=True)
 class _SortSpec:
+    """What every worker needs to know about one sort."""
+
     attempt_id: str
     matrix: str
     fields: tuple[str, ...]

@@ -42,6 +42,8 @@ class _Pull:
 
 @dataclass(frozen=True)
 class _TransferSpec:
+    """The blocks that one worker is to spill and to fetch."""
+
     attempt_id: str
     limits: Limits
     spill: list[str]
