@@ -1,12 +1,53 @@
-import pytest
+"""The tiers, and the clusters that tests share."""
 
-from tests.support import start_cluster, wait_until_clean
+import gc
+import os
+from multiprocessing import forkserver
+
+import dask
+import pytest
+import threadpoolctl
+
+from tests.recovery.faults import refill
+from tests.support import START_METHOD, start_cluster, wait_until_clean
+
+
+@pytest.hookimpl(tryfirst=True)  # Before -m selects.
+def pytest_collection_modifyitems(items):
+    """A test that is not marked with a tier gets one from the fixtures that it uses."""
+    for item in items:
+        if any(map(item.get_closest_marker, ("pure", "cluster", "faults", "gpu"))):
+            continue
+        if "mortal" in item.fixturenames:
+            item.add_marker("faults")
+        elif "new_cluster" in item.fixturenames:
+            item.add_marker("cluster")
+        else:
+            item.add_marker("pure")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Most tests end with a collection, which need not scan the imports.
+    # The oracle's threads would spin while they wait for a core that a worker has.
+    threadpoolctl.threadpool_limits(1)
 
 
 @pytest.fixture(scope="session")
-def shared_client():
+def new_cluster():
+    """``start_cluster``, with workers that are forked with everything imported."""
+    # A Nanny sets these for its worker, but libraries read them only as they load.
+    variables = dask.config.get("distributed.nanny.pre-spawn-environ")
+    os.environ.update({name: str(value) for name, value in variables.items()})
+    forkserver.set_forkserver_preload(["tests.preloaded"])
+    forkserver.ensure_running()
+    with dask.config.set({START_METHOD: "forkserver", "distributed.worker.profile.enabled": False}):
+        yield start_cluster
+
+
+@pytest.fixture(scope="session")
+def shared_client(new_cluster):
     """Room for workers that the tests grow, yet little enough that pages on disk are small."""
-    with start_cluster(n_workers=2, memory_limit="1300MiB") as client:
+    with new_cluster(n_workers=2, memory_limit="1300MiB") as client:
         yield client
 
 
@@ -18,3 +59,20 @@ def client(shared_client):
         yield shared_client
     wait_until_clean(shared_client)
     assert set(shared_client.nthreads()) == workers, "a worker was restarted"
+
+
+@pytest.fixture(scope="session")
+def shared_mortal(new_cluster):
+    with new_cluster(n_workers=2, memory_limit="1GiB") as client:
+        yield client
+
+
+@pytest.fixture
+def mortal(shared_mortal):
+    """A client of two workers that a test may kill. It must leave nothing on those that remain."""
+    # Dask would close a Nanny whose worker happens to be down again 15 s after an earlier loss.
+    with dask.config.set({"distributed.deploy.lost-worker-timeout": "1 hour"}):
+        refill(shared_mortal, 2)
+        with shared_mortal.as_current():
+            yield shared_mortal
+        wait_until_clean(shared_mortal)

@@ -11,6 +11,7 @@ import time
 from concurrent.futures import Future
 from pathlib import Path
 
+import dask
 import dask.array as da
 import numpy as np
 import pandas as pd
@@ -22,11 +23,18 @@ import dask_boost
 from dask_boost import _internals
 
 ROUNDS = 5
+START_METHOD = "distributed.worker.multiprocessing-method"
 
 
 @contextlib.contextmanager
-def start_cluster(n_workers, threads_per_worker=1, **options):
+def start_cluster(n_workers, threads_per_worker=1, spawn=False, **options):
+    """Tests get it as the ``new_cluster`` fixture. ``spawn`` starts workers as users' are started.
+
+    That takes seconds. But a forked worker has imported dask_boost, has only a part of its
+    libraries resident, and writes where ``capfd`` does not look.
+    """
     with (
+        dask.config.set({START_METHOD: "spawn"} if spawn else {}),
         LocalCluster(
             n_workers=n_workers,
             threads_per_worker=threads_per_worker,
@@ -86,7 +94,8 @@ def spill_files(client):
 
 def xgboost_ports():
     numbers = {number for number, _ in _internals.xgboost_sockets()}
-    return [c.laddr for c in psutil.Process().net_connections("tcp") if c.fd in numbers]
+    connections = psutil.Process().net_connections("tcp") if numbers else []  # It is slow.
+    return [c.laddr for c in connections if c.fd in numbers]
 
 
 def debug_state(dask_worker=None, dask_scheduler=None):
@@ -119,9 +128,8 @@ def leftovers(client):
 
 def wait_until_clean(client):
     def clean():
-        if not any(leftovers(client).values()):
-            return True
-        gc.collect()
+        gc.collect()  # A matrix that the test did not close goes once it is collected.
+        return not any(leftovers(client).values())
 
     wait_until(clean, lambda: leftovers(client))
 

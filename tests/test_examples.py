@@ -17,7 +17,7 @@ def output_of(script, folder):
     return subprocess.run(command, cwd=folder, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
-@pytest.mark.slow
+@pytest.mark.faults
 def test_the_quick_start(tmp_path):
     (script,) = re.findall("```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     (tmp_path / "start.py").write_text(script)
@@ -26,6 +26,7 @@ def test_the_quick_start(tmp_path):
     assert xgboost.Booster(model_file=tmp_path / "model.json").num_boosted_rounds() == 50
 
 
+@pytest.mark.faults
 def test_flights(tmp_path):
     output = output_of(EXAMPLES / "flights.py", tmp_path)
     ours, single = map(float, re.findall(r"([\d.]+) minutes", output))
@@ -33,7 +34,7 @@ def test_flights(tmp_path):
     assert xgboost.Booster(model_file=tmp_path / "flights.json").num_boosted_rounds() == 100
 
 
-@pytest.mark.slow
+@pytest.mark.faults
 @pytest.mark.timeout(600)
 def test_larger_than_memory(tmp_path):
     output = output_of(EXAMPLES / "larger_than_memory.py", tmp_path)
@@ -42,7 +43,7 @@ def test_larger_than_memory(tmp_path):
     assert " disk " in output.splitlines()[1]
 
 
-@pytest.mark.slow
+@pytest.mark.faults
 def test_text(tmp_path):
     output = output_of(EXAMPLES / "text.py", tmp_path)
     accuracy, guessing = map(float, re.findall(r": (0\.\d+)$", output, re.MULTILINE))
@@ -50,14 +51,14 @@ def test_text(tmp_path):
     assert "1,048,576 columns" in output
 
 
-@pytest.mark.slow
+@pytest.mark.faults
 def test_ranking(tmp_path):
     output = output_of(EXAMPLES / "ranking.py", tmp_path)
     ranked, by_price = map(float, re.findall(r": (0\.\d+)$", output, re.MULTILINE))
     assert ranked > by_price + 0.1
 
 
-@pytest.mark.slow
+@pytest.mark.faults
 def test_tuning(tmp_path):
     output = output_of(EXAMPLES / "tuning.py", tmp_path)
     pruned, binned = map(int, re.findall(r"(?:Pruned|Binned) (\d+)", output))
@@ -72,7 +73,7 @@ def test_gpus(tmp_path):
     assert float(output.split()[-1]) < 1e-3
 
 
-@pytest.mark.slow
+@pytest.mark.faults
 def test_the_notebook(tmp_path):
     notebook = nbformat.read(EXAMPLES / "tour.ipynb", 4)
     nbclient.execute(notebook, cwd=tmp_path)

@@ -23,7 +23,7 @@ dask.cli.run_cli()
 """
 
 
-@pytest.mark.slow
+@pytest.mark.faults
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_trains(source, tmp_path):
     requirement = f"git+{ROOT.as_uri()}"

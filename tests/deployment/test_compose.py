@@ -26,6 +26,8 @@ from tests.support import (
     wait_until,
 )
 
+pytestmark = pytest.mark.faults
+
 FILE = Path(__file__).parents[2] / "docker-compose.yml"
 
 
@@ -51,7 +53,6 @@ def status_of(url):
         return None
 
 
-@pytest.mark.slow
 def test_the_services_commands(tmp_path):
     ports = {port: free_port() for port in ("8786", "8787", "8888")}
     places = ports | {"0.0.0.0": "127.0.0.1", "//scheduler": "//127.0.0.1"}

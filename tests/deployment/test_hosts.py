@@ -19,6 +19,8 @@ from tests.support import (
     wait_until_clean,
 )
 
+pytestmark = pytest.mark.faults
+
 X, Y = coarse_data()
 EXPECTED = oracle(X, Y, rounds=12)
 
@@ -71,7 +73,6 @@ def test_a_link_between_workers_that_is_cut_for_a_while(hosts, tmp_path, caplog)
     assert_same_model(out["booster"], EXPECTED, X)
 
 
-@pytest.mark.slow
 def test_a_link_between_workers_that_stays_cut(hosts, tmp_path):
     trap = Trap(hosts.client, tmp_path, "boosting", 1)
     host = hosts.host_of(trap.address)
@@ -87,10 +88,10 @@ def test_a_link_between_workers_that_stays_cut(hosts, tmp_path):
 @pytest.mark.parametrize(
     ("fault", "phase", "number"),
     [
-        pytest.param(Hosts.kill, "joining", 1, marks=pytest.mark.slow),
-        pytest.param(Hosts.kill, "joining", 0, marks=pytest.mark.slow),
-        pytest.param(Hosts.kill, "reading", 2, marks=pytest.mark.slow),
-        pytest.param(Hosts.isolate, "boosting", 2, marks=pytest.mark.slow),
+        (Hosts.kill, "joining", 1),
+        (Hosts.kill, "joining", 0),
+        (Hosts.kill, "loading", 2),
+        (Hosts.isolate, "boosting", 2),
         (Hosts.kill, "boosting", 0),
     ],
 )

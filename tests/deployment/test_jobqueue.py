@@ -1,4 +1,4 @@
-"""dask-jobqueue: with jobs as local processes, and behind a marker with a real Slurm."""
+"""dask-jobqueue: with jobs as local processes, and with a real Slurm."""
 
 import contextlib
 import getpass
@@ -31,6 +31,8 @@ from tests.support import (
     wait_until,
     wait_until_clean,
 )
+
+pytestmark = pytest.mark.faults
 
 ROOT = Path(__file__).parents[2]
 X, Y = coarse_data()
@@ -119,7 +121,6 @@ def slurm(tmp_path, monkeypatch):
             wait_until(lambda: not says("squeue", "-h"), seconds=60)
 
 
-@pytest.mark.slurm
 def test_slurm_cancels_a_job(slurm, tmp_path):
     with SLURMCluster(local_directory=tmp_path, **JOB) as cluster:
         outlives_a_job(
@@ -127,7 +128,6 @@ def test_slurm_cancels_a_job(slurm, tmp_path):
         )
 
 
-@pytest.mark.slurm
 def test_the_example_batch_script(slurm, tmp_path, monkeypatch):
     dd.from_pandas(coarse_frame(), 4).to_parquet(tmp_path / "table")
     shutil.copytree(ROOT / "examples", tmp_path / "examples")

@@ -17,7 +17,6 @@ from tests.support import (
     fit,
     free_port,
     oracle,
-    start_cluster,
     xgboost_ports,
 )
 
@@ -42,7 +41,7 @@ def test_the_tracker_listens_where_it_is_told(client, tmp_path):
     assert_same_model(booster, oracle(X, Y), X)
 
 
-@pytest.mark.slow
+@pytest.mark.faults
 def test_a_fixed_port_serves_one_fit_after_another(client):
     config = Config(tracker_port=free_port())
     assert train(client, config).save_raw() == train(client, config).save_raw()
@@ -62,9 +61,9 @@ def test_a_taken_worker_port_is_named(client):
         train(client, Config(worker_port=port))
 
 
-def test_a_tls_cluster_warns_once():
+def test_a_tls_cluster_warns_once(new_cluster):
     with (
-        start_cluster(n_workers=2, processes=False, security=True, protocol="tls") as client,
+        new_cluster(n_workers=2, processes=False, security=True, protocol="tls") as client,
         warnings.catch_warnings(record=True) as caught,
     ):
         warnings.simplefilter("always")

@@ -15,7 +15,7 @@ from dask_boost import BudgetError, DaskQuantileDMatrix, DeviceError
 from dask_boost._collective import communicator
 from dask_boost._worker import device
 from dask_boost._worker import probe as gpu_probe
-from tests.support import Tally, chunked, coarse_data, counted, oracle, start_cluster
+from tests.support import Tally, chunked, coarse_data, counted, oracle
 
 STAND_INS = Path(__file__).parent / "stand_ins"
 X, Y = coarse_data()
@@ -23,7 +23,7 @@ needs_no_gpu = pytest.mark.skipif(os.path.exists("/dev/nvidiactl"), reason="ther
 
 
 @needs_no_gpu
-@pytest.mark.slow
+@pytest.mark.faults
 @pytest.mark.timeout(600)
 def test_the_gpu_tests():
     command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-p", "no:cacheprovider"]
@@ -98,10 +98,10 @@ def test_the_probe_with_an_order_and_with_no_driver(probe):
 
 
 @needs_no_gpu
-def test_a_gpu_that_xgboost_cannot_use_is_refused_before_reading(tmp_path):
+def test_a_gpu_that_xgboost_cannot_use_is_refused_before_reading(new_cluster, tmp_path):
     """NVML shows GPUs and CUDA finds none, as with too old a driver. XGBoost is the real one."""
     reads = Tally(tmp_path)
-    with start_cluster(1) as client:
+    with new_cluster(1) as client:
         client.run(lambda: sys.path.append(str(STAND_INS)))
         dtrain = DaskQuantileDMatrix(client, counted(X, reads), chunked(Y))
         with pytest.raises(DeviceError, match="given cuda:1 on worker 0, and took cpu"):

@@ -167,9 +167,7 @@ def random_job(rng):
     return job(rows, width, model_spec, evals, has_missing=bool(rng.integers(2)))
 
 
-@pytest.mark.parametrize(
-    "seed", [pytest.param(n, marks=() if n % 3 == 2 else pytest.mark.slow) for n in range(60)]
-)
+@pytest.mark.parametrize("seed", range(60))
 def test_a_plan_fits_and_covers_all_rows_or_its_remedies_work(seed):
     rng = np.random.default_rng(seed)
     wanted, limits = random_job(rng), [int(rng.choice([1, 2, 8])) * GIB] * int(rng.integers(1, 4))

@@ -4,13 +4,13 @@ import pytest
 
 import dask_boost
 from tests.recovery.faults import Paced
-from tests.support import assert_same_model, chunked, coarse_data, oracle, start_cluster, wait_until
+from tests.support import assert_same_model, chunked, coarse_data, oracle, wait_until
 
 
-@pytest.mark.slow
-def test_an_adaptive_cluster_shrinks_only_once_the_matrix_is_closed():
+@pytest.mark.faults
+def test_an_adaptive_cluster_shrinks_only_once_the_matrix_is_closed(new_cluster):
     X, y = coarse_data()
-    with start_cluster(n_workers=3) as client:
+    with new_cluster(n_workers=3) as client:
         workers = set(client.nthreads())
         with dask_boost.DaskQuantileDMatrix(client, chunked(X), chunked(y)) as dtrain:
             dask_boost.train(client, {}, dtrain, 1)

@@ -34,13 +34,13 @@ def cases():
         for manner in MANNERS:
             # Rank 0 has the tracker, the snapshots and the result. Only it summarises so few rows.
             for number in (0, 1) if phase in ("joining", "boosting") else (0,):
-                is_quick = manner is kill or (phase, number) == ("boosting", 1)
+                is_quick = manner is kill and phase == "boosting"
                 yield pytest.param(
                     phase,
                     manner,
                     number,
                     id=f"{phase}-{manner.__name__}-{number}",
-                    marks=() if is_quick else pytest.mark.slow,
+                    marks=pytest.mark.cluster if is_quick else (),
                 )
 
 

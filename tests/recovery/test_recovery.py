@@ -89,6 +89,7 @@ def test_the_result_is_that_of_an_undisturbed_fit(mortal, tmp_path, capsys):
     assert numbers[0] == numbers[1]
 
 
+@pytest.mark.cluster
 def test_survivors_keep_their_shards_when_a_stranger_replaces_rank_zero(mortal, tmp_path):
     def replace(trap):
         before.update(on_workers(mortal))
@@ -204,7 +205,6 @@ def test_a_kill_for_memory_is_named_and_not_retried(mortal, tmp_path):
     assert caught.value.booster.num_boosted_rounds() >= 1
 
 
-@pytest.mark.slow
 def test_a_kill_for_memory_is_retried_on_disk_if_that_frees_much(mortal, tmp_path):
     features = da.random.default_rng(0).integers(
         0, 4, (2_000_000, 50), chunks=(10**5, 50), dtype="u1"
@@ -235,7 +235,6 @@ def test_a_paused_worker_is_left_out(mortal, tmp_path):
     assert len(dask_boost.train(mortal, {}, dtrain, 1)["report"].plan.workers) == 2
 
 
-@pytest.mark.slow
 def test_a_pause_does_not_stop_a_rank_that_has_started(mortal, tmp_path):
     def pause(trap):
         trap.run(set_paused, True)
@@ -250,7 +249,6 @@ def test_a_pause_does_not_stop_a_rank_that_has_started(mortal, tmp_path):
     assert_same_model(out["booster"], oracle(X, Y, rounds=9), X)
 
 
-@pytest.mark.slow
 def test_every_worker_paused_is_an_error(mortal):
     mortal.run(set_paused, True)
     try:
@@ -263,7 +261,6 @@ def test_every_worker_paused_is_an_error(mortal):
         mortal.run(set_paused, False)
 
 
-@pytest.mark.slow
 def test_a_worker_that_froze_before_the_fit(mortal):
     worker = in_rank_order(mortal)[0]
     os.kill(mortal.run(os.getpid)[worker], signal.SIGSTOP)

@@ -46,6 +46,7 @@ def assert_resumes(client, directory, saved):
     assert 0 < len(Tally(directory / "rounds at 0").items()) <= 2 * (ROUNDS - saved)
 
 
+@pytest.mark.faults
 def test_the_client_is_killed(client, tmp_path):
     command = [sys.executable, "-m", __name__, client.scheduler.address, tmp_path]
     with running(command, cwd=Path(__file__).parents[2]):
@@ -54,7 +55,7 @@ def test_the_client_is_killed(client, tmp_path):
     assert_resumes(client, tmp_path, saved)
 
 
-@pytest.mark.slow
+@pytest.mark.faults
 def test_the_scheduler_is_killed(client, tmp_path):
     address, dask = f"127.0.0.1:{free_port()}", [sys.executable, "-m", "dask"]
     options = ["--dashboard-address", "127.0.0.1:0", "--no-dashboard", "--host"]

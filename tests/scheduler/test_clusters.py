@@ -20,21 +20,20 @@ from tests.support import (
     coarse_data,
     fit,
     oracle,
-    start_cluster,
     wait_until,
 )
 
 X, Y = coarse_data()
 
 
-def test_one_two_and_three_workers_agree(monkeypatch):
+def test_one_two_and_three_workers_agree(new_cluster, monkeypatch):
     monkeypatch.setattr(session, "MOST_GATHERED", 1)  # So that summaries merge among the workers.
     rng = np.random.default_rng(0)
     features = rng.lognormal(size=(300_000, 4))
     features[rng.random(features.shape) < 0.1] = np.nan
     y = np.nan_to_num(features[:, 0] - np.sqrt(features[:, 1])) + rng.normal(size=len(features))
     predictions = []
-    with start_cluster(n_workers=1) as client:
+    with new_cluster(n_workers=1) as client:
         for count in (1, 2, 3):
             client.cluster.scale(count)
             client.wait_for_workers(count)
@@ -72,13 +71,13 @@ def test_row_sampling_repeats_itself(client):
     assert first.save_raw() == second.save_raw()
 
 
-def test_workers_in_the_clients_process():
-    with start_cluster(n_workers=2, processes=False, protocol="tcp") as client:
+def test_workers_in_the_clients_process(new_cluster):
+    with new_cluster(n_workers=2, processes=False, protocol="tcp") as client:
         assert_same_model(fit(client, chunked(X), chunked(Y)), oracle(X, Y), X)
 
 
-def test_a_cluster_with_no_workers():
-    with start_cluster(n_workers=0) as client:
+def test_a_cluster_with_no_workers(new_cluster):
+    with new_cluster(n_workers=0) as client:
         with (
             dask.config.set({"boost.wait-for-workers": "200ms"}),
             pytest.raises(TrainingError, match="no workers"),
@@ -97,7 +96,7 @@ def test_another_version_on_the_scheduler(client, monkeypatch):
             fit(client, chunked(X), chunked(Y))
 
 
-def test_a_worker_without_dask_boost_and_then_with_another_version():
+def test_a_worker_without_dask_boost_and_then_with_another_version(new_cluster):
     def hide():
         sys.modules["dask_boost._worker.plugin"] = None
 
@@ -107,7 +106,7 @@ def test_a_worker_without_dask_boost_and_then_with_another_version():
 
         dask_boost._protocol.rpc.__version__ = "0.0.1"
 
-    with start_cluster(n_workers=1) as client:
+    with new_cluster(n_workers=1, spawn=True) as client:
         client.run(hide)
         with pytest.raises(DaskBoostError, match=r"Worker tcp.* cannot load dask_boost"):
             fit(client, chunked(X), chunked(Y))
@@ -116,6 +115,7 @@ def test_a_worker_without_dask_boost_and_then_with_another_version():
             dask_boost.predict(client, oracle(X, Y), chunked(X))
 
 
+@pytest.mark.cluster
 def test_a_scheduler_without_dask_boost(tmp_path):
     script = "import sys; sys.modules['dask_boost'] = None; from dask.__main__ import main; main()"
     file = tmp_path / "scheduler.json"

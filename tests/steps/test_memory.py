@@ -33,7 +33,6 @@ from tests.support import (
     leftovers,
     oracle,
     spill_files,
-    start_cluster,
     wait_until,
 )
 
@@ -49,9 +48,9 @@ def limit_with_room(nbytes):
 
 
 @pytest.fixture(scope="module")
-def shared_client():
+def shared_client(new_cluster):
     """Workers that no other module's tests have grown."""
-    with start_cluster(n_workers=2, memory_limit=limit_with_room(500 * MIB)) as client:
+    with new_cluster(n_workers=2, spawn=True, memory_limit=limit_with_room(500 * MIB)) as client:
         yield client
 
 
@@ -89,20 +88,21 @@ def storages(out):
     return [worker.storage for worker in out["report"].plan.workers]
 
 
-@pytest.mark.slow
+@pytest.mark.faults
 def test_more_data_than_the_cluster_has_memory(client):
     out = train(client, *lazy(3_000_000, 200))
     assert storages(out) == ["disk", "disk"]
     assert_learns(out)
 
 
-@pytest.mark.slow
+@pytest.mark.faults
 def test_persisted_data_that_fills_the_workers(client):
     features, labels = client.persist(list(lazy(1_500_000, 200)))
     wait([features, labels])
     assert_learns(train(client, features, labels))
 
 
+@pytest.mark.faults
 def test_other_data_on_the_workers_makes_way(client):
     others = [
         client.submit(np.full, 5 * MIB, i, workers=[w], pure=False)
@@ -116,6 +116,7 @@ def test_other_data_on_the_workers_makes_way(client):
     assert client.submit(np.mean, others[3]).result() == 3
 
 
+@pytest.mark.faults
 def test_a_split_of_one_frame_is_read_within_the_limit(client):
     def read(seed):
         return pd.DataFrame(
@@ -133,7 +134,7 @@ def test_a_split_of_one_frame_is_read_within_the_limit(client):
     assert_learns(out)
 
 
-@pytest.mark.slow
+@pytest.mark.faults
 def test_a_new_eval_set_beside_shards_that_fill_the_workers(client):
     dtrain = DaskQuantileDMatrix(client, *lazy(600_000, 200, nan=True))
     params = {"eta": 1, "max_depth": 2}
@@ -142,7 +143,7 @@ def test_a_new_eval_set_beside_shards_that_fill_the_workers(client):
     assert_learns(dask_boost.train(client, params, dtrain, 1, evals=[(dvalid, "v")]))
 
 
-@pytest.mark.slow
+@pytest.mark.faults
 def test_a_model_that_outgrows_the_workers(client):
     rng = np.random.default_rng(0)
     dtrain = DaskQuantileDMatrix(
@@ -164,14 +165,14 @@ def test_bad_settings(client, setting):
         fit(client, chunked(X), chunked(Y))
 
 
-@pytest.mark.slow
+@pytest.mark.faults
 def test_partitions_of_a_quarter_of_the_limit(client):
     assert_learns(train(client, *lazy(1_200_000, 200, chunk_rows=300_000)))
 
 
-@pytest.mark.slow
-def test_unequal_workers_and_one_without_a_limit():
-    with start_cluster(n_workers=1, memory_limit=None) as client:
+@pytest.mark.faults
+def test_unequal_workers_and_one_without_a_limit(new_cluster):
+    with new_cluster(n_workers=1, spawn=True, memory_limit=None) as client:
         client.cluster.new_spec["options"] = client.cluster.new_spec["options"] | {
             "memory_limit": limit_with_room(230 * MIB)
         }
@@ -244,7 +245,7 @@ def test_a_refused_plan_keeps_the_data_for_a_shallower_fit(client, tmp_path):
     assert tally.items() == ["0", "1"]
 
 
-@pytest.mark.slow
+@pytest.mark.faults
 def test_summaries_that_outgrow_a_worker_are_refused(client):
     def part(block_id):
         return random_csr(20_000, 100_000, 100, block_id[0])[0]
@@ -261,6 +262,7 @@ def unknown(features, labels):
     return features[keep], labels[keep]
 
 
+@pytest.mark.faults
 def test_a_disk_limit_passed_while_loading(client):
     with dask.config.set({"boost.disk.limit": "300MB"}):
         with pytest.raises(BudgetError, match=r"of disk.*boost\.disk\.limit"):
@@ -269,6 +271,7 @@ def test_a_disk_limit_passed_while_loading(client):
 
 
 @pytest.mark.parametrize("written", ["block", "page"])
+@pytest.mark.faults
 def test_a_disk_that_fills_up_midway(client, written):
     """Someone else takes the space once the plan is made."""
 
@@ -291,6 +294,7 @@ def test_a_disk_that_fills_up_midway(client, written):
     assert_learns(train(client, *lazy(100_000, 20), storage="disk"))
 
 
+@pytest.mark.faults
 def test_no_disk_is_needed_for_what_fits_in_memory(client):
     with dask.config.set({"boost.disk.limit": 0}):
         assert_learns(train(client, *lazy(500_000, 200)))
@@ -298,6 +302,7 @@ def test_no_disk_is_needed_for_what_fits_in_memory(client):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/shm")
 @pytest.mark.parametrize("shape", [tuple, lambda data: unknown(*data)], ids=["known", "unknown"])
+@pytest.mark.faults
 def test_tmpfs_counts_as_memory(client, shape):
     with (
         tempfile.TemporaryDirectory(dir="/dev/shm") as folder,
@@ -308,6 +313,7 @@ def test_tmpfs_counts_as_memory(client, shape):
         assert not list(Path(folder).iterdir())
 
 
+@pytest.mark.faults
 def test_growth_while_boosting_stops_the_fit_and_not_the_worker(client):
     class Leak(TrainingCallback):
         def after_iteration(self, model, epoch, evals_log):
@@ -340,6 +346,7 @@ def test_a_failed_fit_leaves_the_next_one_its_memory(client):
         client.run(gc.enable)
 
 
+@pytest.mark.faults
 def test_shap_interactions_larger_than_the_cluster(client):
     features, _ = lazy(200_000, 60, 100_000)
     booster = oracle(np.eye(60), np.arange(60), {"max_depth": 1}, 1)
@@ -368,6 +375,7 @@ def test_spill_files_are_private_and_go_with_the_matrix(client, tmp_path, kind, 
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.faults
 def test_a_client_that_vanishes_mid_fit(client):
     script = f"""
 import dask.array as da, dask_boost, distributed
@@ -385,7 +393,7 @@ dask_boost.train(client, {{"max_depth": 1}}, dtrain, 10**6, evals=[(dtrain, "tra
     wait_until(lambda: not any(leftovers(client).values()), lambda: leftovers(client))
 
 
-@pytest.mark.slow
+@pytest.mark.faults
 def test_twenty_fits_do_not_grow_a_worker(client):
     sizes = []
     for i in range(20):
@@ -414,7 +422,7 @@ def test_a_second_fit_reads_and_bins_nothing_and_is_planned_afresh(client, tmp_p
     assert all(worker.fits for worker in second.plan.workers)
 
 
-@pytest.mark.slow
+@pytest.mark.faults
 def test_folds_that_are_larger_than_the_cluster(client):
     with DaskQuantileDMatrix(client, *lazy(600_000, 200, nan=True)) as dtrain:
         table = dask_boost.cv(client, {"eta": 1, "max_depth": 2}, dtrain, 1, nfold=4)
@@ -422,7 +430,7 @@ def test_folds_that_are_larger_than_the_cluster(client):
     assert table["test-rmse-mean"].item() < 0.01
 
 
-@pytest.mark.slow
+@pytest.mark.faults
 def test_scattered_queries_that_are_larger_than_the_cluster(client):
     features, labels = lazy(3_000_000, 200)
     qid = da.random.default_rng(0).integers(0, 100_000, 3_000_000, chunks=70_000)

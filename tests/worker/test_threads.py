@@ -14,7 +14,7 @@ from xgboost.callback import TrainingCallback
 import dask_boost
 from dask_boost import DaskQuantileDMatrix
 from dask_boost._worker.threads import ThreadBudget, parallel_map
-from tests.support import Tally, chunked, coarse_data, start_cluster
+from tests.support import Tally, chunked, coarse_data
 
 X, Y = coarse_data()
 two_cores = pytest.mark.skipif(dask.system.cpu_count() < 2, reason="needs two cores")
@@ -42,8 +42,8 @@ def threads_of_a_fit(client, params):
 
 
 @pytest.fixture(scope="module")
-def two_threads():
-    with start_cluster(n_workers=1, threads_per_worker=2) as client:
+def two_threads(new_cluster):
+    with new_cluster(n_workers=1, threads_per_worker=2) as client:
         yield client
 
 
@@ -80,7 +80,7 @@ def test_one_large_partition_is_predicted_by_both_threads(two_threads):
     assert second > first / 3
 
 
-def test_workers_that_claim_more_than_the_host_has(tmp_path):
+def test_workers_that_claim_more_than_the_host_has(new_cluster, tmp_path):
     tally = Tally(tmp_path)
 
     def set_up():
@@ -94,7 +94,7 @@ def test_workers_that_claim_more_than_the_host_has(tmp_path):
         tally.add(json.dumps([start, time.monotonic(), pools()]))
         return block
 
-    with start_cluster(n_workers=1, threads_per_worker=8) as client:
+    with new_cluster(n_workers=1, threads_per_worker=8) as client:
         client.run(set_up)
         before = client.run(pools)
         dtrain = DaskQuantileDMatrix(

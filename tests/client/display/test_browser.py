@@ -17,7 +17,7 @@ from tests.client.display.test_pages import fetch
 from tests.support import chunked, coarse_data, free_port, in_background, running, wait_until
 from tests.test_examples import EXAMPLES
 
-pytestmark = pytest.mark.browser
+pytestmark = pytest.mark.faults
 CENTRE = "element => element.scrollIntoView({block: 'center'})"
 
 

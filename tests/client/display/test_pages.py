@@ -102,6 +102,7 @@ def test_the_dashboard_follows_a_fit(client, tmp_path):
     dtrain.close()
 
 
+@pytest.mark.cluster
 def test_a_preload_lists_the_page_before_any_fit_and_under_a_prefix():
     options = {"scheduler_kwargs": {"http_prefix": "/a/b"}, "dashboard_address": "127.0.0.1:0"}
     with (

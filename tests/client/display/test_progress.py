@@ -14,7 +14,7 @@ from dask_boost._client.display import bars
 from dask_boost._client.display.listeners import Listeners
 from dask_boost._client.display.status import Status
 from dask_boost._protocol import events
-from tests.support import chunked, coarse_data, start_cluster, wait_until
+from tests.support import chunked, coarse_data, wait_until
 
 X, Y = coarse_data()
 
@@ -106,8 +106,8 @@ def test_a_stream_that_breaks_or_blocks_does_not_hold_up_the_ranks(client, monke
     assert (tmp_path / "done").exists()
 
 
-def test_xgboost_warns_once_on_the_client_and_the_workers_say_nothing(capfd):
-    with start_cluster(2) as client, dask.config.set({"boost.progress": False}):
+def test_xgboost_warns_once_on_the_client_and_the_workers_say_nothing(new_cluster, capfd):
+    with new_cluster(2, spawn=True) as client, dask.config.set({"boost.progress": False}):
         dtrain = DaskQuantileDMatrix(client, chunked(X), chunked(Y))
         tiny = DaskQuantileDMatrix(client, chunked(X[:1]), chunked(Y[:1]))
         with warnings.catch_warnings(record=True) as caught:
