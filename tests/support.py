@@ -142,6 +142,17 @@ def coarse_data(rows=3000, columns=6, seed=0):
     return X, y.astype(np.float32)
 
 
+def windowed_data():
+    """Coarse data of three summary windows, of which the second of two ranks summarises the last.
+
+    Each window has values of column 0 that the others lack, so the cuts need every summary.
+    """
+    window = 2**17
+    X, y = coarse_data(2 * window + 20_000, columns=3)
+    X[:, 0] += 20 * (np.arange(len(X)) // window)
+    return X, y
+
+
 def coarse_frame(rows=3000, seed=0):
     X, y = coarse_data(rows, seed=seed)
     return pd.DataFrame(X, columns=list("abcdef")).assign(y=y)

@@ -3,12 +3,21 @@ import json
 import numpy as np
 import pytest
 import xgboost
+from distributed import get_task_stream
 from xgboost import collective
 from xgboost.callback import EarlyStopping, LearningRateScheduler, TrainingCallback
 
 import dask_boost
 from dask_boost import DaskDMatrix, DaskQuantileDMatrix, DataError, DeviceError
-from tests.support import assert_close, assert_same_model, chunked, coarse_data, fit, oracle
+from tests.support import (
+    assert_close,
+    assert_same_model,
+    chunked,
+    coarse_data,
+    fit,
+    oracle,
+    windowed_data,
+)
 
 X, Y = coarse_data()
 XV, YV = coarse_data(500, seed=1)
@@ -61,6 +70,14 @@ def test_equals_a_single_process(client, task, kind, storage):
     assert_close(dask_boost.predict(client, out, dtrain).compute(), expected.predict(local))
     ((metric, values),) = history["train"].items()
     assert_close(out["history"]["train"][metric], values)
+
+
+def test_equals_a_single_process_when_both_ranks_summarise(client):
+    features, y = windowed_data()
+    with get_task_stream(client) as tasks:
+        booster = fit(client, chunked(features, 50_000), chunked(y, 50_000))
+    assert len({task["worker"] for task in tasks.data if "summarising" in str(task["key"])}) == 2
+    assert_same_model(booster, oracle(features, y), features)
 
 
 @pytest.mark.parametrize("storage", ["memory", "disk"])

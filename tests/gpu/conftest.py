@@ -1,9 +1,10 @@
 import contextlib
 
+import dask
 import pytest
 from distributed import Client
 
-from tests.support import wait_until_clean
+from tests.support import START_METHOD, wait_until_clean
 
 
 @contextlib.contextmanager
@@ -11,6 +12,7 @@ def cuda_cluster(**options):
     from dask_cuda import LocalCUDACluster
 
     with (
+        dask.config.set({START_METHOD: "spawn"}),  # Each worker must start CUDA for itself.
         LocalCUDACluster(host="127.0.0.1", dashboard_address="127.0.0.1:0", **options) as cluster,
         Client(cluster, set_as_default=False) as client,
     ):

@@ -32,6 +32,18 @@ def assert_close(actual, expected):
     np.testing.assert_allclose(to_host(actual), expected, atol=2e-3)
 
 
+class Devices(xgboost.callback.TrainingCallback):
+    """Records the device that XGBoost has on each worker. The plan says only what was intended."""
+
+    def __init__(self, directory):
+        self.tally = Tally(directory)
+
+    def after_iteration(self, model, epoch, evals_log):
+        if epoch == 0:
+            training = getattr(model, "narrow", model)  # Sparse data shows callbacks a copy.
+            self.tally.add(json.loads(training.save_config())["learner"]["generic_param"]["device"])
+
+
 def on_gpu(values):
     import cupy
 
@@ -46,13 +58,17 @@ def gathered(lazy):
 
 @pytest.mark.parametrize("storage", ["auto", "disk"])
 @pytest.mark.parametrize("container", [*GPU_CONTAINERS, "csr_matrix", "NumPy"])
-def test_every_container_trains_and_predicts_as_on_a_cpu(gpus, container, storage):
+def test_every_container_trains_and_predicts_as_on_a_cpu(gpus, tmp_path, container, storage):
     features, y = sparse_data()
     weights = np.random.default_rng(0).integers(1, 4, len(y)).astype(np.float32)
     data = chunked(nan_for_zero(features)) if container == "NumPy" else held_in(container, features)
     options = {"weight": on_gpu(weights), "storage": storage, "min_values_per_bin": 1}
     dtrain = DaskQuantileDMatrix(gpus, data, on_gpu(y), **options)
-    out = dask_boost.train(gpus, PARAMS, dtrain, 5, evals=[(dtrain, "x")], verbose_eval=False)
+    used = Devices(tmp_path)
+    out = dask_boost.train(
+        gpus, PARAMS, dtrain, 5, evals=[(dtrain, "x")], verbose_eval=False, callbacks=[used]
+    )
+    assert used.tally.items() == ["cuda:0"] * len(gpus.nthreads())
     csr = scipy.sparse.csr_matrix(features)
     expected = oracle(csr, y, PARAMS, weight=weights).inplace_predict(csr)
     workers = out["report"].plan.workers
@@ -65,12 +81,14 @@ def test_every_container_trains_and_predicts_as_on_a_cpu(gpus, container, storag
         assert_close(predicted, expected)
 
 
-def test_continuous_columns_get_the_cuts_that_a_cpu_finds(gpus):
+def test_continuous_columns_get_the_cuts_that_a_cpu_finds(gpus, tmp_path):
     features = np.random.default_rng(0).normal(size=X.shape).astype(np.float32)
     features[::7, 1] = np.nan
     dtrain, cuts = DaskQuantileDMatrix(gpus, on_gpu(features), on_gpu(Y)), []
     for device in ("gpu", "cpu"):
-        out = dask_boost.train(gpus, {"device": device}, dtrain, 1)
+        used = Devices(tmp_path / device)
+        out = dask_boost.train(gpus, {"device": device}, dtrain, 1, callbacks=[used])
+        assert set(used.tally.items()) == {device.replace("gpu", "cuda:0")}
         assert (out["report"].plan.workers[0].device == "cpu") == (device == "cpu")
         cuts.append(dtrain._dataset.state.binning.cuts)
     assert cuts[0] is not cuts[1]

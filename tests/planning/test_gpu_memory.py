@@ -1,3 +1,8 @@
+"""Where the planner puts a job, given its own formulas for a GPU's memory.
+
+Nothing here shows that XGBoost takes what the formulas say. Only a real GPU can.
+"""
+
 from dataclasses import replace
 
 import numpy as np
@@ -24,14 +29,14 @@ ROOMY, SMALL = GpuUsage(80 * GIB), GpuUsage(8 * GIB)
 LARGE = job(20 * 10**6, 1000)
 
 
-def test_from_the_gpu_to_ram_and_then_to_disk():
+def test_the_plan_goes_from_the_gpu_to_ram_and_then_to_disk():
     assert storages(plan_or_refuse(LARGE, cluster(ROOMY))) == ["gpu"]
     assert storages(plan_or_refuse(LARGE, cluster(replace(ROOMY, limit=8 * GIB)))) == ["memory"]
     assert storages(plan_or_refuse(LARGE, cluster(SMALL, ram=8 * GIB))) == ["disk"]
     assert storages(plan_or_refuse(job(1000, 5, storage="disk"), cluster(ROOMY))) == ["disk"]
 
 
-def test_pages_in_ram_count_against_the_worker():
+def test_pages_in_ram_are_projected_against_the_worker():
     (resident,), (paged,) = (
         plan_or_refuse(LARGE, cluster(usage)).workers for usage in (ROOMY, SMALL)
     )
@@ -52,14 +57,14 @@ def test_the_largest_matrix_leaves_the_gpu_first():
     assert plan_or_refuse(both, cluster(SMALL)).workers[0]._layout.places == ("memory", "gpu")
 
 
-def test_one_long_sparse_row_lengthens_all():
+def test_sparse_rows_are_projected_at_the_length_of_the_longest():
     nnz = NnzProfile.from_blocks([10**7], [10**8], 0, 10**8)
     for longest, storage in [(20, "gpu"), (1000, "memory")]:
         sparse = job(10**7, 2000, nnz=nnz, longest_row=longest, has_missing=True)
         assert storages(plan_or_refuse(replace(sparse, bins=10**5), cluster(SMALL))) == [storage]
 
 
-def test_the_histogram_cache_shrinks_to_fit():
+def test_the_histogram_cache_shrinks_to_fit_the_projection():
     plan = plan_or_refuse(job(10**6, 100, ModelSpec(max_depth=14, rounds=2)), cluster(SMALL))
     assert plan.fits
     assert 1 < plan.max_cached_hist_node < 2**14 - 1
@@ -74,7 +79,7 @@ def test_the_histogram_cache_shrinks_to_fit():
         (replace(SMALL, results=70 * GIB), "releasing the 70.00 GiB"),
     ],
 )
-def test_refusals(usage, remedy):
+def test_refusals_name_the_cause_and_a_remedy(usage, remedy):
     refusal = plan_or_refuse(job(3 * 10**8, 5), cluster(usage)).refusal
     assert "of GPU memory" in refusal
     assert "The largest term is per-row state" in refusal
@@ -82,7 +87,7 @@ def test_refusals(usage, remedy):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_a_job_that_fits_a_gpu_fits_a_larger_one_no_slower(seed):
+def test_a_larger_gpu_is_never_planned_a_slower_storage(seed):
     rng, order = np.random.default_rng(seed), ["gpu", "memory", "disk", None]
     own = job(int(10 ** rng.uniform(5, 7.5)), int(10 ** rng.uniform(1, 3)), has_missing=seed % 2)
     plans = [plan_or_refuse(own, cluster(GpuUsage(n * GIB), ram=16 * GIB)) for n in (1, 4, 16, 64)]

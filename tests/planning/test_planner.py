@@ -1,3 +1,8 @@
+"""The planner's choices, given its own projections.
+
+That the projections hold on real workers is checked in ``tests/steps/test_memory.py``.
+"""
+
 import re
 from dataclasses import replace
 
@@ -168,7 +173,7 @@ def random_job(rng):
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_a_plan_fits_and_covers_all_rows_or_its_remedies_work(seed):
+def test_a_plan_covers_all_rows_and_the_planner_accepts_its_own_remedies(seed):
     rng = np.random.default_rng(seed)
     wanted, limits = random_job(rng), [int(rng.choice([1, 2, 8])) * GIB] * int(rng.integers(1, 4))
     plan = plan_or_refuse(wanted, cluster(*limits))

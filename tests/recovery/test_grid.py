@@ -1,5 +1,7 @@
 """Every phase of a fit, by every manner of losing a worker."""
 
+import functools
+
 import dask
 import pytest
 import xgboost
@@ -16,9 +18,9 @@ from tests.recovery.faults import (
     kill,
     retire,
 )
-from tests.support import assert_close, assert_same_model, chunked, coarse_data, oracle
+from tests.support import assert_close, assert_same_model, chunked, windowed_data
 
-X, Y = coarse_data()
+X, Y = windowed_data()
 ROUNDS = 12
 MANNERS = {
     kill: ({}, "left the cluster", 2),
@@ -32,30 +34,36 @@ MANNERS = {
 def cases():
     for phase in PHASES:
         for manner in MANNERS:
-            # Rank 0 has the tracker, the snapshots and the result. Only it summarises so few rows.
-            for number in (0, 1) if phase in ("joining", "boosting") else (0,):
-                is_quick = manner is kill and phase == "boosting"
+            # Rank 0 has the tracker, the snapshots and the result.
+            for number in (0, 1) if phase in ("summarising", "joining", "boosting") else (0,):
+                is_everyday = manner is kill and phase == "boosting"
                 yield pytest.param(
                     phase,
                     manner,
                     number,
                     id=f"{phase}-{manner.__name__}-{number}",
-                    marks=pytest.mark.cluster if is_quick else (),
+                    marks=pytest.mark.cluster if is_everyday else (),
                 )
+
+
+@functools.cache
+def undisturbed():
+    local, history = xgboost.DMatrix(X, Y), {}
+    booster = xgboost.train(
+        {}, local, ROUNDS, evals=[(local, "train")], evals_result=history, verbose_eval=False
+    )
+    return booster, history
 
 
 @pytest.mark.parametrize(("phase", "manner", "number"), list(cases()))
 def test_the_fit_goes_on(mortal, tmp_path, phase, manner, number):
     settings, reason, workers = MANNERS[manner]
-    dtrain = DaskQuantileDMatrix(mortal, chunked(X, 100), chunked(Y, 100), storage="disk")
+    dtrain = DaskQuantileDMatrix(mortal, chunked(X, 9500), chunked(Y, 9500), storage="disk")
     with dask.config.set(settings):
         trap = Trap(mortal, tmp_path, phase, number)
         out = trap.train(manner, {}, dtrain, ROUNDS, evals=[(dtrain, "train")], verbose_eval=False)
 
-    local, history = xgboost.DMatrix(X, Y), {}
-    expected = xgboost.train(
-        {}, local, ROUNDS, evals=[(local, "train")], evals_result=history, verbose_eval=False
-    )
+    expected, history = undisturbed()
     assert_same_model(out["booster"], expected, X)
     assert_close(out["history"]["train"]["rmse"], history["train"]["rmse"])
     (recovery,) = out["report"].recoveries
@@ -65,6 +73,6 @@ def test_the_fit_goes_on(mortal, tmp_path, phase, manner, number):
     assert sum(worker.rows for worker in out["report"].plan.workers) == len(X)
 
     following = dask_boost.train(mortal, {}, dtrain, 5)
-    assert_same_model(following["booster"], oracle(X, Y), X)
+    assert_same_model(following["booster"], expected[:5], X)
     assert "binning" not in following["report"].seconds
     dtrain.close()

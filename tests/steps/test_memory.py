@@ -1,6 +1,7 @@
 """Jobs larger than two workers of about 1 GiB. The ``client`` fixture notices a restart."""
 
 import gc
+import re
 import shutil
 import stat
 import subprocess
@@ -74,6 +75,10 @@ def assert_learns(out):
     rows = np.zeros((2, out["booster"].num_features()), np.float32)
     rows[1, :2] = 1
     np.testing.assert_allclose(out["booster"].inplace_predict(rows), [0, 4], atol=0.01)
+    assert_within_the_plan(out)
+
+
+def assert_within_the_plan(out):
     for worker in out["report"].plan.workers:
         assert max(out["report"].measured[worker.address].values()) <= worker.projected
         assert worker.projected <= worker.allowed
@@ -243,6 +248,20 @@ def test_a_refused_plan_keeps_the_data_for_a_shallower_fit(client, tmp_path):
         (w.rows, w.storage) for w in followed.workers
     ]
     assert tally.items() == ["0", "1"]
+
+
+@pytest.mark.parametrize("remedy", ["max_depth", "max_bin"])
+def test_a_refusals_remedy_trains_within_the_limit(client, remedy):
+    """The labels are noise, so that the tree fills its levels and needs their histograms."""
+    rng, params = np.random.default_rng(0), {"max_depth": 11}
+    features, labels = rng.random((8000, 300), np.float32), rng.random(8000)
+    dtrain = DaskQuantileDMatrix(client, chunked(features, 4000), chunked(labels, 4000))
+    with pytest.raises(BudgetError, match="histograms") as caught:
+        dask_boost.train(client, params, dtrain, 1)
+    params[remedy] = int(re.search(rf"{remedy}=(\d+)", str(caught.value))[1])
+    out = dask_boost.train(client, params, dtrain, 1)
+    assert "\t" * params["max_depth"] in out["booster"].get_dump()[0]
+    assert_within_the_plan(out)
 
 
 @pytest.mark.faults

@@ -1,11 +1,10 @@
+import json
 import tempfile
 import warnings
 
 import cupy
 import xgboost
 from distributed import WorkerPlugin
-
-from dask_boost._worker import device
 
 
 def _on_host(value):
@@ -38,12 +37,31 @@ def _taking_batches(kind):
     return lambda data, **options: (make if hasattr(data, "next") else kind)(data, **options)
 
 
+def _report_the_given_device():
+    """Have a booster's configuration show the device that it was given, as on a GPU it would."""
+
+    def set_param(booster, params, value=None):
+        given = {params: value} if isinstance(params, str) else dict(params)
+        booster.given_device = given.get("device", booster.given_device)
+        real_set_param(booster, params, value)
+
+    def save_config(booster):
+        config = json.loads(real_save_config(booster))
+        config["learner"]["generic_param"]["device"] = booster.given_device
+        return json.dumps(config)
+
+    xgboost.Booster.given_device = "cpu"
+    real_set_param, xgboost.Booster.set_param = xgboost.Booster.set_param, set_param
+    real_save_config, xgboost.Booster.save_config = xgboost.Booster.save_config, save_config
+
+
 class Pretend(WorkerPlugin):
-    """Without a GPU, XGBoost falls back to the CPU by itself. This only keeps that quiet."""
+    """Without a GPU, XGBoost falls back to the CPU by itself. This only hides that."""
 
     def setup(self, worker):
         def inplace_predict(booster, data, base_margin=None, **options):
             assert base_margin is None or type(base_margin) is type(data) or hasattr(data, "nnz")
+            assert booster.given_device != "cpu" or not isinstance(data, cupy.ndarray)
             result = predict(booster, _on_host(data), base_margin=_on_host(base_margin), **options)
             return cupy.asarray(result) if isinstance(data, cupy.ndarray) else result
 
@@ -51,7 +69,7 @@ class Pretend(WorkerPlugin):
             dmatrix(matrix, _on_host(data), *args, **{n: _on_host(v) for n, v in options.items()})
 
         warnings.filterwarnings("ignore", ".*(No visible GPU|Device is changed)")
-        device.check_device_used = lambda *args: None
+        _report_the_given_device()
         predict, xgboost.Booster.inplace_predict = xgboost.Booster.inplace_predict, inplace_predict
         dmatrix, xgboost.DMatrix.__init__ = xgboost.DMatrix.__init__, init
         xgboost.QuantileDMatrix = _taking_batches(xgboost.QuantileDMatrix)
