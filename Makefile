@@ -2,10 +2,14 @@ PYTHON ?= python3
 VENV ?= .venv
 # Extra requirements for pip, such as PIN='dask==2026.7.1'.
 PIN ?=
+GROUP ?= dev
 CUDA ?= 13
+# How many test files run side by side, each on clusters of its own. 0 suits a debugger.
+JOBS ?= 2
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile
 
-.PHONY: bench demo test test-gpu lint
+.PHONY: bench demo test test-pure test-faults test-gpu lint
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/flights.py
@@ -14,11 +18,17 @@ bench: $(VENV)/installed
 	$(BIN)/python benchmarks/bench.py $(BENCH_ARGS)
 
 test: $(VENV)/installed
-	$(BIN)/pytest $(PYTEST_ARGS)
+	$(PYTEST) -m 'pure or cluster' $(PYTEST_ARGS)
+
+test-pure: $(VENV)/installed
+	$(PYTEST) -m pure $(PYTEST_ARGS)
+
+test-faults: $(VENV)/installed
+	$(PYTEST) -m faults $(PYTEST_ARGS)
 
 # With the Dask that dask-cuda pins, so in an environment of its own. CUDA=12 is for older drivers.
 test-gpu:
-	$(MAKE) test VENV=.venv-cuda$(CUDA) PIN="--editable '.[cuda$(CUDA)]'" PYTEST_ARGS='-m gpu'
+	$(MAKE) test VENV=.venv-cuda$(CUDA) PIN="--editable '.[cuda$(CUDA)]'" JOBS=0 PYTEST_ARGS='-m gpu'
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -28,5 +38,5 @@ lint: $(VENV)/installed
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet 'pip>=25.1'
-	$(BIN)/pip install --quiet --editable . --group dev $(PIN)
+	$(BIN)/pip install --quiet --editable . --group $(GROUP) $(PIN)
 	touch $@

@@ -11,6 +11,13 @@ import threadpoolctl
 from tests.recovery.faults import refill
 from tests.support import START_METHOD, start_cluster, wait_until_clean
 
+QUIET = {
+    "distributed.admin.system-monitor.disk": False,
+    "distributed.admin.tick.interval": "500ms",
+    "distributed.worker.profile.enabled": False,
+}
+"""Dask's diagnostics of itself would take a fifth of a core for each idle cluster."""
+
 
 @pytest.hookimpl(tryfirst=True)  # Before -m selects.
 def pytest_collection_modifyitems(items):
@@ -26,8 +33,13 @@ def pytest_collection_modifyitems(items):
             item.add_marker("pure")
 
 
+def pytest_runtest_setup():
+    # Most tests end with a collection, which need scan only what the test made.
+    gc.collect()
+    gc.freeze()
+
+
 def pytest_collection_finish():
-    gc.freeze()  # Most tests end with a collection, which need not scan the imports.
     # The oracle's threads would spin while they wait for a core that a worker has.
     threadpoolctl.threadpool_limits(1)
 
@@ -40,7 +52,7 @@ def new_cluster():
     os.environ.update({name: str(value) for name, value in variables.items()})
     forkserver.set_forkserver_preload(["tests.preloaded"])
     forkserver.ensure_running()
-    with dask.config.set({START_METHOD: "forkserver", "distributed.worker.profile.enabled": False}):
+    with dask.config.set(QUIET | {START_METHOD: "forkserver"}):
         yield start_cluster
 
 
@@ -65,6 +77,9 @@ def client(shared_client):
 def shared_mortal(new_cluster):
     with new_cluster(n_workers=2, memory_limit="1GiB") as client:
         yield client
+        # Dask fails to close a cluster while a worker that was retired is still on its way out.
+        for nanny in list(client.cluster._created):
+            client.cluster.sync(nanny.close)
 
 
 @pytest.fixture

@@ -73,18 +73,13 @@ def test_persisted_on_one_worker_is_spread_over_both(client, frames):
     np.testing.assert_array_equal(given[0].compute(), X)
 
 
-@pytest.mark.parametrize("storage", ["memory", "disk"])
-def test_a_partition_of_several_blocks(client, storage):
+def test_a_partition_of_several_blocks(client):
     big, y = coarse_data(90_000, 100)
     lazy = dask.delayed(lambda: coarse_data(90_000, 100)[0])()
-    booster = fit(
-        client,
-        da.from_delayed(lazy, big.shape, "f4"),
-        chunked(y, 50_000),
-        rounds=2,
-        storage=storage,
-    )
-    assert_same_model(booster, oracle(big, y, rounds=2), big)
+    features, expected = da.from_delayed(lazy, big.shape, "f4"), oracle(big, y, rounds=2)
+    for storage in ("memory", "disk"):
+        booster = fit(client, features, chunked(y, 50_000), rounds=2, storage=storage)
+        assert_same_model(booster, expected, big)
 
 
 @pytest.mark.parametrize("as_arrays", [False, True])

@@ -1,4 +1,4 @@
-import subprocess
+import contextlib
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -20,6 +20,7 @@ from tests.support import (
     coarse_data,
     fit,
     oracle,
+    running,
     wait_until,
 )
 
@@ -89,13 +90,6 @@ def test_a_cluster_with_no_workers(new_cluster):
             assert_same_model(fitting.result(), oracle(X, Y), X)
 
 
-def test_another_version_on_the_scheduler(client, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(rpc, "__version__", "9.9")
-        with pytest.raises(DaskBoostError, match=r"scheduler has dask_boost 0\..* client has 9\.9"):
-            fit(client, chunked(X), chunked(Y))
-
-
 def test_a_worker_without_dask_boost_and_then_with_another_version(new_cluster):
     def hide():
         sys.modules["dask_boost._worker.plugin"] = None
@@ -115,22 +109,33 @@ def test_a_worker_without_dask_boost_and_then_with_another_version(new_cluster):
             dask_boost.predict(client, oracle(X, Y), chunked(X))
 
 
+@contextlib.contextmanager
+def scheduler_process(directory, set_up="pass"):
+    """A client of a scheduler that does not share its modules."""
+    script = f"import sys; {set_up}; from dask.__main__ import main; main()"
+    file = directory / "scheduler.json"
+    options = ["--host=127.0.0.1", "--port=0", "--dashboard-address=127.0.0.1:0", "--no-dashboard"]
+    with (
+        running([sys.executable, "-c", script, "scheduler", *options, f"--scheduler-file={file}"]),
+        Client(scheduler_file=str(file), set_as_default=False) as client,
+    ):
+        yield client
+
+
+@pytest.mark.cluster
+def test_another_version_on_the_scheduler(tmp_path, monkeypatch):
+    monkeypatch.setattr(rpc, "__version__", "9.9")
+    with (
+        scheduler_process(tmp_path) as client,
+        pytest.raises(DaskBoostError, match=r"scheduler has dask_boost 0\..* client has 9\.9"),
+    ):
+        fit(client, chunked(X), chunked(Y))
+
+
 @pytest.mark.cluster
 def test_a_scheduler_without_dask_boost(tmp_path):
-    script = "import sys; sys.modules['dask_boost'] = None; from dask.__main__ import main; main()"
-    file = tmp_path / "scheduler.json"
-    options = [
-        "--host=127.0.0.1",
-        "--port=0",
-        "--dashboard-address=127.0.0.1:0",
-        f"--scheduler-file={file}",
-    ]
-    with subprocess.Popen([sys.executable, "-c", script, "scheduler", *options]) as scheduler:
-        try:
-            with (
-                Client(scheduler_file=str(file), set_as_default=False) as client,
-                pytest.raises(DaskBoostError, match="scheduler cannot load dask_boost"),
-            ):
-                fit(client, chunked(X), chunked(Y))
-        finally:
-            scheduler.kill()
+    with (
+        scheduler_process(tmp_path, "sys.modules['dask_boost'] = None") as client,
+        pytest.raises(DaskBoostError, match="scheduler cannot load dask_boost"),
+    ):
+        fit(client, chunked(X), chunked(Y))
