@@ -73,8 +73,9 @@ def client(shared_client):
     assert set(shared_client.nthreads()) == workers, "a worker was restarted"
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def shared_mortal(new_cluster):
+    """Few modules use it, and even an idle cluster takes CPU time from the others."""
     with new_cluster(n_workers=2, memory_limit="1GiB") as client:
         yield client
         # Dask fails to close a cluster while a worker that was retired is still on its way out.
