@@ -8,6 +8,8 @@ import nbformat
 import pytest
 import xgboost
 
+pytestmark = pytest.mark.timeout(600)
+
 ROOT = Path(__file__).parent.parent
 EXAMPLES = ROOT / "examples"
 
@@ -35,7 +37,6 @@ def test_flights(tmp_path):
 
 
 @pytest.mark.faults
-@pytest.mark.timeout(600)
 def test_larger_than_memory(tmp_path):
     output = output_of(EXAMPLES / "larger_than_memory.py", tmp_path)
     data, limit, peak = map(float, re.findall(r": ([\d.]+) GB$", output, re.MULTILINE))

@@ -37,6 +37,8 @@ from tests.support import (
     wait_until,
 )
 
+pytestmark = pytest.mark.timeout(600)
+
 X, Y = coarse_data()
 MIB = 2**20
 
@@ -334,9 +336,13 @@ def test_tmpfs_counts_as_memory(client, shape):
 
 @pytest.mark.faults
 def test_growth_while_boosting_stops_the_fit_and_not_the_worker(client):
+    class Hoard(list):
+        def __reduce__(self):  # A snapshot, which is due by the clock, would copy it all at once.
+            return Hoard, ()
+
     class Leak(TrainingCallback):
         def after_iteration(self, model, epoch, evals_log):
-            self.kept = [*getattr(self, "kept", []), np.ones(4 * MIB)]
+            self.kept = Hoard([*getattr(self, "kept", []), np.ones(4 * MIB)])
             return False
 
     dtrain = DaskQuantileDMatrix(client, chunked(X), chunked(Y))

@@ -40,6 +40,10 @@ def _taking_batches(kind):
 def _report_the_given_device():
     """Have a booster's configuration show the device that it was given, as on a GPU it would."""
 
+    def init(booster, params=None, *args, **options):
+        real_init(booster, params, *args, **options)
+        booster.given_device = dict(params or {}).get("device", booster.given_device)
+
     def set_param(booster, params, value=None):
         given = {params: value} if isinstance(params, str) else dict(params)
         booster.given_device = given.get("device", booster.given_device)
@@ -51,6 +55,7 @@ def _report_the_given_device():
         return json.dumps(config)
 
     xgboost.Booster.given_device = "cpu"
+    real_init, xgboost.Booster.__init__ = xgboost.Booster.__init__, init
     real_set_param, xgboost.Booster.set_param = xgboost.Booster.set_param, set_param
     real_save_config, xgboost.Booster.save_config = xgboost.Booster.save_config, save_config
 
