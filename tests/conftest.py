@@ -19,6 +19,11 @@ QUIET = {
 """Dask's diagnostics of itself would take a fifth of a core for each idle cluster."""
 
 
+def pytest_configure():
+    # Tests run side by side. In a child process, OpenMP would spin on cores that others need.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+
 @pytest.hookimpl(tryfirst=True)  # Before -m selects.
 def pytest_collection_modifyitems(items):
     """A test that is not marked with a tier gets one from the fixtures that it uses."""
