@@ -7,6 +7,7 @@ scheduling and the merging of summaries are not in it.
 import argparse
 import asyncio
 import contextlib
+import logging
 import pickle
 import time
 from collections import Counter
@@ -15,9 +16,9 @@ from unittest.mock import patch
 
 import dask.array as da
 import numpy as np
+import xgboost
 from distributed import Status
 from harness import describe_machine
-from tornado.web import Application
 
 import dask_boost
 from dask_boost._binning import summary
@@ -40,6 +41,7 @@ from dask_boost._steps.cuts import find_cuts
 from dask_boost._steps.shards import build_shards
 
 ROWS, COLUMNS, CORES = 80_000, 50, 16
+EVERY_WORKER = Claim(None, frozenset())
 WIDTHS = {"data": COLUMNS, "label": 1}
 
 
@@ -50,7 +52,7 @@ class Worker:
 
     def __init__(self, number, memory):
         self.name, self.address, self.memory_limit = number, f"tcp://node{number}:1", memory
-        self.blocks = set()
+        self.host, self.blocks = f"node{number}", set()
 
     async def run(self, function):
         return {"status": "OK"}
@@ -61,8 +63,17 @@ class Worker:
         return {"version": version, "reply": pickle.dumps((answer, None))}
 
     def probe(self):
-        names = (self.address, str(self.name), f"node{self.name}")
-        return Probe(*names, CORES, CORES, frozenset(range(CORES)), "", self.memory_limit, 2**40)
+        names = (self.address, str(self.name), self.host)
+        return Probe(
+            *names,
+            CORES,
+            CORES,
+            frozenset(range(CORES)),
+            "",
+            self.memory_limit,
+            2**40,
+            xgboost.__version__,
+        )
 
     def usage(self, *_):
         return Usage(held=300 * 2**20 + 4096 * self.name, disk_free=2**40)
@@ -85,22 +96,22 @@ class Worker:
 class DescribedSession(FitSession):
     def __init__(self, workers, partitions):
         client = SimpleNamespace(id="client", status="closed")
-        super().__init__(client, Claim(None, frozenset()), DeviceRequest(None), None, id)
+        super().__init__(client, EVERY_WORKER, DeviceRequest(None), None, id)
         self.loop, self.plugin = asyncio.new_event_loop(), BoostSchedulerPlugin()
         self.cluster, self.partitions, self.seconds = {}, partitions, Counter()
         self.scheduler = SimpleNamespace(
-            workers=self.cluster, handlers={}, rpc=self.cluster.get, http_application=Application()
+            workers=self.cluster, clients={"client"}, handlers={}, rpc=self.cluster.get
         )
 
         async def join_one_by_one():
             await self.plugin.start(self.scheduler)
-            await self.plugin.all_workers()
+            await self.plugin.workers(EVERY_WORKER, xgboost.__version__, 60)
             for worker in workers:
                 self.cluster[worker.address] = worker
                 self.plugin.add_worker(self.scheduler, worker.address)
                 for _ in range(20):
                     await asyncio.sleep(0)
-            await self.plugin.all_workers()
+            await self.plugin.workers(EVERY_WORKER, xgboost.__version__, 60)
 
         with self.timed("plugin: workers join"):
             self.loop.run_until_complete(join_one_by_one())
@@ -138,9 +149,7 @@ class DescribedSession(FitSession):
             for address, spec in specs.items() if phase == "loading" else ():
                 for pull in spec.pulls:
                     self.cluster[address].blocks.update(pull.keys)
-                    self.cluster[pull.peer].blocks.difference_update(
-                        filter(pull.keys.get, pull.keys)
-                    )
+                    self.cluster[pull.peer].blocks.difference_update(pull.moved)
         return []
 
 
@@ -153,11 +162,11 @@ def run(workers, partitions, memory):
     }
     session.matrix = Dataset(session.client, fields, True, "auto", None, None, None)
     start = time.process_time()
+    session.acquire()
     with (
         session.timing(load, "partition_graph", "Dask makes its graph"),
         session.timing(plan, "plan_or_refuse", "planner"),
         session.timing(plan, "make_plan", "planner"),
-        session,
         session.attempt(may_restart=False),
     ):
         try:
@@ -168,6 +177,7 @@ def run(workers, partitions, memory):
             outcome = f"{len(found.workers):,} ranks in {found.workers[0].storage}"
         except dask_boost.BudgetError:
             outcome = "refused"
+    session.release()
     others = session.seconds.total() - session.seconds["plugin: workers join"]
     session.seconds["the client's other work"] = time.process_time() - start - others
     del session.seconds["making up answers"]
@@ -181,6 +191,7 @@ def main():
     parser.add_argument("--workers", type=int, default=1000)
     parser.add_argument("--partitions", type=int, default=100_000)
     args = parser.parse_args()
+    logging.getLogger("dask_boost").setLevel(logging.ERROR)  # There is no dashboard.
     describe_machine()
     for gibibytes in (64, 1.75, 0.75):
         run(args.workers, args.partitions, int(gibibytes * 2**30))

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import threading
+from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.resources import files
 from typing import Any
@@ -13,6 +15,19 @@ import yaml
 from dask.utils import parse_bytes, parse_timedelta
 
 dask.config.update_defaults(yaml.safe_load(files(__package__).joinpath("boost.yaml").read_text()))
+
+_changing = threading.RLock()
+
+
+@contextlib.contextmanager
+def temporarily(settings: dict[str, Any]) -> Iterator[None]:
+    """Do as ``dask.config.set``, but in one thread at a time.
+
+    Dask's configuration belongs to the process. If two threads overlapped, the second would take
+    the first one's value for the original, and restore that for good.
+    """
+    with _changing, dask.config.set(settings):
+        yield
 
 
 def seconds(key: str, least: float = 0) -> float:

@@ -10,7 +10,6 @@ import asyncio
 import contextlib
 import ctypes
 import os
-import pickle
 import re
 import stat
 import sys
@@ -18,7 +17,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import dask
+import cloudpickle
 import dask.array as da
 import xgboost.core
 from dask.core import flatten
@@ -26,11 +25,13 @@ from dask.sizeof import sizeof
 from dask.task_spec import GraphNode
 from dask.typing import Key
 from distributed import Client, Scheduler, Worker, WorkerPlugin
-from distributed.scheduler import WorkerState
+from distributed.scheduler import TaskState, WorkerState
 from xgboost import Booster, XGBModel
 from xgboost.callback import EarlyStopping
 from xgboost.core import XGBoostError
 from xgboost.tracker import RabitTracker
+
+from dask_boost import _config
 
 # Dask's graphs
 
@@ -46,7 +47,7 @@ def joint_graph(collections: Sequence[Any]) -> tuple[dict[Key, GraphNode], list[
     from dask.base import collections_to_expr
 
     # Tuning is the step that joins arrays' graphs. For frames it only merges partitions.
-    with dask.config.set({"optimization.tune.active": isinstance(collections[0], da.Array)}):
+    with _config.temporarily({"optimization.tune.active": isinstance(collections[0], da.Array)}):
         expression = collections_to_expr(collections).optimize()
     keys = [list(flatten(nested)) for nested in expression.__dask_keys__()]
     return convert_legacy_graph(dict(expression.__dask_graph__())), keys
@@ -98,9 +99,11 @@ MEMORY_KILL_TOPIC = "worker-restart-memory"
 
 async def run_on_worker(scheduler: Scheduler, address: str, function: Callable[..., Any]) -> None:
     """Do from the scheduler what ``Client.run`` does from a client."""
-    reply = await call_handler(scheduler, address, "run", function=pickle.dumps(function))
+    reply = await call_handler(scheduler, address, "run", function=cloudpickle.dumps(function))
     if reply["status"] != "OK":
-        raise RuntimeError(reply["exception_text"])
+        error = RuntimeError(reply["exception_text"])
+        error.add_note(f"The traceback on the worker:\n{reply['traceback_text']}")
+        raise error
 
 
 async def remove_worker(scheduler: Scheduler, worker: WorkerState) -> None:
@@ -120,7 +123,7 @@ def address_reached_by(scheduler: Scheduler, worker: str) -> str:
     return scheduler.stream_comms[worker].comm.local_address
 
 
-def delays_task(scheduler: Scheduler, worker: WorkerState, prefix: str) -> bool:
+def waits_to_start(scheduler: Scheduler, worker: WorkerState, prefix: str) -> bool:
     """Whether a task whose name has this prefix cannot start while the worker is paused.
 
     The task may wait for the worker itself, or for the result of another task that does.
@@ -132,6 +135,17 @@ def delays_task(scheduler: Scheduler, worker: WorkerState, prefix: str) -> bool:
         ]
     else:
         pending += [*scheduler.unrunnable, *scheduler.queued]
+    return _leads_to(pending, prefix)
+
+
+def depends_on(worker: WorkerState, prefix: str) -> bool:
+    """Whether a task whose name has this prefix needs a worker to run a task or send a result."""
+    waiters = [waiter for task in worker.has_what for waiter in task.waiters or ()]
+    return _leads_to([*worker.processing, *waiters], prefix)
+
+
+def _leads_to(pending: list[TaskState], prefix: str) -> bool:
+    """Whether one of these tasks, or one that waits for them, has a name with this prefix."""
     seen = set(pending)
     while pending:
         task = pending.pop()
@@ -146,7 +160,7 @@ def delays_task(scheduler: Scheduler, worker: WorkerState, prefix: str) -> bool:
 def add_to_dashboard(scheduler: Scheduler, title: str, routes: list[tuple[str, Any, Any]]) -> None:
     """Serve Tornado routes from a running scheduler, and list the first for dask-labextension.
 
-    Nothing is served if an administrator has turned off Dask's own pages.
+    Raises if Dask's own list of pages is not found, as when an administrator has turned it off.
     """
     from distributed.http.scheduler.info import IndividualPlots
 
@@ -156,16 +170,15 @@ def add_to_dashboard(scheduler: Scheduler, title: str, routes: list[tuple[str, A
         def write(self, plots: Any) -> None:
             super().write(plots | {f"Individual {title}": f"/{page}"})
 
-    for rule in application.wildcard_router.rules:
-        if rule.target is IndividualPlots:
-            listing = rule.matcher.regex.pattern  # type: ignore[attr-defined]
-            prefix = listing.rpartition("/")[0]
-            own = [(f"{prefix}/{path}", *rest) for path, *rest in routes]
-            application.add_handlers(".*", [*own, (listing, Listing, rule.target_kwargs)])
-            if bokeh_pages := sys.modules.get("distributed.dashboard.scheduler"):
-                bokeh_pages.template_variables(scheduler)["plots"].append(
-                    {"url": page, "name": title}
-                )
+    rules = [rule for rule in application.wildcard_router.rules if rule.target is IndividualPlots]
+    if not rules:
+        raise LookupError("The scheduler does not serve individual-plots.json.")
+    listing = rules[0].matcher.regex.pattern  # type: ignore[attr-defined]
+    prefix = listing.rpartition("/")[0]
+    own = [(f"{prefix}/{path}", *rest) for path, *rest in routes]
+    application.add_handlers(".*", [*own, (listing, Listing, rules[0].target_kwargs)])
+    if bokeh_pages := sys.modules.get("distributed.dashboard.scheduler"):
+        bokeh_pages.template_variables(scheduler)["plots"].append({"url": page, "name": title})
 
 
 # Workers

@@ -19,7 +19,15 @@ class DaskBoostError(Exception):
 
     It is raised directly when the cluster is set up wrongly: for example, if versions differ
     between the client and the workers, or a worker cannot write to its spill directory.
+
+    Any error that ends a fit after its first round, of whatever class, has the model so far as its
+    ``booster``. That can be passed as ``xgb_model`` to go on.
     """
+
+    booster: xgboost.Booster | None = None
+    """The model as of the last snapshot, if a round was completed."""
+    history: dict[str, dict[str, list[float]]] | None = None
+    """The metrics of that model's rounds."""
 
 
 class DataError(DaskBoostError, ValueError):
@@ -53,15 +61,8 @@ class TrainingError(DaskBoostError, RuntimeError):
     """The cluster failed during a fit, and the fit could not recover.
 
     For example, workers were lost more often than ``max_restarts`` allows, or cannot reach each
-    other. If a round was completed, ``booster`` is the model as of the last snapshot, which can be
-    passed as ``xgb_model`` to go on, and ``history`` has its metrics. Otherwise both are None. This
-    is also a ``RuntimeError``.
+    other. This is also a ``RuntimeError``.
     """
-
-    booster: xgboost.Booster | None = None
-    """The model as of the last snapshot, if a round was completed."""
-    history: dict[str, dict[str, list[float]]] | None = None
-    """The metrics of that model's rounds."""
 
 
 def check_at_least(argument: str, value: Any, least: int) -> None:

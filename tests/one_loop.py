@@ -5,6 +5,7 @@ import contextlib
 import functools
 from unittest import mock
 
+import xgboost
 from distributed import utils_test
 
 from dask_boost._planning.devices import DeviceRequest
@@ -45,7 +46,22 @@ async def call(client, method, *args):
 def lease_request(client, fit_id, workers=None, matrices=None, timeout=60):
     """``workers`` and ``matrices`` are strings, in which each character is a name."""
     claim = Claim(workers and frozenset(workers), frozenset(matrices or [fit_id]))
-    return LeaseRequest(client.id, fit_id, claim, DeviceRequest(None), None, timeout, True)
+    return LeaseRequest(
+        client.id,
+        fit_id,
+        f"the user of {fit_id}",
+        xgboost.__version__,
+        claim,
+        DeviceRequest(None),
+        None,
+        timeout,
+        True,
+    )
+
+
+async def probe_workers(client, xgboost_version=xgboost.__version__):
+    every = Claim(None, frozenset())
+    return await call(client, BoostSchedulerPlugin.workers, every, xgboost_version, 60)
 
 
 def plugin_of(server):

@@ -1,6 +1,8 @@
 """The direction of imports, which `docs/architecture.md` describes."""
 
 import ast
+import functools
+import re
 from pathlib import Path
 
 import pytest
@@ -26,8 +28,8 @@ LAYERS = [
     "_model",
     "_blocks",
     "_views",
-    "_config _positional",
-    "errors _fault_points _internals _version",
+    "_internals _positional",
+    "errors _config _fault_points _version",
 ]
 """A module may import those of its own entry, and those of the lines below."""
 DEPTHS = {name: depth for depth, names in enumerate(LAYERS) for name in names.split()}
@@ -38,8 +40,23 @@ MODULES = {
 }
 
 
+@functools.cache
+def nodes_of(module):
+    return list(ast.walk(ast.parse(MODULES[module].read_text())))
+
+
+@functools.cache
+def own_names():
+    """What the package defines or assigns to, outside ``_internals``."""
+    nodes = [node for module in MODULES.keys() - {"_internals"} for node in nodes_of(module)]
+    stored = [node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)]
+    return {
+        node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
+    } | {getattr(node, "attr", getattr(node, "id", "")) for node in stored}
+
+
 def imported_by(module):
-    for node in ast.walk(ast.parse(MODULES[module].read_text())):
+    for node in nodes_of(module):
         if isinstance(node, ast.ImportFrom):
             assert not node.level, f"{module} has a relative import"
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
@@ -62,8 +79,10 @@ def test_imports_point_down(module):
             assert DEPTHS[other] > DEPTHS[own], name
 
 
+DOCUMENTED = {"_current_frames", "_replace"}
+"""Names of the standard library that only look private."""
 UNDOCUMENTED = {
-    *("asyncio_loop", "handlers", "http_application", "memory_manager", "rpc"),
+    *("asyncio_loop", "add_callback", "handlers", "http_application", "memory_manager", "rpc"),
     *("stream_comms", "unrunnable", "queued", "waiters", "executing", "expr", "evict"),
 }
 """Attributes of Dask's objects that look public, but are not in its documentation."""
@@ -74,8 +93,9 @@ def test_other_libraries_private_parts_are_used_only_in_internals(module):
     for name in imported_by(module):
         package, *parts = name.split(".")
         assert package == "dask_boost" or not any(part.startswith("_") for part in parts), name
-    nodes = ast.walk(ast.parse(MODULES[module].read_text()))
-    assert not UNDOCUMENTED & {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+    used = {node.attr for node in nodes_of(module) if isinstance(node, ast.Attribute)}
+    assert not used & UNDOCUMENTED
+    assert {name for name in used if re.match("_[^_]", name)} <= own_names() | DOCUMENTED
 
 
 def test_only_the_modules_that_pickles_name_look_public():

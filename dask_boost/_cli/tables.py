@@ -15,7 +15,6 @@ from dataclasses import dataclass
 from glob import has_magic
 from urllib.parse import unquote
 
-import dask
 import dask.dataframe as dd
 import fsspec
 import numpy as np
@@ -24,6 +23,8 @@ import pyarrow as pa
 import pyarrow.dataset as ds
 from click import ClickException
 from dask.utils import natural_sort_key
+
+from dask_boost import _config
 
 _PARTITION_VALUES = 2**23
 """Row groups are joined into partitions of about this many values."""
@@ -82,7 +83,7 @@ def read(url: str, needed: Sequence[str], text: Collection[str] = ()) -> dd.Data
     categorical = {own["field_name"] for own in described if own["pandas_type"] == "categorical"}
     options = {"schema": schema, "categorical": sorted(categorical)}
     meta = _as_frame(schema.empty_table(), categorical)
-    with dask.config.set({"dataframe.convert-string": False}):
+    with _config.temporarily({"dataframe.convert-string": False}):
         return dd.from_map(_read_part, parts, meta=meta, label="read-parquet", **options)
 
 

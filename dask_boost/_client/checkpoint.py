@@ -14,14 +14,17 @@ from typing import Any
 
 import fsspec
 import numpy as np
+import xgboost
 from fsspec.implementations.local import LocalFileSystem
 from xgboost.callback import EarlyStopping
+from xgboost.core import XGBoostError
 
 from dask_boost import _internals
 from dask_boost._client import checkpoint_format
 from dask_boost._client.checkpoint_format import DamagedCheckpoint, Identity, Saved
 from dask_boost._client.recovery import SnapshotChain
 from dask_boost._client.request import Request
+from dask_boost._planning.job import ModelSpec
 from dask_boost.errors import DataError
 
 logger = logging.getLogger(__name__)
@@ -77,6 +80,7 @@ class Checkpoints:
                     f"num_boost_round is {rounds}. Ask for at least as many, or give another "
                     "directory."
                 )
+            self._check_readable(saved.snapshots)
             if damage:
                 logger.warning("%s Falling back to %s.", " ".join(damage), name)
             self._identity, self._newest = saved.identity, name
@@ -120,6 +124,18 @@ class Checkpoints:
         except Exception as error:  # Each file system has errors of its own.
             logger.warning("No checkpoint could be written to %s: %s", self._location, repr(error))
         self._due = start + max(_LEAST_SECONDS, (time.monotonic() - start) / _TIME_SHARE)
+
+    def _check_readable(self, snapshots: SnapshotChain) -> None:
+        """Raise unless this XGBoost can load the trees, which another may have written."""
+        try:
+            with xgboost.config_context(verbosity=0):
+                xgboost.Booster(model_file=bytearray(snapshots.pieces[-1]))
+        except XGBoostError as error:
+            raise DataError(
+                f"XGBoost {xgboost.__version__} cannot load the trees of the checkpoint in "
+                f"{self._location}: {_internals.cause_in(error)} Resume with the version that "
+                "wrote it, or give another directory."
+            ) from None
 
     def _save(self, snapshots: SnapshotChain) -> None:
         name = f"checkpoint-{snapshots.rounds:08}.zip"
@@ -172,7 +188,7 @@ def parameter_identity(request: Request) -> dict[str, Any]:
     given = {
         **{n: value for n, value in request.params.values.items() if n not in _WITHOUT_EFFECT},
         **{n: getattr(f, "__name__", type(f).__name__) for n, f in functions.items() if f},
-        "max_bin": request.model_spec.max_bin,
+        "max_bin": int(request.params.values.get("max_bin", ModelSpec.max_bin)),
         "the matrix": "DaskQuantileDMatrix" if train.binned else "DaskDMatrix",
         "min_values_per_bin": train.min_values_per_bin,
         "feature_weights": None if weights is None else _digest(weights),

@@ -17,6 +17,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import xgboost
 from distributed import Client, get_client, get_worker, worker_client
 
+from dask_boost import _internals
 from dask_boost._protocol import rpc
 from dask_boost._protocol.rpc import SAME_VERSION, Call
 from dask_boost._scheduler.plugin import BoostSchedulerPlugin
@@ -26,6 +27,7 @@ from dask_boost.errors import DaskBoostError
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_RETRY_SECONDS = 1
 _cancelled = contextvars.ContextVar[threading.Event | None]("cancelled", default=None)
 
 
@@ -58,18 +60,27 @@ def call_soon(
     client: Client,
     request: Call[BoostSchedulerPlugin, T],
     on_result: Callable[[T], None] = lambda result: None,
+    *,
+    until_delivered: bool = False,
 ) -> None:
     """Make a call on the scheduler plugin without waiting, and ignore any failure.
 
+    With ``until_delivered``, a call that does not get through is repeated while the client is open.
     This is safe in a finalizer, which may run on the client's event loop or after it has closed.
     """
 
     async def send() -> None:
         with contextlib.suppress(Exception):
-            on_result((await rpc.send(client, None, request)).result())
+            while client.status == "running":
+                try:
+                    return on_result((await rpc.send(client, None, request)).result())
+                except OSError:
+                    if not until_delivered:
+                        return
+                    await asyncio.sleep(_RETRY_SECONDS)
 
-    if client.status == "running" and client.loop:
-        client.loop.add_callback(send)
+    if client.status == "running":
+        asyncio.run_coroutine_threadsafe(send(), _internals.event_loop(client))
 
 
 def for_any_client(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import uuid
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
@@ -45,7 +46,7 @@ class FeatureEncoding:
 
 
 @dataclass(frozen=True)
-class Binning:
+class ShardFormat:
     """A training matrix's encoding and cuts, which its eval sets take too."""
 
     encoding: FeatureEncoding
@@ -84,7 +85,7 @@ class Loaded:
     keys: dict[str, list[Key]] = field(default_factory=dict)
     """The keys in ``graph`` of each field's partitions."""
     catalog: Catalog | None = None
-    binning: Binning | None = None
+    shard_format: ShardFormat | None = None
     built: dict[str, ShardRecord] = field(default_factory=dict)
     """How each worker held its rows when this was last trained on."""
     plan: Plan | None = None
@@ -116,7 +117,8 @@ class Dataset:
     ref: Dataset | None = None
     loaded: Loaded | None = None
     closed: bool = False
-    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    claim_id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    """Names the matrix in a ``Claim``. Unlike ``loaded.id``, it outlasts a new read."""
 
     def __getstate__(self) -> dict[str, Any]:
         loaded = self.loaded and replace(self.loaded, owner=None)
@@ -135,9 +137,9 @@ class Dataset:
         if loaded and loaded.owner and client and client.status == "running":
             drop = Call(BoostSchedulerPlugin.drop_matrix, loaded.owner, loaded.id)
             if wait and not client.asynchronous:
-                connection.call(client, drop)
-            else:
-                connection.call_soon(client, drop)
+                with contextlib.suppress(OSError):
+                    return connection.call(client, drop)
+            connection.call_soon(client, drop, until_delivered=True)
 
     @cached_property
     def column_weights(self) -> np.ndarray | None:

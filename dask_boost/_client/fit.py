@@ -1,9 +1,8 @@
-"""One fit, as the client runs it. ``Fit._run`` shows its steps in order."""
+"""One fit, as the client runs it. ``Fit._run_steps`` shows its steps in order."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
 from typing import TypedDict
 
 import xgboost
@@ -21,7 +20,7 @@ from dask_boost._config import xgboost_config
 from dask_boost._model.column_map import ColumnMap
 from dask_boost._planning.plan import Plan
 from dask_boost._protocol.events import Ended, Event, Notice, Round, Snapshot
-from dask_boost._protocol.leases import Claim
+from dask_boost._protocol.leases import Claim, LossReason
 from dask_boost._protocol.rpc import Call
 from dask_boost._scheduler.plugin import BoostSchedulerPlugin
 from dask_boost._steps.boost import boost, try_devices
@@ -49,6 +48,7 @@ class Fit:
 
     def __init__(self, request: Request, printer: RoundPrinter) -> None:
         self._request = request
+        request.check_early()
         device, nthread = request.device_request, request.params.nthread
         self._session = FitSession(request.client, _claim(request), device, nthread, self._on_event)
         self._listeners = Listeners.for_fit(self._session, printer)
@@ -62,20 +62,21 @@ class Fit:
         self._seconds: dict[str, float] = {}
         self._column_map: ColumnMap | None = None
         """The columns that the ranks see, from when boosting has started."""
-        self._has_warned = self._has_checked_data = False
+        self._context: FitContext | None = None
+        """The context of the latest attempt."""
+        self._binned_before = {d for d in request.datasets if d.loaded and d.loaded.has_shards}
+        self._has_warned = self._has_checked_data = self._has_finished_a_round = False
 
     def plan(self) -> Plan:
         """Return the plan that ``train`` would follow, or its refusal."""
         return self._run(plan_only=True)[0]
 
     def train(self) -> TrainResult:
-        """Train the model. A ``TrainingError`` carries the rounds that were done."""
+        """Train the model. Any error carries the rounds that were done."""
         try:
             plan, result = self._run()
-        except TrainingError as error:
-            if self._snapshots.rounds and self._column_map:
-                error.booster = self._for_user(self._snapshots.booster(self._column_map))
-                error.history = self._snapshots.history()
+        except BaseException as error:
+            self._attach_model(error)
             raise
         finally:
             if self._checkpoints:
@@ -92,58 +93,76 @@ class Fit:
         return result.table, self._report(plan, {})
 
     def _run(self, *, plan_only: bool = False) -> tuple[Plan, BoostResult]:
+        """Run the fit under its lease. Whatever happens, the lease is released."""
+        try:
+            self._session.acquire()
+            outcome = self._run_steps(plan_only)
+            self._session.release()
+        except BaseException as error:
+            # Only its kind: the dashboard is open to all, and a message may quote the data.
+            self._on_event(Ended(f"It ended with {type(error).__name__}."))
+            self._free_what_is_useless(error)
+            self._session.release()
+            raise
+        finally:
+            self._session.release()  # Again, as Ctrl-C may have cut short the lines above.
+        self._restarts.finish_timing()
+        self._on_event(Ended(None))
+        return outcome
+
+    def _run_steps(self, plan_only: bool) -> tuple[Plan, BoostResult]:
         """Run the steps of the fit, and after an interruption run them again.
 
         Each step skips what the workers still hold from an earlier attempt or fit.
         """
-        with self._holding_workers():
-            while True:
-                context = self._new_context()
-                try:
-                    with self._session.attempt(may_restart=self._restarts.has_more):
-                        self._check_workers(context)
-                        load(context)
-                        group_queries(context)
-                        if reference := context.reference_without_cuts():
-                            load(reference)
-                            group_queries(reference)
-                            find_cuts(reference)
-                        self._check_data(context)
-                        find_cuts(context)
-                        plan = final_plan(context, makes_room=not plan_only)
-                        if plan_only:
-                            return plan, BoostResult()
-                        build_shards(context, plan)
-                        return plan, boost(context, plan, self._boost_spec(context, plan))
-                except RECOVERABLE as error:
-                    if plan_only and isinstance(error, BudgetError) and error._plan:
-                        return error._plan, BoostResult()
-                    self._restarts.prepare_next_attempt(error, context)  # Or it raises.
-
-    @contextlib.contextmanager
-    def _holding_workers(self) -> Iterator[None]:
-        """Hold the lease. If the fit fails, free what it loaded."""
-        session, request = self._session, self._request
-        with session:
-            for dataset in request.datasets:
-                dataset.share_original(session)
-            # After a failure only the binned shards of earlier fits are worth their room.
-            disposable = [
-                dataset
-                for dataset in request.datasets
-                if not (dataset.loaded and dataset.loaded.has_shards and request.train.binned)
-            ]
+        for dataset in self._request.datasets:
+            dataset.share_original(self._session)
+        while True:
+            context = self._context = self._new_context()
             try:
-                yield
-            except BaseException as error:
-                # Only its kind: the dashboard is open to all, and a message may quote the data.
-                self._listeners.emit(Ended(f"It ended with {type(error).__name__}."))
-                for dataset in disposable:
-                    with contextlib.suppress(Exception):
-                        dataset.free(wait=not session.is_cut_off)
-                raise
-        self._restarts.finish_timing()
-        self._listeners.emit(Ended(None))
+                with self._session.attempt(may_restart=self._restarts.has_more):
+                    self._prepare_workers(context)
+                    load(context)
+                    group_queries(context)
+                    _find_cuts_of_ref(context)
+                    self._match_request_with_data(context)
+                    find_cuts(context)
+                    plan = final_plan(context, makes_room=not plan_only)
+                    if plan_only:
+                        return plan, BoostResult()
+                    build_shards(context, plan)
+                    return plan, boost(context, plan, self._boost_spec(context, plan))
+            except RECOVERABLE as error:
+                if plan_only and isinstance(error, BudgetError) and error._plan:
+                    return error._plan, BoostResult()
+                self._restarts.retry_or_raise(error, context)
+
+    def _free_what_is_useless(self, error: BaseException) -> None:
+        """After a failure, free only what the next fit could not use or has no room for."""
+        if (context := self._context) is None:
+            return  # Another fit may be using the matrices.
+        lacks_memory = isinstance(error, MemoryError) or isinstance(error.__cause__, MemoryError)
+        lacks_memory |= any(w.reason is LossReason.OUT_OF_MEMORY for w in self._session.lost)
+        # XGBoost sketches a DaskDMatrix with all ranks in the first round. If the connections were
+        # broken just then, only some ranks may have the result, and would go on without the others.
+        was_cut_short = isinstance(error, TrainingError) or not isinstance(error, Exception)
+        may_be_half_sketched = (
+            was_cut_short and context.phase == "boosting" and not self._has_finished_a_round
+        )
+        for dataset in self._request.datasets:
+            if (
+                not dataset.is_read
+                or (lacks_memory and dataset not in self._binned_before)
+                or (may_be_half_sketched and dataset is context.train and not dataset.binned)
+            ):
+                with contextlib.suppress(Exception):
+                    dataset.free(wait=not self._session.is_cut_off)
+
+    def _attach_model(self, error: BaseException) -> None:
+        """Give an error of any class the ``booster`` and ``history`` of the last snapshot."""
+        if self._snapshots.rounds and self._column_map and getattr(error, "booster", None) is None:
+            booster = self._for_user(self._snapshots.booster(self._column_map))
+            vars(error).update(booster=booster, history=self._snapshots.history())
 
     def _new_context(self) -> FitContext:
         request = self._request
@@ -158,8 +177,8 @@ class Fit:
             self._seconds,
         )
 
-    def _check_workers(self, context: FitContext) -> None:
-        """Make sure that the attempt's workers suit the request, and hold nothing misleading."""
+    def _prepare_workers(self, context: FitContext) -> None:
+        """Check that the workers suit the request, and drop what a failed attempt has spoilt."""
         request, workers = self._request, self._session.workers
         if self._restarts.recoveries:
             drop_sketched_shards(context)
@@ -179,7 +198,7 @@ class Fit:
             request.check_for_gpus()
         try_devices(context)
 
-    def _check_data(self, context: FitContext) -> None:
+    def _match_request_with_data(self, context: FitContext) -> None:
         """Complete the request with the classes that were read, and match any checkpoint."""
         if classes := context.classes():
             for dataset in context.datasets:
@@ -191,12 +210,12 @@ class Fit:
             self._checkpoints.require("data", data_identity(self._request))
             self._has_checked_data = True
             if rounds := self._snapshots.rounds:
-                self._listeners.emit(Notice(f"Resuming from round {rounds} of the checkpoint."))
+                self._on_event(Notice(f"Resuming from round {rounds} of the checkpoint."))
 
     def _boost_spec(self, context: FitContext, plan: Plan) -> BoostSpec:
         """Put the request into the terms of the ranks, which may see only some of the columns."""
         request = self._request
-        column_map = self._column_map = context.binning.encoding.column_map
+        column_map = self._column_map = context.shard_format.encoding.column_map
         params = renumber_constraints(request.params.values | request.constraints, column_map)
         params = request.metrics.for_ranks(params)
         if plan.max_cached_hist_node != request.model_spec.cached_nodes:
@@ -230,6 +249,7 @@ class Fit:
             return
         self._listeners.emit(event)
         if isinstance(event, Round):
+            self._has_finished_a_round = True
             self._restarts.finish_timing()
             if self._checkpoints:
                 self._checkpoints.save_if_due(self._snapshots)
@@ -251,6 +271,14 @@ class Fit:
         return Report(plan, self._session.peaks, dict(self._seconds), recoveries, history)
 
 
+def _find_cuts_of_ref(context: FitContext) -> None:
+    """If the training matrix has a ``ref`` that lacks its cuts, run the first steps on that."""
+    if reference := context.reference_without_cuts():
+        load(reference)
+        group_queries(reference)
+        find_cuts(reference)
+
+
 def _claim(request: Request) -> Claim:
     """Return the workers and matrices that the fit needs to itself."""
     connection.register_plugin(request.client)
@@ -259,4 +287,4 @@ def _claim(request: Request) -> Claim:
         names = Call(BoostSchedulerPlugin.worker_names, train.workers)
         train.workers = connection.call(request.client, names)
     workers = None if train.workers is None else frozenset(train.workers)
-    return Claim(workers, frozenset(dataset.id for dataset in request.datasets))
+    return Claim(workers, frozenset(dataset.claim_id for dataset in request.datasets))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import weakref
 from collections import Counter
 from collections.abc import Generator, Iterable, Sequence
@@ -143,6 +144,12 @@ class DaskDMatrix:
         """Return the matrix at once, since making one computes nothing."""
         yield from ()
         return self
+
+    def __copy__(self) -> Self:
+        """Return a copy that shares the workers' data as a pickled one does, and closes apart."""
+        duplicate = object.__new__(type(self))
+        duplicate.__setstate__(vars(self) | {"_dataset": copy.copy(self._dataset)})
+        return duplicate
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import xgboost
 
+from dask_boost._blocks.sparse import MOST_COLUMNS
 from dask_boost._client.dataset import Dataset
 from dask_boost._model.classes import Classes
 from dask_boost._model.column_map import ColumnMap
@@ -17,7 +18,6 @@ from dask_boost._model.model_json import learner_config
 from dask_boost._model.schema import Schema
 from dask_boost._planning.devices import read_device
 from dask_boost._planning.job import ModelSpec
-from dask_boost._worker.boosting.allreduce import parse_alphas
 from dask_boost._worker.boosting.auc import MEASURES
 from dask_boost.errors import DataError, warn
 
@@ -50,7 +50,7 @@ class Params:
     """The most threads to use on each worker, or None for all that it has."""
     device: str | None
     inherited: dict[str, Any]
-    """The settings of ``xgb_model``, such as its objective, which apply unless overridden."""
+    """All the settings of ``xgb_model``, which apply unless overridden."""
 
     @classmethod
     def from_arguments(
@@ -65,11 +65,10 @@ class Params:
             warn(f"XGBoost no longer has {' or '.join(outdated)}. {instead}", FutureWarning)
         if values.get("tree_method") == "exact":
             raise ValueError("tree_method='exact' cannot be distributed. Use 'hist' or 'approx'.")
+        inherited = _settings_of(model) if model else {}
         if train.binned:
-            _reconcile_with_quantile_matrix(values, train)
-        return cls(
-            values, nthread if nthread > 0 else None, device, _settings_of(model) if model else {}
-        )
+            _reconcile_with_quantile_matrix(values, inherited, train)
+        return cls(values, nthread if nthread > 0 else None, device, inherited)
 
     def with_classes(self, classes: Classes) -> Params:
         """Return a copy with ``objective`` and ``num_class`` set to suit the classes, where unset.
@@ -102,13 +101,21 @@ class Params:
         return self._get("booster", "") == "gblinear"
 
     @property
+    def tree_method(self) -> str:
+        return str(self._get("tree_method", "auto"))
+
+    @property
+    def max_bin(self) -> int:
+        return int(self._get("max_bin", ModelSpec.max_bin))
+
+    @property
     def has_vector_leaves(self) -> bool:
-        return self.values.get("multi_strategy") == "multi_output_tree"
+        return self._get("multi_strategy", "") == "multi_output_tree"
 
     @property
     def updates_trees(self) -> bool:
         """Whether the fit changes the trees of an existing model, instead of adding trees."""
-        return self.values.get("process_type") == "update"
+        return self._get("process_type", "") == "update"
 
     @property
     def learns_position_bias(self) -> bool:
@@ -144,30 +151,26 @@ class Params:
         """The metrics in ``all_metrics`` that are computed for each query, such as ``ndcg@10``."""
         return [m for m in self.all_metrics if m.rstrip("-").split("@")[0] in _QUERY_METRICS]
 
-    def model_spec(self, train: Dataset, *, python_objective: bool) -> ModelSpec:
-        """Return what the planner needs to know of these parameters."""
-        values = self.values
-        outputs = max(
-            int(self._get("num_class", 1)),
-            int(self._get("num_target", 1)),
-            train.side_widths.get("label", 1),
-            len(parse_alphas(values.get("quantile_alpha", values.get("expectile_alpha", 0)))),
-        )
+    def model_spec(self, train: Dataset, outputs: int, *, python_objective: bool) -> ModelSpec:
+        """Return what the planner needs to know of these parameters, and of ``xgb_model``'s."""
+        # A model that was never given this setting reports the largest integer.
+        inherited_nodes = int(self.inherited.get("max_cached_hist_node", ModelSpec.cached_nodes))
+        cached_nodes = min(inherited_nodes, ModelSpec.cached_nodes)
         return ModelSpec(
-            max_bin=int(values.get("max_bin", ModelSpec.max_bin)),
-            max_depth=int(values.get("max_depth", ModelSpec.max_depth)),
-            max_leaves=int(values.get("max_leaves", 0)),
+            max_bin=self.max_bin,
+            max_depth=int(self._get("max_depth", ModelSpec.max_depth)),
+            max_leaves=int(self._get("max_leaves", 0)),
             least_leaf_rows=1 if python_objective else self._least_leaf_rows(train),
-            lossguide=values.get("grow_policy") == "lossguide",
+            lossguide=self._get("grow_policy", "") == "lossguide",
             outputs=outputs,
             vector_leaf=self.has_vector_leaves,
-            parallel_trees=int(values.get("num_parallel_tree", 1)),
-            samples_by_gradient=values.get("sampling_method") == "gradient_based",
-            approx=values.get("tree_method") == "approx",
+            parallel_trees=int(self._get("num_parallel_tree", 1)),
+            samples_by_gradient=self._get("sampling_method", "") == "gradient_based",
+            approx=self.tree_method == "approx",
             linear=self.is_linear,
             plain_objective=self.objective in _GREATEST_HESSIANS,
             python_objective=python_objective,
-            cached_nodes=int(values.get("max_cached_hist_node", ModelSpec.cached_nodes)),
+            cached_nodes=int(self.values.get("max_cached_hist_node", cached_nodes)),
             sorts_scores=bool(self.query_metrics or MEASURES.keys() & self.all_metrics),
             ranks_queries=self.objective.startswith("rank:"),
         )
@@ -183,8 +186,8 @@ class Params:
         hessian = _GREATEST_HESSIANS.get(self.objective)
         if hessian is None or "weight" in train.fields:
             return 1
-        hessian *= max(1, float(self.values.get("scale_pos_weight", 1)))
-        return max(1, float(self.values.get("min_child_weight", 1)) / hessian)
+        hessian *= max(1, float(self._get("scale_pos_weight", 1)))
+        return max(1, float(self._get("min_child_weight", 1)) / hessian)
 
 
 def as_dict(given: Parameters) -> dict[str, Any]:
@@ -206,19 +209,26 @@ def needing_raw_values(values: Mapping[str, Any]) -> str | None:
 
 
 def _settings_of(model: xgboost.Booster) -> dict[str, Any]:
+    """Return a model's settings by the names of XGBoost's parameters."""
+
+    def values_in(section: Any) -> Iterator[tuple[Any, str]]:
+        for name, item in section.items() if isinstance(section, dict) else enumerate(section):
+            yield from values_in(item) if isinstance(item, dict | list) else [(name, item)]
+
     learner = learner_config(model)
     return {
-        **learner["learner_model_param"],
-        **learner["objective"].get("lambdarank_param", {}),
+        **dict(values_in(learner)),
         "objective": learner["objective"]["name"],
         "booster": learner["gradient_booster"]["name"],
         "eval_metric": [metric["name"] for metric in learner["metrics"]],
     }
 
 
-def _reconcile_with_quantile_matrix(values: dict[str, Any], train: Dataset) -> None:
+def _reconcile_with_quantile_matrix(
+    values: dict[str, Any], inherited: dict[str, Any], train: Dataset
+) -> None:
     """Check that the parameters suit a quantile matrix, and add its ``max_bin`` to ``values``."""
-    if setting := needing_raw_values(values):
+    if setting := needing_raw_values(inherited | values):
         raise DataError(
             f"{setting} needs raw values, which a DaskQuantileDMatrix does not keep. "
             "Use a DaskDMatrix."
@@ -233,6 +243,12 @@ def _reconcile_with_quantile_matrix(values: dict[str, Any], train: Dataset) -> N
         )
     if int(values.get("max_bin", 2)) < 2:
         raise ValueError(f"max_bin is {values['max_bin']!r}. Give an integer of at least 2.")
+
+
+def check_constraints(constraints: Mapping[str, Any], names: Sequence[str] | None) -> None:
+    """Raise if the constraints cannot be parsed, or name a column that is not among ``names``."""
+    schema = Schema(MOST_COLUMNS, None if names is None else tuple(names))
+    renumber_constraints(constraints, ColumnMap(schema, np.zeros(1, np.int32)))
 
 
 def renumber_constraints(params: Mapping[str, Any], column_map: ColumnMap) -> dict[str, Any]:

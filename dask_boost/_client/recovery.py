@@ -43,9 +43,9 @@ class SnapshotChain:
     def add(self, snapshot: Snapshot) -> None:
         """Append a snapshot, or ignore it if a message was lost or repeated before it."""
         if snapshot.since == 0:
-            self.pieces, self.state = [snapshot.trees], snapshot.state
+            self.pieces, self.state = snapshot.pieces, snapshot.state
         elif snapshot.since == self.rounds:
-            self.pieces, self.state = [*self.pieces, snapshot.trees], snapshot.state
+            self.pieces, self.state = self.pieces + snapshot.pieces, snapshot.state
 
     def history(self) -> History:
         """Return the scores of the rounds so far."""
@@ -82,23 +82,28 @@ class Restarts:
         """Whether shards are to be on disk from now on, because a worker was killed for memory."""
         self._session, self._max_restarts, self._snapshots = session, max_restarts, snapshots
         self._replacement_seconds = _config.seconds("wait-for-replacement")
+        self._without_progress = 0
+        """The restarts since the last time that an attempt added rounds to the model."""
         self._source_has_changed = False
         self._interrupted_at: float | None = None
 
     @property
     def has_more(self) -> bool:
         """Whether ``max_restarts`` allows another restart."""
-        return len(self.recoveries) < self._max_restarts
+        return self._without_progress < self._max_restarts
 
-    def prepare_next_attempt(self, error: Exception, context: FitContext) -> None:
+    def retry_or_raise(self, error: Exception, context: FitContext) -> None:
         """Return once another attempt can start, or raise the error that ends the fit."""
         if isinstance(error, Interrupted):
             self._restart(error, context)
-        elif isinstance(error, ReloadNeeded):
-            pass  # The matrix now counts as unread, so the next attempt reads it whole.
-        elif isinstance(error, SourceChanged) and not self._source_has_changed:
-            # That matrix is read whole too, which shows whether only the order of rows differs.
-            self._source_has_changed = True
+        elif isinstance(error, ReloadNeeded) or (
+            isinstance(error, SourceChanged) and not self._source_has_changed
+        ):
+            # The matrix now counts as unread. The next attempt reads it whole, which also shows
+            # whether only the order of its rows has changed.
+            self._source_has_changed |= isinstance(error, SourceChanged)
+            if self._session.lost:  # Loading goes on without a worker, but it is still a restart.
+                self._restart(Interrupted(), context)
         elif self.recoveries:
             cause = self.recoveries[-1].cause
             raise TrainingError(f"{cause} The fit cannot go on. {error}") from error
@@ -125,18 +130,21 @@ class Restarts:
                     "partitions, lower boost.memory.fraction, or give the workers more memory."
                 ) from None
             self.prefers_disk = True
+        rounds = self._snapshots.rounds
+        if self.recoveries and rounds > self.recoveries[-1].round:
+            self._without_progress = 0
         if not self.has_more:
             raise TrainingError(
                 f"{cause} That was while {context.phase}, and max_restarts={self._max_restarts} "
-                "allows no further restart. The workers' logs tell why; raise max_restarts if "
-                "workers are expected to come and go."
+                "allows no further restart without progress. The workers' logs tell why. Raise "
+                "max_restarts if workers may be lost several times before a round is finished."
             ) from None
-        rounds = self._snapshots.rounds
+        self._without_progress += 1
         self.recoveries.append(Recovery(cause, context.phase, rounds, 0))
         self._interrupted_at, self._source_has_changed = time.monotonic(), False
         self._session.emit(
             Notice(
-                f"{cause} Restart {len(self.recoveries)} of at most {self._max_restarts} goes on "
+                f"{cause} Restart {len(self.recoveries)} goes on "
                 f"from round {rounds}{', with the shards on disk' if killed else ''}."
             )
         )

@@ -12,11 +12,14 @@ import xgboost
 from distributed import Client
 from xgboost.callback import EarlyStopping, TrainingCallback
 from xgboost.collective import Config
+from xgboost.core import XGBoostError
 
 from dask_boost._blocks.queries import QID
 from dask_boost._client.dataset import Dataset
+from dask_boost._client.dry_run import DryRun
 from dask_boost._client.matrix import DaskDMatrix, dataset_of
-from dask_boost._client.params import Parameters, Params
+from dask_boost._client.params import Parameters, Params, check_constraints
+from dask_boost._internals import cause_in
 from dask_boost._model.classes import Classes
 from dask_boost._model.column_map import NO_CONSTRAINTS, constraints_in
 from dask_boost._planning.devices import DeviceRequest, is_cuda
@@ -71,7 +74,7 @@ class Request:
         if objective is None and not train.fields.keys() & {"label", "label_lower_bound"}:
             raise DataError("dtrain has no label. Pass one to the matrix.")
         if model is not None and not isinstance(model, xgboost.Booster):
-            model = xgboost.Booster(model_file=model)
+            model = _load_model(model)
         checked = _evals(evals or (), train)
         return cls(
             client,
@@ -125,6 +128,23 @@ class Request:
             device = device or "cpu"
         return DeviceRequest(device, self.came_from_gpu or any(field.is_on_gpu for field in fields))
 
+    def check_early(self) -> None:
+        """Raise for any mistake in the arguments that can be found without reading the data."""
+        names = (self.model and self.model.feature_names) or (self.train.ref or self.train).names
+        check_constraints(self.constraints, names)
+        for callback in self.callbacks:
+            watched = callback.data if isinstance(callback, EarlyStopping) else None
+            if watched and watched not in (sets := [name for _, name in self.scored_sets]):
+                raise ValueError(f"EarlyStopping has data_name={watched!r}. Choose from {sets}.")
+        if self.params.updates_trees and self.rounds > (
+            most := self.model.num_boosted_rounds() if self.model else 0
+        ):
+            raise ValueError(
+                f"process_type='update' changes the rounds of xgb_model, which has {most}, and "
+                f"num_boost_round is {self.rounds}. Pass a model with at least as many."
+            )
+        _ = self._outputs  # This has XGBoost judge the parameters.
+
     def check_for_gpus(self) -> None:
         """Raise if the request cannot be trained on GPUs."""
         for dataset in (self.train, *self.eval_sets):
@@ -150,7 +170,9 @@ class Request:
     def model_spec(self) -> ModelSpec:
         """What the planner needs to know about the model."""
         return replace(
-            self.params.model_spec(self.train, python_objective=self.objective is not None),
+            self.params.model_spec(
+                self.train, self._outputs, python_objective=self.objective is not None
+            ),
             rounds=self.rounds,
             one_rank=self.reason_for_one_rank is not None,
             initial_model_bytes=len(self.model.save_raw()) if self.model else 0,
@@ -158,10 +180,35 @@ class Request:
         )
 
     @cached_property
+    def _outputs(self) -> int:
+        """The number of margins that a row has, as a dry run of XGBoost finds it."""
+        params = self.metrics.for_ranks(self.params.values) | {"max_bin": self.params.max_bin}
+        if self.params.device != "cpu":  # The dry run is on a CPU, which may lack these.
+            params = {name: value for name, value in params.items() if not _needs_gpu(name, value)}
+        widths, has_objective = self.train.side_widths, self.objective is not None
+        dry_run = DryRun(
+            params, self.model, widths, self.train.binned, has_objective, bool(self.scored_sets)
+        )
+        if self.train.has_classes and self.classes is None:
+            # The objective and its outputs depend on the labels, which have yet to be read.
+            is_multiclass = self.params.objective.startswith("multi:")
+            count = int(params.get("num_class", self.params.inherited.get("num_class", 0))) or 2
+            known = {"num_class": count} if is_multiclass else {}
+            replace(dry_run, params=params | known | {"base_score": 0.5}).check_settings()
+            return count if is_multiclass else 1
+        return dry_run.outputs()
+
+    @cached_property
     def constraints(self) -> dict[str, Any]:
         """The constraints on columns. Those of ``xgb_model`` hold unless others are given."""
         given = {n: value for n, value in self.params.values.items() if n in NO_CONSTRAINTS}
         return (constraints_in(self.model) if self.model else {}) | given
+
+
+def _needs_gpu(name: str, value: Any) -> bool:
+    return (name == "sampling_method" and value == "gradient_based") or (
+        name == "updater" and "gpu" in str(value)
+    )
 
 
 def with_early_stopping(
@@ -173,6 +220,16 @@ def with_early_stopping(
         if not isinstance(callback, TrainingCallback):
             raise TypeError(f"{callback!r} is not an xgboost.callback.TrainingCallback.")
     return [*checked, EarlyStopping(rounds=rounds, maximize=maximize)] if rounds else checked
+
+
+def _load_model(source: str | os.PathLike[str] | bytearray) -> xgboost.Booster:
+    try:
+        return xgboost.Booster(model_file=source)
+    except XGBoostError as error:
+        raise XGBoostError(
+            f"XGBoost {xgboost.__version__} cannot load xgb_model: {cause_in(error)} Give a "
+            "Booster, or a file that save_model has written."
+        ) from None
 
 
 def _evals(evals: Evals, train: Dataset) -> list[tuple[Dataset, str]]:
@@ -199,6 +256,8 @@ def _reason_for_one_rank(
     """
     if params.is_linear:
         return "gblinear does not add up its gradients across workers"
+    if params.tree_method == "exact":
+        return "tree_method='exact', which xgb_model has, cannot be distributed"
     if params.updates_trees:
         return "process_type='update' is not reliable on several workers"
     if objective == "survival:cox":

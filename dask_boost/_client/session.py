@@ -7,15 +7,18 @@ import concurrent.futures
 import contextlib
 import functools
 import itertools
+import os
 import queue
+import socket
 import time
 import uuid
-import warnings
 from bisect import bisect
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
+import psutil
+import xgboost
 from dask.typing import Key
 from distributed import Client, Future, KilledWorker
 
@@ -41,6 +44,7 @@ from dask_boost._protocol.leases import (
     LossReason,
     LostWorker,
     PollResult,
+    SpillLost,
     describe,
 )
 from dask_boost._protocol.rpc import Call
@@ -54,6 +58,7 @@ T = TypeVar("T")
 
 _POLL_SECONDS = 0.25
 """How often the scheduler is asked for events, and for lost workers, whose tasks would hang."""
+_FIRST_NOTICE_SECONDS, _LATER_NOTICE_SECONDS = 3, 60
 _PRIORITY = 1000
 _DATA_IS_GONE = (
     "Some of the data is gone and cannot be computed again: it was scattered to a worker that has "
@@ -63,7 +68,7 @@ _DATA_IS_GONE = (
 
 
 class FitSession:
-    """The client's end of a lease. Entering it waits until no other fit holds what is claimed.
+    """The client's end of a lease, which it holds from ``acquire`` to ``release``.
 
     While it waits for tasks, it polls the scheduler. It passes the events to ``emit``, and raises
     ``Interrupted`` if a worker is lost.
@@ -85,27 +90,44 @@ class FitSession:
         """Whether a call has failed to reach the scheduler."""
         tunes_process = _config.flag("tune-process")
         self._request = LeaseRequest(
-            client.id, self.fit_id, claim, device, nthread, self.timeout, tunes_process
+            client.id,
+            self.fit_id,
+            _user(),
+            xgboost.__version__,
+            claim,
+            device,
+            nthread,
+            self.timeout,
+            tunes_process,
         )
         # These describe the latest attempt.
         self.attempt_id = ""
         self.workers: list[WorkerResources] = []
         self.lost: list[LostWorker] = []
         self.peaks: dict[str, dict[str, int]] = {}
-        self._may_restart = False
+        self._may_restart = self._keeps_to_own_workers = False
+        self._is_released = False
 
-    def __enter__(self) -> FitSession:
-        with contextlib.ExitStack() as cleanup:
-            cleanup.push(self)
-            while not self.call(Call(BoostSchedulerPlugin.acquire, self._request)):
-                check_not_cancelled()
-            cleanup.pop_all()
-        return self
+    def acquire(self) -> None:
+        """Wait until no other fit holds what is claimed. A long wait is explained now and then."""
+        next_notice = time.monotonic() + _FIRST_NOTICE_SECONDS
+        while reason := self.call(Call(BoostSchedulerPlugin.acquire, self._request)):
+            check_not_cancelled()
+            if time.monotonic() >= next_notice:
+                self.emit(Notice(reason))
+                next_notice = time.monotonic() + _LATER_NOTICE_SECONDS
 
-    def __exit__(self, *exception: object) -> None:
-        # If the scheduler is out of reach, it releases the lease when it misses the client.
-        with contextlib.suppress(Exception):
-            self.call(Call(BoostSchedulerPlugin.release, self.fit_id))
+    def release(self) -> None:
+        """Give up the lease, or the place in the queue. It is safe to call this more than once."""
+        if self._is_released:
+            return
+        release = Call(BoostSchedulerPlugin.release, self.fit_id)
+        try:
+            self.call(release)
+        except Exception:
+            # The scheduler would not miss the client, whose stream is another connection.
+            connection.call_soon(self.client, release, until_delivered=True)
+        self._is_released = True
 
     @contextlib.contextmanager
     def attempt(self, *, may_restart: bool) -> Iterator[None]:
@@ -116,9 +138,9 @@ class FitSession:
         self.attempt_id, self.lost, self._may_restart = uuid.uuid4().hex, [], may_restart
         begin = Call(BoostSchedulerPlugin.begin_attempt, self.fit_id, self.attempt_id)
         try:
-            while not (workers := self.call(begin)):
+            while not (begun := self.call(begin))[0]:
                 self._wait_for_a_worker()
-            self.workers = workers
+            self.workers, self._keeps_to_own_workers = begun
             yield
         except Interrupted:
             self._end_attempt(interrupted=True)
@@ -164,7 +186,7 @@ class FitSession:
 
     def call_each(self, calls: Mapping[str, Call[BoostWorkerPlugin, T]]) -> dict[str, T]:
         """Make a call of its own on each of some workers, and return the results by address."""
-        replies = self.call(Call(BoostSchedulerPlugin.call_workers, calls)) if calls else {}
+        replies = self.call(Call(BoostSchedulerPlugin.call_each, calls)) if calls else {}
         return {worker: reply.result() for worker, reply in replies.items()}
 
     def call_workers(self, call: Call[BoostWorkerPlugin, T]) -> dict[str, T]:
@@ -208,7 +230,7 @@ class FitSession:
         ``places`` gives, for tasks with no dependencies, how far into the rows (0 to 1) each is.
         """
         # Other workers may lack what it takes to read a GPU's data, or a GPU to read it onto.
-        if self._request.claim.workers or self.has_gpus:
+        if self._keeps_to_own_workers or self.has_gpus:
             workers = [worker.address for worker in self.workers]
             futures = self.client.get(graph, keys, workers=workers, sync=False)
         else:
@@ -254,8 +276,12 @@ class FitSession:
         while not all(future.done() for future in futures) and time.monotonic() < deadline:
             time.sleep(0.02)
         for future in futures:
-            with contextlib.suppress(Interrupted, _Cancelled):
+            try:
                 _raise_failures([future])
+            except SpillLost as error:
+                interruption = error
+            except (Interrupted, _Cancelled):
+                pass
         raise interruption
 
     def _as_completed(
@@ -330,6 +356,11 @@ class FitSession:
             task.release()
 
 
+def _user() -> str:
+    """Describe this process for someone whose fit is waiting for its."""
+    return f"{psutil.Process().username()} on {socket.gethostname()} (process {os.getpid()})"
+
+
 class _Cancelled(TrainingError):
     """Dask has cancelled a task of the fit."""
 
@@ -358,9 +389,8 @@ def _submit_pinned(
         key = (name, next(numbers))
         return client.submit(*call, key=key, workers=[address], retries=0, priority=_PRIORITY)
 
-    with warnings.catch_warnings():
-        # The cuts of wide data are large, and Dask's advice on that is no use to the caller.
-        warnings.filterwarnings("ignore", "Sending large graph")
+    # The cuts of wide data are large, and Dask's advice on that is no use to the caller.
+    with _config.temporarily({"distributed.admin.large-graph-warning-threshold": "1 PB"}):
         futures = [submit(address, run_task, task) for address, task in tasks.items()]
     while combine and len(futures) > MOST_GATHERED:
         futures = [

@@ -51,9 +51,9 @@ def train(
     ``BudgetError`` if the job does not fit on the workers, and ``DataError`` if the data cannot be
     used.
 
-    If a worker is lost, the fit restarts from its last snapshot, at most ``max_restarts`` times.
-    ``checkpoint`` is a directory or fsspec URL in which the client saves the fit's progress. The
-    same call then resumes from there.
+    If a worker is lost, the fit restarts from its last snapshot. It gives up after ``max_restarts``
+    restarts in a row that add no round. ``checkpoint`` is a directory or fsspec URL in which the
+    client saves the fit's progress. The same call then resumes from there.
     """
     if early_stopping_rounds and not evals:
         raise ValueError("early_stopping_rounds needs data to evaluate on. Pass evals.")

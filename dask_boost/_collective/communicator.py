@@ -71,7 +71,9 @@ class CommunicatorSpec:
         watching = functools.partial(SocketWatcher, ended=ended, deadlock=deadlock)
         fault_point("joining")
         context = collective.CommunicatorContext(**self._arguments(rank))
-        links = self._join(context, worker, watching)
+        ours = functools.partial(interrupt.used_in_joining, self.tracker["dmlc_tracker_port"])
+        with interrupt.one_attempt_joining(self.tracker["dmlc_tracker_port"]):
+            links, listeners = self._join(context, worker, watching, ours)
         watcher = watching(lambda: links, self.timeout)
         interrupt.reset_on_close(links, True)
         try:
@@ -87,17 +89,20 @@ class CommunicatorSpec:
             if _internals.NCCL_FAILED.search(str(error)) and not ended.is_set():
                 raise nccl_failure(error, worker) from None
             if ended.is_set() or _internals.LOST_PEER.search(str(error)):
-                raise Interrupted(f"Worker {worker} lost a peer: {cause_in(error)}") from None
+                raise Interrupted(
+                    f"Worker {worker} lost a peer, so this attempt ends: {cause_in(error)}"
+                ) from None
             raise
         finally:
             fault_point("leaving")
             try:
                 # Leaving opens a new connection to the tracker, which may be gone.
-                with watching(interrupt.opened_from_now(), self.timeout, grace=_LEAVE_SECONDS):
+                opened = interrupt.opened_from_now()
+                with watching(opened, self.timeout, grace=_LEAVE_SECONDS, surely_ours=ours):
                     context.__exit__()
             except XGBoostError:
                 # That must hide no error of the user's, nor leave a thread of XGBoost's listening.
-                interrupt.sever(links)
+                interrupt.sever(links | listeners)
 
     def _arguments(self, rank: int) -> dict[str, Any]:
         # Ranks follow the task ids, sorted as text. XGBoost's retries would only delay a restart.
@@ -112,19 +117,23 @@ class CommunicatorSpec:
         context: collective.CommunicatorContext,
         worker: str,
         watching: Callable[..., SocketWatcher],
-    ) -> set[Descriptor]:
-        """Enter the context, and return the sockets that this opened."""
+        ours: Callable[[set[Descriptor]], set[Descriptor]],
+    ) -> tuple[set[Descriptor], set[Descriptor]]:
+        """Enter the context. Returns the links to other ranks, and XGBoost's other sockets."""
         port = int(context.args.get("dmlc_worker_port") or 0)
         interrupt.wait_for_port(port)
         opened = interrupt.opened_from_now()
-        try:
-            # The threads that this starts keep the verbosity. They would log each lost peer.
-            with watching(opened, min(self.timeout, _CONNECT_SECONDS)), config_context(verbosity=0):
-                context.__enter__()
-        except XGBoostError as error:
-            interrupt.sever(opened())
-            raise _failure_to_join(error, worker, port) from None
-        return opened()
+        with watching(opened, min(self.timeout, _CONNECT_SECONDS), surely_ours=ours):
+            try:
+                # The threads that this starts keep the verbosity. They would log each lost peer.
+                with config_context(verbosity=0), contextlib.ExitStack() as on_failure:
+                    on_failure.enter_context(context)
+                    links = interrupt.links_between_ranks(opened())
+                    on_failure.pop_all()
+            except XGBoostError as error:
+                interrupt.sever(ours(opened()))
+                raise _failure_to_join(error, worker, port) from None
+        return links, ours(opened()) - links
 
 
 def _failure_to_join(error: XGBoostError, worker: str, port: int) -> TrainingError:

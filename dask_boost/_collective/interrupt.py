@@ -16,14 +16,22 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import psutil
+from xgboost import collective
 
 from dask_boost._internals import Descriptor, xgboost_sockets
 
 _TICK_SECONDS = 0.1
+_LAST_RESORT_SECONDS = 3
+_MOST_JOIN_WAIT_SECONDS = 10
+_PORTS = 2**16
 _NO_ADDRESS = bytes(16)
 _LINGER_SECONDS = 70
 """The longest wait for a port. Linux keeps a closed connection for a minute."""
+_joining: list[int] = []
+"""The port of the tracker of each rank that is joining from this process."""
+_joining_changed = threading.Condition()
 
 
 @dataclass(frozen=True)
@@ -45,6 +53,9 @@ class SocketWatcher:
 
     A background thread breaks the ``watched`` sockets once ``ended`` is set and ``grace`` seconds
     have passed, or when one of them has gone unanswered for ``timeout`` seconds.
+
+    Where some of those may be another library's, ``surely_ours`` picks out the ones to break. The
+    rest follow only if that has not freed the thread.
     """
 
     def __init__(
@@ -54,11 +65,12 @@ class SocketWatcher:
         ended: threading.Event,
         deadlock: DeadlockRule,
         grace: float = 0,
+        surely_ours: Callable[[set[Descriptor]], set[Descriptor]] = set,
     ) -> None:
         self.silent_peer: str | None = None
         """The host that did not answer, if that is why the sockets were broken."""
         self._watched, self._timeout, self._grace = watched, timeout, grace
-        self._ended, self._deadlock = ended, deadlock
+        self._ended, self._deadlock, self._surely_ours = ended, deadlock, surely_ours
         self._caller = threading.current_thread()
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="dask-boost-sockets", daemon=True)
@@ -73,8 +85,10 @@ class SocketWatcher:
     def _run(self) -> None:
         self._wait_for_trouble()
         stuck_since, cpu_seconds = time.monotonic(), None
+        last_resort = time.monotonic() + _LAST_RESORT_SECONDS
         while not self._stopped.is_set():
-            sever(self._watched())  # Again and again, as XGBoost may be opening more.
+            watched = self._watched()  # Again and again, as XGBoost may be opening more.
+            sever(watched if time.monotonic() > last_resort else self._surely_ours(watched))
             earlier, cpu_seconds = cpu_seconds, self._cpu_seconds()
             is_working = cpu_seconds != earlier and not self._deadlock.waits_busily
             if is_working or not self._is_in_xgboost():
@@ -130,19 +144,77 @@ def reset_on_close(descriptors: set[Descriptor], resets: bool) -> None:
 
 
 def opened_from_now() -> Callable[[], set[Descriptor]]:
-    """Return a function that lists the sockets which XGBoost has opened since this call."""
+    """Return a function that lists the inheritable sockets which are new since this call.
+
+    Those are XGBoost's, and any that another C library in the process has opened meanwhile.
+    """
     before = xgboost_sockets()
     return lambda: xgboost_sockets() - before
+
+
+@contextlib.contextmanager
+def one_attempt_joining(tracker_port: int) -> Iterator[None]:
+    """Keep the ranks of two fits in one process from taking each other's new sockets for theirs.
+
+    The wait is limited, because two fits could otherwise wait for each other in two processes.
+    """
+    with _joining_changed:
+        _joining_changed.wait_for(lambda: set(_joining) <= {tracker_port}, _MOST_JOIN_WAIT_SECONDS)
+        _joining.append(tracker_port)
+    try:
+        yield
+    finally:
+        with _joining_changed:
+            _joining.remove(tracker_port)
+            _joining_changed.notify_all()
+
+
+def used_in_joining(tracker_port: int, candidates: set[Descriptor]) -> set[Descriptor]:
+    """Return the sockets on which a rank waits while it joins or leaves the communicator.
+
+    It talks to the tracker, connects, and listens and accepts on all interfaces. It does not wait
+    on a connection that it has made to anything else, which is what other libraries mostly have.
+    """
+    ports = _ports({s for s in candidates if not _listens_on_one_address(s)})
+    unconnected = {local for local, peer in ports.values() if peer is None}
+    return {s for s, (local, peer) in ports.items() if local in unconnected or peer == tracker_port}
+
+
+def links_between_ranks(candidates: set[Descriptor]) -> set[Descriptor]:
+    """Return the connections whose other end another rank has. All ranks must call this."""
+    ports = {s: own for s, own in _ports(candidates).items() if own[1] is not None}
+    mine = np.zeros((2, _PORTS), np.uint16)
+    for local, peer in ports.values():
+        mine[0, local] = mine[1, peer] = 1
+    theirs = collective.allreduce(mine.ravel().copy(), collective.Op.SUM).reshape(mine.shape) - mine
+    # Either port will do, as address translation may have changed the other.
+    return {s for s, (local, peer) in ports.items() if theirs[0, peer] or theirs[1, local]}
 
 
 def accepted_on(port: int) -> set[Descriptor]:
     """Return the connections that XGBoost has accepted on a port of this process."""
 
-    def is_accepted(connection: socket.socket) -> bool:
-        listens = connection.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
-        return connection.getsockname()[1] == port and not listens
+    return {s for s, (local, peer) in _ports(xgboost_sockets()).items() if local == port and peer}
 
-    return {found for found in xgboost_sockets() if any(map(is_accepted, _opened({found})))}
+
+def _listens_on_one_address(descriptor: Descriptor) -> bool:
+    return any(
+        connection.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+        and connection.getsockname()[0] not in ("0.0.0.0", "::")
+        for connection in _opened({descriptor})
+    )
+
+
+def _ports(descriptors: set[Descriptor]) -> dict[Descriptor, tuple[int, int | None]]:
+    """Return each TCP socket's own port, and its peer's if it is connected."""
+    ports = {}
+    for descriptor in descriptors:
+        for connection in _opened({descriptor}):
+            peer = None
+            with contextlib.suppress(OSError):
+                peer = connection.getpeername()[1]
+            ports[descriptor] = connection.getsockname()[1], peer
+    return ports
 
 
 def _is_unanswered(descriptor: Descriptor) -> bool:
@@ -170,11 +242,11 @@ def wait_for_port(port: int) -> None:
 
     XGBoost does not set ``SO_REUSEADDR``, so it cannot listen there before. Port 0 is any port.
     """
-    lingering = {psutil.CONN_TIME_WAIT, psutil.CONN_FIN_WAIT1, psutil.CONN_FIN_WAIT2}
+    in_use = {psutil.CONN_LISTEN, psutil.CONN_ESTABLISHED}
     deadline = time.monotonic() + _LINGER_SECONDS
     while port and time.monotonic() < deadline:
         states = {c.status for c in psutil.net_connections("tcp") if c.laddr[1:] == (port,)}
-        if not states or states - lingering:
+        if not states or states & in_use:
             return
         time.sleep(0.5)
 

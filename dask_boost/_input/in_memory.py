@@ -13,6 +13,7 @@ import pandas as pd
 from dask.sizeof import sizeof
 from dask.task_spec import DataNode
 
+from dask_boost import _config
 from dask_boost._blocks import gpu, sparse
 from dask_boost._blocks.block import BLOCK_WORDS, even_slices
 from dask_boost._input.convert import row_slice
@@ -53,7 +54,7 @@ def collection(data: Any, argument: str, *, keep_index: bool = False) -> Collect
         if not keep_index or isinstance(data.index, pd.MultiIndex):
             data = data.reset_index(drop=True)
         # Dask would turn the numbers in an object column into text.
-        with dask.config.set({"dataframe.convert-string": False}):
+        with _config.temporarily({"dataframe.convert-string": False}):
             return dd.from_pandas(data, chunksize=rows, sort=False)
     name, slices = f"array-{uuid.uuid4().hex}", even_slices(data.shape[0], rows) or [(0, 0)]
     keys = [(name, i, *(0 for _ in data.shape[1:])) for i in range(len(slices))]

@@ -132,6 +132,12 @@ class ColumnMap:
         return model["cats"]
 
 
+def first_round_on_one_column(booster: xgboost.Booster) -> xgboost.Booster:
+    """Return a tiny model with a tree model's settings, whose splits are all on column 0."""
+    first = booster[:1] if booster.num_boosted_rounds() else booster
+    return _renumbered(first, 1, np.zeros_like, _NO_CATEGORIES)
+
+
 def thresholds(booster: xgboost.Booster) -> tuple[np.ndarray, np.ndarray]:
     """Return the column and the value of each split in a model's trees, as two arrays."""
     trees = tree_model(model_document(booster)).get("trees", ())

@@ -79,6 +79,8 @@ class MatrixStats:
     """Whether a partition is converted at once (if sparse), or a block at a time (if dense)."""
     evaluated: bool = False
     """Whether metrics are computed on this matrix after each round."""
+    is_read: bool = True
+    """False while only the shape is known, and not whether values are missing."""
     query_starts: np.ndarray | None = field(default=None, compare=False)
     """The first row of each query, followed by the total number of rows. None without ``qid``."""
 
@@ -154,6 +156,8 @@ class Job:
     """The rows in each window that is summarised, or 0 if there are no cuts left to find."""
     summary_points: int | None = None
     """The number of points in the summary of all rows, once that is known."""
+    category_bytes: dict[str, int] = field(default_factory=dict)
+    """The size of one copy of each column's category names, by the column's description."""
 
 
 @dataclass(frozen=True)

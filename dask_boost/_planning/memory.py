@@ -6,6 +6,7 @@ The constants follow XGBoost's data structures and are checked by ``benchmarks/m
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from dask_boost._binning.cuts import summary_size
@@ -31,6 +32,15 @@ _NODE_BATCH = 512
 MODEL_COPIES = 3
 """Returning the model takes this many times the memory that it holds while it grows."""
 _NODE_BYTES = 100 * MODEL_COPIES
+NAME_COPIES = 22
+"""A fit holds its category names about so many times: in the tasks' arguments, for pandas, in the
+shards, and twice in the model, which is copied for snapshots and to be returned."""
+
+
+def names_bytes(names: Collection[str]) -> int:
+    """Return the size of one copy of some category names, with their entries in a list or dict."""
+    # Text that is not ASCII is larger in the model's JSON, where each character is an escape.
+    return sum(24 + len(name) * (1 if name.isascii() else 6) for name in names)
 
 
 def reading_bytes(computed: int, converted: int, is_frame: bool) -> int:
@@ -40,6 +50,14 @@ def reading_bytes(computed: int, converted: int, is_frame: bool) -> int:
     casts and selections. Reading Parquet peaks at 3.8 times the frame that it returns.
     """
     return (4 if is_frame else 3) * computed + min(CONVERSION_BYTES, 3 * converted)
+
+
+def predicting_bytes(result: int) -> int:
+    """Return the peak memory of predicting a result of this size, and of a task that then uses it.
+
+    Writing a frame to Parquet takes two more copies of it.
+    """
+    return 3 * result + CONVERSION_BYTES
 
 
 def page_headroom(rows: int, width: int, stored: float, bins: int) -> int:

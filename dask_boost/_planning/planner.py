@@ -206,9 +206,12 @@ class _Planner:
         yield from self._all_layouts(budget, parts)
 
     def _all_layouts(self, budget: Budget, parts: int) -> Iterator[Layout]:
+        # With storage="disk", blocks go to disk as they are loaded.
+        forced = any(matrix.storage == "disk" for matrix in self.job.matrices)
+        block_choices = (True,) if forced or budget.usage.blocks_spilled else (False, True)
         for places in self._placements(on_gpu=budget.worker.gpu is not None):
             for batch_words, page_bytes in self._batch_and_page_sizes(budget, places):
-                for blocks_on_disk in (True,) if budget.usage.blocks_spilled else (False, True):
+                for blocks_on_disk in block_choices:
                     yield Layout(parts, places, batch_words, blocks_on_disk, page_bytes)
 
     def _placements(self, *, on_gpu: bool) -> Iterator[tuple[str, ...]]:
@@ -291,6 +294,9 @@ class _Planner:
             "binning": blocks | projection.binning(),
             "boosting": projection.boosting(cached_nodes, model),
         }
+        names = memory.NAME_COPIES * sum(self.job.category_bytes.values())
+        for name in ("summarising", "binning", "boosting"):
+            phases[name]["category names"] = names
         if usage.has_all_shards and layout is usage.layout:
             resting = {"shards": projection.shard_bytes}
             phases |= {name: dict(resting) for name in ("loading", "summarising", "binning")}

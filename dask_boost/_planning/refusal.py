@@ -11,7 +11,7 @@ from dask.utils import format_bytes
 
 from dask_boost._config import Limits
 from dask_boost._planning.budget import Budget
-from dask_boost._planning.job import GpuUsage, Job, Usage
+from dask_boost._planning.job import GpuUsage, Job, MatrixStats, Usage
 from dask_boost._planning.plan import Plan, WorkerPlan
 from dask_boost._planning.planner import fits_among, make_plan, would_fit
 
@@ -21,6 +21,9 @@ _NOTABLE = 0.05
 """Dask's results on a GPU are worth mentioning above this share of the projected memory."""
 _HEADROOM = 1.05
 """The margin on a remedy, so that it still works when the workers hold a little more than now."""
+_TERM_IN_A_SENTENCE = {"already held": "the memory that is already held"}
+_UNEVEN_LOADING = 1.25
+_UNREAD = " The data is not read yet, so this allows for missing values. Without any it takes less."
 
 
 def plan_or_refuse(job: Job, cluster: Sequence[Budget]) -> Plan:
@@ -28,13 +31,42 @@ def plan_or_refuse(job: Job, cluster: Sequence[Budget]) -> Plan:
     plan = make_plan(job, cluster)
     if plan.fits:
         return plan
-    worker = max(
-        (worker for worker in plan.workers if not worker.fits),
-        key=lambda w: (w.gpu_projected > w.gpu_allowed, w.projected / w.allowed),
+    cause = _cause(*_worst_worker(plan, cluster))
+    # Unread data is planned at its cheapest. A remedy has to work whatever the data turns out to
+    # be.
+    costliest = replace(job, matrices=tuple(map(_at_its_costliest, job.matrices)))
+    if costliest != job:
+        plan_for_remedies, note = make_plan(costliest, cluster), _UNREAD
+    else:
+        plan_for_remedies, note = plan, ""
+    remedies = "; or ".join(
+        _remedies(costliest, cluster, *_worst_worker(plan_for_remedies, cluster))
     )
-    budget = next(budget for budget in cluster if budget.worker.address == worker.address)
-    remedies = "; or ".join(_remedies(job, cluster, worker, budget))
-    return replace(plan, refusal=f"{_cause(worker, budget)} What would work: {remedies}.")
+    return replace(plan, refusal=f"{cause} What would work: {remedies}.{note}")
+
+
+def _at_its_costliest(matrix: MatrixStats) -> MatrixStats:
+    return matrix if matrix.is_read else replace(matrix, has_missing=True, has_sparse_column=True)
+
+
+def _worst_worker(plan: Plan, cluster: Sequence[Budget]) -> tuple[WorkerPlan, Budget]:
+    """Return the worker that is furthest from fitting, and its budget."""
+    worker = max(
+        plan.workers,
+        key=lambda w: (not w.fits, w.gpu_projected > w.gpu_allowed, w.projected / w.allowed),
+    )
+    return worker, next(budget for budget in cluster if budget.worker.address == worker.address)
+
+
+def _disk_that_works(job: Job, worker: WorkerPlan) -> str:
+    """Return the disk for a worker's pages and blocks.
+
+    Loading spills blocks whenever RAM is short, and may put more than its share on a worker.
+    """
+    share = worker.rows / max(1, job.matrices[0].rows)
+    blocks = sum(matrix.block_bytes(int(share * matrix.rows)) for matrix in job.matrices)
+    unplanned = (_UNEVEN_LOADING - worker._layout.blocks_on_disk) * blocks
+    return format_bytes(int(_HEADROOM * (worker.disk + unplanned)))
 
 
 def _cause(worker: WorkerPlan, budget: Budget) -> str:
@@ -63,7 +95,10 @@ def _largest_phase(phases: dict[str, dict[str, int]]) -> tuple[str, str]:
     """Return the name of the largest phase, and a sentence about its largest term."""
     phase, terms = max(phases.items(), key=lambda item: sum(item[1].values()))
     term, size = max(terms.items(), key=lambda item: item[1])
-    return phase, f"The largest term is {term}, at {format_bytes(size)}."
+    return (
+        phase,
+        f"The largest term is {_TERM_IN_A_SENTENCE.get(term, term)}, at {format_bytes(size)}.",
+    )
 
 
 def _gpu_remedies(worker: WorkerPlan, usage: GpuUsage) -> Iterator[str]:
@@ -99,14 +134,14 @@ def _remedies(
         ):
             memory = format_bytes(int(factor * budget.worker.memory_limit))
             short = not _fits_on(job, _scaled(budget, factor), len(cluster))
-            disk = f" and {format_bytes(int(_HEADROOM * worker.disk))} of disk" if short else ""
+            disk = f" and {_disk_that_works(job, worker)} of disk" if short else ""
             yield f"{memory} of memory a worker{disk}"
         usual = Limits.memory_fraction * budget.worker.memory_limit / budget.allowed
         if usual > 1 and _fits_on(job, _scaled(budget, usual), len(cluster)):
             yield f"boost.memory.fraction at its default of {Limits.memory_fraction}"
     else:
         yield (
-            f"{format_bytes(int(_HEADROOM * worker.disk))} of disk a worker "
+            f"{_disk_that_works(job, worker)} of disk a worker "
             "(boost.disk.directory, boost.disk.limit)"
         )
     if count := _first_that_works(
@@ -129,6 +164,10 @@ def _remedies(
         yield "smaller partitions, from the source on"
         if not (job.matrices[0].is_frame or job.matrices[0].nnz):
             yield "a sparse `meta` on the array, if its blocks are sparse"
+    if job.category_bytes:
+        *others, (largest, _) = sorted(job.category_bytes.items(), key=lambda item: item[1])
+        if fits(replace(job, category_bytes=dict(others))):
+            yield f"leaving out {largest[0].lower()}{largest[1:]}, whose category names are large"
     if fits(disk_is_memory=False):
         yield "a boost.disk.directory that is not on tmpfs, which counts as memory"
     if fits(held=budget.usage.held // 2):

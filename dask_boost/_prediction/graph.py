@@ -17,31 +17,44 @@ from dask.task_spec import List, Task, TaskRef
 from dask.typing import Key
 from distributed import Client, Future
 
-from dask_boost import _internals
+from dask_boost import _config, _internals
 from dask_boost._blocks import gpu
 from dask_boost._blocks.block import BLOCK_WORDS
+from dask_boost._config import Limits
 from dask_boost._input.convert import row_slice
-from dask_boost._input.graph import partition_graph
+from dask_boost._input.graph import inlined_subgraphs, partition_graph
 from dask_boost._input.source import Field, check_equal_rows
-from dask_boost._prediction.predictor import Predictor
+from dask_boost._planning.memory import predicting_bytes, reading_bytes
+from dask_boost._planning.resources import WorkerResources
+from dask_boost._prediction.predictor import Predictor, read_partition
 
-_OUTPUT_VALUES = 2 * BLOCK_WORDS
-"""The number of values to aim for in a partition of results, unless its input has more."""
+_OUTPUT_VALUES = BLOCK_WORDS
+"""The number of values to aim for in a piece of a result, unless its input has more."""
 _MOST_GROWTH = 4
 """A partition of unknown length is split if its result is over this many times as wide."""
+_SAMPLED_PARTITIONS = 4
 
 
 def map_predictor(
-    client: Client, predictor: Predictor, model: Future, data: Field, margin: Field | None
+    client: Client,
+    workers: Sequence[WorkerResources],
+    predictor: Predictor,
+    model: Future,
+    data: Field,
+    margin: Field | None,
 ) -> da.Array | dd.Series | dd.DataFrame:
     """Return the lazy collection of predictions for ``data``, with optional base margins.
 
     A frame whose margins share its partitions goes through ``map_partitions``. Anything else gets a
-    graph of its own, in which margins are realigned and large results are split.
+    graph of its own, in which margins are realigned and large results are split. So does a frame
+    whose leaves or SHAP values the workers have no room for otherwise.
     """
+    oversized = _oversized_rows(client, workers, predictor, data)
     frames = [field.collection for field in (data, margin) if field and field.is_frame]
-    if predictor.as_frame and (
-        not margin or (margin.is_frame and _internals.share_partitions(*frames))
+    if (
+        predictor.as_frame
+        and not oversized
+        and (not margin or (margin.is_frame and _internals.share_partitions(*frames)))
     ):
         # This way the result stays aligned with its frame, and can be assigned to it.
         return dd.map_partitions(
@@ -53,13 +66,16 @@ def map_predictor(
             enforce_metadata=False,
             token="boost-predict",
         )
-    pieces = _piece_counts(data, predictor)
+    pieces = _piece_counts(data, predictor, oversized)
     graph, (parts, *margin_parts) = partition_graph([data, margin] if margin else [data])
     name = f"boost-predict-{uuid.uuid4().hex}"
     rows: Sequence[float] = data.partition_rows or [math.nan] * len(parts)
     margins: list[Any] = [None] * len(parts)
     if margin:
         margins = _aligned_margins(client, graph, (data, parts), (margin, margin_parts[0]))
+    if oversized:
+        size = _input_bytes(data, oversized)
+        parts = _read_within_limits(graph, parts, margin_parts, predictor.limits, size)
     keys: list[Key] = []
     lengths = []
     for part, own_margin, length, count in zip(parts, margins, rows, pieces, strict=True):
@@ -72,7 +88,10 @@ def map_predictor(
             lengths.append(length * (piece + 1) // count - length * piece // count)
     if predictor.as_frame and not isinstance(data.collection, da.Array):
         meta = _frame_meta(predictor, data)
-        return dd.from_graph(graph, meta, data.collection.divisions, keys, "boost-predict")
+        divisions = (
+            data.collection.divisions if len(keys) == len(parts) else [None] * (len(keys) + 1)
+        )
+        return dd.from_graph(graph, meta, divisions, keys, "boost-predict")
     layers = HighLevelGraph.from_collections(name, graph, dependencies=())
     chunks = (tuple(lengths), *((size,) for size in predictor.row_shape))
     return da.Array(layers, name, chunks, meta=predictor.empty(0))
@@ -90,11 +109,63 @@ def _frame_meta(predictor: Predictor, data: Field) -> Any:
     return predictor.wrap(predictor.empty(0), data.meta.index)
 
 
-def _piece_counts(data: Field, predictor: Predictor) -> list[int]:
+def _oversized_rows(
+    client: Client, workers: Sequence[WorkerResources], predictor: Predictor, data: Field
+) -> int | None:
+    """Return the rows in a partition, if some worker cannot take one on each thread at once.
+
+    This applies to leaves and SHAP values, which can dwarf their input. Only for them is it worth
+    computing a few partitions now, if Dask does not know their lengths.
+    """
+    if not (predictor.mode.is_wide and workers):
+        return None
+    rows = max(data.partition_rows or _sampled_lengths(client, data))
+    each = reading_bytes(_input_bytes(data, rows), 0, data.is_frame)
+    each += predicting_bytes(4 * rows * predictor.row_values)
+    fraction = predictor.limits.memory_fraction
+    has_room = all(w.nthread * each <= fraction * w.memory_limit / 2 for w in workers)
+    return None if has_room else rows
+
+
+def _sampled_lengths(client: Client, data: Field) -> list[int]:
+    """Count the rows of a few partitions. Of a frame, only one column is read for that."""
+    narrow = data.select([0]) if isinstance(data.collection, dd.DataFrame) else data
+    graph, (keys,) = partition_graph([narrow])
+    sample = keys[:: math.ceil(len(keys) / _SAMPLED_PARTITIONS)]
+    return list(_lengths(client, graph, narrow, sample))
+
+
+def _input_bytes(data: Field, rows: int) -> int:
+    """Return the size of a dense partition. A sparse one's width says nothing of its size."""
+    return 0 if data.may_be_sparse else 8 * rows * data.width
+
+
+def _read_within_limits(
+    graph: dict[Key, Any], parts: list[Key], others: list[list[Key]], limits: Limits, size: int
+) -> list[Key]:
+    """Add tasks that wait for memory before they compute each partition, and return their keys."""
+    subgraphs = inlined_subgraphs(graph, [*([part] for part in parts), *others])
+    name, keys = f"boost-read-{uuid.uuid4().hex}", list(parts)
+    tunes = _config.flag("tune-process")
+    for i, subgraph in enumerate(subgraphs[: len(parts)]):
+        if subgraph.tasks:
+            inputs = map(TaskRef, subgraph.inputs)
+            keys[i] = key = (name, i)
+            graph[key] = Task(key, read_partition, limits, tunes, size, subgraph, *inputs)
+    return keys
+
+
+def _piece_counts(data: Field, predictor: Predictor, oversized: int | None) -> list[int]:
     """Return the number of pieces that each partition is predicted in.
 
     This keeps the partitions of the result small where, as with SHAP values, it dwarfs the input.
     """
+    if oversized:
+        lengths = data.partition_rows or [oversized] * data.collection.npartitions
+        sizes = (
+            (rows, math.ceil(rows * predictor.row_values / _OUTPUT_VALUES)) for rows in lengths
+        )
+        return [max(1, min(rows, count)) for rows, count in sizes]
     growth = 1 if predictor.as_frame else predictor.row_values / data.width
     if data.partition_rows is None:
         return [math.ceil(growth / 2) if growth > _MOST_GROWTH else 1] * data.collection.npartitions

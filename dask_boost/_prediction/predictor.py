@@ -18,12 +18,14 @@ from dask_boost._blocks import gpu
 from dask_boost._blocks.block import BLOCK_WORDS, FEATURES, Values, even_slices, rows_that_fit
 from dask_boost._config import Limits
 from dask_boost._input.convert import Converter, row_slice
+from dask_boost._input.graph import InlinedSubgraph
 from dask_boost._input.source import check_equal_rows
 from dask_boost._model.encoder import Encoder
 from dask_boost._planning.devices import DeviceRequest, is_cuda
-from dask_boost._planning.memory import CONVERSION_BYTES
+from dask_boost._planning.memory import predicting_bytes, reading_bytes
+from dask_boost._worker import process
 from dask_boost._worker.device import check_device_used, first_use, working_on
-from dask_boost._worker.plugin import BoostWorkerPlugin, get_plugin
+from dask_boost._worker.plugin import get_plugin
 from dask_boost._worker.process import openmp_threads
 from dask_boost.errors import DataError
 
@@ -68,6 +70,11 @@ class Mode:
     """False if ``inplace_predict`` will do. It is faster, but gives only values and margins."""
     finish: Callable[[np.ndarray], np.ndarray] | None
     """Turns XGBoost's result into the user's, such as probabilities into labels."""
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether a row's result has a number for each tree or column, not only for each output."""
+        return any(map(self.options.get, ("pred_leaf", "pred_contribs", "pred_interactions")))
 
     def run(
         self,
@@ -135,8 +142,17 @@ class Predictor:
             ):
                 yield
 
-        at_once, result = self._most_at_once(plugin, partition), self.empty(partition.shape[0])
-        with plugin.threads.acquire_one(lambda: at_once), working_on(device, plugin.title):
+        memory, rows = plugin.memory(self.limits), partition.shape[0]
+        memory.check_prediction(rows, result_bytes := 4 * rows * self.row_values)
+        # These are converted whole, and other partitions a block at a time.
+        is_whole = gpu.is_on_gpu(partition) or self.converter.is_sparse(partition)
+        needed = predicting_bytes(result_bytes) + (3 * sizeof(partition) if is_whole else 0)
+        with (
+            plugin.threads.acquire_one(lambda: needed, memory.prediction_room),
+            working_on(device, plugin.title),
+        ):
+            memory.make_room_to_predict(plugin.threads.needed_bytes())
+            result = self.empty(rows)
             self._fill(
                 result, partition, margin, model.on(device, plugin.title), device, free_threads
             )
@@ -200,14 +216,31 @@ class Predictor:
         for block in blocks:
             yield from self.encoder.encode(block, as_sparse=block.is_sparse)
 
-    def _most_at_once(self, plugin: BoostWorkerPlugin, table: Any) -> int:
-        """Return how many such partitions the worker has room to predict side by side."""
-        rows = table.shape[0]
-        whole = 3 * sizeof(table) if gpu.is_on_gpu(table) or self.converter.is_sparse(table) else 0
-        memory = plugin.memory(self.limits)
-        return memory.predictions_at_once(
-            rows, 4 * rows * self.row_values, whole + CONVERSION_BYTES
-        )
+
+def read_partition(
+    limits: Limits, tunes_process: bool, size: int, subgraph: InlinedSubgraph, *inputs: Any
+) -> Any:
+    """Compute a partition of about ``size`` bytes once the worker has room, as loading does."""
+    plugin = get_plugin()
+    memory, needed = plugin.memory(limits), reading_bytes(size, 0, is_frame=True)
+    with plugin.threads.acquire_one(lambda: needed, memory.prediction_room):
+        memory.make_room_to_predict(plugin.threads.needed_bytes())
+        pools = process.limited_pools(plugin.resources.nthread)
+        with pools if tunes_process else contextlib.nullcontext():
+            (partition,), _ = subgraph.run(inputs)
+        partition = _without_float64(partition)
+        process.trim()
+    return partition
+
+
+def _without_float64(partition: Any) -> Any:
+    """Return a partition in the float32 that it would be converted to anyway, at half the size."""
+    with np.errstate(over="ignore"):  # The conversion reports an overflow as an infinite value.
+        if isinstance(partition, pd.DataFrame):
+            wide = [name for name, dtype in partition.dtypes.items() if dtype == np.float64]
+            return partition.astype(dict.fromkeys(wide, np.float32))
+        is_wide = type(partition) is np.ndarray and partition.dtype == np.float64
+        return partition.astype(np.float32) if is_wide else partition
 
 
 def _margins(partition: Any, rows: int) -> np.ndarray:

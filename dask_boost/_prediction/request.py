@@ -15,6 +15,7 @@ import xgboost
 from dask.utils import format_bytes
 from distributed import Client
 
+from dask_boost import _config
 from dask_boost._blocks import gpu
 from dask_boost._blocks.block import FEATURES
 from dask_boost._client import connection
@@ -31,6 +32,7 @@ from dask_boost._model.schema import Categories, Schema
 from dask_boost._planning.devices import DeviceRequest, is_cuda, normalize_device
 from dask_boost._prediction.graph import map_predictor, with_partition_lengths
 from dask_boost._prediction.predictor import Mode, Model, Predictor
+from dask_boost._protocol.leases import Claim
 from dask_boost._protocol.rpc import Call
 from dask_boost._scheduler.plugin import BoostSchedulerPlugin
 from dask_boost.errors import BudgetError, DataError, DeviceError
@@ -82,7 +84,15 @@ class Prediction:
             )
         connection.register_plugin(client)
         # This also checks their versions, and gives each its threads.
-        workers = connection.call(client, Call(BoostSchedulerPlugin.all_workers))
+        workers = connection.call(
+            client,
+            Call(
+                BoostSchedulerPlugin.workers,
+                Claim(None, frozenset()),
+                xgboost.__version__,
+                _config.seconds("worker-timeout", least=2),
+            ),
+        )
         device_request = replace(
             predictor.device_request, device=predictor.device_request.for_prediction(workers)
         )
@@ -91,7 +101,7 @@ class Prediction:
         key = f"boost-model-{hashlib.blake2b(serialised, digest_size=16).hexdigest()}"
         model = client.submit(Model, serialised, key=key)
         features = with_partition_lengths(client, features) if known_chunks else features
-        return map_predictor(client, predictor, model, features, margin)
+        return map_predictor(client, workers, predictor, model, features, margin)
 
     def locally(self, data: Any, base_margin: Any) -> np.ndarray:
         """Predict data that is in this process's memory, without a cluster."""

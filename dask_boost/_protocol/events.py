@@ -138,9 +138,16 @@ class Snapshot:
     """
 
     since: int
-    """The rounds that earlier snapshots hold. If that is 0, ``trees`` is the whole model."""
-    trees: bytes
+    """The rounds that earlier snapshots hold. If that is 0, ``pieces`` is the whole model."""
+    pieces: list[bytes]
+    """Models of consecutive rounds."""
     state: TrainingState
+
+    def after(self, earlier: Snapshot) -> Snapshot:
+        """Return one snapshot that stands for an earlier one and this one."""
+        if self.since == 0:
+            return self
+        return Snapshot(earlier.since, earlier.pieces + self.pieces, self.state)
 
 
 @dataclass(eq=False)

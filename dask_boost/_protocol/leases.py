@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -12,6 +13,8 @@ from dask_boost.errors import TrainingError
 
 TASK_PREFIX = "boost-"
 """The start of the key of each task that a fit submits."""
+_MOST_NAMES = 10
+_MOST_IDS = 10_000
 
 
 @dataclass(frozen=True)
@@ -28,13 +31,19 @@ class Claim:
         """Whether the worker of this name is claimed."""
         return self.workers is None or str(name) in self.workers
 
-    def conflicts_with(self, other: Claim) -> bool:
-        """Whether the two claims have a worker, a matrix or a GPU in common."""
+    def conflict_with(self, other: Claim) -> str | None:
+        """Name what the two claims have in common: workers, a matrix or a GPU. None is nothing."""
+        if self.workers is None and other.workers is None:
+            return "the workers"
         if self.workers is None or other.workers is None:
-            return True
-        return bool(
-            self.workers & other.workers or self.matrices & other.matrices or self.gpus & other.gpus
-        )
+            shared = self.workers or other.workers
+        else:
+            shared = self.workers & other.workers
+        if shared:
+            return f"the workers {sorted(shared)[:_MOST_NAMES]}"
+        if self.matrices & other.matrices:
+            return "a matrix"
+        return "a GPU" if self.gpus & other.gpus else None
 
 
 @dataclass(frozen=True)
@@ -43,6 +52,9 @@ class LeaseRequest:
 
     client_id: str
     fit_id: str
+    user: str
+    """Who runs the fit, as other fits that wait for it are told."""
+    xgboost_version: str
     claim: Claim
     device: DeviceRequest
     nthread: int | None
@@ -51,6 +63,25 @@ class LeaseRequest:
     """``boost.worker-timeout``, in seconds."""
     tunes_process: bool
     """``boost.tune-process``."""
+
+
+class EndedIds:
+    """The ids of things that have ended, by which to refuse a message that arrives too late.
+
+    Calls travel on several connections, so the one that ends a lease, say, can overtake the one
+    that begins it. Only the latest ids are kept.
+    """
+
+    def __init__(self) -> None:
+        self._ids: OrderedDict[str, None] = OrderedDict()
+
+    def add(self, ended: str) -> None:
+        self._ids[ended] = None
+        if len(self._ids) > _MOST_IDS:
+            self._ids.popitem(last=False)
+
+    def __contains__(self, candidate: str) -> bool:
+        return candidate in self._ids
 
 
 class Interrupted(TrainingError):
@@ -65,11 +96,16 @@ class Unreachable(Interrupted):
     """A rank could not connect to the tracker or to a peer."""
 
 
+class SpillLost(Interrupted):
+    """A spill file was deleted or damaged. The next attempt makes it again."""
+
+
 class LossReason(enum.Enum):
     """Why an attempt lost a worker. The value completes a sentence about that worker."""
 
     LEFT = "left the cluster"
     SILENT = "was silent for boost.worker-timeout, and was removed from the cluster"
+    UNRESPONSIVE = "was silent for boost.worker-timeout, and the fit has left it out"
     PAUSED = "stayed paused for boost.worker-timeout, with work of the fit waiting on it"
     OUT_OF_MEMORY = "was killed for exceeding its memory limit"
 

@@ -6,7 +6,7 @@ leads from the method to its callers::
     reply = await send(client, None, Call(BoostSchedulerPlugin.poll, fit_id))
     reply.result()  # What the method returned, or its error with the remote traceback.
 
-These calls run on an event loop and must be short. Long work runs as a Dask task.
+These calls run on an event loop, which they must not block. Heavy work runs as a Dask task.
 """
 
 from __future__ import annotations

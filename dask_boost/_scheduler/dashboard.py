@@ -72,8 +72,8 @@ class Dashboard:
         except Exception as error:  # Dask has no public way to add a page, and may change its own.
             self.obstacle = (
                 "The dashboard has no XGBoost page, because dask_boost cannot add one to this "
-                f"version of Dask: {error!r}. Nothing else is affected. A newer dask_boost may "
-                "bring the page back."
+                f"scheduler: {error!r}. Nothing else is affected. With a newer Dask, a newer "
+                "dask_boost may bring the page back."
             )
             logger.warning(self.obstacle)
 

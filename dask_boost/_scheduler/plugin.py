@@ -9,10 +9,13 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import itertools
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
+from dask.utils import format_time
 from distributed import Scheduler, SchedulerPlugin, Status
 from distributed.scheduler import WorkerState
 from xgboost.collective import Config
@@ -30,6 +33,7 @@ from dask_boost._protocol import rpc
 from dask_boost._protocol.events import Event, Snapshot
 from dask_boost._protocol.leases import (
     Claim,
+    EndedIds,
     Interrupted,
     LeaseRequest,
     LossReason,
@@ -68,10 +72,23 @@ class _Attempt:
     lost: dict[str, LostWorker] = field(default_factory=dict)
     events: list[Event | Snapshot] = field(default_factory=list)
     """What the workers have sent since the client last polled."""
+    snapshot_rounds: int = 0
     peaks: dict[str, dict[str, int]] = field(default_factory=dict)
     tracker: Tracker = field(default_factory=Tracker)
     """Started only if the tracker is to run on the scheduler."""
     ended: bool = False
+
+    def add(self, events: list[Event | Snapshot]) -> None:
+        """Keep events for the next poll. Snapshots merge, as each repeats the whole history."""
+        for event in events:
+            if isinstance(event, Snapshot):
+                if event.state.rounds <= self.snapshot_rounds:  # Its batch was sent twice.
+                    continue
+                self.snapshot_rounds = event.state.rounds
+                for earlier in [own for own in self.events if isinstance(own, Snapshot)]:
+                    self.events.remove(earlier)
+                    event = event.after(earlier)
+            self.events.append(event)
 
 
 @dataclass
@@ -79,6 +96,9 @@ class _Lease:
     """The scheduler's record of a fit, from when it queues for workers until it releases them."""
 
     request: LeaseRequest
+    has_whole_claim: bool = False
+    """False until the GPUs of the claimed workers are known."""
+    since: float = field(default_factory=time.monotonic)
     granted: asyncio.Event = field(default_factory=asyncio.Event)
     watchdog: asyncio.Task[None] | None = None
     attempt: _Attempt = field(default_factory=_Attempt)
@@ -88,6 +108,10 @@ class _Lease:
     @property
     def claim(self) -> Claim:
         return self.request.claim
+
+    @property
+    def ranks(self) -> list[str] | None:
+        return self.attempt.ranks
 
     def lose(self, worker: WorkerState, reason: LossReason) -> None:
         """Record a lost worker for the client's next poll, if the attempt depends on it."""
@@ -117,6 +141,8 @@ class BoostSchedulerPlugin(SchedulerPlugin):
         """False until a client needs workers, so a preload does not make them import XGBoost."""
         self._leases: dict[str, _Lease] = {}
         """By the fit's id, in order of arrival."""
+        self._ended = EndedIds()
+        """The fits that have been released, and the owners that have dropped their matrix."""
         self._owners: dict[str, dict[str, str]] = {}
         """For each matrix, the id of each copy that owns it and the id of that copy's client."""
         self._held: dict[str, list[str]] = {}
@@ -131,11 +157,11 @@ class BoostSchedulerPlugin(SchedulerPlugin):
             await lease.attempt.tracker.stop()
 
     def add_worker(self, scheduler: Scheduler, worker: str) -> None:
-        self._update_registry()
+        if self._is_in_use:
+            self._registry.add(worker)
 
     def remove_worker(self, scheduler: Scheduler, worker: str, **kwargs: Any) -> None:
         self._registry.remove(worker)
-        self._update_registry()
         self._held.pop(worker, None)
         for lease in self._granted:
             if (state := lease.attempt.workers.get(worker)) and worker not in lease.attempt.lost:
@@ -186,18 +212,19 @@ class BoostSchedulerPlugin(SchedulerPlugin):
             )
         return frozenset(names[worker] for worker in workers)
 
-    async def all_workers(self) -> list[WorkerResources]:
-        """Return every worker's share of its host. Raises if their versions differ from ours."""
+    async def workers(self, claim: Claim, xgboost: str, timeout: float) -> list[WorkerResources]:
+        """Return each claimed worker's share of its host. Raises if versions do not go together."""
         self._is_in_use = True
-        return await self._registry.workers()
+        return await self._registry.workers(claim, xgboost, timeout)
 
     async def available_workers(self, fit_id: str) -> list[WorkerResources]:
         """Return the workers that a fit's next attempt could choose from."""
-        workers, lease = await self.all_workers(), self._lease(fit_id)
+        request = self._lease(fit_id).request
+        workers = await self.workers(request.claim, request.xgboost_version, request.timeout)
+        lease = self._lease(fit_id)  # It may have been released meanwhile.
         return [
             worker
             for worker in workers
-            if lease.claim.covers(worker.name)
             if worker.address not in lease.stalled
             or self._scheduler.workers[worker.address].status == Status.running
         ]
@@ -207,7 +234,7 @@ class BoostSchedulerPlugin(SchedulerPlugin):
         workers = await self.available_workers(fit_id)
         return assign_devices(self._lease(fit_id).request.device.for_training(workers), workers)
 
-    async def call_workers(
+    async def call_each(
         self, calls: Mapping[str, Call[BoostWorkerPlugin, T]]
     ) -> dict[str, Reply[T]]:
         """Relay a call to each of some workers, which the client may have no way to reach."""
@@ -216,31 +243,48 @@ class BoostSchedulerPlugin(SchedulerPlugin):
     async def call_claimed_workers(
         self, fit_id: str, call: Call[BoostWorkerPlugin, T]
     ) -> dict[str, Reply[T]]:
-        """Relay a call to all the workers that a fit claims, even those that have just joined."""
-        await self._registry.probe_new_workers()
-        claim, probes = self._lease(fit_id).claim, self._registry.probes.values()
-        return await self._registry.call({p.address: call for p in probes if claim.covers(p.name)})
+        """Relay a call to the workers of a fit's attempt, and to others that have since joined.
+
+        The fit does not depend on those others, so one that fails to answer is left out.
+        """
+        lease = self._lease(fit_id)
+        claimed = await self._registry.probe_claimed(lease.claim, lease.request.timeout)
+        others = (
+            w for w in claimed if w in self._registry.probes and w not in lease.attempt.workers
+        )
+        replies = await self._registry.try_call(dict.fromkeys(others, call))
+        return await self._registry.call(dict.fromkeys(lease.attempt.workers, call)) | replies
 
     # Leases and attempts
 
-    async def acquire(self, request: LeaseRequest) -> bool:
-        """Queue a fit for its workers. Returns False after a short wait; call again to wait on."""
-        claim = request.claim
-        if claim.workers and request.fit_id not in self._leases:
-            workers = [w for w in await self.all_workers() if claim.covers(w.name)]
-            gpus = gpus_within_reach(request.device.for_training(workers), workers)
-            request = replace(request, claim=replace(claim, gpus=gpus))
-        lease = self._leases.setdefault(request.fit_id, _Lease(request))
-        self._grant()
+    async def acquire(self, request: LeaseRequest) -> str | None:
+        """Queue a fit for its workers, and return None once it has them.
+
+        After a short wait it returns what the fit is waiting for. Call it again to wait on.
+        """
+        self._check_not_ended(request.client_id, request.fit_id)
+        # The lease is recorded before anything is awaited, so that a release always finds it.
+        if (lease := self._leases.get(request.fit_id)) is None:
+            lease = self._leases[request.fit_id] = _Lease(request)
+            self._registry.spawn(self._complete_claim(lease))
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(lease.granted.wait(), _ACQUIRE_SECONDS)
-        return lease.granted.is_set()
+        self._check_not_ended(request.client_id, request.fit_id)
+        return None if lease.granted.is_set() else self._reason_to_wait(lease)
 
-    async def begin_attempt(self, fit_id: str, attempt_id: str) -> list[WorkerResources]:
-        """Start an attempt on the workers that there are, and return them in rank order."""
+    async def begin_attempt(
+        self, fit_id: str, attempt_id: str
+    ) -> tuple[list[WorkerResources], bool]:
+        """Start an attempt on the workers that there are.
+
+        Returns them in rank order, and whether the cluster has others that the fit must keep off.
+        """
         lease = self._lease(fit_id)
         attempt = lease.attempt = _Attempt(attempt_id)
-        workers = self._choose_workers(lease, await self.available_workers(fit_id))
+        available = await self.available_workers(fit_id)
+        if attempt.ended:
+            raise Interrupted("The attempt has ended before it began.")
+        workers = self._choose_workers(lease, available)
         attempt.workers = {w.address: self._scheduler.workers[w.address] for w in workers}
         seconds = max(_LEAST_PROGRESS_SECONDS, len(workers) / _PROGRESS_REPORTS_A_SECOND)
         tunes, receiver = lease.request.tunes_process, BoostSchedulerPlugin.add_events
@@ -251,7 +295,10 @@ class BoostSchedulerPlugin(SchedulerPlugin):
         replies = await self._registry.call(dict(zip(attempt.workers, calls, strict=True)))
         for reply in replies.values():
             reply.result()
-        return workers
+        has_others = lease.claim.workers or any(
+            not self._registry.is_up(w) for w in self._scheduler.workers
+        )
+        return workers, bool(has_others)
 
     async def start_boosting(
         self, fit_id: str, ranks: list[str], config: Config
@@ -275,7 +322,7 @@ class BoostSchedulerPlugin(SchedulerPlugin):
         """Keep a worker's events for the client's next poll, unless their attempt is stale."""
         for lease in self._granted:
             if lease.attempt.id == attempt_id:
-                lease.attempt.events += events
+                lease.attempt.add(events)
 
     async def poll(self, fit_id: str) -> PollResult:
         """Hand over the new events of a fit's latest attempt, and all the workers it has lost."""
@@ -296,14 +343,15 @@ class BoostSchedulerPlugin(SchedulerPlugin):
         seconds = lease.request.timeout if interrupted else _STOPPING_SECONDS
         call = Call(BoostWorkerPlugin.end_attempt, attempt.id, seconds)
         answers = await self._registry.try_call(dict.fromkeys(attempt.workers, call))
-        for worker, (peaks, held) in answers.items():
-            attempt.peaks[worker], self._held[worker] = peaks, held
+        for worker, answer in answers.items():
+            attempt.peaks[worker], self._held[worker] = answer.result()
         # Only now, because XGBoost complains if a rank cannot sign off from the tracker.
         await attempt.tracker.stop()
         if attempt.ranks and attempt.ranks[0] in answers:
             await self._registry.try_call({attempt.ranks[0]: Call(BoostWorkerPlugin.stop_tracker)})
         if interrupted:
-            await self._registry.wait_for_heartbeats(attempt.workers.keys() - answers.keys())
+            used = set(attempt.ranks or attempt.workers)
+            await self._registry.wait_for_heartbeats(used - answers.keys())
             await asyncio.sleep(_NANNY_SECONDS)
             for address, state in attempt.workers.items():
                 if not (self._registry.is_up(address) or address in attempt.lost):
@@ -312,19 +360,23 @@ class BoostSchedulerPlugin(SchedulerPlugin):
 
     async def release(self, fit_id: str) -> None:
         """End a fit's lease, or its place in the queue, and let the next fits run."""
+        self._ended.add(fit_id)
         if (lease := self._leases.get(fit_id)) is None:
             return
-        with contextlib.suppress(TrainingError):  # It may be released twice at once.
-            await self.end_attempt(fit_id, interrupted=False)
-        if lease.watchdog:
-            lease.watchdog.cancel()
-        self._leases.pop(fit_id, None)
-        self._grant()
+        try:
+            with contextlib.suppress(TrainingError):  # It may be released twice at once.
+                await self.end_attempt(fit_id, interrupted=False)
+        finally:
+            if lease.watchdog:
+                lease.watchdog.cancel()
+            self._leases.pop(fit_id, None)
+            self._grant()
 
     # Matrices
 
     async def own_matrix(self, client_id: str, owner: str, matrix: str) -> None:
         """Have the workers keep a matrix until each owner has dropped it or lost its client."""
+        self._check_not_ended(client_id, owner)
         self._owners.setdefault(matrix, {})[owner] = client_id
 
     async def share_matrix(self, client_id: str, owner: str, matrix: str) -> bool:
@@ -335,6 +387,7 @@ class BoostSchedulerPlugin(SchedulerPlugin):
 
     async def drop_matrix(self, owner: str, matrix: str) -> None:
         """Remove an owner of a matrix, and free it on the workers if that was the last."""
+        self._ended.add(owner)
         owners = self._owners.get(matrix, {})
         owners.pop(owner, None)
         if not owners:
@@ -358,22 +411,48 @@ class BoostSchedulerPlugin(SchedulerPlugin):
             raise TrainingError("The scheduler no longer knows this fit. Was it restarted?")
         return self._leases[fit_id]
 
-    def _update_registry(self) -> None:
-        if self._is_in_use:
-            # In the background, because a new worker answers only after `add_worker` has returned.
-            self._registry.spawn(self._registry.probe_new_workers())
+    async def _complete_claim(self, lease: _Lease) -> None:
+        """Add the GPUs of its workers to a claim, and then let it be granted."""
+        request = lease.request
+        # Any error comes up again when the attempt begins, where the client hears of it.
+        with contextlib.suppress(Exception):
+            if request.claim.workers:
+                workers = await self.available_workers(request.fit_id)
+                gpus = gpus_within_reach(request.device.for_training(workers), workers)
+                lease.request = replace(request, claim=replace(request.claim, gpus=gpus))
+        lease.has_whole_claim = True
+        self._grant()
+
+    def _check_not_ended(self, client_id: str, own_id: str) -> None:
+        """Refuse a call that was overtaken by the end of its fit or matrix, or of its client."""
+        if own_id in self._ended or client_id not in self._scheduler.clients:
+            raise TrainingError("The fit has ended, or its client has left the cluster.")
+
+    def _in_the_way_of(self, lease: _Lease) -> list[_Lease]:
+        """Return the conflicting leases that are granted or came earlier, the granted first."""
+        earlier = itertools.takewhile(lambda other: other is not lease, self._leases.values())
+        others = [*self._granted, *(other for other in earlier if not other.granted.is_set())]
+        return [other for other in others if lease.claim.conflict_with(other.claim)]
+
+    def _reason_to_wait(self, lease: _Lease) -> str:
+        if not (others := self._in_the_way_of(lease)):
+            return "The fit is waiting for its workers to import dask_boost."
+        first = others[0]
+        more = f", and for {len(others) - 1} more in the queue" if others[1:] else ""
+        return (
+            f"The fit is waiting for {lease.claim.conflict_with(first.claim)}, which a fit of "
+            f"{first.request.user} asked for {format_time(time.monotonic() - first.since)} "
+            f"ago{more}."
+        )
 
     def _grant(self) -> None:
-        """Grant each lease that conflicts with no earlier one, so that no fit waits for ever."""
-        earlier: list[Claim] = []
+        """Grant each lease that none is in the way of. None overtakes, so none waits for ever."""
         for lease in self._leases.values():
-            if not (lease.granted.is_set() or any(map(lease.claim.conflicts_with, earlier))):
+            is_waiting = lease.has_whole_claim and not lease.granted.is_set()
+            if is_waiting and not self._in_the_way_of(lease):
                 lease.granted.set()
-                watchdog = Watchdog(
-                    self._scheduler, self._registry, lease.claim, lease.request.timeout, lease.lose
-                )
+                watchdog = Watchdog(self._scheduler, self._registry, lease, lease.request.timeout)
                 lease.watchdog = self._registry.spawn(watchdog.run())
-            earlier.append(lease.claim)
 
     def _choose_workers(
         self, lease: _Lease, available: list[WorkerResources]

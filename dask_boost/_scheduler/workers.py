@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import importlib
 import logging
 from collections import Counter
 from collections.abc import Callable, Coroutine, Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
-from distributed import Scheduler, Status
+from distributed import Scheduler, Status, Worker
 from distributed.scheduler import WorkerState
+from packaging.version import Version
 
 from dask_boost import _internals
 from dask_boost._planning.resources import Probe, WorkerResources, assign_resources, in_rank_order
 from dask_boost._protocol import rpc
 from dask_boost._protocol.leases import TASK_PREFIX, Claim, Interrupted, LossReason
 from dask_boost._protocol.rpc import SAME_VERSION, Call, Reply
-from dask_boost._worker.plugin import BoostWorkerPlugin, install
+from dask_boost._worker.plugin import BoostWorkerPlugin
 from dask_boost.errors import DaskBoostError
 
 logger = logging.getLogger(__name__)
@@ -28,8 +30,6 @@ _UP = (Status.init, Status.running, Status.paused)
 _QUIET_SECONDS = 3
 """Cleaning up stops waiting for a worker that has sent no heartbeat for this long."""
 _TICK_SECONDS = 0.25
-_TIMEOUTS_TO_IMPORT = 5
-"""A new worker may be silent for so many timeouts, as it may import us from a slow disk."""
 
 
 class WorkerRegistry:
@@ -41,8 +41,12 @@ class WorkerRegistry:
         self._scheduler = scheduler
         self._resources: dict[str, WorkerResources] = {}
         self._changed_hosts: set[str] = set()
-        self._probing = asyncio.Lock()
+        self._probing: dict[str, asyncio.Task[None]] = {}
+        self._failed_probes: dict[str, Exception] = {}
+        self._dividing = asyncio.Lock()
         self._departures: dict[str, asyncio.Future[Any]] = {}
+        self._silent: dict[str, float] = {}
+        """The workers that have been given up on, and the time of their last heartbeat."""
         self._background: set[asyncio.Task[Any]] = set()
 
     def close(self) -> None:
@@ -56,87 +60,138 @@ class WorkerRegistry:
         task.add_done_callback(self._background.discard)
         return task
 
+    def add(self, worker: str) -> None:
+        """Start to probe a worker, unless that has been done or is under way."""
+        if worker not in self.probes and worker not in self._probing and self.is_up(worker):
+            self._failed_probes.pop(worker, None)
+            self._probing[worker] = self.spawn(self._probe(worker))
+
     def remove(self, worker: str) -> None:
         """Forget a worker that has left, and end the calls that are waiting for it."""
+        self.give_up_on(worker)
+        for by_worker in (self._resources, self._failed_probes, self._silent):
+            by_worker.pop(worker, None)
         if probe := self.probes.pop(worker, None):
             self._changed_hosts.add(probe.host)
-        self._resources.pop(worker, None)
+            self.spawn(self._divide_hosts())
+
+    def give_up_on(self, worker: str) -> None:
+        """End the calls that are waiting for a worker, and make none until its next heartbeat."""
+        self._silent |= self._heartbeats([worker])
         if departure := self._departures.pop(worker, None):
             departure.set_result(None)
 
     def is_up(self, worker: str) -> bool:
-        """Whether a worker is in the cluster, and not closing."""
-        return worker in self._scheduler.workers and self._scheduler.workers[worker].status in _UP
+        """Whether a worker is in the cluster, and is neither closing nor given up on."""
+        return self._answers(worker) and self._scheduler.workers[worker].status in _UP
 
-    async def workers(self) -> list[WorkerResources]:
-        """Return the workers that can take work, the largest first. Raises if versions differ."""
-        for error in (await self.probe_new_workers()).values():
-            raise error
-        xgboosts = {probe.xgboost_version: probe.address for probe in self.probes.values()}
-        if len(xgboosts) > 1:
-            found = ", ".join(f"{version} on {worker}" for version, worker in xgboosts.items())
-            raise DaskBoostError(f"The workers' XGBoost versions differ: {found}. {SAME_VERSION}")
-        return in_rank_order(w for w in self._resources.values() if self.is_up(w.address))
+    async def workers(self, claim: Claim, xgboost: str, timeout: float) -> list[WorkerResources]:
+        """Return the claimed workers that can take work, the largest first.
 
-    async def probe_new_workers(self) -> dict[str, Exception]:
-        """Probe new workers, and divide again each host that has gained or lost one.
-
-        Returns the errors of the workers that cannot run dask_boost.
+        Raises if one of them lacks dask_boost, or has an XGBoost that does not go with the
+        client's, whose version is ``xgboost``. What other workers have does not matter.
         """
-        async with self._probing:
-            new = [w for w in self._scheduler.workers if w not in self.probes and self.is_up(w)]
-            results = await asyncio.gather(*map(self._probe, new), return_exceptions=True)
-            failures = {}
-            for worker, result in zip(new, results, strict=True):
-                if isinstance(result, Probe) and worker in self._scheduler.workers:
-                    self.probes[worker] = result
-                    self._changed_hosts.add(result.host)
-                elif isinstance(result, Exception) and not isinstance(result, Interrupted):
-                    failures[worker] = result
-            hosts, self._changed_hosts = self._changed_hosts, set()
-            shares = assign_resources([p for p in self.probes.values() if p.host in hosts])
-            changed = [w for w in shares if w != self._resources.get(w.address)]
-            self._resources |= {w.address: w for w in changed}
-            await self.try_call(
-                {w.address: Call(BoostWorkerPlugin.set_resources, w) for w in changed}
-            )
-            return failures
+        claimed = await self.probe_claimed(claim, timeout)
+        for worker in self._failed_probes.keys() & claimed:
+            raise self._failed_probes[worker]
+        workers = [self._resources[w] for w in claimed if w in self._resources and self.is_up(w)]
+        _check_xgboost(
+            {self.probes[w.address].xgboost_version: w.address for w in workers}, xgboost
+        )
+        return in_rank_order(workers)
+
+    async def probe_claimed(self, claim: Claim, timeout: float) -> list[str]:
+        """Return the claimed workers, once each is probed or has been silent for ``timeout``."""
+        states = self._scheduler.workers
+        claimed = [address for address, state in states.items() if claim.covers(state.name)]
+        hosts = {states[address].host for address in claimed}
+        # A worker's share of its host depends on its neighbours, but is not worth a long wait.
+        neighbours = [address for address, state in states.items() if state.host in hosts]
+        for worker in {*claimed, *(w for w in neighbours if w not in self._failed_probes)}:
+            self.add(worker)
+        for workers, seconds in [(claimed, timeout), (neighbours, _QUIET_SECONDS)]:
+            probing = {w: self._probing[w] for w in workers if w in self._probing}
+            for worker in await self._wait_while_alive(probing, seconds):
+                if workers is claimed:
+                    self.give_up_on(worker)
+        await self._divide_hosts()
+        return claimed
 
     async def call(self, calls: Mapping[str, Call[BoostWorkerPlugin, T]]) -> dict[str, Reply[T]]:
         """Make a call on each of some workers. Raises ``Interrupted`` if one is out of reach."""
         replies = await asyncio.gather(*(self._send(w, call) for w, call in calls.items()))
         return dict(zip(calls, replies, strict=True))
 
-    async def try_call(self, calls: Mapping[str, Call[BoostWorkerPlugin, T]]) -> dict[str, T]:
-        """Make calls that clean up, and return the results of those that succeed.
+    async def try_call(
+        self, calls: Mapping[str, Call[BoostWorkerPlugin, T]]
+    ) -> dict[str, Reply[T]]:
+        """Make calls that may go unanswered, and return the replies of those that succeed.
 
         It waits for a slow worker for as long as that sends heartbeats.
         """
-        results: dict[str, T] = {}
+        replies: dict[str, Reply[T]] = {}
 
         async def call(worker: str) -> None:
             with contextlib.suppress(Exception):
-                results[worker] = (await self._send(worker, calls[worker])).result()
+                reply = await self._send(worker, calls[worker])
+                reply.result()
+                replies[worker] = reply
 
-        waiting = {worker: self.spawn(call(worker)) for worker in calls}
-        while waiting:
-            heartbeats = self._heartbeats(waiting)
-            await asyncio.wait(waiting.values(), timeout=_QUIET_SECONDS)
-            alive = self._heartbeats(waiting).items() - heartbeats.items()
-            waiting = {w: waiting[w] for w, _ in alive if not waiting[w].done()}
-        return dict(results)
+        await self._wait_while_alive({w: self.spawn(call(w)) for w in calls}, _QUIET_SECONDS)
+        return dict(replies)
 
     async def wait_for_heartbeats(self, workers: Iterable[str]) -> None:
-        """Wait until each of these workers has either sent a heartbeat or been removed."""
+        """Wait until each worker has sent a heartbeat, or has been removed or given up on."""
         unknown = self._heartbeats(workers)
-        while unknown := dict(unknown.items() & self._heartbeats(unknown).items()):
+        while unknown := dict(
+            unknown.items() & self._heartbeats(filter(self._answers, unknown)).items()
+        ):
             await asyncio.sleep(0.05)
+
+    async def _wait_while_alive(
+        self, tasks: Mapping[str, asyncio.Task[None]], quiet_seconds: float
+    ) -> list[str]:
+        """Wait for each worker's task. Returns the workers that sent no heartbeat for too long."""
+        waiting, silent = dict(tasks), []
+        while waiting:
+            before = self._heartbeats(waiting)
+            await asyncio.wait(waiting.values(), timeout=quiet_seconds)
+            now = self._heartbeats(w for w in waiting if not waiting[w].done())
+            silent += [worker for worker in now if now[worker] == before.get(worker)]
+            waiting = {worker: waiting[worker] for worker in now if worker not in silent}
+        return silent
+
+    def _answers(self, worker: str) -> bool:
+        state = self._scheduler.workers.get(worker)
+        return state is not None and self._silent.get(worker) != state.last_seen
 
     def _heartbeats(self, workers: Iterable[str]) -> dict[str, float]:
         states = self._scheduler.workers
         return {worker: states[worker].last_seen for worker in workers if worker in states}
 
-    async def _probe(self, worker: str) -> Probe:
+    async def _probe(self, worker: str) -> None:
+        try:
+            await self._install_plugin(worker)
+            probe = (await self._send(worker, Call(BoostWorkerPlugin.probe))).result()
+            if worker in self._scheduler.workers:
+                self.probes[worker] = probe
+                self._changed_hosts.add(probe.host)
+                self.spawn(self._divide_hosts())
+        except Interrupted:
+            pass
+        except Exception as error:
+            self._failed_probes[worker] = error
+        finally:
+            del self._probing[worker]
+
+    async def _install_plugin(self, worker: str) -> None:
+        name = BoostWorkerPlugin.__module__
+
+        # A nested function is pickled by value. One that was pickled by name would have the
+        # worker import us, which takes seconds, on its event loop.
+        async def install(dask_worker: Worker) -> None:
+            await asyncio.to_thread(lambda: importlib.import_module(name).install(dask_worker))
+
         try:
             await self._unless_it_leaves(
                 worker, lambda: _internals.run_on_worker(self._scheduler, worker, install)
@@ -144,17 +199,29 @@ class WorkerRegistry:
         except Interrupted:
             raise
         except Exception as error:
-            raise DaskBoostError(
+            failure = DaskBoostError(
                 f"Worker {worker} cannot load dask_boost: {error}. {SAME_VERSION}"
-            ) from None
-        return (await self._send(worker, Call(BoostWorkerPlugin.probe))).result()
+            )
+            failure.__notes__ = getattr(error, "__notes__", [])
+            raise failure from None
+
+    async def _divide_hosts(self) -> None:
+        """Share out again each host that has gained or lost a worker, and tell its workers."""
+        async with self._dividing:
+            hosts, self._changed_hosts = self._changed_hosts, set()
+            shares = assign_resources([p for p in self.probes.values() if p.host in hosts])
+            changed = {w.address: w for w in shares if w != self._resources.get(w.address)}
+            self._resources |= changed
+            await self.try_call(
+                {a: Call(BoostWorkerPlugin.set_resources, w) for a, w in changed.items()}
+            )
 
     async def _send(self, worker: str, call: Call[BoostWorkerPlugin, T]) -> Reply[T]:
         return await self._unless_it_leaves(worker, lambda: rpc.send(self._scheduler, worker, call))
 
     async def _unless_it_leaves(self, worker: str, send: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """Wait for a worker's reply or its departure. Dask alone would go on trying to connect."""
-        if worker in self._scheduler.workers:
+        if self._answers(worker):
             departure = self._departures.setdefault(worker, asyncio.Future())
             reply = self.spawn(send())
             await asyncio.wait([reply, departure], return_when=asyncio.FIRST_COMPLETED)
@@ -163,22 +230,44 @@ class WorkerRegistry:
                     return reply.result()
                 except OSError as error:
                     raise Interrupted(f"The scheduler cannot reach {worker}: {error}.") from None
-        raise Interrupted(f"Worker {worker} left the cluster.")
+        what = "does not answer" if worker in self._scheduler.workers else "left the cluster"
+        raise Interrupted(f"Worker {worker} {what}.")
+
+
+def _check_xgboost(workers: Mapping[str, str], client: str) -> None:
+    """Raise unless the versions go together. ``workers`` names a worker that has each version."""
+    found = ", ".join(f"{version} on {worker}" for version, worker in workers.items())
+    if len(workers) > 1:
+        raise DaskBoostError(f"The workers' XGBoost versions differ: {found}. {SAME_VERSION}")
+    # Models travel both ways, and their format can change with the second number.
+    if any(Version(own).release[:2] != Version(client).release[:2] for own in workers):
+        raise DaskBoostError(
+            f"The client has XGBoost {client}, and the workers have {found}, so they may misread "
+            f"each other's models. {SAME_VERSION}"
+        )
+
+
+class WatchedFit(Protocol):
+    """What a ``Watchdog`` needs of a fit's lease."""
+
+    @property
+    def ranks(self) -> list[str] | None:
+        """The workers that boost, or None while the fit may still use any that it claims."""
+
+    @property
+    def claim(self) -> Claim: ...
+
+    def lose(self, worker: WorkerState, reason: LossReason) -> None: ...
 
 
 class Watchdog:
     """Finds the workers that hold a fit up without leaving: those that are silent or paused."""
 
     def __init__(
-        self,
-        scheduler: Scheduler,
-        registry: WorkerRegistry,
-        claim: Claim,
-        timeout: float,
-        on_lost: Callable[[WorkerState, LossReason], None],
+        self, scheduler: Scheduler, registry: WorkerRegistry, fit: WatchedFit, timeout: float
     ) -> None:
-        self._scheduler, self._registry, self._claim = scheduler, registry, claim
-        self._timeout, self._on_lost = timeout, on_lost
+        self._scheduler, self._registry, self._fit = scheduler, registry, fit
+        self._timeout = timeout
 
     async def run(self) -> None:
         """Watch the claimed workers, until this coroutine is cancelled."""
@@ -190,22 +279,33 @@ class Watchdog:
         while True:
             await asyncio.sleep(_TICK_SECONDS)
             for address, worker in list(self._scheduler.workers.items()):
-                is_probed = address in self._registry.probes
-                is_claimed = self._claim.covers(worker.name)
-                if is_probed and not is_claimed:  # Any fit waits for a new worker to be probed.
+                if not self._fit.claim.covers(worker.name):
                     continue
                 is_silent = heartbeats.get(address) == worker.last_seen
                 silent[address] = silent[address] + 1 if is_silent else 0
                 paused[address] = paused[address] + 1 if worker.status != Status.running else 0
                 heartbeats[address] = worker.last_seen
-                if silent[address] >= most * (1 if is_probed else _TIMEOUTS_TO_IMPORT):
-                    self._on_lost(worker, LossReason.SILENT)
-                    await self._remove(worker)
+                if silent[address] >= most:
+                    await self._on_silence(worker)
                 elif paused[address] >= most:
                     paused[address] = 0
-                    # A pause stops no running task, so a rank that has started trains on.
-                    if is_claimed and _internals.delays_task(self._scheduler, worker, TASK_PREFIX):
-                        self._on_lost(worker, LossReason.PAUSED)
+                    self._on_pause(worker)
+
+    async def _on_silence(self, worker: WorkerState) -> None:
+        """Remove a worker that the fit is using. Any other may only be busy with others' work."""
+        ranks = self._fit.ranks
+        if worker.address in ranks if ranks else _internals.depends_on(worker, TASK_PREFIX):
+            self._fit.lose(worker, LossReason.SILENT)
+            await self._remove(worker)
+        elif self._registry.is_up(worker.address):
+            self._fit.lose(worker, LossReason.UNRESPONSIVE)
+            self._registry.give_up_on(worker.address)
+
+    def _on_pause(self, worker: WorkerState) -> None:
+        """Leave out a worker that keeps a task from starting. A running rank is not affected."""
+        may_be_used = self._fit.ranks is None or worker.address in self._fit.ranks
+        if may_be_used and _internals.waits_to_start(self._scheduler, worker, TASK_PREFIX):
+            self._fit.lose(worker, LossReason.PAUSED)
 
     async def _remove(self, worker: WorkerState) -> None:
         """Remove a silent worker. Until ``worker-ttl``, Dask would send tasks there and wait."""

@@ -1,5 +1,5 @@
-"""The steps of a fit, one in each module.
+"""The steps of a fit: ``load``, ``group_queries``, ``cuts``, ``plan``, ``shards`` and ``boost``.
 
-A module starts with the function that the client calls. Functions named ``*_task``, and those
-below them, run on the workers.
+Each starts with the function that the client calls. A comment marks where its part for the workers
+begins, which the client runs as Dask tasks named ``*_task``. The other modules serve several steps.
 """

@@ -74,5 +74,8 @@ def _projected_without_model(worker: WorkerPlan) -> int:
     return sum(n for term, n in worker.phases["boosting"].items() if term not in _VARYING_TERMS)
 
 
+# On the workers
+
+
 def _try_device_task(plugin: BoostWorkerPlugin, device: str) -> None:
     try_device(device, plugin.title)

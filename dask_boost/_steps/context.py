@@ -11,7 +11,7 @@ from functools import cached_property
 import xgboost
 
 from dask_boost._binning.cuts import NO_THRESHOLDS, Thresholds
-from dask_boost._client.dataset import Binning, Dataset, FeatureEncoding
+from dask_boost._client.dataset import Dataset, FeatureEncoding, ShardFormat
 from dask_boost._client.session import FitSession
 from dask_boost._config import Limits
 from dask_boost._model.classes import Classes
@@ -62,11 +62,11 @@ class FitContext:
         return self.train.ref or self.train
 
     @property
-    def binning(self) -> Binning:
+    def shard_format(self) -> ShardFormat:
         """The cuts and the encoding, once ``find_cuts`` has run."""
-        binning = self.cuts_owner.state.binning
-        assert binning is not None
-        return binning
+        known = self.cuts_owner.state.shard_format
+        assert known is not None
+        return known
 
     @contextlib.contextmanager
     def timed(self, phase: str) -> Iterator[None]:
@@ -79,13 +79,13 @@ class FitContext:
 
     def reference_without_cuts(self) -> FitContext | None:
         """Return a context for finding the cuts of ``ref``, if there is one that lacks them."""
-        if self.train.ref is None or self.has_binning():
+        if self.train.ref is None or self.has_shard_format():
             return None
         return FitContext(self.session, self.train.ref, [], self.model_spec, self.model)
 
-    def has_binning(self) -> bool:
+    def has_shard_format(self) -> bool:
         """Whether an earlier fit or attempt has left the cuts and encoding that this one needs."""
-        if not self.cuts_owner.is_read or (known := self.cuts_owner.state.binning) is None:
+        if not self.cuts_owner.is_read or (known := self.cuts_owner.state.shard_format) is None:
             return False
         same_bins = known.cuts is None or known.cuts.max_bin == self.model_spec.max_bin
         if not (same_bins and known.encoding == self.encoding()):

@@ -17,7 +17,7 @@ from dask_boost._binning.cuts import NO_THRESHOLDS, Cuts, summary_size
 from dask_boost._binning.summary import Node, Summary, merge, merge_all, merge_siblings, summarise
 from dask_boost._blocks import gpu
 from dask_boost._blocks.block import FEATURES, Values, column_counts
-from dask_boost._client.dataset import Binning, Dataset, FeatureEncoding
+from dask_boost._client.dataset import Dataset, FeatureEncoding, ShardFormat
 from dask_boost._config import Limits
 from dask_boost._fault_points import fault_point
 from dask_boost._model.column_map import ColumnMap
@@ -61,11 +61,11 @@ class _SummarySpec:
 
 def find_cuts(context: FitContext) -> None:
     """Give the matrix its cuts and encoding, unless it has ones that suit this fit."""
-    if context.has_binning():
+    if context.has_shard_format():
         return
     plan, train, encoding = provisional_plan(context), context.train, context.encoding()
     if not context.needs_cuts(encoding):
-        context.cuts_owner.state.binning = Binning(encoding, None)
+        context.cuts_owner.state.shard_format = ShardFormat(encoding, None)
         return
     # New cuts make the shards useless.
     drop_shards(context, [worker.address for worker in context.session.workers])
@@ -76,7 +76,7 @@ def find_cuts(context: FitContext) -> None:
     wanted = {w: range(rows.start, max(rows.stop, windows[w].stop)) for w, rows in ranges.items()}
     transfer_blocks(context, plan, {train: wanted})
     with context.timed("summarising"):
-        context.cuts_owner.state.binning = _summarise(context, plan, encoding, windows)
+        context.cuts_owner.state.shard_format = _summarise(context, plan, encoding, windows)
     context.has_summarised = True
 
 
@@ -88,7 +88,7 @@ def _whole_windows(rows: range, total: int, window: int) -> range:
 
 def _summarise(
     context: FitContext, plan: Plan, encoding: FeatureEncoding, ranges: Mapping[str, range]
-) -> Binning:
+) -> ShardFormat:
     """Have each worker summarise its range of whole windows, and draw the cuts from them all."""
     session, dataset, max_bin = context.session, context.train, context.model_spec.max_bin
     size, window = summary_size(max_bin), window_rows(dataset, encoding)
@@ -118,7 +118,7 @@ def _summarise(
     drawn_for = context.model_thresholds() if merges_bins else NO_THRESHOLDS
     cuts = cuts_for(drawn_for)
     _check_codes(cuts, encoding.column_map)
-    return Binning(encoding, cuts, cuts_for if merges_bins else None, drawn_for)
+    return ShardFormat(encoding, cuts, cuts_for if merges_bins else None, drawn_for)
 
 
 def _least_values(dataset: Dataset, column_map: ColumnMap) -> np.ndarray:
@@ -142,6 +142,9 @@ def _check_codes(cuts: Cuts, column_map: ColumnMap) -> None:
                 f"that are not whole numbers from 0 to {_MOST_CATEGORIES - 1}. "
                 "Make it a categorical column."
             )
+
+
+# On the workers
 
 
 def _summarise_task(plugin: BoostWorkerPlugin, spec: _SummarySpec) -> _Summaries:
@@ -169,6 +172,7 @@ def _summarise_task(plugin: BoostWorkerPlugin, spec: _SummarySpec) -> _Summaries
 
 
 def _combine(size: int, left: _Summaries, right: _Summaries) -> _Summaries:
+    """Merge the results of neighbouring workers. The client does the last few merges."""
     return merge_siblings([*left[0], *right[0]], size), left[1] + right[1]
 
 

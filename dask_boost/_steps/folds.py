@@ -122,6 +122,9 @@ def split_into_folds(
     return result
 
 
+# On the workers
+
+
 def _count_labels_task(plugin: BoostWorkerPlugin, rows: Rows) -> Counter[float]:
     labels, counts = np.unique(rows.whole(plugin, "label"), return_counts=True)
     _check_strata(labels)

@@ -101,6 +101,9 @@ def _sort(context: FitContext, plan: Plan, dataset: Dataset, ranges: dict[str, r
     dataset.state.catalog = catalog.regrouped(LoadResult.join(*results))
 
 
+# On the workers
+
+
 def _partition_task(
     plugin: BoostWorkerPlugin, work: tuple[_SortSpec, dict[str, list[Span]], list[int]]
 ) -> list[list[StoredBatch]]:
@@ -142,8 +145,9 @@ def _sort_task(
                 if peer == plugin.worker.address:
                     yield partitioned.take(stored.number)
                 else:
-                    keys = dict.fromkeys(partitioned.keys(stored.number), True)
+                    keys = partitioned.keys(stored.number)
                     blocks = plugin.fetch_blocks(spec.attempt_id, peer, spec.matrix, keys)
+                    plugin.discard_on_peer(spec.attempt_id, peer, spec.matrix, keys)
                     yield dict(zip(spec.fields, blocks, strict=True))
 
     (bucket,) = partition_by_hash(area, arrivals(), edges=[])

@@ -8,7 +8,7 @@ from __future__ import annotations
 import uuid
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from dask.task_spec import List, Task, TaskRef
 from dask.typing import Key
@@ -36,6 +36,7 @@ from dask_boost._planning.memory import (
     MIB,
     STAGING_SHARE,
     UNKNOWN_PARTITION,
+    names_bytes,
     reading_bytes,
 )
 from dask_boost._protocol.leases import TASK_PREFIX
@@ -46,11 +47,15 @@ from dask_boost._steps.plan import make_room_to_load, provisional_plan
 from dask_boost._worker import process
 from dask_boost._worker.memory import WorkerMemory
 from dask_boost._worker.plugin import BoostWorkerPlugin
+from dask_boost._worker.store import CategoryNames
 from dask_boost._worker.task import call_with_plugin
 from dask_boost._worker.threads import parallel_map
 from dask_boost.errors import DataError
 
-_FAN_IN = 32
+T = TypeVar("T")
+
+_FAN_IN, _FAN_IN_WITH_NAMES = 32, 8
+"""The results that one task merges. Those of frames may each hold many category names."""
 _Group = list[tuple[Dataset, str]]
 """Fields with equally many partitions, which one task a partition loads together."""
 LoadResults = dict[str, LoadResult]
@@ -95,6 +100,15 @@ class _LoadSpec:
     may_be_sparse: bool
 
 
+@dataclass(frozen=True)
+class _MergeSpec:
+    """What the tasks that merge the results of loading need in order to check category names."""
+
+    frames: dict[str, Converter]
+    """The converter of the features of each matrix that is a frame."""
+    limits: Limits
+
+
 def load(context: FitContext) -> None:
     """Read the matrices that no earlier fit has read, unless their shape rules the job out."""
     for dataset in context.datasets:
@@ -117,7 +131,7 @@ def _read(session: FitSession, datasets: Sequence[Dataset], limits: Limits) -> N
         loaded = dataset.loaded = Loaded(
             graph=graph,
             keys={name: next(remaining) for name in dataset.fields},
-            binning=earlier.binning,
+            shard_format=earlier.shard_format,
             earlier_checksums=earlier.earlier_checksums,
         )
         check_same_shuffles(graph, loaded.keys)
@@ -199,7 +213,7 @@ def _compute(
         )
         if not subgraph.inputs:
             places[name, i] = place
-    root = _add_merge_tree(graph, [(name, i) for i in range(len(loads))])
+    root = _add_merge_tree(graph, [(name, i) for i in range(len(loads))], list(blocks), limits)
     with session.progress("loading", len(loads), "partitions"):
         (results,) = session.compute(graph, [root], places)
     return [results[dataset.state.id] for dataset in blocks]
@@ -243,15 +257,23 @@ def _load_spec(group: _Group, limits: Limits) -> _LoadSpec:
     )
 
 
-def _add_merge_tree(graph: dict[Key, Any], keys: list[Key]) -> Key:
+def _add_merge_tree(
+    graph: dict[Key, Any], keys: list[Key], datasets: Sequence[Dataset], limits: Limits
+) -> Key:
     """Add a tree of tasks that merges these tasks' results in order, and return its root."""
+    frames = {d.state.id: d.features.converter for d in datasets if d.features.is_frame}
+    fan_in = _FAN_IN_WITH_NAMES if frames else _FAN_IN
+    spec = _MergeSpec(frames, limits)
     while len(keys) > 1:
         name = f"{TASK_PREFIX}tallying-{uuid.uuid4().hex}"
-        groups = [keys[start : start + _FAN_IN] for start in range(0, len(keys), _FAN_IN)]
+        groups = [keys[start : start + fan_in] for start in range(0, len(keys), fan_in)]
         keys = [(name, i) for i in range(len(groups))]
         for key, group in zip(keys, groups, strict=True):
-            graph[key] = Task(key, _merge_results, List(*map(TaskRef, group)))
+            graph[key] = Task(key, call_with_plugin, _merge_task, spec, List(*map(TaskRef, group)))
     return keys[0]
+
+
+# On the workers
 
 
 def _load_task(
@@ -269,9 +291,9 @@ def _load_task(
         whole = subgraph.tasks or spec.may_be_sparse
         return reading_bytes(size if whole else 0, size, spec.from_frames)
 
-    with plugin.threads.acquire_one(lambda: memory.loading_room() // needed()):
+    with plugin.threads.acquire_one(needed, memory.loading_room):
         if known_size():
-            memory.make_room(held.blocks, needed())
+            memory.make_room(needed(), held.blocks)
         partitions, size = subgraph.run(inputs)
         held.largest_partition = max(held.largest_partition, size)
         results = [
@@ -283,6 +305,18 @@ def _load_task(
             process.trim()
     plugin.advance("loading", 1)
     return {m: replace(own, largest_partition=size) for m, own in _merge_results(results).items()}
+
+
+def _merge_task(
+    plugin: BoostWorkerPlugin, spec: _MergeSpec, parts: Sequence[LoadResults]
+) -> LoadResults:
+    """Merge results. Category names that fitted on each worker may be too many together."""
+    merged = _merge_results(parts)
+    for matrix in merged.keys() & spec.frames.keys():
+        categories = merged[matrix].kinds.categories
+        found = {p: (len(own.names), names_bytes(own.names)) for p, own in categories.items()}
+        plugin.memory(spec.limits).check_category_names(_by_column(spec.frames[matrix], found))
+    return merged
 
 
 def _merge_results(parts: Sequence[LoadResults]) -> LoadResults:
@@ -306,12 +340,19 @@ def _store(
     table = converter.table(partition, where)
     makers = converter.pieces(table, where)
 
+    def shared(position: int, names: Sequence[str]) -> list[str]:
+        """Return the worker's one copy of these names, as most come up in every partition."""
+        return blocks.category_names.setdefault(position, CategoryNames()).shared(names)
+
     def store_piece(piece: int) -> tuple[LoadResult, dict[int, list[str]], ColumnStats]:
         block = makers[piece]()
         is_view = is_view_of(block, table)
         if is_view and not persisted:
             # A view would keep all of its partition alive.
             block = Block(block.values.copy(order="K"), block.category_names)
+        if converter.field == FEATURES:
+            names = {p: shared(p, own) for p, own in block.category_names.items()}
+            block = replace(block, category_names=names)
         columns, counts = block.value_counts()
         info = BlockInfo.from_block(BlockKey(converter.field, index, piece), block, counts)
         memory.keep(blocks, info.key, block, share, borrowed=is_view and persisted)
@@ -330,8 +371,21 @@ def _store(
     result = LoadResult.join(LoadResult(orders=orders), *(own for own, *_ in pieces))
     if converter.field != FEATURES:
         return result
+    kinds = ColumnKinds.from_table(table, [(names, stats.filled) for _, names, stats in pieces])
+    # A categorical dtype may declare names that no block has.
+    categories = {
+        p: replace(c, names=tuple(shared(p, c.names))) for p, c in kinds.categories.items()
+    }
+    found = {p: (len(own), own.nbytes) for p, own in list(blocks.category_names.items())}
+    memory.check_category_names(_by_column(converter, found))
     return replace(
         result,
-        kinds=ColumnKinds.from_table(table, [(names, stats.filled) for _, names, stats in pieces]),
+        kinds=replace(kinds, categories=categories),
         column_stats=ColumnStats.union([stats for *_, stats in pieces]),
     )
+
+
+def _by_column(converter: Converter, values: Mapping[int, T]) -> dict[str, T]:
+    """Turn keys that are positions into descriptions of the columns."""
+    names = converter.columns
+    return {f"Column {names[p] if names else p!r}": value for p, value in values.items()}

@@ -16,6 +16,7 @@ from dask_boost._blocks.block import FEATURES
 from dask_boost._client.dataset import Dataset, FeatureEncoding
 from dask_boost._planning.budget import Budget, budgets
 from dask_boost._planning.job import Job, MatrixStats, NnzProfile
+from dask_boost._planning.memory import names_bytes
 from dask_boost._planning.plan import Plan
 from dask_boost._planning.planner import keeps_shards_while_loading, make_plan
 from dask_boost._planning.refusal import plan_or_refuse
@@ -106,7 +107,7 @@ def _budgets(context: FitContext, *, spillable: bool = True) -> list[Budget]:
     session, ids, limits = context.session, context.loaded_ids, context.limits
     built = context.train.loaded.built if context.train.loaded else {}
     tokens = {}
-    if built and context.has_binning():
+    if built and context.has_shard_format():
         tokens = session.call_workers(Call(BoostWorkerPlugin.shard_tokens, ids))
     measure = Call(BoostWorkerPlugin.usage, ids, limits, xgboost.get_config()["use_rmm"])
     usages = []
@@ -138,7 +139,7 @@ def _job(context: FitContext) -> Job:
     )
     if context.prefers_disk:
         matrices = tuple(replace(m, storage="disk") if m.storage == "auto" else m for m in matrices)
-    cuts = context.binning.cuts if context.has_binning() else None
+    cuts = context.shard_format.cuts if context.has_shard_format() else None
     if cuts:
         bins = cuts.bins(column_map.categorical_columns)
     else:
@@ -149,7 +150,8 @@ def _job(context: FitContext) -> Job:
     summarises = context.needs_cuts(encoding) and (not cuts or context.has_summarised)
     window = window_rows(context.train, encoding) if summarises else 0
     points = cuts.summary_points if cuts else None
-    return Job(matrices, model_spec, int(bins.sum()), int(bins.max()), window, points)
+    names = {column_map.schema.describe(p): names_bytes(c.names) for p, c in categories.items()}
+    return Job(matrices, model_spec, int(bins.sum()), int(bins.max()), window, points, names)
 
 
 def _matrix_stats(
@@ -199,5 +201,6 @@ def _matrix_stats(
         is_frame=features.is_frame,
         converted_whole=dataset.is_sparse,
         evaluated=evaluated,
+        is_read=dataset.is_read,
         query_starts=dataset.catalog.query_starts if dataset.is_read else None,
     )

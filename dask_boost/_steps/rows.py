@@ -31,7 +31,10 @@ def window_rows(dataset: Dataset, encoding: FeatureEncoding) -> int:
 
 @dataclass(frozen=True)
 class Rows:
-    """Some consecutive rows of a matrix, and how to encode them for XGBoost."""
+    """Some consecutive rows of a matrix, and how to encode them for XGBoost.
+
+    The client makes one with ``from_dataset``. The other methods run on a worker.
+    """
 
     attempt_id: str
     matrix: str

@@ -83,6 +83,11 @@ def build_shards(context: FitContext, plan: Plan) -> None:
     """Give each worker of the plan its shard of each matrix, and then free the blocks."""
     planned = _planned_shards(context, plan)
     lacking = _lacking_shards(context, planned)
+    # The next plan prefers this layout, so it keeps what is built even if this step is cut short.
+    context.train.state.built = {
+        w.address: ShardRecord(w._layout, [shard.token for shard in planned[w.address]])
+        for w in plan.workers
+    }
     if any(lacking.values()):
         _drop_other_shards(context, planned, lacking)  # The plan has no room for old and new.
         ranges: dict[Dataset, dict[str, range]] = {}
@@ -94,12 +99,7 @@ def build_shards(context: FitContext, plan: Plan) -> None:
             _build(context, plan, lacking)
             drop = Call(BoostWorkerPlugin.drop_blocks, context.loaded_ids)
             context.session.call_claimed_workers(drop)
-    # The next plan prefers what is now built.
     context.train.state.plan = plan
-    context.train.state.built = {
-        w.address: ShardRecord(w._layout, [shard.token for shard in planned[w.address]])
-        for w in plan.workers
-    }
     for dataset in context.datasets:
         dataset.state.has_shards = True
 
@@ -117,7 +117,7 @@ def _planned_shards(context: FitContext, plan: Plan) -> _ByWorker:
     """Return each worker's shards, starting with that of the training matrix."""
     planned: _ByWorker = {worker.address: [] for worker in plan.workers}
     for i, dataset in enumerate(context.datasets):
-        role = f"{context.binning.token} {dataset.state.id} {dataset is context.train}"
+        role = f"{context.shard_format.token} {dataset.state.id} {dataset is context.train}"
         ranges = planned_ranges(plan, dataset)
         for worker in plan.workers:
             rows, place = ranges[worker.address], worker._layout.places[i]
@@ -152,7 +152,7 @@ def _drop_other_shards(context: FitContext, planned: _ByWorker, lacking: _ByWork
 
 def _build(context: FitContext, plan: Plan, lacking: _ByWorker) -> None:
     """Have the workers build shards from blocks that they already hold."""
-    session, train, encoding = context.session, context.train, context.binning.encoding
+    session, train, encoding = context.session, context.train, context.shard_format.encoding
 
     def rows_of(shard: _PlannedShard) -> Rows:
         return Rows.from_dataset(session.attempt_id, shard.dataset, shard.rows, encoding)
@@ -171,7 +171,7 @@ def _build(context: FitContext, plan: Plan, lacking: _ByWorker) -> None:
             worker._layout,
             context.limits,
             encoding.column_map,
-            context.binning.cuts if train.binned else None,
+            context.shard_format.cuts if train.binned else None,
             [
                 _ShardSpec(
                     shard.token,
@@ -191,6 +191,9 @@ def _build(context: FitContext, plan: Plan, lacking: _ByWorker) -> None:
     count = sum(len(shard.rows) for shards in lacking.values() for shard in shards)
     with session.progress("binning", count * (context.folds.count if context.folds else 1), "rows"):
         session.run("binning", _build_task, specs)
+
+
+# On the workers
 
 
 def _build_task(plugin: BoostWorkerPlugin, build: _BuildSpec) -> None:
@@ -239,7 +242,15 @@ class _PageDirectory:
 
     def measure(self) -> None:
         """Count the files against the worker's limit."""
-        self.claim.nbytes = sum(file.stat().st_size for file in self.claim.path.iterdir())
+        with self._disk.writing(self._limits):
+            self.claim.nbytes = sum(file.stat().st_size for file in self.claim.files())
+
+    def finish(self) -> DiskClaim:
+        """Return the claim on the pages, which are now complete."""
+        self.measure()
+        with self._disk.writing(self._limits):
+            self.claim.seal()
+        return self.claim
 
     def check(self, headroom: int) -> None:
         """Raise unless the disk has room for so many more bytes."""
@@ -256,22 +267,21 @@ def _shard(
     """Build one shard, and measure what it takes."""
     fault_point("binning")
     before, free = process.resident(), gpu.free_bytes(build.device)
-    dmatrices, disk_bytes = [], 0
-    for part, kept in _parts(plugin, spec, build.device):
+    dmatrices, pages = [], []
+    for part, kept in _dmatrix_rows(plugin, spec, build.device):
         cache = _PageDirectory(plugin, build.limits) if spec.place == "disk" else None
         dmatrices.append(dmatrix := _features(plugin, build, part, kept, reference, cache))
         _set_info(plugin, part, kept, dmatrix)
         if cache:
-            cache.measure()
-            disk_bytes += cache.claim.nbytes
+            pages.append(cache.finish())
             # XGBoost deletes its own files, so their directory has to outlive the matrix.
             weakref.finalize(dmatrix, lambda claim: None, cache.claim)
     process.trim()
     grown, taken = process.resident() - before, free - gpu.free_bytes(build.device)
-    return Shard(spec.token, dmatrices, max(0, grown), disk_bytes, build.device, max(0, taken))
+    return Shard(spec.token, dmatrices, max(0, grown), pages, build.device, max(0, taken))
 
 
-def _parts(
+def _dmatrix_rows(
     plugin: BoostWorkerPlugin, spec: _ShardSpec, device: str
 ) -> Iterator[tuple[_ShardSpec, np.ndarray | None]]:
     """Yield the spec of each DMatrix of a shard, and a mask of its rows unless it has them all."""

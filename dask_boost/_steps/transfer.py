@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from dask_boost._blocks.block import BLOCK_WORDS, BlockKey
 from dask_boost._client.dataset import Dataset
@@ -36,8 +36,9 @@ class _Pull:
 
     matrix: str
     peer: str
-    keys: dict[BlockKey, bool]
-    """True where nobody else needs the block, so that it is moved and not copied."""
+    keys: list[BlockKey] = field(default_factory=list)
+    moved: list[BlockKey] = field(default_factory=list)
+    """Those of the keys that nobody else needs, whose blocks the peer frees afterwards."""
 
 
 @dataclass(frozen=True)
@@ -127,11 +128,16 @@ def _pulls(dataset: Dataset, needs: _Needs, holders: _Holders) -> list[tuple[str
                 continue
             peer = holders[key][0]
             if words[key] > room[peer]:
-                latest[peer], room[peer] = _Pull(dataset.state.id, peer, {}), BLOCK_WORDS
+                latest[peer], room[peer] = _Pull(dataset.state.id, peer), BLOCK_WORDS
                 pulls.append((worker, latest[peer]))
-            latest[peer].keys[key] = takers[key] == 1
+            latest[peer].keys.append(key)
+            if takers[key] == 1:
+                latest[peer].moved.append(key)
             room[peer] -= words[key]
     return pulls
+
+
+# On the workers
 
 
 def _transfer_task(plugin: BoostWorkerPlugin, spec: _TransferSpec) -> None:
@@ -144,3 +150,5 @@ def _transfer_task(plugin: BoostWorkerPlugin, spec: _TransferSpec) -> None:
         blocks = plugin.fetch_blocks(spec.attempt_id, pull.peer, pull.matrix, pull.keys)
         for key, block in zip(pull.keys, blocks, strict=True):
             memory.keep(store, key, block, _TRANSFER_SHARE)
+        if pull.moved:
+            plugin.discard_on_peer(spec.attempt_id, pull.peer, pull.matrix, pull.moved)

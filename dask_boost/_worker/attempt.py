@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import logging
 import threading
 import time
 from collections import Counter, deque
@@ -17,6 +18,8 @@ from dask_boost._protocol import rpc
 from dask_boost._protocol.events import Advanced, DiskUsed, Event, Snapshot
 from dask_boost._worker import process
 from dask_boost._worker.disk import Disk
+
+logger = logging.getLogger(__name__)
 
 _BATCH_SECONDS = 0.2
 """The least time between two batches of events."""
@@ -33,7 +36,7 @@ class AttemptSpec:
     progress_seconds: float
     """The time between two reports of the worker's progress."""
     receiver: Callable[[Any, str, list[Event | Snapshot]], Awaitable[None]]
-    """The scheduler plugin's method that takes the attempt's id and a batch of events."""
+    """``BoostSchedulerPlugin.add_events``, which is passed in as workers do not import it."""
 
 
 class WorkerAttempt:
@@ -77,13 +80,14 @@ class EventSender:
         self._sending = asyncio.Lock()
         self._wake = asyncio.Event()
         self._is_stopped = False
+        self._loop = asyncio.get_running_loop()
         self._task = asyncio.create_task(self._run())
 
     def emit(self, event: Event | Snapshot) -> None:
         """Queue an event. Any thread may call this."""
         self._queue.append(event)
         if not self._wake.is_set():
-            self._worker.loop.add_callback(self._wake.set)
+            self._loop.call_soon_threadsafe(self._wake.set)
 
     def advance(self, phase: str, amount: int) -> None:
         """Add to the progress that is reported every ``progress_seconds``, from any thread."""
@@ -127,6 +131,9 @@ class EventSender:
             if batch := [self._queue.popleft() for _ in range(len(self._queue))]:
                 call = rpc.Call(self._spec.receiver, self._spec.id, batch)
                 try:
-                    await rpc.send(self._worker, None, call)
-                except OSError:
+                    (await rpc.send(self._worker, None, call)).result()
+                except Exception:
+                    logger.warning(
+                        "Events did not reach the scheduler. Trying again.", exc_info=True
+                    )
                     self._queue.extendleft(reversed(batch))

@@ -16,13 +16,16 @@ import tempfile
 import threading
 import uuid
 import weakref
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 from dask.utils import format_bytes
 
 from dask_boost._config import Limits
+from dask_boost._protocol.leases import SpillLost
 from dask_boost.errors import BudgetError, DaskBoostError
 
 DISK_REMEDY = "Point boost.disk.directory at a larger disk, raise boost.disk.limit, or add workers."
@@ -67,6 +70,22 @@ def _remove_if_abandoned(folder: Path) -> None:
             os.close(descriptor)
 
 
+class _Seal(NamedTuple):
+    """What a file was like when it was complete."""
+
+    size: int
+    modified: int
+    checksum: int
+
+    @classmethod
+    def from_file(cls, path: Path) -> _Seal:
+        checksum, status = 0, path.stat()
+        with path.open("rb") as file:
+            while chunk := file.read(2**16):
+                checksum = zlib.crc32(chunk, checksum)
+        return cls(status.st_size, status.st_mtime_ns, checksum)
+
+
 class DiskClaim:
     """A reserved path for one file or directory, and the bytes that it counts against the limit.
 
@@ -76,7 +95,28 @@ class DiskClaim:
     def __init__(self, folder: _Folder, nbytes: int) -> None:
         self.path = folder.path / uuid.uuid4().hex
         self.nbytes = nbytes
+        self._seals: dict[Path, _Seal] = {}
         weakref.finalize(self, _remove, self.path, folder)
+
+    def files(self) -> list[Path]:
+        return [self.path] if self.path.is_file() else list(self.path.iterdir())
+
+    def seal(self) -> None:
+        """Record the files that have been written, which must not change from now on."""
+        self._seals = {path: _Seal.from_file(path) for path in self.files()}
+
+    def is_intact(self) -> bool:
+        """Whether the sealed files are unchanged. One is read only if its time has changed."""
+        try:
+            for path, seal in list(self._seals.items()):
+                if ((status := path.stat()).st_size, status.st_mtime_ns) != seal[:2]:
+                    now = _Seal.from_file(path)  # It may only have been touched.
+                    if (now.size, now.checksum) != (seal.size, seal.checksum):
+                        return False
+                    self._seals[path] = now
+        except OSError:
+            return False
+        return True
 
 
 def _remove(path: Path, folder: _Folder) -> None:
@@ -95,13 +135,16 @@ class Disk:
         self._default_directory = default_directory
         self._folders: weakref.WeakValueDictionary[Path, _Folder] = weakref.WeakValueDictionary()
         self._claims: weakref.WeakSet[DiskClaim] = weakref.WeakSet()
-        self._lock = threading.RLock()
+        self._claiming = threading.Lock()
+        self._counting = threading.Lock()
+        """Guards ``_claims``. The event loop takes it, so it is never held during I/O."""
 
     @property
     def used(self) -> int:
         """The total bytes of the claims that are alive."""
-        with self._lock:
-            return sum(claim.nbytes for claim in self._claims)
+        with self._counting:
+            claims = list(self._claims)
+        return sum(claim.nbytes for claim in claims)
 
     def directory(self, limits: Limits) -> Path:
         """Return the directory to spill under, creating it if needed.
@@ -127,13 +170,14 @@ class Disk:
     def claim(self, nbytes: int, limits: Limits) -> DiskClaim:
         """Reserve a new path for ``nbytes`` bytes, or raise ``BudgetError`` if there is no room."""
         base = self.directory(limits)
-        with self._lock:
+        with self._claiming:
             self.check(nbytes, limits)
-            if (folder := self._folders.get(base)) is None:
+            if (folder := self._folders.get(base)) is None or not folder.path.is_dir():
                 with self.writing(limits):
                     folder = self._folders[base] = _Folder(base)
             claim = DiskClaim(folder, nbytes)
-            self._claims.add(claim)
+            with self._counting:
+                self._claims.add(claim)
         return claim
 
     def check(self, nbytes: int, limits: Limits) -> None:
@@ -152,13 +196,20 @@ class Disk:
         """Turn a full disk or an exceeded quota inside the block into a ``BudgetError``.
 
         ``check`` is not enough: others may fill the disk after it, and it cannot see quotas.
+        If the folder has been deleted, this raises ``SpillLost``.
         """
         try:
             yield
+        except FileNotFoundError:
+            raise self.lost() from None
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
                 raise self._full(limits) from error
             raise
+
+    def lost(self) -> SpillLost:
+        """Return the error to raise on finding a file gone or changed."""
+        return SpillLost(f"Spill files of worker {self._worker} were deleted or damaged.")
 
     def _full(self, limits: Limits) -> BudgetError:
         return BudgetError(

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import asyncio
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from dask.utils import format_bytes
 from distributed import Worker
@@ -20,18 +20,20 @@ from dask_boost import _internals
 from dask_boost._blocks.block import Block, BlockKey
 from dask_boost._config import Limits
 from dask_boost._planning.job import Usage
-from dask_boost._planning.memory import MODEL_COPIES, STAGING_SHARE
+from dask_boost._planning.memory import MODEL_COPIES, NAME_COPIES, STAGING_SHARE
 from dask_boost._protocol.events import Event, Spilled
 from dask_boost._worker import process
 from dask_boost._worker.disk import is_in_memory, remove_abandoned
 from dask_boost._worker.store import BlockStore, WorkerStore
 from dask_boost.errors import BudgetError
 
+_UNSPILLING_SHARE = 0.1
+
 
 class WorkerMemory:
     """A worker's memory under one client's limits. It spills to make room, or raises.
 
-    The methods block, so they are for a task's thread and not for the event loop.
+    The methods block, so they must not be called on the event loop.
     """
 
     def __init__(
@@ -87,10 +89,10 @@ class WorkerMemory:
         """
         if not (blocks.spilled or borrowed) and process.resident() > share * self._allowed:
             self._spill_blocks(blocks)
-            self.make_room(blocks, 0)
+            self.make_room(0, blocks)
         blocks.put(key, block, self._limits, borrowed=borrowed)
 
-    def make_room(self, blocks: BlockStore, nbytes: int) -> None:
+    def make_room(self, nbytes: int, blocks: BlockStore) -> None:
         """Spill blocks, and then Dask's results, if ``nbytes`` more would exceed the allowance.
 
         ``blocks`` is the store that the caller is about to add to.
@@ -103,6 +105,22 @@ class WorkerMemory:
             raise BudgetError(
                 f"Worker {self._worker.name} has reached the {format_bytes(self._allowed)} of "
                 f"memory it is allowed, and cannot spill. {obstacle}"
+            )
+
+    def check_category_names(self, columns: Mapping[str, tuple[int, int]]) -> None:
+        """Raise unless a fit could hold the category names that have been found so far.
+
+        ``columns`` has the number and the size of the names, by the description of their column.
+        """
+        needed = NAME_COPIES * sum(nbytes for _, nbytes in columns.values())
+        if needed > self._allowed:
+            column, (count, nbytes) = max(columns.items(), key=lambda item: item[1][1])
+            raise BudgetError(
+                f"{column} has at least {count:,} distinct values, of {format_bytes(nbytes)} in "
+                "all. Text is read as categories, and training with their names would take over "
+                f"{format_bytes(needed)} on worker {self._worker.name}, which is allowed "
+                f"{format_bytes(self._allowed)}. Drop the column, or turn it into numbers, for "
+                "example by hashing."
             )
 
     def check_summaries(self, nbytes: int) -> None:
@@ -118,18 +136,23 @@ class WorkerMemory:
                 "workers more memory, round the values, or use fewer columns."
             )
 
-    def check_boosting(self, rounds: int, projected_without_model: int | None) -> None:
-        """Raise unless there is room to go on after so many rounds.
+    def check_boosting(
+        self, rounds: int, projected_without_model: int, most_sent_bytes: float
+    ) -> None:
+        """Raise unless there is room to go on after so many rounds, and to return the model.
 
-        Rank 0 must also have room to return the model. It passes ``projected_without_model``, and
-        whatever the process has grown beyond that is taken to be the model.
+        What the process has grown beyond its projection is taken to be the model and the callbacks,
+        which are copied to be sent. Other tasks grow it too, so at most ``most_sent_bytes`` count.
+        That is 0 on a rank that sends nothing.
         """
 
         def copies_of_model() -> int:
-            if projected_without_model is None:
+            if not most_sent_bytes:
                 return 0
             others = projected_without_model + _internals.spillable_bytes(self._worker)
-            return (MODEL_COPIES - 1) * max(0, process.resident() - others)
+            return (MODEL_COPIES - 1) * int(
+                min(max(0, process.resident() - others), most_sent_bytes)
+            )
 
         if not self._stays_below_ceiling(copies_of_model):
             raise BudgetError(
@@ -139,15 +162,33 @@ class WorkerMemory:
                 "planned. Train fewer or shallower trees, or give the workers more memory."
             )
 
-    def predictions_at_once(self, rows: int, result_bytes: int, working_bytes: int) -> int:
-        """Return how many such partitions can be predicted side by side, in half the allowance."""
-        if result_bytes > self._allowed // 2:
+    def prediction_room(self) -> int:
+        """Return the bytes that the tasks which read and predict partitions may take together."""
+        return self._allowed // 2
+
+    def check_prediction(self, rows: int, result_bytes: int) -> None:
+        """Raise if the result for one partition is too large to hold."""
+        if result_bytes > self.prediction_room():
             raise BudgetError(
                 f"Predicting a partition of {rows:,} rows gives {format_bytes(result_bytes)}, over "
                 f"half of the {format_bytes(self._allowed)} that worker {self._worker.name} is "
                 "allowed. Use smaller partitions."
             )
-        return self._allowed // 2 // (result_bytes + working_bytes)
+
+    def make_room_to_predict(self, nbytes: int) -> None:
+        """Spill Dask's results, such as earlier predictions, if ``nbytes`` more would not fit.
+
+        Some room is kept on top, as Dask brings results back from disk before we are asked.
+        """
+        most = (1 - _UNSPILLING_SHARE) * self._allowed - nbytes
+        if process.resident() > most:
+            process.trim()
+        # Spilling a result that a running task uses frees nothing, so measure again each time.
+        while process.resident() > most and _internals.spillable_bytes(self._worker):
+            before = _internals.spillable_bytes(self._worker)
+            self._spill_dask_data(int(process.resident() - most) + 1)
+            if _internals.spillable_bytes(self._worker) >= before:
+                return  # Dask cannot spill, or results arrive as fast.
 
     def _stays_below_ceiling(self, still_needed: Callable[[], int]) -> bool:
         """Whether that many more bytes fit, if need be after Dask's results have been spilled."""
@@ -187,4 +228,4 @@ async def spill_dask_data(worker: Worker, nbytes: int) -> None:
     while nbytes > 0 and (spilled := _internals.spill_one(worker)) >= 0:
         nbytes -= spilled
         await asyncio.sleep(0)
-    process.trim()
+    await asyncio.to_thread(process.trim)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import asyncio
+import concurrent.futures
 import functools
 import gc
 import logging
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from distributed import Worker, WorkerPlugin, get_worker
 from distributed.protocol import to_serialize
@@ -25,7 +26,8 @@ from dask_boost._planning.job import Usage
 from dask_boost._planning.resources import Probe, WorkerResources, assign_resources
 from dask_boost._protocol import rpc
 from dask_boost._protocol.events import Event, Snapshot
-from dask_boost._protocol.leases import Interrupted
+from dask_boost._protocol.leases import EndedIds, Interrupted, SpillLost
+from dask_boost._worker import process
 from dask_boost._worker.attempt import AttemptSpec, WorkerAttempt
 from dask_boost._worker.device import gpu_usage
 from dask_boost._worker.disk import Disk
@@ -35,6 +37,8 @@ from dask_boost._worker.store import WorkerStore
 from dask_boost._worker.threads import ThreadBudget
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _BLOCKS_HANDLER = "dask_boost_blocks"
 _installing = threading.Lock()
@@ -64,7 +68,7 @@ class BoostWorkerPlugin(WorkerPlugin):
     """A worker's threads, its blocks and shards, and the attempt that it is part of.
 
     The coroutine methods are called through ``rpc``, on the event loop. The others are for our
-    tasks, which call them from their threads.
+    tasks, which call them from their threads. Whatever may be slow leaves the loop for a thread.
     """
 
     name = "dask-boost"
@@ -82,7 +86,9 @@ class BoostWorkerPlugin(WorkerPlugin):
         self.has_garbage = False
         """Whether a task has failed. Dask leaves its arguments in a reference cycle."""
         self._attempt: WorkerAttempt | None = None
+        self._ended_attempts = EndedIds()
         self._tracker = Tracker()
+        process.find_thread_pools()
         rpc.serve(worker, self)
         _internals.add_handler(worker, _BLOCKS_HANDLER, self._send_blocks)
 
@@ -105,7 +111,7 @@ class BoostWorkerPlugin(WorkerPlugin):
 
     async def probe(self) -> Probe:
         """Describe this worker's cores, memory, GPUs and version of XGBoost."""
-        return probe(self.worker)
+        return await asyncio.to_thread(probe, self.worker)
 
     async def set_resources(self, resources: WorkerResources) -> None:
         """Take a new share of the host. A running attempt keeps its threads."""
@@ -115,6 +121,8 @@ class BoostWorkerPlugin(WorkerPlugin):
 
     async def begin_attempt(self, spec: AttemptSpec) -> None:
         """Accept the tasks of this attempt from now on, and of no other."""
+        if spec.id in self._ended_attempts:
+            return
         self._abandon_attempt()
         self.threads.resize(spec.nthread)
         self._attempt = WorkerAttempt(self.worker, spec, self.store.disk)
@@ -127,6 +135,7 @@ class BoostWorkerPlugin(WorkerPlugin):
         Returns the peak memory by phase, and the matrices that this worker has data of.
         """
         peaks = {}
+        self._ended_attempts.add(attempt_id)
         if (attempt := self._attempt) and attempt.spec.id == attempt_id:
             self._abandon_attempt()
             deadline = time.monotonic() + seconds
@@ -157,15 +166,7 @@ class BoostWorkerPlugin(WorkerPlugin):
 
     async def usage(self, matrices: Sequence[str], limits: Limits, uses_rmm: bool) -> Usage:
         """Measure the memory, disk and GPU memory that a fit on these matrices would find."""
-        if self.has_garbage:
-            self.has_garbage = False
-            gc.collect()
-        usage = self.memory(limits).usage(matrices)
-        if not is_cuda(device := self._attempt.spec.device if self._attempt else "cpu"):
-            return usage
-        shards = (held.shard for held in self.store.held(matrices).values() if held.shard)
-        own_bytes = sum(shard.gpu_bytes for shard in shards if shard.device == device)
-        return replace(usage, gpu=gpu_usage(self.worker, device, own_bytes, uses_rmm))
+        return await asyncio.to_thread(self._usage, matrices, limits, uses_rmm)
 
     async def spill_dask_data(self, nbytes: int) -> None:
         """Move about so many bytes of Dask's own results to disk."""
@@ -173,10 +174,12 @@ class BoostWorkerPlugin(WorkerPlugin):
 
     async def block_keys(self, matrices: Sequence[str]) -> dict[str, set[BlockKey]]:
         """Return the keys of the blocks that this worker has, by matrix."""
+        await asyncio.to_thread(self.store.drop_damaged, matrices)
         return {matrix: held.blocks.keys() for matrix, held in self.store.held(matrices).items()}
 
     async def shard_tokens(self, matrices: Sequence[str]) -> dict[str, str]:
         """Return the tokens of the shards that this worker has, by matrix."""
+        await asyncio.to_thread(self.store.drop_damaged, matrices)
         held = self.store.held(matrices)
         return {matrix: own.shard.token for matrix, own in held.items() if own.shard}
 
@@ -190,6 +193,13 @@ class BoostWorkerPlugin(WorkerPlugin):
         for held in self.store.held(matrices).values():
             if held.shard and held.shard.token not in keep:
                 await asyncio.to_thread(setattr, held, "shard", None)
+
+    # Called by other workers
+
+    async def discard_blocks(self, matrix: str, keys: Sequence[BlockKey]) -> None:
+        """Free blocks that the caller has fetched and that nobody else needs."""
+        for held in self.store.held([matrix]).values():
+            await asyncio.to_thread(held.blocks.discard, *keys)
 
     # Called by our tasks
 
@@ -223,44 +233,59 @@ class BoostWorkerPlugin(WorkerPlugin):
         _internals.close_worker(self.worker, "xgboost-deadlock")
 
     def fetch_blocks(
-        self, attempt_id: str, peer: str, matrix: str, keys: dict[BlockKey, bool]
+        self, attempt_id: str, peer: str, matrix: str, keys: Sequence[BlockKey]
     ) -> list[Block]:
-        """Get blocks from another worker, which frees its copy of those that are marked True.
+        """Get copies of blocks from another worker.
 
         This does not use ``rpc``, because Dask's own serialisation sends arrays without a copy.
         """
+        message = {"matrix": matrix, "keys": list(map(tuple, keys))}
+        fetching = _internals.call_handler(self.worker, peer, _BLOCKS_HANDLER, **message)
+        reply = self._wait_for_peer(attempt_id, peer, fetching)
+        if "error" in reply:
+            raise SpillLost(reply["error"])
+        return reply["blocks"]
 
-        async def fetch() -> list[Block]:
-            wanted = [(*key, moves) for key, moves in keys.items()]
-            reply = asyncio.create_task(
-                _internals.call_handler(
-                    self.worker, peer, _BLOCKS_HANDLER, matrix=matrix, keys=wanted
-                )
-            )
-            try:
-                while not reply.done():  # A frozen peer never answers.
-                    self.check_attempt(attempt_id)
-                    await asyncio.wait([reply], timeout=0.1)
-                return reply.result()
-            except OSError as error:
-                raise Interrupted(
-                    f"Worker {self.worker.name} cannot reach {peer}: {error}."
-                ) from None
-            finally:
-                reply.cancel()
+    def discard_on_peer(
+        self, attempt_id: str, peer: str, matrix: str, keys: Sequence[BlockKey]
+    ) -> None:
+        """Have another worker free blocks, once they are safely here."""
+        call = rpc.Call(BoostWorkerPlugin.discard_blocks, matrix, keys)
+        self._wait_for_peer(attempt_id, peer, rpc.send(self.worker, peer, call)).result()
 
-        return asyncio.run_coroutine_threadsafe(
-            fetch(), _internals.event_loop(self.worker)
-        ).result()
+    def _usage(self, matrices: Sequence[str], limits: Limits, uses_rmm: bool) -> Usage:
+        self.store.drop_damaged(matrices)
+        if self.has_garbage:
+            self.has_garbage = False
+            gc.collect()
+        usage = self.memory(limits).usage(matrices)
+        if not is_cuda(device := self._attempt.spec.device if self._attempt else "cpu"):
+            return usage
+        shards = (held.shard for held in self.store.held(matrices).values() if held.shard)
+        own_bytes = sum(shard.gpu_bytes for shard in shards if shard.device == device)
+        return replace(usage, gpu=gpu_usage(self.worker, device, own_bytes, uses_rmm))
 
-    async def _send_blocks(self, matrix: str, keys: list[tuple[Any, ...]]) -> Any:
+    def _wait_for_peer(self, attempt_id: str, peer: str, call: Coroutine[Any, Any, T]) -> T:
+        """Run a call on the event loop. A frozen peer never answers, so watch the attempt too."""
+        reply = asyncio.run_coroutine_threadsafe(call, _internals.event_loop(self.worker))
+        try:
+            while not concurrent.futures.wait([reply], timeout=0.1).done:
+                self.check_attempt(attempt_id)
+            return reply.result()
+        except OSError as error:
+            raise Interrupted(f"Worker {self.worker.name} cannot reach {peer}: {error}.") from None
+        finally:
+            reply.cancel()
+
+    async def _send_blocks(self, matrix: str, keys: list[tuple[Any, ...]]) -> dict[str, Any]:
         """Answer another worker's ``fetch_blocks``."""
-        store, wanted = self.store[matrix].blocks, {BlockKey(*key[:-1]): key[-1] for key in keys}
-        blocks = await asyncio.to_thread(lambda: list(map(store.get, wanted)))
-        for key, moves in wanted.items():
-            if moves:
-                store.discard(key)
-        return to_serialize(blocks)
+        store = self.store[matrix].blocks
+        try:
+            blocks = await asyncio.to_thread(lambda: [store.get(BlockKey(*key)) for key in keys])
+        except SpillLost as error:
+            return {"error": str(error)}
+        # Between workers of one process, Dask unwraps this only if it is inside a dict or a list.
+        return {"blocks": to_serialize(blocks)}
 
     def _abandon_attempt(self) -> None:
         if attempt := self._attempt:

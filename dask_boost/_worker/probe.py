@@ -26,7 +26,7 @@ _INSTALL = "Install dask-boost[cuda12] or dask-boost[cuda13] there"
 def probe(worker: Worker) -> Probe:
     """Return what this worker has: threads, cores, memory, XGBoost version and GPUs."""
     if hasattr(os, "sched_getaffinity"):
-        affinity = frozenset(os.sched_getaffinity(0))
+        affinity = frozenset(os.sched_getaffinity(os.getpid()))
     else:
         affinity = frozenset(range(os.cpu_count() or 1))
     cgroup = ""

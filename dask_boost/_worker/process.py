@@ -22,9 +22,6 @@ _SAMPLE_SECONDS = 0.02
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 """The numbers of these two settings in glibc's ``mallopt``."""
 _REUSED_BYTES = 2**23
-_ARROW_POOL = pyarrow.default_memory_pool()
-"""Arrow's own memory pool. It goes on buffering files there while a fit has it use another."""
-_switching_arrow_pool = threading.RLock()
 
 
 def resident() -> int:
@@ -66,12 +63,7 @@ class PeakSampler:
 
 def trim() -> None:
     """Have Arrow and glibc return freed memory to the system, so that it stops counting as held."""
-    with _switching_arrow_pool:
-        # Whichever pool it is called on, `release_unused` acts on the one that is in use.
-        earlier = _use_for_arrow(_ARROW_POOL)
-        pyarrow.allocate_buffer(1)  # mimalloc ignores a thread that has never used it.
-        _ARROW_POOL.release_unused()
-        _use_for_arrow(earlier)
+    _shared_pools.release_arrow_memory()
     if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # Only glibc has it.
         malloc_trim(0)
 
@@ -98,7 +90,7 @@ def reusing_buffers() -> Iterator[None]:
 
 def openmp_threads(count: int) -> contextlib.AbstractContextManager[Any]:
     """Let XGBoost use so many threads from the calling thread, whatever OMP_NUM_THREADS says."""
-    return _libraries().select(user_api="openmp").limit(limits=count)
+    return find_thread_pools().select(user_api="openmp").limit(limits=count)
 
 
 class _SharedPools:
@@ -119,7 +111,7 @@ class _SharedPools:
                 self._arrow_threads = pyarrow.cpu_count()
                 # With its own allocator, Arrow takes 60% more memory to read a Parquet file.
                 self._arrow_pool = _use_for_arrow(pyarrow.system_memory_pool())
-                self._blas = _libraries().limit(limits=1, user_api="blas")
+                self._blas = find_thread_pools().limit(limits=1, user_api="blas")
             self._holders += 1
             pyarrow.set_cpu_count(min(threads, self._arrow_threads))
         try:
@@ -132,19 +124,29 @@ class _SharedPools:
                     _use_for_arrow(self._arrow_pool)
                     self._blas.restore_original_limits()
 
+    def release_arrow_memory(self) -> None:
+        """Trim Arrow's own pool, in which it goes on buffering files while it is ``limited``."""
+        with self._lock:
+            # Whichever pool it is called on, `release_unused` acts on the one that is in use.
+            earlier = _use_for_arrow(self._arrow_pool) if self._holders else None
+            pyarrow.allocate_buffer(1)  # mimalloc ignores a thread that has never used it.
+            pyarrow.default_memory_pool().release_unused()
+            if earlier:
+                _use_for_arrow(earlier)
 
-limited_pools = _SharedPools().limited
+
+_shared_pools = _SharedPools()
+limited_pools = _shared_pools.limited
 
 
 def _use_for_arrow(pool: pyarrow.MemoryPool) -> pyarrow.MemoryPool:
     """Make Arrow allocate from this pool, and return the one that it used before."""
-    with _switching_arrow_pool:
-        earlier = pyarrow.default_memory_pool()
-        pyarrow.set_memory_pool(pool)
+    earlier = pyarrow.default_memory_pool()
+    pyarrow.set_memory_pool(pool)
     return earlier
 
 
 @functools.cache
-def _libraries() -> ThreadpoolController:
-    """Return the controller of the OpenMP and BLAS libraries that importing us has loaded."""
+def find_thread_pools() -> ThreadpoolController:
+    """Find the OpenMP and BLAS libraries that importing us has loaded. Only once is it slow."""
     return ThreadpoolController()

@@ -6,6 +6,7 @@ All of it is a cache. A fit asks what the workers hold, and makes what is lackin
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import os
 import pickle
 import threading
@@ -16,7 +17,8 @@ import xgboost
 
 from dask_boost._blocks.block import Block, BlockKey, Span
 from dask_boost._config import Limits
-from dask_boost._protocol.leases import Interrupted
+from dask_boost._planning.memory import names_bytes
+from dask_boost._protocol.leases import EndedIds, Interrupted
 from dask_boost._worker import process
 from dask_boost._worker.disk import Disk, DiskClaim
 
@@ -31,9 +33,18 @@ class Shard:
     """One DMatrix, or in ``cv`` one to train on and one to test for each fold."""
     memory_bytes: int
     """How much the process grew by when this was built."""
-    disk_bytes: int
+    pages: list[DiskClaim]
+    """The directories of XGBoost's files, if the shard is on disk."""
     device: str
     gpu_bytes: int
+
+    @property
+    def disk_bytes(self) -> int:
+        return sum(claim.nbytes for claim in self.pages)
+
+    def is_intact(self) -> bool:
+        """Whether its files are as they were written."""
+        return all(claim.is_intact() for claim in self.pages)
 
 
 @dataclass
@@ -52,7 +63,7 @@ class WorkerStore:
     def __init__(self, disk: Disk) -> None:
         self.disk = disk
         self._matrices: dict[str, WorkerMatrix] = {}
-        self._dropped: set[str] = set()
+        self._dropped = EndedIds()
         self._lock = threading.Lock()
         self._freeing = asyncio.Lock()
 
@@ -69,10 +80,18 @@ class WorkerStore:
             ids = self._matrices if matrices is None else matrices
             return {matrix: self._matrices[matrix] for matrix in ids if matrix in self._matrices}
 
+    def drop_damaged(self, matrices: Sequence[str]) -> None:
+        """Forget the blocks and shards whose files are gone or changed, so they are made again."""
+        for held in self.held(matrices).values():
+            held.blocks.drop_damaged()
+            if (shard := held.shard) and not shard.is_intact():
+                held.shard = None
+
     async def drop(self, matrices: Sequence[str]) -> None:
         """Free these matrices for good. What a task still adds to one is freed when it ends."""
         with self._lock:
-            self._dropped.update(matrices)
+            for matrix in matrices:
+                self._dropped.add(matrix)
             held = [self._matrices.pop(matrix, None) for matrix in matrices]
         async with self._freeing:
             await asyncio.to_thread(_free, held)
@@ -86,6 +105,26 @@ def _free(held: list[WorkerMatrix | None]) -> None:
     process.trim()
 
 
+class CategoryNames:
+    """The distinct names that a worker has met in one column, of which it keeps one copy each."""
+
+    def __init__(self) -> None:
+        self._names: dict[str, str] = {}
+        self._lock = threading.Lock()
+        self.nbytes = 0
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def shared(self, names: Sequence[str]) -> list[str]:
+        """Add these names, and return the copies that are kept."""
+        with self._lock:
+            new = {name: name for name in names if name not in self._names}
+            self._names |= new
+            self.nbytes += names_bytes(new)
+            return [self._names[name] for name in names]
+
+
 class BlockStore:
     """The blocks of one matrix on a worker, in RAM or in files. Several threads may use it.
 
@@ -97,6 +136,9 @@ class BlockStore:
         self._blocks: dict[BlockKey, Block | DiskClaim] = {}
         self._borrowed: set[BlockKey] = set()
         self._spilling = threading.Lock()
+        self._removing = threading.Lock()
+        self.category_names: dict[int, CategoryNames] = {}
+        """The names that the blocks have in each categorical column."""
         self.spilled = False
 
     def keys(self) -> set[BlockKey]:
@@ -125,16 +167,27 @@ class BlockStore:
         held = self._blocks[key]
         if isinstance(held, Block):
             return held
-        with held.path.open("rb") as file:
-            return pickle.load(file)
+        with contextlib.suppress(OSError):
+            if held.is_intact():
+                with held.path.open("rb") as file:
+                    return pickle.load(file)
+        raise self._disk.lost()
 
     def read(self, spans: Iterable[Span]) -> Iterator[Block]:
         """Yield the rows of each span, reading one block at a time."""
         for span in spans:
             yield self.get(span.key).slice(span.start, span.stop)
 
-    def discard(self, key: BlockKey) -> None:
-        self._blocks.pop(key, None)
+    def discard(self, *keys: BlockKey) -> None:
+        with self._removing:
+            for key in keys:
+                self._blocks.pop(key, None)
+
+    def drop_damaged(self) -> None:
+        """Forget the blocks whose files are gone or changed."""
+        for key, held in list(self._blocks.items()):
+            if isinstance(held, DiskClaim) and not held.is_intact():
+                self.discard(key)
 
     def spill(self, limits: Limits) -> None:
         """Move every block to disk."""
@@ -142,10 +195,14 @@ class BlockStore:
             self.spilled = True
             for key in list(self._blocks):
                 if isinstance(block := self._blocks.get(key), Block):
-                    self._blocks[key] = self._write(block, limits)
+                    claim = self._write(block, limits)
+                    with self._removing:
+                        if key in self._blocks:  # It may have been discarded meanwhile.
+                            self._blocks[key] = claim
 
     def clear(self) -> None:
-        self._blocks.clear()
+        self.discard(*self.keys())
+        self.category_names = {}
         self._borrowed.clear()
         self.spilled = False
 
@@ -155,4 +212,5 @@ class BlockStore:
             descriptor = os.open(claim.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
             with open(descriptor, "wb") as file:
                 pickle.dump(block, file, protocol=5)
+            claim.seal()
         return claim

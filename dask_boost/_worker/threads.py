@@ -20,7 +20,8 @@ class ThreadBudget:
         self._size = size
         self._running_tasks = running_tasks
         self._taken = 0
-        self._holders: set[int] = set()
+        self._holders: dict[int, Callable[[], int]] = {}
+        """The memory that each thread which holds one of ours needs."""
         self._changed = threading.Condition()
 
     def resize(self, size: int) -> None:
@@ -30,25 +31,35 @@ class ThreadBudget:
             self._changed.notify_all()
 
     @contextmanager
-    def acquire_one(self, most_at_once: Callable[[], int] | None = None) -> Iterator[None]:
-        """Wait for one thread, and hold it.
+    def acquire_one(self, needed: Callable[[], int], room: Callable[[], int]) -> Iterator[None]:
+        """Wait for one thread and for memory, and hold them.
 
-        ``most_at_once`` returns how many callers there is memory for. The first never waits.
+        The bytes that all holders have ``needed`` must stay within ``room``, except that a caller
+        never waits for memory when there is no holder.
         """
+
+        def is_free() -> bool:
+            wanted = self.needed_bytes() + needed()
+            return not self._taken or (self._taken < self._size and wanted <= room())
+
         if threading.get_ident() in self._holders:
             yield  # A partition that we load may itself be a prediction of ours.
             return
         with self._changed:
-            self._changed.wait_for(
-                lambda: self._taken < max(1, min(self._size, (most_at_once or self._all)()))
-            )
+            self._changed.wait_for(is_free)
             self._taken += 1
-            self._holders.add(threading.get_ident())
+            self._holders[threading.get_ident()] = needed
         try:
             yield
         finally:
-            self._holders.remove(threading.get_ident())
+            with self._changed:
+                del self._holders[threading.get_ident()]
             self._give_back(1)
+
+    def needed_bytes(self) -> int:
+        """Return the memory that all who hold a thread need between them."""
+        with self._changed:
+            return sum(holder() for holder in self._holders.values())
 
     @contextmanager
     def borrow_idle(self, wanted: int) -> Iterator[int]:
@@ -72,9 +83,6 @@ class ThreadBudget:
             yield
         finally:
             self._give_back(size)
-
-    def _all(self) -> int:
-        return self._size
 
     def _give_back(self, count: int) -> None:
         with self._changed:

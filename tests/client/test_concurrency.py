@@ -51,10 +51,10 @@ def test_claims():
     def claim(workers, matrices):
         return Claim(workers and frozenset(workers), frozenset(matrices))
 
-    assert not claim("ab", "x").conflicts_with(claim("cd", "y"))
-    assert claim("ab", "x").conflicts_with(claim("bc", "y"))
-    assert claim("ab", "xz").conflicts_with(claim("cd", "yz"))
-    assert claim("ab", "x").conflicts_with(claim(None, "y"))
+    assert not claim("ab", "x").conflict_with(claim("cd", "y"))
+    assert claim("ab", "x").conflict_with(claim("bc", "y"))
+    assert claim("ab", "xz").conflict_with(claim("cd", "yz"))
+    assert claim("ab", "x").conflict_with(claim(None, "y"))
 
 
 def test_fits_from_threads_and_clients_never_share_a_worker(client, tmp_path):

@@ -25,9 +25,8 @@ from tests.support import (
     assert_same_model,
     chunked,
     coarse_data,
-    leftovers,
     oracle,
-    wait_until,
+    wait_until_clean,
 )
 
 X, Y = coarse_data()
@@ -44,8 +43,9 @@ class OnRank(TrainingCallback):
 
 
 def assert_recovers(client, dtrain):
-    wait_until(lambda: not any(leftovers(client).values()), lambda: leftovers(client))
     assert_same_model(dask_boost.train(client, {}, dtrain, 5)["booster"], oracle(X, Y), X)
+    dtrain.close()
+    wait_until_clean(client)
 
 
 def users_bug(*args):

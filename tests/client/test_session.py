@@ -13,9 +13,13 @@ from tests.one_loop import gen_cluster, leases, plugin_of, until
 
 def run_on_workers(client, function, emit=id):
     session = FitSession(client, Claim(None, frozenset()), DeviceRequest(None), None, emit)
-    with session, session.attempt(may_restart=False):
-        specs = dict.fromkeys((worker.address for worker in session.workers), session.attempt_id)
-        return session.run("boosting", function, specs)
+    try:
+        session.acquire()
+        with session.attempt(may_restart=False):
+            specs = dict.fromkeys((w.address for w in session.workers), session.attempt_id)
+            return session.run("boosting", function, specs)
+    finally:
+        session.release()
 
 
 def wait_for_the_end(plugin, attempt_id):

@@ -7,7 +7,7 @@ from dask_boost._config import Limits
 from dask_boost._protocol.rpc import Call
 from dask_boost._scheduler.plugin import BoostSchedulerPlugin as Plugin
 from dask_boost._worker.plugin import BoostWorkerPlugin
-from tests.one_loop import call, gen_cluster
+from tests.one_loop import call, gen_cluster, probe_workers
 
 
 def functions_in(error):
@@ -23,9 +23,9 @@ async def test_an_error_brings_its_traceback_from_the_scheduler(c, s):
 
 @gen_cluster(workers=1)
 async def test_an_error_brings_its_traceback_from_a_worker(c, s, a):
-    await call(c, Plugin.all_workers)
+    await probe_workers(c)
     usage = Call(BoostWorkerPlugin.usage, [], Limits(disk_directory="$UNSET_VARIABLE"), False)
-    replies = await call(c, Plugin.call_workers, {a.address: usage})
+    replies = await call(c, Plugin.call_each, {a.address: usage})
     with pytest.raises(DaskBoostError, match="with a variable") as caught:
         replies[a.address].result()
     assert functions_in(caught.value)[-2:] == ["usage", "directory"]
@@ -35,4 +35,4 @@ async def test_an_error_brings_its_traceback_from_a_worker(c, s, a):
 async def test_a_scheduler_that_lacks_the_handler(c, s):
     del s.handlers["dask_boost"]
     with pytest.raises(DaskBoostError, match="scheduler has lost dask_boost's plugin"):
-        await call(c, Plugin.all_workers)
+        await probe_workers(c)

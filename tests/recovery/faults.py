@@ -43,8 +43,11 @@ def in_rank_order(client):
     """The workers' addresses as the next fit will have them, from an attempt that does nothing."""
     connection.register_plugin(client)
     session = FitSession(client, Claim(None, frozenset()), DeviceRequest(None), None, id)
-    with session, session.attempt(may_restart=False):
-        return [worker.address for worker in session.workers]
+    session.acquire()
+    with session.attempt(may_restart=False):
+        addresses = [worker.address for worker in session.workers]
+    session.release()
+    return addresses
 
 
 class Trap:
@@ -68,6 +71,9 @@ class Trap:
         finally:
             self.release()
         return fitting.result()
+
+    def wait_until_held(self):
+        wait_until(self._reached.exists, seconds=60)
 
     def release(self):
         self._released.touch()

@@ -112,15 +112,19 @@ def test_survivors_keep_their_shards_when_a_stranger_replaces_rank_zero(mortal, 
     assert tally.items() == ["0", "0", "1", "1", "2", "3"]
 
 
-def test_max_restarts_ends_it_with_the_model_so_far(mortal, tmp_path):
+def test_max_restarts_ends_it_with_the_model_so_far(mortal):
+    class AlwaysDies(TrainingCallback):
+        def before_iteration(self, model, epoch, evals_log):
+            return epoch == 2 and xgboost.collective.get_rank() == 1 and die()
+
     dtrain = matrix(mortal)
-    callbacks = [Paced(0.1), At(tmp_path, [1, 12], 1, die)]
+    callbacks = [Paced(0.6), AlwaysDies()]
     with pytest.raises(TrainingError, match=r"left the cluster.*max_restarts=1") as caught:
         dask_boost.train(
             mortal, {}, dtrain, 20, evals=[(dtrain, "t")], callbacks=callbacks, max_restarts=1
         )
     rounds = caught.value.booster.num_boosted_rounds()
-    assert 4 <= rounds <= 13
+    assert rounds == 2
     assert len(caught.value.history["t"]["rmse"]) == rounds
     assert_same_model(caught.value.booster, oracle(X, Y, rounds=rounds), X)
 
@@ -261,13 +265,16 @@ def test_every_worker_paused_is_an_error(mortal):
         mortal.run(set_paused, False)
 
 
-def test_a_worker_that_froze_before_the_fit(mortal):
-    worker = in_rank_order(mortal)[0]
-    os.kill(mortal.run(os.getpid)[worker], signal.SIGSTOP)
-    with dask.config.set(IMPATIENT):
-        assert_same_model(
-            dask_boost.train(mortal, {}, matrix(mortal), 5)["booster"], oracle(X, Y), X
-        )
+def test_a_worker_that_froze_before_the_fit_is_left_out_but_not_killed(mortal):
+    worker, pids = in_rank_order(mortal)[0], mortal.run(os.getpid)
+    os.kill(pids[worker], signal.SIGSTOP)
+    try:
+        with dask.config.set(IMPATIENT):
+            out = dask_boost.train(mortal, {}, matrix(mortal), 5)
+    finally:
+        os.kill(pids[worker], signal.SIGCONT)
+    assert_same_model(out["booster"], oracle(X, Y), X)
+    assert mortal.run(os.getpid) == pids
 
 
 @pytest.mark.parametrize("is_in_xgboost", [True, False], ids=["in xgboost", "in the objective"])

@@ -8,18 +8,19 @@ import pytest
 from distributed import Client, Status, Worker
 from xgboost.collective import Config
 
-from dask_boost import _internals
+from dask_boost import TrainingError, _internals
 from dask_boost._collective import tracker
 from dask_boost._protocol.events import Advanced, Round
 from dask_boost._protocol.leases import Interrupted, LossReason
 from dask_boost._protocol.rpc import Call
 from dask_boost._scheduler.plugin import BoostSchedulerPlugin as Plugin
 from dask_boost._worker.plugin import BoostWorkerPlugin
-from tests.one_loop import call, gen_cluster, lease_request, leases, plugin_of, until
+from tests.one_loop import call, gen_cluster, lease_request, leases, plugin_of, probe_workers, until
 
 
 async def queue(client, scheduler, *args, **options):
     """Start to acquire a lease, and return once the plugin has it in line."""
+    await probe_workers(client)
     request = lease_request(client, *args, **options)
     acquiring = asyncio.create_task(call(client, Plugin.acquire, request))
     await until(lambda: request.fit_id in leases(scheduler))
@@ -28,8 +29,10 @@ async def queue(client, scheduler, *args, **options):
 
 async def begin(client, fit_id="fit", attempt_id="first", **options):
     """Return the addresses of a new attempt's workers, in rank order."""
-    assert await call(client, Plugin.acquire, lease_request(client, fit_id, **options))
-    return [w.address for w in await call(client, Plugin.begin_attempt, fit_id, attempt_id)]
+    while await call(client, Plugin.acquire, lease_request(client, fit_id, **options)):
+        pass
+    workers, _ = await call(client, Plugin.begin_attempt, fit_id, attempt_id)
+    return [worker.address for worker in workers]
 
 
 async def lost(client):
@@ -54,7 +57,8 @@ async def test_a_fit_that_leaves_the_queue_unblocks_those_behind_it(c, s, a, b):
     waiting = [await queue(c, s, fit_id, names) for fit_id, names in claims.items()]
     await asyncio.gather(call(c, Plugin.release, "all"), call(c, Plugin.release, "all"))
     assert leases(s) == {"a": True, "b": True}
-    assert (await asyncio.gather(*waiting))[1] is False
+    _, refused, granted = await asyncio.gather(*waiting, return_exceptions=True)
+    assert (type(refused), granted) == (TrainingError, None)
 
 
 @gen_cluster()
@@ -138,7 +142,7 @@ async def test_a_call_ends_when_its_worker_leaves_without_answering(c, s, a, b):
 
     a.handlers["dask_boost"] = frozen
     calls = {a.address: Call(BoostWorkerPlugin.block_keys, [])}
-    calling = asyncio.create_task(call(c, Plugin.call_workers, calls))
+    calling = asyncio.create_task(call(c, Plugin.call_each, calls))
     await reached.wait()
     await s.remove_worker(a.address, close=False, stimulus_id="test")
     with pytest.raises(Interrupted, match=a.address):
@@ -174,16 +178,6 @@ async def test_a_tracker_that_starts_after_its_attempt_has_ended_is_stopped(
     port = (await starting)["dmlc_tracker_port"]
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(("127.0.0.1", port))
-
-
-@gen_cluster()
-async def test_a_silent_worker_is_removed(c, s, a, b):
-    await begin(c, timeout=1.5)
-    a.periodic_callbacks["heartbeat"].stop()
-    a.periodic_callbacks["keep-alive"].stop()
-    await until(lambda: a.address not in s.workers)
-    assert await lost(c) == {a.address: LossReason.SILENT}
-    assert b.address in s.workers
 
 
 @gen_cluster(config={"distributed.worker.memory.pause": False})

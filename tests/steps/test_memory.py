@@ -7,6 +7,7 @@ import stat
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import dask
@@ -336,13 +337,10 @@ def test_tmpfs_counts_as_memory(client, shape):
 
 @pytest.mark.faults
 def test_growth_while_boosting_stops_the_fit_and_not_the_worker(client):
-    class Hoard(list):
-        def __reduce__(self):  # A snapshot, which is due by the clock, would copy it all at once.
-            return Hoard, ()
-
     class Leak(TrainingCallback):
         def after_iteration(self, model, epoch, evals_log):
-            self.kept = Hoard([*getattr(self, "kept", []), np.ones(4 * MIB)])
+            self.kept = [*getattr(self, "kept", []), np.ones(2 * MIB)]  # Snapshots copy this too.
+            time.sleep(0.2)
             return False
 
     dtrain = DaskQuantileDMatrix(client, chunked(X), chunked(Y))

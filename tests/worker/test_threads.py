@@ -121,7 +121,7 @@ def test_a_switch_leaves_the_workers_process_alone(client, tunes):
 def test_the_budget_lends_only_idle_threads():
     running = 1
     budget = ThreadBudget(4, lambda: running)
-    with budget.acquire_one():
+    with budget.acquire_one(int, int):
         with budget.borrow_idle(3) as first, budget.borrow_idle(9) as second:
             assert (first, second) == (3, 2)
         running = 3

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import xgboost
 from xgboost.callback import TrainingCallback
+from xgboost.core import XGBoostError
 
 from dask_boost._collective.communicator import use_dask_interface_for_nccl
 from dask_boost._fault_points import fault_point
@@ -17,11 +18,12 @@ from dask_boost._worker.boosting.metrics import record
 from dask_boost._worker.boosting.models import FoldModels, Models, SingleModel
 from dask_boost._worker.boosting.spec import BoostResult, RankSpec
 from dask_boost._worker.plugin import BoostWorkerPlugin
+from dask_boost._worker.store import Shard
 
 
 def boost_task(plugin: BoostWorkerPlugin, rank: RankSpec) -> BoostResult:
     """Train on this worker's shards. All ranks end with the same model, and rank 0 returns it."""
-    with _as_rank(plugin, rank):
+    with _as_rank(plugin, rank), _blaming_lost_pages(plugin, rank):
         models = (FoldModels if rank.boost.has_folds else SingleModel)(plugin, rank)
         first_round = models.before_training()
         stopped_early = _boost(plugin, rank, models, first_round)
@@ -47,13 +49,17 @@ def _boost(plugin: BoostWorkerPlugin, rank: RankSpec, models: Models, first_roun
     for epoch in range(first_round, rank.boost.rounds):
         if stops("before_iteration", epoch):
             return False
+        _check_pages(plugin, rank)  # Reading a page that is cut short would kill the process.
         models.update(epoch)
         fault_point("boosting", epoch)
-        memory.check_boosting(epoch + 1, rank.projected_without_model if is_first_rank else None)
+        _check_pages(plugin, rank)  # No tree that was made from a damaged page is kept.
+        returned = models.most_bytes(epoch + 1) if is_first_rank else 0
+        memory.check_boosting(epoch + 1, rank.projected_without_model, returned)
         record(models.history, scores := models.evaluate())
         is_last = stops("after_iteration", epoch)
         models.apply_settings()
         if is_first_rank:
+            # These go to this attempt's own sender, so a later attempt never takes them for its.
             # A stop gets no snapshot. After resuming, the callbacks decide on it again.
             if not is_last and (snapshot := models.snapshot_if_due(epoch + 1)):
                 attempt.events.emit(snapshot)
@@ -61,6 +67,29 @@ def _boost(plugin: BoostWorkerPlugin, rank: RankSpec, models: Models, first_roun
         if is_last:
             return True
     return False
+
+
+def _shards(plugin: BoostWorkerPlugin, rank: RankSpec) -> list[Shard]:
+    held = plugin.store.held([rank.boost.train, *(matrix for matrix, _ in rank.boost.evals)])
+    return [matrix.shard for matrix in held.values() if matrix.shard]
+
+
+def _check_pages(plugin: BoostWorkerPlugin, rank: RankSpec) -> None:
+    if not all(shard.is_intact() for shard in _shards(plugin, rank)):
+        raise plugin.store.disk.lost()
+
+
+@contextlib.contextmanager
+def _blaming_lost_pages(plugin: BoostWorkerPlugin, rank: RankSpec) -> Iterator[None]:
+    """Turn XGBoost's failure to read a shard's files into an interruption."""
+    try:
+        yield
+    except XGBoostError as error:
+        _check_pages(plugin, rank)
+        # For a DaskDMatrix, XGBoost writes further files while it trains, which are not sealed.
+        if any(str(own.path) in str(error) for s in _shards(plugin, rank) for own in s.pages):
+            raise plugin.store.disk.lost() from None
+        raise
 
 
 @contextlib.contextmanager

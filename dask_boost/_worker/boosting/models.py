@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -61,6 +62,10 @@ class Models(abc.ABC):
     @abc.abstractmethod
     def result(self, stopped_early: bool) -> BoostResult:
         """Return what the client needs. This runs after the rank has left the communicator."""
+
+    def most_bytes(self, rounds: int) -> float:
+        """Return a bound on the size of what rank 0 copies to send, after so many rounds."""
+        return math.inf
 
     def _dmatrices(self, matrix: str) -> list[xgboost.DMatrix]:
         shard = self._plugin.store[matrix].shard
@@ -134,6 +139,9 @@ class SingleModel(Models):
         if self._spec.takes_snapshots and (self._snapshots.is_due or is_required):
             return self._snapshots.take(rounds, self.history)
         return None
+
+    def most_bytes(self, rounds: int) -> float:
+        return self._snapshots.most_bytes(rounds)
 
     def after_training(self) -> None:
         for callback in self._spec.callbacks:

@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import pickle
 import time
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -21,7 +22,7 @@ import xgboost
 from dask.sizeof import sizeof
 from xgboost.callback import TrainingCallback
 
-from dask_boost._model.model_json import strip_metadata, tree_params
+from dask_boost._model.model_json import is_linear, strip_metadata, tree_params
 from dask_boost._protocol.events import CallbackChanges, Snapshot, TrainingState
 from dask_boost._worker.boosting.allreduce import outside_communicator
 from dask_boost._worker.boosting.metrics import History
@@ -30,8 +31,10 @@ _TIME_SHARE = 0.01
 _LEAST_SECONDS = 0.5
 _MOST_SECONDS = 3
 """The longest time between snapshots. Waiting longer would not make the trees cheaper to send."""
-_REWRITES_ROUNDS = (b"gblinear", b"weight_drop")
-"""A model with these in it changes what earlier rounds have made, so it is sent whole."""
+_DROPS_TREES = b"weight_drop["
+"""The key of dart's tree weights in UBJSON. The bracket tells it from a column of that name."""
+_MEMORY_OVER_SAVED = 3
+"""A tree's node takes 34 bytes when saved, and up to 100 in the vectors of a growing model."""
 _DATA_BYTES = 2**22
 """An attribute that starts out this large is taken for data that does not change in place."""
 _SHARES = ("colsample", "subsample")
@@ -53,12 +56,21 @@ class Snapshots:
         self._callbacks = outside_communicator(lambda: CallbackState(callbacks, booster))
         self._rounds = self._model_rounds = 0
         self._is_whole = False
+        """Whether each round changes the earlier ones, so that the model is always sent whole."""
+        self._saved_bytes = 0
         self._due = 0.0
 
     @property
     def is_due(self) -> bool:
         """Whether it is time for a snapshot. They are spaced to take about 1% of the time."""
         return time.monotonic() >= self._due
+
+    def most_bytes(self, rounds: int) -> float:
+        """Return a bound on the memory of the model and the callbacks after so many rounds."""
+        if not self._rounds:
+            return math.inf
+        model = _MEMORY_OVER_SAVED * self._saved_bytes * rounds / self._rounds
+        return model + self._callbacks.nbytes()
 
     def take(self, rounds: int, history: History) -> Snapshot:
         """Return the trees since the last snapshot, and the state after so many rounds."""
@@ -80,7 +92,8 @@ class Snapshots:
         booster.load_config(json.dumps(config))
         self._callbacks.restore(state.callbacks)
         self._rounds, self._model_rounds = state.rounds, booster.num_boosted_rounds()
-        self._is_whole = _rewrites_rounds(resumption.model)
+        self._is_whole = self._rewrites_rounds(resumption.model)
+        self._saved_bytes = len(resumption.model)
         return pickle.loads(state.history)
 
     def _take(self, rounds: int, history: History) -> Snapshot:
@@ -92,18 +105,18 @@ class Snapshots:
             part = booster[self._model_rounds :]
             strip_metadata(part)
             since, trees = self._rounds, bytes(part.save_raw())
-        if not since or _rewrites_rounds(trees):
+        if not since or self._rewrites_rounds(trees):
             since, trees = 0, bytes(booster.save_raw())
-            self._is_whole = _rewrites_rounds(trees)
+            self._is_whole = self._rewrites_rounds(trees)
+        self._saved_bytes = len(trees) + (self._saved_bytes if since else 0)
         self._rounds, self._model_rounds = rounds, model_rounds
         changed = self._callbacks.changes()
         config, past = booster.save_config(), cloudpickle.dumps(history)
         attributes = {key: value or "" for key, value in booster.attributes().items()}
-        return Snapshot(since, trees, TrainingState(rounds, attributes, config, past, changed))
+        return Snapshot(since, [trees], TrainingState(rounds, attributes, config, past, changed))
 
-
-def _rewrites_rounds(model: bytes) -> bool:
-    return any(mark in model for mark in _REWRITES_ROUNDS)
+    def _rewrites_rounds(self, model: bytes) -> bool:
+        return _DROPS_TREES in model or is_linear(self._booster)
 
 
 class CallbackState:
@@ -135,6 +148,10 @@ class CallbackState:
             for name in self._callbacks
         }
 
+    def nbytes(self) -> int:
+        """Return about the size of the attributes that ``changes`` copies."""
+        return sum(sizeof(value) for name in self._callbacks for _, _, value in self._saved(name))
+
     def restore(self, changes: CallbackChanges) -> None:
         for name, callback in self._callbacks.items():
             for key, saved in changes.get(name, {}).items():
@@ -145,16 +162,21 @@ class CallbackState:
 
     def _pickled(self, name: str) -> dict[str, bytes]:
         pickled = {}
+        for key, in_place, value in self._saved(name):
+            # An open file or a lock is for `before_training` to make again.
+            with contextlib.suppress(Exception):
+                pickled[key] = cloudpickle.dumps((in_place, value))
+        return pickled
+
+    def _saved(self, name: str) -> Iterator[tuple[str, bool, Any]]:
+        """Yield the attributes to save: the key, whether it is the original object, the value."""
         for key, value in vars(self._callbacks[name]).items():
             in_place = key in self._at_start[name] and value is self._at_start[name][key]
             is_live_model = isinstance(value, xgboost.Booster) and (
                 getattr(value, "narrow", value) is self._booster
             )
             if not (is_live_model or (in_place and (name, key) in self._data)):
-                # An open file or a lock is for `before_training` to make again.
-                with contextlib.suppress(Exception):
-                    pickled[key] = cloudpickle.dumps((in_place, value))
-        return pickled
+                yield key, in_place, value
 
 
 def _by_name(callbacks: Sequence[TrainingCallback]) -> dict[str, TrainingCallback]:
