@@ -19,6 +19,8 @@ Terms = dict[str, float]
 MIB = 2**20
 RESERVED = 32 * MIB
 """Room for code that is paged in later, thread stacks, network buffers and allocator slack."""
+_FRESH_WORKER = 300 * MIB
+"""What Python, Dask, pandas and XGBoost take."""
 STAGING_SHARE = 0.5
 """Blocks stay in RAM while the process is below this share of what it is allowed."""
 UNKNOWN_PARTITION = 256 * MIB
@@ -50,6 +52,11 @@ def reading_bytes(computed: int, converted: int, is_frame: bool) -> int:
     casts and selections. Reading Parquet peaks at 3.8 times the frame that it returns.
     """
     return (4 if is_frame else 3) * computed + min(CONVERSION_BYTES, 3 * converted)
+
+
+def room_on_a_fresh_worker(allowed: float) -> float:
+    """Return what tasks may take of a worker's allowed memory, where it cannot be measured."""
+    return max(allowed / 2, allowed - _FRESH_WORKER)
 
 
 def predicting_bytes(result: int) -> int:

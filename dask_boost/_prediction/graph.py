@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import uuid
 from collections.abc import Sequence
@@ -24,15 +25,16 @@ from dask_boost._config import Limits
 from dask_boost._input.convert import row_slice
 from dask_boost._input.graph import inlined_subgraphs, partition_graph
 from dask_boost._input.source import Field, check_equal_rows
-from dask_boost._planning.memory import predicting_bytes, reading_bytes
+from dask_boost._planning.memory import predicting_bytes, reading_bytes, room_on_a_fresh_worker
 from dask_boost._planning.resources import WorkerResources
 from dask_boost._prediction.predictor import Predictor, read_partition
+
+logger = logging.getLogger(__name__)
 
 _OUTPUT_VALUES = BLOCK_WORDS
 """The number of values to aim for in a piece of a result, unless its input has more."""
 _MOST_GROWTH = 4
 """A partition of unknown length is split if its result is over this many times as wide."""
-_SAMPLED_PARTITIONS = 4
 
 
 def map_predictor(
@@ -49,11 +51,11 @@ def map_predictor(
     graph of its own, in which margins are realigned and large results are split. So does a frame
     whose leaves or SHAP values the workers have no room for otherwise.
     """
-    oversized = _oversized_rows(client, workers, predictor, data)
+    tight_lengths = _lengths_if_memory_is_tight(client, workers, predictor, data)
     frames = [field.collection for field in (data, margin) if field and field.is_frame]
     if (
         predictor.as_frame
-        and not oversized
+        and tight_lengths is None
         and (not margin or (margin.is_frame and _internals.share_partitions(*frames)))
     ):
         # This way the result stays aligned with its frame, and can be assigned to it.
@@ -66,15 +68,15 @@ def map_predictor(
             enforce_metadata=False,
             token="boost-predict",
         )
-    pieces = _piece_counts(data, predictor, oversized)
+    pieces = _piece_counts(data, predictor, tight_lengths)
     graph, (parts, *margin_parts) = partition_graph([data, margin] if margin else [data])
     name = f"boost-predict-{uuid.uuid4().hex}"
     rows: Sequence[float] = data.partition_rows or [math.nan] * len(parts)
     margins: list[Any] = [None] * len(parts)
     if margin:
         margins = _aligned_margins(client, graph, (data, parts), (margin, margin_parts[0]))
-    if oversized:
-        size = _input_bytes(data, oversized)
+    if tight_lengths:
+        size = _input_bytes(data, max(tight_lengths))
         parts = _read_within_limits(graph, parts, margin_parts, predictor.limits, size)
     keys: list[Key] = []
     lengths = []
@@ -88,9 +90,15 @@ def map_predictor(
             lengths.append(length * (piece + 1) // count - length * piece // count)
     if predictor.as_frame and not isinstance(data.collection, da.Array):
         meta = _frame_meta(predictor, data)
-        divisions = (
-            data.collection.divisions if len(keys) == len(parts) else [None] * (len(keys) + 1)
-        )
+        divisions = data.collection.divisions
+        if len(keys) > len(parts):
+            divisions = [None] * (len(keys) + 1)
+            logger.warning(
+                "To fit in the workers' memory, the result has %d partitions where the data has "
+                "%d. To combine it with the data, predict from smaller partitions.",
+                len(keys),
+                len(parts),
+            )
         return dd.from_graph(graph, meta, divisions, keys, "boost-predict")
     layers = HighLevelGraph.from_collections(name, graph, dependencies=())
     chunks = (tuple(lengths), *((size,) for size in predictor.row_shape))
@@ -109,30 +117,31 @@ def _frame_meta(predictor: Predictor, data: Field) -> Any:
     return predictor.wrap(predictor.empty(0), data.meta.index)
 
 
-def _oversized_rows(
+def _lengths_if_memory_is_tight(
     client: Client, workers: Sequence[WorkerResources], predictor: Predictor, data: Field
-) -> int | None:
-    """Return the rows in a partition, if some worker cannot take one on each thread at once.
+) -> Sequence[int] | None:
+    """Return the partitions' lengths, if some worker cannot take one on each thread at once.
 
     This applies to leaves and SHAP values, which can dwarf their input. Only for them is it worth
-    computing a few partitions now, if Dask does not know their lengths.
+    counting the rows now, if Dask does not know them. Of a frame, that reads only one column.
     """
     if not (predictor.mode.is_wide and workers):
         return None
-    rows = max(data.partition_rows or _sampled_lengths(client, data))
-    each = reading_bytes(_input_bytes(data, rows), 0, data.is_frame)
-    each += predicting_bytes(4 * rows * predictor.row_values)
+    frame = data.collection if isinstance(data.collection, dd.DataFrame) else None
+    counted = with_partition_lengths(client, data if frame is None else data.select([0]))
+    assert counted.partition_rows is not None
+    rows = max(counted.partition_rows)
+    if frame is not None:  # Dask merges the files of a table when it reads few of their columns.
+        rows *= math.ceil(frame.npartitions / frame.optimize().npartitions)
+    size = _input_bytes(data, rows)
+    each = max(
+        reading_bytes(size, 0, data.is_frame),
+        size + predicting_bytes(4 * rows * predictor.row_values),
+    )
     fraction = predictor.limits.memory_fraction
-    has_room = all(w.nthread * each <= fraction * w.memory_limit / 2 for w in workers)
-    return None if has_room else rows
-
-
-def _sampled_lengths(client: Client, data: Field) -> list[int]:
-    """Count the rows of a few partitions. Of a frame, only one column is read for that."""
-    narrow = data.select([0]) if isinstance(data.collection, dd.DataFrame) else data
-    graph, (keys,) = partition_graph([narrow])
-    sample = keys[:: math.ceil(len(keys) / _SAMPLED_PARTITIONS)]
-    return list(_lengths(client, graph, narrow, sample))
+    if all(w.nthread * each <= room_on_a_fresh_worker(fraction * w.memory_limit) for w in workers):
+        return None
+    return counted.partition_rows
 
 
 def _input_bytes(data: Field, rows: int) -> int:
@@ -155,17 +164,18 @@ def _read_within_limits(
     return keys
 
 
-def _piece_counts(data: Field, predictor: Predictor, oversized: int | None) -> list[int]:
+def _piece_counts(
+    data: Field, predictor: Predictor, tight_lengths: Sequence[int] | None
+) -> list[int]:
     """Return the number of pieces that each partition is predicted in.
 
     This keeps the partitions of the result small where, as with SHAP values, it dwarfs the input.
     """
-    if oversized:
-        lengths = data.partition_rows or [oversized] * data.collection.npartitions
-        sizes = (
-            (rows, math.ceil(rows * predictor.row_values / _OUTPUT_VALUES)) for rows in lengths
-        )
-        return [max(1, min(rows, count)) for rows, count in sizes]
+    if tight_lengths:
+        values = predictor.row_values
+        return [
+            max(1, min(rows, math.ceil(rows * values / _OUTPUT_VALUES))) for rows in tight_lengths
+        ]
     growth = 1 if predictor.as_frame else predictor.row_values / data.width
     if data.partition_rows is None:
         return [math.ceil(growth / 2) if growth > _MOST_GROWTH else 1] * data.collection.npartitions

@@ -29,17 +29,17 @@ def small(new_cluster):
 
 @pytest.mark.faults
 @pytest.mark.parametrize(
-    ("mode", "partitions", "rows", "trees"),
+    ("mode", "lengths", "trees"),
     [
-        ("pred_contribs", 8, 600_000, 1),
-        ("pred_leaf", 1, 600_000, 250),
-        ("pred_interactions", 1, 250_000, 1),
+        ("pred_contribs", [600_000] * 8, 1),
+        ("pred_leaf", [1000] * 5 + [600_000] + [1000] * 2, 250),
+        ("pred_interactions", [250_000], 1),
     ],
 )
-def test_wide_results_stream_within_the_allowance(small, tmp_path, mode, partitions, rows, trees):
-    for number in range(partitions):
+def test_wide_results_stream_within_the_allowance(small, tmp_path, mode, lengths, trees):
+    for number, rows in enumerate(lengths):
         part(number, rows).to_parquet(tmp_path / f"{number}.parquet")
-    sample = part(0, rows)[:500]
+    sample = part(0, lengths[0])[:500]
     booster = oracle(sample, sample.c0 * sample.c1, {"max_depth": 2, "eta": 0.02}, trees)
     found = dask_boost.predict(small, booster, dd.read_parquet(tmp_path), **{mode: True})
     if found.ndim == 3:
@@ -58,9 +58,18 @@ def test_wide_results_stream_within_the_allowance(small, tmp_path, mode, partiti
         time.sleep(0.01)
     running.result()
     assert peak < 0.8 * 2**30  # Where Dask would pause it.
-    assert pyarrow.dataset.dataset(tmp_path / "out").count_rows() == partitions * rows
+    assert pyarrow.dataset.dataset(tmp_path / "out").count_rows() == sum(lengths)
     expected = booster.predict(xgboost.DMatrix(sample), **{mode: True}).reshape(500, -1)
     assert_close(pd.read_parquet(tmp_path / "out" / "part.0.parquet")[:500], expected)
+
+
+@pytest.mark.faults
+def test_a_result_is_split_only_if_it_must_be_and_then_with_a_warning(small, caplog):
+    booster = oracle(part(0, 500), np.arange(500), rounds=1)
+    for rows, is_split in [(300_000, False), (600_000, True)]:
+        frame = dd.from_map(part, [0], rows=rows, meta=part(0, 0))
+        shap = dask_boost.predict(small, booster, frame, pred_contribs=True)
+        assert (shap.npartitions > 1) == ("smaller partitions" in caplog.text) == is_split
 
 
 def test_wide_results_that_fit_stay_aligned_with_their_frame(client):
