@@ -17,9 +17,20 @@ from dask_boost import _internals
 from dask_boost._blocks.queries import QID
 from dask_boost._model.column_map import NO_CONSTRAINTS, first_round_on_one_column
 from dask_boost._model.model_json import is_linear
+from dask_boost._worker.boosting.metrics import scores_of
 
-_LABELS = ((0, 1), (1, 2))
+_LABELS = ((0, 1), (1, 2), (0, 0))
 """Each objective and metric takes at least one of these pairs."""
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What a dry run tells about the fit."""
+
+    outputs: int
+    """The number of margins that a row has."""
+    metrics: list[str] | None = None
+    """The names under which XGBoost reports its scores, if any were computed."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +43,8 @@ class DryRun:
     """The number of columns in each field of the training matrix, but for the features."""
     binned: bool
     has_python_objective: bool
-    is_scored: bool
+    eval_widths: Mapping[str, int] | None
+    """The same as ``widths`` for an eval set, or None if there is none."""
 
     def check_settings(self) -> None:
         """Raise if XGBoost does not know a name or a value. Nothing is trained."""
@@ -42,8 +54,8 @@ class DryRun:
             except XGBoostError as error:
                 raise _without_stack(error) from None
 
-    def outputs(self) -> int:
-        """Train, and return the number of margins that a row has. Raises what XGBoost raises."""
+    def run(self) -> Findings:
+        """Train and evaluate one round. Raises what XGBoost raises."""
         errors = []
         # The ranks give any warnings. A `verbosity` in the parameters must not outlast this.
         with xgboost.config_context(), _internals.xgboost_logging_to(lambda message: None):
@@ -55,15 +67,18 @@ class DryRun:
         # An error about the labels may be the fault of ours.
         raise min(errors, key=lambda error: "label" in str(error).lower())
 
-    def _train(self, labels: tuple[int, int]) -> int:
+    def _train(self, labels: tuple[int, int]) -> Findings:
         booster, matrix = self._booster(labels)
         objective = _flat_gradient if self.has_python_objective else None
         booster.update(matrix, 0, fobj=objective)
-        if self.is_scored:
-            # An eval set may have what a metric needs, even if the training matrix lacks it.
-            widths = {"label": 1, "label_lower_bound": 1, "label_upper_bound": 1, **self.widths}
-            booster.eval_set([(self._matrix(widths, labels, matrix.num_col()), "rows")])
-        return booster.predict(matrix, output_margin=True).size // len(labels)
+        outputs = booster.predict(matrix, output_margin=True).size // len(labels)
+        booster.copy()  # As for a snapshot. XGBoost parses the names of metrics again.
+        if self.eval_widths is None:
+            return Findings(outputs)
+        # Other eval sets may have what a metric needs, even if this one lacks it.
+        widths = {"label": 1, "label_lower_bound": 1, "label_upper_bound": 1, **self.eval_widths}
+        scores = scores_of(booster, self._matrix(widths, labels, matrix.num_col()))
+        return Findings(outputs, [name for name, _ in scores])
 
     def _booster(self, labels: tuple[int, int]) -> tuple[xgboost.Booster, xgboost.DMatrix]:
         model, columns = self.model, 1

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -245,10 +245,12 @@ def _reconcile_with_quantile_matrix(
         raise ValueError(f"max_bin is {values['max_bin']!r}. Give an integer of at least 2.")
 
 
-def check_constraints(constraints: Mapping[str, Any], names: Sequence[str] | None) -> None:
-    """Raise if the constraints cannot be parsed, or name a column that is not among ``names``."""
-    schema = Schema(MOST_COLUMNS, None if names is None else tuple(names))
-    renumber_constraints(constraints, ColumnMap(schema, np.zeros(1, np.int32)))
+def check_constraints(constraints: Mapping[str, Any], schema: Schema) -> None:
+    """Raise if the constraints cannot be parsed, or are about a column that the schema lacks."""
+    for name, given in constraints.items():
+        # XGBoost ignores a column number that is too high in an interaction constraint.
+        own = replace(schema, width=MOST_COLUMNS) if name == "interaction_constraints" else schema
+        renumber_constraints({name: given}, ColumnMap(own, np.zeros(1, np.int32)))
 
 
 def renumber_constraints(params: Mapping[str, Any], column_map: ColumnMap) -> dict[str, Any]:

@@ -16,12 +16,13 @@ from xgboost.core import XGBoostError
 
 from dask_boost._blocks.queries import QID
 from dask_boost._client.dataset import Dataset
-from dask_boost._client.dry_run import DryRun
+from dask_boost._client.dry_run import DryRun, Findings
 from dask_boost._client.matrix import DaskDMatrix, dataset_of
 from dask_boost._client.params import Parameters, Params, check_constraints
 from dask_boost._internals import cause_in
 from dask_boost._model.classes import Classes
 from dask_boost._model.column_map import NO_CONSTRAINTS, constraints_in
+from dask_boost._model.schema import Schema
 from dask_boost._planning.devices import DeviceRequest, is_cuda
 from dask_boost._planning.job import ModelSpec
 from dask_boost._steps.folds import Folds
@@ -130,12 +131,10 @@ class Request:
 
     def check_early(self) -> None:
         """Raise for any mistake in the arguments that can be found without reading the data."""
-        names = (self.model and self.model.feature_names) or (self.train.ref or self.train).names
-        check_constraints(self.constraints, names)
-        for callback in self.callbacks:
-            watched = callback.data if isinstance(callback, EarlyStopping) else None
-            if watched and watched not in (sets := [name for _, name in self.scored_sets]):
-                raise ValueError(f"EarlyStopping has data_name={watched!r}. Choose from {sets}.")
+        columns = self.train.ref or self.train
+        names = (self.model and self.model.feature_names) or columns.names
+        width = self.model.num_features() if self.model else columns.features.width
+        check_constraints(self.constraints, Schema(width, None if names is None else tuple(names)))
         if self.params.updates_trees and self.rounds > (
             most := self.model.num_boosted_rounds() if self.model else 0
         ):
@@ -143,7 +142,7 @@ class Request:
                 f"process_type='update' changes the rounds of xgb_model, which has {most}, and "
                 f"num_boost_round is {self.rounds}. Pass a model with at least as many."
             )
-        _ = self._outputs  # This has XGBoost judge the parameters.
+        self._check_early_stopping(self._dry_run.metrics)
 
     def check_for_gpus(self) -> None:
         """Raise if the request cannot be trained on GPUs."""
@@ -152,6 +151,23 @@ class Request:
                 raise DeviceError(
                     "A GPU cannot page the raw values of a DaskDMatrix. Use a DaskQuantileDMatrix, "
                     "leave storage unset, or set device='cpu'."
+                )
+
+    def _check_early_stopping(self, metrics: list[str] | None) -> None:
+        """Raise if an ``EarlyStopping`` watches a score that will not exist."""
+        if any(type(own).__module__ != EarlyStopping.__module__ for own in self.callbacks):
+            return  # A callback of the user's may add any score to the history.
+        sets = [name for _, name in self.scored_sets]
+        known = None if metrics is None or self.metrics.custom else metrics + self.metrics.withheld
+        for callback in (own for own in self.callbacks if isinstance(own, EarlyStopping)):
+            if callback.data and callback.data not in sets:
+                raise ValueError(
+                    f"EarlyStopping has data_name={callback.data!r}. Choose from {sets}."
+                )
+            if known and callback.metric_name and callback.metric_name not in known:
+                raise ValueError(
+                    f"EarlyStopping has metric_name={callback.metric_name!r}. Choose from {known}, "
+                    "or add it to eval_metric."
                 )
 
     @property
@@ -171,7 +187,7 @@ class Request:
         """What the planner needs to know about the model."""
         return replace(
             self.params.model_spec(
-                self.train, self._outputs, python_objective=self.objective is not None
+                self.train, self._dry_run.outputs, python_objective=self.objective is not None
             ),
             rounds=self.rounds,
             one_rank=self.reason_for_one_rank is not None,
@@ -180,23 +196,22 @@ class Request:
         )
 
     @cached_property
-    def _outputs(self) -> int:
-        """The number of margins that a row has, as a dry run of XGBoost finds it."""
+    def _dry_run(self) -> Findings:
+        """What XGBoost makes of the parameters, on two rows. It raises if it refuses them."""
         params = self.metrics.for_ranks(self.params.values) | {"max_bin": self.params.max_bin}
         if self.params.device != "cpu":  # The dry run is on a CPU, which may lack these.
             params = {name: value for name, value in params.items() if not _needs_gpu(name, value)}
         widths, has_objective = self.train.side_widths, self.objective is not None
-        dry_run = DryRun(
-            params, self.model, widths, self.train.binned, has_objective, bool(self.scored_sets)
-        )
+        scored = self.scored_sets[0][0].side_widths if self.scored_sets else None
+        dry_run = DryRun(params, self.model, widths, self.train.binned, has_objective, scored)
         if self.train.has_classes and self.classes is None:
             # The objective and its outputs depend on the labels, which have yet to be read.
             is_multiclass = self.params.objective.startswith("multi:")
             count = int(params.get("num_class", self.params.inherited.get("num_class", 0))) or 2
             known = {"num_class": count} if is_multiclass else {}
             replace(dry_run, params=params | known | {"base_score": 0.5}).check_settings()
-            return count if is_multiclass else 1
-        return dry_run.outputs()
+            return Findings(count if is_multiclass else 1)
+        return dry_run.run()
 
     @cached_property
     def constraints(self) -> dict[str, Any]:

@@ -42,6 +42,7 @@ def request(params, model=None, kind=DaskQuantileDMatrix, rounds=1, **fields):
         ({"objective": "binary:logistic", "base_score": 2}, "base_score"),
         ({"objective": "multi:softprob", "num_class": 3, "eval_metric": "logloss"}, "size"),
         ({"monotone_constraints": {"typo": 1}}, "no column 'typo'"),
+        ({"monotone_constraints": (1,) * 99}, "99 entries"),
         ({"interaction_constraints": "[[0, 1"}, "interaction_constraints cannot be used"),
     ],
     ids=str,
@@ -50,6 +51,16 @@ def test_a_bad_parameter(params, message):
     with pytest.raises(ValueError, match=message) as caught:
         request(params)
     assert "Stack trace" not in str(caught.value)
+
+
+def test_unusual_fits_that_xgboost_accepts():
+    request({"objective": "multi:softprob", "num_class": 1})
+    request({"interaction_constraints": "[[0, 99]]"})
+    unlabelled = DaskQuantileDMatrix(NO_CLUSTER, chunked(X))
+    evals = [(DaskQuantileDMatrix(NO_CLUSTER, chunked(X), chunked(X[:, :3])), "valid")]
+    found = Request.from_arguments(NO_CLUSTER, {"num_target": 3}, unlabelled, 1, evals, max, None)
+    found.check_early()
+    assert found.model_spec.outputs == 3
 
 
 def test_an_unusable_model(tmp_path):
@@ -135,6 +146,11 @@ def test_every_kind_of_fit_refuses_before_it_reads(client):
     stopper = EarlyStopping(rounds=1, data_name="typo")
     with pytest.raises(ValueError, match=r"data_name='typo'. Choose from \['valid'\]"):
         dask_boost.train(client, {}, dtrain, evals=[(dtrain, "valid")], callbacks=[stopper])
+    stopper = EarlyStopping(rounds=1, metric_name="rmes")
+    with pytest.raises(ValueError, match=r"metric_name='rmes'. Choose from \['rmse'\]"):
+        dask_boost.train(client, {}, dtrain, evals=[(dtrain, "valid")], callbacks=[stopper])
+    with pytest.raises(XGBoostError, match="ndcg"):
+        dask_boost.train(client, {"eval_metric": "ndcg@x"}, dtrain)
     margins = da.from_array(np.zeros((len(X), 3)))
     with pytest.raises(XGBoostError, match="base_margin"):
         dask_boost.train(client, {}, DaskDMatrix(client, features, labels, base_margin=margins))

@@ -24,6 +24,15 @@ History = dict[str, dict[str, list[Any]]]
 Evals = Sequence[tuple[xgboost.DMatrix, str]]
 
 
+def scores_of(booster: xgboost.Booster, matrix: xgboost.DMatrix) -> list[tuple[str, float]]:
+    """Return the name and value of each metric that XGBoost computes."""
+    # XGBoost answers "[0]\tx-rmse:0.5\tx-mae:0.4". The eval set is called "x" here, because
+    # the user's name for it could contain those separators.
+    items = booster.eval_set([(matrix, "x")]).split("\t")[1:]
+    pairs = (item.removeprefix("x-").rpartition(":") for item in items)
+    return [(metric, float(value)) for metric, _, value in pairs]
+
+
 @dataclass(frozen=True)
 class Metrics:
     """Evaluates a fit's metrics over the rows of all ranks.
@@ -72,11 +81,7 @@ class Metrics:
     def _built_in(
         self, booster: xgboost.Booster, shard: xgboost.DMatrix, by_query: bool
     ) -> dict[str, float]:
-        # XGBoost answers "[0]\tx-rmse:0.5\tx-mae:0.4". The eval set is called "x" here, because
-        # the user's name for it could contain those separators.
-        items = booster.eval_set([(shard, "x")]).split("\t")[1:]
-        pairs = (item.removeprefix("x-").rpartition(":") for item in items)
-        scores = self._with_withheld([(metric, float(value)) for metric, _, value in pairs])
+        scores = self._with_withheld(scores_of(booster, shard))
         if not by_query and (wanted := [metric for metric in scores if metric in MEASURES]):
             scores |= _auc_over_ranks(booster, shard, wanted)
         return scores
