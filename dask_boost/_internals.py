@@ -139,9 +139,15 @@ def waits_to_start(scheduler: Scheduler, worker: WorkerState, prefix: str) -> bo
 
 
 def depends_on(worker: WorkerState, prefix: str) -> bool:
-    """Whether a task whose name has this prefix needs a worker to run a task or send a result."""
-    waiters = [waiter for task in worker.has_what for waiter in task.waiters or ()]
-    return _leads_to([*worker.processing, *waiters], prefix)
+    """Whether a task whose name has this prefix needs a worker to run a task or send a result.
+
+    If the worker was last seen running only unrelated tasks, then tasks that are merely queued on
+    it do not count. Nor do results with the prefix, as their owner can compute them elsewhere.
+    """
+    held, assigned = list(worker.has_what), list(worker.processing)
+    if worker.executing and not _leads_to(list(worker.executing), prefix):
+        held, assigned = [task for task in held if not task.group_key.startswith(prefix)], []
+    return _leads_to(assigned + [w for task in held for w in task.waiters or ()], prefix)
 
 
 def _leads_to(pending: list[TaskState], prefix: str) -> bool:

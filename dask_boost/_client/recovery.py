@@ -84,6 +84,8 @@ class Restarts:
         self._replacement_seconds = _config.seconds("wait-for-replacement")
         self._without_progress = 0
         """The restarts since the last time that an attempt added rounds to the model."""
+        self._left_out: set[str] = set()
+        """The workers that were silent before the fit had used them."""
         self._source_has_changed = False
         self._interrupted_at: float | None = None
 
@@ -133,13 +135,17 @@ class Restarts:
         rounds = self._snapshots.rounds
         if self.recoveries and rounds > self.recoveries[-1].round:
             self._without_progress = 0
-        if not self.has_more:
+        # Leaving out a worker that was never used is no failure, unless it happens again.
+        unused = {w.address for w in lost if w.reason is LossReason.UNRESPONSIVE} - self._left_out
+        self._left_out |= unused
+        is_failure = not lost or len(unused) < len(lost)
+        if is_failure and not self.has_more:
             raise TrainingError(
                 f"{cause} That was while {context.phase}, and max_restarts={self._max_restarts} "
                 "allows no further restart without progress. The workers' logs tell why. Raise "
                 "max_restarts if workers may be lost several times before a round is finished."
             ) from None
-        self._without_progress += 1
+        self._without_progress += is_failure
         self.recoveries.append(Recovery(cause, context.phase, rounds, 0))
         self._interrupted_at, self._source_has_changed = time.monotonic(), False
         self._session.emit(

@@ -342,7 +342,7 @@ class BoostSchedulerPlugin(SchedulerPlugin):
         attempt.ended = True
         seconds = lease.request.timeout if interrupted else _STOPPING_SECONDS
         call = Call(BoostWorkerPlugin.end_attempt, attempt.id, seconds)
-        answers = await self._registry.try_call(dict.fromkeys(attempt.workers, call))
+        answers = await self._registry.clean_up(attempt.workers, call)
         for worker, answer in answers.items():
             attempt.peaks[worker], self._held[worker] = answer.result()
         # Only now, because XGBoost complains if a rank cannot sign off from the tracker.
@@ -393,7 +393,7 @@ class BoostSchedulerPlugin(SchedulerPlugin):
         if not owners:
             self._owners.pop(matrix, None)
             call = Call(BoostWorkerPlugin.drop_matrix, matrix)
-            await self._registry.try_call(dict.fromkeys(self._scheduler.workers, call))
+            await self._registry.clean_up(list(self._scheduler.workers), call)
 
     # The dashboard
 

@@ -7,7 +7,7 @@ import contextlib
 import importlib
 import logging
 from collections import Counter
-from collections.abc import Callable, Coroutine, Iterable, Mapping
+from collections.abc import Callable, Collection, Coroutine, Iterable, Mapping
 from typing import Any, Protocol, TypeVar
 
 from distributed import Scheduler, Status, Worker
@@ -139,6 +139,23 @@ class WorkerRegistry:
 
         await self._wait_while_alive({w: self.spawn(call(w)) for w in calls}, _QUIET_SECONDS)
         return dict(replies)
+
+    async def clean_up(
+        self, workers: Collection[str], call: Call[BoostWorkerPlugin, T]
+    ) -> dict[str, Reply[T]]:
+        """Do as ``try_call``, and repeat the call in the background to those that are silent."""
+
+        async def repeat(worker: str) -> None:
+            while worker in self.probes:
+                with contextlib.suppress(Interrupted):
+                    await self._send(worker, call)
+                    return
+                await asyncio.sleep(_TICK_SECONDS)
+
+        replies = await self.try_call(dict.fromkeys(workers, call))
+        for worker in set(workers) - replies.keys():
+            self.spawn(repeat(worker))
+        return replies
 
     async def wait_for_heartbeats(self, workers: Iterable[str]) -> None:
         """Wait until each worker has sent a heartbeat, or has been removed or given up on."""

@@ -1,6 +1,8 @@
 """A fit leaves the rest of a process as it found it: its settings, sockets and event loop."""
 
 import copy
+import ctypes
+import os
 import socket
 import struct
 import sys
@@ -15,7 +17,7 @@ import dask_boost
 from dask_boost import DaskQuantileDMatrix, _internals
 from dask_boost._input import in_memory
 from dask_boost._worker import memory
-from tests.recovery.faults import Trap, in_rank_order, kill
+from tests.recovery.faults import IMPATIENT, NO_REPLACEMENT, Trap, in_rank_order, kill
 from tests.support import (
     assert_same_model,
     chunked,
@@ -100,6 +102,31 @@ def test_sockets_that_another_library_opens_while_a_rank_joins(mortal, tmp_path,
             assert accepted.recv(10) == b"intact"
     assert len(out["report"].recoveries) == 1
     assert_same_model(out["booster"], oracle(X, Y, rounds=9), X)
+
+
+def test_a_worker_that_holds_the_gil_for_another_task_is_left_alone(mortal, tmp_path):
+    """The fit's own tasks are queued behind that one by the time it falls silent."""
+    busy, pids = in_rank_order(mortal)[1], mortal.run(os.getpid)
+
+    def other_work():
+        wait_until((tmp_path / "loading").exists)
+        return ctypes.PyDLL(None).sleep(6)
+
+    def read(partition):
+        (tmp_path / "loading").touch()
+        return partition
+
+    other = mortal.submit(other_work, workers=[busy])
+    wait_until(
+        lambda: mortal.scheduler_info()["workers"][busy]["metrics"]["task_counts"].get("executing")
+    )
+    dtrain = DaskQuantileDMatrix(mortal, chunked(X).map_blocks(read, meta=X[:0]), chunked(Y))
+    with dask.config.set(IMPATIENT | NO_REPLACEMENT):
+        out = dask_boost.train(mortal, {}, dtrain, 5, max_restarts=0)
+    assert [busy in recovery.cause for recovery in out["report"].recoveries] == [True]
+    assert_same_model(out["booster"], oracle(X, Y), X)
+    assert other.result() == 0
+    assert mortal.run(os.getpid) == pids
 
 
 def test_a_slow_disk_does_not_block_the_event_loop(client, tmp_path):
