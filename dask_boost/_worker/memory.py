@@ -137,21 +137,20 @@ class WorkerMemory:
             )
 
     def check_boosting(
-        self, rounds: int, projected_without_model: int, most_sent_bytes: float
+        self, rounds: int, projected_without_model: int, most_model_bytes: float
     ) -> None:
         """Raise unless there is room to go on after so many rounds, and to return the model.
 
-        What the process has grown beyond its projection is taken to be the model and the callbacks,
-        which are copied to be sent. Other tasks grow it too, so at most ``most_sent_bytes`` count.
-        That is 0 on a rank that sends nothing.
+        What the process has grown beyond its projection is taken to be the model, but only up to
+        ``most_model_bytes``, as other tasks grow it too. That is 0 on a rank that returns none.
         """
 
         def copies_of_model() -> int:
-            if not most_sent_bytes:
+            if not most_model_bytes:
                 return 0
             others = projected_without_model + _internals.spillable_bytes(self._worker)
             return (MODEL_COPIES - 1) * int(
-                min(max(0, process.resident() - others), most_sent_bytes)
+                min(max(0, process.resident() - others), most_model_bytes)
             )
 
         if not self._stays_below_ceiling(copies_of_model):
@@ -161,6 +160,10 @@ class WorkerMemory:
                 "return the model. The model, a callback or other work takes more than was "
                 "planned. Train fewer or shallower trees, or give the workers more memory."
             )
+
+    def has_room(self, nbytes: int) -> bool:
+        """Whether the process may grow by so much for a moment."""
+        return self._stays_below_ceiling(lambda: nbytes)
 
     def prediction_room(self) -> int:
         """Return the bytes that the tasks which read and predict partitions may take together."""

@@ -339,7 +339,7 @@ def test_tmpfs_counts_as_memory(client, shape):
 def test_growth_while_boosting_stops_the_fit_and_not_the_worker(client):
     class Leak(TrainingCallback):
         def after_iteration(self, model, epoch, evals_log):
-            self.kept = [*getattr(self, "kept", []), np.ones(2 * MIB)]  # Snapshots copy this too.
+            self.kept = [*getattr(self, "kept", []), np.ones(4 * MIB)]  # Snapshots copy this too.
             time.sleep(0.2)
             return False
 

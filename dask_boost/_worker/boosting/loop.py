@@ -61,7 +61,7 @@ def _boost(plugin: BoostWorkerPlugin, rank: RankSpec, models: Models, first_roun
         if is_first_rank:
             # These go to this attempt's own sender, so a later attempt never takes them for its.
             # A stop gets no snapshot. After resuming, the callbacks decide on it again.
-            if not is_last and (snapshot := models.snapshot_if_due(epoch + 1)):
+            if not is_last and (snapshot := models.snapshot_if_due(epoch + 1, memory.has_room)):
                 attempt.events.emit(snapshot)
             attempt.events.emit(Round(epoch, scores))
         if is_last:

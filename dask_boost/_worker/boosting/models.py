@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -52,7 +52,7 @@ class Models(abc.ABC):
         """Make the parameters that callbacks have set take effect now, on all ranks together."""
 
     @abc.abstractmethod
-    def snapshot_if_due(self, rounds: int) -> Snapshot | None:
+    def snapshot_if_due(self, rounds: int, has_room: Callable[[int], bool]) -> Snapshot | None:
         """Return a snapshot after so many rounds, if it is time for one. Only rank 0 calls this."""
 
     @abc.abstractmethod
@@ -64,7 +64,7 @@ class Models(abc.ABC):
         """Return what the client needs. This runs after the rank has left the communicator."""
 
     def most_bytes(self, rounds: int) -> float:
-        """Return a bound on the size of what rank 0 copies to send, after so many rounds."""
+        """Return a bound on the memory that the boosters take after so many rounds."""
         return math.inf
 
     def _dmatrices(self, matrix: str) -> list[xgboost.DMatrix]:
@@ -134,14 +134,15 @@ class SingleModel(Models):
         # XGBoost does this lazily and with all ranks, so it must not fall to one rank's snapshot.
         self._booster.num_boosted_rounds()
 
-    def snapshot_if_due(self, rounds: int) -> Snapshot | None:
+    def snapshot_if_due(self, rounds: int, has_room: Callable[[int], bool]) -> Snapshot | None:
         is_required = self._spec.snapshots_last_round and rounds == self._spec.rounds
-        if self._spec.takes_snapshots and (self._snapshots.is_due or is_required):
+        is_due = self._spec.takes_snapshots and (self._snapshots.is_due or is_required)
+        if is_due and has_room(self._snapshots.callback_bytes):
             return self._snapshots.take(rounds, self.history)
         return None
 
     def most_bytes(self, rounds: int) -> float:
-        return self._snapshots.most_bytes(rounds)
+        return self._snapshots.most_model_bytes(rounds)
 
     def after_training(self) -> None:
         for callback in self._spec.callbacks:
@@ -202,7 +203,7 @@ class FoldModels(Models):
     def apply_settings(self) -> None:
         """Do nothing: without snapshots, no rank uses a booster unless all do."""
 
-    def snapshot_if_due(self, rounds: int) -> None:
+    def snapshot_if_due(self, rounds: int, has_room: Callable[[int], bool]) -> None:
         """Take none, so that after an interruption ``cv`` starts again from round 0."""
 
     def after_training(self) -> None:

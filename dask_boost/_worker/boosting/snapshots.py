@@ -35,6 +35,8 @@ _DROPS_TREES = b"weight_drop["
 """The key of dart's tree weights in UBJSON. The bracket tells it from a column of that name."""
 _MEMORY_OVER_SAVED = 3
 """A tree's node takes 34 bytes when saved, and up to 100 in the vectors of a growing model."""
+_COPIES_TO_SEND = 5
+"""An attribute is pickled alone and again in its message, each time into a growing buffer."""
 _DATA_BYTES = 2**22
 """An attribute that starts out this large is taken for data that does not change in place."""
 _SHARES = ("colsample", "subsample")
@@ -65,12 +67,16 @@ class Snapshots:
         """Whether it is time for a snapshot. They are spaced to take about 1% of the time."""
         return time.monotonic() >= self._due
 
-    def most_bytes(self, rounds: int) -> float:
-        """Return a bound on the memory of the model and the callbacks after so many rounds."""
+    @property
+    def callback_bytes(self) -> int:
+        """The memory that a snapshot needs in order to send the callbacks' attributes."""
+        return _COPIES_TO_SEND * self._callbacks.nbytes()
+
+    def most_model_bytes(self, rounds: int) -> float:
+        """Return a bound on the model's memory after so many rounds, from the snapshots so far."""
         if not self._rounds:
             return math.inf
-        model = _MEMORY_OVER_SAVED * self._saved_bytes * rounds / self._rounds
-        return model + self._callbacks.nbytes()
+        return _MEMORY_OVER_SAVED * self._saved_bytes * rounds / self._rounds
 
     def take(self, rounds: int, history: History) -> Snapshot:
         """Return the trees since the last snapshot, and the state after so many rounds."""
