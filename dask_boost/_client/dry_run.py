@@ -19,6 +19,8 @@ from dask_boost._model.column_map import NO_CONSTRAINTS, first_round_on_one_colu
 from dask_boost._model.model_json import is_linear
 from dask_boost._worker.boosting.metrics import scores_of
 
+_MOST_TREES = 5000
+"""A round of more trees is not tried, as it would take the client too much time and memory."""
 _LABELS = ((0, 1), (1, 2), (0, 0))
 """Each objective and metric takes at least one of these pairs."""
 
@@ -56,6 +58,13 @@ class DryRun:
 
     def run(self) -> Findings:
         """Train and evaluate one round. Raises what XGBoost raises."""
+        counts = {name: int(own) for name, own in self.params.items() if str(own).isdecimal()}
+        outputs = max(
+            counts.get("num_class", 1), counts.get("num_target", 1), self.widths.get("label", 1)
+        )
+        if outputs * counts.get("num_parallel_tree", 1) > _MOST_TREES:
+            self.check_settings()
+            return Findings(outputs)
         errors = []
         # The ranks give any warnings. A `verbosity` in the parameters must not outlast this.
         with xgboost.config_context(), _internals.xgboost_logging_to(lambda message: None):

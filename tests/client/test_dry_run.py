@@ -63,6 +63,11 @@ def test_unusual_fits_that_xgboost_accepts():
     assert found.model_spec.outputs == 3
 
 
+def test_a_huge_round_is_not_tried_on_the_client():
+    assert request({"num_parallel_tree": 10**7}).model_spec.parallel_trees == 10**7
+    assert request({"objective": "multi:softprob", "num_class": 10**6}).model_spec.outputs == 10**6
+
+
 def test_an_unusable_model(tmp_path):
     (path := tmp_path / "model.json").write_text("{}")
     for source in (path, tmp_path / "absent.json", bytearray(b"text")):
