@@ -52,7 +52,8 @@ class DryRun:
         """Raise if XGBoost does not know a name or a value. Nothing is trained."""
         with xgboost.config_context(), _internals.xgboost_logging_to(lambda message: None):
             try:
-                self._booster(_LABELS[0])[0].save_config()
+                booster, _matrix = self._booster(_LABELS[0])  # XGBoost 3.2 needs it kept alive.
+                booster.save_config()
             except XGBoostError as error:
                 raise _without_stack(error) from None
 
