@@ -106,6 +106,7 @@ def interrupted_at(line, function):
     return lines
 
 
+@pytest.mark.faults
 def test_ctrl_c_at_any_line_blocks_no_later_fit_and_wastes_no_read(client, tmp_path):
     def run(line):
         reads = Tally(tmp_path / str(line))
@@ -200,6 +201,7 @@ def overwrite(client):
 
 @pytest.mark.parametrize("damage", [delete, truncate, overwrite])
 @pytest.mark.parametrize("first", [dask_boost.plan, dask_boost.train], ids=["blocks", "pages"])
+@pytest.mark.faults
 def test_files_that_are_damaged_between_fits_are_made_again(client, first, damage):
     dtrain = DaskQuantileDMatrix(client, chunked(X), chunked(Y), storage="disk")
     first(client, {}, dtrain)
@@ -217,6 +219,7 @@ def test_files_that_are_damaged_between_fits_are_made_again(client, first, damag
         ("boosting", delete, DaskDMatrix),
     ],
 )
+@pytest.mark.faults
 def test_files_that_are_damaged_during_a_fit_are_made_again(client, tmp_path, point, damage, kind):
     dtrain = kind(client, chunked(X), chunked(Y), storage="disk")
     out = Trap(client, tmp_path, point).train(lambda trap: damage(client), {}, dtrain, 9)

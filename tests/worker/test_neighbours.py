@@ -146,6 +146,7 @@ def test_a_slow_disk_does_not_block_the_event_loop(client, tmp_path):
         assert_same_model(fitting.result(), oracle(X, Y), X)
 
 
+@pytest.mark.faults
 def test_a_worker_imports_us_away_from_its_event_loop(new_cluster):
     def watch_imports():
         import sys
