@@ -1,5 +1,6 @@
 """Holds a worker at some point of a fit, and does something to it there."""
 
+import asyncio
 import os
 import signal
 import time
@@ -82,11 +83,16 @@ class Trap:
         wait_until(lambda: self.address not in self.client.nthreads())
 
 
-def _set_trap(point, number, reached, released):
+def _set_trap(point, number, reached, released, dask_worker):
+    loop = asyncio.get_running_loop()
+
     def hold(epoch):
         # Several threads may load at once, and only the first of them is held.
         if epoch in (None, HELD_ROUND) and _fault_points.hooks.pop(point, None):
             assert point not in ("boosting", "leaving") or collective.get_rank() == number
+            if point == "boosting":  # Rounds are so quick that the first snapshot may be unsent.
+                sending = dask_worker.plugins["dask-boost"]._attempt.events.flush()
+                asyncio.run_coroutine_threadsafe(sending, loop).result()
             reached.touch()
             wait_until(released.exists, seconds=60)
 
