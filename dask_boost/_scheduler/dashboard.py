@@ -42,7 +42,6 @@ class FitCard:
     """All that the page shows of one fit, so that a card that is lost or late does no harm."""
 
     fit_id: str
-    client_id: str
     number: int
     """Counts the cards of this fit, which may arrive out of order."""
     seconds: float
@@ -85,11 +84,10 @@ class Dashboard:
         for fit_id in ended[:-_ENDED_FITS]:
             del self._cards[fit_id]
 
-    def remove_client(self, client_id: str) -> None:
-        """Show the unfinished fits of a client that has left as stopped."""
-        for fit_id, card in self._cards.items():
-            if card.client_id == client_id and not card.ending:
-                self._cards[fit_id] = replace(card, ending=Ended("Its client has left."))
+    def end(self, fit_id: str, reason: str) -> None:
+        """Show a fit as stopped, unless its last card has come. That card may still follow."""
+        if (card := self._cards.get(fit_id)) and not card.ending:
+            self.show(replace(card, ending=Ended(reason)))
 
     def _render(self, template: str) -> str:
         cards = sorted(self._cards.values(), key=lambda card: card.ending is None)[::-1]

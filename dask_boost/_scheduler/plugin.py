@@ -59,6 +59,8 @@ _LEAST_PROGRESS_SECONDS, _PROGRESS_REPORTS_A_SECOND = 0.25, 50
 """The more workers there are, the less often each reports its progress."""
 _NEARLY_FULL = 0.9
 """A worker that dies at this share of its limit is taken to have been killed for memory."""
+_RELEASED = "It has given up its workers."
+"""What the dashboard says of a fit whose last card is lost, as it may be after Ctrl-C."""
 
 
 @dataclass
@@ -175,9 +177,9 @@ class BoostSchedulerPlugin(SchedulerPlugin):
                 lease.lose(state, LossReason.OUT_OF_MEMORY)
 
     def remove_client(self, scheduler: Scheduler, client: str) -> None:
-        self._dashboard.remove_client(client)
         for fit_id, lease in self._leases.items():
             if lease.request.client_id == client:
+                self._dashboard.end(fit_id, "Its client has left.")
                 self._registry.spawn(self.release(fit_id))
         for matrix, owners in self._owners.items():
             for owner in [owner for owner, own_client in owners.items() if own_client == client]:
@@ -361,6 +363,7 @@ class BoostSchedulerPlugin(SchedulerPlugin):
     async def release(self, fit_id: str) -> None:
         """End a fit's lease, or its place in the queue, and let the next fits run."""
         self._ended.add(fit_id)
+        self._dashboard.end(fit_id, _RELEASED)
         if (lease := self._leases.get(fit_id)) is None:
             return
         try:
@@ -400,6 +403,8 @@ class BoostSchedulerPlugin(SchedulerPlugin):
     async def show_fit(self, card: FitCard) -> str | None:
         """Show a fit's status on the dashboard. Returns why the page is missing, if it is."""
         self._dashboard.show(card)
+        if card.fit_id in self._ended:  # The release has overtaken the card.
+            self._dashboard.end(card.fit_id, _RELEASED)
         return self._dashboard.obstacle
 
     @property

@@ -10,8 +10,9 @@ from distributed import Client, Worker
 from xgboost.collective import Config
 
 from dask_boost import DaskBoostError, TrainingError
-from dask_boost._protocol.events import Snapshot, TrainingState
+from dask_boost._protocol.events import Ended, Snapshot, TrainingState
 from dask_boost._protocol.leases import LossReason
+from dask_boost._scheduler.dashboard import FitCard
 from dask_boost._scheduler.plugin import BoostSchedulerPlugin as Plugin
 from dask_boost._worker.plugin import BoostWorkerPlugin, install
 from tests.one_loop import call, gen_cluster, lease_request, leases, plugin_of, probe_workers, until
@@ -189,3 +190,21 @@ async def test_the_clients_xgboost_may_differ_only_in_its_last_number(c, s, a, b
         DaskBoostError, match=rf"client has XGBoost {major}\.99\.0, and the workers"
     ):
         await probe_workers(c, f"{major}.99.0")
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(["card", "release", "last card"])))
+@gen_cluster(workers=0)
+async def test_a_released_fit_is_never_shown_as_running(c, s, order):
+    def card(number, ending):
+        return FitCard("fit", number, 1.0, None, [], 0, {}, [], ending)
+
+    calls = {
+        "card": (Plugin.show_fit, card(0, None)),
+        "release": (Plugin.release, "fit"),
+        "last card": (Plugin.show_fit, card(1, Ended(None))),
+    }
+    for done, step in enumerate(order, 1):
+        await call(c, *calls[step])
+        shown = plugin_of(s)._dashboard._cards.values()
+        assert "release" not in order[:done] or all(own.ending for own in shown)
+    assert [own.ending for own in shown] == [Ended(None)]

@@ -59,7 +59,6 @@ class DashboardPublisher:
         ]
         return FitCard(
             self._fit_id,
-            self._client.id,
             next(self._numbers),
             time.monotonic() - self._start,
             copy.copy(status.progress),  # The card is pickled later, on the event loop.
