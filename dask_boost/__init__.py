@@ -3,11 +3,12 @@
 from dask_boost import _moved
 from dask_boost._client.matrix import DaskDMatrix, DaskQuantileDMatrix
 from dask_boost._client.report import Report
-from dask_boost._client.training import cv, plan, train
+from dask_boost._client.training import plan, train
 from dask_boost._collective.communicator import CommunicatorContext
 from dask_boost._planning.plan import Plan
 from dask_boost._prediction.api import inplace_predict, predict
 from dask_boost._scheduler.plugin import dask_setup as dask_setup
+from dask_boost._validation import cv, evaluate
 from dask_boost._version import __version__
 from dask_boost.errors import BudgetError, DaskBoostError, DataError, DeviceError, TrainingError
 from dask_boost.estimators.api import (
@@ -36,6 +37,7 @@ __all__ = [
     "TrainingError",
     "__version__",
     "cv",
+    "evaluate",
     "inplace_predict",
     "plan",
     "predict",

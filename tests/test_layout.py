@@ -11,11 +11,12 @@ PACKAGE = Path(__file__).parent.parent / "dask_boost"
 LAYERS = [
     "_cli",
     "__init__",
-    "estimators _moved",
+    "estimators _moved _validation",
     "_prediction",
     "_client",
     "_steps",
     # What the steps need of the client: its record of a matrix, and its line to the cluster.
+    "_client.selection",
     "_client.dataset",
     "_client.session",
     "_client.connection",

@@ -11,6 +11,7 @@ import xgboost
 
 from dask_boost._binning.summary import Summary, bucket_numbers, stripes
 from dask_boost._blocks.block import run_starts
+from dask_boost._model.column_map import ColumnMap
 
 Thresholds = tuple[np.ndarray, np.ndarray]
 """The column and the value of each split in a model, as two arrays."""
@@ -81,6 +82,42 @@ class Cuts:
             bins[column_number] = self.column(column_number).max(initial=0) + 1
         return bins
 
+    def extended(self, column_map: ColumnMap) -> Cuts:
+        """Return these cuts with a bin for each category, and one for values above all others.
+
+        XGBoost puts a value above the last cut into the last bin. A tree may split at that cut, to
+        part present from missing, and would then send the value's bin the other way than itself.
+        """
+        offsets, cuts = self._xgboost_cuts(column_map)
+        # XGBoost starts a column with a bound that may be infinite, where we have the least value.
+        columns = [
+            np.append(self.column(number)[:1], own[1:])
+            for number, own in enumerate(np.split(cuts, offsets[1:-1]))
+        ]
+        for position in column_map.schema.categorical_positions:
+            number, names = (
+                column_map.column_of(position),
+                column_map.schema.categories.get(position),
+            )
+            highest = max(self.column(number).max(initial=0), len(names.names) - 1 if names else 0)
+            columns[number] = np.array([highest], np.float32)
+        columns = [np.unique(own[np.isfinite(own)]) for own in columns]
+        edges = np.cumsum([0, *map(len, columns)])
+        return Cuts(edges, np.concatenate(columns), self.max_bin + 1, self.summary_points)
+
+    def has_edges_at(self, thresholds: Thresholds, column_map: ColumnMap) -> bool:
+        """Return whether a model with these splits predicts the same from bins as from values."""
+        offsets, cuts = self._xgboost_cuts(column_map)
+        columns, values = thresholds
+        is_numeric = ~np.isin(columns, column_map.categorical_columns)
+        own_columns = np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
+        splits = _sort_keys(columns[is_numeric], values[is_numeric])
+        return bool(np.isin(splits, _sort_keys(own_columns, cuts)).all())
+
+    def _xgboost_cuts(self, column_map: ColumnMap) -> tuple[np.ndarray, np.ndarray]:
+        offsets, cuts = self.reference(column_map.types).get_quantile_cut()
+        return offsets.astype(np.int64), cuts
+
     def reference(self, feature_types: Sequence[str] | None) -> xgboost.QuantileDMatrix:
         """Return a tiny matrix to pass as ``ref=``. XGBoost's sketch of it is exactly these cuts.
 
@@ -110,17 +147,17 @@ def _equal_weight_edges(summary: Summary, max_bin: int) -> Summary:
     return summary.take(points, np.add.reduceat(summary.weights, points))
 
 
+def _sort_keys(columns: np.ndarray, values: np.ndarray) -> np.ndarray:
+    # NumPy orders complex numbers by the real part first, so one search covers all columns.
+    return np.column_stack([columns, values]).astype(np.float64).view(np.complex128)[:, 0]
+
+
 def _edges_for_thresholds(edges: Summary, columns: np.ndarray, values: np.ndarray) -> np.ndarray:
     """Return the indices of the edges that must survive merging, given a model's splits.
 
     With these edges, rows go to the same side of each split as they would with all the edges.
     """
-
-    def sort_keys(major: np.ndarray, minor: np.ndarray) -> np.ndarray:
-        # NumPy orders complex numbers by the real part first, so one search covers all columns.
-        return np.column_stack([major, minor]).astype(np.float64).view(np.complex128)[:, 0]
-
-    points = sort_keys(edges.point_columns, edges.values).searchsorted(sort_keys(columns, values))
+    points = _sort_keys(edges.point_columns, edges.values).searchsorted(_sort_keys(columns, values))
     first, stop = edges.offsets[columns], edges.offsets[columns + 1]
     points, first, stop, values = (a[points < stop] for a in (points, first, stop, values))
     # XGBoost reads a value in the first bin as the bottom of the column's range, so that bin is

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import scipy.sparse
 
 from dask_boost._blocks.column_set import ColumnSet
@@ -55,6 +56,8 @@ class Block:
     """The columns that the user's container held sparsely. A frame may have dense ones too."""
     absent_zeros: ColumnSet = field(default_factory=ColumnSet)
     """The columns in which an absent entry is the number zero. In the others it is NaN."""
+    index: pd.Index | None = None
+    """The rows' index, if they are the features of a frame. Out-of-fold predictions get it."""
 
     @property
     def is_sparse(self) -> bool:
@@ -66,10 +69,24 @@ class Block:
 
     @property
     def nbytes(self) -> int:
-        return 4 * words_in(self.values)
+        index = 0 if self.index is None or type(self.index) is pd.RangeIndex else self.index.nbytes
+        return 4 * words_in(self.values) + index
 
     def slice(self, start: int, stop: int) -> Block:
-        return replace(self, values=_slice(self.values, start, stop))
+        index = None if self.index is None else self.index[start:stop]
+        return replace(self, values=_slice(self.values, start, stop), index=index)
+
+    def take(self, rows: np.ndarray) -> Block:
+        """Return a copy of the rows that have these numbers."""
+        index = None if self.index is None else self.index[rows]
+        values = self.values
+        if self.is_sparse or values.flags.c_contiguous or len(rows) < values.shape[1]:
+            return replace(self, values=values[rows], index=index)
+        # A frame's rows lie column by column, and are gathered faster that way.
+        taken = np.empty((len(rows), values.shape[1]), values.dtype, order="F")
+        for column in range(values.shape[1]):
+            np.take(values[:, column], rows, out=taken[:, column], mode="clip")
+        return replace(self, values=taken, index=index)
 
     def value_counts(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the positions of the columns that have values, and how many values each has.

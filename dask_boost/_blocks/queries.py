@@ -20,13 +20,27 @@ QID_WORDS = 2
 def hash_query_ids(column: pd.Series, subject: str) -> np.ndarray:
     """Hash a column of query ids into the values of a block: two uint32 words a row.
 
-    Integers and times never collide. Among a million strings, the chance that any two do is 3e-8.
     ``subject`` names the column in errors.
     """
-    codes, ids = pd.factorize(column)
-    if (codes < 0).any():
+    if column.isna().any():
         raise DataError(f"{subject} has a missing value. Drop those rows or give them a query.")
-    return mix(_as_uint64(pd.Index(np.asarray(ids)).infer_objects()))[codes, None].view(np.uint32)
+    return hash_ids(column)[:, None].view(np.uint32)
+
+
+def hash_ids(column: pd.Series) -> np.ndarray:
+    """Return a uint64 hash of each id in a column that has no missing value.
+
+    Integers and times never collide. Among a million strings, the chance that any two do is 3e-8.
+    """
+    codes, ids = pd.factorize(column)
+    return mix(_as_uint64(pd.Index(np.asarray(ids)).infer_objects()))[codes]
+
+
+def hash_runs(column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
+    """Return the hash and the length of each run of equal ids in a column."""
+    hashes = hash_ids(column)
+    starts = np.flatnonzero(run_starts(hashes))
+    return hashes[starts], np.diff(starts, append=len(hashes)).astype(np.uint32)
 
 
 def _as_uint64(ids: pd.Index) -> np.ndarray:

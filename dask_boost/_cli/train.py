@@ -18,7 +18,7 @@ from pandas.api import types
 import dask_boost
 from dask_boost._cli import outputs, tables
 from dask_boost._cli.cluster import Cluster
-from dask_boost._client.matrix import dataset_of
+from dask_boost._client.matrix import selection_of
 from dask_boost._client.params import as_dict, needing_raw_values
 from dask_boost._input.convert import is_categorical
 from dask_boost._prediction.request import best_rounds
@@ -73,7 +73,7 @@ class _Job:
         kind = dask_boost.DaskDMatrix if is_raw else dask_boost.DaskQuantileDMatrix
         matrix = kind(client, table[self._features], table[self._target])
         if self._task == "classification":
-            dataset_of(matrix, "DATA").read_label_as_classes()
+            selection_of(matrix, "DATA").dataset.read_label_as_classes()
         return matrix
 
 

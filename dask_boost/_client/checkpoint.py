@@ -9,6 +9,7 @@ import os
 import re
 import time
 import uuid
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +23,11 @@ from xgboost.core import XGBoostError
 from dask_boost import _internals
 from dask_boost._client import checkpoint_format
 from dask_boost._client.checkpoint_format import DamagedCheckpoint, Identity, Saved
-from dask_boost._client.recovery import SnapshotChain
+from dask_boost._client.recovery import SnapshotChains
 from dask_boost._client.request import Request
+from dask_boost._client.selection import Selection
 from dask_boost._planning.job import ModelSpec
+from dask_boost._steps.context import Fold
 from dask_boost.errors import DataError
 
 logger = logging.getLogger(__name__)
@@ -64,7 +67,7 @@ class Checkpoints:
                 "that the client can write to, and a URL without *, ? or [."
             ) from error
 
-    def resume(self, rounds: int) -> SnapshotChain:
+    def resume(self, rounds: int) -> SnapshotChains:
         """Return the rounds in the newest undamaged checkpoint, or none if there is no file."""
         damage = []
         for name in self._finished():
@@ -74,9 +77,9 @@ class Checkpoints:
             except DamagedCheckpoint as error:
                 damage.append(str(error))
                 continue
-            if saved.snapshots.rounds > rounds:
+            if (most := saved.snapshots.most_rounds) > rounds:
                 raise DataError(
-                    f"The checkpoint in {self._location} has {saved.snapshots.rounds} rounds, and "
+                    f"The checkpoint in {self._location} has {most} rounds, and "
                     f"num_boost_round is {rounds}. Ask for at least as many, or give another "
                     "directory."
                 )
@@ -84,11 +87,11 @@ class Checkpoints:
             if damage:
                 logger.warning("%s Falling back to %s.", " ".join(damage), name)
             self._identity, self._newest = saved.identity, name
-            self._saved_rounds = saved.snapshots.rounds
+            self._saved_rounds = saved.snapshots.total_rounds
             return saved.snapshots
         if damage:
             raise DataError(f"{' '.join(damage)} Delete it to train from the start.")
-        return SnapshotChain()
+        return SnapshotChains()
 
     def require(self, section: str, ours: dict[str, Any]) -> None:
         """Raise if the checkpoint has other values for a section. Later ones will record these."""
@@ -109,14 +112,14 @@ class Checkpoints:
                 f"this one to start again.{advice if section == 'data' else ''}"
             )
 
-    def save_if_due(self, snapshots: SnapshotChain) -> None:
+    def save_if_due(self, snapshots: SnapshotChains) -> None:
         """Save, unless that would take more than 1% of the time or the last save is too recent."""
         if time.monotonic() >= self._due:
             self.save(snapshots)
 
-    def save(self, snapshots: SnapshotChain) -> None:
+    def save(self, snapshots: SnapshotChains) -> None:
         """Write a checkpoint if there are new rounds. A failure is only logged."""
-        if snapshots.rounds <= self._saved_rounds:
+        if snapshots.total_rounds <= self._saved_rounds:
             return
         start = time.monotonic()
         try:
@@ -125,11 +128,12 @@ class Checkpoints:
             logger.warning("No checkpoint could be written to %s: %s", self._location, repr(error))
         self._due = start + max(_LEAST_SECONDS, (time.monotonic() - start) / _TIME_SHARE)
 
-    def _check_readable(self, snapshots: SnapshotChain) -> None:
+    def _check_readable(self, snapshots: SnapshotChains) -> None:
         """Raise unless this XGBoost can load the trees, which another may have written."""
         try:
             with xgboost.config_context(verbosity=0):
-                xgboost.Booster(model_file=bytearray(snapshots.pieces[-1]))
+                for chain in snapshots.by_model.values():
+                    xgboost.Booster(model_file=bytearray(chain.pieces[-1]))
         except XGBoostError as error:
             raise DataError(
                 f"XGBoost {xgboost.__version__} cannot load the trees of the checkpoint in "
@@ -137,12 +141,12 @@ class Checkpoints:
                 "wrote it, or give another directory."
             ) from None
 
-    def _save(self, snapshots: SnapshotChain) -> None:
-        name = f"checkpoint-{snapshots.rounds:08}.zip"
+    def _save(self, snapshots: SnapshotChains) -> None:
+        name = f"checkpoint-{snapshots.total_rounds:08}.zip"
         self._remove(_UNFINISHED)
         partial = self._write_partial(checkpoint_format.dump(Saved(self._identity, snapshots)))
         self._files.mv(partial, self._path(name))
-        kept, self._newest, self._saved_rounds = (self._newest, name), name, snapshots.rounds
+        kept, self._newest, self._saved_rounds = (self._newest, name), name, snapshots.total_rounds
         self._remove(_FINISHED, *kept)
 
     def _write_partial(self, content: bytes) -> str:
@@ -182,7 +186,8 @@ def parameter_identity(request: Request) -> dict[str, Any]:
 
     Of a function only the name counts, and of the callbacks only early stopping.
     """
-    train, model, weights = request.train, request.model, request.train.column_weights
+    train, model = request.train.dataset, request.model
+    weights = train.column_weights
     functions = {"obj": request.objective, "custom_metric": request.custom_metric}
     stoppers = [c for c in request.callbacks if isinstance(c, EarlyStopping)]
     given = {
@@ -192,6 +197,7 @@ def parameter_identity(request: Request) -> dict[str, Any]:
         "the matrix": "DaskQuantileDMatrix" if train.binned else "DaskDMatrix",
         "min_values_per_bin": train.min_values_per_bin,
         "feature_weights": None if weights is None else _digest(weights),
+        "the function": "cv" if request.folds else None,
         "evals": [name for _, name in request.evals] or None,
         "early stopping": list(map(_settings, stoppers)) or None,
         "xgb_model": model and hashlib.sha256(model.save_raw()).hexdigest()[:16],
@@ -199,14 +205,19 @@ def parameter_identity(request: Request) -> dict[str, Any]:
     return json.loads(_text({name: value for name, value in given.items() if value is not None}))
 
 
-def data_identity(request: Request) -> dict[str, str]:
-    """Return digests of the rows and columns of each matrix, which must match too."""
+def data_identity(request: Request, folds: Sequence[Fold]) -> dict[str, str]:
+    """Return digests of the rows and columns of each matrix and of any folds, to match too."""
     roles = {"dtrain": request.train}
-    roles |= {f"the eval set {name!r}": dataset for dataset, name in request.evals}
-    if request.train.ref is not None:
-        roles["ref"] = request.train.ref
+    roles |= {f"the eval set {name!r}": matrix for matrix, name in request.evals}
+    if (ref := request.train.dataset.ref) is not None:
+        roles["ref"] = Selection(ref)
     identity = {}
-    for role, dataset in roles.items():
+    if folds:
+        identity["the division into folds"] = _digest([side.key for fold in folds for side in fold])
+    for role, matrix in roles.items():
+        dataset = matrix.dataset
+        if matrix.rows:
+            identity[f"the mask of {role}"] = matrix.rows.digest
         for field, sums in dataset.catalog.checksums.items():
             identity[f"the {field} of {role}"] = _digest([sums.rows, sums.unordered, sums.ordered])
         schema = dataset.schema()

@@ -1,7 +1,8 @@
 """Converts one checkpoint to and from bytes.
 
-A checkpoint is a ZIP archive, which gives each member a CRC. ``state.json`` has the state of the
-fit and its callbacks, and ``pieces.bin`` has XGBoost models of consecutive rounds, end to end.
+A checkpoint is a ZIP archive, which gives each member a CRC. ``state.json`` has the state of each
+model (one, or in ``cv`` one for each fold) and its callbacks. ``pieces.bin`` has XGBoost models of
+consecutive rounds, end to end. Version 1 has a single model, whose state is at the top level.
 """
 
 from __future__ import annotations
@@ -13,17 +14,16 @@ import warnings
 import zipfile
 from collections import OrderedDict, defaultdict, deque
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 import xgboost
 
-from dask_boost._client.recovery import SnapshotChain
-from dask_boost._protocol.events import TrainingState
+from dask_boost._client.recovery import SnapshotChain, SnapshotChains
+from dask_boost._protocol.events import Snapshot, TrainingState
 from dask_boost.errors import DataError
 
-VERSION = 1
+VERSION = 2
 Identity = dict[str, dict[str, Any]]
 """What a fit must share with a checkpoint in order to resume from it, by section and name."""
 _SEQUENCES = {kind.__name__: kind for kind in (tuple, set, frozenset)}
@@ -40,35 +40,42 @@ class Saved:
     """The content of a checkpoint: which fit it belongs to, and how far that fit has come."""
 
     identity: Identity
-    snapshots: SnapshotChain
+    snapshots: SnapshotChains
 
 
 def dump(saved: Saved) -> bytes:
     """Return a checkpoint as the bytes of a ZIP archive. There must be at least one snapshot."""
-    snapshots, state = saved.snapshots, saved.snapshots.state
-    assert state is not None
+    chains = {number: own for number, own in saved.snapshots.by_model.items() if own.state}
     record = {
         "version": VERSION,
         "xgboost": xgboost.__version__,
         "identity": saved.identity,
+        "models": [{"number": number} | _model_record(own) for number, own in chains.items()],
+    }
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        archive.writestr("state.json", json.dumps(record))
+        with archive.open("pieces.bin", "w", force_zip64=True) as file:
+            file.writelines(piece for chain in chains.values() for piece in chain.pieces)
+    return buffer.getvalue()
+
+
+def _model_record(chain: SnapshotChain) -> dict[str, Any]:
+    state = chain.state
+    assert state is not None
+    return {
         "rounds": state.rounds,
         "attributes": state.attributes,
         "config": state.config,
-        "history": _encode_or_skip(snapshots.history(), "the history"),
+        "history": _encode_or_skip(chain.history(), "the history"),
         "callbacks": {
             name: _encode_or_skip(
                 {key: pickle.loads(v) for key, v in values.items()}, f"callback {name}"
             )
             for name, values in state.callbacks.items()
         },
-        "pieces": list(map(len, snapshots.pieces)),
+        "pieces": list(map(len, chain.pieces)),
     }
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as archive:
-        archive.writestr("state.json", json.dumps(record))
-        with archive.open("pieces.bin", "w", force_zip64=True) as file:
-            file.writelines(snapshots.pieces)
-    return buffer.getvalue()
 
 
 def load(content: bytes, name: str) -> Saved:
@@ -88,22 +95,25 @@ def load(content: bytes, name: str) -> Saved:
     raise DataError(f"{name} was written by a newer dask_boost. Upgrade to resume from it.")
 
 
-def _from_record(record: dict[str, Any], models: bytes) -> Saved:
-    state = TrainingState(
-        record["rounds"],
-        record["attributes"],
-        # XGBoost reads only its own version's configuration.
-        record["config"] if record["xgboost"] == xgboost.__version__ else "",
-        pickle.dumps({key: decode(value) for key, value in record["history"].items()}),
-        {
-            name: {key: pickle.dumps(decode(value)) for key, value in values.items()}
-            for name, values in record["callbacks"].items()
-        },
-    )
-    edges = accumulate(record["pieces"], initial=0)
-    return Saved(
-        record["identity"], SnapshotChain([models[a:b] for a, b in pairwise(edges)], state)
-    )
+def _from_record(record: dict[str, Any], pieces: bytes) -> Saved:
+    chains, file = SnapshotChains(), io.BytesIO(pieces)
+    models: list[dict[str, Any]] = record["models"] if record["version"] > 1 else [record]
+    for model in models:
+        state = TrainingState(
+            model["rounds"],
+            model["attributes"],
+            # XGBoost reads only its own version's configuration.
+            model["config"] if record["xgboost"] == xgboost.__version__ else "",
+            pickle.dumps({key: decode(value) for key, value in model["history"].items()}),
+            {
+                name: {key: pickle.dumps(decode(value)) for key, value in values.items()}
+                for name, values in model["callbacks"].items()
+            },
+        )
+        chains.add(
+            Snapshot(0, list(map(file.read, model["pieces"])), state, model.get("number", 0))
+        )
+    return Saved(record["identity"], chains)
 
 
 def _encode_or_skip(values: dict[str, Any], owner: str) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import uuid
+import weakref
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -19,17 +20,17 @@ from dask_boost._binning.cuts import NO_THRESHOLDS, Cuts, Thresholds
 from dask_boost._blocks.block import FEATURES
 from dask_boost._blocks.checksum import Checksum
 from dask_boost._blocks.column_set import ColumnSet
-from dask_boost._blocks.queries import QID, QID_WORDS
+from dask_boost._blocks.queries import QID, QID_WORDS, hash_runs
 from dask_boost._client import connection
 from dask_boost._client.session import FitSession
 from dask_boost._input.catalog import Catalog, ColumnStats
+from dask_boost._input.row_column import RowColumn
 from dask_boost._input.source import Field, check_one_per_column
 from dask_boost._model.classes import Classes
 from dask_boost._model.column_map import ColumnMap
 from dask_boost._model.encoder import Encoder
 from dask_boost._model.schema import CATEGORICAL, Schema
 from dask_boost._planning.job import Layout
-from dask_boost._planning.plan import Plan
 from dask_boost._protocol.rpc import Call
 from dask_boost._scheduler.plugin import BoostSchedulerPlugin
 from dask_boost.errors import DataError
@@ -72,8 +73,9 @@ class ShardRecord:
     """The shards that one worker built for a fit."""
 
     layout: Layout
-    tokens: list[str]
-    """The token of the training shard, and then those of the eval sets."""
+    selections: list[str]
+    """The keys of the rows that were trained on, and then those of the eval sets."""
+    tokens: set[str]
 
 
 @dataclass
@@ -84,11 +86,12 @@ class Loaded:
     graph: dict[Key, GraphNode] = field(default_factory=dict)
     keys: dict[str, list[Key]] = field(default_factory=dict)
     """The keys in ``graph`` of each field's partitions."""
+    is_shuffled: bool = False
+    is_persisted: bool = False
     catalog: Catalog | None = None
     shard_format: ShardFormat | None = None
     built: dict[str, ShardRecord] = field(default_factory=dict)
     """How each worker held its rows when this was last trained on."""
-    plan: Plan | None = None
     has_shards: bool = False
     owner: str | None = field(default_factory=lambda: uuid.uuid4().hex)
     """This copy's id as an owner of the workers' data. None in a pickled copy until a fit."""
@@ -119,10 +122,15 @@ class Dataset:
     closed: bool = False
     claim_id: str = field(default_factory=lambda: uuid.uuid4().hex)
     """Names the matrix in a ``Claim``. Unlike ``loaded.id``, it outlasts a new read."""
+    masks: weakref.WeakSet[RowColumn] = field(default_factory=weakref.WeakSet)
+    """The masks of its subsets. They are all loaded together, whichever a fit needs."""
 
     def __getstate__(self) -> dict[str, Any]:
         loaded = self.loaded and replace(self.loaded, owner=None)
-        return vars(self) | {"client": None, "loaded": loaded}
+        return vars(self) | {"client": None, "loaded": loaded, "masks": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, masks=weakref.WeakSet())
 
     def share_original(self, session: FitSession) -> None:
         """Have a pickled copy use what the workers hold for its original, if that is still open."""
@@ -133,13 +141,33 @@ class Dataset:
 
     def free(self, *, wait: bool) -> None:
         """Free all that the workers hold. The next fit would read the source again."""
-        loaded, self.loaded, client = self.loaded, None, self.client
-        if loaded and loaded.owner and client and client.status == "running":
-            drop = Call(BoostSchedulerPlugin.drop_matrix, loaded.owner, loaded.id)
+        loaded, self.loaded = self.loaded, None
+        if loaded and loaded.owner:
+            self._send(Call(BoostSchedulerPlugin.drop_matrix, loaded.owner, loaded.id), wait)
+
+    def free_subset(self, key: str, *, wait: bool) -> None:
+        """Free the shards of one subset."""
+        if self.loaded and self.loaded.owner:
+            self._send(Call(BoostSchedulerPlugin.drop_subset, self.loaded.id, key), wait)
+
+    def _send(self, drop: Call[BoostSchedulerPlugin, None], wait: bool) -> None:
+        if (client := self.client) and client.status == "running":
             if wait and not client.asynchronous:
                 with contextlib.suppress(OSError):
                     return connection.call(client, drop)
             connection.call_soon(client, drop, until_delivered=True)
+
+    @cached_property
+    def query_ids(self) -> RowColumn:
+        """The hashes of ``qid``, which tell where sorting by query has put each row."""
+        return RowColumn(self.fields[QID], hash_runs)
+
+    def source_rows(self) -> np.ndarray | None:
+        """Return each row's number in the source, or None if that is its number in the catalog."""
+        if not self.catalog.is_regrouped:
+            return None
+        runs = self.query_ids.pieces(self.catalog.order)
+        return np.argsort(np.concatenate([np.repeat(*run) for run in runs]), kind="stable")
 
     @cached_property
     def column_weights(self) -> np.ndarray | None:
@@ -200,6 +228,11 @@ class Dataset:
         return self.loaded is not None and self.loaded.catalog is not None
 
     @property
+    def is_persisted(self) -> bool:
+        """Whether Dask holds the rows as the blocks have them, so that those need not be kept."""
+        return self.is_read and self.state.is_persisted and not self.catalog.is_regrouped
+
+    @property
     def column_stats(self) -> ColumnStats:
         return self.catalog.column_stats if self.is_read else ColumnStats()
 
@@ -211,16 +244,12 @@ class Dataset:
         )
 
     def is_binned_with(self, train: Dataset, encoding: FeatureEncoding) -> bool:
-        """Whether this matrix's shards hold bins, and not raw values, in a fit on ``train``.
+        """Whether this matrix's shards hold bins, and not raw values, as an eval set of ``train``.
 
         An eval set can be binned only if the training matrix has cuts to lend. A sparse one is not
         binned on a CPU, where predicting from bins visits every column of every row.
         """
-        return (
-            self.binned
-            and train.binned
-            and (self is train or encoding.on_gpu or not encoding.is_sparse)
-        )
+        return self.binned and train.binned and (encoding.on_gpu or not encoding.is_sparse)
 
     def schema(self) -> Schema:
         """Return the columns. Their categories and meaning of zero are known only once read."""

@@ -16,6 +16,7 @@ from dask_boost import _views
 from dask_boost._blocks.block import FEATURES
 from dask_boost._client import connection
 from dask_boost._client.dataset import Dataset
+from dask_boost._client.selection import Selection
 from dask_boost._input.source import Collection, Field, check_equal_rows, check_one_per_column
 from dask_boost._positional import also_by_position
 from dask_boost.errors import DataError, check_at_least
@@ -42,7 +43,8 @@ class DaskDMatrix:
 
     Making a matrix computes nothing. The first fit or ``plan`` computes the collections, and the
     result stays on the workers for later fits, until ``close()``, the end of a ``with`` block or
-    garbage collection. Keep the source readable until then, as a later fit may read it again.
+    garbage collection. Keep the source readable until then: it is read again if the workers' disks
+    had no room for its rows, or a worker is lost.
     """
 
     @also_by_position
@@ -92,7 +94,7 @@ class DaskDMatrix:
         for field in fields.values():
             field.check_dtypes()
         check_equal_rows({n: sum(rows) for n, f in fields.items() if (rows := f.partition_rows)})
-        self._dataset = Dataset(
+        dataset = Dataset(
             client,
             fields,
             binned=False,
@@ -103,11 +105,32 @@ class DaskDMatrix:
             workers=_workers(workers),
         )
         if not dask.is_dask_collection(feature_weights):
-            self._dataset.feature_weights = self._dataset.column_weights
+            dataset.feature_weights = dataset.column_weights
+        self._selection = Selection(dataset)
         self.feature_names = feature_names
         self.feature_types = feature_types
         self.enable_categorical = enable_categorical
         self._free_when_collected()
+
+    @property
+    def _dataset(self) -> Dataset:
+        return self._selection.dataset
+
+    def subset(self, mask: Any) -> Self:
+        """Return a matrix of the rows for which ``mask`` is true, without computing anything.
+
+        ``mask`` is a boolean Series or array, of Dask or in memory, which is paired with the rows
+        by position. The subset shares this matrix's rows on the workers and its cuts, and serves
+        wherever a matrix does for as long as this one is open.
+
+        Raises ``DataError``, at the latest when the subset is first used, if the mask has another
+        length or dtype, has missing values, selects nothing, or splits a query.
+        """
+        subset = object.__new__(type(self))
+        selection = selection_of(self, "The matrix").subset(mask)
+        # Referring to the parent keeps it from being collected.
+        subset.__setstate__(vars(self) | {"_selection": selection, "_parent": self})
+        return subset
 
     def num_col(self) -> int:
         """Return the number of feature columns, without computing anything."""
@@ -116,22 +139,24 @@ class DaskDMatrix:
     def close(self) -> None:
         """Free the memory and disk that this matrix takes on the workers.
 
-        The matrix cannot be used afterwards. One that is garbage collected is freed as well.
+        The matrix and its subsets cannot be used afterwards. Closing a subset leaves its parent as
+        it is. A matrix that is garbage collected is freed as well.
         """
-        self._dataset.closed = True
-        self._dataset.free(wait=True)
+        self._selection.closed = True
+        self._dataset.closed |= self._selection.parent is None
+        self._selection.free(wait=True)
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__}: {_summary(self._dataset)}>"
+        return f"<{type(self).__name__}: {_summary(self._selection)}>"
 
     def _repr_html_(self) -> str:
         dataset = self._dataset
         return _views.render(
             "matrix",
             kind=type(self).__name__,
-            summary=_summary(dataset),
+            summary=_summary(self._selection),
             names=dataset.names,
-            plan=dataset.loaded and dataset.loaded.plan,
+            plan=self._selection.is_known and self._selection.plan,
         )
 
     def __enter__(self) -> Self:
@@ -148,7 +173,9 @@ class DaskDMatrix:
     def __copy__(self) -> Self:
         """Return a copy that shares the workers' data as a pickled one does, and closes apart."""
         duplicate = object.__new__(type(self))
-        duplicate.__setstate__(vars(self) | {"_dataset": copy.copy(self._dataset)})
+        selection = copy.copy(self._selection)
+        selection.dataset = self._dataset if selection.parent else copy.copy(self._dataset)
+        duplicate.__setstate__(vars(self) | {"_selection": selection})
         return duplicate
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -156,7 +183,7 @@ class DaskDMatrix:
         self._free_when_collected()
 
     def _free_when_collected(self) -> None:
-        weakref.finalize(self, self._dataset.free, wait=False).atexit = False
+        weakref.finalize(self, self._selection.free, wait=False).atexit = False
 
 
 class DaskQuantileDMatrix(DaskDMatrix):
@@ -235,30 +262,35 @@ class DaskQuantileDMatrix(DaskDMatrix):
             self._dataset.min_values_per_bin = ref._dataset.min_values_per_bin
 
 
-def dataset_of(matrix: Any, role: str) -> Dataset:
-    """Return the ``Dataset`` behind an open matrix. ``role`` names the argument in errors."""
+def selection_of(matrix: Any, role: str) -> Selection:
+    """Return the rows that an open matrix stands for. ``role`` names the argument in errors."""
     if not isinstance(matrix, DaskDMatrix):
         kind = f"{type(matrix).__module__}.{type(matrix).__name__}"
         raise TypeError(
             f"{role} must be dask_boost's DaskQuantileDMatrix or DaskDMatrix, not {kind}."
         )
-    if matrix._dataset.closed:
+    if matrix._selection.closed:
         raise DataError(f"{role} is closed. Make a new matrix.")
-    return matrix._dataset
+    if matrix._dataset.closed:
+        raise DataError(f"{role} is a subset of a matrix that is closed. Make a new matrix.")
+    return matrix._selection
 
 
-def _summary(dataset: Dataset) -> str:
+def _summary(selection: Selection) -> str:
     """Describe a matrix's shape and state in one line, without computing anything."""
+    dataset = selection.dataset
     features, loaded = dataset.features, dataset.loaded
-    rows = dataset.catalog.rows if dataset.is_read else sum(features.partition_rows or ())
+    declared_rows = 0 if selection.parent else sum(features.partition_rows or ())
+    rows = selection.count if selection.is_known else declared_rows
     kind = "sparse columns" if dataset.is_read and dataset.is_sparse else "columns"
     state = "on the workers" if loaded and loaded.has_shards else "read" if loaded else "not read"
     return ", ".join(
         [
-            f"{rows:,} rows" if rows else "uncounted rows",
+            ("subset of " if selection.parent else "")
+            + (f"{rows:,} rows" if rows else "uncounted rows"),
             f"{features.width:,} {kind}",
             *(f"with {name}" for name in dataset.side_widths),
-            "closed" if dataset.closed else state,
+            "closed" if selection.closed or dataset.closed else state,
         ]
     )
 

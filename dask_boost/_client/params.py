@@ -65,7 +65,7 @@ class Params:
             warn(f"XGBoost no longer has {' or '.join(outdated)}. {instead}", FutureWarning)
         if values.get("tree_method") == "exact":
             raise ValueError("tree_method='exact' cannot be distributed. Use 'hist' or 'approx'.")
-        inherited = _settings_of(model) if model else {}
+        inherited = settings_of(model) if model else {}
         if train.binned:
             _reconcile_with_quantile_matrix(values, inherited, train)
         return cls(values, nthread if nthread > 0 else None, device, inherited)
@@ -116,6 +116,19 @@ class Params:
     def updates_trees(self) -> bool:
         """Whether the fit changes the trees of an existing model, instead of adding trees."""
         return self._get("process_type", "") == "update"
+
+    @property
+    def drops_trees(self) -> bool:
+        """Whether this is dart, in which a round changes the weights of earlier trees."""
+        drops_one = str(self._get("one_drop", 0)).lower() in ("1", "true")
+        return (
+            self._get("booster", "") == "dart" or drops_one or float(self._get("rate_drop", 0)) > 0
+        )
+
+    @property
+    def only_adds_trees(self) -> bool:
+        """Whether a round adds trees and leaves the earlier ones as they are."""
+        return not (self.is_linear or self.updates_trees or self.drops_trees)
 
     @property
     def learns_position_bias(self) -> bool:
@@ -204,11 +217,11 @@ def as_dict(given: Parameters) -> dict[str, Any]:
 
 def needing_raw_values(values: Mapping[str, Any]) -> str | None:
     """Return the setting that rules out a ``DaskQuantileDMatrix``, as text, or None."""
-    settings = (("tree_method", "approx"), ("booster", "gblinear"))
+    settings = (("tree_method", "approx"), ("booster", "gblinear"), ("process_type", "update"))
     return next((f"{n}={value!r}" for n, value in settings if values.get(n) == value), None)
 
 
-def _settings_of(model: xgboost.Booster) -> dict[str, Any]:
+def settings_of(model: xgboost.Booster) -> dict[str, Any]:
     """Return a model's settings by the names of XGBoost's parameters."""
 
     def values_in(section: Any) -> Iterator[tuple[Any, str]]:

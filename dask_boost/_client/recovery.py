@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pickle
 import time
+from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
 import xgboost
@@ -73,15 +74,44 @@ class SnapshotChain:
         return Resumption(bytes(self.booster(column_map).save_raw()), self.state)
 
 
+@dataclass
+class SnapshotChains:
+    """The chain of each model by its number, which is 0 in ``train`` and the fold's in ``cv``."""
+
+    by_model: defaultdict[int, SnapshotChain] = field(
+        default_factory=lambda: defaultdict(SnapshotChain)
+    )
+    _latest: int = 0
+
+    @property
+    def rounds(self) -> int:
+        """The rounds of the model that grew last."""
+        return self.by_model[self._latest].rounds
+
+    @property
+    def total_rounds(self) -> int:
+        """The rounds of all models together, which measure the fit's progress."""
+        return sum(chain.rounds for chain in self.by_model.values())
+
+    @property
+    def most_rounds(self) -> int:
+        return max((chain.rounds for chain in self.by_model.values()), default=0)
+
+    def add(self, snapshot: Snapshot) -> None:
+        self.by_model[snapshot.model].add(snapshot)
+        self._latest = snapshot.model
+
+
 class Restarts:
     """Decides whether another attempt follows one that failed, and records each restart."""
 
-    def __init__(self, session: FitSession, max_restarts: int, snapshots: SnapshotChain) -> None:
+    def __init__(self, session: FitSession, max_restarts: int, snapshots: SnapshotChains) -> None:
         self.recoveries: list[Recovery] = []
         self.prefers_disk = False
         """Whether shards are to be on disk from now on, because a worker was killed for memory."""
         self._session, self._max_restarts, self._snapshots = session, max_restarts, snapshots
         self._replacement_seconds = _config.seconds("wait-for-replacement")
+        self._rounds_at_restart = 0
         self._without_progress = 0
         """The restarts since the last time that an attempt added rounds to the model."""
         self._left_out: set[str] = set()
@@ -133,8 +163,8 @@ class Restarts:
                 ) from None
             self.prefers_disk = True
         rounds = self._snapshots.rounds
-        if self.recoveries and rounds > self.recoveries[-1].round:
-            self._without_progress = 0
+        if self._snapshots.total_rounds > self._rounds_at_restart:
+            self._rounds_at_restart, self._without_progress = self._snapshots.total_rounds, 0
         # Leaving out a worker that was never used is no failure, unless it happens again.
         unused = {w.address for w in lost if w.reason is LossReason.UNRESPONSIVE} - self._left_out
         self._left_out |= unused
@@ -158,7 +188,7 @@ class Restarts:
 
     def _would_spill(self, killed: LostWorker, context: FitContext) -> bool:
         """Whether putting the shards on disk would free much memory on a worker."""
-        if self.prefers_disk or context.train.storage != "auto" or context.plan is None:
+        if self.prefers_disk or context.train.dataset.storage != "auto" or context.plan is None:
             return False
         return any(
             worker.address == killed.address

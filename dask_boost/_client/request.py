@@ -17,8 +17,9 @@ from xgboost.core import XGBoostError
 from dask_boost._blocks.queries import QID
 from dask_boost._client.dataset import Dataset
 from dask_boost._client.dry_run import DryRun, Findings
-from dask_boost._client.matrix import DaskDMatrix, dataset_of
+from dask_boost._client.matrix import DaskDMatrix, selection_of
 from dask_boost._client.params import Parameters, Params, check_constraints
+from dask_boost._client.selection import Selection
 from dask_boost._internals import cause_in
 from dask_boost._model.classes import Classes
 from dask_boost._model.column_map import NO_CONSTRAINTS, constraints_in
@@ -27,8 +28,8 @@ from dask_boost._planning.devices import DeviceRequest, is_cuda
 from dask_boost._planning.job import ModelSpec
 from dask_boost._steps.folds import Folds
 from dask_boost._worker.boosting.allreduce import AVERAGED_BEFORE, XGBOOST
+from dask_boost._worker.boosting.fold_scores import FOLD_SETS
 from dask_boost._worker.boosting.metrics import Metrics
-from dask_boost._worker.boosting.models import FOLD_SETS
 from dask_boost.errors import DataError, DeviceError, check_at_least
 
 DEFAULT_RESTARTS = 3
@@ -43,8 +44,8 @@ class Request:
 
     client: Client
     params: Params
-    train: Dataset
-    evals: Sequence[tuple[Dataset, str]]
+    train: Selection
+    evals: Sequence[tuple[Selection, str]]
     rounds: int
     objective: Callable[..., Any] | None = None
     model: xgboost.Booster | None = None
@@ -71,15 +72,15 @@ class Request:
         model: Model | None,
     ) -> Request:
         """Check the arguments that all kinds of fit have. The others are set with ``replace``."""
-        train = dataset_of(dtrain, "dtrain")
-        if objective is None and not train.fields.keys() & {"label", "label_lower_bound"}:
+        train = selection_of(dtrain, "dtrain")
+        if objective is None and not train.dataset.fields.keys() & {"label", "label_lower_bound"}:
             raise DataError("dtrain has no label. Pass one to the matrix.")
         if model is not None and not isinstance(model, xgboost.Booster):
             model = _load_model(model)
         checked = _evals(evals or (), train)
         return cls(
             client,
-            Params.from_arguments(params, train, model),
+            Params.from_arguments(params, train.dataset, model),
             train,
             checked,
             rounds,
@@ -97,30 +98,34 @@ class Request:
             raise ValueError(
                 f"XGBoost cannot save a model half way through {obstacle}. Leave checkpoint unset."
             )
-        _check_queries(self.params, self.train, self.scored_sets)
+        _check_queries(self.params, self.train.dataset, self.scored_sets)
 
     def with_classes(self, classes: Classes) -> Request:
         """Return the request with the objective and ``num_class`` that these classes call for."""
         return replace(self, params=self.params.with_classes(classes), classes=classes)
 
     @property
-    def eval_sets(self) -> list[Dataset]:
-        return [dataset for dataset, _ in self.evals]
+    def eval_sets(self) -> list[Selection]:
+        return [matrix for matrix, _ in self.evals]
 
     @property
     def scored_sets(self) -> Sequence[tuple[Dataset, str]]:
-        """The matrices that metrics are computed on, and their names."""
-        return [(self.train, name) for name in FOLD_SETS] if self.folds else self.evals
+        """The data sets that metrics are computed on, and the names of the eval sets."""
+        evals = [(self.train, name) for name in FOLD_SETS] if self.folds else self.evals
+        return [(matrix.dataset, name) for matrix, name in evals]
 
     @property
-    def datasets(self) -> set[Dataset]:
-        """Every matrix that the fit uses, including any ``ref``."""
-        return {self.train, self.train.ref or self.train, *self.eval_sets}
+    def datasets(self) -> list[Dataset]:
+        """Every data set that the fit uses, including any ``ref``, with the training one first."""
+        train = self.train.dataset
+        return list(
+            dict.fromkeys([train, train.ref or train, *(m.dataset for m in self.eval_sets)])
+        )
 
     @property
     def device_request(self) -> DeviceRequest:
         """The device that the user has named, and whether the data is on a GPU."""
-        device, fields = self.params.device, self.train.fields.values()
+        device, fields = self.params.device, self.train.dataset.fields.values()
         if self.params.is_linear or self.params.updates_trees:
             if is_cuda(device):
                 raise DeviceError(
@@ -131,7 +136,7 @@ class Request:
 
     def check_early(self) -> None:
         """Raise for any mistake in the arguments that can be found without reading the data."""
-        columns = self.train.ref or self.train
+        columns = self.train.dataset.ref or self.train.dataset
         names = (self.model and self.model.feature_names) or columns.names
         width = self.model.num_features() if self.model else columns.features.width
         check_constraints(self.constraints, Schema(width, None if names is None else tuple(names)))
@@ -146,8 +151,8 @@ class Request:
 
     def check_for_gpus(self) -> None:
         """Raise if the request cannot be trained on GPUs."""
-        for dataset in (self.train, *self.eval_sets):
-            if dataset.storage == "disk" and not (dataset.binned and self.train.binned):
+        for dataset in (matrix.dataset for matrix in (self.train, *self.eval_sets)):
+            if dataset.storage == "disk" and not (dataset.binned and self.train.dataset.binned):
                 raise DeviceError(
                     "A GPU cannot page the raw values of a DaskDMatrix. Use a DaskQuantileDMatrix, "
                     "leave storage unset, or set device='cpu'."
@@ -180,19 +185,20 @@ class Request:
         """Why the fit must run on one worker, or None if it need not."""
         scored = [dataset for dataset, _ in self.scored_sets]
         objective = "" if self.objective else self.params.objective
-        return _reason_for_one_rank(self.params, objective, self.train, scored, self.folds)
+        return _reason_for_one_rank(self.params, objective, self.train.dataset, scored, self.folds)
 
     @cached_property
     def model_spec(self) -> ModelSpec:
         """What the planner needs to know about the model."""
         return replace(
             self.params.model_spec(
-                self.train, self._dry_run.outputs, python_objective=self.objective is not None
+                self.train.dataset,
+                self._dry_run.outputs,
+                python_objective=self.objective is not None,
             ),
             rounds=self.rounds,
             one_rank=self.reason_for_one_rank is not None,
             initial_model_bytes=len(self.model.save_raw()) if self.model else 0,
-            folds=self.folds.count if self.folds else 1,
         )
 
     @cached_property
@@ -201,10 +207,12 @@ class Request:
         params = self.metrics.for_ranks(self.params.values) | {"max_bin": self.params.max_bin}
         if self.params.device != "cpu":  # The dry run is on a CPU, which may lack these.
             params = {name: value for name, value in params.items() if not _needs_gpu(name, value)}
-        widths, has_objective = self.train.side_widths, self.objective is not None
+        widths, has_objective = self.train.dataset.side_widths, self.objective is not None
         scored = self.scored_sets[0][0].side_widths if self.scored_sets else None
-        dry_run = DryRun(params, self.model, widths, self.train.binned, has_objective, scored)
-        if self.train.has_classes and self.classes is None:
+        dry_run = DryRun(
+            params, self.model, widths, self.train.dataset.binned, has_objective, scored
+        )
+        if self.train.dataset.has_classes and self.classes is None:
             # The objective and its outputs depend on the labels, which have yet to be read.
             is_multiclass = self.params.objective.startswith("multi:")
             count = int(params.get("num_class", self.params.inherited.get("num_class", 0))) or 2
@@ -247,19 +255,19 @@ def _load_model(source: str | os.PathLike[str] | bytearray) -> xgboost.Booster:
         ) from None
 
 
-def _evals(evals: Evals, train: Dataset) -> list[tuple[Dataset, str]]:
-    checked: dict[str, Dataset] = {}
+def _evals(evals: Evals, train: Selection) -> list[tuple[Selection, str]]:
+    checked: dict[str, Selection] = {}
     for matrix, name in evals:
         if name in checked:
             raise ValueError(f"Two eval sets are named {name!r}. Give each its own name.")
-        dataset = checked[name] = dataset_of(matrix, f"The eval set {name!r}")
-        ours, theirs = (d.side_widths.get("label", 0) for d in (train, dataset))
+        checked[name] = selection_of(matrix, f"The eval set {name!r}")
+        ours, theirs = (own.dataset.side_widths.get("label", 0) for own in (train, checked[name]))
         if ours and theirs != ours:
             raise DataError(
                 f"The eval set {name!r} has {theirs} label columns and dtrain has {ours}. "
                 "Give both the same labels."
             )
-    return [(dataset, name) for name, dataset in checked.items()]
+    return [(matrix, name) for name, matrix in checked.items()]
 
 
 def _reason_for_one_rank(
@@ -280,7 +288,7 @@ def _reason_for_one_rank(
     if objective in AVERAGED_BEFORE:
         if params.has_vector_leaves and XGBOOST < (3, 4):
             return f"before 3.4, {objective} with multi_output_tree gives NaN on several workers"
-        if folds and (QID in train.fields or not folds.shuffle) and XGBOOST < (3, 5):
+        if folds and QID in train.fields and XGBOOST < (3, 5):
             return f"before 3.5, {objective} goes wrong if a fold leaves a worker no rows"
     if objective.startswith("rank:"):
         if QID not in train.fields:
@@ -289,6 +297,11 @@ def _reason_for_one_rank(
             return f"{objective} would scale each worker's weights by their own mean"
         if params.learns_position_bias:
             return "lambdarank_unbiased would learn another position bias on each worker"
+    return reason_to_score_on_one_rank(params, scored)
+
+
+def reason_to_score_on_one_rank(params: Params, scored: Sequence[Dataset]) -> str | None:
+    """Return which metric XGBoost would get wrong on several ranks and why, if any."""
     for metric in params.all_metrics if scored else ():
         if metric.startswith(_OVER_ALL_ROWS):
             return f"the metric {metric} needs all rows in order"

@@ -12,12 +12,12 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from dask_boost._blocks.block import FEATURES, Block, BlockKey, Span, words_in
+from dask_boost._blocks.block import FEATURES, Block, BlockKey, Span
 from dask_boost._blocks.checksum import Checksum
 from dask_boost._blocks.column_set import ColumnSet
 from dask_boost._blocks.queries import Queries
@@ -140,7 +140,7 @@ class BlockInfo(NamedTuple):
         return cls(
             key._replace(content=checksum.unordered ^ checksum.ordered),
             rows,
-            words_in(block.values),
+            block.nbytes // 4,
             int(counts.sum()),
             int(counts[~is_well_filled(counts, rows)].sum()),
             float(counts.min() / rows) if len(counts) == width else 0,
@@ -156,13 +156,15 @@ class LoadResult:
     blocks: list[BlockInfo] = field(default_factory=list)
     kinds: ColumnKinds = field(default_factory=lambda: ColumnKinds({}, frozenset()))
     orders: dict[str, RowOrder] = field(default_factory=dict)
-    """The row order of each field that is a frame, if there are several frames to compare."""
+    """The row order of each field that is a frame."""
     largest_partition: int = 0
     """The bytes of the largest partition, or of a larger intermediate result of computing one."""
     column_stats: ColumnStats = field(default_factory=ColumnStats)
     classes: frozenset[str] = frozenset()
     """The class labels that occur, as JSON texts."""
     queries: Queries | None = None
+    pieces: list[Any] = field(default_factory=list)
+    """What each partition was reduced to, if a ``RowColumn`` was loaded and not a data set."""
 
     @classmethod
     def join(cls, *parts: LoadResult) -> LoadResult:
@@ -179,7 +181,8 @@ class LoadResult:
         check_class_count(len(classes))
         runs = [part.queries for part in parts if part.queries]
         queries = Queries.join(runs) if runs else None
-        return cls(blocks, kinds, orders, largest, column_stats, classes, queries)
+        pieces = [piece for part in parts for piece in part.pieces]
+        return cls(blocks, kinds, orders, largest, column_stats, classes, queries, pieces)
 
 
 class Catalog:
@@ -194,7 +197,8 @@ class Catalog:
         self.column_stats = result.column_stats
         self.largest_partition = result.largest_partition
         self.classes = result.classes
-        self.is_regrouped = False
+        self.source = self
+        """The catalog of the rows in the order of the source. See ``regrouped``."""
         self._number_rows(fields, result)
         # The checksums and partition lengths describe the source, so `regrouped` keeps them.
         self.checksums = {
@@ -204,8 +208,13 @@ class Catalog:
         self.partition_rows = Counter[int]()
         for block in self.blocks[FEATURES]:
             self.partition_rows[block.key.partition] += block.rows
+        self.order = result.orders.get(FEATURES, RowOrder())
         for name, order in result.orders.items():
-            order.check_against(result.orders[FEATURES], name)
+            order.check_against(self.order, name)
+
+    @property
+    def is_regrouped(self) -> bool:
+        return self.source is not self
 
     def regrouped(self, result: LoadResult) -> Catalog:
         """Return a catalog of the same rows after they were sorted by query into new blocks.
@@ -213,7 +222,6 @@ class Catalog:
         Such a block cannot be restored by recomputing one partition.
         """
         catalog = copy.copy(self)
-        catalog.is_regrouped = True
         catalog._number_rows(list(self.blocks), result)
         return catalog
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -103,15 +103,20 @@ class Converter:
         """
         if not table.shape[0]:
             return []
+
+        def converted(rows: Table) -> Block:
+            has_index = self.field == FEATURES and isinstance(rows, pd.DataFrame)
+            return replace(self.convert(rows, where), index=rows.index if has_index else None)
+
         if self.is_sparse(table):
             # Each slice of a frame takes time for every column, and each slice of a COO for every
             # value. So the table is converted whole, and the CSR result is sliced.
-            whole = self.convert(table, where)
+            whole = converted(table)
             slices = sparse_slices(whole.values, BLOCK_WORDS, row_words)
             return [functools.partial(whole.slice, *rows) for rows in slices]
 
         def piece(start: int, stop: int) -> Block:
-            return self.convert(row_slice(table, start, stop), where)
+            return converted(row_slice(table, start, stop))
 
         most = rows_that_fit(BLOCK_WORDS, max(table.shape[1], row_words))
         return [functools.partial(piece, *rows) for rows in even_slices(table.shape[0], most)]
@@ -119,7 +124,7 @@ class Converter:
     def convert(self, table: Table, where: str) -> Block:
         """Convert a whole table to one block, and check its values. The block may be a view."""
         if self.holds_ids:
-            column, subject = _only_column(table), self._subject(0, where)
+            column, subject = only_column(table), self._subject(0, where)
             if self.as_classes:
                 return class_block(column, subject)
             return Block(queries.hash_query_ids(column, subject))
@@ -313,7 +318,8 @@ class Converter:
         return f"{self.field} ({where})"
 
 
-def _only_column(table: Table) -> pd.Series:
+def only_column(table: Table) -> pd.Series:
+    """Return the column of a table that has one."""
     dense = np.asarray(table.todense()) if sparse.is_sparse_array(table) else table
     return pd.DataFrame(dense, copy=False).iloc[:, 0]
 

@@ -54,6 +54,17 @@ def check_same_shuffles(graph: Mapping[Key, GraphNode], keys: Mapping[str, list[
             )
 
 
+def is_shuffled(graph: Mapping[Key, GraphNode], keys: Sequence[Key]) -> bool:
+    """Return whether these partitions come from a merge, a sort or another shuffle."""
+    shuffle_of = _internals.shuffle_of
+    return any(map(shuffle_of, graph)) and any(map(shuffle_of, needed_keys(graph, keys)))
+
+
+def is_persisted(graph: Mapping[Key, GraphNode], keys: Sequence[Key]) -> bool:
+    """Return whether Dask holds all these partitions, whatever we do."""
+    return not any(_is_computed(graph, key) for key in keys)
+
+
 @dataclass(frozen=True)
 class InlinedSubgraph:
     """The tasks that compute some partitions, to be run inside the task that consumes them.

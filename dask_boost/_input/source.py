@@ -17,7 +17,7 @@ from pandas.api import types
 
 from dask_boost._blocks import gpu, sparse
 from dask_boost._blocks.block import BLOCK_WORDS, FEATURES
-from dask_boost._input.convert import Converter, check_dtype, column_name
+from dask_boost._input.convert import Converter, check_dtype, column_name, is_numeric
 from dask_boost.errors import DataError
 
 Collection = da.Array | dd.DataFrame | dd.Series
@@ -92,6 +92,11 @@ class Field:
     @property
     def is_on_gpu(self) -> bool:
         return gpu.is_on_gpu(self.meta)
+
+    @property
+    def is_numeric(self) -> bool:
+        """Whether all columns are declared to hold numbers."""
+        return all(map(is_numeric, self._dtypes))
 
     @cached_property
     def _dtypes(self) -> Any:

@@ -124,6 +124,13 @@ class Classes:
                 f"{list(self.labels[:20])}. Drop those rows, or train a model that has that class."
             ) from None
 
+    def numbers_in(self, block: Block) -> np.ndarray:
+        """Return the class number of each row in a block of labels, which may be plain numbers."""
+        if block.category_names:
+            return self.numbers(block.category_names[0])[block.values.astype(np.intp)]
+        labels, codes = np.unique(block.values, return_inverse=True)
+        return self.numbers(list(map(json.dumps, labels.tolist())))[codes]
+
     @cached_property
     def _numbers(self) -> dict[Any, int]:
         return {label: number for number, label in enumerate(self.labels)}

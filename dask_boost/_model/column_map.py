@@ -16,11 +16,16 @@ import numpy as np
 import xgboost
 
 from dask_boost._blocks.block import Values
-from dask_boost._model.model_json import Document, model_document, tree_model, tree_params
+from dask_boost._model.model_json import (
+    NO_CATEGORIES,
+    Document,
+    model_document,
+    tree_model,
+    tree_params,
+)
 from dask_boost._model.schema import Schema
 from dask_boost.errors import DataError
 
-_NO_CATEGORIES: Document = {"enc": [], "feature_segments": [], "sorted_idx": []}
 NO_CONSTRAINTS = {"monotone_constraints": "()", "interaction_constraints": ""}
 """The parameters that refer to columns, with their unset values.
 
@@ -94,7 +99,7 @@ class ColumnMap:
         """Return a full-width model renumbered to the kept columns. ``widen`` is the reverse."""
         if self.kept is None:
             return booster
-        return _renumbered(booster, self.width, self._columns_of, _NO_CATEGORIES)
+        return _renumbered(booster, self.width, self._columns_of, NO_CATEGORIES)
 
     def _columns_of(self, positions: np.ndarray) -> np.ndarray:
         columns = self.columns.searchsorted(positions.astype(np.int32)).clip(max=self.width - 1)
@@ -125,7 +130,7 @@ class ColumnMap:
         and copies them from it.
         """
         if not self.schema.categories:
-            return _NO_CATEGORIES
+            return NO_CATEGORIES
         row = self.schema.for_xgboost(np.zeros((1, self.schema.width), np.float32))
         matrix = xgboost.DMatrix(**row, label=[0], enable_categorical=True, nthread=1)
         model = tree_model(model_document(xgboost.train({"nthread": 1}, matrix, 1)))
@@ -135,7 +140,7 @@ class ColumnMap:
 def first_round_on_one_column(booster: xgboost.Booster) -> xgboost.Booster:
     """Return a tiny model with a tree model's settings, whose splits are all on column 0."""
     first = booster[:1] if booster.num_boosted_rounds() else booster
-    return _renumbered(first, 1, np.zeros_like, _NO_CATEGORIES)
+    return _renumbered(first, 1, np.zeros_like, NO_CATEGORIES)
 
 
 def thresholds(booster: xgboost.Booster) -> tuple[np.ndarray, np.ndarray]:

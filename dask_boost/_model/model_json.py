@@ -9,6 +9,7 @@ from typing import Any
 import xgboost
 
 Document = dict[str, Any]
+NO_CATEGORIES: Document = {"enc": [], "feature_segments": [], "sorted_idx": []}
 
 
 def model_document(booster: xgboost.Booster) -> Document:
@@ -72,6 +73,46 @@ def concatenate_models(
     result = xgboost.Booster(model_file=bytearray(text, "ascii"))
     result.feature_names, result.feature_types = first.feature_names, first.feature_types
     return result
+
+
+def join_rounds(earlier: xgboost.Booster, later: xgboost.Booster) -> xgboost.Booster:
+    """Return the rounds of both models as one, which is otherwise like ``later``."""
+    categories = tree_model(model_document(_first_round(later))).get("cats")
+    return _with_settings_of(later, concatenate_models(earlier, [later], categories))
+
+
+def without_rounds(booster: xgboost.Booster, width: int | None = None) -> xgboost.Booster:
+    """Return a model with this one's settings, which predicts only its intercept or base margins.
+
+    With ``width``, it takes that many nameless columns.
+    """
+    document = model_document(_first_round(booster))
+    model, shape = tree_model(document), document["learner"]["learner_model_param"]
+    columns = int(shape["num_feature"])
+    if "trees" in model:
+        model |= {"trees": [], "tree_info": [], "iteration_indptr": [0]}
+        model["gbtree_model_param"]["num_trees"] = "0"
+        for section in (model, document["learner"]["gradient_booster"]):
+            section |= {"weight_drop": []} if "weight_drop" in section else {}
+    else:
+        outputs = len(model["weights"]) // (columns + 1)
+        model["weights"] = [0.0] * outputs * ((width or columns) + 1)
+    if width:
+        shape["num_feature"] = str(width)
+        model |= {"cats": NO_CATEGORIES} if "cats" in model else {}
+    empty = xgboost.Booster(model_file=bytearray(_compact_json(document), "ascii"))
+    return empty if width else _with_settings_of(booster, empty)
+
+
+def _first_round(booster: xgboost.Booster) -> xgboost.Booster:
+    return booster[:1] if booster.num_boosted_rounds() and not is_linear(booster) else booster
+
+
+def _with_settings_of(source: xgboost.Booster, booster: xgboost.Booster) -> xgboost.Booster:
+    booster.feature_names, booster.feature_types = source.feature_names, source.feature_types
+    booster.set_attr(**source.attributes())
+    booster.load_config(source.save_config())
+    return booster
 
 
 def _tree_booster(document: Document) -> Document:

@@ -83,6 +83,7 @@ def _group_key(budget: Budget) -> tuple[Any, ...]:
     return (
         (budget.worker.nthread, budget.worker.gpu is None),
         (usage.layout, usage.has_all_shards, usage.blocks_spilled, usage.disk_is_memory),
+        usage.kept_blocks > 0,
         *(int(_STEPS * math.log1p(size)) for size in room),
         *(_STEPS * getattr(usage, name) // max(1, budget.allowed) for name in _SIZES),
     )

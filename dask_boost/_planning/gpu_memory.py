@@ -33,19 +33,17 @@ class GpuProjection(Projection):
         Summarising is left out, because sorting a window takes less than binning a batch.
         """
         train, folds = self.job.matrices[0], self.job.model_spec.folds
-        resident = [m for m in self._placed("gpu") if m.binned or m is train]
+        resident = [m for m in self._placed("gpu") if m.binned or self._is_trained(m)]
         paged = self._placed("memory") + self._placed("disk")
         shards = {
             "reserved": _RESERVED,
-            "bins": sum(folds * self._packed_bytes(m, self.rows(m)) for m in resident),
+            "bins": sum(self._packed_bytes(m, self.rows(m)) for m in resident),
             "raw values": sum(
-                8 * folds * (m.stored(self.rows(m)) + self.rows(m))
+                8 * (m.stored(self.rows(m)) + self.rows(m))
                 for m in self.job.matrices
                 if not m.binned
             ),
-            "cache pages": sum(
-                self._shard_count * _PAGES_AT_ONCE * self._gpu_page_bytes(m) for m in paged
-            ),
+            "cache pages": sum(_PAGES_AT_ONCE * self._gpu_page_bytes(m) for m in paged),
         }
         nodes = self.histogram_nodes
         batch = min(2 if self.job.model_spec.lossguide else _NODE_BATCH, (nodes + 1) // 2)
@@ -53,9 +51,10 @@ class GpuProjection(Projection):
         kept = 3 * min(nodes, cached_nodes + batch) + (batch if cached_nodes < nodes else 0)
         sides = sum(4 * self.rows(m) * m.side_values for m in self.job.matrices)
         # Unlike a CPU, a GPU also keeps fixed-point gradients and a second copy of the row order.
-        gpu_only_state = (16 * self.job.model_spec.outputs + 8) * self.rows(train)
+        trained_rows = sum(map(self.rows, self.job.trained))
+        gpu_only_state = (16 * self.job.model_spec.outputs + 8) * trained_rows
         boosting = {
-            "per-row state": self._training_state() + folds * (sides + gpu_only_state),
+            "per-row state": self._training_state() + sides + gpu_only_state,
             "histograms": folds * kept * self.histogram_bytes + batch * train.width * _SPLIT_BYTES,
             "conversion": max(map(self._conversion_bytes, resident), default=0),
         }
@@ -142,5 +141,5 @@ class GpuProjection(Projection):
     def _histograms(self, cached_nodes: int) -> float:
         return 0
 
-    def _page_buffers(self) -> float:
+    def _page_buffers(self, train: MatrixStats) -> float:
         return 0

@@ -6,8 +6,8 @@ part of the usage.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -81,6 +81,14 @@ class MatrixStats:
     """Whether metrics are computed on this matrix after each round."""
     is_read: bool = True
     """False while only the shape is known, and not whether values are missing."""
+    has_margins: bool = False
+    """Whether the rows start from margins of their own: a ``base_margin``, or a model's."""
+    extra_bins: int = 0
+    """The bins that a column has beyond those of the training matrix."""
+    is_persisted: bool = False
+    """Whether Dask holds the partitions, so that the blocks need not be kept."""
+    block_share: float = 1.0
+    """The most of the blocks that one worker holds, if they do not move with the rows."""
     query_starts: np.ndarray | None = field(default=None, compare=False)
     """The first row of each query, followed by the total number of rows. None without ``qid``."""
 
@@ -135,10 +143,7 @@ class ModelSpec:
     """Whether a metric sorts the predictions, as AUC and NDCG do."""
     ranks_queries: bool = False
     folds: int = 1
-    """The number of models that grow together, which is above 1 in cross-validation.
-
-    Each of them holds all rows, either to train on or to test on.
-    """
+    """The number of models that grow side by side, which may be above 1 in cross-validation."""
 
 
 @dataclass(frozen=True)
@@ -146,7 +151,7 @@ class Job:
     """Everything that the planner knows about a fit: its matrices, its model and its bins."""
 
     matrices: tuple[MatrixStats, ...]
-    """The training matrix, followed by the other eval sets."""
+    """What gets a shard: the rows that each model trains on, followed by the other eval sets."""
     model_spec: ModelSpec
     bins: int
     """The total number of bins over all columns."""
@@ -158,6 +163,23 @@ class Job:
     """The number of points in the summary of all rows, once that is known."""
     category_bytes: dict[str, int] = field(default_factory=dict)
     """The size of one copy of each column's category names, by the column's description."""
+    parents: tuple[MatrixStats, ...] = ()
+    """The matrices whose blocks hold the rows, if some of ``matrices`` are subsets or folds."""
+
+    @property
+    def sources(self) -> tuple[MatrixStats, ...]:
+        """The matrices that are read. The cuts come from the first."""
+        return self.parents or self.matrices
+
+    @property
+    def trained(self) -> tuple[MatrixStats, ...]:
+        """The matrices that are trained on, one for each model."""
+        return self.matrices[: self.model_spec.folds]
+
+    def with_matrices(self, change: Callable[[MatrixStats], MatrixStats]) -> Job:
+        """Return the job with every matrix passed through ``change``."""
+        matrices, parents = (tuple(map(change, own)) for own in (self.matrices, self.parents))
+        return replace(self, matrices=matrices, parents=parents)
 
 
 @dataclass(frozen=True)
@@ -209,7 +231,7 @@ class Usage:
     """The size of all Dask's results, spilled ones too. Loading can bring those back to RAM."""
     disk_free: int = 2**60
     own_files: int = 0
-    """The disk space that the fit's data already takes, which counts as free for this fit."""
+    """The disk space of the fit's own data and of all kept blocks, which counts as free."""
     disk_allowance: int = 2**60
     """The disk space that ``boost.disk.limit`` leaves for this fit."""
     file_system: int = 0
@@ -217,7 +239,9 @@ class Usage:
     disk_is_memory: bool = False
     """Whether spill files take up RAM, as on tmpfs."""
     blocks_spilled: bool = False
-    """Whether blocks of this fit are on disk already."""
+    """Whether blocks of this fit are on disk because RAM had no room for them."""
+    kept_blocks: int = 0
+    """The size of the blocks that earlier fits on the same matrices have kept on disk."""
     layout: Layout | None = None
     """The layout of the shards that the worker has from an earlier fit, if any."""
     has_all_shards: bool = False

@@ -67,6 +67,11 @@ def predicting_bytes(result: int) -> int:
     return 3 * result + CONVERSION_BYTES
 
 
+def scoring_bytes(rows: int, outputs: int, side_values: int) -> int:
+    """Return the peak memory of ``evaluate``: copies of the margins and labels, and their order."""
+    return rows * (48 + 20 * outputs + 8 * side_values) + min(CONVERSION_BYTES, 1000 * rows)
+
+
 def page_headroom(rows: int, width: int, stored: float, bins: int) -> int:
     """Return the disk space that must be free before XGBoost writes a page of this shape.
 
@@ -102,25 +107,23 @@ class Projection:
         return min(matrix.rows, share + matrix.largest_query - 1)
 
     @property
-    def _shard_count(self) -> int:
-        """The number of shards for each matrix. Each fold has one to train on and one to test."""
-        folds = self.job.model_spec.folds
-        return 2 * folds if folds > 1 else 1
-
-    @property
     def block_bytes(self) -> int:
         """The size of this worker's blocks, over all matrices."""
-        return int(sum(m.block_bytes(self.rows(m)) for m in self.job.matrices))
+        return sum(map(self._block_bytes, self.job.sources))
+
+    @property
+    def keepable_bytes(self) -> int:
+        """The size of those of its blocks that are worth keeping for later fits."""
+        return sum(self._block_bytes(m) for m in self.job.sources if not m.is_persisted)
+
+    def _block_bytes(self, matrix: MatrixStats) -> int:
+        rows = min(self.rows(matrix), math.ceil(matrix.block_share * matrix.rows))
+        return int(matrix.block_bytes(rows))
 
     @property
     def cache_bytes(self) -> int:
         """The size of the cache files that XGBoost writes for the shards on disk."""
-        return int(
-            sum(
-                self._pages(m) * self._folded_bytes(m, self._batch_rows(m))
-                for m in self._placed("disk")
-            )
-        )
+        return int(sum(self._pages(m) * self._page_bytes(m) for m in self._placed("disk")))
 
     @property
     def disk_headroom(self) -> int:
@@ -142,7 +145,7 @@ class Projection:
         """The most nodes that one tree can have, or 0 for a linear model."""
         model_spec = self.job.model_spec
         leaves = min(
-            self.job.matrices[0].rows / model_spec.least_leaf_rows,
+            max(matrix.rows for matrix in self.job.trained) / model_spec.least_leaf_rows,
             model_spec.max_leaves or math.inf,
         )
         if model_spec.max_depth:
@@ -174,7 +177,7 @@ class Projection:
 
     def summarising(self, threads: int) -> Terms:
         """Return the terms for finding the cuts, with ``threads`` windows being sorted at once."""
-        train, window = self.job.matrices[0], self.job.window_rows
+        train, window = self.job.sources[0], self.job.window_rows
         if not (window and train.rows):
             return {}
         size = summary_size(self.job.model_spec.max_bin)
@@ -207,27 +210,28 @@ class Projection:
         # The reference matrix and its sketch, and a count of each bin for each thread.
         cuts = self.job.bins * (100 + 8 * self.nthread) + 200 * self.job.matrices[0].width
         labels = max(8 * self.rows(m) * m.side_values for m in self.job.matrices)
-        if self.job.model_spec.folds > 1:
-            # A fold's rows are copied out of each batch, and sorting by class takes an index.
-            batch, labels = 2 * batch, labels + 16 * self.rows(self.job.matrices[0])
+        if self.job.parents:
+            # The chosen rows are copied out of each block, and peers fetch blocks meanwhile.
+            blocks = max(matrix.words(matrix.rows) for matrix in self.job.parents)
+            batch += 4 * min(blocks, 4 * BLOCK_WORDS)
         return self._shards() | {"batch": batch + page + labels, "cuts": cuts}
 
     def boosting(self, cached_nodes: int, model_bytes: int) -> Terms:
         """Return the terms for training, given the histograms to cache and the model's size."""
         terms = self._shards()
         terms["per-row state"] += self._training_state()
-        train, folds = self.job.matrices[0], self.job.model_spec.folds
-        terms |= {"histograms": self._histograms(cached_nodes), "model": model_bytes}
-        terms["columns"] = 96 * train.width  # Lists to sample from, and another copy of the cuts.
-        if self.layout.places[0] == "disk":
-            terms["page buffers"] = self._page_buffers()
-        if not train.binned and not self.job.model_spec.linear:
+        trained = self.job.trained
+        terms |= {"histograms": len(trained) * self._histograms(cached_nodes), "model": model_bytes}
+        # Lists to sample from, and another copy of the cuts.
+        terms["columns"] = sum(96 * train.width for train in trained)
+        terms["page buffers"] = sum(
+            self._page_buffers(train) for train in self._placed("disk") if self._is_trained(train)
+        )
+        if not trained[0].binned and not self.job.model_spec.linear:
             # XGBoost 3.2 gathers every rank's sketch on every rank.
-            stored = train.stored(self.rows(train))
-            own = min(2.4 * MIB * train.width, 48 * stored) + 200 * train.width
+            stored, width = max(m.stored(self.rows(m)) for m in trained), trained[0].width
+            own = min(2.4 * MIB * width, 48 * stored) + 200 * width
             terms["sketch"] = own + 32 * min(8 * self.job.bins, stored) * self.ranks
-        for term in terms.keys() & {"histograms", "columns", "page buffers"}:
-            terms[term] *= folds
         return terms
 
     def on_gpu(self, cached_nodes: int) -> dict[str, Terms]:
@@ -239,30 +243,27 @@ class Projection:
         pairs = zip(self.job.matrices, self.layout.places, strict=True)
         return [matrix for matrix, place in pairs if place in places]
 
-    def _page_buffers(self) -> float:
+    def _is_trained(self, matrix: MatrixStats) -> bool:
+        return any(matrix is train for train in self.job.trained)
+
+    def _page_buffers(self, train: MatrixStats) -> float:
         """Return the size of XGBoost's buffers for splitting rows, which each page has its own of.
 
         Rounds touch more and more of them: half after the first, nine tenths after sixty.
         """
         splits = min(_NODE_BATCH // 2, (self.histogram_nodes + 1) // 2)
         splits = 1 if self.job.model_spec.lossguide else splits
-        return self._pages(self.job.matrices[0]) * splits * 32 * 2**10
+        return self._pages(train) * splits * 32 * 2**10
 
     def _shards(self) -> Terms:
         """Return the terms for the finished shards, which binning and boosting both hold."""
         mapped = sum(map(self._mapped_bytes, self._placed("disk")))
         sides = sum(4 * self.rows(m) * m.side_values for m in self.job.matrices)
         return {
-            "bins": sum(self._folded_bytes(m, self.rows(m)) for m in self._placed("memory", "gpu")),
-            "cache pages": self._shard_count * mapped,
-            "per-row state": self.job.model_spec.folds * sides,
+            "bins": sum(self._bin_bytes(m, self.rows(m)) for m in self._placed("memory", "gpu")),
+            "cache pages": mapped,
+            "per-row state": sides,
         }
-
-    def _folded_bytes(self, matrix: MatrixStats, rows: int) -> float:
-        """Return the size of the bins of ``rows`` rows, over the shards of all folds."""
-        folds = self.job.model_spec.folds
-        tests = (self._shard_count - folds) * _cuts_bytes(matrix.width, self.job.bins)
-        return folds * self._bin_bytes(matrix, rows) + tests
 
     def _mapped_bytes(self, matrix: MatrixStats) -> float:
         """Return the resident part of the memory-mapped pages of a shard on disk.
@@ -286,7 +287,7 @@ class Projection:
 
         One is by row, for building histograms. The other is by column, for splitting rows.
         """
-        values, widest = rows * matrix.width, self.job.widest_column
+        values, widest = rows * matrix.width, self.job.widest_column + matrix.extra_bins
         stored = self._stored(matrix, rows)
         code = 1 if widest <= 2**8 else 2 if widest <= 2**16 else 4
         if not matrix.has_missing:
@@ -313,7 +314,7 @@ class Projection:
         if matrix.binned:
             return total
         raw = 8 * self._stored(matrix, rows) + 8 * rows
-        if matrix is not self.job.matrices[0]:
+        if not self._is_trained(matrix):
             return raw
         # approx and gblinear keep a second copy of the values, sorted by column.
         return total + raw * (3 if self.job.model_spec.approx or self.job.model_spec.linear else 1)
@@ -346,7 +347,7 @@ class Projection:
 
     def _training_state(self) -> float:
         """Return the memory that boosting and evaluation keep for each row, over all rows."""
-        model_spec, train = self.job.model_spec, self.job.matrices[0]
+        model_spec = self.job.model_spec
         # Row partitions and positions; then a prediction and a gradient pair for each output.
         per_row = 24 + 12 * model_spec.outputs + (8 if model_spec.outputs > 1 else 0)
         per_row += 8 * model_spec.outputs  # Finding the intercept takes gradients of its own.
@@ -359,9 +360,12 @@ class Projection:
         # Ranking keeps the order within each query, and scratch space to find it.
         per_row += 24 if model_spec.ranks_queries else 0
         evaluated = [self.rows(m) for m in self.job.matrices if m.evaluated]
-        # Each row trains in all folds but one.
-        training = per_row * self.rows(train) * max(1, model_spec.folds - 1)
-        scoring = (16 + 8 * model_spec.outputs) * sum(evaluated) * model_spec.folds
+        training = per_row * sum(map(self.rows, self.job.trained))
+        # The margins that were given, those that training starts from, and the latest.
+        training += sum(
+            12 * model_spec.outputs * self.rows(m) for m in self.job.matrices if m.has_margins
+        )
+        scoring = (16 + 8 * model_spec.outputs) * sum(evaluated)
         sorting = (
             (40 + 4 * model_spec.outputs) * max(evaluated, default=0)
             if model_spec.sorts_scores

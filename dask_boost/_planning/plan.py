@@ -20,7 +20,8 @@ class WorkerPlan:
     are within ``allowed``, ``disk_allowed`` and ``gpu_allowed``.
 
     The worker trains on ``rows`` rows with ``nthread`` threads on ``device``, and ``storage`` says
-    where it keeps them: ``"gpu"``, ``"memory"`` or ``"disk"``.
+    where it keeps them: ``"gpu"``, ``"memory"`` or ``"disk"``. Afterwards it keeps ``kept_blocks``
+    bytes of raw rows on disk, so that later fits need not read the source.
     """
 
     address: str
@@ -51,6 +52,8 @@ class WorkerPlan:
     """How many windows the worker has room to summarise at once."""
     _dask_bytes_to_spill: int = field(repr=False)
     """How much of Dask's own results must move to disk to make room for the fit."""
+    kept_blocks: int = 0
+    """The disk space of the raw rows that the worker keeps for later fits."""
 
     @property
     def projected(self) -> int:
@@ -110,6 +113,7 @@ def worker_table(plan: Plan, **more_columns: list[str]) -> str:
             "device": worker.device,
             "storage": worker.storage,
             "disk": format_bytes(worker.disk),
+            "kept blocks": format_bytes(worker.kept_blocks),
             "allowed": format_bytes(worker.allowed),
             "projected": format_bytes(worker.projected),
         }

@@ -37,6 +37,8 @@ _ROOMY_PAGE_SHARE = 1 / 16
 _GPU_BATCH_WORDS = tuple(n * BLOCK_WORDS for n in (16, 4, 1))
 _GPU_PAGE_SHARES = (1 / 16, 1 / 64)
 """The sizes to try for pages that a GPU reads from RAM, as shares of its allowed memory."""
+_MOST_PLACEMENTS = 8
+"""The most steps in which shards move to a slower place. This keeps many folds quick to plan."""
 _MODEL_SHARE = 0.1
 """The share of the allowed memory that is kept for the model if its worst case does not fit.
 
@@ -73,7 +75,7 @@ def _search(job: Job, cluster: Sequence[Budget]) -> tuple[_Planner, list[int]] |
 
 def reading_range(job: Job) -> tuple[int, int]:
     """Return the least and the most memory that loading the largest partition takes."""
-    matrix = max(job.matrices, key=lambda matrix: matrix.partition_bytes)
+    matrix = max(job.sources, key=lambda matrix: matrix.partition_bytes)
     size, is_frame = matrix.partition_bytes, matrix.is_frame
     most = memory.reading_bytes(size, size, is_frame)
     return most if matrix.converted_whole else size + memory.reading_bytes(0, size, is_frame), most
@@ -116,14 +118,12 @@ class _Planner:
         """
         threads = [budget.worker.share for budget in self.cluster]
         # A rank needs rows; for a handful of them one worker is plenty.
-        rows = self.job.matrices[0].rows
-        # With 32 rows or more on a rank, no shuffled fold takes all of them.
-        least = 2 if self.job.model_spec.folds == 1 else 32
+        rows, least = min(train.rows for train in self.job.trained), 2
         if rows < least * sum(threads) or self.job.model_spec.one_rank:
             yield [PARTS] + [0] * (len(threads) - 1)
             return
         yield shares(threads)
-        # Free memory varies a little between fits, and rows that move must be read again.
+        # Free memory varies a little between fits, and rows that move must be binned again.
         earlier = [b.usage.layout.parts if b.usage.layout else 0 for b in self.cluster]
         if sum(earlier) == PARTS:
             yield earlier
@@ -208,7 +208,9 @@ class _Planner:
     def _all_layouts(self, budget: Budget, parts: int) -> Iterator[Layout]:
         # With storage="disk", blocks go to disk as they are loaded.
         forced = any(matrix.storage == "disk" for matrix in self.job.matrices)
-        block_choices = (True,) if forced or budget.usage.blocks_spilled else (False, True)
+        block_choices = [True] if forced or budget.usage.blocks_spilled else [False, True]
+        if budget.usage.kept_blocks:  # To have those in RAM, the source must be read again.
+            block_choices.reverse()
         for places in self._placements(on_gpu=budget.worker.gpu is not None):
             for batch_words, page_bytes in self._batch_and_page_sizes(budget, places):
                 for blocks_on_disk in block_choices:
@@ -217,7 +219,7 @@ class _Planner:
     def _placements(self, *, on_gpu: bool) -> Iterator[tuple[str, ...]]:
         """Yield choices of a place for each matrix, starting with all in their fastest place.
 
-        The matrices then move to the next slower place one at a time, the largest first.
+        The matrices then move to the next slower place a few at a time, the largest first.
         """
         matrices, order = self.job.matrices, ["gpu", "memory", "disk"][not on_gpu :]
         allowed = {"auto": order, "memory": order[:-1], "disk": order[-1:]}
@@ -225,10 +227,13 @@ class _Planner:
         choices = [["gpu"] if on_gpu and not m.binned else allowed[m.storage] for m in matrices]
         places = [own[0] for own in choices]
         yield tuple(places)
+        by_size = sorted(range(len(matrices)), key=lambda i: -matrices[i].rows)
         for place in order[1:]:
-            for i in sorted(range(len(matrices)), key=lambda i: -matrices[i].rows):
-                if place in choices[i][1:]:
-                    places[i] = place
+            movable = [i for i in by_size if place in choices[i][1:]]
+            at_once = -(-len(movable) // _MOST_PLACEMENTS)
+            for moved, i in enumerate(movable, 1):
+                places[i] = place
+                if moved % at_once == 0 or moved == len(movable):
                     yield tuple(places)
 
     def _batch_and_page_sizes(
@@ -274,6 +279,9 @@ class _Planner:
         room = budget.allowed - sum(base.values())
         blocks: Terms = {"blocks": 0 if layout.blocks_on_disk else projection.block_bytes}
         disk = projection.cache_bytes + projection.disk_headroom
+        kept = projection.keepable_bytes
+        if usage.disk_is_memory or disk + kept > budget.disk_allowed:
+            kept = 0
         disk += projection.block_bytes if layout.blocks_on_disk else 0
         model = projection.model_bytes(self.job.model_spec.rounds)
         if not self.whole_model:
@@ -300,7 +308,7 @@ class _Planner:
         if usage.has_all_shards and layout is usage.layout:
             resting = {"shards": projection.shard_bytes}
             phases |= {name: dict(resting) for name in ("loading", "summarising", "binning")}
-            disk = projection.cache_bytes
+            disk, kept = projection.cache_bytes, usage.kept_blocks
         if usage.disk_is_memory:
             phases["binning"]["files on tmpfs"] = disk
             phases["boosting"]["files on tmpfs"] = projection.cache_bytes
@@ -327,6 +335,7 @@ class _Planner:
             _dask_bytes_to_spill=int(
                 max(0, usage.spillable - min(left["binning"], left["boosting"]))
             ),
+            kept_blocks=kept,
         )
 
     def _loading(self, budget: Budget, projection: Projection, room: float) -> Terms:

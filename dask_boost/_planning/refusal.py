@@ -34,7 +34,7 @@ def plan_or_refuse(job: Job, cluster: Sequence[Budget]) -> Plan:
     cause = _cause(*_worst_worker(plan, cluster))
     # Unread data is planned at its cheapest. A remedy has to work whatever the data turns out to
     # be.
-    costliest = replace(job, matrices=tuple(map(_at_its_costliest, job.matrices)))
+    costliest = job.with_matrices(_at_its_costliest)
     if costliest != job:
         plan_for_remedies, note = make_plan(costliest, cluster), _UNREAD
     else:
@@ -64,7 +64,7 @@ def _disk_that_works(job: Job, worker: WorkerPlan) -> str:
     Loading spills blocks whenever RAM is short, and may put more than its share on a worker.
     """
     share = worker.rows / max(1, job.matrices[0].rows)
-    blocks = sum(matrix.block_bytes(int(share * matrix.rows)) for matrix in job.matrices)
+    blocks = sum(matrix.block_bytes(int(share * matrix.rows)) for matrix in job.sources)
     unplanned = (_UNEVEN_LOADING - worker._layout.blocks_on_disk) * blocks
     return format_bytes(int(_HEADROOM * (worker.disk + unplanned)))
 
@@ -195,7 +195,7 @@ def _scaled(budget: Budget, factor: float) -> Budget:
 
 
 def _with_matrices(job: Job, **changes: Any) -> Job:
-    return replace(job, matrices=tuple(replace(m, **changes) for m in job.matrices))
+    return job.with_matrices(lambda matrix: replace(matrix, **changes))
 
 
 def _with_max_bin(job: Job, max_bin: int) -> Job:

@@ -62,7 +62,7 @@ def predict(
         "iteration_range": iteration_range,
         "strict_shape": strict_shape,
     }
-    return Prediction(_booster(model), options, missing, validate_features, device).lazily(
+    return Prediction(booster_of(model), options, missing, validate_features, device).lazily(
         client, data, None
     )
 
@@ -95,11 +95,12 @@ def inplace_predict(
         "iteration_range": iteration_range,
         "strict_shape": strict_shape,
     }
-    prediction = Prediction(_booster(model), options, missing, validate_features, device)
+    prediction = Prediction(booster_of(model), options, missing, validate_features, device)
     return prediction.lazily(client, data, base_margin)
 
 
-def _booster(model: Trained) -> xgboost.Booster:
+def booster_of(model: Trained) -> xgboost.Booster:
+    """Return the booster of a model as the user has given it."""
     found = model.result() if isinstance(model, Future) else model
     found = found.get("booster") if isinstance(found, Mapping) else found
     if not isinstance(found, xgboost.Booster):

@@ -15,7 +15,14 @@ import xgboost
 from dask.sizeof import sizeof
 
 from dask_boost._blocks import gpu
-from dask_boost._blocks.block import BLOCK_WORDS, FEATURES, Values, even_slices, rows_that_fit
+from dask_boost._blocks.block import (
+    BLOCK_WORDS,
+    FEATURES,
+    Block,
+    Values,
+    even_slices,
+    rows_that_fit,
+)
 from dask_boost._config import Limits
 from dask_boost._input.convert import Converter, row_slice
 from dask_boost._input.graph import InlinedSubgraph
@@ -109,6 +116,28 @@ class Mode:
             strict_shape=self.options["strict_shape"],
             validate_features=False,
         )
+
+
+@dataclass(frozen=True)
+class BlockRows:
+    """The rows of a partition that have already been converted to blocks."""
+
+    blocks: list[Block]
+
+    @property
+    def shape(self) -> tuple[int]:
+        return (sum(block.rows for block in self.blocks),)
+
+    @property
+    def index(self) -> pd.Index:
+        first, *others = [block.index for block in self.blocks if block.index is not None]
+        return first.append(others)
+
+    def take(self, mask: np.ndarray) -> BlockRows:
+        """Return the rows for which a mask is true."""
+        masks = np.split(mask, np.cumsum([block.rows for block in self.blocks[:-1]], dtype=int))
+        pairs = [(block, own) for block, own in zip(self.blocks, masks, strict=True) if own.any()]
+        return BlockRows([b if own.all() else b.take(np.flatnonzero(own)) for b, own in pairs])
 
 
 @dataclass(frozen=True)
@@ -206,7 +235,9 @@ class Predictor:
             result[start:stop] = gpu.to_device_of(result, part.reshape(-1, *self.row_shape))
 
     def _encoded(self, partition: Any, on_gpu: bool) -> Iterator[Values]:
-        if on_gpu and gpu.is_dense_numbers(partition):
+        if isinstance(partition, BlockRows):
+            blocks = iter(partition.blocks)
+        elif on_gpu and gpu.is_dense_numbers(partition):
             most = rows_that_fit(_GPU_SLICE_WORDS, max(self.converter.width or 1, self.row_values))
             parts = (row_slice(partition, *rows) for rows in even_slices(len(partition), most))
             blocks = (self.converter.on_gpu(part, _WHERE) for part in parts)

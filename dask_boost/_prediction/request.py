@@ -13,13 +13,15 @@ import pandas as pd
 import scipy.special
 import xgboost
 from dask.utils import format_bytes
-from distributed import Client
+from distributed import Client, Future
 
 from dask_boost import _config
 from dask_boost._blocks import gpu
 from dask_boost._blocks.block import FEATURES
 from dask_boost._client import connection
-from dask_boost._client.matrix import DaskDMatrix, dataset_of
+from dask_boost._client.matrix import DaskDMatrix, selection_of
+from dask_boost._client.scoring import find_rows
+from dask_boost._client.selection import Selection
 from dask_boost._config import Limits
 from dask_boost._input import in_memory
 from dask_boost._input.row_order import check_same_order
@@ -30,6 +32,8 @@ from dask_boost._model.encoder import Encoder
 from dask_boost._model.model_json import is_linear, learner_config
 from dask_boost._model.schema import Categories, Schema
 from dask_boost._planning.devices import DeviceRequest, is_cuda, normalize_device
+from dask_boost._planning.resources import WorkerResources
+from dask_boost._prediction.from_blocks import HeldBlocks, Part
 from dask_boost._prediction.graph import map_predictor, with_partition_lengths
 from dask_boost._prediction.predictor import Mode, Model, Predictor
 from dask_boost._protocol.leases import Claim
@@ -64,7 +68,10 @@ class Prediction:
         """
         margin = None if base_margin is None else Field.from_collection("base_margin", base_margin)
         if isinstance(data, DaskDMatrix):
-            dataset = dataset_of(data, "data")
+            matrix = selection_of(data, "data")
+            if (held := _held_blocks(client, matrix, margin)) is not None:
+                return held.predict([self.part(client, matrix)])
+            dataset = matrix.dataset
             features, names, known_chunks = dataset.features, dataset.names, True
             if dataset.is_read:
                 rows, count = dataset.catalog.partition_rows, features.collection.npartitions
@@ -75,39 +82,26 @@ class Prediction:
             names = features.names
         if margin:
             check_same_order(client, features.collection, margin.collection, "base_margin")
-        serialised = bytes(self.booster.save_raw())
-        copy = Model(serialised).on()
-        predictor, booster, features = self._match(copy, features, names)
+        workers = _workers(client)
+        predictor, model, features = self._send(client, workers, features, names, selects=True)
         if isinstance(data, dd.DataFrame | dd.Series):
             predictor = replace(
                 predictor, as_frame=len(predictor.row_shape) < self.frame_dimensions
             )
-        connection.register_plugin(client)
-        # This also checks their versions, and gives each its threads.
-        workers = connection.call(
-            client,
-            Call(
-                BoostSchedulerPlugin.workers,
-                Claim(None, frozenset()),
-                xgboost.__version__,
-                _config.seconds("worker-timeout", least=2),
-            ),
-        )
-        device_request = replace(
-            predictor.device_request, device=predictor.device_request.for_prediction(workers)
-        )
-        predictor = replace(predictor, device_request=device_request)
-        serialised = serialised if booster is copy else bytes(booster.save_raw())
-        key = f"boost-model-{hashlib.blake2b(serialised, digest_size=16).hexdigest()}"
-        model = client.submit(Model, serialised, key=key)
         features = with_partition_lengths(client, features) if known_chunks else features
         return map_predictor(client, workers, predictor, model, features, margin)
+
+    def part(self, client: Client, rows: Selection, *, as_frame: bool = False) -> Part:
+        """Return what ``HeldBlocks`` needs in order to predict some rows with this model."""
+        features, names = rows.dataset.features, rows.dataset.names
+        predictor, model, _ = self._send(client, _workers(client), features, names, selects=False)
+        return Part(replace(predictor, as_frame=as_frame), model, rows)
 
     def locally(self, data: Any, base_margin: Any) -> np.ndarray:
         """Predict data that is in this process's memory, without a cluster."""
         table = in_memory.table(data, "X")
         features = self._field(in_memory.empty_collection(table))
-        predictor, booster, _ = self._match(self.booster, features, features.names)
+        predictor, booster, _ = self._match(self.booster, features, features.names, True)
         margin = None if base_margin is None else in_memory.table(base_margin, "base_margin")
         return predictor.predict_locally(table, booster, margin)
 
@@ -116,21 +110,48 @@ class Prediction:
             FEATURES, data, missing=np.nan if self.missing is None else self.missing
         )
 
+    def _send(
+        self,
+        client: Client,
+        workers: list[WorkerResources],
+        features: Field,
+        names: tuple[str, ...] | None,
+        *,
+        selects: bool,
+    ) -> tuple[Predictor, Future, Field]:
+        """Do as ``_match``, choose the device, and send the model to the cluster."""
+        serialised = bytes(self.booster.save_raw())
+        copy = Model(serialised).on()
+        predictor, booster, features = self._match(copy, features, names, selects)
+        request = predictor.device_request
+        request = replace(request, device=request.for_prediction(workers))
+        serialised = serialised if booster is copy else bytes(booster.save_raw())
+        key = f"boost-model-{hashlib.blake2b(serialised, digest_size=16).hexdigest()}"
+        model = client.submit(Model, serialised, key=key)
+        return replace(predictor, device_request=request), model, features
+
     def _match(
-        self, booster: xgboost.Booster, features: Field, names: tuple[str, ...] | None
+        self,
+        booster: xgboost.Booster,
+        features: Field,
+        names: tuple[str, ...] | None,
+        selects: bool,
     ) -> tuple[Predictor, xgboost.Booster, Field]:
         """Match the data's columns with the model's, and return a predictor for them.
 
-        The model and the features come back too, without the columns that are not needed.
+        The model comes back too, without the columns that are not needed. So do the features,
+        which lose those columns only if ``selects``.
         """
         schema, options = Schema.from_booster(booster), self.options
         if not self.validate_features and not set(schema.names or ()) <= set(names or ()):
             names = None
         positions = schema.positions_in(names, features.width)
+        needed = features
         if positions is not None and isinstance(features.collection, dd.DataFrame):
-            features, positions = features.select(positions), None
-        features.check_dtypes()
-        schema = _with_declared_categories(schema, features)
+            needed = features.select(positions)
+            features, positions = (needed, None) if selects else (features, positions)
+        needed.check_dtypes()
+        schema = _with_declared_categories(schema, needed)
         if options.get("pred_interactions"):
             _check_interactions(schema)
         linear = is_linear(booster)
@@ -154,6 +175,31 @@ class Prediction:
             DeviceRequest(_device(self.device, linear, options), features.is_on_gpu),
         )
         return predictor, booster, features
+
+
+def _workers(client: Client) -> list[WorkerResources]:
+    """Return the cluster's workers. This also checks their versions, and gives each its threads."""
+    connection.register_plugin(client)
+    claim, timeout = Claim(None, frozenset()), _config.seconds("worker-timeout", least=2)
+    return connection.call(
+        client, Call(BoostSchedulerPlugin.workers, claim, xgboost.__version__, timeout)
+    )
+
+
+def _held_blocks(client: Client, matrix: Selection, margin: Field | None) -> HeldBlocks | None:
+    """Return the blocks to predict a matrix from, or None if its source will do as well."""
+    if matrix.parent:
+        if margin:
+            raise DataError(
+                "A subset takes its base_margin from its parent. Give it to that matrix."
+            )
+        if not matrix.is_known:
+            find_rows(client, matrix)
+        return HeldBlocks(client, matrix)
+    if margin or not matrix.is_known or matrix.dataset.is_persisted:
+        return None
+    connection.register_plugin(client)
+    return held if (held := HeldBlocks(client, matrix)).are_complete else None
 
 
 def best_rounds(booster: xgboost.Booster) -> tuple[int, int]:

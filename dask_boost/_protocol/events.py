@@ -77,7 +77,7 @@ class Round:
 
 @dataclass(frozen=True)
 class Warned:
-    """XGBoost has logged a warning on a worker."""
+    """A worker has a warning for the user, such as one that XGBoost has logged."""
 
     text: str
 
@@ -142,12 +142,14 @@ class Snapshot:
     pieces: list[bytes]
     """Models of consecutive rounds."""
     state: TrainingState
+    model: int = 0
+    """In ``cv``, the number of the fold."""
 
     def after(self, earlier: Snapshot) -> Snapshot:
         """Return one snapshot that stands for an earlier one and this one."""
         if self.since == 0:
             return self
-        return Snapshot(earlier.since, earlier.pieces + self.pieces, self.state)
+        return Snapshot(earlier.since, earlier.pieces + self.pieces, self.state, self.model)
 
 
 @dataclass(eq=False)

@@ -11,6 +11,7 @@ import asyncio
 import contextlib
 import itertools
 import time
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
@@ -21,6 +22,7 @@ from distributed.scheduler import WorkerState
 from xgboost.collective import Config
 
 from dask_boost import _internals
+from dask_boost._blocks.block import BlockKey
 from dask_boost._collective.tracker import Tracker, TrackerArgs
 from dask_boost._planning.devices import (
     DeviceRequest,
@@ -74,7 +76,8 @@ class _Attempt:
     lost: dict[str, LostWorker] = field(default_factory=dict)
     events: list[Event | Snapshot] = field(default_factory=list)
     """What the workers have sent since the client last polled."""
-    snapshot_rounds: int = 0
+    snapshot_rounds: Counter[int] = field(default_factory=Counter)
+    """The rounds of the latest snapshot of each model."""
     peaks: dict[str, dict[str, int]] = field(default_factory=dict)
     tracker: Tracker = field(default_factory=Tracker)
     """Started only if the tracker is to run on the scheduler."""
@@ -84,10 +87,11 @@ class _Attempt:
         """Keep events for the next poll. Snapshots merge, as each repeats the whole history."""
         for event in events:
             if isinstance(event, Snapshot):
-                if event.state.rounds <= self.snapshot_rounds:  # Its batch was sent twice.
-                    continue
-                self.snapshot_rounds = event.state.rounds
-                for earlier in [own for own in self.events if isinstance(own, Snapshot)]:
+                if event.state.rounds <= self.snapshot_rounds[event.model]:
+                    continue  # Its batch was sent twice.
+                self.snapshot_rounds[event.model] = event.state.rounds
+                waiting = [own for own in self.events if isinstance(own, Snapshot)]
+                for earlier in [own for own in waiting if own.model == event.model]:
                     self.events.remove(earlier)
                     event = event.after(earlier)
             self.events.append(event)
@@ -397,6 +401,17 @@ class BoostSchedulerPlugin(SchedulerPlugin):
             self._owners.pop(matrix, None)
             call = Call(BoostWorkerPlugin.drop_matrix, matrix)
             await self._registry.clean_up(list(self._scheduler.workers), call)
+
+    async def drop_subset(self, matrix: str, selection: str) -> None:
+        """Free a subset's shards on the workers."""
+        call = Call(BoostWorkerPlugin.drop_subset, matrix, selection)
+        await self._registry.clean_up(list(self._scheduler.workers), call)
+
+    async def block_holders(self, matrix: str) -> dict[str, set[BlockKey]]:
+        """Return the blocks of a matrix that each worker has. One that is silent is left out."""
+        call = Call(BoostWorkerPlugin.block_keys, [matrix])
+        replies = await self._registry.try_call(dict.fromkeys(self._registry.probes, call))
+        return {worker: reply.result().get(matrix, set()) for worker, reply in replies.items()}
 
     # The dashboard
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import weakref
 
 from distributed import Client
+from xgboost.collective import Config
 
 from dask_boost._collective.communicator import CommunicatorSpec
 from dask_boost._planning.plan import Plan, WorkerPlan
@@ -15,6 +16,7 @@ from dask_boost._protocol.events import PhaseStarted
 from dask_boost._protocol.rpc import Call
 from dask_boost._scheduler.plugin import BoostSchedulerPlugin
 from dask_boost._steps.context import FitContext
+from dask_boost._steps.shards import ShardKeys
 from dask_boost._worker.boosting.loop import boost_task
 from dask_boost._worker.boosting.spec import BoostResult, BoostSpec, RankSpec
 from dask_boost._worker.device import try_device
@@ -25,16 +27,24 @@ _VARYING_TERMS = ("model", "Dask's data")
 _warned_of_plain_tcp: weakref.WeakSet[Client] = weakref.WeakSet()
 
 
-def boost(context: FitContext, plan: Plan, spec: BoostSpec) -> BoostResult:
+def boost(context: FitContext, plan: Plan, shards: ShardKeys, spec: BoostSpec) -> BoostResult:
     """Boost on the shards of the plan's workers, and return what rank 0 has at the end."""
     session = context.session
+    # A fold is scored on its training rows too.
+    matrices = [[fold.train, *fold] for fold in context.folds] or [[context.train, *context.evals]]
     with context.timed("boosting"):
-        communicator = _start_tracker(context, plan, spec)
+        communicator = start_tracker(
+            context, [w.address for w in plan.workers], spec.collective_config
+        )
         ranks = {
             worker.address: RankSpec(
                 spec,
                 session.attempt_id,
                 number,
+                {
+                    model: [shards[worker.address][matrix] for matrix in own]
+                    for model, own in zip(spec.resumptions, matrices, strict=True)
+                },
                 worker.nthread,
                 worker.device,
                 _projected_without_model(worker),
@@ -42,7 +52,7 @@ def boost(context: FitContext, plan: Plan, spec: BoostSpec) -> BoostResult:
             )
             for number, worker in enumerate(plan.workers)
         }
-        done = spec.resumption.state.rounds if spec.resumption else 0
+        done = min(own.state.rounds if own else 0 for own in spec.resumptions.values())
         session.emit(PhaseStarted("boosting", spec.rounds, "rounds", done))
         # Dask's dashboard would take the word "boosting" for a hash, and leave it out.
         return session.run("boosting", boost_task, ranks, task_name="training")[0]
@@ -54,10 +64,9 @@ def try_devices(context: FitContext) -> None:
         context.session.run("loading", _try_device_task, devices)
 
 
-def _start_tracker(context: FitContext, plan: Plan, spec: BoostSpec) -> CommunicatorSpec | None:
+def start_tracker(context: FitContext, ranks: list[str], config: Config) -> CommunicatorSpec | None:
     """Return what the ranks need in order to find each other, or None for a lone rank."""
-    session, config = context.session, spec.collective_config
-    ranks = [worker.address for worker in plan.workers]
+    session = context.session
     tracker = session.call(Call(BoostSchedulerPlugin.start_boosting, session.fit_id, ranks, config))
     if tracker is None:
         return None

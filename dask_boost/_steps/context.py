@@ -7,11 +7,14 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import xgboost
 
 from dask_boost._binning.cuts import NO_THRESHOLDS, Thresholds
+from dask_boost._blocks.block import FEATURES
 from dask_boost._client.dataset import Dataset, FeatureEncoding, ShardFormat
+from dask_boost._client.selection import Selection
 from dask_boost._client.session import FitSession
 from dask_boost._config import Limits
 from dask_boost._model.classes import Classes
@@ -19,7 +22,14 @@ from dask_boost._model.column_map import ColumnMap, thresholds
 from dask_boost._model.schema import Schema
 from dask_boost._planning.job import ModelSpec
 from dask_boost._planning.plan import Plan
-from dask_boost._steps.folds import Folds
+from dask_boost._steps.margins import MarginModel
+
+
+class Fold(NamedTuple):
+    """The rows that one model of ``cv`` trains on, and those that it is tested on."""
+
+    train: Selection
+    test: Selection
 
 
 @dataclass
@@ -27,18 +37,25 @@ class FitContext:
     """The matrices of an attempt, what is to be trained on them, and how far it has got."""
 
     session: FitSession
-    train: Dataset
-    evals: Sequence[Dataset]
+    train: Selection
+    evals: Sequence[Selection]
     model_spec: ModelSpec
     model: xgboost.Booster | None
     """The ``xgb_model`` that the fit continues."""
-    folds: Folds | None = None
+    ref: Dataset | None = None
+    """The matrix to take the columns and cuts from, if that is not the training matrix."""
     prefers_disk: bool = False
     """Whether ``storage="auto"`` is to mean disk."""
     seconds: dict[str, float] = field(default_factory=dict)
     """The wall time of each phase, to which every attempt of the fit adds."""
     limits: Limits = field(default_factory=Limits.from_config)
 
+    folds: Sequence[Fold] = field(default=(), init=False)
+    """The folds of ``train`` that the attempt trains side by side, once ``cv`` has chosen them."""
+    margin_model: MarginModel | None = field(default=None, init=False)
+    """The model whose margins the shards must get from the raw rows, if any."""
+    label_classes: Classes | None = field(default=None, init=False)
+    """The classes to number the labels by, if they are not found from the matrix."""
     phase: str = field(default="loading", init=False)
     """The latest phase that has started."""
     has_summarised: bool = field(default=False, init=False)
@@ -47,9 +64,42 @@ class FitContext:
     _suits_model: dict[str, bool] = field(default_factory=dict, init=False)
 
     @property
+    def trained(self) -> list[Selection]:
+        """The rows that each model trains on."""
+        return [fold.train for fold in self.folds] or [self.train]
+
+    @property
+    def matrices(self) -> list[Selection]:
+        """All that gets a shard, once: ``trained``, and then what is only evaluated."""
+        return list(dict.fromkeys([*self.trained, *(f.test for f in self.folds), *self.evals]))
+
+    @property
     def datasets(self) -> list[Dataset]:
-        """The training matrix and then each other eval set, once."""
-        return list(dict.fromkeys([self.train, *self.evals]))
+        """The data sets that the matrices select from, starting with that of ``train``."""
+        return list(dict.fromkeys(matrix.dataset for matrix in self.matrices))
+
+    def is_binned(self, matrix: Selection, encoding: FeatureEncoding) -> bool:
+        """Whether a matrix's shards hold bins, and not raw values."""
+        train = self.train.dataset
+        return (
+            train.binned
+            if matrix in self.trained
+            else matrix.dataset.is_binned_with(train, encoding)
+        )
+
+    def needs_extra_bins(self, matrix: Selection, encoding: FeatureEncoding) -> bool:
+        """Whether an eval set may have values that a split tells from all those in the cuts.
+
+        Those are new categories, and values above the split that parts present from missing.
+        """
+        owner = self.cuts_owner
+        if matrix in self.trained or matrix.dataset is owner or not owner.is_read:
+            return False
+        blocks, schema = owner.catalog.blocks[FEATURES], encoding.column_map.schema
+        has_missing = schema.missing_zeros or any(block.emptiest < 1 for block in blocks)
+        return self.is_binned(matrix, encoding) and bool(
+            has_missing or schema.categorical_positions
+        )
 
     @property
     def loaded_ids(self) -> list[str]:
@@ -59,7 +109,7 @@ class FitContext:
     @property
     def cuts_owner(self) -> Dataset:
         """The matrix whose columns and cuts the fit uses: ``ref``, or else the training matrix."""
-        return self.train.ref or self.train
+        return self.ref or self.train.dataset
 
     @property
     def shard_format(self) -> ShardFormat:
@@ -79,9 +129,9 @@ class FitContext:
 
     def reference_without_cuts(self) -> FitContext | None:
         """Return a context for finding the cuts of ``ref``, if there is one that lacks them."""
-        if self.train.ref is None or self.has_shard_format():
+        if self.ref is None or self.has_shard_format():
             return None
-        return FitContext(self.session, self.train.ref, [], self.model_spec, self.model)
+        return FitContext(self.session, Selection(self.ref), [], self.model_spec, self.model)
 
     def has_shard_format(self) -> bool:
         """Whether an earlier fit or attempt has left the cuts and encoding that this one needs."""
@@ -100,7 +150,7 @@ class FitContext:
         XGBoost finds its own for a ``DaskDMatrix``. If that is sparse, the planner still needs
         ours, to learn how many bins there will be.
         """
-        return self.train.binned or (encoding.is_sparse and not self.model_spec.linear)
+        return self.train.dataset.binned or (encoding.is_sparse and not self.model_spec.linear)
 
     def encoding(self) -> FeatureEncoding:
         """Work out how the rows are handed to XGBoost, from what is known of the data so far."""
@@ -118,11 +168,12 @@ class FitContext:
 
     def classes(self) -> Classes | None:
         """Return a classifier's classes once its labels are read, and otherwise None."""
-        if not (self.train.has_classes and self.train.is_read):
-            return None
+        train = self.train.dataset
+        if not (train.has_classes and train.is_read):
+            return self.label_classes
         if self.model:
             return Classes.from_booster(self.model)
-        return Classes.from_labels(self.train.catalog.classes)
+        return Classes.from_labels(train.catalog.classes)
 
     def model_thresholds(self) -> Thresholds:
         """Return the splits of ``model``, in the columns that XGBoost sees."""

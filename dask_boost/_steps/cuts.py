@@ -18,6 +18,7 @@ from dask_boost._binning.summary import Node, Summary, merge, merge_all, merge_s
 from dask_boost._blocks import gpu
 from dask_boost._blocks.block import FEATURES, Values, column_counts
 from dask_boost._client.dataset import Dataset, FeatureEncoding, ShardFormat
+from dask_boost._client.selection import Selection
 from dask_boost._config import Limits
 from dask_boost._fault_points import fault_point
 from dask_boost._model.column_map import ColumnMap
@@ -26,7 +27,7 @@ from dask_boost._planning.plan import Plan
 from dask_boost._steps.context import FitContext
 from dask_boost._steps.plan import drop_shards, provisional_plan, spill_dask_data
 from dask_boost._steps.rows import SORTED_WORDS, Rows, window_rows
-from dask_boost._steps.transfer import planned_ranges, transfer_blocks
+from dask_boost._steps.transfer import Needs, planned_ranges, transfer_blocks
 from dask_boost._worker.plugin import BoostWorkerPlugin
 from dask_boost._worker.threads import parallel_map
 from dask_boost.errors import DataError
@@ -63,18 +64,18 @@ def find_cuts(context: FitContext) -> None:
     """Give the matrix its cuts and encoding, unless it has ones that suit this fit."""
     if context.has_shard_format():
         return
-    plan, train, encoding = provisional_plan(context), context.train, context.encoding()
+    plan, train, encoding = provisional_plan(context), context.train.dataset, context.encoding()
     if not context.needs_cuts(encoding):
         context.cuts_owner.state.shard_format = ShardFormat(encoding, None)
         return
     # New cuts make the shards useless.
     drop_shards(context, [worker.address for worker in context.session.workers])
     spill_dask_data(context, plan)
-    ranges, window = planned_ranges(plan, train), window_rows(train, encoding)
+    ranges, window = planned_ranges(plan, Selection(train)), window_rows(train, encoding)
     windows = {w: _whole_windows(rows, train.catalog.rows, window) for w, rows in ranges.items()}
     # Fetch the rows that the worker is to train on as well, so that blocks travel only once.
     wanted = {w: range(rows.start, max(rows.stop, windows[w].stop)) for w, rows in ranges.items()}
-    transfer_blocks(context, plan, {train: wanted})
+    transfer_blocks(context, plan, Needs.of_ranges(train, wanted))
     with context.timed("summarising"):
         context.cuts_owner.state.shard_format = _summarise(context, plan, encoding, windows)
     context.has_summarised = True
@@ -90,13 +91,13 @@ def _summarise(
     context: FitContext, plan: Plan, encoding: FeatureEncoding, ranges: Mapping[str, range]
 ) -> ShardFormat:
     """Have each worker summarise its range of whole windows, and draw the cuts from them all."""
-    session, dataset, max_bin = context.session, context.train, context.model_spec.max_bin
+    session, dataset, max_bin = context.session, context.train.dataset, context.model_spec.max_bin
     size, window = summary_size(max_bin), window_rows(dataset, encoding)
     least = _least_values(dataset, encoding.column_map)
     merges_bins = bool((least > 1).any())
     specs = {
         worker.address: _SummarySpec(
-            Rows.from_dataset(session.attempt_id, dataset, rows, encoding),
+            Rows.for_worker(session.attempt_id, Selection(dataset), rows, encoding),
             window,
             rows.start // window,
             size,
@@ -183,7 +184,7 @@ def _batches(plugin: BoostWorkerPlugin, spec: _SummarySpec, counts: np.ndarray) 
     for values in rows.batches(plugin, FEATURES, SORTED_WORDS, spec.window):
         number, start = divmod(done, spec.window)
         done += values.shape[0]
-        if "weight" in rows.spans and not start:
+        if "weight" in rows.pieces and not start:
             weights = next(weight_windows)[:, 0]
         if spec.counts_values:
             counts += column_counts(values)

@@ -1,55 +1,155 @@
-"""Assigns the rows of ``cv`` to folds, as part of building the shards.
+"""The step that divides the rows of ``cv`` into folds, in each of the ways that it can be asked to.
 
-A row's fold follows from its number alone, so each worker can work out those of its own rows.
+The client works out the folds, and holds each side of each as a ``Selection``. They depend on the
+rows and the arguments alone, and not on the partitions or the workers.
 """
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Mapping
+import abc
+import functools
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import dask
 import numpy as np
+import pandas as pd
+import scipy.sparse
+from dask.tokenize import tokenize
 
 from dask_boost._blocks.block import mix
-from dask_boost._blocks.queries import QID, query_sizes
-from dask_boost._client.dataset import Dataset
-from dask_boost._client.session import FitSession
+from dask_boost._blocks.queries import QID, hash_ids
+from dask_boost._client.selection import Selection
+from dask_boost._input.row_column import RowColumn
 from dask_boost._model.classes import MOST_CLASSES
+from dask_boost._steps.context import FitContext, Fold
 from dask_boost._steps.rows import Rows
+from dask_boost._steps.transfer import rows_by_worker
 from dask_boost._worker.plugin import BoostWorkerPlugin
-from dask_boost.errors import DataError
+from dask_boost.errors import DataError, check_at_least, warn
 
 MOST_FOLDS = 100
+_NEVER_TESTED = -1
+_BUCKETS = 2**14
+"""Groups are hashed into so many buckets, and those are dealt out to the folds."""
 _STEP = 2**18
 _FEISTEL_ROUNDS = 6
+_Masks = Iterator[tuple[np.ndarray, np.ndarray]]
+
+
+class Folds(abc.ABC):
+    """A way to divide a matrix's rows into folds."""
+
+    columns: Sequence[RowColumn] = ()
+    """What must be loaded first."""
+    token: object
+    """Equal for two that give the same folds."""
+
+    @staticmethod
+    def from_arguments(
+        train: Selection,
+        nfold: int,
+        stratified: bool,
+        shuffle: bool,
+        seed: int,
+        groups: Any,
+        folds: Any,
+    ) -> Folds:
+        """Check the arguments of ``cv``. As in XGBoost, ``folds`` overrides those before it."""
+        if folds is not None:
+            if groups is not None:
+                raise ValueError("groups and folds each decide the folds. Give only one of them.")
+            return _given_folds(folds)
+        check_at_least("nfold", nfold, 2)
+        check_at_least("seed", seed, 0)
+        _check_count("nfold is", nfold)
+        if stratified and QID in train.dataset.fields:
+            raise DataError(
+                "dtrain has qid, so its folds are whole queries. Leave stratified unset."
+            )
+        if stratified and train.dataset.side_widths.get("label") != 1:
+            raise DataError("Stratified folds need one column of labels. Leave stratified unset.")
+        if groups is None:
+            return RandomFolds(int(nfold), int(seed), bool(shuffle), bool(stratified))
+        return _GroupFolds(int(nfold), int(seed), bool(stratified), groups)
+
+    def pending_columns(self, train: Selection) -> Sequence[RowColumn]:
+        """Return ``columns``, or none if an earlier call or attempt has made these folds."""
+        return () if self._made_before(train) else self.columns
+
+    def split(self, context: FitContext) -> list[Fold]:
+        """Return the folds of ``context.train``, once it and ``pending_columns`` are loaded."""
+        train = context.train
+        if folds := self._made_before(train):
+            return folds
+        folds = []
+        for number, sides in enumerate(self._masks(context)):
+            _check_count("The number of folds is at least", number + 1)
+            names = (f"The {side} side of fold {number}" for side in ("training", "test"))
+            folds.append(Fold(*map(train.part, sides, names)))
+        if not folds:
+            raise DataError("folds gives no fold to test on. Give at least one.")
+        train.latest_folds = self.token, folds
+        return folds
+
+    @abc.abstractmethod
+    def _masks(self, context: FitContext) -> _Masks:
+        """Yield each fold's training and test mask, in the order of the source."""
+
+    def _made_before(self, train: Selection) -> list[Fold] | None:
+        token, folds = train.latest_folds or (None, None)
+        return folds if folds and token == self.token and folds[0].train.is_known else None
 
 
 @dataclass(frozen=True)
-class Folds:
-    """The ``nfold``, ``seed``, ``shuffle`` and ``stratified`` of a call to ``cv``."""
+class RandomFolds(Folds):
+    """Folds of equally many rows, or whole queries, and with ``stratified`` of each class."""
 
     count: int
     seed: int
     shuffle: bool
     stratified: bool
 
-    def assign(self, numbers: range, total: int, stratum: int = 0) -> np.ndarray:
-        """Return the fold of each of these numbers, out of ``total`` rows or queries.
+    @property
+    def token(self) -> object:  # type: ignore[override]
+        return self
 
-        The folds differ in size by at most one.
-        """
+    def assign(self, total: int, stratum: int = 0) -> np.ndarray:
+        """Return the fold of each of so many rows or queries. The sizes differ by at most one."""
         size, larger = divmod(total, self.count)
         ends = np.cumsum(size + (np.arange(self.count) < larger), dtype=np.uint64)
-        folds = np.empty(len(numbers), np.uint16)
-        for start in range(0, len(numbers), _STEP):
-            part = numbers[start : start + _STEP]
-            places = np.arange(part.start, part.stop, dtype=np.uint64)
+        folds = np.empty(total, np.uint8)
+        for start in range(0, total, _STEP):
+            places = np.arange(start, min(total, start + _STEP), dtype=np.uint64)
             if self.shuffle:
                 places = self._shuffled(places, total, stratum)
             folds[start : start + _STEP] = ends.searchsorted(places, "right")
         # The larger folds would otherwise be the first ones in every stratum.
         return (folds + stratum % self.count) % self.count if self.shuffle else folds
+
+    def _masks(self, context: FitContext) -> _Masks:
+        train = context.train
+        if self.stratified:
+            strata = _strata(context)
+            folds, sizes = np.empty(len(strata), np.uint8), np.bincount(strata).tolist()
+            self._check_enough(max(sizes), "rows of any class")
+            folds[np.argsort(strata, kind="stable")] = np.concatenate(
+                [self.assign(size, stratum) for stratum, size in enumerate(sizes)]
+            )
+        elif (starts := train.query_starts) is not None:
+            self._check_enough(len(starts) - 1, "queries")
+            folds = train.in_source_order(np.repeat(self.assign(len(starts) - 1), np.diff(starts)))
+        else:
+            self._check_enough(train.count, "rows")
+            folds = self.assign(train.count)
+        return _one_against_rest(folds, range(self.count))
+
+    def _check_enough(self, most: int, units: str) -> None:
+        if most < self.count:
+            raise DataError(
+                f"nfold is {self.count}, and dtrain has at most {most} {units}. Use fewer folds."
+            )
 
     def _shuffled(self, numbers: np.ndarray, total: int, stratum: int) -> np.ndarray:
         """Return where a seeded permutation of ``range(total)`` puts these numbers.
@@ -69,66 +169,176 @@ class Folds:
         return numbers
 
 
-@dataclass(frozen=True)
-class WorkerFolds:
-    """What one worker needs in order to find the folds of its rows.
+class _GroupFolds(Folds):
+    """Folds of whole groups, which have about equally many rows, or rows of each class."""
 
-    Rows, or queries, are numbered within their class. Without ``stratified`` there is one class.
-    """
-
-    folds: Folds
-    numbers: dict[float, range]
-    """The numbers of this worker's rows or queries, by label."""
-    totals: dict[float, int]
-    """How many there are on all workers, by label."""
-
-    def folds_of(self, plugin: BoostWorkerPlugin, rows: Rows) -> np.ndarray:
-        """Return the fold of each of the worker's rows. This runs on the worker."""
-        by_stratum = [
-            self.folds.assign(self.numbers[label], total, stratum)
-            for stratum, (label, total) in enumerate(sorted(self.totals.items()))
+    def __init__(self, count: int, seed: int, stratified: bool, groups: Any) -> None:
+        self._count, self._stratified = count, stratified
+        self.columns = [
+            RowColumn.from_argument("groups", groups, functools.partial(_buckets, seed))
         ]
-        folds = np.concatenate(by_stratum)
-        if QID in rows.spans:
-            return np.repeat(folds, query_sizes(rows.whole(plugin, QID)))
-        if self.folds.stratified:
-            folds[np.argsort(rows.whole(plugin, "label")[:, 0], kind="stable")] = folds.copy()
-        return folds
+        self.token = "groups", count, seed, stratified, tokenize(groups)
+
+    def _masks(self, context: FitContext) -> _Masks:
+        train, pieces = context.train, self.columns[0].pieces(context.train.dataset.catalog.order)
+        buckets = train.own_values(np.concatenate([np.empty(0, np.uint16), *pieces]), "groups")
+        strata = _strata(context) if self._stratified else np.zeros(len(buckets), np.uint8)
+        sizes = scipy.sparse.csr_array((_BUCKETS, int(strata.max()) + 1))
+        for start in range(0, len(buckets), 16 * _STEP):
+            cells = buckets[start : start + 16 * _STEP], strata[start : start + 16 * _STEP]
+            sizes += scipy.sparse.csr_array((np.ones(len(cells[0])), cells), sizes.shape)
+        if (found := np.count_nonzero(np.diff(sizes.indptr))) < self._count:
+            raise DataError(
+                f"nfold is {self._count}, and groups has {found} values. Use fewer folds."
+            )
+        return _one_against_rest(deal_out(sizes, self._count)[buckets], range(self._count))
 
 
-def split_into_folds(
-    session: FitSession, folds: Folds, dataset: Dataset, rows: Mapping[str, Rows]
-) -> dict[str, WorkerFolds]:
-    """Return what each worker needs to know, given the rows of every worker in order."""
-    starts = dataset.catalog.query_starts
-    if folds.stratified:
-        counts = session.run("binning", _count_labels_task, rows)
-    else:
-        edges = np.cumsum([0, *(own.count for own in rows.values())])
-        edges = edges if starts is None else starts.searchsorted(edges)
-        counts = [Counter({0.0: count}) for count in np.diff(edges).tolist()]
-    totals, before, result = dict(sum(counts, Counter())), Counter[float](), {}
-    _check_strata(np.array(list(totals)))
-    if max(totals.values()) < folds.count:
-        units = "rows of any class" if folds.stratified else "rows" if starts is None else "queries"
+def deal_out(sizes: scipy.sparse.csr_array, count: int) -> np.ndarray:
+    """Return a fold for each row of ``sizes``, which counts a bucket's rows in each class.
+
+    Each bucket goes to the fold that has least of its classes so far. The large ones go first, so
+    that the small ones can even out the folds.
+    """
+    totals, class_sizes = sizes.sum(axis=1), sizes.sum(axis=0)
+    shares, rows = np.zeros((count, sizes.shape[1])), np.zeros(count)
+    folds, filled = np.zeros(len(totals), np.uint8), np.flatnonzero(totals)
+    # Buckets of about one size keep their order, which is random.
+    for bucket in filled[np.argsort(-np.floor(np.log2(totals[filled])), kind="stable")]:
+        entries = slice(*sizes.indptr[bucket : bucket + 2])
+        classes = sizes.indices[entries]
+        own = sizes.data[entries] / class_sizes[classes]
+        fold = folds[bucket] = np.lexsort([rows, shares[:, classes] @ own])[0]
+        shares[fold, classes] += own
+        rows[fold] += totals[bucket]
+    return folds
+
+
+class _ColumnFolds(Folds):
+    """The folds that a column names, in the order of its values."""
+
+    def __init__(self, column: Any) -> None:
+        self.columns = [RowColumn.from_argument("folds", column, _fold_codes)]
+        self.token = "column", tokenize(column)
+
+    def _masks(self, context: FitContext) -> _Masks:
+        train, pieces = context.train, self.columns[0].pieces(context.train.dataset.catalog.order)
+        names = list(dict.fromkeys(name for own, _ in pieces for name in own))
+        _check_count("The number of values in folds is at least", len(set(names) - {_NEVER_TESTED}))
+        names.sort(key=lambda name: (isinstance(name, str), name))
+        parts = [np.array(list(map(names.index, own)), np.uint8)[codes] for own, codes in pieces]
+        folds = train.own_values(np.concatenate([np.empty(0, np.uint8), *parts]), "folds")
+        tested = [code for code in np.unique(folds).tolist() if names[code] != _NEVER_TESTED]
+        return _one_against_rest(folds, tested)
+
+
+class _PairFolds(Folds):
+    """Folds whose sides are each given as a mask or as row numbers."""
+
+    def __init__(self, pairs: Iterable[Any]) -> None:
+        self._pairs = []
+        for number, pair in enumerate(pairs):
+            _check_count("The number of folds is at least", number + 1)
+            if not (isinstance(pair, tuple | list) and len(pair) == 2):
+                raise DataError(
+                    f"Entry {number} of folds is not a pair. Give (train, test) for each."
+                )
+            self._pairs.append([_side(f"A side of fold {number}", own) for own in pair])
+        self.columns = [own for pair in self._pairs for own in pair if isinstance(own, RowColumn)]
+        self.token = object()
+
+    def _masks(self, context: FitContext) -> _Masks:
+        for number, pair in enumerate(self._pairs):
+            train, test = (_as_mask(context.train, f"A side of fold {number}", own) for own in pair)
+            if shared := np.count_nonzero(train & test):
+                warn(f"Fold {number} is tested on {shared:,} rows that it is also trained on.")
+            yield train, test
+
+
+class _SplitterFolds(Folds):
+    """The folds of a scikit-learn splitter, which is given the labels of all rows."""
+
+    def __init__(self, splitter: Any) -> None:
+        self._splitter, self.token = splitter, object()
+
+    def _masks(self, context: FitContext) -> _Masks:
+        train, labels = context.train, None
+        if train.dataset.side_widths.get("label") == 1:
+            labels = train.in_source_order(np.concatenate(_on_labels(context, _labels_task)))
+        for number, pair in enumerate(self._splitter.split(X=np.arange(train.count), y=labels)):
+            first, second = (_as_mask(train, f"A side of fold {number}", own) for own in pair)
+            yield first, second
+
+
+def _given_folds(folds: Any) -> Folds:
+    if hasattr(folds, "split") and not isinstance(folds, str) and not hasattr(folds, "ndim"):
+        return _SplitterFolds(folds)
+    if isinstance(folds, Iterator) or (
+        isinstance(folds, tuple | list) and not all(map(np.isscalar, folds[:1]))
+    ):
+        return _PairFolds(folds)
+    return _ColumnFolds(folds)
+
+
+def _side(name: str, given: Any) -> RowColumn | np.ndarray:
+    """Check one side of a fold. A mask that has an index is loaded, so that it is checked too."""
+    is_series_mask = isinstance(given, pd.Series) and pd.api.types.is_bool_dtype(given)
+    if is_series_mask or dask.is_dask_collection(given):
+        return RowColumn.mask(name, given)
+    values = np.asarray(given)
+    if values.ndim != 1 or (values.size and values.dtype.kind not in "biu"):
         raise DataError(
-            f"nfold is {folds.count}, and dtrain has at most {max(totals.values())} {units}. "
-            "Use fewer folds."
+            f"{name} is neither a boolean mask nor a list of row numbers. Give one of those."
         )
-    for worker, own in zip(rows, counts, strict=True):
-        numbers = {label: range(before[label], before[label] + own[label]) for label in totals}
-        result[worker] = WorkerFolds(folds, numbers, totals)
-        before += own
-    return result
+    return values
 
 
-# On the workers
+def _as_mask(train: Selection, name: str, side: RowColumn | np.ndarray) -> np.ndarray:
+    values = (
+        side.booleans(train.dataset.catalog.order)
+        if isinstance(side, RowColumn)
+        else np.asarray(side)
+    )
+    if values.dtype == bool:
+        return train.own_values(values, name)
+    if values.size and not 0 <= values.min() <= values.max() < train.count:
+        raise DataError(
+            f"{name} has row numbers from {values.min():,} to {values.max():,}, and dtrain has "
+            f"{train.count:,} rows. Give positions, and not the labels of an index."
+        )
+    mask = np.zeros(train.count, bool)
+    mask[values.astype(np.intp, copy=False)] = True
+    if np.count_nonzero(mask) < len(values):
+        raise DataError(
+            f"{name} has a row number twice. Give each once, or a mask of the dtype bool."
+        )
+    return mask
 
 
-def _count_labels_task(plugin: BoostWorkerPlugin, rows: Rows) -> Counter[float]:
-    labels, counts = np.unique(rows.whole(plugin, "label"), return_counts=True)
-    _check_strata(labels)
-    return Counter(dict(zip(labels.tolist(), counts.tolist(), strict=True)))
+def _one_against_rest(folds: np.ndarray, tested: Iterable[int]) -> _Masks:
+    return ((folds != fold, folds == fold) for fold in tested)
+
+
+def _check_count(subject: str, count: int) -> None:
+    if count > MOST_FOLDS:
+        raise DataError(
+            f"{subject} {count:,}, and each fold trains a model. Use at most {MOST_FOLDS}."
+        )
+
+
+def _strata(context: FitContext) -> np.ndarray:
+    """Return the number of each row's class, in the order of the labels."""
+    pieces = _on_labels(context, _classes_task)
+    _check_strata(classes := np.unique(np.concatenate([own for own, _ in pieces])))
+    return np.concatenate(
+        [classes.searchsorted(own).astype(np.uint16)[codes] for own, codes in pieces]
+    )
+
+
+def _on_labels(context: FitContext, task: Any) -> list[Any]:
+    rows = rows_by_worker(context, context.session.workers, ["label"])
+    with context.timed("loading"):
+        return context.session.run("loading", task, rows)
 
 
 def _check_strata(labels: np.ndarray) -> None:
@@ -137,3 +347,27 @@ def _check_strata(labels: np.ndarray) -> None:
             f"Stratified folds need labels that are whole numbers, of at most {MOST_CLASSES:,} "
             "classes. For a regression, leave stratified unset."
         )
+
+
+# On the workers
+
+
+def _labels_task(plugin: BoostWorkerPlugin, rows: Rows) -> np.ndarray:
+    return rows.whole(plugin, "label")[:, 0]
+
+
+def _classes_task(plugin: BoostWorkerPlugin, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+    classes, codes = np.unique(_labels_task(plugin, rows), return_inverse=True)
+    _check_strata(classes)
+    return classes, codes.astype(np.uint16)
+
+
+def _buckets(seed: int, groups: pd.Series) -> np.ndarray:
+    key = np.random.SeedSequence(seed).generate_state(1, "u8")
+    return (mix(hash_ids(groups) + key) % _BUCKETS).astype(np.uint16)
+
+
+def _fold_codes(folds: pd.Series) -> tuple[list[Any], np.ndarray]:
+    codes, names = pd.factorize(folds)
+    _check_count("The number of values in folds is at least", len(names) - 1)
+    return list(names), codes.astype(np.uint8)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Protocol
 
@@ -20,6 +20,7 @@ from dask_boost._blocks.block import BLOCK_WORDS, Block, BlockKey, Span, Values,
 from dask_boost._blocks.column_set import ColumnSet
 from dask_boost._blocks.queries import QID, Queries, hashes_in
 from dask_boost._client.dataset import Dataset
+from dask_boost._client.selection import Selection
 from dask_boost._config import Limits
 from dask_boost._fault_points import fault_point
 from dask_boost._input.catalog import BlockInfo, LoadResult
@@ -28,7 +29,7 @@ from dask_boost._planning.plan import Plan
 from dask_boost._planning.spread import row_ranges
 from dask_boost._steps.context import FitContext
 from dask_boost._steps.plan import make_room_to_load, provisional_plan
-from dask_boost._steps.transfer import planned_ranges, transfer_blocks
+from dask_boost._steps.transfer import Needs, planned_ranges, transfer_blocks
 from dask_boost._worker.plugin import BoostWorkerPlugin
 
 RowBatch = dict[str, Block]
@@ -76,8 +77,8 @@ def group_queries(context: FitContext) -> None:
         if dataset.catalog.is_scattered:
             plan = provisional_plan(context)
             make_room_to_load(context)
-            ranges = planned_ranges(plan, dataset)
-            transfer_blocks(context, plan, {dataset: ranges})
+            ranges = planned_ranges(plan, Selection(dataset))
+            transfer_blocks(context, plan, Needs.of_ranges(dataset, ranges))
             with context.timed("loading"):
                 _sort(context, plan, dataset, ranges)
 
@@ -146,7 +147,9 @@ def _sort_task(
                     yield partitioned.take(stored.number)
                 else:
                     keys = partitioned.keys(stored.number)
-                    blocks = plugin.fetch_blocks(spec.attempt_id, peer, spec.matrix, keys)
+                    blocks = plugin.fetch_blocks(
+                        plugin.during(spec.attempt_id), peer, spec.matrix, keys
+                    )
                     plugin.discard_on_peer(spec.attempt_id, peer, spec.matrix, keys)
                     yield dict(zip(spec.fields, blocks, strict=True))
 
@@ -252,7 +255,7 @@ def _words(batch: RowBatch) -> int:
 
 
 def _take(batch: RowBatch, rows: np.ndarray) -> RowBatch:
-    return {name: replace(block, values=block.values[rows]) for name, block in batch.items()}
+    return {name: block.take(rows) for name, block in batch.items()}
 
 
 def _concatenate(batches: Sequence[RowBatch]) -> RowBatch:

@@ -14,7 +14,7 @@ from dask.task_spec import List, Task, TaskRef
 from dask.typing import Key
 
 from dask_boost._blocks import gpu
-from dask_boost._blocks.block import FEATURES, Block, BlockKey
+from dask_boost._blocks.block import FEATURES, BlockKey
 from dask_boost._blocks.checksum import Checksum
 from dask_boost._blocks.queries import QID, Queries
 from dask_boost._client.dataset import Dataset, Loaded
@@ -27,10 +27,14 @@ from dask_boost._input.graph import (
     InlinedSubgraph,
     check_same_shuffles,
     inlined_subgraphs,
+    is_persisted,
+    is_shuffled,
     needed_keys,
     partition_graph,
 )
+from dask_boost._input.row_column import Reading, Reducer, RowColumn, reduced
 from dask_boost._input.row_order import RowOrder
+from dask_boost._input.source import Field
 from dask_boost._planning.memory import (
     CONVERSION_BYTES,
     MIB,
@@ -39,6 +43,7 @@ from dask_boost._planning.memory import (
     names_bytes,
     reading_bytes,
 )
+from dask_boost._protocol.events import Notice
 from dask_boost._protocol.leases import TASK_PREFIX
 from dask_boost._protocol.rpc import Call
 from dask_boost._scheduler.plugin import BoostSchedulerPlugin
@@ -56,10 +61,15 @@ T = TypeVar("T")
 
 _FAN_IN, _FAN_IN_WITH_NAMES = 32, 8
 """The results that one task merges. Those of frames may each hold many category names."""
-_Group = list[tuple[Dataset, str]]
-"""Fields with equally many partitions, which one task a partition loads together."""
+_READING_AGAIN = (
+    "The data is read again, because it and {} come from a merge, sort or shuffle, and have the "
+    "same row order only if they are computed together. To avoid that, make all subsets before the "
+    "first fit, or write the data to Parquet."
+)
 LoadResults = dict[str, LoadResult]
-"""What some tasks have loaded, by the id of the matrix."""
+"""What some tasks have loaded, by the id of the matrix or of the ``RowColumn``."""
+_Columns = Mapping[RowColumn, Dataset]
+"""Columns to load, each with the matrix whose rows it chooses."""
 
 
 class SourceChanged(DataError):
@@ -78,11 +88,29 @@ class ReloadNeeded(Exception):
 
 
 @dataclass(frozen=True)
+class _Source:
+    """The partitions to load of one field of a matrix, or of a column that chooses its rows."""
+
+    dataset: Dataset
+    field: Field
+    keys: list[Key]
+    partitions: Collection[int]
+    column: RowColumn | None = None
+
+    @property
+    def result_id(self) -> str:
+        return self.column.id if self.column else self.dataset.state.id
+
+
+@dataclass(frozen=True)
 class _Target:
-    """One field of one matrix, into which a task loads a partition."""
+    """What a task does with the partition of one source."""
 
     matrix: str
+    result_id: str
     converter: Converter
+    reducer: Reducer | None
+    """Set for a ``RowColumn``, whose partitions are reduced and returned instead of stored."""
     to_disk: bool
     check_order: bool
     """Whether to checksum the index, to notice frames whose rows are in different orders."""
@@ -109,43 +137,125 @@ class _MergeSpec:
     limits: Limits
 
 
-def load(context: FitContext) -> None:
-    """Read the matrices that no earlier fit has read, unless their shape rules the job out."""
-    for dataset in context.datasets:
-        dataset.check_open()
-        dataset.encoder(context.encoding().column_map)  # This raises if the columns do not match.
+def load(context: FitContext, columns: Sequence[RowColumn] = ()) -> None:
+    """Read what no earlier fit has read, unless the matrices' shape rules the job out.
+
+    That is the matrices, the masks of subsets, and any ``columns`` for the training matrix.
+    """
+    for matrix in context.matrices:
+        matrix.check_open()
+        # This raises if the columns do not match.
+        matrix.dataset.encoder(context.encoding().column_map)
+    pending = _pending_columns(context, columns)
     if unread := [dataset for dataset in context.datasets if not dataset.is_read]:
         provisional_plan(context)
         make_room_to_load(context)
+    if unread or pending:
         with context.timed("loading"):
-            _read(context.session, unread, context.limits)
+            _read(context.session, unread, pending, context.limits)
 
 
-def _read(session: FitSession, datasets: Sequence[Dataset], limits: Limits) -> None:
-    """Load whole matrices, in one graph because they often come from one source."""
-    graph, keys = partition_graph([f for dataset in datasets for f in dataset.fields.values()])
+def select_rows(context: FitContext, columns: Sequence[RowColumn] = ()) -> None:
+    """Find the rows of the subsets, once ``load`` and ``group_queries`` have run."""
+    for column, dataset in _needed_columns(context, columns).items():
+        if column.reading and column.reading.features != dataset.catalog.checksums[FEATURES]:
+            raise DataError(
+                f"The data had to be computed again and came in another order, which {column.name} "
+                "does not follow. Write the data to Parquet, and make a new matrix."
+            )
+    for matrix in context.matrices:
+        matrix.find_rows()
+
+
+def _needed_columns(context: FitContext, columns: Sequence[RowColumn]) -> dict[RowColumn, Dataset]:
+    needed = dict.fromkeys(columns, context.train.dataset)
+    for matrix in context.matrices:
+        needed |= dict.fromkeys(matrix.masks, matrix.dataset)
+    for dataset in set(needed.values()):
+        if QID in dataset.fields and (not dataset.is_read or dataset.catalog.source.is_scattered):
+            needed[dataset.query_ids] = dataset
+    return needed
+
+
+def _pending_columns(context: FitContext, columns: Sequence[RowColumn]) -> dict[RowColumn, Dataset]:
+    """Return the columns to load now. Their matrix is marked unread if it must come with them."""
+
+    def is_pending(column: RowColumn, dataset: Dataset) -> bool:
+        if column.reading is None or not column.reading.is_shuffled:
+            return column.reading is None
+        return not dataset.is_read or column.reading.features != dataset.catalog.checksums[FEATURES]
+
+    def shares_a_shuffle(column: RowColumn, dataset: Dataset) -> bool:
+        if not (dataset.is_read and dataset.state.is_shuffled):
+            return False
+        graph, (keys,) = partition_graph([column.source])
+        return is_shuffled(graph, keys)
+
+    needed = _needed_columns(context, columns)
+    for column, dataset in needed.items():
+        if is_pending(column, dataset) and shares_a_shuffle(column, dataset):
+            _mark_unread(dataset)
+            context.session.emit(Notice(_READING_AGAIN.format(column.name)))
+    reading = {d for c, d in needed.items() if is_pending(c, d)}
+    # Other subsets are likely to be used next, and their masks to have the same source.
+    for dataset in reading | {dataset for dataset in context.datasets if not dataset.is_read}:
+        for mask in list(dataset.masks):
+            if not (mask in needed or mask.has_failed or shares_a_shuffle(mask, dataset)):
+                needed[mask] = dataset
+    return {column: dataset for column, dataset in needed.items() if is_pending(column, dataset)}
+
+
+def _read(
+    session: FitSession, datasets: Sequence[Dataset], columns: _Columns, limits: Limits
+) -> None:
+    """Load whole matrices and columns, in one graph because they often come from one source."""
+    fields = [field for dataset in datasets for field in dataset.fields.values()]
+    graph, keys = partition_graph([*fields, *(column.source for column in columns)])
     remaining = iter(keys)
     for dataset in datasets:
-        earlier = dataset.loaded or Loaded()
-        dataset.free(wait=True)
-        loaded = dataset.loaded = Loaded(
-            graph=graph,
-            keys={name: next(remaining) for name in dataset.fields},
-            shard_format=earlier.shard_format,
-            earlier_checksums=earlier.earlier_checksums,
-        )
-        check_same_shuffles(graph, loaded.keys)
-        dataset.client = dataset.client or session.client
-        assert loaded.owner is not None
-        session.call(
-            Call(BoostSchedulerPlugin.own_matrix, dataset.client.id, loaded.owner, loaded.id)
-        )
-    results = _compute(session, dict.fromkeys(datasets), limits)
-    for dataset, result in zip(datasets, results, strict=True):
-        catalog = Catalog(list(dataset.fields), result)
+        _start_loading(session, dataset, graph, {name: next(remaining) for name in dataset.fields})
+    sources = [
+        _Source(dataset, dataset.fields[name], own, range(len(own)))
+        for dataset in datasets
+        for name, own in dataset.state.keys.items()
+    ]
+    column_keys = dict(zip(columns, remaining, strict=True))
+    for column, own in column_keys.items():
+        column.has_failed = True
+        if (dataset := columns[column]) in datasets:
+            check_same_shuffles(graph, {FEATURES: dataset.state.keys[FEATURES], column.name: own})
+        sources.append(_Source(dataset, column.source, own, range(len(own)), column))
+    results = _compute(session, graph, sources, limits)
+    for dataset in datasets:
+        catalog = Catalog(list(dataset.fields), results[dataset.state.id])
         if earlier_checksums := dataset.state.earlier_checksums:
             _check_same_rows(earlier_checksums, catalog.checksums)
         dataset.state.catalog = catalog
+    for column, own in column_keys.items():
+        result, features = results[column.id], columns[column].catalog.checksums[FEATURES]
+        order = result.orders.get(column.name, RowOrder())
+        column.reading = Reading(result.pieces, order, is_shuffled(graph, own), features)
+        column.has_failed = False
+
+
+def _start_loading(
+    session: FitSession, dataset: Dataset, graph: dict[Key, Any], keys: dict[str, list[Key]]
+) -> None:
+    """Free what the workers hold of a matrix, and give it a new id to be loaded under."""
+    earlier = dataset.loaded or Loaded()
+    dataset.free(wait=True)
+    loaded = dataset.loaded = Loaded(
+        graph=graph,
+        keys=keys,
+        is_shuffled=is_shuffled(graph, keys[FEATURES]),
+        is_persisted=is_persisted(graph, keys[FEATURES]),
+        shard_format=earlier.shard_format,
+        earlier_checksums=earlier.earlier_checksums,
+    )
+    check_same_shuffles(graph, keys)
+    dataset.client = dataset.client or session.client
+    assert loaded.owner is not None
+    session.call(Call(BoostSchedulerPlugin.own_matrix, dataset.client.id, loaded.owner, loaded.id))
 
 
 def _check_same_rows(earlier: Mapping[str, Checksum], now: Mapping[str, Checksum]) -> None:
@@ -162,7 +272,7 @@ def _check_same_rows(earlier: Mapping[str, Checksum], now: Mapping[str, Checksum
 def read_again(
     session: FitSession, blocks: Mapping[Dataset, Collection[BlockKey]], limits: Limits
 ) -> None:
-    """Recompute the partitions behind blocks that were lost, or released once binned.
+    """Recompute the partitions behind blocks that were lost, or not kept.
 
     If the blocks differ, their matrix counts as unread again and ``SourceChanged`` is raised.
     Reading it whole then shows whether a shuffle has only reordered its rows.
@@ -171,9 +281,17 @@ def read_again(
         for dataset in regrouped:
             _mark_unread(dataset)
         raise ReloadNeeded
-    changed = []
-    for dataset, result in zip(blocks, _compute(session, blocks, limits), strict=True):
-        if missing := set(blocks[dataset]) - {block.key for block in result.blocks}:
+    graph: dict[Key, Any] = {}
+    for source in {id(dataset.state.graph): dataset.state.graph for dataset in blocks}.values():
+        graph |= source
+    sources = [
+        _Source(dataset, dataset.fields[name], own, {k.partition for k in keys if k.field == name})
+        for dataset, keys in blocks.items()
+        for name, own in dataset.state.keys.items()
+    ]
+    changed, results = [], _compute(session, graph, sources, limits)
+    for dataset, keys in blocks.items():
+        if missing := set(keys) - {block.key for block in results[dataset.state.id].blocks}:
             _mark_unread(dataset)
             changed.append(min(missing).field)
     if changed:
@@ -185,27 +303,18 @@ def _mark_unread(dataset: Dataset) -> None:
 
 
 def _compute(
-    session: FitSession, blocks: Mapping[Dataset, Collection[BlockKey] | None], limits: Limits
-) -> list[LoadResult]:
-    """Run a task for each partition behind these blocks, or behind all blocks for None."""
-    graph: dict[Key, Any] = {}
-    for source in {id(dataset.state.graph): dataset.state.graph for dataset in blocks}.values():
-        graph |= source
+    session: FitSession, graph: dict[Key, Any], sources: Sequence[_Source], limits: Limits
+) -> LoadResults:
+    """Run a task for each of the partitions that are to be loaded."""
     loads = []
-    for group in _groups(graph, list(blocks)):
-        spec, columns = _load_spec(group, limits), [d.state.keys[name] for d, name in group]
-        wanted: set[int] = set()
-        for dataset, name in group:
-            keys = blocks[dataset]
-            every = range(len(columns[0]))
-            wanted.update(every if keys is None else (k.partition for k in keys if k.field == name))
-        loads += [
-            (spec, i, (i + 0.5) / len(every), [own[i] for own in columns]) for i in sorted(wanted)
-        ]
+    for group in _groups(graph, sources):
+        spec, count = _load_spec(group, limits), len(group[0].keys)
+        for i in sorted(set[int]().union(*(source.partitions for source in group))):
+            loads.append((spec, i, (i + 0.5) / count, [source.keys[i] for source in group]))
     name = f"{TASK_PREFIX}loading-{uuid.uuid4().hex}"
     planned = inlined_subgraphs(graph, [keys for *_, keys in loads])
     places: dict[Key, float] = {}
-    graph = graph if any(subgraph.inputs for subgraph in planned) else {}
+    graph = dict(graph) if any(subgraph.inputs for subgraph in planned) else {}
     for i, ((spec, partition, place, _), subgraph) in enumerate(zip(loads, planned, strict=True)):
         inputs = map(TaskRef, subgraph.inputs)
         graph[name, i] = Task(
@@ -213,40 +322,46 @@ def _compute(
         )
         if not subgraph.inputs:
             places[name, i] = place
-    root = _add_merge_tree(graph, [(name, i) for i in range(len(loads))], list(blocks), limits)
+    datasets = [source.dataset for source in sources]
+    root = _add_merge_tree(graph, [(name, i) for i in range(len(loads))], datasets, limits)
     with session.progress("loading", len(loads), "partitions"):
         (results,) = session.compute(graph, [root], places)
-    return [results[dataset.state.id] for dataset in blocks]
+    return results
 
 
-def _groups(graph: Mapping[Key, Any], datasets: Sequence[Dataset]) -> list[_Group]:
-    """Group the fields that can be loaded by one task for each partition.
+def _groups(graph: Mapping[Key, Any], sources: Sequence[_Source]) -> list[list[_Source]]:
+    """Group the sources that can be loaded by one task for each partition.
 
-    Fields with a common source should share a task. If two tasks needed the same read, Dask would
-    run it for them, outside our limits on threads and memory.
+    Those with a common task should be together. If two of our tasks needed the same read, Dask
+    would run it for them, outside our limits on threads and memory.
     """
-    groups: list[tuple[_Group, int, set[Key]]] = []
-    for dataset in datasets:
-        for name, keys in dataset.state.keys.items():
-            sources = set(needed_keys(graph, keys[:1]))
-            for group, count, group_sources in groups:
-                if count == len(keys) and (group[-1][0] is dataset or sources & group_sources):
-                    group.append((dataset, name))
-                    group_sources |= sources
-                    break
-            else:
-                groups.append(([(dataset, name)], len(keys), sources))
-    return [group for group, *_ in groups]
+    groups: list[tuple[list[_Source], set[Key]]] = []
+    for source in sources:
+        tasks = set(needed_keys(graph, source.keys[:1]))
+        for group, group_tasks in groups:
+            is_related = group[-1].result_id == source.result_id or tasks & group_tasks
+            if is_related and len(group[0].keys) == len(source.keys):
+                group.append(source)
+                group_tasks |= tasks
+                break
+        else:
+            groups.append(([source], tasks))
+    return [group for group, _ in groups]
 
 
-def _load_spec(group: _Group, limits: Limits) -> _LoadSpec:
-    targets = []
-    for dataset, name in group:
-        frames = [other for other, field in dataset.fields.items() if field.is_frame]
-        check_order = FEATURES in frames and len(frames) > 1
-        converter = dataset.fields[name].converter
-        targets.append(_Target(dataset.state.id, converter, dataset.storage == "disk", check_order))
-    fields = [dataset.fields[name] for dataset, name in group]
+def _load_spec(group: Sequence[_Source], limits: Limits) -> _LoadSpec:
+    targets = [
+        _Target(
+            source.dataset.state.id,
+            source.result_id,
+            source.field.converter,
+            source.column.reducer if source.column else None,
+            source.dataset.storage == "disk",
+            source.field.is_frame and source.dataset.features.is_frame,
+        )
+        for source in group
+    ]
+    fields = [source.field for source in group]
     sizes = [field.largest_partition for field in fields]
     return _LoadSpec(
         tuple(targets),
@@ -297,7 +412,7 @@ def _load_task(
         partitions, size = subgraph.run(inputs)
         held.largest_partition = max(held.largest_partition, size)
         results = [
-            {t.matrix: _store(plugin, memory, t, index, partition, key in subgraph.persisted)}
+            {t.result_id: _store(plugin, memory, t, index, partition, key in subgraph.persisted)}
             for t, key, partition in zip(spec.targets, subgraph.outputs, partitions, strict=True)
         ]
         del partitions
@@ -334,6 +449,11 @@ def _store(
 ) -> LoadResult:
     """Convert one field's partition to blocks, on any idle threads, and keep them."""
     converter, where = target.converter, f"partition {index}"
+    orders = {converter.field: RowOrder.from_partition(partition)} if target.check_order else {}
+    if target.reducer:
+        return LoadResult(
+            orders=orders, pieces=reduced(converter, target.reducer, partition, where)
+        )
     blocks, share = plugin.store[target.matrix].blocks, 0 if target.to_disk else STAGING_SHARE
     # Blocks wait in host memory, which can spill and leaves the GPU's to XGBoost.
     persisted, partition = persisted and not gpu.is_on_gpu(partition), gpu.to_host(partition)
@@ -349,7 +469,7 @@ def _store(
         is_view = is_view_of(block, table)
         if is_view and not persisted:
             # A view would keep all of its partition alive.
-            block = Block(block.values.copy(order="K"), block.category_names)
+            block = replace(block, values=block.values.copy(order="K"))
         if converter.field == FEATURES:
             names = {p: shared(p, own) for p, own in block.category_names.items()}
             block = replace(block, category_names=names)
@@ -367,7 +487,6 @@ def _store(
     most = memory.loading_room() // (2 * CONVERSION_BYTES)
     with plugin.threads.borrow_idle(min(len(makers), most)) as threads:
         pieces = list(parallel_map(store_piece, range(len(makers)), threads))
-    orders = {converter.field: RowOrder.from_partition(partition)} if target.check_order else {}
     result = LoadResult.join(LoadResult(orders=orders), *(own for own, *_ in pieces))
     if converter.field != FEATURES:
         return result

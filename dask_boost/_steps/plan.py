@@ -14,11 +14,12 @@ import xgboost
 
 from dask_boost._blocks.block import FEATURES
 from dask_boost._client.dataset import Dataset, FeatureEncoding
+from dask_boost._client.selection import Selection
 from dask_boost._planning.budget import Budget, budgets
 from dask_boost._planning.job import Job, MatrixStats, NnzProfile
 from dask_boost._planning.memory import names_bytes
 from dask_boost._planning.plan import Plan
-from dask_boost._planning.planner import keeps_shards_while_loading, make_plan
+from dask_boost._planning.planner import keeps_shards_while_loading, make_plan, would_fit
 from dask_boost._planning.refusal import plan_or_refuse
 from dask_boost._protocol.events import Planned
 from dask_boost._protocol.rpc import Call
@@ -29,6 +30,8 @@ from dask_boost.errors import BudgetError
 
 _SPILL_MARGIN = 0.1
 """Dask's sizes are estimates, so this share of a worker's allowance is spilled on top."""
+_LEAST_SUBSET = 10_000
+"""A provisional plan gives a subset at least these rows, so that all workers share the reading."""
 _SPARSE_COLUMN = 0.25
 """XGBoost stores a column sparsely below 0.2. Its pages are not our blocks, hence the margin."""
 
@@ -50,12 +53,17 @@ def final_plan(context: FitContext, *, makes_room: bool) -> Plan:
     return plan
 
 
+def may_fit(context: FitContext) -> bool:
+    """Return whether ``final_plan`` would find a plan."""
+    return would_fit(_job(context), _budgets(context))
+
+
 def provisional_plan(context: FitContext) -> Plan:
     """Return a plan for the steps before the cuts are known.
 
     It refuses only a job that would not fit even with a single bin in each column.
     """
-    job, cluster = _job(context), _budgets(context)
+    job, cluster = _job(context, is_provisional=True), _budgets(context)
     if (likely := make_plan(job, cluster)).fits:
         return likely
     train = job.matrices[0]
@@ -71,7 +79,7 @@ def provisional_plan(context: FitContext) -> Plan:
 def make_room_to_load(context: FitContext) -> None:
     """Drop an earlier fit's shards on the workers that have no room to read beside them."""
     if context.loaded_ids:
-        job = _job(context)
+        job = _job(context, is_provisional=True)
         tight = [b for b in _budgets(context) if not keeps_shards_while_loading(job, b)]
         drop_shards(context, [budget.worker.address for budget in tight])
 
@@ -94,6 +102,15 @@ def spill_dask_data(context: FitContext, plan: Plan) -> bool:
     return bool(calls)
 
 
+def selection_keys(context: FitContext) -> list[str]:
+    """Return keys that are equal for two fits if they need shards of the same rows."""
+    keys = [
+        f"{matrix.dataset.loaded and matrix.dataset.loaded.id} {matrix.key}"
+        for matrix in context.matrices
+    ]
+    return [*keys, context.margin_model.digest] if context.margin_model else keys
+
+
 def _unless_refused(plan: Plan) -> Plan:
     if not plan.fits:
         error = BudgetError(plan.refusal)
@@ -105,8 +122,8 @@ def _unless_refused(plan: Plan) -> Plan:
 def _budgets(context: FitContext, *, spillable: bool = True) -> list[Budget]:
     """Ask each worker what it holds. Unless ``spillable``, Dask's results count as fixed in RAM."""
     session, ids, limits = context.session, context.loaded_ids, context.limits
-    built = context.train.loaded.built if context.train.loaded else {}
-    tokens = {}
+    built = loaded.built if (loaded := context.train.dataset.loaded) else {}
+    selections, tokens = selection_keys(context), {}
     if built and context.has_shard_format():
         tokens = session.call_workers(Call(BoostWorkerPlugin.shard_tokens, ids))
     measure = Call(BoostWorkerPlugin.usage, ids, limits, xgboost.get_config()["use_rmm"])
@@ -114,55 +131,80 @@ def _budgets(context: FitContext, *, spillable: bool = True) -> list[Budget]:
     for address, usage in session.call_workers(measure).items():
         if not spillable:
             usage = replace(usage, held=usage.held + usage.spillable, spillable=0)
-        if earlier := built.get(address):
-            held = list(map(tokens.get(address, {}).get, ids))
-            is_complete = len(ids) == len(context.datasets) and held == earlier.tokens
+        if (earlier := built.get(address)) and earlier.selections[0] == selections[0]:
+            is_held = earlier.tokens <= tokens.get(address, set())
+            is_complete = is_held and earlier.selections == selections
             usage = replace(usage, layout=earlier.layout, has_all_shards=is_complete)
         usages.append(usage)
     return budgets(session.workers, usages, limits.memory_fraction, limits.gpu_fraction)
 
 
-def _job(context: FitContext) -> Job:
+def _job(context: FitContext, *, is_provisional: bool = False) -> Job:
     """Describe the fit to the planner. Until the cuts are known, each column has ``max_bin``."""
-    encoding, model_spec = context.encoding(), context.model_spec
-    column_map, categories = encoding.column_map, encoding.column_map.schema.categories
-    matrices = tuple(
-        _matrix_stats(
-            dataset,
-            encoding,
-            binned=dataset.is_binned_with(context.train, encoding),
-            evaluated=dataset in context.evals or context.folds is not None,
-            may_lose_categories=bool(categories)
-            and (dataset is not context.cuts_owner or context.model is not None),
-        )
-        for dataset in context.datasets
+    encoding, model_spec = (
+        context.encoding(),
+        replace(context.model_spec, folds=len(context.trained)),
     )
-    if context.prefers_disk:
-        matrices = tuple(replace(m, storage="disk") if m.storage == "auto" else m for m in matrices)
+    column_map, categories = encoding.column_map, encoding.column_map.schema.categories
+    sources = {dataset: _source_stats(context, dataset, encoding) for dataset in context.datasets}
+    matrices = tuple(
+        replace(
+            _selected(sources[matrix.dataset], matrix, is_provisional),
+            binned=context.is_binned(matrix, encoding),
+            evaluated=matrix in context.evals or bool(context.folds),
+            extra_bins=int(context.needs_extra_bins(matrix, encoding)),
+        )
+        for matrix in context.matrices
+    )
+    parents: tuple[MatrixStats, ...] = ()
+    if any(matrix.parent for matrix in context.matrices):
+        shares = [worker.share for worker in context.session.workers]
+        moving = [m.dataset for m in context.matrices if is_provisional or not m.parent]
+        parents = tuple(
+            replace(stats, block_share=1 if dataset in moving else max(shares) / sum(shares))
+            for dataset, stats in sources.items()
+        )
     cuts = context.shard_format.cuts if context.has_shard_format() else None
     if cuts:
         bins = cuts.bins(column_map.categorical_columns)
     else:
-        most = 1 if model_spec.linear else max(1, min(model_spec.max_bin, matrices[0].rows))
+        most = (
+            1
+            if model_spec.linear
+            else max(1, min(model_spec.max_bin, sources[context.train.dataset].rows))
+        )
         bins = np.full(column_map.width, most)
         for position, column in categories.items():
             bins[column_map.column_of(position)] = len(column.names)
     summarises = context.needs_cuts(encoding) and (not cuts or context.has_summarised)
-    window = window_rows(context.train, encoding) if summarises else 0
+    window = window_rows(context.train.dataset, encoding) if summarises else 0
     points = cuts.summary_points if cuts else None
     names = {column_map.schema.describe(p): names_bytes(c.names) for p, c in categories.items()}
-    return Job(matrices, model_spec, int(bins.sum()), int(bins.max()), window, points, names)
+    return Job(
+        matrices, model_spec, int(bins.sum()), int(bins.max()), window, points, names, parents
+    )
 
 
-def _matrix_stats(
-    dataset: Dataset,
-    encoding: FeatureEncoding,
-    *,
-    binned: bool,
-    evaluated: bool,
-    may_lose_categories: bool,
-) -> MatrixStats:
-    """Describe a matrix to the planner, from what is known about it so far."""
+def _selected(source: MatrixStats, matrix: Selection, is_provisional: bool) -> MatrixStats:
+    """Describe some of a data set's rows, given the description of them all."""
+    if matrix.parent is None:
+        return source
+    rows = matrix.count if matrix.is_known else 0
+    if is_provisional:
+        return replace(source, rows=max(rows, min(source.rows, _LEAST_SUBSET)), query_starts=None)
+    # The subset may have the fullest rows.
+    blocks = matrix.dataset.catalog.blocks[FEATURES]
+    fullest = max(block.stored / block.rows for block in blocks) / matrix.dataset.features.width
+    filled = max(source.filled, fullest)
+    return replace(source, rows=rows, filled=filled, query_starts=matrix.query_starts)
+
+
+def _source_stats(context: FitContext, dataset: Dataset, encoding: FeatureEncoding) -> MatrixStats:
+    """Describe all rows of a data set to the planner, from what is known about it so far."""
+    may_lose_categories = bool(encoding.column_map.schema.categories) and (
+        dataset is not context.cuts_owner or context.model is not None
+    )
+    is_moved_to_disk = context.prefers_disk and dataset.storage == "auto"
     features, width = dataset.features, encoding.column_map.width
     known_rows = [sum(field.partition_rows or ()) for field in dataset.fields.values()]
     rows = dataset.catalog.rows if dataset.is_read else max(known_rows)
@@ -185,8 +227,7 @@ def _matrix_stats(
         rows=rows,
         width=width,
         side_values=sum(dataset.side_widths.values()),
-        storage=dataset.storage,
-        binned=binned,
+        storage="disk" if is_moved_to_disk else dataset.storage,
         filled=1 - absent / max(1, rows * features.width),
         nnz=nnz,
         longest_row=max(
@@ -200,7 +241,8 @@ def _matrix_stats(
         ),
         is_frame=features.is_frame,
         converted_whole=dataset.is_sparse,
-        evaluated=evaluated,
         is_read=dataset.is_read,
+        has_margins="base_margin" in dataset.fields or context.model is not None,
+        is_persisted=dataset.is_persisted,
         query_starts=dataset.catalog.query_starts if dataset.is_read else None,
     )

@@ -1,16 +1,21 @@
-"""A range of a matrix's rows, which the client names and a worker reads back from its blocks."""
+"""A worker's share of a matrix's rows, which the client names and the worker reads from blocks."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
+import xgboost
 
 from dask_boost._blocks import sparse
-from dask_boost._blocks.block import FEATURES, Span, Values, rebatch, rows_that_fit
+from dask_boost._blocks.block import FEATURES, Block, BlockKey, Span, Values, rebatch, rows_that_fit
+from dask_boost._blocks.queries import QID, query_sizes, query_weights
+from dask_boost._blocks.row_set import RowSet
 from dask_boost._client.dataset import Dataset, FeatureEncoding
+from dask_boost._client.selection import Selection
 from dask_boost._model.classes import Classes
 from dask_boost._model.encoder import Encoder
 from dask_boost._worker.plugin import BoostWorkerPlugin
@@ -29,32 +34,57 @@ def window_rows(dataset: Dataset, encoding: FeatureEncoding) -> int:
     return min(2**17, rows_that_fit(SORTED_WORDS, row_words))
 
 
+class _Piece(NamedTuple):
+    """The rows that one block contributes."""
+
+    span: Span
+    chosen: RowSet | None
+    """Which of the span's rows to take, or None for all."""
+    peer: str | None
+    """The worker to fetch the block from each time it is read, or None if it is here."""
+
+
 @dataclass(frozen=True)
 class Rows:
-    """Some consecutive rows of a matrix, and how to encode them for XGBoost.
+    """The selected rows in a range of a data set, and how to encode them for XGBoost.
 
-    The client makes one with ``from_dataset``. The other methods run on a worker.
+    The client makes one with ``for_worker``. The other methods run on that worker.
     """
 
     attempt_id: str
     matrix: str
     count: int
-    spans: dict[str, list[Span]]
-    """The blocks that hold the rows, by field."""
+    pieces: dict[str, list[_Piece]]
+    """Where the rows are, by field."""
     widths: dict[str, int]
     encoder: Encoder
     as_sparse: bool
     classes: Classes | None
 
     @classmethod
-    def from_dataset(
-        cls, attempt_id: str, dataset: Dataset, rows: range, encoding: FeatureEncoding
+    def for_worker(
+        cls,
+        attempt_id: str,
+        selection: Selection,
+        rows: range,
+        encoding: FeatureEncoding,
+        peers: Callable[[BlockKey], str | None] | None = None,
+        fields: Iterable[str] | None = None,
     ) -> Rows:
+        """Describe some rows. ``peers`` gives a holder of each block that the worker lacks."""
+        dataset = selection.dataset
+        pieces = {
+            name: [
+                _Piece(span, chosen, peers(span.key) if peers else None)
+                for span, chosen in selection.masked_spans(name, rows)
+            ]
+            for name in fields or dataset.fields
+        }
         return cls(
             attempt_id,
             dataset.state.id,
-            len(rows),
-            {name: dataset.catalog.spans(name, rows) for name in dataset.fields},
+            selection.rows.within(rows).count if selection.rows else len(rows),
+            pieces,
             dataset.side_widths | {FEATURES: encoding.column_map.width},
             dataset.encoder(encoding.column_map),
             encoding.is_sparse,
@@ -67,44 +97,54 @@ class Rows:
         field: str,
         words: int,
         period: int = sys.maxsize,
-        kept: np.ndarray | None = None,
         enough: int = sys.maxsize,
     ) -> Iterator[Values]:
         """Yield a field's encoded rows, in batches of the sizes that ``rebatch`` is given.
 
-        ``kept`` is a mask that selects rows. There is always at least one batch, because XGBoost
-        takes an empty batch but not the lack of any.
+        There is always at least one batch, because XGBoost takes an empty batch but not the lack
+        of any.
         """
-        arrays, count = self._arrays(plugin, field), self.count
-        if kept is not None:
-            arrays, count = _masked(arrays, kept), int(kept.sum())
-        if not count:
+        if not self.count:
             empty = np.empty((0, self.widths[field]), np.float32)
             yield sparse.from_dense(empty) if self.as_sparse and field == FEATURES else empty
-        for batch in rebatch(arrays, words, min(period, count), enough):
+        for batch in rebatch(self._arrays(plugin, field), words, min(period, self.count), enough):
             plugin.check_attempt(self.attempt_id)
             yield batch
             del batch
 
-    def whole(
-        self, plugin: BoostWorkerPlugin, field: str, kept: np.ndarray | None = None
-    ) -> Values:
+    def whole(self, plugin: BoostWorkerPlugin, field: str) -> Values:
         """Return a field's encoded rows as one array."""
-        return next(self.batches(plugin, field, sys.maxsize, kept=kept))
+        return next(self.batches(plugin, field, sys.maxsize))
+
+    def set_info(self, plugin: BoostWorkerPlugin, dmatrix: xgboost.DMatrix) -> None:
+        """Give a DMatrix of these rows their labels, weights, queries and other fields."""
+        sizes = None
+        if QID in self.pieces:
+            # XGBoost would split a query that spans two batches, so the queries are set afterwards.
+            dmatrix.set_group(sizes := query_sizes(self.whole(plugin, QID)))
+        for name in self.pieces.keys() - {FEATURES, QID}:
+            values = self.whole(plugin, name)
+            values = values[:, 0] if values.shape[1] == 1 else values
+            if name == "weight" and sizes is not None:
+                values = query_weights(values, sizes)
+            dmatrix.set_info(**{name: values})
 
     def _arrays(self, plugin: BoostWorkerPlugin, field: str) -> Iterator[Values]:
-        for block in plugin.store[self.matrix].blocks.read(self.spans[field]):
+        for piece in self.pieces[field]:
+            block = self._block(plugin, piece)
             if field == FEATURES:
                 yield from self.encoder.encode(block, as_sparse=self.as_sparse)
             elif field == "label" and self.classes:
-                yield self.classes.numbers(block.category_names[0])[block.values.astype(np.intp)]
+                yield self.classes.numbers_in(block)
             else:
                 yield block.values
             del block
 
-
-def _masked(arrays: Iterator[Values], kept: np.ndarray) -> Iterator[Values]:
-    stop = 0
-    for array in arrays:
-        start, stop = stop, stop + array.shape[0]
-        yield array[np.flatnonzero(kept[start:stop])]
+    def _block(self, plugin: BoostWorkerPlugin, piece: _Piece) -> Block:
+        (key, start, stop), waiting = piece.span, plugin.during(self.attempt_id)
+        if piece.peer:
+            (block,) = plugin.fetch_blocks(waiting, piece.peer, self.matrix, [key])
+        else:
+            block = plugin.store.block(self.matrix, key)
+        block = replace(block, index=None).slice(start, stop)
+        return block.take(np.flatnonzero(piece.chosen.mask())) if piece.chosen else block

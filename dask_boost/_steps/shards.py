@@ -5,12 +5,14 @@ No communicator is open meanwhile. The shards agree on their bins because all ta
 
 from __future__ import annotations
 
+import functools
 import itertools
 import sys
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import xgboost
@@ -18,51 +20,65 @@ import xgboost
 from dask_boost._binning.cuts import Cuts
 from dask_boost._blocks import gpu
 from dask_boost._blocks.block import FEATURES, Values, rows_that_fit
-from dask_boost._blocks.queries import QID, query_sizes, query_weights
-from dask_boost._client.dataset import Dataset, ShardRecord
+from dask_boost._client.dataset import ShardRecord
+from dask_boost._client.selection import Selection
 from dask_boost._config import Limits, xgboost_config
 from dask_boost._fault_points import fault_point
 from dask_boost._model.column_map import ColumnMap
 from dask_boost._planning.devices import is_cuda
 from dask_boost._planning.job import Layout
 from dask_boost._planning.memory import MIB, page_headroom
-from dask_boost._planning.plan import Plan
+from dask_boost._planning.plan import Plan, WorkerPlan
 from dask_boost._protocol.rpc import Call
 from dask_boost._steps.context import FitContext
-from dask_boost._steps.folds import WorkerFolds, split_into_folds
+from dask_boost._steps.margins import MarginModel
+from dask_boost._steps.plan import selection_keys
 from dask_boost._steps.rows import Rows
-from dask_boost._steps.transfer import planned_ranges, transfer_blocks
+from dask_boost._steps.transfer import (
+    Needs,
+    find_or_read_blocks,
+    finish_with_blocks,
+    peers_of,
+    planned_ranges,
+    transfer_blocks,
+)
 from dask_boost._worker import process
 from dask_boost._worker.disk import DiskClaim
 from dask_boost._worker.plugin import BoostWorkerPlugin
-from dask_boost._worker.store import Shard
+from dask_boost._worker.store import Shard, ShardKey
 
 
 @dataclass(frozen=True)
 class _PlannedShard:
     """A shard that the plan wants on some worker."""
 
-    dataset: Dataset
+    matrix: Selection
     rows: range
+    """The range of the data set's rows whose selected ones it has."""
     place: str
     """``"gpu"``, ``"memory"`` or ``"disk"``."""
-    token: str
-    """Equal for two shards if one can replace the other."""
+    key: ShardKey
 
 
 _ByWorker = dict[str, list[_PlannedShard]]
+ShardKeys = dict[str, dict[Selection, ShardKey]]
+"""Each worker's shard of each matrix."""
 
 
 @dataclass(frozen=True)
 class _ShardSpec:
     """What a worker needs in order to build one shard."""
 
-    token: str
+    key: ShardKey
+    selection: str
     rows: Rows
     binned: bool
+    has_extra_bins: bool
     place: str
     feature_weights: np.ndarray | None
-    worker_folds: WorkerFolds | None
+    is_only_reader: bool
+    """Whether nothing else reads the worker's blocks of the matrix, which can then leave RAM."""
+    keeps_blocks: bool
 
 
 @dataclass(frozen=True)
@@ -75,33 +91,34 @@ class _BuildSpec:
     limits: Limits
     column_map: ColumnMap
     cuts: Cuts | None
+    margin_model: MarginModel | None
     shards: list[_ShardSpec]
+    disk: tuple[int, int]
+    """The disk space that the plan needs on this worker, and on all workers of its host."""
     xgboost_config: dict[str, Any]
 
 
-def build_shards(context: FitContext, plan: Plan) -> None:
-    """Give each worker of the plan its shard of each matrix, and then free the blocks."""
-    planned = _planned_shards(context, plan)
+def build_shards(context: FitContext, plan: Plan) -> ShardKeys:
+    """Give each worker of the plan its shard of each matrix, and then keep or free the blocks."""
+    planned, selections = _planned_shards(context, plan), selection_keys(context)
     lacking = _lacking_shards(context, planned)
     # The next plan prefers this layout, so it keeps what is built even if this step is cut short.
-    context.train.state.built = {
-        w.address: ShardRecord(w._layout, [shard.token for shard in planned[w.address]])
+    context.train.dataset.state.built = {
+        w.address: ShardRecord(w._layout, selections, {own.key.token for own in planned[w.address]})
         for w in plan.workers
     }
+    _drop_other_shards(context, planned, lacking)  # The plan has no room for old and new.
     if any(lacking.values()):
-        _drop_other_shards(context, planned, lacking)  # The plan has no room for old and new.
-        ranges: dict[Dataset, dict[str, range]] = {}
+        needs = Needs()
         for worker, shards in lacking.items():
             for shard in shards:
-                ranges.setdefault(shard.dataset, {})[worker] = shard.rows
-        transfer_blocks(context, plan, ranges)
-        with context.timed("binning"):
-            _build(context, plan, lacking)
-            drop = Call(BoostWorkerPlugin.drop_blocks, context.loaded_ids)
-            context.session.call_claimed_workers(drop)
-    context.train.state.plan = plan
+                needs.add(shard.matrix, shard.rows, None if shard.matrix.parent else worker)
+        transfer_blocks(context, plan, needs)
+        _build(context, plan, lacking, needs)
+    context.train.plan = plan
     for dataset in context.datasets:
         dataset.state.has_shards = True
+    return {worker: {own.matrix: own.key for own in shards} for worker, shards in planned.items()}
 
 
 def drop_sketched_shards(context: FitContext) -> None:
@@ -109,61 +126,79 @@ def drop_sketched_shards(context: FitContext) -> None:
 
     XGBoost sketches those on all ranks together, and may have finished on only some.
     """
-    if not context.train.binned and (loaded := context.train.loaded):
+    if not context.train.dataset.binned and (loaded := context.train.dataset.loaded):
         context.session.call_workers(Call(BoostWorkerPlugin.drop_shards, [loaded.id]))
 
 
 def _planned_shards(context: FitContext, plan: Plan) -> _ByWorker:
-    """Return each worker's shards, starting with that of the training matrix."""
+    """Return each worker's shards, in the order of ``context.matrices``."""
     planned: _ByWorker = {worker.address: [] for worker in plan.workers}
-    for i, dataset in enumerate(context.datasets):
-        role = f"{context.shard_format.token} {dataset.state.id} {dataset is context.train}"
-        ranges = planned_ranges(plan, dataset)
+    common = f"{context.shard_format.token} {context.margin_model and context.margin_model.digest}"
+    for i, matrix in enumerate(context.matrices):
+        matrix_id, ranges = matrix.dataset.state.id, planned_ranges(plan, matrix)
+        # Two folds may have the same rows, and each model needs a DMatrix of its own.
+        role = f"{matrix in context.trained} {i if context.folds else ''}"
         for worker in plan.workers:
             rows, place = ranges[worker.address], worker._layout.places[i]
             pages = worker._layout.batch_words if place == "disk" else place
-            token = f"{role} {context.folds} {rows} {pages} {worker.device}"
-            planned[worker.address].append(_PlannedShard(dataset, rows, place, token))
+            token = f"{common} {matrix_id} {matrix.key} {role} {rows} {pages} {worker.device}"
+            planned[worker.address].append(
+                _PlannedShard(matrix, rows, place, ShardKey(matrix_id, token))
+            )
     return planned
 
 
 def _lacking_shards(context: FitContext, planned: _ByWorker) -> _ByWorker:
     """Return those of the planned shards that have to be built."""
     held = context.session.call_workers(Call(BoostWorkerPlugin.shard_tokens, context.loaded_ids))
-    # XGBoost sketches raw shards together, once, and folds take a count of all labels.
-    all_or_none = context.folds or not context.train.binned
-    if all_or_none and any(own[0].token not in held[w].values() for w, own in planned.items()):
-        for tokens in held.values():
-            tokens.pop(context.train.state.id, None)
+    absent = {w: [own for own in planned[w] if own.key.token not in held[w]] for w in planned}
+    # XGBoost sketches a raw training matrix on all ranks together, and only once.
+    sketched = set() if context.train.dataset.binned else set(context.trained)
+    sketched &= {shard.matrix for shards in absent.values() for shard in shards}
     return {
-        worker: [shard for shard in shards if shard.token not in held[worker].values()]
-        for worker, shards in planned.items()
+        w: [own for own in planned[w] if own in absent[w] or own.matrix in sketched]
+        for w in planned
     }
 
 
 def _drop_other_shards(context: FitContext, planned: _ByWorker, lacking: _ByWorker) -> None:
-    """Free each shard of the fit's matrices that is not going to be used as it is."""
+    """Free each shard of the fit's data sets that is not going to be used as it is."""
     calls = {}
     for address in (worker.address for worker in context.session.workers):
-        keep = [shard.token for shard in planned.get(address, ()) if shard not in lacking[address]]
+        keep = [own.key.token for own in planned.get(address, ()) if own not in lacking[address]]
         calls[address] = Call(BoostWorkerPlugin.drop_shards, context.loaded_ids, keep)
     context.session.call_each(calls)
 
 
-def _build(context: FitContext, plan: Plan, lacking: _ByWorker) -> None:
-    """Have the workers build shards from blocks that they already hold."""
-    session, train, encoding = context.session, context.train, context.shard_format.encoding
-
-    def rows_of(shard: _PlannedShard) -> Rows:
-        return Rows.from_dataset(session.attempt_id, shard.dataset, shard.rows, encoding)
-
+def _build(context: FitContext, plan: Plan, lacking: _ByWorker, needs: Needs) -> None:
+    """Have the workers build shards from the blocks that they and their peers hold."""
+    session, train, encoding = context.session, context.train.dataset, context.shard_format.encoding
+    shared = {
+        own.matrix.dataset for shards in lacking.values() for own in shards if own.matrix.parent
+    }
+    holders = find_or_read_blocks(context, needs) if shared else {}
     weights = train.column_weights
     if weights is not None:
         weights = weights[train.encoder(encoding.column_map).sources]
-    worker_folds = {}
-    if context.folds:  # Then every worker lacks its one shard.
-        rows = {worker: rows_of(shards[0]) for worker, shards in lacking.items()}
-        worker_folds = split_into_folds(session, context.folds, train, rows)
+
+    def shard_spec(worker: WorkerPlan, shard: _PlannedShard) -> _ShardSpec:
+        matrix, dataset = shard.matrix, shard.matrix.dataset
+        peers = peers_of(worker.address, holders[dataset]) if matrix.parent else None
+        return _ShardSpec(
+            shard.key,
+            matrix.key,
+            Rows.for_worker(session.attempt_id, matrix, shard.rows, encoding, peers),
+            context.is_binned(matrix, encoding),
+            context.needs_extra_bins(matrix, encoding),
+            shard.place,
+            weights if matrix in context.trained else None,
+            dataset not in shared,
+            worker.kept_blocks > 0 and not dataset.is_persisted,
+        )
+
+    hosts, host_disk = {w.address: w.host for w in session.workers}, Counter[str]()
+    for worker in plan.workers:
+        host_disk[hosts[worker.address]] += worker.disk
     specs = {
         worker.address: _BuildSpec(
             worker.nthread,
@@ -172,37 +207,53 @@ def _build(context: FitContext, plan: Plan, lacking: _ByWorker) -> None:
             context.limits,
             encoding.column_map,
             context.shard_format.cuts if train.binned else None,
-            [
-                _ShardSpec(
-                    shard.token,
-                    rows_of(shard),
-                    shard.dataset.is_binned_with(train, encoding),
-                    shard.place,
-                    weights if shard.dataset is train else None,
-                    worker_folds.get(worker.address),
-                )
-                for shard in lacking[worker.address]
-            ],
+            context.margin_model,
+            [shard_spec(worker, shard) for shard in lacking[worker.address]],
+            (worker.disk, host_disk[hosts[worker.address]]),
             xgboost_config(),
         )
         for worker in plan.workers
         if lacking[worker.address]
     }
-    count = sum(len(shard.rows) for shards in lacking.values() for shard in shards)
-    with session.progress("binning", count * (context.folds.count if context.folds else 1), "rows"):
-        session.run("binning", _build_task, specs)
+    count = sum(shard.rows.count for spec in specs.values() for shard in spec.shards)
+    with context.timed("binning"):
+        with session.progress("binning", count, "rows"):
+            session.run("binning", _build_task, specs)
+        finish_with_blocks(context, plan)
 
 
 # On the workers
 
 
 def _build_task(plugin: BoostWorkerPlugin, build: _BuildSpec) -> None:
+    if "disk" in build.layout.places:
+        # XGBoost does not ask before it writes, so other matrices' kept blocks must go first.
+        held = plugin.store.held(spec.key.matrix for spec in build.shards).values()
+        written = sum(own.blocks.disk_bytes for own in held) if build.layout.blocks_on_disk else 0
+        own_bytes, host_bytes = (nbytes - written for nbytes in build.disk)
+        plugin.store.disk.make_room(own_bytes, host_bytes, build.limits)
+
+    @functools.cache
+    def reference(has_extra_bins: bool) -> _Reference | None:
+        if build.cuts is None:
+            return None
+        cuts = build.cuts.extended(build.column_map) if has_extra_bins else build.cuts
+        return _Reference(cuts.reference(build.column_map.types), cuts.max_bin)
+
     with xgboost.config_context(**build.xgboost_config):
-        reference = build.cuts.reference(build.column_map.types) if build.cuts else None
         for spec in build.shards:
-            held = plugin.store[spec.rows.matrix]
-            held.shard = _shard(plugin, build, spec, reference)
-            held.blocks.clear()
+            shard = _shard(plugin, build, spec, reference(spec.has_extra_bins))
+            own = plugin.store[spec.key.matrix]
+            own.shards = own.shards | {spec.key.token: shard}
+            if spec.is_only_reader:
+                own.blocks.finish(spec.keeps_blocks, build.limits)
+
+
+class _Reference(NamedTuple):
+    """The arguments that make XGBoost adopt our cuts."""
+
+    ref: xgboost.DMatrix
+    max_bin: int
 
 
 class _Batches(xgboost.DataIter):
@@ -259,72 +310,43 @@ class _PageDirectory:
 
 
 def _shard(
-    plugin: BoostWorkerPlugin,
-    build: _BuildSpec,
-    spec: _ShardSpec,
-    reference: xgboost.DMatrix | None,
+    plugin: BoostWorkerPlugin, build: _BuildSpec, spec: _ShardSpec, reference: _Reference | None
 ) -> Shard:
     """Build one shard, and measure what it takes."""
     fault_point("binning")
     before, free = process.resident(), gpu.free_bytes(build.device)
-    dmatrices, pages = [], []
-    for part, kept in _dmatrix_rows(plugin, spec, build.device):
-        cache = _PageDirectory(plugin, build.limits) if spec.place == "disk" else None
-        dmatrices.append(dmatrix := _features(plugin, build, part, kept, reference, cache))
-        _set_info(plugin, part, kept, dmatrix)
-        if cache:
-            pages.append(cache.finish())
-            # XGBoost deletes its own files, so their directory has to outlive the matrix.
-            weakref.finalize(dmatrix, lambda claim: None, cache.claim)
-    process.trim()
-    grown, taken = process.resident() - before, free - gpu.free_bytes(build.device)
-    return Shard(spec.token, dmatrices, max(0, grown), pages, build.device, max(0, taken))
-
-
-def _dmatrix_rows(
-    plugin: BoostWorkerPlugin, spec: _ShardSpec, device: str
-) -> Iterator[tuple[_ShardSpec, np.ndarray | None]]:
-    """Yield the spec of each DMatrix of a shard, and a mask of its rows unless it has them all."""
-    if spec.worker_folds is None:
-        yield spec, None
-        return
-    folds = spec.worker_folds.folds_of(plugin, spec.rows)
-    # Like any sparse eval set on a CPU, these keep their values.
-    test = replace(spec, binned=spec.binned and (is_cuda(device) or not spec.rows.as_sparse))
-    for fold in range(spec.worker_folds.folds.count):
-        yield spec, folds != fold
-        yield test, folds == fold
-
-
-def _set_info(
-    plugin: BoostWorkerPlugin, spec: _ShardSpec, kept: np.ndarray | None, dmatrix: xgboost.DMatrix
-) -> None:
-    """Give a DMatrix its labels, weights, queries and other fields."""
-    sizes = None
-    if QID in spec.rows.spans:
-        # XGBoost would split a query that spans two batches, so the queries are set afterwards.
-        dmatrix.set_group(sizes := query_sizes(spec.rows.whole(plugin, QID, kept)))
-    for name in spec.rows.spans.keys() - {FEATURES, QID}:
-        values = spec.rows.whole(plugin, name, kept)
-        values = values[:, 0] if values.shape[1] == 1 else values
-        if name == "weight" and sizes is not None:
-            values = query_weights(values, sizes)
-        dmatrix.set_info(**{name: values})
+    cache = _PageDirectory(plugin, build.limits) if spec.place == "disk" else None
+    dmatrix = _features(plugin, build, spec, reference, cache)
+    spec.rows.set_info(plugin, dmatrix)
     if spec.feature_weights is not None:
         dmatrix.set_info(feature_weights=spec.feature_weights)
+    if pages := cache.finish() if cache else None:
+        # XGBoost deletes its own files, so their directory has to outlive the matrix.
+        weakref.finalize(dmatrix, lambda claim: None, pages)
+    margins = build.margin_model.margins(plugin, spec.rows) if build.margin_model else None
+    process.trim()
+    grown, taken = process.resident() - before, free - gpu.free_bytes(build.device)
+    return Shard(
+        dmatrix,
+        spec.selection,
+        "base_margin" in spec.rows.pieces,
+        margins,
+        max(0, grown),
+        pages,
+        build.device,
+        max(0, taken),
+    )
 
 
 def _features(
     plugin: BoostWorkerPlugin,
     build: _BuildSpec,
     spec: _ShardSpec,
-    kept: np.ndarray | None,
-    reference: xgboost.DMatrix | None,
+    reference: _Reference | None,
     cache: _PageDirectory | None,
 ) -> xgboost.DMatrix:
     """Return a DMatrix of the features, of whichever class suits their place and device."""
-    is_empty = not (spec.rows.count if kept is None else kept.any())
-    pages_to_gpu = is_cuda(build.device) and spec.place != "gpu" and not is_empty
+    pages_to_gpu = is_cuda(build.device) and spec.place != "gpu" and spec.rows.count > 0
     # Sparse rows are binned on the host, from where XGBoost moves bins but cannot page them.
     uploads = pages_to_gpu or (is_cuda(build.device) and not spec.rows.as_sparse)
     words = build.layout.batch_words
@@ -339,7 +361,7 @@ def _features(
         bins = len(build.cuts.values) if build.cuts else 0
         # Of XGBoost's passes over a quantile matrix, the second bins, and takes most of the time.
         is_counted = next(passes) == int(spec.binned)
-        for batch in spec.rows.batches(plugin, FEATURES, words, period, kept, enough):
+        for batch in spec.rows.batches(plugin, FEATURES, words, period, enough):
             if cache:
                 cache.check(page_headroom(batch.shape[0], batch.shape[1], batch.size, bins))
             yield gpu.upload(batch) if uploads else batch
@@ -351,7 +373,7 @@ def _features(
 
     options: dict[str, Any] = {"nthread": build.nthread, "enable_categorical": True}
     if not (spec.binned or cache):
-        arguments = build.column_map.for_xgboost(spec.rows.whole(plugin, FEATURES, kept))
+        arguments = build.column_map.for_xgboost(spec.rows.whole(plugin, FEATURES))
         plugin.advance("binning", arguments["data"].shape[0])
         return xgboost.DMatrix(**arguments, **options)
     paging: dict[str, Any] = {}
@@ -365,7 +387,7 @@ def _features(
         }
         options["cache_host_ratio"] = 1.0  # XGBoost would size its share by all of the GPU.
     iterator = _Batches(batches, build.column_map, **paging)
-    if not (spec.binned and build.cuts):
+    if not (spec.binned and reference):
         return xgboost.DMatrix(iterator, **options)
     kind = xgboost.ExtMemQuantileDMatrix if paging else xgboost.QuantileDMatrix
-    return kind(iterator, ref=reference, max_bin=build.cuts.max_bin, **options)
+    return kind(iterator, ref=reference.ref, max_bin=reference.max_bin, **options)

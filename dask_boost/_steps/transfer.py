@@ -1,22 +1,29 @@
-"""Brings blocks to the workers that need their rows. Several steps start with this."""
+"""Gives the workers access to the blocks that a step reads, and keeps them afterwards.
+
+The blocks of a whole matrix move to the worker that trains on their rows. Those of a subset or a
+fold stay where they are and are fetched as they are read, since a worker's share of the selected
+rows may lie in any share of the blocks.
+"""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from dask_boost._blocks.block import BLOCK_WORDS, BlockKey
 from dask_boost._client.dataset import Dataset
+from dask_boost._client.selection import Selection
 from dask_boost._client.session import FitSession
 from dask_boost._config import Limits
 from dask_boost._fault_points import fault_point
 from dask_boost._planning.plan import Plan
-from dask_boost._planning.spread import row_ranges
+from dask_boost._planning.resources import WorkerResources
 from dask_boost._protocol.leases import Interrupted
 from dask_boost._protocol.rpc import Call
 from dask_boost._steps.context import FitContext
 from dask_boost._steps.load import read_again
+from dask_boost._steps.rows import Rows
 from dask_boost._worker.plugin import BoostWorkerPlugin
 
 _TRANSFER_SHARE = 0.8
@@ -24,10 +31,40 @@ _TRANSFER_SHARE = 0.8
 
 The plan has room for a worker's own blocks, but not also for those that it has yet to give away.
 """
-_Needs = Mapping[str, list[BlockKey]]
-"""The blocks of one matrix that each worker needs."""
 _Holders = dict[BlockKey, list[str]]
 """The workers that hold each block of one matrix."""
+
+
+@dataclass
+class Needs:
+    """The blocks that a step reads, by data set."""
+
+    at_worker: dict[Dataset, dict[str, list[BlockKey]]] = field(default_factory=dict)
+    """The blocks that each worker must hold."""
+    anywhere: dict[Dataset, set[BlockKey]] = field(default_factory=dict)
+    """All the blocks that some worker must hold, including those."""
+
+    @classmethod
+    def of_ranges(cls, dataset: Dataset, ranges: Mapping[str, range]) -> Needs:
+        """Return the need of each worker for a range of a data set's rows."""
+        needs = cls()
+        for worker, rows in ranges.items():
+            needs.add(Selection(dataset), rows, worker)
+        return needs
+
+    def add(
+        self,
+        matrix: Selection,
+        rows: range,
+        worker: str | None,
+        fields: Iterable[str] | None = None,
+    ) -> None:
+        """Add the blocks of the selected rows in a range, for one worker or for None to hold."""
+        dataset = matrix.dataset
+        keys = [span.key for name in fields or dataset.fields for span in matrix.spans(name, rows)]
+        self.anywhere.setdefault(dataset, set()).update(keys)
+        if worker:
+            self.at_worker.setdefault(dataset, {}).setdefault(worker, []).extend(keys)
 
 
 @dataclass(frozen=True)
@@ -52,53 +89,83 @@ class _TransferSpec:
     pulls: list[_Pull]
 
 
-def transfer_blocks(
-    context: FitContext, plan: Plan, wanted: Mapping[Dataset, Mapping[str, range]]
-) -> None:
-    """Give each worker the blocks for a range of each matrix's rows, in RAM or on disk as planned.
-
-    Blocks that no worker has are read from the source again.
-    """
-    session = context.session
-    needs = {
-        dataset: {worker: _keys_of(dataset, rows) for worker, rows in ranges.items()}
-        for dataset, ranges in wanted.items()
-    }
+def transfer_blocks(context: FitContext, plan: Plan, needs: Needs) -> None:
+    """Put the blocks where they are needed, in RAM or on disk as planned."""
+    session, matrices = context.session, [dataset.state.id for dataset in needs.anywhere]
+    in_memory = [w.address for w in plan.workers if not w._layout.blocks_on_disk]
+    session.call_each(dict.fromkeys(in_memory, Call(BoostWorkerPlugin.drop_kept_blocks, matrices)))
+    holders, pulls = find_or_read_blocks(context, needs), defaultdict(list)
+    for dataset, by_worker in needs.at_worker.items():
+        for address, pull in _pulls(dataset, by_worker, holders[dataset]):
+            pulls[address].append(pull)
+    specs = {}
+    for worker in plan.workers:
+        spill, own = matrices if worker._layout.blocks_on_disk else [], pulls[worker.address]
+        if spill or own:
+            specs[worker.address] = _TransferSpec(session.attempt_id, context.limits, spill, own)
     with context.timed("loading"):
-        holders = _holders(session, list(wanted))
-        if absent := _absent(needs, holders):
-            read_again(session, absent, context.limits)
-            holders = _holders(session, list(wanted))
-            if _absent(needs, holders):
-                raise Interrupted("A worker left with partitions that it had just loaded.")
-        pulls = defaultdict(list)
-        for dataset, by_worker in needs.items():
-            for address, pull in _pulls(dataset, by_worker, holders[dataset]):
-                pulls[address].append(pull)
-        matrices, specs = [dataset.state.id for dataset in wanted], {}
-        for worker in plan.workers:
-            spill, own = matrices if worker._layout.blocks_on_disk else [], pulls[worker.address]
-            if spill or own:
-                specs[worker.address] = _TransferSpec(
-                    session.attempt_id, context.limits, spill, own
-                )
         session.run("loading", _transfer_task, specs)
 
 
-def planned_ranges(plan: Plan, dataset: Dataset) -> dict[str, range]:
-    """Return the rows of a matrix that the plan gives each worker."""
-    parts = [worker._layout.parts for worker in plan.workers]
-    ranges = row_ranges(dataset.catalog.rows, parts, dataset.catalog.query_starts)
+def find_or_read_blocks(context: FitContext, needs: Needs) -> dict[Dataset, _Holders]:
+    """Return who holds each block, after reading from the source those that no worker has."""
+    session = context.session
+    holders = _holders(session, list(needs.anywhere))
+    if absent := _absent(needs, holders):
+        with context.timed("loading"):
+            read_again(session, absent, context.limits)
+        holders = _holders(session, list(needs.anywhere))
+        if _absent(needs, holders):
+            raise Interrupted("A worker left with partitions that it had just loaded.")
+    return holders
+
+
+def peers_of(worker: str, holders: _Holders) -> Callable[[BlockKey], str | None]:
+    """Return what ``Rows.for_worker`` takes as ``peers``."""
+    return lambda key: None if worker in holders[key] else holders[key][0]
+
+
+def rows_by_worker(
+    context: FitContext, workers: Sequence[WorkerResources], fields: Sequence[str] | None = None
+) -> dict[str, Rows]:
+    """Divide the rows of ``context.train`` by threads, for a step that reads them once."""
+    matrix, encoding, needs = context.train, context.encoding(), Needs()
+    needs.add(matrix, range(matrix.dataset.catalog.rows), None, fields)
+    holders = find_or_read_blocks(context, needs)[matrix.dataset]
+    ranges = matrix.ranges([worker.share for worker in workers])
+    return {
+        worker.address: Rows.for_worker(
+            context.session.attempt_id,
+            matrix,
+            rows,
+            encoding,
+            peers_of(worker.address, holders),
+            fields,
+        )
+        for worker, rows in zip(workers, ranges, strict=True)
+    }
+
+
+def finish_with_blocks(context: FitContext, plan: Plan | None) -> None:
+    """Have the workers keep their blocks on disk where there is room, and free the rest."""
+    keepable = [d.state.id for d in context.datasets if not d.is_persisted]
+    full = {worker.address for worker in plan.workers if not worker.kept_blocks} if plan else set()
+    context.session.call_claimed_workers(
+        Call(
+            BoostWorkerPlugin.finish_with_blocks, context.loaded_ids, keepable, full, context.limits
+        )
+    )
+
+
+def planned_ranges(plan: Plan, matrix: Selection) -> dict[str, range]:
+    """Return the range of the data set's rows from which the plan gives each worker its share."""
+    ranges = matrix.ranges([worker._layout.parts for worker in plan.workers])
     return {worker.address: rows for worker, rows in zip(plan.workers, ranges, strict=True)}
-
-
-def _keys_of(dataset: Dataset, rows: range) -> list[BlockKey]:
-    return [span.key for name in dataset.fields for span in dataset.catalog.spans(name, rows)]
 
 
 def _holders(session: FitSession, datasets: list[Dataset]) -> dict[Dataset, _Holders]:
     by_id = {dataset.state.id: dataset for dataset in datasets}
-    held = session.call_claimed_workers(Call(BoostWorkerPlugin.block_keys, list(by_id)))
+    held = session.call_claimed_workers(Call(BoostWorkerPlugin.use_blocks, list(by_id)))
     holders: dict[Dataset, _Holders] = {dataset: {} for dataset in datasets}
     for worker, by_matrix in held.items():
         for matrix, keys in by_matrix.items():
@@ -107,15 +174,15 @@ def _holders(session: FitSession, datasets: list[Dataset]) -> dict[Dataset, _Hol
     return holders
 
 
-def _absent(
-    needs: Mapping[Dataset, _Needs], holders: Mapping[Dataset, _Holders]
-) -> dict[Dataset, set[BlockKey]]:
+def _absent(needs: Needs, holders: Mapping[Dataset, _Holders]) -> dict[Dataset, set[BlockKey]]:
     """Return the needed blocks that no worker has."""
-    absent = {d: set().union(*needs[d].values()) - holders[d].keys() for d in needs}
+    absent = {dataset: keys - holders[dataset].keys() for dataset, keys in needs.anywhere.items()}
     return {dataset: keys for dataset, keys in absent.items() if keys}
 
 
-def _pulls(dataset: Dataset, needs: _Needs, holders: _Holders) -> list[tuple[str, _Pull]]:
+def _pulls(
+    dataset: Dataset, needs: Mapping[str, list[BlockKey]], holders: _Holders
+) -> list[tuple[str, _Pull]]:
     """Return what each worker must fetch. Small blocks travel together, up to a full one's size."""
     takers = Counter(key for keys in needs.values() for key in keys)
     words = {b.key: b.words for blocks in dataset.catalog.blocks.values() for b in blocks}
@@ -147,7 +214,9 @@ def _transfer_task(plugin: BoostWorkerPlugin, spec: _TransferSpec) -> None:
         plugin.store[matrix].blocks.spill(spec.limits)
     for pull in spec.pulls:
         store = plugin.store[pull.matrix].blocks
-        blocks = plugin.fetch_blocks(spec.attempt_id, pull.peer, pull.matrix, pull.keys)
+        blocks = plugin.fetch_blocks(
+            plugin.during(spec.attempt_id), pull.peer, pull.matrix, pull.keys
+        )
         for key, block in zip(pull.keys, blocks, strict=True):
             memory.keep(store, key, block, _TRANSFER_SHARE)
         if pull.moved:

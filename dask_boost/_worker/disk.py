@@ -17,7 +17,7 @@ import threading
 import uuid
 import weakref
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -75,11 +75,13 @@ class _Seal(NamedTuple):
 
     size: int
     modified: int
-    checksum: int
+    checksum: int | None
 
     @classmethod
-    def from_file(cls, path: Path) -> _Seal:
+    def from_file(cls, path: Path, *, with_checksum: bool = True) -> _Seal:
         checksum, status = 0, path.stat()
+        if not with_checksum:
+            return cls(status.st_size, status.st_mtime_ns, None)
         with path.open("rb") as file:
             while chunk := file.read(2**16):
                 checksum = zlib.crc32(chunk, checksum)
@@ -101,9 +103,12 @@ class DiskClaim:
     def files(self) -> list[Path]:
         return [self.path] if self.path.is_file() else list(self.path.iterdir())
 
-    def seal(self) -> None:
-        """Record the files that have been written, which must not change from now on."""
-        self._seals = {path: _Seal.from_file(path) for path in self.files()}
+    def seal(self, *, with_checksum: bool = True) -> None:
+        """Record the files that have been written, which must not change from now on.
+
+        Without a checksum this is quicker, but a file that is only touched counts as changed.
+        """
+        self._seals = {p: _Seal.from_file(p, with_checksum=with_checksum) for p in self.files()}
 
     def is_intact(self) -> bool:
         """Whether the sealed files are unchanged. One is read only if its time has changed."""
@@ -133,6 +138,8 @@ class Disk:
     def __init__(self, worker: str, default_directory: str) -> None:
         self._worker = worker
         self._default_directory = default_directory
+        self.free_some: Callable[[], bool] = lambda: False
+        """Frees some files that no fit needs, and returns whether there were any."""
         self._folders: weakref.WeakValueDictionary[Path, _Folder] = weakref.WeakValueDictionary()
         self._claims: weakref.WeakSet[DiskClaim] = weakref.WeakSet()
         self._claiming = threading.Lock()
@@ -181,15 +188,25 @@ class Disk:
         return claim
 
     def check(self, nbytes: int, limits: Limits) -> None:
-        """Raise ``BudgetError`` unless the limit and the free space allow ``nbytes`` more bytes."""
-        if limits.disk_limit is not None and self.used + nbytes > limits.disk_limit:
-            raise BudgetError(
-                f"Worker {self._worker} needs at least {format_bytes(self.used + nbytes)} of "
+        """Make room for ``nbytes`` more bytes, or raise ``BudgetError``."""
+        while shortage := self._shortage(nbytes, nbytes, limits):
+            if not self.free_some():
+                raise shortage
+
+    def make_room(self, own_bytes: int, shared_bytes: int, limits: Limits) -> None:
+        """Free what can be freed, until so much more fits the limit and the file system."""
+        while self._shortage(own_bytes, shared_bytes, limits) and self.free_some():
+            pass
+
+    def _shortage(self, own_bytes: int, shared_bytes: int, limits: Limits) -> BudgetError | None:
+        if limits.disk_limit is not None and self.used + own_bytes > limits.disk_limit:
+            return BudgetError(
+                f"Worker {self._worker} needs at least {format_bytes(self.used + own_bytes)} of "
                 f"disk, and boost.disk.limit allows {format_bytes(limits.disk_limit)}. "
                 + DISK_REMEDY
             )
-        if nbytes > shutil.disk_usage(self.directory(limits)).free:
-            raise self._full(limits)
+        is_full = shared_bytes > shutil.disk_usage(self.directory(limits)).free
+        return self._full(limits) if is_full else None
 
     @contextlib.contextmanager
     def writing(self, limits: Limits) -> Iterator[None]:

@@ -20,7 +20,7 @@ from dask_boost import _internals
 from dask_boost._blocks.block import Block, BlockKey
 from dask_boost._config import Limits
 from dask_boost._planning.job import Usage
-from dask_boost._planning.memory import MODEL_COPIES, NAME_COPIES, STAGING_SHARE
+from dask_boost._planning.memory import MODEL_COPIES, NAME_COPIES, STAGING_SHARE, scoring_bytes
 from dask_boost._protocol.events import Event, Spilled
 from dask_boost._worker import process
 from dask_boost._worker.disk import is_in_memory, remove_abandoned
@@ -53,9 +53,12 @@ class WorkerMemory:
         """Measure the worker's memory and disk for the planner of a fit on these matrices."""
         process.trim()
         ours = self._store.held(matrices).values()
-        shards = [held.shard for held in ours if held.shard]
+        shards = self._store.shards(matrices)
         memory = sum(h.blocks.memory_bytes for h in ours) + sum(s.memory_bytes for s in shards)
         files = sum(h.blocks.disk_bytes for h in ours) + sum(s.disk_bytes for s in shards)
+        files += sum(
+            b.disk_bytes for m, b in self._store.spare_blocks().items() if m not in matrices
+        )
         spillable = _internals.spillable_bytes(self._worker)
         directory = self._store.disk.directory(self._limits)
         remove_abandoned(directory)
@@ -73,7 +76,8 @@ class WorkerMemory:
             disk_allowance=max(0, disk_limit - other_files),
             file_system=directory.stat().st_dev,
             disk_is_memory=in_memory,
-            blocks_spilled=any(held.blocks.spilled for held in ours),
+            blocks_spilled=any(h.blocks.spilled and not h.blocks.is_kept for h in ours),
+            kept_blocks=sum(h.blocks.disk_bytes for h in ours if h.blocks.is_kept),
         )
 
     def loading_room(self) -> int:
@@ -159,6 +163,17 @@ class WorkerMemory:
                 f"{rounds} rounds, too near its limit of {format_bytes(self._limit)} to go on and "
                 "return the model. The model, a callback or other work takes more than was "
                 "planned. Train fewer or shallower trees, or give the workers more memory."
+            )
+
+    def check_scoring(self, rows: int, outputs: int, side_values: int) -> None:
+        """Raise unless the margins and labels of so many rows fit, which ``evaluate`` holds."""
+        needed = scoring_bytes(rows, outputs, side_values)
+        if not self.has_room(needed):
+            raise BudgetError(
+                f"Scoring {rows:,} rows takes {format_bytes(needed)}, and worker "
+                f"{self._worker.name} has {format_bytes(process.resident())} of its "
+                f"{format_bytes(self._limit)} in use. Evaluate smaller subsets, close other "
+                "matrices, or add workers."
             )
 
     def has_room(self, nbytes: int) -> bool:

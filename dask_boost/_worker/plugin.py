@@ -9,7 +9,7 @@ import gc
 import logging
 import threading
 import time
-from collections.abc import Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence, Set
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -104,7 +104,8 @@ class BoostWorkerPlugin(WorkerPlugin):
             "attempt": self._attempt and self._attempt.spec.id,
             "matrices": list(held),
             # Two shards with the same token are alike, but only the same object is not rebuilt.
-            "shards": [id(own.shard.dmatrices[0]) for own in held.values() if own.shard],
+            "shards": [id(shard.dmatrix) for shard in self.store.shards()],
+            "kept": [matrix for matrix, own in held.items() if own.blocks.is_kept],
         }
 
     # Called by the scheduler plugin
@@ -144,7 +145,7 @@ class BoostWorkerPlugin(WorkerPlugin):
             await attempt.events.flush()
             peaks = attempt.sampler.peaks
         return peaks, [
-            m for m, held in self.store.held().items() if held.shard or held.blocks.keys()
+            m for m, held in self.store.held().items() if held.shards or held.blocks.keys()
         ]
 
     async def start_tracker(self, attempt_id: str, ranks: int, config: Config) -> TrackerArgs:
@@ -162,6 +163,12 @@ class BoostWorkerPlugin(WorkerPlugin):
         """Free a matrix that has been closed."""
         await self.store.drop([matrix])
 
+    async def drop_subset(self, matrix: str, selection: str) -> None:
+        """Free the shards of a subset that has been closed."""
+        for held in self.store.held([matrix]).values():
+            await asyncio.to_thread(held.keep_shards, lambda _, own: own.selection != selection)
+            await asyncio.to_thread(process.trim)
+
     # Called by the client, through the scheduler plugin
 
     async def usage(self, matrices: Sequence[str], limits: Limits, uses_rmm: bool) -> Usage:
@@ -177,22 +184,37 @@ class BoostWorkerPlugin(WorkerPlugin):
         await asyncio.to_thread(self.store.drop_damaged, matrices)
         return {matrix: held.blocks.keys() for matrix, held in self.store.held(matrices).items()}
 
-    async def shard_tokens(self, matrices: Sequence[str]) -> dict[str, str]:
-        """Return the tokens of the shards that this worker has, by matrix."""
-        await asyncio.to_thread(self.store.drop_damaged, matrices)
-        held = self.store.held(matrices)
-        return {matrix: own.shard.token for matrix, own in held.items() if own.shard}
-
-    async def drop_blocks(self, matrices: Sequence[str]) -> None:
-        """Free the blocks of these matrices, and keep their shards."""
+    async def use_blocks(self, matrices: Sequence[str]) -> dict[str, set[BlockKey]]:
+        """Do as ``block_keys``, and let none of those blocks go before the attempt is done."""
         for held in self.store.held(matrices).values():
-            await asyncio.to_thread(held.blocks.clear)
+            held.blocks.is_in_use = True
+        return await self.block_keys(matrices)
+
+    async def shard_tokens(self, matrices: Sequence[str]) -> set[str]:
+        """Return the tokens of the shards that this worker has of these matrices."""
+        await asyncio.to_thread(self.store.drop_damaged, matrices)
+        return {token for held in self.store.held(matrices).values() for token in held.shards}
+
+    async def drop_kept_blocks(self, matrices: Sequence[str]) -> None:
+        """Free the blocks that earlier fits on these matrices have kept."""
+        for held in self.store.held(matrices).values():
+            if held.blocks.is_kept:
+                await asyncio.to_thread(held.blocks.clear)
+
+    async def finish_with_blocks(
+        self, matrices: Sequence[str], keepable: Sequence[str], full: Set[str], limits: Limits
+    ) -> None:
+        """Free these matrices' blocks, or keep the ``keepable`` unless the worker is ``full``."""
+        for matrix, held in self.store.held(matrices).items():
+            keeps = matrix in keepable and self.worker.address not in full
+            await asyncio.to_thread(held.blocks.finish, keeps, limits)
+        await asyncio.to_thread(process.trim)
 
     async def drop_shards(self, matrices: Sequence[str], keep: Sequence[str] = ()) -> None:
         """Free the shards of these matrices, except those whose tokens are in ``keep``."""
         for held in self.store.held(matrices).values():
-            if held.shard and held.shard.token not in keep:
-                await asyncio.to_thread(setattr, held, "shard", None)
+            if held.shards.keys() - keep:
+                await asyncio.to_thread(held.keep_shards, lambda token, _: token in keep)
 
     # Called by other workers
 
@@ -233,25 +255,31 @@ class BoostWorkerPlugin(WorkerPlugin):
         _internals.close_worker(self.worker, "xgboost-deadlock")
 
     def fetch_blocks(
-        self, attempt_id: str, peer: str, matrix: str, keys: Sequence[BlockKey]
+        self, keep_waiting: Callable[[], object], peer: str, matrix: str, keys: Sequence[BlockKey]
     ) -> list[Block]:
-        """Get copies of blocks from another worker.
+        """Get copies of blocks from another worker. ``keep_waiting`` raises to give up.
 
         This does not use ``rpc``, because Dask's own serialisation sends arrays without a copy.
         """
         message = {"matrix": matrix, "keys": list(map(tuple, keys))}
         fetching = _internals.call_handler(self.worker, peer, _BLOCKS_HANDLER, **message)
-        reply = self._wait_for_peer(attempt_id, peer, fetching)
+        reply = self._wait_for_peer(keep_waiting, peer, fetching)
         if "error" in reply:
             raise SpillLost(reply["error"])
         return reply["blocks"]
+
+    def during(self, attempt_id: str) -> Callable[[], object]:
+        """Return a function that raises once an attempt has ended."""
+        return functools.partial(self.check_attempt, attempt_id)
 
     def discard_on_peer(
         self, attempt_id: str, peer: str, matrix: str, keys: Sequence[BlockKey]
     ) -> None:
         """Have another worker free blocks, once they are safely here."""
         call = rpc.Call(BoostWorkerPlugin.discard_blocks, matrix, keys)
-        self._wait_for_peer(attempt_id, peer, rpc.send(self.worker, peer, call)).result()
+        self._wait_for_peer(
+            self.during(attempt_id), peer, rpc.send(self.worker, peer, call)
+        ).result()
 
     def _usage(self, matrices: Sequence[str], limits: Limits, uses_rmm: bool) -> Usage:
         self.store.drop_damaged(matrices)
@@ -261,16 +289,18 @@ class BoostWorkerPlugin(WorkerPlugin):
         usage = self.memory(limits).usage(matrices)
         if not is_cuda(device := self._attempt.spec.device if self._attempt else "cpu"):
             return usage
-        shards = (held.shard for held in self.store.held(matrices).values() if held.shard)
+        shards = self.store.shards(matrices)
         own_bytes = sum(shard.gpu_bytes for shard in shards if shard.device == device)
         return replace(usage, gpu=gpu_usage(self.worker, device, own_bytes, uses_rmm))
 
-    def _wait_for_peer(self, attempt_id: str, peer: str, call: Coroutine[Any, Any, T]) -> T:
-        """Run a call on the event loop. A frozen peer never answers, so watch the attempt too."""
+    def _wait_for_peer(
+        self, keep_waiting: Callable[[], object], peer: str, call: Coroutine[Any, Any, T]
+    ) -> T:
+        """Run a call on the event loop. A frozen peer never answers, hence ``keep_waiting``."""
         reply = asyncio.run_coroutine_threadsafe(call, _internals.event_loop(self.worker))
         try:
             while not concurrent.futures.wait([reply], timeout=0.1).done:
-                self.check_attempt(attempt_id)
+                keep_waiting()
             return reply.result()
         except OSError as error:
             raise Interrupted(f"Worker {self.worker.name} cannot reach {peer}: {error}.") from None
@@ -279,9 +309,9 @@ class BoostWorkerPlugin(WorkerPlugin):
 
     async def _send_blocks(self, matrix: str, keys: list[tuple[Any, ...]]) -> dict[str, Any]:
         """Answer another worker's ``fetch_blocks``."""
-        store = self.store[matrix].blocks
         try:
-            blocks = await asyncio.to_thread(lambda: [store.get(BlockKey(*key)) for key in keys])
+            get = functools.partial(self.store.block, matrix)
+            blocks = await asyncio.to_thread(lambda: [get(BlockKey(*key)) for key in keys])
         except SpillLost as error:
             return {"error": str(error)}
         # Between workers of one process, Dask unwraps this only if it is inside a dict or a list.
@@ -291,4 +321,6 @@ class BoostWorkerPlugin(WorkerPlugin):
         if attempt := self._attempt:
             self._attempt = None
             attempt.end()
+            for held in self.store.held().values():
+                held.blocks.is_in_use = False
             self.threads.resize(self.resources.nthread)

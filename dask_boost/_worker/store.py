@@ -9,52 +9,72 @@ import asyncio
 import contextlib
 import os
 import pickle
+import shutil
 import threading
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
+import numpy as np
 import xgboost
 
 from dask_boost._blocks.block import Block, BlockKey, Span
 from dask_boost._config import Limits
 from dask_boost._planning.memory import names_bytes
-from dask_boost._protocol.leases import EndedIds, Interrupted
+from dask_boost._protocol.leases import EndedIds, Interrupted, SpillLost
 from dask_boost._worker import process
-from dask_boost._worker.disk import Disk, DiskClaim
+from dask_boost._worker.disk import Disk, DiskClaim, is_in_memory
+from dask_boost.errors import BudgetError
+
+
+class ShardKey(NamedTuple):
+    """Identifies a shard on a worker."""
+
+    matrix: str
+    token: str
+    """Names the rows, cuts and storage. Two shards with one token can replace each other."""
 
 
 @dataclass(frozen=True)
 class Shard:
-    """A worker's rows of a matrix, as XGBoost holds them."""
+    """A worker's rows of a matrix, a subset or a fold, as XGBoost holds them."""
 
-    token: str
-    """Names the rows, cuts and storage. Two shards with one token can replace each other."""
-    dmatrices: list[xgboost.DMatrix]
-    """One DMatrix, or in ``cv`` one to train on and one to test for each fold."""
+    dmatrix: xgboost.DMatrix
+    selection: str
+    """The key of the ``Selection`` that the rows are from."""
+    has_base_margin: bool
+    model_margins: np.ndarray | None
+    """What the model that a fit continues predicts from the raw rows, if the bins will not do."""
     memory_bytes: int
     """How much the process grew by when this was built."""
-    pages: list[DiskClaim]
-    """The directories of XGBoost's files, if the shard is on disk."""
+    pages: DiskClaim | None
+    """The directory of XGBoost's files, if the shard is on disk."""
     device: str
     gpu_bytes: int
 
     @property
     def disk_bytes(self) -> int:
-        return sum(claim.nbytes for claim in self.pages)
+        return self.pages.nbytes if self.pages else 0
 
     def is_intact(self) -> bool:
         """Whether its files are as they were written."""
-        return all(claim.is_intact() for claim in self.pages)
+        return self.pages is None or self.pages.is_intact()
 
 
 @dataclass
 class WorkerMatrix:
-    """What a worker holds of one matrix."""
+    """What a worker holds of one matrix and its subsets."""
 
     blocks: BlockStore
-    shard: Shard | None = None
+    shards: dict[str, Shard] = field(default_factory=dict)
+    """By token. The dict is replaced and never changed, as other threads may be reading it."""
     largest_partition: int = 0
     """The size in bytes of the largest partition that this worker has loaded."""
+
+    def keep_shards(self, is_wanted: Callable[[str, Shard], bool]) -> None:
+        """Free the shards for whose token and value ``is_wanted`` is false."""
+        self.shards = {token: own for token, own in self.shards.items() if is_wanted(token, own)}
 
 
 class WorkerStore:
@@ -62,6 +82,7 @@ class WorkerStore:
 
     def __init__(self, disk: Disk) -> None:
         self.disk = disk
+        disk.free_some = self._drop_oldest_spare_blocks
         self._matrices: dict[str, WorkerMatrix] = {}
         self._dropped = EndedIds()
         self._lock = threading.Lock()
@@ -80,12 +101,37 @@ class WorkerStore:
             ids = self._matrices if matrices is None else matrices
             return {matrix: self._matrices[matrix] for matrix in ids if matrix in self._matrices}
 
+    def shards(self, matrices: Iterable[str] | None = None) -> list[Shard]:
+        """Return the shards of the matrices that are named, or of all."""
+        return [shard for held in self.held(matrices).values() for shard in held.shards.values()]
+
+    def block(self, matrix: str, key: BlockKey) -> Block:
+        """Return a block, or raise ``SpillLost`` if the worker does not have it any more."""
+        with contextlib.suppress(KeyError):
+            return self.held([matrix])[matrix].blocks.get(key)
+        raise self.disk.lost()
+
+    def shard(self, key: ShardKey) -> Shard:
+        if (shard := self[key.matrix].shards.get(key.token)) is None:
+            raise Interrupted("A subset was closed while it was in use.")
+        return shard
+
+    def spare_blocks(self) -> dict[str, BlockStore]:
+        """Return the kept blocks that the running fit does not read, by matrix."""
+        stores = {matrix: held.blocks for matrix, held in self.held().items()}
+        return {matrix: own for matrix, own in stores.items() if own.is_kept and not own.is_in_use}
+
     def drop_damaged(self, matrices: Sequence[str]) -> None:
         """Forget the blocks and shards whose files are gone or changed, so they are made again."""
         for held in self.held(matrices).values():
             held.blocks.drop_damaged()
-            if (shard := held.shard) and not shard.is_intact():
-                held.shard = None
+            if not all(shard.is_intact() for shard in held.shards.values()):
+                held.keep_shards(lambda _, shard: shard.is_intact())
+
+    def _drop_oldest_spare_blocks(self) -> bool:
+        if spare := self.spare_blocks().values():
+            min(spare, key=lambda blocks: blocks.last_used).clear()
+        return bool(spare)
 
     async def drop(self, matrices: Sequence[str]) -> None:
         """Free these matrices for good. What a task still adds to one is freed when it ends."""
@@ -128,7 +174,8 @@ class CategoryNames:
 class BlockStore:
     """The blocks of one matrix on a worker, in RAM or in files. Several threads may use it.
 
-    Once it has spilled, later blocks go to disk as well.
+    Once it has spilled, later blocks go to disk as well. When the shards are built the blocks are
+    *kept*: they stay on disk for later fits, but only until something else needs the room.
     """
 
     def __init__(self, disk: Disk) -> None:
@@ -139,7 +186,10 @@ class BlockStore:
         self._removing = threading.Lock()
         self.category_names: dict[int, CategoryNames] = {}
         """The names that the blocks have in each categorical column."""
-        self.spilled = False
+        self.spilled = self.is_kept = False
+        self.is_in_use = False
+        """Whether the running attempt counts on these blocks, so that they must not go."""
+        self.last_used = 0.0
 
     def keys(self) -> set[BlockKey]:
         return set(self._blocks)
@@ -189,13 +239,27 @@ class BlockStore:
             if isinstance(held, DiskClaim) and not held.is_intact():
                 self.discard(key)
 
-    def spill(self, limits: Limits) -> None:
+    def finish(self, keeps: bool, limits: Limits) -> None:
+        """Keep the blocks for later fits, if that is asked for and the disk has room to spare."""
+        self.is_in_use = True  # Or else writing them could make room by dropping them.
+        with contextlib.suppress(BudgetError, SpillLost, OSError):
+            directory = self._disk.directory(limits)
+            # Dask's own spilling, and other programs, need some of the disk too.
+            is_roomy = 2 * self.memory_bytes <= shutil.disk_usage(directory).free
+            if keeps and self._blocks and is_roomy and not is_in_memory(directory):
+                self.spill(limits, with_checksum=False)
+                self.category_names, self.last_used = {}, time.monotonic()
+                self.is_kept, self.is_in_use = True, False
+                return
+        self.clear()
+
+    def spill(self, limits: Limits, *, with_checksum: bool = True) -> None:
         """Move every block to disk."""
         with self._spilling:
             self.spilled = True
             for key in list(self._blocks):
                 if isinstance(block := self._blocks.get(key), Block):
-                    claim = self._write(block, limits)
+                    claim = self._write(block, limits, with_checksum)
                     with self._removing:
                         if key in self._blocks:  # It may have been discarded meanwhile.
                             self._blocks[key] = claim
@@ -204,13 +268,13 @@ class BlockStore:
         self.discard(*self.keys())
         self.category_names = {}
         self._borrowed.clear()
-        self.spilled = False
+        self.spilled = self.is_kept = False
 
-    def _write(self, block: Block, limits: Limits) -> DiskClaim:
+    def _write(self, block: Block, limits: Limits, with_checksum: bool = True) -> DiskClaim:
         claim = self._disk.claim(block.nbytes, limits)
         with self._disk.writing(limits):
             descriptor = os.open(claim.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
             with open(descriptor, "wb") as file:
                 pickle.dump(block, file, protocol=5)
-            claim.seal()
+            claim.seal(with_checksum=with_checksum)
         return claim

@@ -93,6 +93,6 @@ def _forwarding_warnings(plugin: BoostWorkerPlugin) -> contextlib.AbstractContex
             print(message, flush=True)
         elif (text := " ".join(warning[1].split())) not in sent:
             sent.add(text)
-            plugin.emit(Warned(text))
+            plugin.emit(Warned(f"XGBoost: {text}"))
 
     return _internals.xgboost_logging_to(receive)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import os
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -29,6 +29,7 @@ from dask_boost._positional import also_by_position
 from dask_boost._prediction.request import Prediction, best_rounds
 from dask_boost.errors import DataError
 from dask_boost.estimators._metrics import as_objective, split_metrics
+from dask_boost.estimators._score import Measure
 
 Rounds = tuple[int | np.integer, int | np.integer] | None
 """An ``iteration_range``: the first round and the one after the last."""
@@ -299,7 +300,7 @@ class Estimator(xgboost.XGBModel):
         rounds = self.get_num_boosting_rounds()
         request = Request.from_arguments(client, params, dtrain, rounds, named, None, model)
         objective: Any = self.objective
-        is_weighted = "weight" in request.train.fields
+        is_weighted = "weight" in request.train.dataset.fields
         return replace(
             request,
             objective=as_objective(objective, is_weighted) if callable(objective) else None,
@@ -346,13 +347,10 @@ class Estimator(xgboost.XGBModel):
         margin = in_memory.collection(base_margin, "base_margin", keep_index=True)
         return run_blocking(client, lambda: prediction.lazily(client, X, margin, known_chunks))
 
-    def _score(self, measure: Callable[..., float], X: Any, **columns: Any) -> float:
-        """Return ``measure(predictions, *columns)``, computed on the client.
-
-        The predictions and ``columns`` are brought to the client, but the features are not.
-        """
-        if not any(map(dask.is_dask_collection, (X, *columns.values()))):
-            return measure(self.predict(X), *map(gpu.to_host, columns.values()))
+    def _score(self, measure: Measure, X: Any, **columns: Any) -> float:
+        """Return a measure of the predictions for ``X``, on the cluster unless all is in memory."""
+        if not any(map(_is_lazy, (X, *columns.values()))):
+            return measure.locally(self.predict(X), *map(gpu.to_host, columns.values()))
         client = self.client
 
         def work() -> float:
@@ -362,8 +360,11 @@ class Estimator(xgboost.XGBModel):
             found = (
                 prediction.lazily(client, X, None) if _is_lazy(X) else prediction.locally(X, None)
             )
-            computed = dask.compute(found, *columns.values(), scheduler=client, traverse=False)
-            return measure(*map(gpu.to_host, computed))
+            lazy = [
+                in_memory.collection(own, name) for name, own in ({"X": found} | columns).items()
+            ]
+            # Together, so that what they share is computed once, and a shuffle orders them alike.
+            return measure.on_cluster(client, *dask.persist(*lazy, scheduler=client))
 
         return run_blocking(client, work)
 

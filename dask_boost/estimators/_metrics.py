@@ -1,4 +1,4 @@
-"""Adapts scikit-learn style objectives and metrics to XGBoost, and computes ``score``."""
+"""Adapts scikit-learn style objectives and metrics to XGBoost."""
 
 from __future__ import annotations
 
@@ -10,13 +10,6 @@ from typing import Any
 import numpy as np
 import xgboost
 
-from dask_boost._blocks.queries import QID, hashes_in, query_sizes
-from dask_boost._input import in_memory
-from dask_boost._input.convert import Converter
-from dask_boost._input.source import check_equal_rows
-from dask_boost._model.column_map import NO_CONSTRAINTS
-from dask_boost._planning.devices import read_device
-from dask_boost._worker.boosting.metrics import Metrics
 from dask_boost.errors import DataError
 
 Function = Callable[..., Any]
@@ -82,39 +75,3 @@ def _over_queries(function: Function, scores: np.ndarray, shard: xgboost.DMatrix
 def _name(function: Function) -> str:
     function = getattr(function, "func", function)  # A partial has no name of its own.
     return getattr(function, "__name__", type(function).__name__)
-
-
-def r2(found: Any, y: Any, weights: Any) -> float:
-    """Return scikit-learn's R² of the predictions ``found``."""
-    from sklearn.metrics import r2_score
-
-    return r2_score(y, found, sample_weight=weights)
-
-
-def accuracy(found: Any, y: Any, weights: Any) -> float:
-    """Return scikit-learn's accuracy of the predicted labels ``found``."""
-    from sklearn.metrics import accuracy_score
-
-    return accuracy_score(y, found, sample_weight=weights)
-
-
-def ranking(params: dict[str, Any], metrics: Metrics, found: Any, y: Any, qid: Any) -> float:
-    """Return the last of the ranking metrics for the predictions ``found``.
-
-    XGBoost computes metrics only through a booster. So this trains a model of one empty tree, which
-    predicts just the base margins, and passes the predictions as those margins.
-    """
-    check_equal_rows({"data": len(found), "y": len(y), QID: len(qid)})
-    words = Converter(QID).convert(in_memory.table(qid, QID), "X").values
-    order, zeros = np.argsort(hashes_in(words), kind="stable"), np.zeros(len(words), np.float32)
-    scored = xgboost.DMatrix(
-        zeros[:, None],
-        np.asarray(y)[order],
-        base_margin=np.asarray(found)[order],
-        group=query_sizes(words[order]),
-    )
-    _, params, _ = read_device(
-        {n: v for n, v in params.items() if v is not None and n not in NO_CONSTRAINTS}
-    )
-    booster = xgboost.train(metrics.for_ranks(params), scored, 1, obj=lambda *_: (zeros, zeros + 1))
-    return list(metrics.evaluate(booster, [(scored, "X")])["X"].values())[-1]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Self
@@ -13,15 +12,15 @@ from distributed import Client
 from xgboost.collective import Config
 
 from dask_boost._blocks.queries import QID
-from dask_boost._client.matrix import DaskDMatrix, dataset_of
+from dask_boost._client.matrix import DaskDMatrix, selection_of
 from dask_boost._client.request import Model, Request
 from dask_boost._model.classes import Classes
 from dask_boost._positional import also_by_position
 from dask_boost._prediction.request import Prediction, as_classifier
-from dask_boost._worker.boosting.metrics import Metrics
 from dask_boost.errors import DataError
 from dask_boost.estimators._base import Estimator, Rounds, Sample, eval_samples
-from dask_boost.estimators._metrics import accuracy, r2, ranking, split_metrics
+from dask_boost.estimators._metrics import split_metrics
+from dask_boost.estimators._score import R2, Accuracy, Ranking
 
 
 class DaskXGBRegressor(Estimator, xgboost.XGBRegressor):  # type: ignore[misc]
@@ -42,9 +41,9 @@ class DaskXGBRegressor(Estimator, xgboost.XGBRegressor):  # type: ignore[misc]
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the coefficient of determination, R², of the predictions for ``X``.
 
-        The predictions and labels are brought to the client, but the features are not.
+        For Dask collections it is computed on the workers.
         """
-        return self._score(r2, X, y=y, sample_weight=sample_weight)
+        return self._score(R2(), X, y=y, sample_weight=sample_weight)
 
 
 class DaskXGBClassifier(Estimator, xgboost.XGBClassifier):  # type: ignore[misc]
@@ -93,20 +92,22 @@ class DaskXGBClassifier(Estimator, xgboost.XGBClassifier):  # type: ignore[misc]
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the accuracy of the predictions for ``X``: the weighted share that equal ``y``.
 
-        The predictions and labels are brought to the client, but the features are not.
+        For Dask collections it is computed on the workers.
         """
-        return self._score(accuracy, X, y=y, sample_weight=sample_weight)
+        return self._score(Accuracy(), X, y=y, sample_weight=sample_weight)
 
     def _matrix(self, client: Client, sample: Sample, feature_weights: Any = None) -> DaskDMatrix:
         matrix = super()._matrix(client, sample, feature_weights)
-        dataset_of(matrix, "X").read_label_as_classes()
+        selection_of(matrix, "X").dataset.read_label_as_classes()
         return matrix
 
     def _request(
         self, client: Client, dtrain: DaskDMatrix, evals: list[DaskDMatrix], model: Model | None
     ) -> Request:
         request = super()._request(client, dtrain, evals, model)
-        return request if request.train.has_classes else request.with_classes(Classes((0, 1)))
+        return (
+            request if request.train.dataset.has_classes else request.with_classes(Classes((0, 1)))
+        )
 
     def _with_final_step(self, prediction: Prediction) -> Prediction:
         return as_classifier(prediction, labels=True)
@@ -184,8 +185,7 @@ class DaskXGBRanker(Estimator, xgboost.XGBRanker):  # type: ignore[misc]
         """
         sample = _with_queries(Sample(X, y, qid=qid))
         names, custom = split_metrics(self.eval_metric, by_query=True)
-        metrics = Metrics(names, frozenset({"X"}), custom, output_margin=False)
-        measure = functools.partial(ranking, self.get_xgb_params(), metrics)
+        measure = Ranking(self.get_booster(), self.get_xgb_params(), names, custom)
         return self._score(measure, sample.X, y=y, qid=sample.qid)
 
     def _matrix(self, client: Client, sample: Sample, feature_weights: Any = None) -> DaskDMatrix:

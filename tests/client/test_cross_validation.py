@@ -8,7 +8,7 @@ from xgboost.callback import LearningRateScheduler
 
 import dask_boost
 from dask_boost import DaskDMatrix, DaskQuantileDMatrix, DataError
-from dask_boost._steps.folds import Folds
+from dask_boost._steps.folds import RandomFolds
 from tests.containers import held_in, sparse_data
 from tests.support import Tally, chunked, coarse_data, counted
 
@@ -30,7 +30,7 @@ def splits(of_rows):
 
 
 def shuffled(count, nfold=3, seed=0, stratum=0):
-    return Folds(nfold, seed, True, False).assign(range(count), count, stratum)
+    return RandomFolds(nfold, seed, True, False).assign(count, stratum)
 
 
 @pytest.mark.parametrize("storage", ["memory", "disk"])

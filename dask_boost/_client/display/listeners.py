@@ -56,7 +56,7 @@ class RoundPrinter:
 
 
 class NoticeLogger:
-    """The listener that logs notices, and gives each of XGBoost's warnings only once."""
+    """The listener that logs notices, and gives each of the workers' warnings only once."""
 
     def __init__(self) -> None:
         self._warned: set[str] = set()
@@ -69,7 +69,7 @@ class NoticeLogger:
             case Warned(text) if text not in self._warned:
                 self._warned.add(text)
                 with tqdm.external_write_mode(sys.stderr):
-                    warn(f"XGBoost: {text}")
+                    warn(text)
 
 
 class Listeners:

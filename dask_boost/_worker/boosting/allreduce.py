@@ -1,4 +1,4 @@
-"""Computes sums, maxima, quantiles and the intercept over the rows of all ranks.
+"""Gathers values, and computes sums, quantiles and the intercept, over the rows of all ranks.
 
 These use XGBoost's allreduce, so every rank must make the same calls in the same order.
 ``outside_communicator`` is for the opposite case: work that one rank does by itself.
@@ -34,6 +34,16 @@ def allreduce_sum(values: Any) -> np.ndarray:
 def allreduce_max(values: Any) -> np.ndarray:
     """Return the elementwise maximum of ``values`` over all ranks, as int64."""
     return _reduced(np.array(values, np.int64), collective.Op.MAX)
+
+
+def allgather(values: np.ndarray) -> np.ndarray:
+    """Return the float32 values of all ranks end to end, in rank order."""
+    sizes = np.zeros(collective.get_world_size(), np.int64)
+    sizes[rank := collective.get_rank()] = values.size
+    ends = allreduce_max(sizes).cumsum()
+    joined = np.zeros(ends[-1], np.float32)
+    joined[ends[rank] - values.size : ends[rank]] = values.ravel()
+    return _reduced(joined, collective.Op.SUM) if len(joined) else joined
 
 
 def _reduced(values: np.ndarray, operation: collective.Op) -> np.ndarray:

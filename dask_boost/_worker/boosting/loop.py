@@ -14,7 +14,6 @@ from dask_boost._fault_points import fault_point
 from dask_boost._planning.devices import is_cuda
 from dask_boost._protocol.events import Round
 from dask_boost._worker.boosting.allreduce import allreduce_max
-from dask_boost._worker.boosting.metrics import record
 from dask_boost._worker.boosting.models import FoldModels, Models, SingleModel
 from dask_boost._worker.boosting.spec import BoostResult, RankSpec
 from dask_boost._worker.plugin import BoostWorkerPlugin
@@ -23,18 +22,24 @@ from dask_boost._worker.store import Shard
 
 def boost_task(plugin: BoostWorkerPlugin, rank: RankSpec) -> BoostResult:
     """Train on this worker's shards. All ranks end with the same model, and rank 0 returns it."""
-    with _as_rank(plugin, rank), _blaming_lost_pages(plugin, rank):
+    with _as_rank(plugin, rank), _blaming_lost_pages(plugin, rank), contextlib.ExitStack() as stack:
         models = (FoldModels if rank.boost.has_folds else SingleModel)(plugin, rank)
+        for model in models.each.values():
+            stack.callback(model.close)
         first_round = models.before_training()
         stopped_early = _boost(plugin, rank, models, first_round)
         models.after_training()
-    return models.result(stopped_early) if rank.number == 0 else BoostResult()
+        for model in models.each.values():
+            model.check_device()
+    if rank.number:
+        return BoostResult()
+    return BoostResult({n: model.result() for n, model in models.each.items()}, stopped_early)
 
 
 def _boost(plugin: BoostWorkerPlugin, rank: RankSpec, models: Models, first_round: int) -> bool:
     """Run the rounds. Returns whether a callback stopped them on seeing a round's scores."""
     attempt, memory = plugin.check_attempt(rank.attempt_id), plugin.memory(rank.boost.limits)
-    is_first_rank = rank.number == 0
+    is_first_rank, each = rank.number == 0, models.each.values()
 
     def stops(hook: str, epoch: int) -> bool:
         """Call a hook of the callbacks. If one stops this rank, say on a timer, all ranks stop."""
@@ -50,19 +55,23 @@ def _boost(plugin: BoostWorkerPlugin, rank: RankSpec, models: Models, first_roun
         if stops("before_iteration", epoch):
             return False
         _check_pages(plugin, rank)  # Reading a page that is cut short would kill the process.
-        models.update(epoch)
+        for model in each:
+            if model.rounds == epoch:
+                model.update(epoch)
         fault_point("boosting", epoch)
         _check_pages(plugin, rank)  # No tree that was made from a damaged page is kept.
-        returned = models.most_bytes(epoch + 1) if is_first_rank else 0
+        returned = sum(m.snapshots.most_model_bytes(m.rounds) for m in each if is_first_rank)
         memory.check_boosting(epoch + 1, rank.projected_without_model, returned)
-        record(models.history, scores := models.evaluate())
+        scores = models.evaluate(epoch)
         is_last = stops("after_iteration", epoch)
-        models.apply_settings()
+        for model in each:
+            model.apply_settings()
         if is_first_rank:
             # These go to this attempt's own sender, so a later attempt never takes them for its.
             # A stop gets no snapshot. After resuming, the callbacks decide on it again.
-            if not is_last and (snapshot := models.snapshot_if_due(epoch + 1, memory.has_room)):
-                attempt.events.emit(snapshot)
+            for model in each:
+                if not is_last and (snapshot := model.snapshot_if_due(memory.has_room)):
+                    attempt.events.emit(snapshot)
             attempt.events.emit(Round(epoch, scores))
         if is_last:
             return True
@@ -70,8 +79,7 @@ def _boost(plugin: BoostWorkerPlugin, rank: RankSpec, models: Models, first_roun
 
 
 def _shards(plugin: BoostWorkerPlugin, rank: RankSpec) -> list[Shard]:
-    held = plugin.store.held([rank.boost.train, *(matrix for matrix, _ in rank.boost.evals)])
-    return [matrix.shard for matrix in held.values() if matrix.shard]
+    return plugin.store.shards({key.matrix for keys in rank.shards.values() for key in keys})
 
 
 def _check_pages(plugin: BoostWorkerPlugin, rank: RankSpec) -> None:
@@ -87,7 +95,7 @@ def _blaming_lost_pages(plugin: BoostWorkerPlugin, rank: RankSpec) -> Iterator[N
     except XGBoostError as error:
         _check_pages(plugin, rank)
         # For a DaskDMatrix, XGBoost writes further files while it trains, which are not sealed.
-        if any(str(own.path) in str(error) for s in _shards(plugin, rank) for own in s.pages):
+        if any(own.pages and str(own.pages.path) in str(error) for own in _shards(plugin, rank)):
             raise plugin.store.disk.lost() from None
         raise
 

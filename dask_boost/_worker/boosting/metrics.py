@@ -12,16 +12,15 @@ from typing import Any
 import numpy as np
 import scipy.special
 import xgboost
-from xgboost import collective
 
 from dask_boost._model.model_json import learner_config
 from dask_boost._protocol.events import Scores
-from dask_boost._worker.boosting.allreduce import allreduce_max, allreduce_sum
+from dask_boost._worker.boosting.allreduce import allreduce_max
 from dask_boost._worker.boosting.auc import MEASURES, auc_scores
+from dask_boost._worker.boosting.custom_metric import CustomMetric
 
 History = dict[str, dict[str, list[Any]]]
 """The score after each round, by eval set and metric."""
-Evals = Sequence[tuple[xgboost.DMatrix, str]]
 
 
 def scores_of(booster: xgboost.Booster, matrix: xgboost.DMatrix) -> list[tuple[str, float]]:
@@ -35,10 +34,10 @@ def scores_of(booster: xgboost.Booster, matrix: xgboost.DMatrix) -> list[tuple[s
 
 @dataclass(frozen=True)
 class Metrics:
-    """Evaluates a fit's metrics over the rows of all ranks.
+    """The metrics that a fit computes over the rows of all ranks.
 
     Most are left to XGBoost. AUC and AUCPR come from ``auc``, since XGBoost would average the
-    ranks' own areas, and a custom metric is averaged over the ranks.
+    ranks' own areas.
     """
 
     asked: Sequence[str]
@@ -67,20 +66,10 @@ class Metrics:
             [*(("eval_metric", name) for name in self.withheld), default] if self.withheld else []
         )
 
-    def evaluate(self, booster: xgboost.Booster, evals: Evals) -> Scores:
-        """Return all scores, by eval set and metric. Every rank must call this."""
-        return merged(*self.built_in_and_custom(booster, evals))
-
-    def built_in_and_custom(self, booster: xgboost.Booster, evals: Evals) -> tuple[Scores, Scores]:
-        """Return the scores of the named metrics and those of the custom metric, separately."""
-        return (
-            {name: self._built_in(booster, shard, name in self.by_query) for shard, name in evals},
-            {name: self._custom(booster, shard, name in self.by_query) for shard, name in evals},
-        )
-
-    def _built_in(
+    def built_in(
         self, booster: xgboost.Booster, shard: xgboost.DMatrix, by_query: bool
     ) -> dict[str, float]:
+        """Return the scores of the named metrics. Every rank must call this."""
         scores = self._with_withheld(scores_of(booster, shard))
         if not by_query and (wanted := [metric for metric in scores if metric in MEASURES]):
             scores |= _auc_over_ranks(booster, shard, wanted)
@@ -98,28 +87,30 @@ class Metrics:
                 items.insert(max(0, len(items) - from_end), (name, np.nan))
         return dict(items)
 
-    def _custom(
-        self, booster: xgboost.Booster, shard: xgboost.DMatrix, by_query: bool
-    ) -> dict[str, float]:
-        """Return the custom metric's mean over the ranks, weighted by their rows or queries.
 
-        The metric is never called on an empty shard.
-        """
-        if self.custom is None:
-            return {}
-        count, local = shard.num_row(), {}
-        if count:
-            result = self.custom(booster.predict(shard, output_margin=self.output_margin), shard)
-            local = dict(result if isinstance(result, list) else [result])
-            count = len(shard.get_group()) if by_query else count
-        if not collective.is_distributed():
-            return {name: float(value) for name, value in local.items()}
-        # A rank with no rows has not called the metric, so it must be told the names.
-        rank_with_rows = int(allreduce_max(collective.get_rank() if count else 0))
-        names = collective.broadcast(list(local), rank_with_rows)
-        own = [count * float(local[name]) if count else 0 for name in names]
-        total, *sums = allreduce_sum([count, *own]).tolist()
-        return {name: value / total for name, value in zip(names, sums, strict=True)}
+class Evaluator:
+    """Scores the shards of one rank, round after round."""
+
+    def __init__(
+        self, metrics: Metrics, custom: Callable[..., Any] | None, warn: Callable[[str], None]
+    ) -> None:
+        self._metrics, self._function, self._warn = metrics, custom, warn
+        self._custom: dict[str, CustomMetric] = {}
+
+    def scores(
+        self, booster: xgboost.Booster, shard: xgboost.DMatrix, name: str
+    ) -> tuple[dict[str, float], dict[str, float]]:
+        """Return the named metrics' scores, and the custom one's. Every rank must call this."""
+        by_query = name in self._metrics.by_query
+        built_in = self._metrics.built_in(booster, shard, by_query)
+        if self._function is None:
+            return built_in, {}
+        if name not in self._custom:
+            self._custom[name] = CustomMetric(self._function, shard, by_query, self._warn)
+        predictions: np.ndarray = np.empty(0, np.float32)
+        if shard.num_row():
+            predictions = booster.predict(shard, output_margin=self._metrics.output_margin)
+        return built_in, self._custom[name](predictions)
 
 
 def merged(built_in: Scores, custom: Scores) -> Scores:

@@ -53,10 +53,16 @@ class Resumption:
 class Snapshots:
     """Takes and restores snapshots of one booster. Make it after ``before_training`` has run."""
 
-    def __init__(self, booster: xgboost.Booster, callbacks: Sequence[TrainingCallback]) -> None:
-        self._booster = booster
+    def __init__(
+        self, booster: xgboost.Booster, callbacks: Sequence[TrainingCallback], model: int
+    ) -> None:
+        self._booster, self._model = booster, model
+        self._earlier: list[bytes] = []
+        """The saved rounds that come before those of the booster."""
         self._callbacks = outside_communicator(lambda: CallbackState(callbacks, booster))
-        self._rounds = self._model_rounds = 0
+        self.rounds = 0
+        """The rounds of the fit that the latest snapshot has."""
+        self._model_rounds = 0
         self._is_whole = False
         """Whether each round changes the earlier ones, so that the model is always sent whole."""
         self._saved_bytes = 0
@@ -74,9 +80,9 @@ class Snapshots:
 
     def most_model_bytes(self, rounds: int) -> float:
         """Return a bound on the model's memory after so many rounds, from the snapshots so far."""
-        if not self._rounds:
+        if not self.rounds:
             return math.inf
-        return _MEMORY_OVER_SAVED * self._saved_bytes * rounds / self._rounds
+        return _MEMORY_OVER_SAVED * self._saved_bytes * rounds / self.rounds
 
     def take(self, rounds: int, history: History) -> Snapshot:
         """Return the trees since the last snapshot, and the state after so many rounds."""
@@ -86,7 +92,7 @@ class Snapshots:
         self._due = start + (seconds if self._is_whole else min(seconds, _MOST_SECONDS))
         return snapshot
 
-    def restore(self, resumption: Resumption, device: str) -> History:
+    def restore(self, resumption: Resumption, device: str, with_callbacks: bool) -> History:
         """Put the booster and the callbacks into a saved state, and return the history.
 
         The booster is changed in place, because a callback may have kept a reference to it.
@@ -96,30 +102,36 @@ class Snapshots:
         config["learner"]["generic_param"]["device"] = device  # It was saved with rank 0's.
         booster.load_model(bytearray(resumption.model))
         booster.load_config(json.dumps(config))
-        self._callbacks.restore(state.callbacks)
-        self._rounds, self._model_rounds = state.rounds, booster.num_boosted_rounds()
+        self._callbacks.restore(state.callbacks if with_callbacks else {})
+        self.rounds, self._model_rounds = state.rounds, booster.num_boosted_rounds()
         self._is_whole = self._rewrites_rounds(resumption.model)
         self._saved_bytes = len(resumption.model)
         return pickle.loads(state.history)
 
+    def follow(self, earlier: bytes) -> None:
+        """Note that the booster has given up its first rounds, which this saved model has."""
+        self._earlier, self._model_rounds = [earlier], self._booster.num_boosted_rounds()
+
     def _take(self, rounds: int, history: History) -> Snapshot:
         booster, model_rounds = self._booster, self._booster.num_boosted_rounds()
         # A callback may have added rounds of its own, or loaded another model.
-        has_grown_alike = model_rounds - self._model_rounds == rounds - self._rounds
+        has_grown_alike = model_rounds - self._model_rounds == rounds - self.rounds
         since, trees = 0, b""
-        if self._rounds and has_grown_alike and not self._is_whole:
+        if self.rounds and has_grown_alike and not self._is_whole:
             part = booster[self._model_rounds :]
             strip_metadata(part)
-            since, trees = self._rounds, bytes(part.save_raw())
+            since, trees = self.rounds, bytes(part.save_raw())
         if not since or self._rewrites_rounds(trees):
             since, trees = 0, bytes(booster.save_raw())
             self._is_whole = self._rewrites_rounds(trees)
-        self._saved_bytes = len(trees) + (self._saved_bytes if since else 0)
-        self._rounds, self._model_rounds = rounds, model_rounds
+        pieces = [trees] if since else [*self._earlier, trees]
+        self._saved_bytes = sum(map(len, pieces)) + (self._saved_bytes if since else 0)
+        self.rounds, self._model_rounds = rounds, model_rounds
         changed = self._callbacks.changes()
         config, past = booster.save_config(), cloudpickle.dumps(history)
         attributes = {key: value or "" for key, value in booster.attributes().items()}
-        return Snapshot(since, [trees], TrainingState(rounds, attributes, config, past, changed))
+        state = TrainingState(rounds, attributes, config, past, changed)
+        return Snapshot(since, pieces, state, self._model)
 
     def _rewrites_rounds(self, model: bytes) -> bool:
         return _DROPS_TREES in model or is_linear(self._booster)
@@ -179,7 +191,7 @@ class CallbackState:
         for key, value in vars(self._callbacks[name]).items():
             in_place = key in self._at_start[name] and value is self._at_start[name][key]
             is_live_model = isinstance(value, xgboost.Booster) and (
-                getattr(value, "narrow", value) is self._booster
+                getattr(value, "growing", value) is self._booster
             )
             if not (is_live_model or (in_place and (name, key) in self._data)):
                 yield key, in_place, value

@@ -13,11 +13,10 @@ from xgboost.collective import Config
 from dask_boost._collective.communicator import CommunicatorSpec
 from dask_boost._config import Limits
 from dask_boost._model.column_map import ColumnMap
+from dask_boost._model.model_json import join_rounds
 from dask_boost._worker.boosting.metrics import History, Metrics
 from dask_boost._worker.boosting.snapshots import Resumption
-
-Table = dict[str, list[float]]
-"""The columns of the table that ``cv`` returns, such as ``test-rmse-mean``."""
+from dask_boost._worker.store import ShardKey
 
 
 @dataclass(frozen=True)
@@ -27,31 +26,30 @@ class BoostSpec:
     params: dict[str, Any]
     """XGBoost's parameters. These and ``model`` number the columns as XGBoost sees them."""
     rounds: int
-    train: str
-    """The id of the training matrix."""
-    evals: list[tuple[str, str]]
-    """The id and the name of each eval set."""
+    evals: list[str]
+    """The name of each eval set."""
     has_folds: bool
-    """Whether the training shard is split into folds, each of which gets a model."""
     objective: Callable[..., Any] | None
     outputs: int
     metrics: Metrics
     callbacks: list[TrainingCallback]
     model: xgboost.Booster | None
     """The model to continue."""
+    only_adds_trees: bool
+    """Whether a round adds trees and leaves the earlier ones as they are."""
     column_map: ColumnMap
     constraints: dict[str, Any]
     """The parameters that name columns, as the user gave them."""
     xgboost_config: dict[str, Any]
     collective_config: Config
     limits: Limits
-    resumption: Resumption | None
-    """The snapshot to go on from."""
+    resumptions: dict[int, Resumption | None]
+    """The number of each model to train, and the snapshot that it goes on from."""
     cached_nodes: int | None
     """``max_cached_hist_node``, which the attempt that took the snapshot may have set otherwise."""
     takes_snapshots: bool
     snapshots_last_round: bool
-    """Whether the last round gets a snapshot even if none is due, for a checkpoint to be whole."""
+    """Whether the last round gets a snapshot even if none is due, for more rounds to follow."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +59,8 @@ class RankSpec:
     boost: BoostSpec
     attempt_id: str
     number: int
+    shards: dict[int, list[ShardKey]]
+    """For each model, the shard that it trains on and then that of each eval set."""
     nthread: int
     device: str
     projected_without_model: int
@@ -70,9 +70,23 @@ class RankSpec:
 
 
 @dataclass(frozen=True)
-class BoostResult:
-    """What rank 0 returns: a model and its history, or for ``cv`` a table. Others return none."""
+class ModelResult:
+    """A model as the ranks have it, and its scores."""
 
-    booster: xgboost.Booster | None = None
-    history: History = field(default_factory=dict)
-    table: Table = field(default_factory=dict)
+    earlier: xgboost.Booster | None
+    """Any rounds that come before those of ``growing``."""
+    growing: xgboost.Booster
+    history: History
+
+    def booster(self) -> xgboost.Booster:
+        """Return the whole model. Joining takes memory, which the client has and a rank may not."""
+        return join_rounds(self.earlier, self.growing) if self.earlier else self.growing
+
+
+@dataclass(frozen=True)
+class BoostResult:
+    """What rank 0 returns. Other ranks return an empty one."""
+
+    models: dict[int, ModelResult] = field(default_factory=dict)
+    stopped_early: bool = False
+    """Whether a callback has stopped the rounds on seeing their scores."""

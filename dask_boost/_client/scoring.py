@@ -1,0 +1,133 @@
+"""The calls that read a matrix and train nothing: ``evaluate``, and finding a subset's rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import numpy as np
+import xgboost
+from distributed import Client
+from xgboost.core import XGBoostError
+
+from dask_boost import _internals
+from dask_boost._blocks.queries import QID
+from dask_boost._client.display.listeners import RoundPrinter
+from dask_boost._client.params import Params, settings_of
+from dask_boost._client.recovery import SnapshotChains
+from dask_boost._client.request import DEFAULT_RESTARTS, reason_to_score_on_one_rank
+from dask_boost._client.runner import Runner, read
+from dask_boost._client.selection import Selection
+from dask_boost._model.classes import Classes
+from dask_boost._model.model_json import is_linear, learner_config, without_rounds
+from dask_boost._planning.devices import DeviceRequest
+from dask_boost._planning.job import ModelSpec
+from dask_boost._steps.context import FitContext
+from dask_boost._steps.margins import MarginModel
+from dask_boost._steps.score import SCORED, ScoreSpec, score
+from dask_boost._steps.transfer import finish_with_blocks
+from dask_boost._worker.boosting.metrics import Metrics
+from dask_boost.errors import DataError
+
+T = TypeVar("T")
+
+_NO_TRAINING = ModelSpec(max_bin=2, max_depth=1, rounds=0)
+"""What the steps that read are planned for."""
+
+
+def find_rows(client: Client, matrix: Selection) -> None:
+    """Read a matrix and any masks, so that its rows are known."""
+    _run(client, matrix, None, _NO_TRAINING, lambda context: finish_with_blocks(context, None))
+
+
+def score_model(
+    client: Client,
+    model: xgboost.Booster,
+    matrix: Selection,
+    names: Sequence[str],
+    custom: Callable[..., Any] | None,
+    iteration_range: tuple[int, int],
+    settings: dict[str, Any] | None = None,
+) -> dict[str, float]:
+    """Return a model's scores: the named ones or else its own, and those of a function.
+
+    ``settings`` are any further parameters that the metrics read.
+    """
+    dataset, inherited = matrix.dataset, settings_of(model)
+    if not dataset.fields.keys() & {"label", "label_lower_bound"}:
+        raise DataError("The matrix has no label to compare the predictions with. Pass one to it.")
+    if not 0 <= iteration_range[0] <= (iteration_range[1] or np.inf) or (
+        max(iteration_range) > model.num_boosted_rounds()
+    ):
+        raise ValueError(
+            f"iteration_range is {iteration_range}. Give a start and a stop within the model's "
+            f"{model.num_boosted_rounds()} rounds."
+        )
+    values = {"eval_metric": list(names or inherited["eval_metric"])}
+    params = Params(values, None, "cpu", inherited | {"eval_metric": []})
+    metrics = Metrics(
+        params.metrics, frozenset({SCORED} if QID in dataset.fields else ()), custom, False
+    )
+    scorer = without_rounds(model, width=1)
+    for_ranks = metrics.for_ranks(_objective_settings(model) | (settings or {}))
+    outputs = _outputs(scorer, for_ranks)
+    is_on_one_rank = reason_to_score_on_one_rank(params, [dataset]) is not None
+    if classes := Classes.recorded_on(model):
+        classes = None if classes.labels == tuple(range(len(classes.labels))) else classes
+    label = dataset.fields.get("label")
+    if classes and label and not label.is_numeric and not dataset.is_read:
+        dataset.read_label_as_classes()
+
+    def steps(context: FitContext) -> dict[str, float]:
+        context.label_classes = classes
+        narrow = context.encoding().column_map.narrow(model)
+        margins = MarginModel(bytes(narrow.save_raw()), outputs, iteration_range)
+        return score(context, ScoreSpec(margins, bytes(scorer.save_raw()), for_ranks, metrics))
+
+    model_spec = replace(_NO_TRAINING, linear=is_linear(model), one_rank=is_on_one_rank)
+    return _run(client, matrix, model, model_spec, steps)
+
+
+def _run(
+    client: Client,
+    matrix: Selection,
+    model: xgboost.Booster | None,
+    model_spec: ModelSpec,
+    step: Callable[[FitContext], T],
+) -> T:
+    """Read a matrix under a lease on the CPUs of its workers, and then run a step."""
+
+    def steps(context: FitContext) -> T:
+        read(context)
+        return step(context)
+
+    runner = Runner(
+        client,
+        [matrix.dataset],
+        DeviceRequest("cpu"),
+        None,
+        DEFAULT_RESTARTS,
+        SnapshotChains(),
+        RoundPrinter(False),
+    )
+    with runner.leased():
+        return runner.attempt(
+            lambda: FitContext(runner.session, matrix, [], model_spec, model), steps
+        )
+
+
+def _objective_settings(model: xgboost.Booster) -> dict[str, Any]:
+    """Return the objective's parameters, such as ``quantile_alpha``, which metrics read too."""
+    sections = learner_config(model)["objective"].values()
+    return {name: value for own in sections if isinstance(own, dict) for name, value in own.items()}
+
+
+def _outputs(scorer: xgboost.Booster, params: dict[str, Any]) -> int:
+    """Return the number of margins in a row, and raise if XGBoost does not know a metric."""
+    with xgboost.config_context(verbosity=0):
+        try:
+            booster = xgboost.Booster(params, model_file=scorer)
+            return booster.predict(xgboost.DMatrix(np.zeros((1, 1))), output_margin=True).size
+        except XGBoostError as error:
+            raise ValueError(f"metrics cannot be used: {_internals.cause_in(error)}") from None

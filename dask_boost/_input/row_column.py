@@ -1,0 +1,122 @@
+"""Columns that choose a matrix's rows: the mask of a subset, and the groups and folds of ``cv``.
+
+They are loaded with the matrix where possible, so that a source they share is read once. A worker
+reduces each partition to a bit or two bytes a row, and the client keeps that.
+"""
+
+from __future__ import annotations
+
+import functools
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import dask
+import numpy as np
+import pandas as pd
+from pandas.api import types
+
+from dask_boost._blocks.checksum import Checksum
+from dask_boost._blocks.row_set import RowSet
+from dask_boost._input import in_memory
+from dask_boost._input.convert import Converter, only_column
+from dask_boost._input.row_order import RowOrder
+from dask_boost._input.source import Field
+from dask_boost.errors import DataError
+
+Reducer = Callable[[pd.Series], Any]
+"""Turns a partition without missing values into a small piece. It may raise ``DataError``."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What loading a column produced."""
+
+    pieces: list[Any]
+    """A piece for each partition that has rows, or the ``DataError`` that it gave."""
+    order: RowOrder
+    is_shuffled: bool
+    """Whether the column comes from a shuffle, which may order its rows otherwise each time."""
+    features: Checksum
+    """The checksum that the matrix's features had at the time."""
+
+
+@dataclass(eq=False)
+class RowColumn:
+    """A Dask collection with one value for each row of a matrix, and what was read of it."""
+
+    source: Field
+    reducer: Reducer
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    reading: Reading | None = None
+    has_failed: bool = False
+    """Whether a load that included it has failed, perhaps through its fault."""
+
+    @classmethod
+    def from_argument(cls, name: str, given: Any, reducer: Reducer) -> RowColumn:
+        """Wrap a column that is a Dask collection or in memory. ``name`` is for errors."""
+        is_table = dask.is_dask_collection(given) or hasattr(given, "__len__")
+        dimensions = getattr(given, "ndim", 1) if is_table and not isinstance(given, str) else 0
+        if dimensions != 1:
+            raise DataError(
+                f"{name} is a {type(given).__name__} of {dimensions} dimensions. Give a Series or "
+                "an array with one value for each row."
+            )
+        collection = in_memory.collection(given, name, keep_index=True)
+        return cls(Field.from_collection(name, collection), reducer)
+
+    @classmethod
+    def mask(cls, name: str, given: Any) -> RowColumn:
+        """Wrap a boolean column, whose pieces are of the class ``RowSet``."""
+        column = cls.from_argument(name, given, functools.partial(_as_row_set, name))
+        if not types.is_object_dtype(dtype := column.source.collection.dtype):
+            _check_boolean(name, dtype)
+        return column
+
+    @property
+    def name(self) -> str:
+        return self.source.converter.field
+
+    def pieces(self, data: RowOrder) -> list[Any]:
+        """Return the pieces in row order, or raise what is wrong with the column.
+
+        ``data`` is the order of the matrix's features. An error is raised only here, because a
+        column may be loaded by a fit that does not use it.
+        """
+        assert self.reading is not None
+        for piece in self.reading.pieces:
+            if isinstance(piece, DataError):
+                raise DataError(str(piece))
+        self.reading.order.check_against(data, self.name)
+        return self.reading.pieces
+
+    def booleans(self, data: RowOrder) -> np.ndarray:
+        """Return the values of a column that ``mask`` has made."""
+        return np.concatenate([np.empty(0, bool), *(piece.mask() for piece in self.pieces(data))])
+
+
+def reduced(converter: Converter, reducer: Reducer, partition: Any, where: str) -> list[Any]:
+    """Return a partition's entries in ``Reading.pieces``. This runs on a worker."""
+    try:
+        if not len(column := only_column(converter.table(partition, where))):
+            return []
+        if column.isna().any():
+            raise DataError(
+                f"{converter.field} ({where}) has a missing value. Fill it in, with `fillna`."
+            )
+        return [reducer(column)]
+    except DataError as error:
+        return [DataError(str(error))]
+
+
+def _as_row_set(name: str, column: pd.Series) -> RowSet:
+    _check_boolean(name, column.infer_objects().dtype)
+    return RowSet.from_mask(column.to_numpy(bool))
+
+
+def _check_boolean(name: str, dtype: Any) -> None:
+    if not types.is_bool_dtype(dtype):
+        raise DataError(
+            f"{name} has the dtype {dtype}. Give True or False for each row, as a comparison does."
+        )

@@ -1,0 +1,259 @@
+"""Predicts a matrix that has been read, from the blocks that the workers hold.
+
+The result is lazy, and may be computed after the blocks have gone. A task that finds one missing
+computes its partition again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import time
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Any
+
+import dask.array as da
+import dask.core
+import dask.dataframe as dd
+import numpy as np
+from dask.highlevelgraph import HighLevelGraph
+from dask.task_spec import DataNode, List, Task, TaskRef
+from dask.typing import Key
+from distributed import Client, Future, worker_client
+
+from dask_boost import _config
+from dask_boost._blocks.block import BLOCK_WORDS, FEATURES, Block, BlockKey, Span, even_slices
+from dask_boost._blocks.row_set import RowSet
+from dask_boost._client import connection
+from dask_boost._client.selection import Selection
+from dask_boost._input.catalog import BlockInfo
+from dask_boost._input.convert import Converter
+from dask_boost._input.graph import inlined_subgraphs, is_persisted
+from dask_boost._prediction.predictor import BlockRows, Model, Predictor
+from dask_boost._protocol.leases import Interrupted
+from dask_boost._protocol.rpc import Call
+from dask_boost._scheduler.plugin import BoostSchedulerPlugin
+from dask_boost._steps.load import SourceChanged
+from dask_boost._worker.plugin import get_plugin
+
+_Partition = tuple[str, int]
+"""The name of a field, and the number of one of its partitions."""
+_PREDICTED = (FEATURES, "base_margin")
+
+
+@dataclass(frozen=True)
+class Part:
+    """A model, and the rows that it predicts. Later parts overwrite earlier ones."""
+
+    predictor: Predictor
+    model: Future
+    rows: Selection
+
+
+class HeldBlocks:
+    """Where the blocks are that predicting a matrix reads, at the time of asking."""
+
+    def __init__(self, client: Client, matrix: Selection) -> None:
+        self._matrix, dataset = matrix, matrix.dataset
+        self._fields = [name for name in _PREDICTED if name in dataset.fields]
+        held = connection.call(client, Call(BoostSchedulerPlugin.block_holders, dataset.state.id))
+        self._holders = {key: worker for worker, keys in held.items() for key in keys}
+
+    @property
+    def are_complete(self) -> bool:
+        """Whether no partition has to be computed again."""
+        blocks = self._matrix.dataset.catalog.source.blocks
+        return all(block.key in self._holders for name in self._fields for block in blocks[name])
+
+    def predict(self, parts: Sequence[Part]) -> da.Array | dd.Series | dd.DataFrame:
+        """Return the lazy predictions for the matrix, with NaN for rows that are in no part."""
+        dataset, first = self._matrix.dataset, parts[0].predictor
+        name, keys, lengths = f"boost-predict-{uuid.uuid4().hex}", list[Key](), []
+        pieces = [(rows, self._spans(rows)) for rows in self._ranges(first)]
+        graph, sources = self._sources(
+            [span.key for _, own in pieces for s in own.values() for span in s]
+        )
+        has_masks = any(part.rows.parent for part in parts)
+        for rows, spans in pieces:
+            own = {span.key for field in spans.values() for span in field}
+            selected = _within(self._matrix, rows)
+            needed = sorted({(block.field, block.partition) for block in own})
+            spec = _TaskSpec(
+                dataset.state.id,
+                spans,
+                {key: self._holders[key] for key in own if key in self._holders},
+                {name: dataset.fields[name].converter for name in spans},
+                selected,
+                [_within(part.rows, rows) for part in parts],
+                has_masks,
+                _config.seconds("worker-timeout", least=2),
+                [part.predictor for part in parts],
+                needed,
+                dataset.features.meta.index if first.as_frame else None,
+            )
+            key: Any = (name, len(keys), *(() if first.as_frame else (0 for _ in first.row_shape)))
+            inputs = List(*(sources[partition] for partition in needed))
+            models = List(*(part.model for part in parts))
+            graph[key] = Task(key, _predict, spec, models, inputs)
+            keys.append(key)
+            lengths.append(selected.count if selected else len(rows))
+        if first.as_frame:
+            meta = first.wrap(first.empty(0), dataset.features.meta.index)
+            divisions = dataset.features.collection.divisions  # type: ignore[union-attr]
+            divisions = divisions if len(divisions) == len(keys) + 1 else [None] * (len(keys) + 1)
+            return dd.from_graph(graph, meta, divisions, keys, "boost-predict")
+        layers = HighLevelGraph.from_collections(name, graph, dependencies=())
+        chunks = (tuple(lengths), *((size,) for size in first.row_shape))
+        return da.Array(layers, name, chunks, meta=first.empty(0))
+
+    def _ranges(self, predictor: Predictor) -> list[range]:
+        """Return the source's rows for each task: a partition, or a part if the result is wide."""
+        dataset = self._matrix.dataset
+        lengths = [
+            dataset.catalog.partition_rows[i] for i in range(len(dataset.state.keys[FEATURES]))
+        ]
+        most = (
+            max(1, BLOCK_WORDS // predictor.row_values) if predictor.mode.is_wide else max(lengths)
+        )
+        return [
+            range(first + start, first + stop)
+            for first, length in zip(accumulate(lengths, initial=0), lengths, strict=False)
+            for start, stop in even_slices(length, most) or [(0, 0)]
+        ]
+
+    def _spans(self, rows: range) -> dict[str, list[Span]]:
+        """Return the blocks of a range of the source's rows, or none if no row is selected."""
+        selected, catalog = _within(self._matrix, rows), self._matrix.dataset.catalog.source
+        rows = rows if selected is None or selected.count else range(0)
+        return {name: catalog.spans(name, rows) for name in self._fields}
+
+    def _sources(self, blocks: Sequence[BlockKey]) -> tuple[dict[Key, Any], dict[_Partition, Any]]:
+        """Return a graph, and what a task is given for each partition behind these blocks.
+
+        That is the partition if a block of it is not held, and otherwise a way to compute it.
+        """
+        state = self._matrix.dataset.state
+        keys = {(b.field, b.partition): state.keys[b.field][b.partition] for b in blocks}
+        absent = {(block.field, block.partition) for block in blocks if block not in self._holders}
+        graph: dict[Key, Any] = dict(state.graph) if absent else {}
+        sources: dict[_Partition, Any] = {}
+        whole = f"boost-source-{uuid.uuid4().hex}"
+        for partition, key in keys.items():
+            if partition in absent or is_persisted(state.graph, [key]):
+                sources[partition] = TaskRef(key)
+                graph = graph or dict(state.graph)
+            elif not (subgraph := inlined_subgraphs(state.graph, [[key]])[0]).inputs:
+                sources[partition] = DataNode(None, _Recipe(subgraph.tasks, key, is_local=True))
+            else:
+                graph.setdefault(whole, DataNode(whole, _Recipe(state.graph, key, is_local=False)))
+                sources[partition] = Task(
+                    None, _Recipe.for_key, TaskRef(whole), DataNode(None, key)
+                )
+        return graph, sources
+
+
+def _within(matrix: Selection, rows: range) -> RowSet | None:
+    return matrix.source_rows and matrix.source_rows.within(rows)
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    """The tasks that compute a partition, which Dask is not to run unless a block has gone."""
+
+    graph: dict[Key, Any]
+    key: Key
+    is_local: bool
+    """Whether they can run inside another task."""
+
+    def for_key(self, key: Key) -> _Recipe:
+        return replace(self, key=key)
+
+    def compute(self) -> Any:
+        if self.is_local:
+            return dask.core.get(self.graph, self.key)
+        with worker_client() as client:
+            return client.get(self.graph, self.key)
+
+
+@dataclass(frozen=True)
+class _TaskSpec:
+    """The rows that one task predicts. A ``RowSet`` of None stands for all of them."""
+
+    matrix: str
+    spans: dict[str, list[Span]]
+    holders: dict[BlockKey, str]
+    converters: dict[str, Converter]
+    selected: RowSet | None
+    parts: list[RowSet | None]
+    checks_content: bool
+    """Whether the rows are paired with a mask, and so must come as they did when it was read."""
+    timeout: float
+    predictors: list[Predictor]
+    partitions: list[_Partition]
+    """What each of the task's sources is for."""
+    no_index: Any
+    """The index of an empty result, if that is a frame."""
+
+
+# On the workers
+
+
+def _predict(spec: _TaskSpec, models: list[Model], sources: list[Any]) -> Any:
+    reader = _BlockReader(spec, dict(zip(spec.partitions, sources, strict=True)))
+    features, first = BlockRows(reader.read(FEATURES)), spec.predictors[0]
+    margins = [block.values for block in reader.read("base_margin")]
+    selected = spec.selected.mask() if spec.selected else np.ones(features.shape[0], bool)
+    result = first.empty(int(selected.sum()))
+    if spec.checks_content and result.dtype.kind == "f":
+        result[:] = np.nan
+    for predictor, model, rows in zip(spec.predictors, models, spec.parts, strict=True):
+        if features.blocks and (own := rows.mask() if rows else selected).any():
+            margin = np.concatenate(margins)[own] if margins else None
+            found = replace(predictor, as_frame=False)(features.take(own), model, margin)
+            result[own[selected]] = found
+    if not first.as_frame:
+        return result
+    return first.wrap(result, features.index[selected] if features.blocks else spec.no_index)
+
+
+class _BlockReader:
+    """Gets a task's blocks from this worker, from the one that held them, or from the source."""
+
+    def __init__(self, spec: _TaskSpec, sources: Mapping[_Partition, Any]) -> None:
+        self._spec, self._sources, self._plugin = spec, sources, get_plugin()
+        self._pieces: dict[_Partition, list[Callable[[], Block]]] = {}
+
+    def read(self, field: str) -> list[Block]:
+        spans = self._spec.spans.get(field, [])
+        return [self._block(span).slice(span.start, span.stop) for span in spans]
+
+    def _block(self, span: Span) -> Block:
+        with contextlib.suppress(Interrupted):
+            return self._plugin.store.block(self._spec.matrix, span.key)
+        if peer := self._spec.holders.get(span.key):
+            deadline = time.monotonic() + self._spec.timeout
+
+            def keep_waiting() -> None:
+                if time.monotonic() > deadline:
+                    raise Interrupted(f"{peer} does not answer.")
+
+            with contextlib.suppress(Interrupted):
+                return self._plugin.fetch_blocks(keep_waiting, peer, self._spec.matrix, [span.key])[
+                    0
+                ]
+        return self._converted(span)
+
+    def _converted(self, span: Span) -> Block:
+        key, where = span.key, f"partition {span.key.partition}"
+        if (partition := (key.field, key.partition)) not in self._pieces:
+            source, converter = self._sources[partition], self._spec.converters[key.field]
+            source = source.compute() if isinstance(source, _Recipe) else source
+            self._pieces[partition] = converter.pieces(converter.table(source, where), where)
+        for make in self._pieces[partition][key.piece : key.piece + 1]:
+            block = make()
+            is_same = BlockInfo.from_block(key, block, block.value_counts()[1]).key == key
+            if is_same or (block.rows >= span.stop and not self._spec.checks_content):
+                return block
+        raise SourceChanged.in_field(key.field)

@@ -1,0 +1,142 @@
+"""The public ``cv`` and ``evaluate``, which build on both training and prediction."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, TypedDict
+
+import pandas as pd
+import xgboost
+from distributed import Client
+from xgboost.callback import TrainingCallback
+from xgboost.collective import Config
+
+from dask_boost._client.connection import for_any_client
+from dask_boost._client.cross_validation import CrossValidation
+from dask_boost._client.display.listeners import RoundPrinter
+from dask_boost._client.matrix import DaskDMatrix, selection_of
+from dask_boost._client.params import Parameters, as_dict
+from dask_boost._client.report import Report
+from dask_boost._client.request import DEFAULT_RESTARTS, Request, with_early_stopping
+from dask_boost._client.scoring import score_model
+from dask_boost._input.source import Collection
+from dask_boost._prediction.api import Trained, booster_of
+from dask_boost._prediction.from_blocks import HeldBlocks
+from dask_boost._prediction.request import Prediction, best_rounds
+from dask_boost._steps.folds import Folds
+from dask_boost._worker.boosting.fold_scores import Table
+
+
+class Details(TypedDict):
+    """What ``cv`` returns with ``return_details``."""
+
+    table: pd.DataFrame | Table
+    boosters: list[xgboost.Booster]
+    predictions: Collection
+    report: Report
+
+
+@for_any_client
+def cv(
+    client: Client,
+    params: Parameters,
+    dtrain: DaskDMatrix,
+    num_boost_round: int = 10,
+    *,
+    nfold: int = 3,
+    stratified: bool = False,
+    groups: Any = None,
+    folds: Any = None,
+    metrics: str | Sequence[str] = (),
+    obj: Callable[..., Any] | None = None,
+    maximize: bool | None = None,
+    early_stopping_rounds: int | None = None,
+    as_pandas: bool = True,
+    verbose_eval: int | bool | None = None,
+    show_stdv: bool = True,
+    seed: int = 0,
+    callbacks: Sequence[TrainingCallback] | None = None,
+    shuffle: bool = True,
+    custom_metric: Callable[..., Any] | None = None,
+    coll_cfg: Config | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    max_restarts: int = DEFAULT_RESTARTS,
+    return_details: bool = False,
+) -> pd.DataFrame | Table | Details:
+    """Cross-validate across the cluster, with the arguments and the table of ``xgboost.cv``.
+
+    By default a row's fold follows from its number, the seed and, if ``stratified``, the labels. If
+    the matrix has ``qid``, each query goes to one fold. Either of these decides otherwise:
+
+    - ``groups``: a column with each row's group, such as its customer. No group is on both sides
+      of a fold.
+    - ``folds``: a column with each row's fold (-1 for never tested), a list of ``(train, test)``
+      pairs of boolean masks or of row numbers, or a scikit-learn splitter.
+
+    With ``return_details`` the result is a dict of the ``table``, each fold's model as
+    ``boosters``, the lazy out-of-fold ``predictions`` in row order, and a ``report``.
+    ``checkpoint`` and ``max_restarts`` are as in ``train``.
+    """
+    values = as_dict(params) | ({"eval_metric": metrics} if len(metrics) else {})
+    request = Request.from_arguments(client, values, dtrain, num_boost_round, None, obj, None)
+    request = replace(
+        request,
+        custom_metric=custom_metric,
+        callbacks=with_early_stopping(callbacks, early_stopping_rounds, maximize),
+        collective_config=coll_cfg,
+        checkpoint=checkpoint,
+        max_restarts=max_restarts,
+        folds=Folds.from_arguments(request.train, nfold, stratified, shuffle, seed, groups, folds),
+    )
+    fit = CrossValidation(request, RoundPrinter(verbose_eval, show_stdv))
+    found = fit.run()
+    table = pd.DataFrame(found.table) if as_pandas else found.table
+    if not return_details:
+        return table
+    boosters, as_frame = fit.boosters(found), request.train.dataset.features.is_frame
+    options = {"output_margin": False, "iteration_range": (0, 0), "strict_shape": False}
+    parts = [
+        Prediction(booster, options, None, True, request.params.device).part(
+            client, fold.test, as_frame=as_frame
+        )
+        for booster, fold in zip(boosters, found.folds, strict=True)
+    ]
+    predictions = HeldBlocks(client, request.train).predict(parts)
+    return {
+        "table": table,
+        "boosters": boosters,
+        "predictions": predictions,
+        "report": found.report,
+    }
+
+
+@for_any_client
+def evaluate(
+    client: Client,
+    model: Trained | xgboost.XGBModel,
+    data: DaskDMatrix,
+    *,
+    metrics: str | Sequence[str] = (),
+    custom_metric: Callable[..., Any] | None = None,
+    iteration_range: tuple[int, int] | None = None,
+) -> dict[str, float]:
+    """Return a model's scores over all rows of a matrix or subset, by the name of the metric.
+
+    ``model`` is what ``predict`` takes, or a fitted estimator. ``metrics`` are names of XGBoost's
+    metrics, and by default the model's own. ``custom_metric`` is as in ``train``.
+
+    ``iteration_range`` selects the rounds. By default they are those that the model predicts with:
+    all of a booster's, and an estimator's up to its ``best_iteration``.
+    """
+    is_estimator = isinstance(model, xgboost.XGBModel)
+    booster = model.get_booster() if isinstance(model, xgboost.XGBModel) else booster_of(model)
+    names = [metrics] if isinstance(metrics, str) else list(metrics)
+    if functions := [name for name in names if not isinstance(name, str)]:
+        raise TypeError(
+            f"metrics has {functions[0]!r}. Give names, and a function as custom_metric."
+        )
+    start, stop = iteration_range or (best_rounds(booster) if is_estimator else (0, 0))
+    matrix = selection_of(data, "data")
+    return score_model(client, booster, matrix, names, custom_metric, (int(start), int(stop)))

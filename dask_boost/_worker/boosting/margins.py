@@ -1,0 +1,153 @@
+"""Starts a booster's predictions from given margins, and keeps that cheap in every round.
+
+The margins are the user's ``base_margin``, or what earlier rounds predict from the raw rows, which
+their bins need not reproduce. Either way they become the shards' ``base_margin``, and the booster
+in training has only the rounds that follow.
+
+From 3.5 on, XGBoost predicts a matrix that has a base margin with all trees again in each round.
+Two things avoid that:
+
+- The first round leaves the training margins in XGBoost's cache. The base margin is then taken off
+  that shard, and XGBoost goes on adding each new tree to the cache.
+- An eval set's base margin is advanced by the newest round alone, and a model without trees scores
+  it.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import xgboost
+
+from dask_boost._model.model_json import without_rounds
+from dask_boost._worker.boosting.allreduce import XGBOOST, outside_communicator
+from dask_boost._worker.store import Shard
+
+_NONE = np.empty(0, np.float32)
+_MOST_CACHED = 32
+"""XGBoost starts to forget predictions once a booster has seen twice as many matrices."""
+
+
+class _ShardMargins:
+    """The base margins of one shard. ``_NONE`` stands for none."""
+
+    def __init__(self, shard: Shard) -> None:
+        self.dmatrix, rows = shard.dmatrix, shard.dmatrix.num_row()
+        self.has_start = shard.has_base_margin
+        """Whether the matrix has margins to start from. Unlike ``start``, all ranks agree on it."""
+        has_values = rows and shard.has_base_margin
+        self.given = self.dmatrix.get_base_margin().reshape(rows, -1) if has_values else _NONE
+        self.start = self.current = self.given
+
+    def set(self, values: np.ndarray) -> None:
+        if values is not self.current and self.dmatrix.num_row():
+            self.dmatrix.set_info(base_margin=values)
+        self.current = values
+
+    def predicted(self, booster: xgboost.Booster, rounds: tuple[int, int] = (0, 0)) -> np.ndarray:
+        """Return the margins that a booster's rounds add up to, on top of the current ones."""
+        if not self.dmatrix.num_row():
+            return _NONE
+        return booster.predict(
+            self.dmatrix, output_margin=True, iteration_range=rounds, validate_features=False
+        )
+
+
+class Margins:
+    """The margins of one model's shards, of which the first is trained on.
+
+    ``only_adds_trees`` says that a round leaves the earlier ones as they are. If it does not, the
+    shards simply keep the user's margins. Call ``close`` to give those back in any case.
+    """
+
+    def __init__(self, shards: Sequence[Shard], *, only_adds_trees: bool) -> None:
+        self._shards = list({id(shard): shard for shard in shards}.values())
+        self._train, *self._evals = self._all = list(map(_ShardMargins, self._shards))
+        self._only_adds_trees = only_adds_trees
+        self._scorer: xgboost.Booster | None = None
+        self._rounds = 0
+        """How many of the booster's rounds the margins of the eval sets have."""
+        self._cached: np.ndarray | None = None
+        """The first training margins in XGBoost's cache, while only the cache has their start."""
+
+    @property
+    def has_model_margins(self) -> bool:
+        """Whether the shards have the margins of ``xgb_model``."""
+        return self._shards[0].model_margins is not None
+
+    @property
+    def may_absorb_rounds(self) -> bool:
+        """Whether rounds that are already there should be replaced by their margins."""
+        return self._only_adds_trees and (self.has_model_margins or self._train.has_start)
+
+    def absorb(self, earlier: xgboost.Booster, known_rounds: int) -> None:
+        """Start from the margins of a model, whose first rounds the shards have the margins of."""
+        for shard, own in zip(self._shards, self._all, strict=True):
+            if known_rounds and shard.model_margins is not None:
+                own.set(shard.model_margins)
+            if known_rounds < (rounds := earlier.num_boosted_rounds()):
+                later = functools.partial(own.predicted, earlier, (known_rounds, rounds))
+                own.set(outside_communicator(later))
+            own.start, own.has_start = own.current, True
+
+    def before_round(self, booster: xgboost.Booster) -> None:
+        """Go back to the slow way if a callback has cleared XGBoost's cache."""
+        if self._cached is not None and not np.array_equal(self._cached, self._head(booster)):
+            self._train.set(self._train.start)
+            self._cached = None
+
+    def after_round(self, booster: xgboost.Booster) -> None:
+        """Bring the margins up to date with a booster's newest round. All ranks must call this."""
+        if not self._only_adds_trees:
+            return
+        rounds, evals = booster.num_boosted_rounds(), [own for own in self._evals if own.has_start]
+        if rounds == 1 and self._train.start.size:
+            self._leave_to_cache(booster)
+        elif self._cached is not None:
+            self._cached = self._head(booster)
+        if evals and self._scorer is None:
+            self._scorer = outside_communicator(lambda: without_rounds(booster))
+        for own in evals:
+            own.set(own.predicted(booster, (self._rounds, rounds)))
+        self._rounds = rounds
+
+    def scorer(self, booster: xgboost.Booster, dmatrix: xgboost.DMatrix) -> xgboost.Booster:
+        """Return the model whose predictions for a shard are those of the whole model."""
+        is_advanced = any(own.dmatrix is dmatrix and own.has_start for own in self._evals)
+        return self._scorer if is_advanced and self._scorer else booster
+
+    def as_given(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap a ``function(predictions, dmatrix)``, so that it sees the user's margins."""
+
+        def wrapper(predictions: np.ndarray, dmatrix: xgboost.DMatrix) -> Any:
+            changed = [(own, own.current) for own in self._all if own.dmatrix is dmatrix]
+            for own, _ in changed:
+                own.set(own.given)
+            result = function(predictions, dmatrix)
+            for own, current in changed:
+                own.set(current)
+            return result
+
+        return wrapper
+
+    def close(self) -> None:
+        """Leave the shards as they were built, for the next fit."""
+        for own in self._all:
+            own.set(own.given)
+
+    def _leave_to_cache(self, booster: xgboost.Booster) -> None:
+        """Take the base margin off the training shard, if XGBoost's cache proves to have it."""
+        if XGBOOST < (3, 5) or len(self._all) > _MOST_CACHED:
+            return
+        expected = outside_communicator(lambda: self._train.predicted(booster[:1]))
+        self._train.set(_NONE)
+        if np.allclose(self._train.predicted(booster), expected, rtol=1e-6, atol=1e-6):
+            self._cached = self._head(booster)
+        else:
+            self._train.set(self._train.start)
+
+    def _head(self, booster: xgboost.Booster) -> np.ndarray:
+        return self._train.predicted(booster)[:1000].copy()

@@ -1,0 +1,158 @@
+"""One booster in training on a rank, with its shards, its scores and its snapshots."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import xgboost
+from xgboost.callback import TrainingCallback
+
+from dask_boost._model.model_json import learner_config, without_rounds
+from dask_boost._protocol.events import Scores, Snapshot, Warned
+from dask_boost._worker import device
+from dask_boost._worker.boosting.allreduce import intercept, outside_communicator
+from dask_boost._worker.boosting.margins import Margins
+from dask_boost._worker.boosting.metrics import Evaluator, History
+from dask_boost._worker.boosting.snapshots import RoundSeeding, Snapshots
+from dask_boost._worker.boosting.spec import ModelResult, RankSpec
+from dask_boost._worker.plugin import BoostWorkerPlugin
+
+
+class Model:
+    """The model of ``train``, or that of one fold. Every rank must make the same calls on it."""
+
+    def __init__(self, plugin: BoostWorkerPlugin, rank: RankSpec, number: int) -> None:
+        self._plugin, self._rank, self._spec, self._number = plugin, rank, rank.boost, number
+        self._resumption = self._spec.resumptions[number]
+        shards = list(map(plugin.store.shard, rank.shards[number]))
+        self._dmatrices = [shard.dmatrix for shard in shards]
+        self._margins = Margins(shards, only_adds_trees=self._spec.only_adds_trees)
+        self.booster = self.new_booster(self._spec.model)
+        self._spec.column_map.schema.record_on(self.booster)
+        self.earlier: xgboost.Booster | None = None
+        """The rounds before those of ``booster``, if their margins stand in for them."""
+        self._continued = self.booster if self._spec.model else None
+        self.history: History = {}
+        self.rounds = 0
+        """How many rounds of this fit it has."""
+        metrics, given = self._spec.metrics, self._margins.as_given
+        self._evaluator = Evaluator(
+            metrics,
+            metrics.custom and given(metrics.custom),
+            lambda text: plugin.emit(Warned(text)),
+        )
+
+    @property
+    def may_be_split(self) -> bool:
+        """Whether ``start`` may move rounds from ``booster`` to ``earlier``."""
+        return self._margins.may_absorb_rounds and bool(self._spec.model or self._resumption)
+
+    def new_booster(self, model: xgboost.Booster | None) -> xgboost.Booster:
+        """Make a booster that trains on the first shard, and caches predictions for them all."""
+        params = self._spec.params | {"nthread": self._rank.nthread, "device": self._rank.device}
+        if model is None and self._spec.objective is None:
+            params |= intercept(params, self._dmatrices[0])
+        booster = xgboost.Booster(params, self._dmatrices, model_file=model)
+        device.check_device_used(booster, self._rank.device, self._plugin.title)
+        return booster
+
+    def replace(self, booster: xgboost.Booster) -> None:
+        """Go on with the model that a callback has returned."""
+        if booster is not self.booster:
+            self.booster, self.earlier = booster, None
+
+    def start(self, callbacks: Sequence[TrainingCallback], *, restores_callbacks: bool) -> None:
+        """Restore any snapshot, after ``before_training``. ``callbacks`` are those to save."""
+        spec, booster = self._spec, self.booster
+        self.apply_settings()
+        has_known_rounds = booster is self._continued and self._margins.has_model_margins
+        known_rounds = booster.num_boosted_rounds() if has_known_rounds else 0
+        self.snapshots = Snapshots(booster, callbacks, self._number)
+        if resumption := self._resumption:
+            self.history = self.snapshots.restore(resumption, self._rank.device, restores_callbacks)
+            self.rounds = resumption.state.rounds
+            booster.set_param(
+                {"nthread": self._rank.nthread, "max_cached_hist_node": spec.cached_nodes}
+            )
+        self._seeding = RoundSeeding(booster) if spec.takes_snapshots else None
+        if self.may_be_split:
+            # Such draws depend on a round's number in the booster, which resuming must not change.
+            is_seeded = int(learner_config(booster)["generic_param"]["seed_per_iteration"])
+            self._split(known_rounds if is_seeded else booster.num_boosted_rounds(), known_rounds)
+
+    def update(self, epoch: int) -> None:
+        """Add a round. A Python objective never sees an empty shard, which a fold can leave."""
+        shard, objective = self._dmatrices[0], self._spec.objective
+        if objective and not shard.num_row():
+            objective = self._no_gradients
+        if self._seeding:
+            self._seeding.before_round()
+        if self._spec.callbacks:
+            self._margins.before_round(self.booster)
+        self.booster.update(shard, epoch, fobj=objective and self._margins.as_given(objective))
+        self._margins.after_round(self.booster)
+        self.rounds = epoch + 1
+
+    def evaluate(self) -> tuple[Scores, Scores]:
+        """Return the scores of the named metrics and those of the custom metric, separately."""
+        built_in, custom = {}, {}
+        for name, shard in zip(self._spec.evals, self._dmatrices[1:], strict=True):
+            booster = self._margins.scorer(self.booster, shard)
+            built_in[name], custom[name] = self._evaluator.scores(booster, shard, name)
+        return built_in, custom
+
+    def apply_settings(self) -> None:
+        """Make the parameters that callbacks have set take effect now, on all ranks together."""
+        # XGBoost does this lazily and with all ranks, so it must not fall to one rank's snapshot.
+        self.booster.num_boosted_rounds()
+
+    def snapshot_if_due(self, has_room: Callable[[int], bool]) -> Snapshot | None:
+        """Return a snapshot if it is time for one. Only rank 0 calls this."""
+        spec, snapshots = self._spec, self.snapshots
+        is_required = spec.snapshots_last_round and self.rounds == spec.rounds
+        is_due = spec.takes_snapshots and (snapshots.is_due or is_required)
+        if is_due and self.rounds > snapshots.rounds and has_room(snapshots.callback_bytes):
+            return snapshots.take(self.rounds, self.history)
+        return None
+
+    def check_device(self) -> None:
+        """Raise if a callback has set another device."""
+        device.check_device_used(self.booster, self._rank.device, self._plugin.title)
+
+    def close(self) -> None:
+        self._margins.close()
+
+    def result(self) -> ModelResult:
+        """Return what the client needs. This runs after the rank has left the communicator."""
+        for part in filter(None, (self.earlier, self.booster)):
+            # Opening a model of a GPU starts CUDA, which the client may lack and should be spared.
+            part.set_param({"device": "cpu"})
+            part.reset()
+        return ModelResult(self.earlier, self.booster, self.history)
+
+    def _no_gradients(self, *_: object) -> tuple[np.ndarray, np.ndarray]:
+        nothing = np.empty((0, self._spec.outputs), np.float32)
+        return nothing, nothing
+
+    def _split(self, rounds: int, known_rounds: int) -> None:
+        """Move so many rounds to ``earlier``. The booster changes in place, for the views."""
+        if not rounds:
+            return
+        booster, total, config = (
+            self.booster,
+            self.booster.num_boosted_rounds(),
+            self.booster.save_config(),
+        )
+
+        def parts() -> tuple[xgboost.Booster, bytes, bytearray]:
+            earlier = booster[:rounds]
+            rest = booster[rounds:] if rounds < total else without_rounds(booster)
+            rest.set_attr(**booster.attributes())
+            return earlier, bytes(earlier.save_raw()), rest.save_raw()
+
+        self.earlier, saved, rest = outside_communicator(parts)
+        self._margins.absorb(self.earlier, known_rounds)
+        booster.load_model(rest)
+        booster.load_config(config)
+        self.snapshots.follow(saved)
