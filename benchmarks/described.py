@@ -26,6 +26,7 @@ from dask_boost._binning.summary import summarise
 from dask_boost._blocks.block import BlockKey
 from dask_boost._blocks.checksum import Checksum
 from dask_boost._client.dataset import Dataset
+from dask_boost._client.selection import Selection
 from dask_boost._client.session import FitSession
 from dask_boost._input.catalog import BlockInfo, LoadResult
 from dask_boost._input.source import Field
@@ -81,8 +82,10 @@ class Worker:
     def block_keys(self, matrices):
         return {matrices[0]: self.blocks}
 
+    use_blocks = block_keys
+
     def shard_tokens(self, matrices):
-        return {}
+        return set()
 
     def end_attempt(self, *_):
         return {}, []
@@ -90,7 +93,7 @@ class Worker:
     def set_resources(self, *_):
         pass
 
-    begin_attempt = drop_shards = drop_blocks = set_resources
+    begin_attempt = drop_shards = drop_kept_blocks = finish_with_blocks = set_resources
 
 
 class DescribedSession(FitSession):
@@ -170,7 +173,7 @@ def run(workers, partitions, memory):
         session.attempt(may_restart=False),
     ):
         try:
-            context = FitContext(session, session.matrix, [], ModelSpec(), None)
+            context = FitContext(session, Selection(session.matrix), [], ModelSpec(), None)
             load.load(context)
             find_cuts(context)
             build_shards(context, found := plan.final_plan(context, makes_room=True))

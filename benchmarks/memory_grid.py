@@ -2,7 +2,7 @@
 
 import argparse
 import sys
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from tempfile import TemporaryDirectory
 
 import dask.array as da
@@ -13,10 +13,6 @@ from distributed import wait
 from harness import MIB, cluster, describe_machine, lazy_sparse, lazy_table, measure
 
 import dask_boost
-from dask_boost._client.display.listeners import RoundPrinter
-from dask_boost._client.fit import Fit
-from dask_boost._client.request import Request
-from dask_boost._steps.folds import Folds
 
 
 @dataclass
@@ -153,10 +149,8 @@ def fit(client, case, params, dtrain, evals):
     if not case.folds:
         options = {"evals": evals, "verbose_eval": False}
         return dask_boost.train(client, params, dtrain, case.rounds, **options)["report"]
-    # `cv` returns only its table.
-    request = Request.from_arguments(client, params, dtrain, case.rounds, None, None, None)
-    request = replace(request, folds=Folds(case.folds, 0, shuffle=True, stratified=False))
-    return Fit(request, RoundPrinter(False)).cross_validate()[1]
+    options = {"nfold": case.folds, "return_details": True}
+    return dask_boost.cv(client, params, dtrain, case.rounds, **options)["report"]
 
 
 def run(case, verbose):

@@ -217,7 +217,9 @@ def as_dict(given: Parameters) -> dict[str, Any]:
 
 def needing_raw_values(values: Mapping[str, Any]) -> str | None:
     """Return the setting that rules out a ``DaskQuantileDMatrix``, as text, or None."""
-    settings = (("tree_method", "approx"), ("booster", "gblinear"), ("process_type", "update"))
+    if "refresh" in str(values.get("updater")):
+        return f"updater={values['updater']!r}"
+    settings = (("tree_method", "approx"), ("booster", "gblinear"))
     return next((f"{n}={value!r}" for n, value in settings if values.get(n) == value), None)
 
 

@@ -32,6 +32,11 @@ def is_linear(booster: xgboost.Booster) -> bool:
     return learner_config(booster)["gradient_booster"]["name"] == "gblinear"
 
 
+def predicts_in_place(booster: xgboost.Booster) -> bool:
+    """Return whether ``inplace_predict`` will do. With dart, XGBoost 3.2 misreads base margins."""
+    return learner_config(booster)["gradient_booster"]["name"] == "gbtree"
+
+
 def strip_metadata(booster: xgboost.Booster) -> None:
     """Remove a model's feature names, feature types and attributes, in place."""
     booster.feature_names = booster.feature_types = None

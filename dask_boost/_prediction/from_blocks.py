@@ -172,9 +172,9 @@ class _Recipe:
 
     def compute(self) -> Any:
         if self.is_local:
-            return dask.core.get(self.graph, self.key)
+            return dask.core.get(self.graph, [self.key])[0]
         with worker_client() as client:
-            return client.get(self.graph, self.key)
+            return client.get(self.graph, [self.key])[0]
 
 
 @dataclass(frozen=True)

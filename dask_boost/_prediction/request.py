@@ -29,7 +29,7 @@ from dask_boost._input.source import Collection, Field
 from dask_boost._model.classes import Classes
 from dask_boost._model.column_map import ColumnMap, split_positions
 from dask_boost._model.encoder import Encoder
-from dask_boost._model.model_json import is_linear, learner_config
+from dask_boost._model.model_json import is_linear, learner_config, predicts_in_place
 from dask_boost._model.schema import Categories, Schema
 from dask_boost._planning.devices import DeviceRequest, is_cuda, normalize_device
 from dask_boost._planning.resources import WorkerResources
@@ -156,7 +156,8 @@ class Prediction:
             _check_interactions(schema)
         linear = is_linear(booster)
         every_column = linear or any(options.get(n) for n in ("pred_contribs", "pred_interactions"))
-        mode = Mode(options, every_column or bool(options.get("pred_leaf")), self.finish)
+        needs_dmatrix = every_column or options.get("pred_leaf") or not predicts_in_place(booster)
+        mode = Mode(options, bool(needs_dmatrix), self.finish)
         column_map = ColumnMap(schema)
         if features.may_be_sparse and not every_column:
             column_map = ColumnMap.keeping(schema, split_positions(booster))

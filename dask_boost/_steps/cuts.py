@@ -16,7 +16,7 @@ import numpy as np
 from dask_boost._binning.cuts import NO_THRESHOLDS, Cuts, summary_size
 from dask_boost._binning.summary import Node, Summary, merge, merge_all, merge_siblings, summarise
 from dask_boost._blocks import gpu
-from dask_boost._blocks.block import FEATURES, Values, column_counts
+from dask_boost._blocks.block import FEATURES, BlockKey, Values, column_counts
 from dask_boost._client.dataset import Dataset, FeatureEncoding, ShardFormat
 from dask_boost._client.selection import Selection
 from dask_boost._config import Limits
@@ -58,6 +58,8 @@ class _SummarySpec:
     limits: Limits
     counts_values: bool
     device: str
+    copies: set[BlockKey]
+    """The blocks that the worker has only for its last window, and frees afterwards."""
 
 
 def find_cuts(context: FitContext) -> None:
@@ -95,6 +97,11 @@ def _summarise(
     size, window = summary_size(max_bin), window_rows(dataset, encoding)
     least = _least_values(dataset, encoding.column_map)
     merges_bins = bool((least > 1).any())
+    planned = planned_ranges(plan, Selection(dataset))
+
+    def keys(rows: range) -> set[BlockKey]:
+        return {span.key for name in dataset.fields for span in dataset.catalog.spans(name, rows)}
+
     specs = {
         worker.address: _SummarySpec(
             Rows.for_worker(session.attempt_id, Selection(dataset), rows, encoding),
@@ -106,6 +113,7 @@ def _summarise(
             context.limits,
             merges_bins,
             worker.device,
+            keys(rows) - keys(planned[worker.address]),
         )
         for worker in plan.workers
         if (rows := ranges[worker.address])
@@ -169,6 +177,7 @@ def _summarise_task(plugin: BoostWorkerPlugin, spec: _SummarySpec) -> _Summaries
             leaf = Node(number, 1, functools.reduce(join, (summary for _, summary in parts)))
             nodes = merge_siblings([*nodes, leaf], spec.size)
             memory.check_summaries(sum(8 * len(node.summary.values) for node in nodes))
+    plugin.store[spec.rows.matrix].blocks.discard(*spec.copies)
     return nodes, counts
 
 

@@ -274,7 +274,7 @@ def _given_folds(folds: Any) -> Folds:
     if hasattr(folds, "split") and not isinstance(folds, str) and not hasattr(folds, "ndim"):
         return _SplitterFolds(folds)
     if isinstance(folds, Iterator) or (
-        isinstance(folds, tuple | list) and not all(map(np.isscalar, folds[:1]))
+        isinstance(folds, tuple | list) and not any(map(np.isscalar, folds[:1]))
     ):
         return _PairFolds(folds)
     return _ColumnFolds(folds)

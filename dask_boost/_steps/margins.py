@@ -15,7 +15,7 @@ import scipy.sparse
 import xgboost
 
 from dask_boost._blocks.block import BLOCK_WORDS, FEATURES
-from dask_boost._model.model_json import is_linear
+from dask_boost._model.model_json import predicts_in_place
 from dask_boost._steps.rows import Rows
 from dask_boost._worker.boosting.allreduce import outside_communicator
 from dask_boost._worker.plugin import BoostWorkerPlugin
@@ -45,7 +45,7 @@ class MarginModel:
     def _margins(self, plugin: BoostWorkerPlugin, rows: Rows, phase: str | None) -> np.ndarray:
         params: dict[str, Any] = {"nthread": plugin.check_attempt(rows.attempt_id).spec.nthread}
         booster, stop = xgboost.Booster(params, model_file=bytearray(self.saved)), 0
-        has_offsets, is_in_place = "base_margin" in rows.pieces, not is_linear(booster)
+        has_offsets, is_in_place = "base_margin" in rows.pieces, predicts_in_place(booster)
         margins = np.empty((rows.count, self.outputs), np.float32)
         if has_offsets and rows.count:
             margins[:] = rows.whole(plugin, "base_margin")
@@ -63,7 +63,12 @@ class MarginModel:
                 )
             else:
                 matrix = xgboost.DMatrix(batch, base_margin=offsets, **params)
-                found = booster.predict(matrix, output_margin=True, validate_features=False)
+                found = booster.predict(
+                    matrix,
+                    output_margin=True,
+                    iteration_range=self.iteration_range,
+                    validate_features=False,
+                )
             margins[start:stop] = found.reshape(-1, self.outputs)
             if phase:
                 plugin.advance(phase, stop - start)

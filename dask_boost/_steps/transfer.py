@@ -211,7 +211,8 @@ def _transfer_task(plugin: BoostWorkerPlugin, spec: _TransferSpec) -> None:
     fault_point("transferring")
     memory = plugin.memory(spec.limits)
     for matrix in spec.spill:
-        plugin.store[matrix].blocks.spill(spec.limits)
+        if not (own := plugin.store[matrix].blocks).is_kept:
+            own.spill(spec.limits)
     for pull in spec.pulls:
         store = plugin.store[pull.matrix].blocks
         blocks = plugin.fetch_blocks(

@@ -210,7 +210,12 @@ class BlockStore:
 
     def put(self, key: BlockKey, block: Block, limits: Limits, *, borrowed: bool = False) -> None:
         """Keep a block. A ``borrowed`` one is a view of a Dask result, and so costs no memory."""
-        self._blocks[key] = self._write(block, limits) if self.spilled else block
+        try:
+            self._blocks[key] = self._write(block, limits) if self.spilled else block
+        except BudgetError:
+            if not self.is_kept:
+                raise
+            self._blocks[key] = block  # The others are on disk by choice, and not for lack of RAM.
         (self._borrowed.add if borrowed else self._borrowed.discard)(key)
 
     def get(self, key: BlockKey) -> Block:

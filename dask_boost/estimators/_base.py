@@ -280,7 +280,7 @@ class Estimator(xgboost.XGBModel):
 
     def _matrix(self, client: Client, sample: Sample, feature_weights: Any = None) -> DaskDMatrix:
         """Return a sample as a quantile matrix, or as a raw one if the parameters need that."""
-        return (DaskDMatrix if needing_raw_values(vars(self)) else DaskQuantileDMatrix)(
+        return (DaskDMatrix if needing_raw_values(self.get_params()) else DaskQuantileDMatrix)(
             client,
             **sample.for_matrix(),
             missing=self.missing,

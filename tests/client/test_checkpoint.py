@@ -239,7 +239,7 @@ def test_damage_falls_back_and_then_is_an_error(client, tmp_path, caplog):
 
 def test_a_newer_format_is_refused(client, tmp_path):
     with zipfile.ZipFile(tmp_path / "checkpoint-00000003.zip", "w") as archive:
-        archive.writestr("state.json", json.dumps({"version": 2}))
+        archive.writestr("state.json", json.dumps({"version": checkpoint_format.VERSION + 1}))
     with pytest.raises(DataError, match="newer dask_boost"):
         dask_boost.train(client, {}, matrix(client), checkpoint=tmp_path)
 

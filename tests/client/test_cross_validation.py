@@ -4,16 +4,20 @@ import pandas as pd
 import pytest
 import scipy.sparse
 import xgboost
+from sklearn.model_selection import KFold
 from xgboost.callback import LearningRateScheduler
 
 import dask_boost
 from dask_boost import DaskDMatrix, DaskQuantileDMatrix, DataError
+from dask_boost._client import cross_validation
 from dask_boost._steps.folds import RandomFolds
+from dask_boost._worker.boosting.allreduce import XGBOOST
 from tests.containers import held_in, sparse_data
-from tests.support import Tally, chunked, coarse_data, counted
+from tests.support import Tally, assert_close, assert_same_model, chunked, coarse_data, counted
 
 X, Y = coarse_data()
 LABELS = np.sort((Y > 6).astype(np.float32))
+SHALLOW, BINARY = {"max_depth": 2}, {"objective": "binary:logistic"}
 QID = np.arange(len(Y)) // 7
 GRADES = np.digitize(Y, [0, 5]).astype(np.float32)
 
@@ -48,7 +52,7 @@ def test_equals_xgboosts_and_reads_once(client, tmp_path, kind, storage):
 
 
 def test_early_stopping_callbacks_and_functions_on_unshuffled_folds(client, capsys):
-    """Each rank has no rows to train on in one fold, and none to test in the other."""
+    """Each rank fetches the blocks of one side of each fold from the other."""
 
     def objective(scores, shard):
         return scores - shard.get_label(), np.ones_like(scores)
@@ -131,7 +135,7 @@ def test_sparse_rows_and_then_a_fit_on_them(client):
 
 
 @pytest.mark.parametrize("kind", [DaskQuantileDMatrix, DaskDMatrix])
-def test_categories_on_a_rank_with_nothing_to_train_on(client, kind):
+def test_categories_in_unshuffled_folds(client, kind):
     frame = pd.DataFrame({"a": X[:, 0], "b": pd.Categorical(np.where(X[:, -1] > 0, "u", "v"))})
     lazy = dd.from_pandas(frame.assign(y=Y), 3)
     dtrain, options = kind(client, lazy[["a", "b"]], lazy.y), {"nfold": 2, "shuffle": False}
@@ -140,11 +144,12 @@ def test_categories_on_a_rank_with_nothing_to_train_on(client, kind):
     assert_same_table(dask_boost.cv(client, {"max_depth": 2}, dtrain, 2, **options), expected)
 
 
-@pytest.mark.filterwarnings("ignore:This fit runs on one worker")
 def test_absolute_error_on_unshuffled_folds(client):
     params, options = {"objective": "reg:absoluteerror", "max_depth": 2}, {"nfold": 2, "shuffle": 0}
     table = dask_boost.cv(client, params, DaskDMatrix(client, chunked(X), chunked(Y)), 2, **options)
-    assert_same_table(table, xgboost.cv(params, xgboost.DMatrix(X, Y), 2, **options))
+    # Before 3.4, XGBoost averages the ranks' medians in a leaf.
+    expected = xgboost.cv(params, xgboost.DMatrix(X, Y), 2, **options)
+    pd.testing.assert_frame_equal(table, expected, atol=0.02 if XGBOOST < (3, 4) else 1e-4)
 
 
 def test_bad_calls(client):
@@ -161,3 +166,111 @@ def test_bad_calls(client):
         cv(stratified=True)
     with pytest.raises(DataError, match="whole queries"):
         cv(qid=chunked(QID), stratified=True)
+
+
+def local_table(pairs, rounds=3, params=SHALLOW, y=Y, **options):
+    return xgboost.cv(params, xgboost.DMatrix(X, y), rounds, folds=pairs, **options)
+
+
+def test_each_way_to_give_folds(client):
+    month, rows = np.arange(len(Y)) // 500, np.arange(len(Y))
+    df = dd.from_pandas(pd.DataFrame({"month": month, "name": np.array(list("fedcba"))[month]}), 4)
+    forward = [(rows[month < m], rows[month == m]) for m in (4, 5)]
+    dtrain = DaskQuantileDMatrix(client, chunked(X), chunked(Y))
+    for folds, pairs in [
+        (df.name, splits(month)),
+        (np.maximum(month - 4, -1), splits(month)[4:]),
+        ([(df.month < m, df.month == m) for m in (4, 5)], forward),
+        (iter(forward), forward),
+        (KFold(3, shuffle=True, random_state=1), KFold(3, shuffle=True, random_state=1)),
+    ]:
+        assert_same_table(
+            dask_boost.cv(client, SHALLOW, dtrain, 3, folds=folds), local_table(pairs)
+        )
+
+
+@pytest.mark.parametrize("stratified", [False, True])
+def test_no_group_is_on_both_sides_and_details_agree_with_the_table(client, stratified):
+    customer = np.random.default_rng(0).zipf(1.3, len(Y)) % 300 + np.arange(len(Y)) % 9 * 300
+    frame = pd.DataFrame(X).add_prefix("x").assign(y=Y > 6, customer=customer.astype(str))
+    df, params = dd.from_pandas(frame := frame.set_axis(frame.index * 3), 4), SHALLOW | BINARY
+    dtrain = DaskQuantileDMatrix(client, df[list(frame)[:-2]], df.y)
+    options = {"groups": df.customer, "stratified": stratified, "return_details": True}
+    found = dask_boost.cv(client, params, dtrain, 3, **options)
+    predicted = found["predictions"].compute()
+    assert predicted.index.equals(frame.index)
+    by_model = [booster.inplace_predict(frame.iloc[:, :-2]) for booster in found["boosters"]]
+    folds = np.argmin(np.abs(by_model - predicted.to_numpy()), axis=0)
+    assert (frame.assign(fold=folds).groupby("customer").fold.nunique() == 1).all()
+    assert np.ptp(np.bincount(folds[frame.y] if stratified else folds)) <= 10
+    assert_same_table(found["table"], local_table(splits(folds), 3, params, Y > 6))
+    assert found["report"].history["test"]["logloss"] == list(found["table"]["test-logloss-mean"])
+    assert df.assign(p=found["predictions"]).p.compute().equals(predicted.rename("p"))
+
+
+def test_predictions_for_queries_that_are_apart_and_rows_that_are_never_tested(client):
+    qid, params = np.arange(len(Y)) % 300, SHALLOW | {"objective": "rank:ndcg"}
+    dtrain = DaskQuantileDMatrix(client, chunked(X), chunked(GRADES), qid=chunked(qid))
+    found = dask_boost.cv(client, params, dtrain, 2, folds=qid % 3 - 1, return_details=True)
+    by_model = [np.full(len(Y), np.nan), *(own.inplace_predict(X) for own in found["boosters"])]
+    assert_close(found["predictions"].compute(), np.choose(qid % 3, by_model))
+    found = dask_boost.cv(client, params, dtrain, 2, return_details=True)
+    distances = [
+        own.inplace_predict(X) - found["predictions"].compute() for own in found["boosters"]
+    ]
+    assert (np.abs(distances).reshape(3, 10, 300).max(axis=1).min(axis=0) < 1e-6).all()
+
+
+def test_folds_in_turn_and_from_a_checkpoint_equal_those_side_by_side(
+    client, tmp_path, monkeypatch, capsys
+):
+    def cv(rounds=200, **options):
+        options |= {"early_stopping_rounds": 2, "return_details": True, "verbose_eval": True}
+        params = {"max_depth": 3, "eta": 0.4, "colsample_bynode": 0.8}
+        return dask_boost.cv(
+            client, params, dtrain, rounds, nfold=2, **options
+        ), capsys.readouterr().out
+
+    noisy = Y + np.random.default_rng(0).normal(0, 4, len(Y))
+    dtrain = DaskQuantileDMatrix(
+        client, chunked(X), chunked(noisy), base_margin=chunked(X[:, 1] / 9)
+    )
+    expected, printed = cv()
+    assert 8 < len(expected["table"]) < 100
+    cv(3, checkpoint=tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr(cross_validation, "may_fit", lambda context: False)
+        patch.setattr(cross_validation, "_FIRST_STRETCH", 8)
+        in_turn, printed_in_turn = cv()
+        cv(6, checkpoint=tmp_path)
+    resumed, printed_since = cv(checkpoint=tmp_path)
+    assert printed_in_turn == printed
+    assert printed_since.startswith("[6]")
+    for found in (in_turn, resumed):
+        assert_same_table(found["table"], expected["table"])
+        for ours, theirs in zip(found["boosters"], expected["boosters"], strict=True):
+            assert_same_model(ours, theirs, X)
+            assert ours.best_iteration + 1 == ours.num_boosted_rounds() == len(found["table"])
+    with pytest.raises(DataError, match="the division into folds differs"):
+        cv(checkpoint=tmp_path, seed=1)
+
+
+def test_bad_folds(client):
+    dtrain, rows = DaskQuantileDMatrix(client, chunked(X), chunked(Y)), np.arange(len(Y))
+    for message, options in {
+        "groups has 2 values": {"groups": rows % 2},
+        "groups has 10 rows": {"groups": rows[:10]},
+        "groups .* has a missing value": {"groups": np.where(rows, rows, np.nan)},
+        "Give only one": {"groups": rows, "folds": rows % 2},
+        "Use at most 100": {"folds": rows},
+        "training side of fold 0 selects no rows": {"folds": rows * 0},
+        "no fold to test on": {"folds": []},
+        "not a pair": {"folds": [[rows]]},
+        "row numbers from 1 to 3,000": {"folds": [(rows + 1, rows[:1])]},
+        "a row number twice": {"folds": [(rows % 2, rows[9:])]},
+        "folds is a int": {"folds": 3},
+    }.items():
+        with pytest.raises(ValueError, match=message):
+            dask_boost.cv(client, {}, dtrain, 1, **options)
+    with pytest.warns(UserWarning, match="tested on 5 rows that it is also trained on"):
+        dask_boost.cv(client, {}, dtrain, 1, folds=[(rows, rows[:5])])

@@ -1,0 +1,273 @@
+"""Every score is true of the model that is returned, on all the rows named."""
+
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+import xgboost
+from sklearn.metrics import mean_absolute_error, roc_auc_score
+from xgboost.callback import EarlyStopping, TrainingCallback
+
+import dask_boost
+from dask_boost import DaskDMatrix, DaskQuantileDMatrix, DataError
+from dask_boost._worker.boosting import custom_metric
+from tests.support import assert_close, assert_same_model, chunked, coarse_data, oracle
+
+X, Y = coarse_data()
+ROW = np.arange(len(Y))
+WEIGHTS = np.where(ROW < 1500, 0.01, 1 + ROW % 3).astype(np.float32)
+OBJECTIVES = {
+    "reg:squarederror": (Y, {"eval_metric": ["mae", "rmse"]}),
+    "binary:logistic": (Y > 0, {"eval_metric": ["auc", "logloss"]}),
+    "multi:softprob": (np.digitize(Y, [-3, 3]), {"num_class": 3}),
+    "count:poisson": (np.abs(Y).round(), {}),
+    "reg:quantileerror": (Y, {"quantile_alpha": [0.2, 0.7]}),
+    "reg:pseudohubererror": (
+        np.column_stack([Y, X[:, 2]]) / 9,
+        {"multi_strategy": "multi_output_tree"},
+    ),
+}
+
+
+def train(client, params, matrix, rounds=3, **options):
+    return dask_boost.train(client, params, matrix, rounds, verbose_eval=False, **options)
+
+
+def xgboost_scores(booster, *args, **options):
+    """XGBoost's scores from the raw rows, in one process."""
+    items = booster.copy().eval(xgboost.DMatrix(*args, enable_categorical=True, **options), "x")
+    return {k[2:]: float(v) for k, v in (item.rsplit(":", 1) for item in items.split("\t")[1:])}
+
+
+def last_scores(out, name):
+    return {metric: values[-1] for metric, values in out["history"][name].items()}
+
+
+@pytest.mark.parametrize("start", ["afresh", "offsets", "continued", "both, on disk", "raw"])
+@pytest.mark.parametrize("objective", OBJECTIVES)
+def test_the_last_score_is_that_of_the_predictions(client, objective, start):
+    (y, params), fields = OBJECTIVES[objective], {}
+    params = params | {"objective": objective, "max_depth": 3}
+    # The old model splits between this data's values, and the new rows lack half of its range.
+    old = None if start in ("afresh", "offsets") else oracle(X + 0.1, y, params, 2)
+    is_new = X[:, 0] > 0
+    if start != "continued":
+        fields["weight"] = WEIGHTS
+    if start in ("offsets", "both, on disk", "raw"):
+        shape = oracle(X, y, params, 1).inplace_predict(X).shape
+        fields["base_margin"] = np.random.default_rng(0).normal(0, 0.3, shape).astype(np.float32)
+    new = {name: values[is_new] for name, values in fields.items()}
+    kind = DaskDMatrix if start == "raw" else DaskQuantileDMatrix
+    storage = "disk" if "disk" in start else "auto"
+    dtrain, dvalid = (
+        kind(
+            client,
+            chunked(X[rows]),
+            chunked(y[rows]),
+            storage=storage,
+            **{n: chunked(v[rows]) for n, v in fields.items()},
+        )
+        for rows in (is_new, slice(None))
+    )
+    out = train(client, params, dtrain, evals=[(dtrain, "train"), (dvalid, "all")], xgb_model=old)
+    booster = out["booster"]
+    local = xgboost.DMatrix(X[is_new], y[is_new], **new)
+    if objective != "reg:quantileerror":  # Its leaves are averages over the ranks.
+        expected = xgboost.train(params, local, 3, xgb_model=old)
+        assert_close(booster.predict(local), expected.predict(local))
+    real = xgboost_scores(booster, X, y, **fields)
+    assert last_scores(out, "all") == pytest.approx(real, abs=1e-4)
+    assert dask_boost.evaluate(client, out, dvalid) == pytest.approx(real, abs=1e-4)
+    on_new_rows = xgboost_scores(booster, X[is_new], y[is_new], **new)
+    assert last_scores(out, "train") == pytest.approx(on_new_rows, abs=1e-4)
+
+
+def test_values_and_categories_that_training_never_saw(client):
+    """The splits part present from missing, and some categories from all others."""
+    frame = pd.DataFrame(
+        {"a": np.where(ROW % 2, 1, np.nan), "c": pd.Categorical.from_codes(ROW % 3, list("uvwx"))}
+    )
+    y = (ROW % 2 * 10 + (ROW % 3 == 2) * 5).astype(np.float32)
+    later = frame.assign(a=frame.a * 50, c=frame.c.where(ROW % 5 > 0, "x"))
+    dtrain, dvalid = (
+        DaskQuantileDMatrix(client, dd.from_pandas(own, 3), chunked(y)) for own in (frame, later)
+    )
+    out = train(client, {}, dtrain, evals=[(dvalid, "later")])
+    assert last_scores(out, "later") == pytest.approx(xgboost_scores(out["booster"], later, y))
+
+
+def test_continuing_sparse_rows_with_callbacks_and_a_checkpoint(client, tmp_path):
+    class Saving(TrainingCallback):
+        def after_iteration(self, model, epoch, evals_log):
+            assert model.num_boosted_rounds() == 5 + epoch
+            model.save_model(tmp_path / f"{xgboost.collective.get_rank()}.json")
+
+    def wide(values):
+        return scipy.sparse.hstack([scipy.sparse.csr_matrix((3000, 50)), values], "csr")
+
+    old, features = oracle(wide(X + 0.1), Y, {}, 4), wide(X)
+    lazy = chunked(features.toarray()).map_blocks(scipy.sparse.csr_matrix, meta=features[:0])
+    dtrain = DaskQuantileDMatrix(client, lazy, chunked(Y), min_values_per_bin=1)
+    for rounds in (2, 5):
+        callbacks = [Saving(), EarlyStopping(rounds=9, save_best=True)]
+        options = {"callbacks": callbacks, "checkpoint": tmp_path / "c", "evals": [(dtrain, "x")]}
+        out = train(client, {}, dtrain, rounds, xgb_model=old, **options)
+    expected = xgboost.train({}, xgboost.DMatrix(features, Y), 5, xgb_model=old)
+    assert_same_model(out["booster"], expected, features)
+    assert_same_model(xgboost.Booster(model_file=tmp_path / "0.json"), expected, features)
+    assert last_scores(out, "x") == pytest.approx(xgboost_scores(expected, features, Y), abs=1e-4)
+
+
+def test_offsets_outlast_callbacks_functions_resuming_and_the_fit(client, tmp_path):
+    class Resetting(TrainingCallback):
+        def after_iteration(self, model, epoch, evals_log):
+            if epoch == 1:
+                model.reset()
+
+    def objective(margins, shard):
+        assert np.array_equal(shard.get_base_margin(), shard.get_label() / 2)
+        return margins - shard.get_label(), np.ones_like(margins)
+
+    dtrain = DaskQuantileDMatrix(client, chunked(X), chunked(Y), base_margin=chunked(Y / 2))
+    expected = oracle(X, Y, {"base_score": 0}, 4, base_margin=Y / 2)
+    train(client, {"base_score": 0}, dtrain, 2, checkpoint=tmp_path)
+    for options in [{"callbacks": [Resetting()]}, {"obj": objective}, {"checkpoint": tmp_path}]:
+        assert_same_model(
+            train(client, {"base_score": 0}, dtrain, 4, **options)["booster"], expected, X
+        )
+
+
+def test_rounds_after_early_stopping_count(client):
+    old = dask_boost.DaskXGBRegressor(n_estimators=30, early_stopping_rounds=2)
+    old.fit(X[:2000], Y[:2000], eval_set=[(X[2000:], -Y[2000:])], verbose=False)
+    new = dask_boost.DaskXGBRegressor(n_estimators=3).fit(X, Y, xgb_model=old)
+    assert_close(new.predict(X), new.get_booster().inplace_predict(X))
+    assert old.best_iteration == 0
+
+
+def test_an_estimator_refreshes_leaves(client):
+    old, params = oracle(X, Y), {"process_type": "update", "updater": "refresh"}
+    with pytest.warns(UserWarning, match="one worker"):
+        new = dask_boost.DaskXGBRegressor(n_estimators=5, **params).fit(X, -Y, xgb_model=old)
+    expected = xgboost.train(params, xgboost.DMatrix(X, -Y), 5, xgb_model=old)
+    assert_same_model(new.get_booster(), expected, X)
+
+
+@pytest.mark.parametrize("first_weight", [0, 0.01])
+def test_a_function_is_exact_over_all_workers(client, first_weight):
+    weights, labels = np.where(ROW < 1500, first_weight, 1), (Y + ROW / 300 > 5).astype(int)
+    model = dask_boost.DaskXGBClassifier(
+        n_estimators=2, eval_metric=[mean_absolute_error, roc_auc_score]
+    )
+    model.fit(X, labels, eval_set=[(X, labels)], sample_weight_eval_set=[weights], verbose=False)
+    for name, values in model.evals_result()["validation_0"].items():
+        if name != "logloss":
+            real = globals()[name](labels, model.predict_proba(X)[:, 1], sample_weight=weights)
+            assert values[-1] == pytest.approx(real, abs=1e-6)
+
+
+def test_a_function_of_many_rows_is_a_weighted_average_and_says_so(client):
+    def error(predicted, shard):
+        return "error", mean_absolute_error(
+            shard.get_label(), predicted, sample_weight=shard.get_weight()
+        )
+
+    def set_limit(limit):
+        custom_metric.MOST_GATHERED = limit
+
+    model = oracle(X, Y)
+    client.run(set_limit, 100)
+    try:
+        for weights in (WEIGHTS, ROW >= 1500):
+            data = DaskDMatrix(client, chunked(X), chunked(Y), weight=chunked(weights))
+            with pytest.warns(UserWarning, match="error is .* only an average for others"):
+                scores = dask_boost.evaluate(
+                    client, model, data, metrics="mae", custom_metric=error
+                )
+            assert scores["error"] == pytest.approx(scores["mae"])
+    finally:
+        client.run(set_limit, custom_metric.MOST_GATHERED)
+
+
+def test_a_function_that_reads_the_features_still_gets_them(client):
+    def first_column(predicted, shard):
+        return "first", shard.get_data()[:, 0].mean()
+
+    data = DaskDMatrix(client, chunked(X + 20), chunked(Y))
+    with pytest.warns(UserWarning, match="uses more of its DMatrix"):
+        out = train(client, {}, data, 1, evals=[(data, "x")], custom_metric=first_column)
+    assert last_scores(out, "x")["first"] == pytest.approx(X[:, 0].mean() + 20)
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+@pytest.mark.parametrize(
+    ("params", "fields"),
+    [
+        ({"booster": "gblinear"}, {"label": Y}),
+        ({"booster": "dart", "rate_drop": 0.5}, {"label": Y, "base_margin": Y / 2}),
+        ({"objective": "multi:softmax", "num_class": 3}, {"label": ROW % 3}),
+        ({"objective": "survival:cox"}, {"label": Y + 0.001}),
+        (
+            {"objective": "survival:aft"},
+            {"label_lower_bound": abs(Y), "label_upper_bound": 1 + abs(Y)},
+        ),
+        (
+            {"objective": "rank:map", "eval_metric": ["auc", "ndcg@3"]},
+            {"label": Y > 0, "qid": ROW // 9},
+        ),
+    ],
+)
+def test_evaluate_takes_any_model(client, params, fields):
+    model = xgboost.train(params, xgboost.DMatrix(X, **fields), 3)
+    data = DaskQuantileDMatrix(client, chunked(X), **{n: chunked(own) for n, own in fields.items()})
+    expected = xgboost_scores(model, X, **fields)
+    assert dask_boost.evaluate(client, model, data) == pytest.approx(expected, rel=1e-5)
+    assert_close(
+        dask_boost.predict(client, model, data).compute(),
+        model.predict(xgboost.DMatrix(X, **fields)),
+    )
+
+
+def test_evaluate_takes_an_estimator_with_its_classes_and_rounds(client):
+    frame = pd.DataFrame(X, columns=list("abcdef")).assign(y=np.where(Y > 0, "yes", "no"))
+    model = dask_boost.DaskXGBClassifier(n_estimators=4).fit(frame[list("abcdef")], frame.y)
+    model.get_booster().best_iteration, df = 1, dd.from_pandas(frame, 3)
+    data = DaskDMatrix(client, df[list("fedcba")], df.y)
+    error = dask_boost.evaluate(client, model, data, metrics="error")
+    assert error == pytest.approx({"error": 1 - model.score(df, df.y)})
+    assert (
+        dask_boost.evaluate(client, model, data, metrics="error", iteration_range=(0, 4)) != error
+    )
+
+
+def test_evaluate_refuses_bad_calls(client):
+    model, data = oracle(X, Y), DaskDMatrix(client, chunked(X), chunked(Y))
+    with pytest.raises(ValueError, match=r"metrics cannot be used.*nonsense"):
+        dask_boost.evaluate(client, model, data, metrics=["nonsense"])
+    with pytest.raises(ValueError, match="within the model's 5 rounds"):
+        dask_boost.evaluate(client, model, data, iteration_range=(0, 6))
+    with pytest.raises(DataError, match="no label"):
+        dask_boost.evaluate(client, model, DaskDMatrix(client, chunked(X)))
+    with pytest.raises(DataError, match="has 2 columns"):
+        dask_boost.evaluate(client, model, DaskDMatrix(client, chunked(X[:, :2]), chunked(Y)))
+    assert "not read" in repr(data)
+
+
+def test_score_equals_scikit_learns_and_brings_no_rows(client, monkeypatch):
+    def gather(futures, *args, **options):
+        result = real_gather(futures, *args, **options)
+        sizes.append(len(repr(result)))
+        return result
+
+    targets = np.column_stack([Y + 1e4, np.ones_like(Y)])
+    regressor = dask_boost.DaskXGBRegressor(n_estimators=2).fit(X, targets)
+    expected = regressor.score(X, targets, WEIGHTS)
+    real_gather, sizes = client.gather, []
+    monkeypatch.setattr(client, "gather", gather)
+    with np.printoptions(threshold=10**9):
+        found = regressor.score(chunked(X), chunked(targets, 450), WEIGHTS)
+    assert found == pytest.approx(expected, abs=1e-5)
+    assert 0 < max(sizes) < len(Y)
+    with pytest.raises(DataError, match="y has 2,999"):
+        regressor.score(chunked(X), chunked(targets[1:]))
