@@ -37,6 +37,15 @@ def test_flights(tmp_path):
 
 
 @pytest.mark.faults
+def test_study(tmp_path):
+    output = output_of(EXAMPLES / "study.py", tmp_path)
+    by_aircraft, later = map(float, re.findall(r"^RMSE.*: ([\d.]+)$", output, re.MULTILINE))
+    assert 15 < by_aircraft < 20  # The delays have a deviation of 45 minutes.
+    assert 15 < later < 20
+    assert "over 2,000 miles" in output
+
+
+@pytest.mark.faults
 def test_larger_than_memory(tmp_path):
     output = output_of(EXAMPLES / "larger_than_memory.py", tmp_path)
     data, limit, peak = map(float, re.findall(r": ([\d.]+) GB$", output, re.MULTILINE))

@@ -59,9 +59,8 @@ class CrossValidation(Fit):
 
     def run(self) -> Validated:
         """Train a model on each of the request's folds."""
-        with self._saving_checkpoints(), self._runner.leased():
-            while not self._is_done:
-                self._runner.attempt(self._new_context, self._take_turn)
+        with self._saving_checkpoints():
+            self._runner.leased(self._take_turns)
         models = [self._models[number] for number in range(len(self._folds))]
         histories = [model.history for model in models]
         rounds = min(map(fold_scores.rounds_in, histories))
@@ -80,6 +79,10 @@ class CrossValidation(Fit):
                 booster.set_attr(**attributes)
             boosters.append(self._for_user(booster))
         return boosters
+
+    def _take_turns(self) -> None:
+        while not self._is_done:
+            self._runner.attempt(self._new_context, self._take_turn)
 
     def _take_turn(self, context: FitContext) -> None:
         context.folds = self._folds = self._prepare(context)

@@ -80,8 +80,7 @@ class Fit:
                     raise
                 return error._plan
 
-        with self._runner.leased():
-            return self._runner.attempt(self._new_context, steps)
+        return self._runner.run(self._new_context, steps)
 
     def train(self) -> TrainResult:
         """Train the model. Any error carries the rounds that were done."""
@@ -91,8 +90,8 @@ class Fit:
             return self._boost(context, [0])
 
         try:
-            with self._saving_checkpoints(), self._runner.leased():
-                model = self._runner.attempt(self._new_context, steps).models[0]
+            with self._saving_checkpoints():
+                model = self._runner.run(self._new_context, steps).models[0]
         except BaseException as error:
             self._attach_model(error)
             raise

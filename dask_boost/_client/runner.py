@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from distributed import Client
@@ -54,26 +54,31 @@ class Runner:
         self._binned_before = {d for d in datasets if d.loaded and d.loaded.has_shards}
         self._has_finished_a_round = False
 
-    @contextlib.contextmanager
-    def leased(self) -> Iterator[None]:
-        """Hold the workers. Whatever happens inside, they are released."""
+    def leased(self, work: Callable[[], T]) -> T:
+        """Return the result of ``work``, which runs while the workers are held.
+
+        They are released whatever happens. A context manager could not ensure that after Ctrl-C.
+        """
         try:
             self.session.acquire()
             for dataset in self._datasets:
                 dataset.share_original(self.session)
-            yield
+            result = work()
             self.restarts.finish_timing()
             self.emit(Ended(None))
+            self.session.release()
         except BaseException as error:
             # Only its kind: the dashboard is open to all, and a message may quote the data.
             self.emit(Ended(f"It ended with {type(error).__name__}."))
             self._free_what_is_useless(error)
             raise
         finally:
-            try:
-                self.session.release()
-            finally:
-                self.session.release()  # Again, as Ctrl-C may have cut the first call short.
+            self.session.release()  # Also if Ctrl-C has cut the first call short.
+        return result
+
+    def run(self, new_context: Callable[[], FitContext], steps: Callable[[FitContext], T]) -> T:
+        """Do as ``attempt``, under a lease of its own."""
+        return self.leased(lambda: self.attempt(new_context, steps))
 
     def attempt(self, new_context: Callable[[], FitContext], steps: Callable[[FitContext], T]) -> T:
         """Return what ``steps`` does in the first attempt that is not interrupted.

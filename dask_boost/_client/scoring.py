@@ -111,10 +111,7 @@ def _run(
         SnapshotChains(),
         RoundPrinter(False),
     )
-    with runner.leased():
-        return runner.attempt(
-            lambda: FitContext(runner.session, matrix, [], model_spec, model), steps
-        )
+    return runner.run(lambda: FitContext(runner.session, matrix, [], model_spec, model), steps)
 
 
 def _objective_settings(model: xgboost.Booster) -> dict[str, Any]:

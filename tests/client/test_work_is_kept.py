@@ -122,7 +122,7 @@ def test_ctrl_c_at_any_line_blocks_no_later_fit_and_wastes_no_read(client, tmp_p
     by_function = {}
     for number, function in enumerate(lines, 1):
         by_function.setdefault(function, []).append(number)
-    critical = [name for name in by_function if name.startswith(("Fit._run", "FitSession."))]
+    critical = [name for name in by_function if name.startswith(("Runner.", "FitSession."))]
     for function in [*critical, *rng.sample(sorted(by_function), 5)]:
         run(rng.choice(by_function[function]))
 
@@ -249,7 +249,8 @@ def test_a_loss_during_a_read_that_ends_in_a_reload_is_a_restart(mortal, tmp_pat
 
     table = chunked(np.column_stack([X, Y])).map_blocks(shuffled, meta=X[:0])
     dtrain = DaskQuantileDMatrix(mortal, table[:, :-1], table[:, -1])
-    dask_boost.train(mortal, {"max_bin": 100}, dtrain, 1)
+    with dask.config.set({"boost.disk.limit": 0}):  # So that no blocks are kept.
+        dask_boost.train(mortal, {"max_bin": 100}, dtrain, 1)
     with dask.config.set({"boost.wait-for-replacement": "60s"}):
         out = Trap(mortal, tmp_path, "loading").train(kill, {}, dtrain, 5)
     assert (len(out["report"].recoveries), len(out["report"].plan.workers)) == (1, 2)

@@ -36,6 +36,7 @@ from tests.support import (
     chunked,
     coarse_data,
     coarse_frame,
+    counted,
     on_workers,
     oracle,
     wait_until,
@@ -347,3 +348,50 @@ def test_cross_validation_after_a_death(mortal, tmp_path):
     table = dask_boost.cv(mortal, {}, dtrain, 4, callbacks=[At(tmp_path, [2], 1, die)])
     assert (tmp_path / "at-2").exists()
     assert_close(table, expected)
+
+
+def test_folds_resume_from_their_snapshots(mortal, tmp_path):
+    dtrain, options = matrix(mortal), {"groups": np.arange(len(Y)) % 50, "return_details": True}
+    expected = dask_boost.cv(mortal, {}, dtrain, 8, **options)
+    deaths = [Paced(0.15), At(tmp_path, [6], 1, die)]
+    found = dask_boost.cv(mortal, {}, dtrain, 8, callbacks=deaths, **options)
+    assert found["report"].recoveries[0].round > 0
+    assert_close(found["table"], expected["table"])
+    # The blocks that the first predictions were to come from have gone with the worker.
+    assert_close(*dask.compute(found["predictions"], expected["predictions"]))
+
+
+def test_scores_are_true_after_a_death_while_continuing_on_a_subset(mortal, tmp_path):
+    old, offsets, mask = oracle(X + 0.1, Y), X[:, 2] / 9, X[:, 0] > 0
+    data = matrix(mortal, base_margin=chunked(offsets))
+    options = {"xgb_model": old, "evals": [(data, "all")], "verbose_eval": False}
+    out = Trap(mortal, tmp_path, "boosting", 1).train(kill, {}, data.subset(mask), 9, **options)
+    assert out["report"].recoveries[0].round > 0
+    local = xgboost.DMatrix(X[mask], Y[mask], base_margin=offsets[mask])
+    assert_same_model(out["booster"], xgboost.train({}, local, 9, xgb_model=old), X[mask])
+    real = np.sqrt(np.mean((dask_boost.predict(mortal, out, data).compute() - Y) ** 2))
+    assert_close(out["history"]["all"]["rmse"][-1], real)
+
+
+def test_evaluate_goes_on_after_a_death(mortal, tmp_path):
+    def dies_once(predicted, shard):
+        if xgboost.collective.get_rank() == 1 and not (tmp_path / "died").exists():
+            (tmp_path / "died").touch()
+            die()
+        return "rows", len(predicted)
+
+    model = oracle(X, Y)
+    scores = dask_boost.evaluate(mortal, model, matrix(mortal), custom_metric=dies_once)
+    real = np.sqrt(np.mean((model.inplace_predict(X) - Y) ** 2))
+    assert scores == pytest.approx({"rmse": real, "rows": len(Y)})
+    assert (tmp_path / "died").exists()
+
+
+def test_a_worker_that_joins_gets_its_rows_from_the_others(mortal, tmp_path):
+    dtrain = DaskQuantileDMatrix(mortal, counted(X, reads := Tally(tmp_path)), chunked(Y))
+    dask_boost.train(mortal, {}, dtrain, 1)
+    refill(mortal, 3)
+    out = dask_boost.train(mortal, {}, dtrain, 5)
+    assert (len(out["report"].plan.workers), len(reads.items())) == (3, 5)
+    assert_same_model(out["booster"], oracle(X, Y), X)
+    dtrain.close()

@@ -158,6 +158,7 @@ def test_a_model_that_outgrows_the_workers(client):
         client,
         chunked(rng.integers(0, 16, (60_000, 5)), 30_000),
         chunked(rng.random(60_000), 30_000),
+        workers=min(client.nthreads()),
     )
     params = {"max_depth": 16, "eta": 0.001, "num_parallel_tree": 4}
     with pytest.raises(BudgetError, match="fewer or shallower trees"):
