@@ -7,12 +7,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypedDict
 
+import numpy as np
 import pandas as pd
 import xgboost
 from distributed import Client
 from xgboost.callback import TrainingCallback
 from xgboost.collective import Config
 
+from dask_boost._blocks.queries import QID
 from dask_boost._client.connection import for_any_client
 from dask_boost._client.cross_validation import CrossValidation
 from dask_boost._client.display.listeners import RoundPrinter
@@ -27,6 +29,8 @@ from dask_boost._prediction.from_blocks import HeldBlocks
 from dask_boost._prediction.request import Prediction, best_rounds
 from dask_boost._steps.folds import Folds
 from dask_boost._worker.boosting.fold_scores import Table
+from dask_boost.errors import DataError
+from dask_boost.estimators._metrics import split_metrics
 
 
 class Details(TypedDict):
@@ -120,23 +124,50 @@ def evaluate(
     *,
     metrics: str | Sequence[str] = (),
     custom_metric: Callable[..., Any] | None = None,
+    output_margin: bool = False,
     iteration_range: tuple[int, int] | None = None,
 ) -> dict[str, float]:
     """Return a model's scores over all rows of a matrix or subset, by the name of the metric.
 
     ``model`` is what ``predict`` takes, or a fitted estimator. ``metrics`` are names of XGBoost's
-    metrics, and by default the model's own. ``custom_metric`` is as in ``train``.
+    metrics, and by default the model's own. ``custom_metric`` is as in ``train``, and is given
+    margins with ``output_margin``, as it is there if the objective is a function.
 
     ``iteration_range`` selects the rounds. By default they are those that the model predicts with:
     all of a booster's, and an estimator's up to its ``best_iteration``.
     """
-    is_estimator = isinstance(model, xgboost.XGBModel)
-    booster = model.get_booster() if isinstance(model, xgboost.XGBModel) else booster_of(model)
-    names = [metrics] if isinstance(metrics, str) else list(metrics)
+    matrix, names = (
+        selection_of(data, "data"),
+        [metrics] if isinstance(metrics, str) else list(metrics),
+    )
     if functions := [name for name in names if not isinstance(name, str)]:
         raise TypeError(
             f"metrics has {functions[0]!r}. Give names, and a function as custom_metric."
         )
-    start, stop = iteration_range or (best_rounds(booster) if is_estimator else (0, 0))
-    matrix = selection_of(data, "data")
-    return score_model(client, booster, matrix, names, custom_metric, (int(start), int(stop)))
+    if isinstance(model, xgboost.XGBModel):
+        _check_same_missing(model.missing, matrix.dataset.features.converter.missing)
+        booster = model.get_booster()
+        iteration_range = iteration_range or best_rounds(booster)
+        if not (names or custom_metric):
+            _, custom_metric = split_metrics(model.eval_metric, QID in matrix.dataset.fields)
+            output_margin = callable(model.objective)
+    else:
+        booster = booster_of(model)
+    start, stop = iteration_range or (0, 0)
+    return score_model(
+        client,
+        booster,
+        matrix,
+        names,
+        custom_metric,
+        iteration_range=(int(start), int(stop)),
+        output_margin=output_margin,
+    )
+
+
+def _check_same_missing(of_estimator: float | None, of_matrix: float) -> None:
+    if of_estimator is not None and not np.isnan(of_estimator) and of_estimator != of_matrix:
+        raise DataError(
+            f"The estimator has missing={of_estimator}, and the matrix has missing={of_matrix}. "
+            "Give the matrix the estimator's value."
+        )

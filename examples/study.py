@@ -39,10 +39,8 @@ def study(client, flights):
         early_stopping_rounds=5,
         return_details=True,
     )
-    rounds = len(found["table"])
-    print(
-        f"RMSE on other aircraft, after {rounds} rounds: {found['table']['test-rmse-mean'].iloc[-1]:.2f}"
-    )
+    rounds, rmse = len(found["table"]), found["table"]["test-rmse-mean"].iloc[-1]
+    print(f"RMSE on other aircraft, after {rounds} rounds: {rmse:.2f}")
     print(f"Mean out-of-fold prediction: {found['predictions'].mean().compute():.2f}")
 
     out = dask_boost.train(client, PARAMS, past, rounds)

@@ -131,7 +131,7 @@ def wait_until_clean(client):
         gc.collect()  # A matrix that the test did not close goes once it is collected.
         return not any(leftovers(client).values())
 
-    wait_until(clean, lambda: leftovers(client), seconds=float(os.environ.get("W", 20)))
+    wait_until(clean, lambda: leftovers(client))
 
 
 def coarse_data(rows=3000, columns=6, seed=0):

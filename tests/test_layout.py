@@ -11,7 +11,8 @@ PACKAGE = Path(__file__).parent.parent / "dask_boost"
 LAYERS = [
     "_cli",
     "__init__",
-    "estimators _moved _validation",
+    "_validation",
+    "estimators _moved",
     "_prediction",
     "_client",
     "_steps",

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import copy
+import functools
 from dataclasses import dataclass
 
 import xgboost
-from xgboost.callback import EarlyStopping
+from xgboost.callback import EarlyStopping, TrainingCallback
 
 from dask_boost._client.display.listeners import RoundPrinter
 from dask_boost._client.fit import Fit
@@ -18,7 +19,7 @@ from dask_boost._steps.context import FitContext, Fold
 from dask_boost._steps.plan import may_fit
 from dask_boost._worker.boosting import fold_scores
 from dask_boost._worker.boosting.fold_scores import Table
-from dask_boost._worker.boosting.spec import ModelResult
+from dask_boost._worker.boosting.spec import BoostResult, ModelResult
 
 _FIRST_STRETCH = 32
 """With early stopping, folds in turn first get this many rounds, and then twice as many each time.
@@ -46,21 +47,12 @@ class CrossValidation(Fit):
         super().__init__(request, printer)
         self._folds: list[Fold] = []
         self._models: dict[int, ModelResult] = {}
-        self._stoppers = [own for own in request.callbacks if isinstance(own, EarlyStopping)]
-        self._is_in_turn = self._stopped_early = self._is_done = False
-        self._stretch = request.rounds
-        """In turn, the round that all folds are being brought to."""
-        if self._stoppers and not request.params.obstacle_to_snapshots:
-            self._stretch = min(request.rounds, max(_FIRST_STRETCH, self._snapshots.most_rounds))
-        self._waiting: list[int] = []
-        """In turn, the folds that have yet to get there."""
-        self._is_announcing = False
-        self._announced = 0
+        self._is_in_turn = self._stopped_early = False
 
     def run(self) -> Validated:
         """Train a model on each of the request's folds."""
         with self._saving_checkpoints():
-            self._runner.leased(self._take_turns)
+            self._runner.leased(self._train_folds)
         models = [self._models[number] for number in range(len(self._folds))]
         histories = [model.history for model in models]
         rounds = min(map(fold_scores.rounds_in, histories))
@@ -80,56 +72,59 @@ class CrossValidation(Fit):
             boosters.append(self._for_user(booster))
         return boosters
 
-    def _take_turns(self) -> None:
-        while not self._is_done:
-            self._runner.attempt(self._new_context, self._take_turn)
-
-    def _take_turn(self, context: FitContext) -> None:
-        context.folds = self._folds = self._prepare(context)
-        numbers = list(range(len(self._folds)))
-        if not self._is_in_turn and len(numbers) > 1 and not may_fit(context):
-            self._is_in_turn, self._waiting = True, numbers
+    def _train_folds(self) -> None:
+        if not self._runner.attempt(self._new_context, self._side_by_side):
             self._runner.emit(Notice("The folds do not fit side by side, so they run in turn."))
-        if not self._is_in_turn:
-            result = self._boost(context, numbers)
-            self._models, self._stopped_early, self._is_done = (
-                result.models,
-                result.stopped_early,
-                True,
-            )
-            return
-        number = self._waiting[0]
-        context.folds = [self._folds[number]]
-        # Early stopping watches the mean of all folds, which only the client has.
-        callbacks = [own for own in self._request.callbacks if own not in self._stoppers]
-        self._stretch = max(self._stretch, self._snapshots.most_rounds)
-        self._models |= self._boost(
-            context, [number], rounds=self._stretch, callbacks=callbacks, snapshots_last_round=True
-        ).models
-        self._waiting.remove(number)
-        if not self._waiting:
-            self._end_stretch()
+            self._is_in_turn = True
+            self._in_turn()
 
-    def _end_stretch(self) -> None:
-        """Announce the rounds that all folds now have, and decide whether more are to follow."""
-        histories = [self._models[number].history for number in sorted(self._models)]
-        stoppers, attributes = copy.deepcopy(self._stoppers), _Attributes()
-        replayed = fold_scores.replay(stoppers, histories, attributes)
-        rounds = fold_scores.rounds_in(replayed.history)
-        self._is_announcing = True
-        for epoch in range(self._announced, rounds):
-            self._runner.emit(Round(epoch, fold_scores.over_folds(histories, epoch)))
-        self._is_announcing, self._announced = False, rounds
+    def _side_by_side(self, context: FitContext) -> bool:
+        """Train all folds at once, or return False if they do not fit."""
+        context.folds = self._folds = self._prepare(context)
+        if len(self._folds) > 1 and not may_fit(context):
+            return False
+        result = self._boost(context, range(len(self._folds)))
+        self._models, self._stopped_early = result.models, result.stopped_early
+        return True
+
+    def _in_turn(self) -> None:
+        """Bring one fold after another to some round, and then all to a later one if need be."""
+        request, announced = self._request, 0
+        # Early stopping watches the mean of all folds, which only the client has.
+        stoppers = [own for own in request.callbacks if isinstance(own, EarlyStopping)]
+        others = [own for own in request.callbacks if own not in stoppers]
+        stretch = request.rounds
+        if stoppers and not request.params.obstacle_to_snapshots:
+            stretch = min(request.rounds, _FIRST_STRETCH)
+        while True:
+            stretch = max(stretch, self._snapshots.most_rounds)
+            for number in range(len(self._folds)):
+                turn = functools.partial(self._one_fold, number, stretch, others)
+                self._models |= self._runner.attempt(self._new_context, turn).models
+            histories = [self._models[number].history for number in range(len(self._folds))]
+            attributes = _Attributes()
+            replayed = fold_scores.replay(copy.deepcopy(stoppers), histories, attributes)
+            rounds = fold_scores.rounds_in(replayed.history)
+            for epoch in range(announced, rounds):
+                self._runner.listeners.emit(Round(epoch, fold_scores.over_folds(histories, epoch)))
+            if replayed.stopped or rounds < stretch or rounds >= request.rounds:
+                break
+            announced, stretch = rounds, min(request.rounds, 2 * stretch)
+        self._stopped_early = replayed.stopped
         for model in self._models.values():
             model.growing.set_attr(**attributes)
-        self._stopped_early = replayed.stopped
-        self._is_done = replayed.stopped or rounds < self._stretch or rounds >= self._request.rounds
-        self._stretch = min(self._request.rounds, 2 * self._stretch)
-        self._waiting = sorted(self._models)
+
+    def _one_fold(
+        self, number: int, rounds: int, callbacks: list[TrainingCallback], context: FitContext
+    ) -> BoostResult:
+        context.folds = [self._prepare(context)[number]]
+        return self._boost(
+            context, [number], rounds=rounds, callbacks=callbacks, snapshots_last_round=True
+        )
 
     def _on_round(self, event: Round) -> Round:
-        is_of_one_fold = self._is_in_turn and not self._is_announcing
-        return super()._on_round(Round(event.number, {}) if is_of_one_fold else event)
+        """In turn, withhold one fold's scores. ``_in_turn`` announces the means of all."""
+        return super()._on_round(Round(event.number, {}) if self._is_in_turn else event)
 
 
 class _Attributes(dict[str, str]):

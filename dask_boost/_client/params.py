@@ -34,6 +34,7 @@ _DEFAULT_METRICS = {
     "rank:map": "map",
     "rank:ndcg": "ndcg",
     "rank:pairwise": "ndcg",
+    "survival:aft": "aft-nloglik",
     "survival:cox": "cox-nloglik",
 }
 """XGBoost's default metric by objective, where that metric affects how a fit is run."""
@@ -163,6 +164,16 @@ class Params:
     def query_metrics(self) -> list[str]:
         """The metrics in ``all_metrics`` that are computed for each query, such as ``ndcg@10``."""
         return [m for m in self.all_metrics if m.rstrip("-").split("@")[0] in _QUERY_METRICS]
+
+    @property
+    def metric_settings(self) -> dict[str, Any]:
+        """What ``aft-nloglik`` needs again, as setting any other parameter resets its scale."""
+        if "aft-nloglik" not in self.all_metrics:
+            return {}
+        defaults = {"aft_loss_distribution": "normal", "aft_loss_distribution_scale": 1}
+        return {"eval_metric": "aft-nloglik"} | {
+            n: self._get(n, own) for n, own in defaults.items()
+        }
 
     def model_spec(self, train: Dataset, outputs: int, *, python_objective: bool) -> ModelSpec:
         """Return what the planner needs to know of these parameters, and of ``xgb_model``'s."""

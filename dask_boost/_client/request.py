@@ -178,7 +178,13 @@ class Request:
     @property
     def metrics(self) -> Metrics:
         by_query = frozenset(name for dataset, name in self.scored_sets if QID in dataset.fields)
-        return Metrics(self.params.metrics, by_query, self.custom_metric, bool(self.objective))
+        return Metrics(
+            self.params.metrics,
+            by_query,
+            self.custom_metric,
+            bool(self.objective),
+            self.params.metric_settings,
+        )
 
     @property
     def reason_for_one_rank(self) -> str | None:

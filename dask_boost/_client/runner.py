@@ -48,7 +48,7 @@ class Runner:
         self.restarts = Restarts(self.session, max_restarts, snapshots)
         self.on_round: Callable[[Round], Round] = lambda event: event
         """Is told of each finished round, and returns what the listeners are to be told."""
-        self._listeners = Listeners.for_fit(self.session, printer)
+        self.listeners = Listeners.for_fit(self.session, printer)
         self._context: FitContext | None = None
         """The context of the latest attempt."""
         self._binned_before = {d for d in datasets if d.loaded and d.loaded.has_shards}
@@ -101,9 +101,9 @@ class Runner:
         elif isinstance(event, Round):
             self._has_finished_a_round = True
             self.restarts.finish_timing()
-            self._listeners.emit(self.on_round(event))
+            self.listeners.emit(self.on_round(event))
         else:
-            self._listeners.emit(event)
+            self.listeners.emit(event)
 
     def _free_what_is_useless(self, error: BaseException) -> None:
         """After a failure, free only what the next fit could not use or has no room for."""

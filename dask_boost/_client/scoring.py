@@ -47,7 +47,9 @@ def score_model(
     matrix: Selection,
     names: Sequence[str],
     custom: Callable[..., Any] | None,
-    iteration_range: tuple[int, int],
+    *,
+    iteration_range: tuple[int, int] = (0, 0),
+    output_margin: bool = False,
     settings: dict[str, Any] | None = None,
 ) -> dict[str, float]:
     """Return a model's scores: the named ones or else its own, and those of a function.
@@ -57,20 +59,18 @@ def score_model(
     dataset, inherited = matrix.dataset, settings_of(model)
     if not dataset.fields.keys() & {"label", "label_lower_bound"}:
         raise DataError("The matrix has no label to compare the predictions with. Pass one to it.")
-    if not 0 <= iteration_range[0] <= (iteration_range[1] or np.inf) or (
-        max(iteration_range) > model.num_boosted_rounds()
-    ):
+    (start, stop), rounds = iteration_range, model.num_boosted_rounds()
+    if (start or stop) and not 0 <= start < (stop or rounds) <= rounds:
         raise ValueError(
             f"iteration_range is {iteration_range}. Give a start and a stop within the model's "
-            f"{model.num_boosted_rounds()} rounds."
+            f"{rounds} rounds, with at least one round between them."
         )
     values = {"eval_metric": list(names or inherited["eval_metric"])}
     params = Params(values, None, "cpu", inherited | {"eval_metric": []})
-    metrics = Metrics(
-        params.metrics, frozenset({SCORED} if QID in dataset.fields else ()), custom, False
-    )
+    by_query = frozenset({SCORED} if QID in dataset.fields else ())
+    metrics = Metrics(params.metrics, by_query, custom, output_margin, params.metric_settings)
     scorer = without_rounds(model, width=1)
-    for_ranks = metrics.for_ranks(_objective_settings(model) | (settings or {}))
+    for_ranks = metrics.for_ranks(_metric_parameters(model) | (settings or {}))
     outputs = _outputs(scorer, for_ranks)
     is_on_one_rank = reason_to_score_on_one_rank(params, [dataset]) is not None
     if classes := Classes.recorded_on(model):
@@ -114,10 +114,18 @@ def _run(
     return runner.run(lambda: FitContext(runner.session, matrix, [], model_spec, model), steps)
 
 
-def _objective_settings(model: xgboost.Booster) -> dict[str, Any]:
-    """Return the objective's parameters, such as ``quantile_alpha``, which metrics read too."""
-    sections = learner_config(model)["objective"].values()
-    return {name: value for own in sections if isinstance(own, dict) for name, value in own.items()}
+def _metric_parameters(model: xgboost.Booster) -> dict[str, Any]:
+    """Return the parameters that a model's metrics may read, such as ``quantile_alpha``."""
+
+    def values_in(part: dict[str, Any]) -> dict[str, Any]:
+        sections = (own for own in part.values() if isinstance(own, dict))
+        return {name: value for section in sections for name, value in section.items()}
+
+    learner = learner_config(model)
+    found = {n: own for metric in learner["metrics"] for n, own in values_in(metric).items()}
+    # A ranking metric keeps its own cutoff in these, which is not for the other metrics.
+    found = {name: value for name, value in found.items() if not name.startswith("lambdarank_")}
+    return found | values_in(learner["objective"])
 
 
 def _outputs(scorer: xgboost.Booster, params: dict[str, Any]) -> int:

@@ -34,7 +34,11 @@ class _Found:
 
 @dataclass(eq=False)
 class Selection:
-    """Some rows of a ``Dataset``, or by default all. It shares that one's blocks and cuts."""
+    """Some rows of a ``Dataset``, or by default all. It shares that one's blocks and cuts.
+
+    There are three kinds. A whole matrix has no ``parent``. A subset has a ``mask`` too, and finds
+    its rows when a fit first needs them. A side of a fold has no ``mask``, and knows its rows.
+    """
 
     dataset: Dataset
     parent: Selection | None = None

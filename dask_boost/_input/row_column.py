@@ -6,6 +6,7 @@ reduces each partition to a bit or two bytes a row, and the client keeps that.
 
 from __future__ import annotations
 
+import copy
 import functools
 import uuid
 from collections.abc import Callable
@@ -60,9 +61,11 @@ class RowColumn:
         dimensions = getattr(given, "ndim", 1) if is_table and not isinstance(given, str) else 0
         if dimensions != 1:
             raise DataError(
-                f"{name} is a {type(given).__name__} of {dimensions} dimensions. Give a Series or "
-                "an array with one value for each row."
+                f"{name} has the type {type(given).__name__} and {dimensions} dimensions. Give a "
+                "Series or an array with one value for each row."
             )
+        if not dask.is_dask_collection(given):
+            given = copy.deepcopy(given)  # It is read later, and a loop may refill it before then.
         collection = in_memory.collection(given, name, keep_index=True)
         return cls(Field.from_collection(name, collection), reducer)
 

@@ -81,17 +81,17 @@ class HeldBlocks:
             selected = _within(self._matrix, rows)
             needed = sorted({(block.field, block.partition) for block in own})
             spec = _TaskSpec(
-                dataset.state.id,
-                spans,
-                {key: self._holders[key] for key in own if key in self._holders},
-                {name: dataset.fields[name].converter for name in spans},
-                selected,
-                [_within(part.rows, rows) for part in parts],
-                has_masks,
-                _config.seconds("worker-timeout", least=2),
-                [part.predictor for part in parts],
-                needed,
-                dataset.features.meta.index if first.as_frame else None,
+                matrix=dataset.state.id,
+                spans=spans,
+                holders={key: self._holders[key] for key in own if key in self._holders},
+                converters={name: dataset.fields[name].converter for name in spans},
+                selected=selected,
+                parts=[_within(part.rows, rows) for part in parts],
+                has_masks=has_masks,
+                timeout=_config.seconds("worker-timeout", least=2),
+                predictors=[part.predictor for part in parts],
+                partitions=needed,
+                no_index=dataset.features.meta.index if first.as_frame else None,
             )
             key: Any = (name, len(keys), *(() if first.as_frame else (0 for _ in first.row_shape)))
             inputs = List(*(sources[partition] for partition in needed))
@@ -187,7 +187,7 @@ class _TaskSpec:
     converters: dict[str, Converter]
     selected: RowSet | None
     parts: list[RowSet | None]
-    checks_content: bool
+    has_masks: bool
     """Whether the rows are paired with a mask, and so must come as they did when it was read."""
     timeout: float
     predictors: list[Predictor]
@@ -206,7 +206,7 @@ def _predict(spec: _TaskSpec, models: list[Model], sources: list[Any]) -> Any:
     margins = [block.values for block in reader.read("base_margin")]
     selected = spec.selected.mask() if spec.selected else np.ones(features.shape[0], bool)
     result = first.empty(int(selected.sum()))
-    if spec.checks_content and result.dtype.kind == "f":
+    if spec.has_masks and result.dtype.kind == "f":
         result[:] = np.nan
     for predictor, model, rows in zip(spec.predictors, models, spec.parts, strict=True):
         if features.blocks and (own := rows.mask() if rows else selected).any():
@@ -254,6 +254,6 @@ class _BlockReader:
         for make in self._pieces[partition][key.piece : key.piece + 1]:
             block = make()
             is_same = BlockInfo.from_block(key, block, block.value_counts()[1]).key == key
-            if is_same or (block.rows >= span.stop and not self._spec.checks_content):
+            if is_same or (block.rows >= span.stop and not self._spec.has_masks):
                 return block
         raise SourceChanged.in_field(key.field)

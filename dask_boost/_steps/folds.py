@@ -32,9 +32,10 @@ from dask_boost.errors import DataError, check_at_least, warn
 MOST_FOLDS = 100
 _NEVER_TESTED = -1
 _BUCKETS = 2**14
-"""Groups are hashed into so many buckets, and those are dealt out to the folds."""
+"""Groups are dealt out to the folds in at most so many buckets. More groups share them."""
 _STEP = 2**18
 _FEISTEL_ROUNDS = 6
+_FOR_GROUPS = "To keep groups together, give groups and nfold, and leave folds unset."
 _Masks = Iterator[tuple[np.ndarray, np.ndarray]]
 
 
@@ -59,7 +60,7 @@ class Folds(abc.ABC):
         """Check the arguments of ``cv``. As in XGBoost, ``folds`` overrides those before it."""
         if folds is not None:
             if groups is not None:
-                raise ValueError("groups and folds each decide the folds. Give only one of them.")
+                raise ValueError(f"groups and folds each decide the folds. {_FOR_GROUPS}")
             return _given_folds(folds)
         check_at_least("nfold", nfold, 2)
         check_at_least("seed", seed, 0)
@@ -175,13 +176,13 @@ class _GroupFolds(Folds):
     def __init__(self, count: int, seed: int, stratified: bool, groups: Any) -> None:
         self._count, self._stratified = count, stratified
         self.columns = [
-            RowColumn.from_argument("groups", groups, functools.partial(_buckets, seed))
+            RowColumn.from_argument("groups", groups, functools.partial(_group_codes, seed))
         ]
         self.token = "groups", count, seed, stratified, tokenize(groups)
 
     def _masks(self, context: FitContext) -> _Masks:
         train, pieces = context.train, self.columns[0].pieces(context.train.dataset.catalog.order)
-        buckets = train.own_values(np.concatenate([np.empty(0, np.uint16), *pieces]), "groups")
+        buckets = train.own_values(_buckets(pieces), "groups")
         strata = _strata(context) if self._stratified else np.zeros(len(buckets), np.uint8)
         sizes = scipy.sparse.csr_array((_BUCKETS, int(strata.max()) + 1))
         for start in range(0, len(buckets), 16 * _STEP):
@@ -192,6 +193,22 @@ class _GroupFolds(Folds):
                 f"nfold is {self._count}, and groups has {found} values. Use fewer folds."
             )
         return _one_against_rest(deal_out(sizes, self._count)[buckets], range(self._count))
+
+
+def _buckets(pieces: Sequence[tuple[np.ndarray | None, np.ndarray]]) -> np.ndarray:
+    """Return each row's bucket, from what ``_group_codes`` has made of each partition."""
+    groups = np.empty(0, np.uint64)
+    for hashes, _ in pieces:
+        if hashes is not None and len(groups) <= _BUCKETS:
+            groups = np.union1d(groups, hashes)
+    is_few = len(groups) <= _BUCKETS and all(hashes is not None for hashes, _ in pieces)
+    bucket_of: Any = groups.searchsorted if is_few else _hashed
+    parts = [c if own is None else bucket_of(own).astype(np.uint16)[c] for own, c in pieces]
+    return np.concatenate([np.empty(0, np.uint16), *parts])
+
+
+def _hashed(hashes: np.ndarray) -> np.ndarray:
+    return (hashes % _BUCKETS).astype(np.uint16)
 
 
 def deal_out(sizes: scipy.sparse.csr_array, count: int) -> np.ndarray:
@@ -271,7 +288,11 @@ class _SplitterFolds(Folds):
 
 
 def _given_folds(folds: Any) -> Folds:
+    if isinstance(folds, int | np.integer):
+        raise ValueError(f"folds is {folds}. Give the number of folds as nfold.")
     if hasattr(folds, "split") and not isinstance(folds, str) and not hasattr(folds, "ndim"):
+        if (kind := type(folds)).__module__.startswith("sklearn.") and "Group" in kind.__name__:
+            raise ValueError(f"{kind.__name__} would not be given the groups. {_FOR_GROUPS}")
         return _SplitterFolds(folds)
     if isinstance(folds, Iterator) or (
         isinstance(folds, tuple | list) and not any(map(np.isscalar, folds[:1]))
@@ -362,9 +383,13 @@ def _classes_task(plugin: BoostWorkerPlugin, rows: Rows) -> tuple[np.ndarray, np
     return classes, codes.astype(np.uint16)
 
 
-def _buckets(seed: int, groups: pd.Series) -> np.ndarray:
+def _group_codes(seed: int, groups: pd.Series) -> tuple[np.ndarray | None, np.ndarray]:
+    """Return the groups' hashes and each row's place in them, or if too many only its bucket."""
     key = np.random.SeedSequence(seed).generate_state(1, "u8")
-    return (mix(hash_ids(groups) + key) % _BUCKETS).astype(np.uint16)
+    codes, hashes = pd.factorize(mix(hash_ids(groups) + key))
+    if len(hashes) > _BUCKETS:
+        return None, _hashed(hashes)[codes]
+    return hashes, codes.astype(np.uint16)
 
 
 def _fold_codes(folds: pd.Series) -> tuple[list[Any], np.ndarray]:

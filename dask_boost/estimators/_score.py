@@ -104,7 +104,9 @@ class Ranking(Measure):
             base_margin=np.asarray(found)[order],
             group=query_sizes(words[order]),
         )
-        metrics = Metrics(self.names, frozenset({SCORED}), self.custom, output_margin=False)
+        metrics = Metrics(
+            self.names, frozenset({SCORED}), self.custom, output_margin=False, settings={}
+        )
         scorer = xgboost.Booster(metrics.for_ranks(self._settings), model_file=self._scorer)
         built_in, custom = Evaluator(metrics, self.custom, warn).scores(scorer, scored, SCORED)
         return list((built_in | custom).values())[-1]
@@ -115,7 +117,7 @@ class Ranking(Measure):
         with DaskDMatrix(client, found, y, base_margin=found, qid=other) as matrix:
             rows, scorer = selection_of(matrix, "X"), self._scorer
             scores = score_model(
-                client, scorer, rows, self.names, self.custom, (0, 0), self._settings
+                client, scorer, rows, self.names, self.custom, settings=self._settings
             )
         return list(scores.values())[-1]
 

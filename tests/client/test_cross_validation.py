@@ -4,13 +4,13 @@ import pandas as pd
 import pytest
 import scipy.sparse
 import xgboost
-from sklearn.model_selection import KFold
+from sklearn.model_selection import GroupKFold, KFold
 from xgboost.callback import LearningRateScheduler
 
 import dask_boost
 from dask_boost import DaskDMatrix, DaskQuantileDMatrix, DataError
 from dask_boost._client import cross_validation
-from dask_boost._steps.folds import RandomFolds
+from dask_boost._steps.folds import RandomFolds, _buckets, _group_codes
 from dask_boost._worker.boosting.allreduce import XGBOOST
 from tests.containers import held_in, sparse_data
 from tests.support import Tally, assert_close, assert_same_model, chunked, coarse_data, counted
@@ -208,6 +208,27 @@ def test_no_group_is_on_both_sides_and_details_agree_with_the_table(client, stra
     assert df.assign(p=found["predictions"]).p.compute().equals(predicted.rename("p"))
 
 
+def test_predictions_go_beside_a_frame_whose_index_repeats(client, tmp_path):
+    frame = pd.DataFrame({"x": X[:, 0], "y": Y})
+    dd.from_pandas(frame, 3).to_parquet(tmp_path, write_index=False)
+    df = dd.read_parquet(tmp_path)
+    dtrain = DaskQuantileDMatrix(client, df[["x"]], df.y)
+    predicted = dask_boost.cv(client, SHALLOW, dtrain, 1, return_details=True)["predictions"]
+    assert_close(df.assign(p=predicted.values).compute().p, predicted.compute())
+
+
+@pytest.mark.parametrize("groups", [500, 2**14 + 1, 40_000])
+def test_buckets_keep_groups_together_whatever_the_partitions(groups):
+    ids = pd.Series(np.random.default_rng(0).permutation(60_000) % groups)
+    whole, in_parts = (
+        _buckets([_group_codes(0, ids[start : start + size]) for start in range(0, len(ids), size)])
+        for size in (len(ids), 7000)
+    )
+    assert np.array_equal(whole, in_parts)
+    assert (pd.Series(whole).groupby(ids).nunique() == 1).all()
+    assert len(set(whole)) == groups or groups > 2**14
+
+
 def test_predictions_for_queries_that_are_apart_and_rows_that_are_never_tested(client):
     qid, params = np.arange(len(Y)) % 300, SHALLOW | {"objective": "rank:ndcg"}
     dtrain = DaskQuantileDMatrix(client, chunked(X), chunked(GRADES), qid=chunked(qid))
@@ -261,14 +282,15 @@ def test_bad_folds(client):
         "groups has 2 values": {"groups": rows % 2},
         "groups has 10 rows": {"groups": rows[:10]},
         "groups .* has a missing value": {"groups": np.where(rows, rows, np.nan)},
-        "Give only one": {"groups": rows, "folds": rows % 2},
+        "each decide the folds": {"groups": rows, "folds": rows % 2},
         "Use at most 100": {"folds": rows},
         "training side of fold 0 selects no rows": {"folds": rows * 0},
         "no fold to test on": {"folds": []},
         "not a pair": {"folds": [[rows]]},
         "row numbers from 1 to 3,000": {"folds": [(rows + 1, rows[:1])]},
         "a row number twice": {"folds": [(rows % 2, rows[9:])]},
-        "folds is a int": {"folds": 3},
+        "number of folds as nfold": {"folds": 3},
+        "give groups and nfold": {"folds": GroupKFold()},
     }.items():
         with pytest.raises(ValueError, match=message):
             dask_boost.cv(client, {}, dtrain, 1, **options)

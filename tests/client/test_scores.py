@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
+import scipy.stats
 import xgboost
 from sklearn.metrics import mean_absolute_error, roc_auc_score
 from xgboost.callback import EarlyStopping, TrainingCallback
@@ -81,6 +82,59 @@ def test_the_last_score_is_that_of_the_predictions(client, objective, start):
     assert dask_boost.evaluate(client, out, dvalid) == pytest.approx(real, abs=1e-4)
     on_new_rows = xgboost_scores(booster, X[is_new], y[is_new], **new)
     assert last_scores(out, "train") == pytest.approx(on_new_rows, abs=1e-4)
+
+
+@pytest.mark.parametrize("start", ["afresh", "offsets", "continued"])
+def test_survival_scores_use_the_models_scale(client, start):
+    params, times = {"objective": "survival:aft", "aft_loss_distribution_scale": 0.4}, np.exp(Y / 9)
+    fields = {"label_lower_bound": times, "label_upper_bound": times}
+    old = (
+        xgboost.train(params, xgboost.DMatrix(X + 0.1, **fields), 2)
+        if start == "continued"
+        else None
+    )
+    fields |= {"base_margin": X[:, 0] / 20} if start == "offsets" else {}
+    data = DaskQuantileDMatrix(client, chunked(X), **{n: chunked(own) for n, own in fields.items()})
+    out = train(client, params, data, evals=[(data, "x")], xgb_model=old)
+    predicted = out["booster"].predict(xgboost.DMatrix(X, **fields))
+    real = {"aft-nloglik": -scipy.stats.lognorm.logpdf(times, 0.4, scale=predicted).mean()}
+    assert last_scores(out, "x") == pytest.approx(real, abs=1e-4)
+    assert dask_boost.evaluate(client, out, data) == pytest.approx(real, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "params",
+    [
+        {"eval_metric": "mphe", "huber_slope": 3},
+        {"eval_metric": "quantile", "quantile_alpha": 0.8},
+        {"eval_metric": ["ndcg@2", "ndcg"], "ndcg_exp_gain": False},
+    ],
+)
+def test_evaluate_keeps_the_parameters_of_the_models_metrics(client, params):
+    data = DaskDMatrix(client, chunked(X), chunked(abs(Y).round()), qid=chunked(ROW // 9))
+    out = train(client, params, data, evals=[(data, "x")])
+    assert dask_boost.evaluate(client, out, data) == pytest.approx(last_scores(out, "x"))
+
+
+def test_evaluate_repeats_an_estimators_functions_and_needs_its_missing(client):
+    model = dask_boost.DaskXGBRegressor(n_estimators=2, eval_metric=mean_absolute_error, missing=1)
+    history = model.fit(X, Y, eval_set=[(X, Y)], verbose=False).evals_result()["validation_0"]
+    scores = dask_boost.evaluate(
+        client, model, DaskDMatrix(client, chunked(X), chunked(Y), missing=1)
+    )
+    assert scores == pytest.approx({name: values[-1] for name, values in history.items()})
+    with pytest.raises(DataError, match="The estimator has missing=1"):
+        dask_boost.evaluate(client, model, DaskDMatrix(client, chunked(X), chunked(Y)))
+
+
+def test_evaluate_gives_a_function_margins_if_asked(client):
+    model = oracle(X, Y > 0, {"objective": "binary:logistic"})
+    data, least = (
+        DaskDMatrix(client, chunked(X), chunked(Y > 0)),
+        lambda found, _: ("least", found.min()),
+    )
+    scores = dask_boost.evaluate(client, model, data, custom_metric=least, output_margin=True)
+    assert scores["least"] == pytest.approx(model.inplace_predict(X, predict_type="margin").min())
 
 
 def test_values_and_categories_that_training_never_saw(client):
@@ -245,8 +299,9 @@ def test_evaluate_refuses_bad_calls(client):
     model, data = oracle(X, Y), DaskDMatrix(client, chunked(X), chunked(Y))
     with pytest.raises(ValueError, match=r"metrics cannot be used.*nonsense"):
         dask_boost.evaluate(client, model, data, metrics=["nonsense"])
-    with pytest.raises(ValueError, match="within the model's 5 rounds"):
-        dask_boost.evaluate(client, model, data, iteration_range=(0, 6))
+    for rounds in [(0, 6), (2, 2), (5, 0)]:
+        with pytest.raises(ValueError, match="within the model's 5 rounds"):
+            dask_boost.evaluate(client, model, data, iteration_range=rounds)
     with pytest.raises(DataError, match="no label"):
         dask_boost.evaluate(client, model, DaskDMatrix(client, chunked(X)))
     with pytest.raises(DataError, match="has 2 columns"):

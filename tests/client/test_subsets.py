@@ -147,7 +147,7 @@ def test_bad_masks_do_no_harm(client):
     df = dd.from_pandas(FRAME, 4)
     data = DaskQuantileDMatrix(client, df[FEATURES], df.y)
     for mask in (df.month, ROW % 2, "month > 3", df[["a"]] > 0, None, np.ones((3000, 1), bool)):
-        with pytest.raises(DataError, match=r"mask (has the dtype|is a)"):
+        with pytest.raises(DataError, match=r"mask has the d?type"):
             data.subset(mask)
     bad = {
         "has 2,750 rows, and the matrix has 3,000": df[df.month < 12].a > 0,
@@ -210,3 +210,10 @@ def test_persisted_rows_get_no_second_copy(client):
     assert_close(
         dask_boost.predict(client, booster, subset).compute(), booster.inplace_predict(X[:2000])
     )
+
+
+def test_a_mask_in_memory_may_be_refilled_afterwards(client):
+    data, mask = DaskQuantileDMatrix(client, chunked(X), chunked(Y)), np.arange(len(Y)) < 100
+    subset = data.subset(mask)
+    mask[:] = True
+    assert len(dask_boost.predict(client, oracle(X, Y), subset).compute()) == 100

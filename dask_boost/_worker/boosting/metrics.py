@@ -48,6 +48,8 @@ class Metrics:
     """The user's ``custom_metric``."""
     output_margin: bool
     """Whether the custom metric is given margins, and not transformed predictions."""
+    settings: dict[str, Any]
+    """Parameters that a metric forgets, and so is given before each score."""
 
     @property
     def withheld(self) -> list[str]:
@@ -70,6 +72,8 @@ class Metrics:
         self, booster: xgboost.Booster, shard: xgboost.DMatrix, by_query: bool
     ) -> dict[str, float]:
         """Return the scores of the named metrics. Every rank must call this."""
+        if self.settings:
+            booster.set_param(self.settings)
         scores = self._with_withheld(scores_of(booster, shard))
         if not by_query and (wanted := [metric for metric in scores if metric in MEASURES]):
             scores |= _auc_over_ranks(booster, shard, wanted)
