@@ -65,8 +65,14 @@ def with_xgboost_dask(client, df, rounds, persists):
     yield "folds", np.mean([error(past[fold != k], past[fold == k]) for k in range(3)])
     out = fit(df)
     yield "refit", None
-    squares = (xgboost.dask.inplace_predict(client, out, df[FEATURES]) - df.y) ** 2
-    yield "slices", np.sqrt(squares.groupby(df.region).mean().compute()).mean()
+    predicted = xgboost.dask.inplace_predict(client, out, df[FEATURES])
+    sums = dd.map_partitions(sums_by_region, df[["y", "region"]], predicted, align_dataframes=False)
+    totals = sums.compute().groupby(level=0).sum()
+    yield "slices", np.sqrt(totals["sum"] / totals["count"]).mean()
+
+
+def sums_by_region(frame, predicted):
+    return ((frame.y - predicted.to_numpy()) ** 2).groupby(frame.region).agg(["sum", "count"])
 
 
 def run(study, folder, rounds):
