@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import xgboost
@@ -80,10 +81,11 @@ def concatenate_models(
     return result
 
 
-def join_rounds(earlier: xgboost.Booster, later: xgboost.Booster) -> xgboost.Booster:
-    """Return the rounds of both models as one, which is otherwise like ``later``."""
+def join_rounds(earlier: Iterator[xgboost.Booster], later: xgboost.Booster) -> xgboost.Booster:
+    """Return the rounds of all these models as one, which is otherwise like ``later``."""
     categories = tree_model(model_document(_first_round(later))).get("cats")
-    return _with_settings_of(later, concatenate_models(earlier, [later], categories))
+    joined = concatenate_models(next(earlier), itertools.chain(earlier, [later]), categories)
+    return _with_settings_of(later, joined)
 
 
 def without_rounds(booster: xgboost.Booster, width: int | None = None) -> xgboost.Booster:

@@ -26,9 +26,10 @@ from dask_boost._planning.devices import is_cuda
 from dask_boost._planning.plan import Plan
 from dask_boost._steps.context import FitContext
 from dask_boost._steps.plan import drop_shards, provisional_plan, spill_dask_data
-from dask_boost._steps.rows import SORTED_WORDS, Rows, window_rows
+from dask_boost._steps.rows import SORTED_WORDS, rows_for_worker, window_rows
 from dask_boost._steps.transfer import Needs, planned_ranges, transfer_blocks
 from dask_boost._worker.plugin import BoostWorkerPlugin
+from dask_boost._worker.rows import Rows
 from dask_boost._worker.threads import parallel_map
 from dask_boost.errors import DataError
 
@@ -104,7 +105,7 @@ def _summarise(
 
     specs = {
         worker.address: _SummarySpec(
-            Rows.for_worker(session.attempt_id, Selection(dataset), rows, encoding),
+            rows_for_worker(session.attempt_id, Selection(dataset), rows, encoding),
             window,
             rows.start // window,
             size,

@@ -16,9 +16,9 @@ import xgboost
 
 from dask_boost._blocks.block import BLOCK_WORDS, FEATURES
 from dask_boost._model.model_json import predicts_in_place
-from dask_boost._steps.rows import Rows
 from dask_boost._worker.boosting.allreduce import outside_communicator
 from dask_boost._worker.plugin import BoostWorkerPlugin
+from dask_boost._worker.rows import Rows
 
 
 @dataclass(frozen=True)

@@ -22,11 +22,11 @@ from dask_boost._protocol.events import Warned
 from dask_boost._steps.boost import start_tracker
 from dask_boost._steps.context import FitContext
 from dask_boost._steps.margins import MarginModel
-from dask_boost._steps.rows import Rows
 from dask_boost._steps.transfer import finish_with_blocks, rows_by_worker
 from dask_boost._worker.boosting.allreduce import allreduce_max
 from dask_boost._worker.boosting.metrics import Evaluator, Metrics
 from dask_boost._worker.plugin import BoostWorkerPlugin
+from dask_boost._worker.rows import Rows
 
 SCORED = "data"
 """The name of the eval set in ``Metrics``."""

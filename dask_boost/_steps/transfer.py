@@ -23,8 +23,9 @@ from dask_boost._protocol.leases import Interrupted
 from dask_boost._protocol.rpc import Call
 from dask_boost._steps.context import FitContext
 from dask_boost._steps.load import read_again
-from dask_boost._steps.rows import Rows
+from dask_boost._steps.rows import rows_for_worker
 from dask_boost._worker.plugin import BoostWorkerPlugin
+from dask_boost._worker.rows import Rows
 
 _TRANSFER_SHARE = 0.8
 """Arriving blocks spill from this share of the allowance on.
@@ -121,7 +122,7 @@ def find_or_read_blocks(context: FitContext, needs: Needs) -> dict[Dataset, _Hol
 
 
 def peers_of(worker: str, holders: _Holders) -> Callable[[BlockKey], str | None]:
-    """Return what ``Rows.for_worker`` takes as ``peers``."""
+    """Return what ``rows_for_worker`` takes as ``peers``."""
     return lambda key: None if worker in holders[key] else holders[key][0]
 
 
@@ -134,7 +135,7 @@ def rows_by_worker(
     holders = find_or_read_blocks(context, needs)[matrix.dataset]
     ranges = matrix.ranges([worker.share for worker in workers])
     return {
-        worker.address: Rows.for_worker(
+        worker.address: rows_for_worker(
             context.session.attempt_id,
             matrix,
             rows,
@@ -184,6 +185,8 @@ def _pulls(
     dataset: Dataset, needs: Mapping[str, list[BlockKey]], holders: _Holders
 ) -> list[tuple[str, _Pull]]:
     """Return what each worker must fetch. Small blocks travel together, up to a full one's size."""
+    # Two subsets of a matrix may need the same block.
+    needs = {worker: list(dict.fromkeys(keys)) for worker, keys in needs.items()}
     takers = Counter(key for keys in needs.values() for key in keys)
     words = {b.key: b.words for blocks in dataset.catalog.blocks.values() for b in blocks}
     pulls = []

@@ -93,6 +93,12 @@ def openmp_threads(count: int) -> contextlib.AbstractContextManager[Any]:
     return find_thread_pools().select(user_api="openmp").limit(limits=count)
 
 
+def allowed_openmp_threads() -> int:
+    """Return how many threads XGBoost may use from the calling thread."""
+    pools = find_thread_pools().select(user_api="openmp").info()
+    return max((pool["num_threads"] for pool in pools), default=1)
+
+
 class _SharedPools:
     """Arrow's and BLAS's pools. Several workers in one process may be limiting them at once."""
 

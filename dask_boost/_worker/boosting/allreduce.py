@@ -16,6 +16,8 @@ import xgboost
 from packaging.version import Version
 from xgboost import collective
 
+from dask_boost._worker import process
+
 T = TypeVar("T")
 KEYS = 2**32
 """The number of possible sort keys: one for each bit pattern of a float32."""
@@ -46,6 +48,16 @@ def allgather(values: np.ndarray) -> np.ndarray:
     return _reduced(joined, collective.Op.SUM) if len(joined) else joined
 
 
+def mean_over_ranks(values: Mapping[str, float], mass: float) -> dict[str, float]:
+    """Return the ranks' values averaged by their ``mass``. A rank that has none may give none."""
+    names = list(values)
+    if collective.is_distributed():
+        rank_with_values = int(allreduce_max(collective.get_rank() if mass else 0))
+        names = collective.broadcast(names, rank_with_values)
+    total, *sums = allreduce_sum([mass, *(mass * values.get(name, 0) for name in names)]).tolist()
+    return {name: value / total for name, value in zip(names, sums, strict=True)}
+
+
 def _reduced(values: np.ndarray, operation: collective.Op) -> np.ndarray:
     if not collective.is_distributed():
         return values
@@ -57,9 +69,10 @@ def outside_communicator(function: Callable[[], T]) -> T:
 
     On the communicator's thread, copying or loading a model would wait for the other ranks.
     """
+    threads = process.allowed_openmp_threads()  # A new thread would go by OMP_NUM_THREADS.
 
     def quietly() -> T:
-        with xgboost.config_context(verbosity=0):
+        with process.openmp_threads(threads), xgboost.config_context(verbosity=0):
             return function()
 
     with ThreadPoolExecutor(1, "dask-boost-alone") as thread:

@@ -7,7 +7,7 @@ still matter. What they exchange does not grow with the rows.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -87,19 +87,54 @@ class _Ranges:
         return both[np.argsort(both.first, kind="stable")]
 
 
-class Curve:
-    """One column of scores against labels from 0 to 1, from which areas are computed.
+class SortedScores:
+    """Some rows' scores for one output, in order, with running totals of their labels' weights.
 
-    Each rank passes its own rows. The constructor and ``area`` use allreduce, so every rank must
-    call them. ``positive`` and ``negative`` are the total weights over all ranks.
+    With ``of_class``, the labels are class numbers, and that class is scored against the rest.
     """
 
-    def __init__(self, scores: np.ndarray, labels: np.ndarray, weights: np.ndarray | None) -> None:
+    def __init__(
+        self,
+        scores: np.ndarray,
+        labels: np.ndarray,
+        weights: np.ndarray | None,
+        of_class: int | None,
+    ) -> None:
+        if of_class is not None:
+            labels = (labels == of_class).astype(np.float32)
+        elif len(labels) and not 0 <= labels.min() <= labels.max() <= 1:
+            raise DataError(
+                f"auc and aucpr need labels from 0 to 1, and these go from {labels.min():g} to "
+                f"{labels.max():g}. Recode them, or choose another eval_metric."
+            )
         self._keys, rows = sorted_keys(-scores)
         labels = labels[rows]
         own = np.float32(1) if weights is None else weights[rows]
         self._positive = running_total(labels * own)
         self._negative = running_total((1 - labels) * own)
+
+    def count(self, starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return two arrays with a column for each range of keys.
+
+        One has the positive weight, the negative weight and the rows, and is to be summed. The
+        other has minus the first key and the last key, of which the maximum is to be taken.
+        """
+        begin, end = self._keys.searchsorted(starts), self._keys.searchsorted(stops)
+        masses = [totals[end] - totals[begin] for totals in (self._positive, self._negative)]
+        extremes, own = np.full((2, len(starts)), -KEYS), begin < end
+        extremes[:, own] = -self._keys[begin[own]], self._keys[end[own] - 1]
+        return np.array([*masses, end - begin]), extremes
+
+
+class Curve:
+    """One output's scores against labels from 0 to 1, from which areas are computed.
+
+    ``parts`` yields this rank's rows, and is called a few times. The constructor and ``area`` use
+    allreduce, so every rank must call them. ``positive`` and ``negative`` are the total weights.
+    """
+
+    def __init__(self, parts: Callable[[], Iterable[SortedScores]]) -> None:
+        self._parts = parts
         self._whole = self._count(np.array([0]), np.array([KEYS]))
         self.positive, self.negative = self._whole.positive.sum(), self._whole.negative.sum()
 
@@ -133,11 +168,11 @@ class Curve:
 
     def _count(self, starts: np.ndarray, stops: np.ndarray) -> _Ranges:
         """Total the keys from each start up to its stop over all ranks, and drop empty ranges."""
-        begin, end = self._keys.searchsorted(starts), self._keys.searchsorted(stops)
-        masses = [totals[end] - totals[begin] for totals in (self._positive, self._negative)]
-        positive, negative, rows = allreduce_sum([*masses, end - begin])
-        extremes, own = np.full((2, len(starts)), -KEYS), begin < end
-        extremes[:, own] = -self._keys[begin[own]], self._keys[end[own] - 1]
+        totals, extremes = np.zeros((3, len(starts))), np.full((2, len(starts)), -KEYS)
+        for part in self._parts():
+            own_totals, own_extremes = part.count(starts, stops)
+            totals, extremes = totals + own_totals, np.maximum(extremes, own_extremes)
+        positive, negative, rows = allreduce_sum(totals)
         minus_first, last = allreduce_max(extremes)
         return _Ranges(-minus_first, last, positive, negative, rows)[rows > 0]
 
@@ -151,15 +186,19 @@ def auc_scores(
     of scores means multiclass, and each class is then scored against the rest.
     """
     is_multiclass = labels.shape[1] < scores.shape[1]
-    if not is_multiclass and len(labels) and not 0 <= labels.min() <= labels.max() <= 1:
-        raise DataError(
-            f"{names[0]} needs labels from 0 to 1, and these go from {labels.min():g} to "
-            f"{labels.max():g}. Recode them, or choose another eval_metric."
-        )
+
+    def curve(column: int) -> Curve:
+        truth, of_class = (labels[:, 0], column) if is_multiclass else (labels[:, column], None)
+        rows = SortedScores(scores[:, column], truth, weights, of_class)
+        return Curve(lambda: [rows])
+
+    return mean_areas(names, map(curve, range(scores.shape[1])), is_multiclass)
+
+
+def mean_areas(names: list[str], curves: Iterable[Curve], is_multiclass: bool) -> dict[str, float]:
+    """Return the named areas, averaged over the curves of a model's outputs."""
     found, positives = [], []
-    for column in range(scores.shape[1]):
-        truth = labels[:, 0] == column if is_multiclass else labels[:, column]
-        curve = Curve(scores[:, column], truth.astype(np.float32, copy=False), weights)
+    for curve in curves:
         found.append([curve.area(MEASURES[name]) for name in names])
         positives.append(curve.positive + np.finfo(float).tiny)
         del curve

@@ -7,7 +7,7 @@ any metric. Otherwise the ranks' own values are averaged, which is exact for a m
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from dask_boost._worker.boosting.allreduce import (
     allgather,
     allreduce_max,
     allreduce_sum,
+    mean_over_ranks,
     outside_communicator,
 )
 
@@ -56,19 +57,11 @@ class CustomMetric:
             )
         scores = self._averaged(predictions)
         if obstacle:
-            self._warn(
-                f"{' and '.join(scores)} is computed on each worker's rows and then averaged by "
-                f"their weight, because {obstacle}. That is exact for a mean over rows, such as an "
-                "absolute error, and only an average for others, such as an AUC. XGBoost's own "
-                "metrics are always exact."
-            )
+            self._warn(averaging_warning(scores, "each worker's rows", obstacle))
         return scores
 
     def _scores(self, predictions: np.ndarray, matrix: xgboost.DMatrix) -> dict[str, float]:
-        result = self._function(predictions, matrix)
-        return {
-            name: float(value) for name, value in (result if type(result) is list else [result])
-        }
+        return named_scores(self._function(predictions, matrix))
 
     def _gather(self, predictions: np.ndarray) -> str | None:
         """Give every rank the labels and weights of all rows, or return why not."""
@@ -104,14 +97,20 @@ class CustomMetric:
         shard, weights = self._shard, self._shard.get_weight()
         count = len(shard.get_group()) if self._by_query and shard.num_row() else shard.num_row()
         mass = float(weights.sum(dtype=float)) if weights.size else count
-        local = self._scores(predictions, shard) if mass else {}
-        # A rank without weight has not called the metric, so it must be told the names.
-        rank_with_rows = int(allreduce_max(collective.get_rank() if mass else 0))
-        names = collective.broadcast(list(local), rank_with_rows)
-        total, *sums = allreduce_sum(
-            [mass, *(mass * local.get(name, 0) for name in names)]
-        ).tolist()
-        return {name: value / total for name, value in zip(names, sums, strict=True)}
+        return mean_over_ranks(self._scores(predictions, shard) if mass else {}, mass)
+
+
+def named_scores(result: Any) -> dict[str, float]:
+    """Return what a custom metric has returned, which is one pair or a list of them, as a dict."""
+    return {name: float(value) for name, value in (result if type(result) is list else [result])}
+
+
+def averaging_warning(names: Iterable[str], parts: str, cause: str) -> str:
+    return (
+        f"{' and '.join(names)} is computed on {parts} and then averaged by their weight, because "
+        f"{cause}. That is exact for a mean over rows, such as an absolute error, and only an "
+        "average for others, such as an AUC. XGBoost's own metrics are always exact."
+    )
 
 
 def _field(shard: xgboost.DMatrix, name: str) -> np.ndarray:

@@ -64,14 +64,25 @@ class Margins:
     """
 
     def __init__(self, shards: Sequence[Shard], *, only_adds_trees: bool) -> None:
-        self._shards = list({id(shard): shard for shard in shards}.values())
-        self._train, *self._evals = self._all = list(map(_ShardMargins, self._shards))
         self._only_adds_trees = only_adds_trees
         self._scorer: xgboost.Booster | None = None
+        self._trusts_cache = False
+        """Whether XGBoost's cache has proved to keep the training margins."""
+        self.use(shards)
+
+    def use(self, shards: Sequence[Shard]) -> None:
+        """Go on with other shards, or with none so that they can be freed."""
+        self._shards = list({id(shard): shard for shard in shards}.values())
+        self._all = list(map(_ShardMargins, self._shards))
+        self._evals = self._all[1:]
         self._rounds = 0
         """How many of the booster's rounds the margins of the eval sets have."""
         self._cached: np.ndarray | None = None
         """The first training margins in XGBoost's cache, while only the cache has their start."""
+
+    @property
+    def _train(self) -> _ShardMargins:
+        return self._all[0]
 
     @property
     def has_model_margins(self) -> bool:
@@ -83,15 +94,20 @@ class Margins:
         """Whether rounds that are already there should be replaced by their margins."""
         return self._only_adds_trees and (self.has_model_margins or self._train.has_start)
 
-    def absorb(self, earlier: xgboost.Booster, known_rounds: int) -> None:
-        """Start from the margins of a model, whose first rounds the shards have the margins of."""
+    def start_from_model_margins(self) -> None:
+        """Start from the margins that the shards were built with, in place of the user's."""
         for shard, own in zip(self._shards, self._all, strict=True):
-            if known_rounds and shard.model_margins is not None:
-                own.set(shard.model_margins)
-            if known_rounds < (rounds := earlier.num_boosted_rounds()):
-                later = functools.partial(own.predicted, earlier, (known_rounds, rounds))
-                own.set(outside_communicator(later))
+            assert shard.model_margins is not None
+            own.set(shard.model_margins)
             own.start, own.has_start = own.current, True
+
+    def absorb(self, earlier: xgboost.Booster, since: int) -> None:
+        """Add a model's rounds, from the round ``since`` on, to the margins to start from."""
+        if since < (rounds := earlier.num_boosted_rounds()):
+            for own in self._all:
+                later = functools.partial(own.predicted, earlier, (since, rounds))
+                own.set(outside_communicator(later))
+                own.start, own.has_start = own.current, True
 
     def before_round(self, booster: xgboost.Booster) -> None:
         """Go back to the slow way if a callback has cleared XGBoost's cache."""
@@ -142,9 +158,14 @@ class Margins:
         """Take the base margin off the training shard, if XGBoost's cache proves to have it."""
         if XGBOOST < (3, 5) or len(self._all) > _MOST_CACHED:
             return
-        expected = outside_communicator(lambda: self._train.predicted(booster[:1]))
-        self._train.set(_NONE)
-        if np.allclose(self._train.predicted(booster), expected, rtol=1e-6, atol=1e-6):
+        if self._trusts_cache:
+            self._train.set(_NONE)
+        else:
+            expected = outside_communicator(lambda: self._train.predicted(booster[:1]))
+            self._train.set(_NONE)
+            found = self._train.predicted(booster)
+            self._trusts_cache = np.allclose(found, expected, rtol=1e-6, atol=1e-6)
+        if self._trusts_cache:
             self._cached = self._head(booster)
         else:
             self._train.set(self._train.start)

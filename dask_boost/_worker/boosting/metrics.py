@@ -74,12 +74,12 @@ class Metrics:
         """Return the scores of the named metrics. Every rank must call this."""
         if self.settings:
             booster.set_param(self.settings)
-        scores = self._with_withheld(scores_of(booster, shard))
+        scores = self.with_withheld(scores_of(booster, shard))
         if not by_query and (wanted := [metric for metric in scores if metric in MEASURES]):
             scores |= _auc_over_ranks(booster, shard, wanted)
         return scores
 
-    def _with_withheld(self, reported: list[tuple[str, float]]) -> dict[str, float]:
+    def with_withheld(self, reported: list[tuple[str, float]]) -> dict[str, float]:
         """Return XGBoost's scores with a NaN placeholder for each withheld metric.
 
         The user's order is kept, as early stopping watches the last metric. Any metrics that

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import xgboost
@@ -12,11 +13,13 @@ from dask_boost._model.model_json import learner_config, without_rounds
 from dask_boost._protocol.events import Scores, Snapshot, Warned
 from dask_boost._worker import device
 from dask_boost._worker.boosting.allreduce import intercept, outside_communicator
+from dask_boost._worker.boosting.earlier import EarlierRounds
 from dask_boost._worker.boosting.margins import Margins
 from dask_boost._worker.boosting.metrics import Evaluator, History
 from dask_boost._worker.boosting.snapshots import RoundSeeding, Snapshots
 from dask_boost._worker.boosting.spec import ModelResult, RankSpec
 from dask_boost._worker.plugin import BoostWorkerPlugin
+from dask_boost._worker.store import Shard
 
 
 class Model:
@@ -25,12 +28,12 @@ class Model:
     def __init__(self, plugin: BoostWorkerPlugin, rank: RankSpec, number: int) -> None:
         self._plugin, self._rank, self._spec, self._number = plugin, rank, rank.boost, number
         self._resumption = self._spec.resumptions[number]
-        shards = list(map(plugin.store.shard, rank.shards[number]))
+        shards = self._first_shards()
         self._dmatrices = [shard.dmatrix for shard in shards]
         self._margins = Margins(shards, only_adds_trees=self._spec.only_adds_trees)
         self.booster = self.new_booster(self._spec.model)
         self._spec.column_map.schema.record_on(self.booster)
-        self.earlier: xgboost.Booster | None = None
+        self.earlier = EarlierRounds()
         """The rounds before those of ``booster``, if their margins stand in for them."""
         self._continued = self.booster if self._spec.model else None
         self.history: History = {}
@@ -52,7 +55,7 @@ class Model:
         """Make a booster that trains on the first shard, and caches predictions for them all."""
         params = self._spec.params | {"nthread": self._rank.nthread, "device": self._rank.device}
         if model is None and self._spec.objective is None:
-            params |= intercept(params, self._dmatrices[0])
+            params |= self._intercept(params)
         booster = xgboost.Booster(params, self._dmatrices, model_file=model)
         device.check_device_used(booster, self._rank.device, self._plugin.title)
         return booster
@@ -60,7 +63,8 @@ class Model:
     def replace(self, booster: xgboost.Booster) -> None:
         """Go on with the model that a callback has returned."""
         if booster is not self.booster:
-            self.booster, self.earlier = booster, None
+            self.booster = booster
+            self.earlier.clear()
 
     def start(self, callbacks: Sequence[TrainingCallback], *, restores_callbacks: bool) -> None:
         """Restore any snapshot, after ``before_training``. ``callbacks`` are those to save."""
@@ -68,7 +72,7 @@ class Model:
         self.apply_settings()
         has_known_rounds = booster is self._continued and self._margins.has_model_margins
         known_rounds = booster.num_boosted_rounds() if has_known_rounds else 0
-        self.snapshots = Snapshots(booster, callbacks, self._number)
+        self.snapshots = Snapshots(booster, self.earlier, callbacks, self._number)
         if resumption := self._resumption:
             self.history = self.snapshots.restore(resumption, self._rank.device, restores_callbacks)
             self.rounds = resumption.state.rounds
@@ -76,14 +80,11 @@ class Model:
                 {"nthread": self._rank.nthread, "max_cached_hist_node": spec.cached_nodes}
             )
         self._seeding = RoundSeeding(booster) if spec.takes_snapshots else None
-        if self.may_be_split:
-            # Such draws depend on a round's number in the booster, which resuming must not change.
-            is_seeded = int(learner_config(booster)["generic_param"]["seed_per_iteration"])
-            self._split(known_rounds if is_seeded else booster.num_boosted_rounds(), known_rounds)
+        self._start_margins(known_rounds)
 
     def update(self, epoch: int) -> None:
         """Add a round. A Python objective never sees an empty shard, which a fold can leave."""
-        shard, objective = self._dmatrices[0], self._spec.objective
+        shard, objective = self._dmatrices[0], self._objective()
         if objective and not shard.num_row():
             objective = self._no_gradients
         if self._seeding:
@@ -125,34 +126,55 @@ class Model:
 
     def result(self) -> ModelResult:
         """Return what the client needs. This runs after the rank has left the communicator."""
-        for part in filter(None, (self.earlier, self.booster)):
-            # Opening a model of a GPU starts CUDA, which the client may lack and should be spared.
-            part.set_param({"device": "cpu"})
-            part.reset()
+        # Opening a model of a GPU starts CUDA, which the client may lack and should be spared.
+        self.booster.set_param({"device": "cpu"})
+        self.booster.reset()
         return ModelResult(self.earlier, self.booster, self.history)
+
+    def _first_shards(self) -> list[Shard]:
+        return list(map(self._plugin.store.shard, self._rank.shards[self._number]))
+
+    def _intercept(self, params: dict[str, Any]) -> dict[str, str]:
+        """Return ``base_score``, unless XGBoost finds the right one by itself."""
+        return intercept(params, self._dmatrices[0])
+
+    def _objective(self) -> Callable[..., Any] | None:
+        return self._spec.objective
+
+    def _start_margins(self, known_rounds: int) -> None:
+        """Replace the booster's rounds by margins. The shards come with those of the first ones."""
+        if not self.may_be_split:
+            return
+        # Such draws depend on a round's number in the booster, which resuming must not change.
+        rounds = known_rounds if self._is_seeded_by_round else self.booster.num_boosted_rounds()
+        if known_rounds:
+            self._margins.start_from_model_margins()
+        if rounds:
+            self._margins.absorb(self._split(rounds), known_rounds)
+
+    @property
+    def _is_seeded_by_round(self) -> bool:
+        return bool(int(learner_config(self.booster)["generic_param"]["seed_per_iteration"]))
 
     def _no_gradients(self, *_: object) -> tuple[np.ndarray, np.ndarray]:
         nothing = np.empty((0, self._spec.outputs), np.float32)
         return nothing, nothing
 
-    def _split(self, rounds: int, known_rounds: int) -> None:
-        """Move so many rounds to ``earlier``. The booster changes in place, for the views."""
-        if not rounds:
-            return
-        booster, total, config = (
-            self.booster,
-            self.booster.num_boosted_rounds(),
-            self.booster.save_config(),
-        )
+    def _split(self, rounds: int) -> xgboost.Booster:
+        """Move the first rounds to ``earlier``, and return them.
 
-        def parts() -> tuple[xgboost.Booster, bytes, bytearray]:
-            earlier = booster[:rounds]
+        The booster changes in place, because callbacks may have views of it.
+        """
+        booster = self.booster
+        total, config = booster.num_boosted_rounds(), booster.save_config()
+
+        def parts() -> tuple[xgboost.Booster, bytearray]:
+            self.earlier.add(first := booster[:rounds])
             rest = booster[rounds:] if rounds < total else without_rounds(booster)
             rest.set_attr(**booster.attributes())
-            return earlier, bytes(earlier.save_raw()), rest.save_raw()
+            return first, rest.save_raw()
 
-        self.earlier, saved, rest = outside_communicator(parts)
-        self._margins.absorb(self.earlier, known_rounds)
+        first, rest = outside_communicator(parts)
         booster.load_model(rest)
         booster.load_config(config)
-        self.snapshots.follow(saved)
+        return first

@@ -63,9 +63,7 @@ class SingleModel(Models):
         if column_map.kept is None and not model.may_be_split:
             return model.booster
         widen = functools.partial(column_map.widen, constraints=self._spec.constraints)
-        return BoosterView(
-            model.booster, lambda: model.earlier, None if column_map.kept is None else widen
-        )
+        return BoosterView(model.booster, model.earlier, None if column_map.kept is None else widen)
 
     def evaluate(self, epoch: int) -> Scores:
         record(self.history, scores := merged(*self._model.evaluate()))

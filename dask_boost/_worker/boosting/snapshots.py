@@ -22,9 +22,10 @@ import xgboost
 from dask.sizeof import sizeof
 from xgboost.callback import TrainingCallback
 
-from dask_boost._model.model_json import is_linear, strip_metadata, tree_params
+from dask_boost._model.model_json import is_linear, tree_params
 from dask_boost._protocol.events import CallbackChanges, Snapshot, TrainingState
 from dask_boost._worker.boosting.allreduce import outside_communicator
+from dask_boost._worker.boosting.earlier import EarlierRounds
 from dask_boost._worker.boosting.metrics import History
 
 _TIME_SHARE = 0.01
@@ -54,11 +55,13 @@ class Snapshots:
     """Takes and restores snapshots of one booster. Make it after ``before_training`` has run."""
 
     def __init__(
-        self, booster: xgboost.Booster, callbacks: Sequence[TrainingCallback], model: int
+        self,
+        booster: xgboost.Booster,
+        earlier: EarlierRounds,
+        callbacks: Sequence[TrainingCallback],
+        model: int,
     ) -> None:
-        self._booster, self._model = booster, model
-        self._earlier: list[bytes] = []
-        """The saved rounds that come before those of the booster."""
+        self._booster, self._earlier, self._model = booster, earlier, model
         self._callbacks = outside_communicator(lambda: CallbackState(callbacks, booster))
         self.rounds = 0
         """The rounds of the fit that the latest snapshot has."""
@@ -108,23 +111,17 @@ class Snapshots:
         self._saved_bytes = len(resumption.model)
         return pickle.loads(state.history)
 
-    def follow(self, earlier: bytes) -> None:
-        """Note that the booster has given up its first rounds, which this saved model has."""
-        self._earlier, self._model_rounds = [earlier], self._booster.num_boosted_rounds()
-
     def _take(self, rounds: int, history: History) -> Snapshot:
-        booster, model_rounds = self._booster, self._booster.num_boosted_rounds()
+        booster = self._booster
+        model_rounds = self._earlier.rounds + booster.num_boosted_rounds()
         # A callback may have added rounds of its own, or loaded another model.
         has_grown_alike = model_rounds - self._model_rounds == rounds - self.rounds
-        since, trees = 0, b""
+        since, pieces = 0, []
         if self.rounds and has_grown_alike and not self._is_whole:
-            part = booster[self._model_rounds :]
-            strip_metadata(part)
-            since, trees = self.rounds, bytes(part.save_raw())
-        if not since or self._rewrites_rounds(trees):
-            since, trees = 0, bytes(booster.save_raw())
-            self._is_whole = self._rewrites_rounds(trees)
-        pieces = [trees] if since else [*self._earlier, trees]
+            since, pieces = self.rounds, self._earlier.saved_since(self._model_rounds, booster)
+        if not since or self._rewrites_rounds(pieces[-1]):
+            since, pieces = 0, [*self._earlier.pieces, bytes(booster.save_raw())]
+            self._is_whole = self._rewrites_rounds(pieces[-1])
         self._saved_bytes = sum(map(len, pieces)) + (self._saved_bytes if since else 0)
         self.rounds, self._model_rounds = rounds, model_rounds
         changed = self._callbacks.changes()

@@ -13,7 +13,7 @@ from xgboost.collective import Config
 from dask_boost._collective.communicator import CommunicatorSpec
 from dask_boost._config import Limits
 from dask_boost._model.column_map import ColumnMap
-from dask_boost._model.model_json import join_rounds
+from dask_boost._worker.boosting.earlier import EarlierRounds
 from dask_boost._worker.boosting.metrics import History, Metrics
 from dask_boost._worker.boosting.snapshots import Resumption
 from dask_boost._worker.store import ShardKey
@@ -73,14 +73,14 @@ class RankSpec:
 class ModelResult:
     """A model as the ranks have it, and its scores."""
 
-    earlier: xgboost.Booster | None
+    earlier: EarlierRounds
     """Any rounds that come before those of ``growing``."""
     growing: xgboost.Booster
     history: History
 
     def booster(self) -> xgboost.Booster:
         """Return the whole model. Joining takes memory, which the client has and a rank may not."""
-        return join_rounds(self.earlier, self.growing) if self.earlier else self.growing
+        return self.earlier.joined(self.growing)
 
 
 @dataclass(frozen=True)

@@ -12,13 +12,13 @@ from typing import Any
 import xgboost
 
 from dask_boost._model.column_map import NO_CONSTRAINTS
-from dask_boost._model.model_json import join_rounds
 from dask_boost._worker.boosting.allreduce import outside_communicator
+from dask_boost._worker.boosting.earlier import EarlierRounds
 
 Widen = Callable[[xgboost.Booster], xgboost.Booster]
 _OWN = {
     *("growing", "num_boosted_rounds", "set_param"),
-    *("_earlier", "_widen", "_joined", "_whole", "_check_settable", "_copy", "_copy_is_of"),
+    *("_earlier", "_widen", "_whole", "_check_settable", "_copy", "_copy_is_of"),
 }
 """The attributes that belong to the view itself."""
 _SAME_IN_A_PART = {"__class__", "attr", "attributes", "best_iteration", "best_score", "set_attr"}
@@ -33,7 +33,7 @@ _UNSUPPORTED = {"boost", "load_config", "load_model", "update"}
 class BoosterView(xgboost.Booster):
     """A proxy for the model in training that saves, predicts and dumps as the whole model.
 
-    ``growing`` is the model in training, ``earlier`` returns any rounds before its own, and
+    ``growing`` is the model in training, ``earlier`` has any rounds before its own, and
     ``widen`` adds the columns that it lacks, if any. A whole copy is made only when one is needed.
     Early stopping and learning-rate schedules need none, and what they set reaches ``growing``.
     """
@@ -41,7 +41,7 @@ class BoosterView(xgboost.Booster):
     def __init__(
         self,
         growing: xgboost.Booster,
-        earlier: Callable[[], xgboost.Booster | None],
+        earlier: EarlierRounds,
         widen: Widen | None,
     ) -> None:
         self.growing, self._earlier, self._widen = growing, earlier, widen
@@ -52,9 +52,9 @@ class BoosterView(xgboost.Booster):
             return object.__getattribute__(self, name)
         if name in _UNSUPPORTED:
             raise NotImplementedError(
-                f"A callback cannot call {name} on the model {_WHEN_NARROW}, or in a fit that goes "
-                "on from a model's margins. Call it on model.copy(), or pass a model to start "
-                "from as xgb_model."
+                f"A callback cannot call {name} on the model {_WHEN_NARROW}, with a working set, "
+                "or in a fit that goes on from a model's margins. Call it on model.copy(), or "
+                "pass a model to start from as xgb_model."
             )
         return getattr(self.growing if name in _SAME_IN_A_PART else self._whole(), name)
 
@@ -66,8 +66,7 @@ class BoosterView(xgboost.Booster):
             setattr(self.growing, name, value)
 
     def num_boosted_rounds(self) -> int:
-        earlier = self._earlier()
-        return self.growing.num_boosted_rounds() + (earlier.num_boosted_rounds() if earlier else 0)
+        return self._earlier.rounds + self.growing.num_boosted_rounds()
 
     def set_param(self, params: Any, value: Any = None) -> None:
         """Set parameters on the model in training."""
@@ -80,22 +79,18 @@ class BoosterView(xgboost.Booster):
 
     def __getitem__(self, rounds: Any) -> BoosterView:
         self.num_boosted_rounds()  # XGBoost applies new settings with all ranks.
-        part = outside_communicator(lambda: self._joined()[rounds])
-        return BoosterView(part, lambda: None, self._widen)
+        part = outside_communicator(lambda: self._earlier.joined(self.growing)[rounds])
+        return BoosterView(part, EarlierRounds(), self._widen)
 
     def __del__(self) -> None:
         """Skip ``Booster.__del__``: the proxy has no handle, and the models free themselves."""
-
-    def _joined(self) -> xgboost.Booster:
-        earlier = self._earlier()
-        return join_rounds(earlier, self.growing) if earlier else self.growing
 
     def _whole(self) -> xgboost.Booster:
         """Return the whole model, making the copy anew if the one in training has changed."""
         state = self.num_boosted_rounds(), self.growing.attributes()
         if state != self._copy_is_of:
             widen = self._widen or (lambda booster: booster)
-            self._copy = outside_communicator(lambda: widen(self._joined()))
+            self._copy = outside_communicator(lambda: widen(self._earlier.joined(self.growing)))
             self._copy_is_of = state
         return self._copy
 

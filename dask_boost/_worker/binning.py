@@ -1,0 +1,212 @@
+"""Builds a shard from rows, in RAM, on disk or on a GPU. No communicator may be open meanwhile."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import xgboost
+
+from dask_boost._binning.cuts import Cuts
+from dask_boost._blocks import gpu
+from dask_boost._blocks.block import FEATURES, Values, rows_that_fit
+from dask_boost._config import Limits
+from dask_boost._fault_points import fault_point
+from dask_boost._model.column_map import ColumnMap
+from dask_boost._planning.devices import is_cuda
+from dask_boost._planning.job import Layout
+from dask_boost._planning.memory import MIB, page_headroom
+from dask_boost._worker import process
+from dask_boost._worker.disk import DiskClaim
+from dask_boost._worker.plugin import BoostWorkerPlugin
+from dask_boost._worker.rows import Rows
+from dask_boost._worker.store import Shard, ShardKey
+
+
+@dataclass(frozen=True)
+class ShardSpec:
+    """What a worker needs in order to build one shard."""
+
+    key: ShardKey
+    selection: str
+    rows: Rows
+    binned: bool
+    has_extra_bins: bool
+    place: str
+    feature_weights: np.ndarray | None
+
+
+@dataclass(frozen=True)
+class BinningSpec:
+    """What all shards of one worker have in common."""
+
+    nthread: int
+    device: str
+    layout: Layout
+    limits: Limits
+    column_map: ColumnMap
+    cuts: Cuts | None
+    xgboost_config: dict[str, Any]
+
+
+class ShardBuilder:
+    """Builds the shards of one worker. They agree on their bins, as all take the same cuts."""
+
+    def __init__(self, plugin: BoostWorkerPlugin, binning: BinningSpec) -> None:
+        self._plugin, self._binning = plugin, binning
+        self._references: dict[bool, _Reference] = {}
+
+    def build(self, spec: ShardSpec) -> Shard:
+        """Build one shard, and measure what it takes."""
+        plugin, binning = self._plugin, self._binning
+        fault_point("binning")
+        with xgboost.config_context(**binning.xgboost_config):
+            reference = self._reference(spec.has_extra_bins)
+            before, free = process.resident(), gpu.free_bytes(binning.device)
+            cache = _PageDirectory(plugin, binning.limits) if spec.place == "disk" else None
+            dmatrix = _features(plugin, binning, spec, reference, cache)
+            spec.rows.set_info(plugin, dmatrix)
+            if spec.feature_weights is not None:
+                dmatrix.set_info(feature_weights=spec.feature_weights)
+        if pages := cache.finish() if cache else None:
+            # XGBoost deletes its own files, so their directory has to outlive the matrix.
+            weakref.finalize(dmatrix, lambda claim: None, pages)
+        process.trim()
+        return Shard(
+            dmatrix=dmatrix,
+            selection=spec.selection,
+            has_base_margin="base_margin" in spec.rows.pieces,
+            model_margins=None,
+            memory_bytes=max(0, process.resident() - before),
+            pages=pages,
+            device=binning.device,
+            gpu_bytes=max(0, free - gpu.free_bytes(binning.device)),
+        )
+
+    def _reference(self, has_extra_bins: bool) -> _Reference | None:
+        cuts, column_map = self._binning.cuts, self._binning.column_map
+        if cuts and has_extra_bins not in self._references:
+            cuts = cuts.extended(column_map) if has_extra_bins else cuts
+            reference = _Reference(cuts.reference(column_map.types), cuts.max_bin)
+            self._references[has_extra_bins] = reference
+        return self._references.get(has_extra_bins)
+
+
+class _Reference(NamedTuple):
+    """The arguments that make XGBoost adopt our cuts."""
+
+    ref: xgboost.DMatrix
+    max_bin: int
+
+
+class _Batches(xgboost.DataIter):
+    """Hands XGBoost the rows. It makes several passes, each of which reads the blocks afresh."""
+
+    def __init__(
+        self,
+        batches: Callable[[], Iterator[Values]],
+        column_map: ColumnMap,
+        on_host: bool = False,
+        **paging: Any,
+    ) -> None:
+        super().__init__(on_host=on_host, **paging)
+        self._batches = batches
+        self._column_map = column_map
+        self._pass: Iterator[Values] | None = None
+
+    def reset(self) -> None:
+        self._pass = None
+
+    def next(self, input_data: Callable[..., None]) -> bool:
+        self._pass = self._pass or self._batches()
+        if (batch := next(self._pass, None)) is None:
+            return False
+        input_data(**self._column_map.for_xgboost(batch))
+        return True
+
+
+class _PageDirectory:
+    """The directory for XGBoost's pages, which it writes with no regard for any limit."""
+
+    def __init__(self, plugin: BoostWorkerPlugin, limits: Limits) -> None:
+        self._disk, self._limits = plugin.store.disk, limits
+        self.claim: DiskClaim = plugin.store.disk.claim(0, limits)
+        with plugin.store.disk.writing(limits):
+            self.claim.path.mkdir(mode=0o700)
+
+    def measure(self) -> None:
+        """Count the files against the worker's limit."""
+        with self._disk.writing(self._limits):
+            self.claim.nbytes = sum(file.stat().st_size for file in self.claim.files())
+
+    def finish(self) -> DiskClaim:
+        """Return the claim on the pages, which are now complete."""
+        self.measure()
+        with self._disk.writing(self._limits):
+            self.claim.seal()
+        return self.claim
+
+    def check(self, headroom: int) -> None:
+        """Raise unless the disk has room for so many more bytes."""
+        self.measure()
+        self._disk.check(headroom, self._limits)
+
+
+def _features(
+    plugin: BoostWorkerPlugin,
+    binning: BinningSpec,
+    spec: ShardSpec,
+    reference: _Reference | None,
+    cache: _PageDirectory | None,
+) -> xgboost.DMatrix:
+    """Return a DMatrix of the features, of whichever class suits their place and device."""
+    pages_to_gpu = is_cuda(binning.device) and spec.place != "gpu" and spec.rows.count > 0
+    # Sparse rows are binned on the host, from where XGBoost moves bins but cannot page them.
+    uploads = pages_to_gpu or (is_cuda(binning.device) and not spec.rows.as_sparse)
+    words = binning.layout.batch_words
+    period = rows_that_fit(words, binning.column_map.width) if uploads else sys.maxsize
+
+    # Where pages end affects the order of sums, so it must not depend on the partitions. In RAM
+    # a batch may end where a block does, which saves a copy.
+    enough = sys.maxsize if cache or uploads else words // 2
+    passes = itertools.count()
+
+    def batches() -> Iterator[Values]:
+        bins = len(binning.cuts.values) if binning.cuts else 0
+        # Of XGBoost's passes over a quantile matrix, the second bins, and takes most of the time.
+        is_counted = next(passes) == int(spec.binned)
+        for batch in spec.rows.batches(plugin, FEATURES, words, period, enough):
+            if cache:
+                cache.check(page_headroom(batch.shape[0], batch.shape[1], batch.size, bins))
+            yield gpu.upload(batch) if uploads else batch
+            plugin.advance("binning", batch.shape[0] * is_counted)
+            if is_counted and batch.size > MIB // 2:
+                # XGBoost reallocates its bins for each batch. In a used heap the old copies linger.
+                process.trim()
+            del batch
+
+    options: dict[str, Any] = {"nthread": binning.nthread, "enable_categorical": True}
+    if not (spec.binned or cache):
+        arguments = binning.column_map.for_xgboost(spec.rows.whole(plugin, FEATURES))
+        plugin.advance("binning", arguments["data"].shape[0])
+        return xgboost.DMatrix(**arguments, **options)
+    paging: dict[str, Any] = {}
+    if cache and (pages_to_gpu or not is_cuda(binning.device)):
+        paging = {"cache_prefix": str(cache.claim.path / "page")}
+    elif pages_to_gpu:
+        paging = {
+            "cache_prefix": "",
+            "on_host": True,
+            "min_cache_page_bytes": binning.layout.page_bytes,
+        }
+        options["cache_host_ratio"] = 1.0  # XGBoost would size its share by all of the GPU.
+    iterator = _Batches(batches, binning.column_map, **paging)
+    if not (spec.binned and reference):
+        return xgboost.DMatrix(iterator, **options)
+    kind = xgboost.ExtMemQuantileDMatrix if paging else xgboost.QuantileDMatrix
+    return kind(iterator, ref=reference.ref, max_bin=reference.max_bin, **options)

@@ -1,0 +1,106 @@
+"""A worker's share of a matrix's rows, which the client names and the worker reads from blocks."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import xgboost
+
+from dask_boost._blocks import sparse
+from dask_boost._blocks.block import FEATURES, Block, Span, Values, rebatch
+from dask_boost._blocks.queries import QID, query_sizes, query_weights
+from dask_boost._blocks.row_set import RowSet
+from dask_boost._model.classes import Classes
+from dask_boost._model.encoder import Encoder
+from dask_boost._worker.plugin import BoostWorkerPlugin
+
+
+class Piece(NamedTuple):
+    """The rows that one block contributes."""
+
+    span: Span
+    chosen: RowSet | None
+    """Which of the span's rows to take, or None for all."""
+    peer: str | None
+    """The worker to fetch the block from each time it is read, or None if it is here."""
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The selected rows in a range of a data set, and how to encode them for XGBoost.
+
+    The client makes one with ``rows_for_worker``. The methods run on that worker.
+    """
+
+    attempt_id: str
+    matrix: str
+    count: int
+    pieces: dict[str, list[Piece]]
+    """Where the rows are, by field."""
+    widths: dict[str, int]
+    encoder: Encoder | None
+    """None if the blocks are encoded already."""
+    as_sparse: bool
+    classes: Classes | None
+
+    def batches(
+        self,
+        plugin: BoostWorkerPlugin,
+        field: str,
+        words: int,
+        period: int = sys.maxsize,
+        enough: int = sys.maxsize,
+    ) -> Iterator[Values]:
+        """Yield a field's encoded rows, in batches of the sizes that ``rebatch`` is given.
+
+        There is always at least one batch, because XGBoost takes an empty batch but not the lack
+        of any.
+        """
+        if not self.count:
+            empty = np.empty((0, self.widths[field]), np.float32)
+            yield sparse.from_dense(empty) if self.as_sparse and field == FEATURES else empty
+        for batch in rebatch(self._arrays(plugin, field), words, min(period, self.count), enough):
+            plugin.check_attempt(self.attempt_id)
+            yield batch
+            del batch
+
+    def whole(self, plugin: BoostWorkerPlugin, field: str) -> Values:
+        """Return a field's encoded rows as one array."""
+        return next(self.batches(plugin, field, sys.maxsize))
+
+    def set_info(self, plugin: BoostWorkerPlugin, dmatrix: xgboost.DMatrix) -> None:
+        """Give a DMatrix of these rows their labels, weights, queries and other fields."""
+        sizes = None
+        if QID in self.pieces:
+            # XGBoost would split a query that spans two batches, so the queries are set afterwards.
+            dmatrix.set_group(sizes := query_sizes(self.whole(plugin, QID)))
+        for name in self.pieces.keys() - {FEATURES, QID}:
+            values = self.whole(plugin, name)
+            values = values[:, 0] if values.shape[1] == 1 else values
+            if name == "weight" and sizes is not None:
+                values = query_weights(values, sizes)
+            dmatrix.set_info(**{name: values})
+
+    def _arrays(self, plugin: BoostWorkerPlugin, field: str) -> Iterator[Values]:
+        for piece in self.pieces[field]:
+            block = self._block(plugin, piece)
+            if field == FEATURES and self.encoder:
+                yield from self.encoder.encode(block, as_sparse=self.as_sparse)
+            elif field == "label" and self.classes:
+                yield self.classes.numbers_in(block)
+            else:
+                yield block.values
+            del block
+
+    def _block(self, plugin: BoostWorkerPlugin, piece: Piece) -> Block:
+        (key, start, stop), waiting = piece.span, plugin.during(self.attempt_id)
+        if piece.peer:
+            (block,) = plugin.fetch_blocks(waiting, piece.peer, self.matrix, [key])
+        else:
+            block = plugin.store.block(self.matrix, key)
+        block = replace(block, index=None).slice(start, stop)
+        return block.take(np.flatnonzero(piece.chosen.mask())) if piece.chosen else block
