@@ -71,6 +71,11 @@ _job = _options(
         help="The number of boosting rounds.",
     ),
     click.option("--valid", metavar="DATA", help="Parquet data to evaluate on after each round."),
+    click.option(
+        "--working-set",
+        metavar="SIZE",
+        help="Boost on samples of the rows: a share such as 0.05, a number of rows, or auto.",
+    ),
 )
 
 

@@ -133,6 +133,47 @@ def lazy_table(rows, columns, partition_bytes=40e6, **options):
     return table[:, :-1], table[:, -1]
 
 
+TASKS = {
+    "rare": {"objective": "binary:logistic"},
+    "balanced": {"objective": "binary:logistic"},
+    "regression": {"objective": "reg:squarederror"},
+    "outliers": {"objective": "reg:squarederror"},
+    "classes": {"objective": "multi:softprob", "num_class": 3},
+}
+
+
+def task_partition(task, seed, rows, columns):
+    """Normal features and then a label, which has ever weaker effects for more rows to uncover."""
+    rng = np.random.default_rng(seed)
+    table = rng.standard_normal((columns + 1, rows), np.float32)
+    X, y = table[:-1], table[-1]
+    signal = np.sin(2 * X[0]) + X[1] * X[2] / 2
+    for i in range(min(columns, 24)):
+        a, b, c = X[i], X[(3 * i + 1) % columns], X[(5 * i + 2) % columns]
+        signal += (
+            np.float32((-1) ** i / np.sqrt(i + 1)) * ((a > i % 3 - 1) & (b < 0.5)) * np.tanh(2 * c)
+        )
+    if task == "regression":
+        y += signal
+    elif task == "outliers":
+        y[:] = signal + rng.standard_t(3, rows)
+    else:
+        edges = {"rare": [5.25], "balanced": [0], "classes": [0, 3]}[task]
+        y[:] = np.digitize(signal + rng.logistic(size=rows), edges)
+    return np.ascontiguousarray(table.T)
+
+
+def lazy_task(task, rows, columns, partition_bytes=40e6):
+    """As ``lazy_table``, with the rows of ``task_partition``."""
+    chunks = da.core.normalize_chunks((int(partition_bytes / 4 / columns), -1), (rows, columns + 1))
+
+    def make(block_id):
+        return task_partition(task, block_id[0], chunks[0][block_id[0]], columns)
+
+    table = da.map_blocks(make, chunks=chunks, meta=np.empty((0, 0), np.float32))
+    return table[:, :-1], table[:, -1]
+
+
 def sparse_partition(seed, rows, columns, a_row, zipf=True, binary=False):
     """CSR features and a label that a few hundred of the first columns decide."""
     rng = np.random.default_rng(seed)

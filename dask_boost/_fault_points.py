@@ -16,6 +16,7 @@ FaultPoint = Literal[
     "summarising",
     "binning",
     "joining",
+    "drawing",
     "boosting",
     "leaving",
 ]

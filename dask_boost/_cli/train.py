@@ -21,6 +21,7 @@ from dask_boost._cli.cluster import Cluster
 from dask_boost._client.matrix import selection_of
 from dask_boost._client.params import as_dict, needing_raw_values
 from dask_boost._input.convert import is_categorical
+from dask_boost._planning.working_set import WorkingSet, checked_working_set
 from dask_boost._prediction.request import best_rounds
 
 Say = Callable[[str], None]
@@ -44,7 +45,9 @@ class _Job:
         params: Sequence[str],
         rounds: int,
         valid: str | None,
+        working_set: str | None,
     ) -> None:
+        self._working_set = _working_set(working_set)
         self._params = as_dict(map(_parameter, params))
         self._target, self._task, self._rounds = target, task, rounds
         self._table = tables.read(data, [target, *drop])
@@ -65,6 +68,7 @@ class _Job:
             "params": self._params,
             "dtrain": self._matrix(client, self._table),
             "num_boost_round": self._rounds,
+            "working_set": self._working_set,
             "evals": [] if self._valid is None else [(self._matrix(client, self._valid), "valid")],
         }
 
@@ -130,6 +134,13 @@ def _parameter(text: str) -> tuple[str, Any]:
     if not (name and equals):
         raise click.ClickException(f"--param is {text!r}. Give NAME=VALUE, such as max_depth=8.")
     return name.strip(), dask.config.interpret_value(value.strip())
+
+
+def _working_set(text: str | None) -> WorkingSet:
+    try:
+        return checked_working_set(None if text is None else dask.config.interpret_value(text))
+    except ValueError as error:
+        raise click.ClickException(str(error).replace("working_set", "--working-set")) from None
 
 
 def infer_task(target: dd.Series, objective: str | None) -> tuple[str, str]:

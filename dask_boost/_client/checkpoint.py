@@ -112,6 +112,10 @@ class Checkpoints:
                 f"this one to start again.{advice if section == 'data' else ''}"
             )
 
+    def recorded(self, section: str) -> dict[str, Any]:
+        """Return a section's values, which the caller may change for later checkpoints."""
+        return self._identity.setdefault(section, {})
+
     def save_if_due(self, snapshots: SnapshotChains) -> None:
         """Save, unless that would take more than 1% of the time or the last save is too recent."""
         if time.monotonic() >= self._due:
@@ -198,6 +202,7 @@ def parameter_identity(request: Request) -> dict[str, Any]:
         "min_values_per_bin": train.min_values_per_bin,
         "feature_weights": None if weights is None else _digest(weights),
         "the function": "cv" if request.folds else None,
+        "working_set": request.working_set,
         "evals": [name for _, name in request.evals] or None,
         "early stopping": list(map(_settings, stoppers)) or None,
         "xgb_model": model and hashlib.sha256(model.save_raw()).hexdigest()[:16],

@@ -20,13 +20,15 @@ from dask_boost._client.runner import Runner, read
 from dask_boost._config import xgboost_config
 from dask_boost._model.column_map import NO_CONSTRAINTS, ColumnMap
 from dask_boost._planning.plan import Plan
+from dask_boost._planning.working_set import WorkingSet, rounds_per_draw
 from dask_boost._protocol.events import Notice, Round
-from dask_boost._steps.boost import boost, try_devices
+from dask_boost._steps.boost import boost, boost_on_samples, try_devices
 from dask_boost._steps.context import FitContext, Fold
 from dask_boost._steps.cuts import find_cuts
 from dask_boost._steps.margins import MarginModel
 from dask_boost._steps.plan import final_plan
 from dask_boost._steps.shards import build_shards, drop_sketched_shards
+from dask_boost._steps.working_set import prepare_working_set
 from dask_boost._worker.boosting.metrics import History
 from dask_boost._worker.boosting.spec import BoostResult, BoostSpec
 from dask_boost.errors import BudgetError, warn
@@ -52,6 +54,8 @@ class Fit:
             self._checkpoints = Checkpoints(request.checkpoint)
             self._snapshots = self._checkpoints.resume(request.rounds)
             self._checkpoints.require("parameters", parameter_identity(request))
+        self._chosen = self._checkpoints.recorded("chosen") if self._checkpoints else {}
+        """What the fit has chosen by itself, and has to keep to when it resumes."""
         self._runner = Runner(
             request.client,
             request.datasets,
@@ -115,10 +119,17 @@ class Fit:
     def _boost(self, context: FitContext, models: Sequence[int], **changes: Any) -> BoostResult:
         """Run the steps that train the models of these numbers, with ``changes`` to their spec."""
         plan = self._plan = final_plan(context, makes_room=True)
-        shards = build_shards(context, plan)
-        return boost(
-            context, plan, shards, replace(self._boost_spec(context, plan, models), **changes)
+        spec, params = (
+            replace(self._boost_spec(context, plan, models), **changes),
+            self._request.params,
         )
+        self._chosen["working_set"] = plan.working_set
+        if plan.working_set is None:
+            return boost(context, plan, build_shards(context, plan), spec)
+        ranks = prepare_working_set(
+            context, plan, params.seed, rounds_per_draw(params.learning_rate)
+        )
+        return boost_on_samples(context, plan, ranks, spec)
 
     def _new_context(self) -> FitContext:
         request = self._request
@@ -129,8 +140,14 @@ class Fit:
             request.model_spec,
             request.model,
             request.train.dataset.ref,
+            self._working_set(),
             seconds=self._seconds,
         )
+
+    def _working_set(self) -> WorkingSet:
+        """Return the user's ``working_set``, but for ``"auto"`` the size that began the model."""
+        is_settled = self._request.working_set == "auto" and self._snapshots.total_rounds
+        return self._chosen["working_set"] if is_settled else self._request.working_set
 
     def _prepare_workers(self, context: FitContext) -> None:
         """Check that the workers suit the request, and drop what a failed attempt has spoilt."""
@@ -265,4 +282,5 @@ class Fit:
     def _report(self, history: History) -> Report:
         assert self._plan is not None
         peaks, recoveries = self._runner.session.peaks, tuple(self._runner.restarts.recoveries)
-        return Report(self._plan, peaks, dict(self._seconds), recoveries, history)
+        draws = tuple(self._runner.draws.values())
+        return Report(self._plan, peaks, dict(self._seconds), recoveries, history, draws)

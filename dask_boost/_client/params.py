@@ -110,6 +110,14 @@ class Params:
         return int(self._get("max_bin", ModelSpec.max_bin))
 
     @property
+    def learning_rate(self) -> float:
+        return float(self.values.get("learning_rate", self._get("eta", 0.3)))
+
+    @property
+    def seed(self) -> int:
+        return int(self.values.get("random_state", self._get("seed", 0)))
+
+    @property
     def has_vector_leaves(self) -> bool:
         return self._get("multi_strategy", "") == "multi_output_tree"
 

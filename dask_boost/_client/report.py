@@ -10,7 +10,8 @@ from typing import Any
 from dask.utils import format_bytes
 
 from dask_boost import _views
-from dask_boost._planning.plan import Plan, WorkerPlan, worker_table
+from dask_boost._planning.plan import Plan, WorkerPlan, worker_table, working_set_text
+from dask_boost._protocol.events import Draw
 from dask_boost._worker.boosting.metrics import History
 
 _JSON_VERSION = 1
@@ -45,6 +46,7 @@ class Report:
     - ``seconds[phase]``: the wall time of loading, summarising, binning and boosting.
     - ``recoveries``: the cause, phase, round and duration of each restart.
     - ``history[eval_set][metric]``: the score after each round.
+    - ``draws``: the first round, the rows and the time of each sample of a working set.
     """
 
     plan: Plan
@@ -55,19 +57,22 @@ class Report:
     """Wall time by phase, over all attempts. A phase that an earlier fit has done is absent."""
     recoveries: tuple[Recovery, ...]
     history: History
+    draws: tuple[Draw, ...] = ()
 
     def __repr__(self) -> str:
         peaks = [self._peak(worker.address) for worker in self.plan.workers]
         table = worker_table(self.plan, measured=[format_bytes(n) if n else "" for n in peaks])
         times = ", ".join(f"{phase} {seconds:.1f} s" for phase, seconds in self.seconds.items())
-        return "\n".join([table, times, *map(str, self.recoveries)])
+        return "\n".join(filter(None, [table, times, self._drawn(), *map(str, self.recoveries)]))
 
     def _repr_html_(self) -> str:
         curves: dict[str, dict[str, dict[int, float]]] = {}
         for name, metrics in self.history.items():
             for metric, values in metrics.items():
                 curves.setdefault(metric, {})[name] = dict(enumerate(values))
-        return _views.render("report", report=self, peak=self._peak, curves=curves)
+        return _views.render(
+            "report", report=self, peak=self._peak, curves=curves, working_set=self._drawn()
+        )
 
     def to_json(self) -> str:
         """Return the report as strict JSON, in which a score that is not finite is null."""
@@ -85,8 +90,18 @@ class Report:
             "seconds": self.seconds,
             "recoveries": list(map(asdict, self.recoveries)),
             "history": history,
+            "working_set": self.plan.working_set,
+            "draws": list(map(asdict, self.draws)),
         }
         return json.dumps(record, indent=2)
+
+    def _drawn(self) -> str:
+        if not self.draws:
+            return working_set_text(self.plan)
+        count, seconds = len(self.draws), sum(draw.seconds for draw in self.draws)
+        times = "once" if count == 1 else f"{count:,} times"
+        drawn = f"It was drawn {times}, in {seconds:.1f} s of the boosting."
+        return f"{working_set_text(self.plan)} {drawn}"
 
     def _peak(self, worker: str) -> int | None:
         return max(self.measured.get(worker, {}).values(), default=None)

@@ -18,7 +18,7 @@ from dask_boost._blocks.queries import QID
 from dask_boost._client.dataset import Dataset
 from dask_boost._client.dry_run import DryRun, Findings
 from dask_boost._client.matrix import DaskDMatrix, selection_of
-from dask_boost._client.params import Parameters, Params, check_constraints
+from dask_boost._client.params import Parameters, Params, check_constraints, needing_raw_values
 from dask_boost._client.selection import Selection
 from dask_boost._internals import cause_in
 from dask_boost._model.classes import Classes
@@ -26,10 +26,12 @@ from dask_boost._model.column_map import NO_CONSTRAINTS, constraints_in
 from dask_boost._model.schema import Schema
 from dask_boost._planning.devices import DeviceRequest, is_cuda
 from dask_boost._planning.job import ModelSpec
+from dask_boost._planning.working_set import WorkingSet
 from dask_boost._steps.folds import Folds
 from dask_boost._worker.boosting.allreduce import AVERAGED_BEFORE, XGBOOST
 from dask_boost._worker.boosting.fold_scores import FOLD_SETS
 from dask_boost._worker.boosting.metrics import Metrics
+from dask_boost._worker.working_set.scores import is_exact_in_chunks
 from dask_boost.errors import DataError, DeviceError, check_at_least
 
 DEFAULT_RESTARTS = 3
@@ -54,6 +56,7 @@ class Request:
     collective_config: Config | None = None
     checkpoint: str | os.PathLike[str] | None = None
     max_restarts: int = DEFAULT_RESTARTS
+    working_set: WorkingSet = None
     folds: Folds | None = None
     classes: Classes | None = None
     """A classifier's classes, once its labels are read."""
@@ -97,6 +100,10 @@ class Request:
         if self.checkpoint is not None and (obstacle := self.params.obstacle_to_snapshots):
             raise ValueError(
                 f"XGBoost cannot save a model half way through {obstacle}. Leave checkpoint unset."
+            )
+        if self.working_set is not None and (obstacle := self._obstacle_to_working_set):
+            raise ValueError(
+                f"working_set cannot be used here, because {obstacle}. Leave it unset."
             )
         _check_queries(self.params, self.train.dataset, self.scored_sets)
 
@@ -193,6 +200,26 @@ class Request:
         objective = "" if self.objective else self.params.objective
         return _reason_for_one_rank(self.params, objective, self.train.dataset, scored, self.folds)
 
+    @property
+    def _obstacle_to_working_set(self) -> str | None:
+        """Why the fit cannot boost on samples, or None if it can."""
+        params, datasets = self.params, [matrix.dataset for matrix in (self.train, *self.eval_sets)]
+        objective = "" if self.objective else params.objective
+        if objective.startswith("rank:") or any(QID in dataset.fields for dataset in datasets):
+            return "it draws single rows, and ranking and qid need whole queries"
+        if objective == "survival:cox":
+            return "survival:cox needs the risk sets of all rows"
+        if not params.only_adds_trees:
+            return (
+                "dart, gblinear and process_type='update' change the rounds that it has summed up"
+            )
+        if params.tree_method == "exact" or (needing_raw_values(params.inherited | params.values)):
+            return "only tree_method='hist' trains on the bins of a sample"
+        for metric in params.all_metrics if self.evals else ():
+            if metric and not is_exact_in_chunks(metric):
+                return f"the metric {metric} needs all rows of an eval set at once"
+        return None
+
     @cached_property
     def model_spec(self) -> ModelSpec:
         """What the planner needs to know about the model."""
@@ -204,6 +231,7 @@ class Request:
             ),
             rounds=self.rounds,
             one_rank=self.reason_for_one_rank is not None,
+            may_sample=not (self.folds or self._obstacle_to_working_set),
             initial_model_bytes=len(self.model.save_raw()) if self.model else 0,
         )
 

@@ -15,7 +15,7 @@ from dask_boost._client.recovery import RECOVERABLE, Restarts, SnapshotChains
 from dask_boost._client.session import FitSession
 from dask_boost._input.row_column import RowColumn
 from dask_boost._planning.devices import DeviceRequest
-from dask_boost._protocol.events import Ended, Event, Round, Snapshot
+from dask_boost._protocol.events import Draw, Ended, Event, Round, Snapshot
 from dask_boost._protocol.leases import Claim, LossReason
 from dask_boost._protocol.rpc import Call
 from dask_boost._scheduler.plugin import BoostSchedulerPlugin
@@ -49,6 +49,8 @@ class Runner:
         self.on_round: Callable[[Round], Round] = lambda event: event
         """Is told of each finished round, and returns what the listeners are to be told."""
         self.listeners = Listeners.for_fit(self.session, printer)
+        self.draws: dict[int, Draw] = {}
+        """The samples of a working set, by their first round."""
         self._context: FitContext | None = None
         """The context of the latest attempt."""
         self._binned_before = {d for d in datasets if d.loaded and d.loaded.has_shards}
@@ -98,6 +100,8 @@ class Runner:
         """Take an event from a worker or from a step. All of a fit's events pass through here."""
         if isinstance(event, Snapshot):
             self._snapshots.add(event)
+        elif isinstance(event, Draw):
+            self.draws[event.round] = event
         elif isinstance(event, Round):
             self._has_finished_a_round = True
             self.restarts.finish_timing()

@@ -18,6 +18,7 @@ from dask_boost._client.matrix import DaskDMatrix
 from dask_boost._client.params import Parameters
 from dask_boost._client.request import DEFAULT_RESTARTS, Evals, Model, Request, with_early_stopping
 from dask_boost._planning.plan import Plan
+from dask_boost._planning.working_set import WorkingSet, checked_working_set
 from dask_boost._positional import also_by_position
 
 
@@ -39,6 +40,7 @@ def train(
     coll_cfg: Config | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     max_restarts: int = DEFAULT_RESTARTS,
+    working_set: WorkingSet = None,
 ) -> TrainResult:
     """Train a model across the cluster, as ``xgboost.dask.train`` does.
 
@@ -49,6 +51,10 @@ def train(
     If a worker is lost, the fit restarts from its last snapshot. It gives up after ``max_restarts``
     restarts in a row that add no round. ``checkpoint`` is a directory or fsspec URL in which the
     client saves the fit's progress. The same call then resumes from there.
+
+    With ``working_set``, the rounds use a sample that is drawn anew every few rounds and favours
+    the rows with large gradients. Give a share of the rows, a number of rows, or ``"auto"`` for as
+    many as train in RAM. Scores are still computed on all rows of the eval sets.
     """
     if early_stopping_rounds and not evals:
         raise ValueError("early_stopping_rounds needs data to evaluate on. Pass evals.")
@@ -59,6 +65,7 @@ def train(
         collective_config=coll_cfg,
         checkpoint=checkpoint,
         max_restarts=max_restarts,
+        working_set=checked_working_set(working_set),
     )
     return Fit(request, RoundPrinter(verbose_eval)).train()
 
@@ -73,10 +80,12 @@ def plan(
     evals: Evals | None = None,
     obj: Callable[..., Any] | None = None,
     xgb_model: Model | None = None,
+    working_set: WorkingSet = None,
 ) -> Plan:
     """Return the ``Plan`` that ``train`` would follow, or one that says why the job does not fit.
 
     It reads the data, unless the shape alone rules the job out. ``train`` does not read it again.
     """
     request = Request.from_arguments(client, params, dtrain, num_boost_round, evals, obj, xgb_model)
+    request = replace(request, working_set=checked_working_set(working_set))
     return Fit(request, RoundPrinter(False)).plan()

@@ -144,6 +144,8 @@ class ModelSpec:
     ranks_queries: bool = False
     folds: int = 1
     """The number of models that grow side by side, which may be above 1 in cross-validation."""
+    may_sample: bool = False
+    """Whether the fit could have a working set."""
 
 
 @dataclass(frozen=True)
@@ -165,6 +167,13 @@ class Job:
     """The size of one copy of each column's category names, by the column's description."""
     parents: tuple[MatrixStats, ...] = ()
     """The matrices whose blocks hold the rows, if some of ``matrices`` are subsets or folds."""
+    streamed: tuple[MatrixStats, ...] = ()
+    """With a working set, the training matrix and eval sets. ``matrices`` is then the sample."""
+
+    @property
+    def train(self) -> MatrixStats:
+        """All the rows that the first model learns from, whether or not they are sampled."""
+        return (self.streamed or self.matrices)[0]
 
     @property
     def sources(self) -> tuple[MatrixStats, ...]:
@@ -178,8 +187,9 @@ class Job:
 
     def with_matrices(self, change: Callable[[MatrixStats], MatrixStats]) -> Job:
         """Return the job with every matrix passed through ``change``."""
-        matrices, parents = (tuple(map(change, own)) for own in (self.matrices, self.parents))
-        return replace(self, matrices=matrices, parents=parents)
+        groups = (self.matrices, self.parents, self.streamed)
+        matrices, parents, streamed = (tuple(map(change, own)) for own in groups)
+        return replace(self, matrices=matrices, parents=parents, streamed=streamed)
 
 
 @dataclass(frozen=True)

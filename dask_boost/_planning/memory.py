@@ -37,6 +37,10 @@ _NODE_BYTES = 100 * MODEL_COPIES
 NAME_COPIES = 22
 """A fit holds its category names about so many times: in the tasks' arguments, for pandas, in the
 shards, and twice in the model, which is copied for snapshots and to be returned."""
+CHUNK_VALUES = 2**19
+"""The most margins in a chunk, which is what a thread handles at a time in a pass over all rows."""
+MOST_CANDIDATES = 2
+"""A draw sets aside at most so many times the rows that it expects."""
 
 
 def names_bytes(names: Collection[str]) -> int:
@@ -108,8 +112,8 @@ class Projection:
 
     @property
     def block_bytes(self) -> int:
-        """The size of this worker's blocks, over all matrices."""
-        return sum(map(self._block_bytes, self.job.sources))
+        """The size of this worker's blocks over all matrices, and of any working set's arrays."""
+        return sum(map(self._block_bytes, self.job.sources)) + self._scratch_bytes()
 
     @property
     def keepable_bytes(self) -> int:
@@ -119,6 +123,36 @@ class Projection:
     def _block_bytes(self, matrix: MatrixStats) -> int:
         rows = min(self.rows(matrix), math.ceil(matrix.block_share * matrix.rows))
         return int(matrix.block_bytes(rows))
+
+    def _scratch_bytes(self) -> int:
+        """Return the size of the streamed rows' fields and margins, and of a draw's candidates."""
+        if not self.job.streamed:
+            return 0
+        sample, outputs = self.job.matrices[0], self.job.model_spec.outputs
+        rows = min(MOST_CANDIDATES * self.rows(sample), self.rows(self.job.train))
+        words = sample.words(rows) + rows * (sample.side_values + outputs)
+        for matrix in self.job.streamed:
+            # An eval set may have scores for AUC, and the training matrix may be an eval set too.
+            copies = (matrix is self.job.train) + matrix.evaluated
+            words += self.rows(matrix) * (
+                copies * (matrix.side_values + outputs) + matrix.evaluated * outputs
+            )
+        return int(4 * words)
+
+    def passes(self, threads: int) -> Terms:
+        """Return the terms for a working set's pass that computes so many chunks at once."""
+        if not self.job.streamed:
+            return {}
+        spec, each = self.job.model_spec, 0.0
+        for matrix in self.job.streamed:
+            rows = min(self.rows(matrix), CHUNK_VALUES // spec.outputs or 1)
+            words = min(matrix.words(self.rows(matrix)), BLOCK_WORDS)
+            rows = min(rows, rows_that_fit(int(words), self._row_words(matrix)))
+            # A block, and its encoded copy. Then the arrays with a value for each row or margin.
+            features = (16 if matrix.nnz else 8) * words
+            each = max(each, features + rows * (40 + 24 * spec.outputs + 8 * matrix.side_values))
+        # One more chunk is being read. The histograms of labels and priorities take the rest.
+        return {"chunks": (threads + 0.5) * each + 4 * (threads + 4) * MIB}
 
     @property
     def cache_bytes(self) -> int:
@@ -210,7 +244,7 @@ class Projection:
         # The reference matrix and its sketch, and a count of each bin for each thread.
         cuts = self.job.bins * (100 + 8 * self.nthread) + 200 * self.job.matrices[0].width
         labels = max(8 * self.rows(m) * m.side_values for m in self.job.matrices)
-        if self.job.parents:
+        if self.job.parents and not self.job.streamed:
             # The chosen rows are copied out of each block, and peers fetch blocks meanwhile.
             blocks = max(matrix.words(matrix.rows) for matrix in self.job.parents)
             batch += 4 * min(blocks, 4 * BLOCK_WORDS)

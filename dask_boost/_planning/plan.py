@@ -54,6 +54,8 @@ class WorkerPlan:
     """How much of Dask's own results must move to disk to make room for the fit."""
     kept_blocks: int = 0
     """The disk space of the raw rows that the worker keeps for later fits."""
+    _pass_threads: int = field(default=1, repr=False)
+    """How many chunks the worker has room to compute at once, with a working set."""
 
     @property
     def projected(self) -> int:
@@ -82,6 +84,7 @@ class Plan:
     ``workers`` has a ``WorkerPlan`` for each worker that trains. If ``fits`` is false, ``refusal``
     says why and what would work, and ``train`` would raise that as a ``BudgetError``.
     ``max_cached_hist_node`` is the number of histograms that XGBoost may keep.
+    ``working_set`` is the most rows in a sample, or None if every round uses all rows.
     """
 
     workers: tuple[WorkerPlan, ...]
@@ -90,6 +93,8 @@ class Plan:
     """The value of this XGBoost parameter on all ranks, lowered if memory is short."""
     refusal: str | None = None
     """Why the job does not fit and what would work, or None."""
+    working_set: int | None = None
+    """The most rows in a sample, over all workers, or None for a fit without a working set."""
 
     @property
     def fits(self) -> bool:
@@ -97,10 +102,19 @@ class Plan:
         return self.refusal is None
 
     def __repr__(self) -> str:
-        return "\n".join([worker_table(self), *([self.refusal] if self.refusal else [])])
+        return "\n".join(filter(None, [worker_table(self), working_set_text(self), self.refusal]))
 
     def _repr_html_(self) -> str:
-        return _views.render("plan", plan=self)
+        return _views.render("plan", plan=self, working_set=working_set_text(self))
+
+
+def working_set_text(plan: Plan) -> str:
+    """Return a sentence about a plan's working set, or nothing if it has none."""
+    if plan.working_set is None:
+        return ""
+    total = sum(worker.rows for worker in plan.workers)
+    share = 100 * plan.working_set / max(1, total)
+    return f"The working set has up to {plan.working_set:,} of the {total:,} rows ({share:.3g}%)."
 
 
 def worker_table(plan: Plan, **more_columns: list[str]) -> str:

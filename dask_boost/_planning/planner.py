@@ -39,6 +39,8 @@ _GPU_PAGE_SHARES = (1 / 16, 1 / 64)
 """The sizes to try for pages that a GPU reads from RAM, as shares of its allowed memory."""
 _MOST_PLACEMENTS = 8
 """The most steps in which shards move to a slower place. This keeps many folds quick to plan."""
+_CHUNK_SHARE = 0.25
+"""The share of the allowed memory within which a working set's passes use more threads."""
 _MODEL_SHARE = 0.1
 """The share of the allowed memory that is kept for the model if its worst case does not fit.
 
@@ -143,7 +145,7 @@ class _Planner:
 
     def plan(self, parts: Sequence[int]) -> Plan:
         """Build the plan for a division of the rows, with the best layout for each worker."""
-        train, parts = self.job.matrices[0], self._without_empty(parts)
+        train, parts = self.job.train, self._without_empty(parts)
         ranks = [rank for rank in zip(self.cluster, self.groups, parts, strict=True) if rank[2]]
         chosen = {
             (group, n): (
@@ -160,7 +162,8 @@ class _Planner:
             replace(planned[group, n], rows=len(rows), **_identity(budget.worker))
             for (budget, group, n), rows in zip(ranks, ranges, strict=True)
         ]
-        return Plan(tuple(workers), cached)
+        sample = self.job.matrices[0].rows if self.job.streamed else None
+        return Plan(tuple(workers), cached, working_set=sample)
 
     def _without_empty(self, parts: Sequence[int]) -> list[int]:
         train = self.job.matrices[0]
@@ -199,7 +202,7 @@ class _Planner:
     def _layouts(self, budget: Budget, parts: int) -> Iterator[Layout]:
         """Yield layouts to try: those that reuse existing shards, then from fastest to smallest."""
         usage = budget.usage
-        if usage.layout and usage.layout.parts == parts:
+        if usage.layout and usage.layout.parts == parts and not self.job.streamed:
             if usage.has_all_shards:
                 yield usage.layout
             yield from filter(usage.layout.has_shard_of, self._all_layouts(budget, parts))
@@ -207,7 +210,7 @@ class _Planner:
 
     def _all_layouts(self, budget: Budget, parts: int) -> Iterator[Layout]:
         # With storage="disk", blocks go to disk as they are loaded.
-        forced = any(matrix.storage == "disk" for matrix in self.job.matrices)
+        forced = any(matrix.storage == "disk" for matrix in self.job.streamed or self.job.matrices)
         block_choices = [True] if forced or budget.usage.blocks_spilled else [False, True]
         if budget.usage.kept_blocks:  # To have those in RAM, the source must be read again.
             block_choices.reverse()
@@ -302,6 +305,16 @@ class _Planner:
             "binning": blocks | projection.binning(),
             "boosting": projection.boosting(cached_nodes, model),
         }
+        pass_threads = (
+            bisect_left(
+                range(2, worker.nthread + 1),
+                True,
+                key=lambda n: sum(projection.passes(n).values()) > _CHUNK_SHARE * budget.allowed,
+            )
+            + 1
+        )
+        if self.job.streamed:
+            phases["boosting"] |= blocks | projection.passes(pass_threads)
         names = memory.NAME_COPIES * sum(self.job.category_bytes.values())
         for name in ("summarising", "binning", "boosting"):
             phases[name]["category names"] = names
@@ -311,14 +324,16 @@ class _Planner:
             disk, kept = projection.cache_bytes, usage.kept_blocks
         if usage.disk_is_memory:
             phases["binning"]["files on tmpfs"] = disk
-            phases["boosting"]["files on tmpfs"] = projection.cache_bytes
+            phases["boosting"]["files on tmpfs"] = (
+                disk if self.job.streamed else projection.cache_bytes
+            )
         left = {name: max(0, room - sum(terms.values())) for name, terms in phases.items()}
         for name, terms in phases.items():
             present = max(usage.spillable, usage.dask_data if name == "loading" else 0)
             terms["Dask's data"] = min(present, left[name])
         return WorkerPlan(
             **_identity(worker),
-            rows=projection.rows(self.job.matrices[0]),
+            rows=projection.rows(self.job.train),
             nthread=worker.nthread,
             storage=layout.places[0],
             allowed=budget.allowed,
@@ -336,6 +351,7 @@ class _Planner:
                 max(0, usage.spillable - min(left["binning"], left["boosting"]))
             ),
             kept_blocks=kept,
+            _pass_threads=pass_threads,
         )
 
     def _loading(self, budget: Budget, projection: Projection, room: float) -> Terms:

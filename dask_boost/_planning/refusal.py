@@ -14,6 +14,7 @@ from dask_boost._planning.budget import Budget
 from dask_boost._planning.job import GpuUsage, Job, MatrixStats, Usage
 from dask_boost._planning.plan import Plan, WorkerPlan
 from dask_boost._planning.planner import fits_among, make_plan, would_fit
+from dask_boost._planning.working_set import on_least_sample
 
 T = TypeVar("T")
 _MOST_WORKERS = 4096
@@ -63,7 +64,7 @@ def _disk_that_works(job: Job, worker: WorkerPlan) -> str:
 
     Loading spills blocks whenever RAM is short, and may put more than its share on a worker.
     """
-    share = worker.rows / max(1, job.matrices[0].rows)
+    share = worker.rows / max(1, job.train.rows)
     blocks = sum(matrix.block_bytes(int(share * matrix.rows)) for matrix in job.sources)
     unplanned = (_UNEVEN_LOADING - worker._layout.blocks_on_disk) * blocks
     return format_bytes(int(_HEADROOM * (worker.disk + unplanned)))
@@ -148,6 +149,8 @@ def _remedies(
         range(len(cluster) + 1, _MOST_WORKERS), lambda n: _fits_on(job, budget, n)
     ):
         yield f"{count} such workers, each with as much disk"
+    if job.model_spec.may_sample and fits(on_least_sample(job)):
+        yield 'working_set="auto"' + ("" if job.streamed else ", to boost on samples of the rows")
     depths = range(min(job.model_spec.max_depth or 32, 32) - 1, 0, -1)
     if depth := _first_that_works(
         depths, lambda d: fits(replace(job, model_spec=replace(job.model_spec, max_depth=d)))

@@ -76,6 +76,19 @@ class Round:
 
 
 @dataclass(frozen=True)
+class Draw:
+    """A sample that a fit with a working set has drawn."""
+
+    round: int
+    """The first round that is trained on it."""
+    rows: int
+    certain_rows: int
+    """Those of the rows that mattered so much that their chance was 1."""
+    seconds: float
+    """The time that drawing and binning took."""
+
+
+@dataclass(frozen=True)
 class Warned:
     """A worker has a warning for the user, such as one that XGBoost has logged."""
 
@@ -109,6 +122,7 @@ Event = (
     | Spilled
     | DiskUsed
     | Round
+    | Draw
     | Warned
     | Notice
     | Polled

@@ -6,6 +6,7 @@ The ranks' part is large enough for a package of its own, ``_worker.boosting``.
 from __future__ import annotations
 
 import weakref
+from collections.abc import Mapping
 
 from distributed import Client
 from xgboost.collective import Config
@@ -17,10 +18,13 @@ from dask_boost._protocol.rpc import Call
 from dask_boost._scheduler.plugin import BoostSchedulerPlugin
 from dask_boost._steps.context import FitContext
 from dask_boost._steps.shards import ShardKeys
+from dask_boost._steps.transfer import finish_with_blocks
 from dask_boost._worker.boosting.loop import boost_task
 from dask_boost._worker.boosting.spec import BoostResult, BoostSpec, RankSpec
 from dask_boost._worker.device import try_device
 from dask_boost._worker.plugin import BoostWorkerPlugin
+from dask_boost._worker.store import ShardKey
+from dask_boost._worker.working_set.spec import WorkingSetSpec
 from dask_boost.errors import warn
 
 _VARYING_TERMS = ("model", "Dask's data")
@@ -29,9 +33,34 @@ _warned_of_plain_tcp: weakref.WeakSet[Client] = weakref.WeakSet()
 
 def boost(context: FitContext, plan: Plan, shards: ShardKeys, spec: BoostSpec) -> BoostResult:
     """Boost on the shards of the plan's workers, and return what rank 0 has at the end."""
-    session = context.session
     # A fold is scored on its training rows too.
     matrices = [[fold.train, *fold] for fold in context.folds] or [[context.train, *context.evals]]
+    by_model = dict(zip(spec.resumptions, matrices, strict=True))
+    keys = {
+        worker: {model: [own[matrix] for matrix in used] for model, used in by_model.items()}
+        for worker, own in shards.items()
+    }
+    return _run_ranks(context, plan, spec, keys, {})
+
+
+def boost_on_samples(
+    context: FitContext, plan: Plan, working_sets: Mapping[str, WorkingSetSpec], spec: BoostSpec
+) -> BoostResult:
+    """Do as ``boost`` with a working set, whose ranks read the blocks until the last round."""
+    keys = {worker: {0: [own.shard]} for worker, own in working_sets.items()}
+    result = _run_ranks(context, plan, spec, keys, working_sets)
+    finish_with_blocks(context, plan)
+    return result
+
+
+def _run_ranks(
+    context: FitContext,
+    plan: Plan,
+    spec: BoostSpec,
+    shards: Mapping[str, dict[int, list[ShardKey]]],
+    working_sets: Mapping[str, WorkingSetSpec],
+) -> BoostResult:
+    session = context.session
     with context.timed("boosting"):
         communicator = start_tracker(
             context, [w.address for w in plan.workers], spec.collective_config
@@ -41,14 +70,12 @@ def boost(context: FitContext, plan: Plan, shards: ShardKeys, spec: BoostSpec) -
                 spec,
                 session.attempt_id,
                 number,
-                {
-                    model: [shards[worker.address][matrix] for matrix in own]
-                    for model, own in zip(spec.resumptions, matrices, strict=True)
-                },
+                shards[worker.address],
                 worker.nthread,
                 worker.device,
                 _projected_without_model(worker),
                 communicator,
+                working_sets.get(worker.address),
             )
             for number, worker in enumerate(plan.workers)
         }

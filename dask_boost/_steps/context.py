@@ -22,6 +22,7 @@ from dask_boost._model.column_map import ColumnMap, thresholds
 from dask_boost._model.schema import Schema
 from dask_boost._planning.job import ModelSpec
 from dask_boost._planning.plan import Plan
+from dask_boost._planning.working_set import WorkingSet
 from dask_boost._steps.margins import MarginModel
 
 
@@ -44,6 +45,7 @@ class FitContext:
     """The ``xgb_model`` that the fit continues."""
     ref: Dataset | None = None
     """The matrix to take the columns and cuts from, if that is not the training matrix."""
+    working_set: WorkingSet = None
     prefers_disk: bool = False
     """Whether ``storage="auto"`` is to mean disk."""
     seconds: dict[str, float] = field(default_factory=dict)
@@ -137,8 +139,11 @@ class FitContext:
         """Whether an earlier fit or attempt has left the cuts and encoding that this one needs."""
         if not self.cuts_owner.is_read or (known := self.cuts_owner.state.shard_format) is None:
             return False
-        same_bins = known.cuts is None or known.cuts.max_bin == self.model_spec.max_bin
-        if not (same_bins and known.encoding == self.encoding()):
+        encoding, cuts = self.encoding(), known.cuts
+        same_bins = (
+            cuts.max_bin == self.model_spec.max_bin if cuts else not self.needs_cuts(encoding)
+        )
+        if not (same_bins and known.encoding == encoding):
             return False
         if known.cuts_for and known.token not in self._suits_model:
             self._suits_model[known.token] = known.suits(self.model_thresholds())
@@ -147,10 +152,11 @@ class FitContext:
     def needs_cuts(self, encoding: FeatureEncoding) -> bool:
         """Whether we must find cuts ourselves.
 
-        XGBoost finds its own for a ``DaskDMatrix``. If that is sparse, the planner still needs
-        ours, to learn how many bins there will be.
+        XGBoost finds its own for a ``DaskDMatrix``, unless only samples of it are binned. If it
+        is sparse, the planner still needs ours, to learn how many bins there will be.
         """
-        return self.train.dataset.binned or (encoding.is_sparse and not self.model_spec.linear)
+        is_binned = self.train.dataset.binned or self.working_set is not None
+        return is_binned or (encoding.is_sparse and not self.model_spec.linear)
 
     def encoding(self) -> FeatureEncoding:
         """Work out how the rows are handed to XGBoost, from what is known of the data so far."""

@@ -21,6 +21,7 @@ from dask_boost._planning.memory import names_bytes
 from dask_boost._planning.plan import Plan
 from dask_boost._planning.planner import keeps_shards_while_loading, make_plan, would_fit
 from dask_boost._planning.refusal import plan_or_refuse
+from dask_boost._planning.working_set import on_least_sample, with_working_set
 from dask_boost._protocol.events import Planned
 from dask_boost._protocol.rpc import Call
 from dask_boost._steps.context import FitContext
@@ -42,12 +43,12 @@ def final_plan(context: FitContext, *, makes_room: bool) -> Plan:
     With ``makes_room``, the attempt is to follow the plan, so Dask's own results are spilled as
     far as the plan needs.
     """
-    plan = _unless_refused(plan_or_refuse(_job(context), _budgets(context)))
+    cluster = _budgets(context)
+    job = with_working_set(_job(context), context.working_set, cluster)
+    plan = _unless_refused(plan_or_refuse(job, cluster))
     if makes_room:
         if spill_dask_data(context, plan):
-            plan = _unless_refused(
-                plan_or_refuse(_job(context), _budgets(context, spillable=False))
-            )
+            plan = _unless_refused(plan_or_refuse(job, _budgets(context, spillable=False)))
         context.plan = plan
         context.session.emit(Planned(plan))
     return plan
@@ -64,6 +65,13 @@ def provisional_plan(context: FitContext) -> Plan:
     It refuses only a job that would not fit even with a single bin in each column.
     """
     job, cluster = _job(context, is_provisional=True), _budgets(context)
+    if context.working_set is not None:
+        is_sized = context.working_set != "auto" and context.train.is_known
+        job = (
+            with_working_set(job, context.working_set, cluster)
+            if is_sized
+            else on_least_sample(job)
+        )
     if (likely := make_plan(job, cluster)).fits:
         return likely
     train = job.matrices[0]

@@ -10,8 +10,6 @@ import contextlib
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-import scipy.sparse
 import xgboost
 from xgboost.collective import Config
 
@@ -24,6 +22,7 @@ from dask_boost._steps.context import FitContext
 from dask_boost._steps.margins import MarginModel
 from dask_boost._steps.transfer import finish_with_blocks, rows_by_worker
 from dask_boost._worker.boosting.allreduce import allreduce_max
+from dask_boost._worker.boosting.fields_only import FieldsOnly
 from dask_boost._worker.boosting.metrics import Evaluator, Metrics
 from dask_boost._worker.plugin import BoostWorkerPlugin
 from dask_boost._worker.rows import Rows
@@ -80,7 +79,7 @@ def _score_task(plugin: BoostWorkerPlugin, rank: _RankSpec) -> dict[str, float]:
     plugin.memory(rank.limits).check_scoring(rows.count, spec.model.outputs, side_values)
     params = spec.params | {"nthread": attempt.spec.nthread, "validate_parameters": False}
     scorer = xgboost.Booster(params, model_file=bytearray(spec.scorer))
-    matrix = xgboost.DMatrix(scipy.sparse.csr_matrix((rows.count, 1), dtype=np.float32))
+    matrix = FieldsOnly(rows.count, {})
     rows.set_info(plugin, matrix)
     with contextlib.ExitStack() as stack:
         # The ranks join first, as they would time out while one is still predicting.

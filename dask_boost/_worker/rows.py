@@ -16,6 +16,7 @@ from dask_boost._blocks.queries import QID, query_sizes, query_weights
 from dask_boost._blocks.row_set import RowSet
 from dask_boost._model.classes import Classes
 from dask_boost._model.encoder import Encoder
+from dask_boost._worker.boosting.fields_only import as_xgboost_shapes
 from dask_boost._worker.plugin import BoostWorkerPlugin
 
 
@@ -79,8 +80,7 @@ class Rows:
             # XGBoost would split a query that spans two batches, so the queries are set afterwards.
             dmatrix.set_group(sizes := query_sizes(self.whole(plugin, QID)))
         for name in self.pieces.keys() - {FEATURES, QID}:
-            values = self.whole(plugin, name)
-            values = values[:, 0] if values.shape[1] == 1 else values
+            values = as_xgboost_shapes(self.whole(plugin, name))
             if name == "weight" and sizes is not None:
                 values = query_weights(values, sizes)
             dmatrix.set_info(**{name: values})

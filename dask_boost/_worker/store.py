@@ -133,6 +133,12 @@ class WorkerStore:
             min(spare, key=lambda blocks: blocks.last_used).clear()
         return bool(spare)
 
+    def free(self, matrix: str) -> None:
+        """Free at once what a task has stored for itself."""
+        with self._lock:
+            held = [self._matrices.pop(matrix, None)]
+        _free(held)
+
     async def drop(self, matrices: Sequence[str]) -> None:
         """Free these matrices for good. What a task still adds to one is freed when it ends."""
         with self._lock:

@@ -25,6 +25,7 @@ from dask_boost._client.params import needing_raw_values
 from dask_boost._client.request import DEFAULT_RESTARTS, Model, Request, with_early_stopping
 from dask_boost._input import in_memory
 from dask_boost._input.row_order import check_same_order
+from dask_boost._planning.working_set import WorkingSet, checked_working_set
 from dask_boost._positional import also_by_position
 from dask_boost._prediction.request import Prediction, best_rounds
 from dask_boost.errors import DataError
@@ -33,7 +34,14 @@ from dask_boost.estimators._score import Measure
 
 Rounds = tuple[int | np.integer, int | np.integer] | None
 """An ``iteration_range``: the first round and the one after the last."""
-_NOT_FOR_XGBOOST = {"allow_group_split", "checkpoint", "coll_cfg", "max_restarts", "storage"}
+_NOT_FOR_XGBOOST = {
+    "allow_group_split",
+    "checkpoint",
+    "coll_cfg",
+    "max_restarts",
+    "storage",
+    "working_set",
+}
 """The estimators' parameters that are not passed on to the booster."""
 _MISPLACED = {
     "client": "Set the estimator's client attribute.",
@@ -98,6 +106,8 @@ class Estimator(xgboost.XGBModel):
 
     _client: Client | None = None
     _ranks_queries = False
+    working_set: WorkingSet = None
+    """This default is for estimators that were pickled before there was such a parameter."""
 
     def __init__(
         self,
@@ -106,6 +116,7 @@ class Estimator(xgboost.XGBModel):
         storage: str = "auto",
         checkpoint: str | os.PathLike[str] | None = None,
         max_restarts: int = DEFAULT_RESTARTS,
+        working_set: WorkingSet = None,
         **kwargs: Any,
     ) -> None:
         # Skip XGBRegressor and XGBClassifier, which would set an objective before the labels are
@@ -115,6 +126,7 @@ class Estimator(xgboost.XGBModel):
         self.storage = storage
         self.checkpoint = checkpoint
         self.max_restarts = max_restarts
+        self.working_set = working_set
 
     @property
     def client(self) -> Client:
@@ -309,6 +321,7 @@ class Estimator(xgboost.XGBModel):
             collective_config=self.coll_cfg,
             checkpoint=self.checkpoint,
             max_restarts=self.max_restarts,
+            working_set=checked_working_set(self.working_set),
         )
 
     def _prediction(

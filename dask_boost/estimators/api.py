@@ -33,6 +33,8 @@ class DaskXGBRegressor(Estimator, xgboost.XGBRegressor):  # type: ignore[misc]
     - ``checkpoint``: a directory or fsspec URL where progress is saved, and from which the same fit
       resumes.
     - ``max_restarts``: how often the fit may restart from its last snapshot after losing a worker.
+    - ``working_set``: boost on samples of this share or number of rows, or with ``"auto"`` of as
+      many as train in RAM.
     - ``coll_cfg``: an ``xgboost.collective.Config`` for the communication between workers.
 
     It uses Dask's default client, unless another is assigned to its ``client`` attribute.

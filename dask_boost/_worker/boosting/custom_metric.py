@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
-import scipy.sparse
 import xgboost
 from xgboost import collective
 
@@ -22,6 +21,7 @@ from dask_boost._worker.boosting.allreduce import (
     mean_over_ranks,
     outside_communicator,
 )
+from dask_boost._worker.boosting.fields_only import FieldsOnly
 
 MOST_GATHERED = 2**20
 """The most predictions, over all ranks, that the function is given at once."""
@@ -121,11 +121,11 @@ def _field(shard: xgboost.DMatrix, name: str) -> np.ndarray:
 
 def _without_features(shard: xgboost.DMatrix, rows: int, info: _Info) -> xgboost.DMatrix:
     """Return a matrix with the columns of a shard, all of them empty, and with ``info``."""
-    empty = scipy.sparse.csr_matrix((rows, shard.num_col()), dtype=np.float32)
-    matrix = outside_communicator(lambda: xgboost.DMatrix(empty, nthread=1))
+    fields = {name: values for name, values in info.items() if values.size}
+    if "label" in fields:
+        fields["label"] = fields["label"].reshape(rows, -1)
+    if "group" in fields:
+        fields["group"] = fields["group"].astype(np.uint32)
+    matrix = outside_communicator(lambda: FieldsOnly(rows, fields, shard.num_col()))
     matrix.feature_names = shard.feature_names
-    for name, values in info.items():
-        if values.size:
-            shaped = values.reshape(rows, -1) if name == "label" else values
-            matrix.set_info(**{name: shaped.astype(np.uint32) if name == "group" else shaped})
     return matrix

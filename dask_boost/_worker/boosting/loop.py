@@ -23,6 +23,8 @@ from dask_boost._worker.store import Shard
 def boost_task(plugin: BoostWorkerPlugin, rank: RankSpec) -> BoostResult:
     """Train on this worker's shards. All ranks end with the same model, and rank 0 returns it."""
     with _as_rank(plugin, rank), _blaming_lost_pages(plugin, rank), contextlib.ExitStack() as stack:
+        if rank.working_set:
+            stack.callback(plugin.store.free, rank.working_set.shard.matrix)
         models = (FoldModels if rank.boost.has_folds else SingleModel)(plugin, rank)
         for model in models.each.values():
             stack.callback(model.close)

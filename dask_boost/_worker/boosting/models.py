@@ -16,6 +16,7 @@ from dask_boost._worker.boosting.model import Model
 from dask_boost._worker.boosting.spec import RankSpec
 from dask_boost._worker.boosting.view import BoosterView
 from dask_boost._worker.plugin import BoostWorkerPlugin
+from dask_boost._worker.working_set.model import SampledModel
 
 
 class Models(abc.ABC):
@@ -23,7 +24,11 @@ class Models(abc.ABC):
 
     def __init__(self, plugin: BoostWorkerPlugin, rank: RankSpec) -> None:
         self._spec = rank.boost
-        self.each = {number: Model(plugin, rank, number) for number in rank.shards}
+        self.each: dict[int, Model] = (
+            {0: SampledModel(plugin, rank, rank.working_set)}
+            if rank.working_set
+            else {number: Model(plugin, rank, number) for number in rank.shards}
+        )
         self.history: History = {}
         """The scores that callbacks are given."""
 

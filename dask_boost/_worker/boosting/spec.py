@@ -17,6 +17,7 @@ from dask_boost._worker.boosting.earlier import EarlierRounds
 from dask_boost._worker.boosting.metrics import History, Metrics
 from dask_boost._worker.boosting.snapshots import Resumption
 from dask_boost._worker.store import ShardKey
+from dask_boost._worker.working_set.spec import WorkingSetSpec
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ class RankSpec:
     """The memory that the plan projects for this worker while boosting, apart from the model."""
     communicator: CommunicatorSpec | None
     """None for a lone rank."""
+    working_set: WorkingSetSpec | None
 
 
 @dataclass(frozen=True)

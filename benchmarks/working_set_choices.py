@@ -1,0 +1,81 @@
+"""The holdout loss of a working set, with other choices for its constants.
+
+The worker is a thread of this process, so that the constants can be patched.
+"""
+
+import argparse
+import contextlib
+from unittest import mock
+
+import dask
+import numpy as np
+import xgboost
+from distributed import Client
+from harness import TASKS, describe_machine, lazy_task, task_partition
+
+import dask_boost
+from dask_boost._planning import working_set
+from dask_boost._worker.working_set import draw, importance
+
+
+def independent(self, chunk, number):
+    return 1 - np.random.default_rng([chunk.first_row, number]).random(chunk.count, np.float32)
+
+
+def shares(hessian, even):
+    return [(importance, "HESSIAN_SHARE", hessian), (importance, "EVEN_SHARE", even)]
+
+
+CHOICES = {
+    "as built": [],
+    "gradient alone": shares(0, 1e-12),
+    "hessian 0.1": shares(0.1, 0.01),
+    "hessian 1": shares(1, 0.01),
+    "even 0.1": shares(0.1, 0.1),
+    "uniform": shares(0, 1e6),
+    "independent draws": [(draw.Drawer, "_random", independent)],
+    **{f"learning {n}": [(working_set, "LEARNING_PER_DRAW", n)] for n in (1, 2, 6, 12)},
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tasks", nargs="+", choices=TASKS)
+    parser.add_argument("--choices", nargs="+", choices=CHOICES, default=CHOICES)
+    parser.add_argument("--rows", type=int, default=2_000_000)
+    parser.add_argument("--share", type=float, default=0.05)
+    parser.add_argument("--eta", type=float, default=0.2)
+    parser.add_argument("--rounds", type=int, default=180)
+    args = parser.parse_args()
+    describe_machine()
+    dask.config.set({"boost.progress": False})
+    with Client(
+        processes=False, n_workers=1, threads_per_worker=1, dashboard_address=None
+    ) as client:
+        for task in args.tasks:
+            table = task_partition(task, 10**6, 300_000, 12)
+            holdout, params = (
+                xgboost.DMatrix(table[:, :-1], table[:, -1], nthread=1),
+                TASKS[task] | {"eta": args.eta},
+            )
+            with dask_boost.DaskQuantileDMatrix(client, *lazy_task(task, args.rows, 12)) as data:
+                for name in args.choices:
+                    with contextlib.ExitStack() as stack:
+                        for patch in CHOICES[name]:
+                            stack.enter_context(mock.patch.object(*patch))
+                        out = dask_boost.train(
+                            client, params, data, args.rounds, working_set=args.share
+                        )
+                    loss, seconds = (
+                        out["booster"].eval(holdout).rpartition(":")[2],
+                        out["report"].seconds["boosting"],
+                    )
+                    drawing = sum(own.seconds for own in out["report"].draws)
+                    print(
+                        f"{task}, {name}: loss {float(loss):.5f}, {seconds:.1f} s, of which drawing {drawing:.1f} s",
+                        flush=True,
+                    )
+
+
+if __name__ == "__main__":
+    main()

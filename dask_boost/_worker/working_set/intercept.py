@@ -1,0 +1,63 @@
+"""Finds a model's intercept from the labels of all rows, without holding them."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+import xgboost
+
+from dask_boost._model.column_map import NO_CONSTRAINTS
+from dask_boost._model.model_json import learner_config
+from dask_boost._worker.boosting.allreduce import allreduce_sum, outside_communicator, parse_alphas
+from dask_boost._worker.boosting.fields_only import FieldsOnly
+from dask_boost._worker.working_set.stream import Chunk, Stream
+
+_BITS = 18
+"""Labels that agree in so many leading bits are merged. They differ by at most 0.2%."""
+
+
+def intercept_of_stream(params: dict[str, Any], stream: Stream) -> dict[str, str]:
+    """Return the ``base_score`` that XGBoost would estimate. Every rank must call this.
+
+    XGBoost is given a histogram of the labels, as weighted rows. That is exact for a mean and for
+    the shares of classes, and close for a quantile.
+    """
+    is_estimated = "base_score" not in params and int(params.get("boost_from_average", 1))
+    if not (is_estimated and "label" in stream.widths):
+        return {}
+    has_classes, scores = str(params.get("objective")).startswith("multi:"), []
+    for target in range(stream.widths["label"]):
+        totals = np.zeros((2, 2**_BITS))
+        for own in stream.map(functools.partial(_histogram, target, has_classes)):
+            totals += own
+        masses, sums = allreduce_sum(totals)
+        masses, sums = masses[masses > 0], sums[masses > 0]
+        estimate = functools.partial(_estimate, params, sums / masses, masses)
+        scores += outside_communicator(estimate)
+    return {"base_score": str(scores)}
+
+
+def _histogram(target: int, has_classes: bool, chunk: Chunk) -> np.ndarray:
+    """Return the weight in each bin of the labels, and the weighted sum of those."""
+    labels = np.ascontiguousarray(chunk.fields["label"][:, target])
+    weights = (
+        chunk.fields["weight"][:, 0].astype(float)
+        if "weight" in chunk.fields
+        else np.ones(chunk.count)
+    )
+    if has_classes:  # A label that is no class ends up in the last bin, and XGBoost refuses it.
+        bins = np.where((labels >= 0) & (labels < 2**_BITS), labels, 2**_BITS - 1).astype(np.intp)
+    else:
+        bins = (labels.view(np.uint32) >> (32 - _BITS)).astype(np.intp)
+    return np.array([np.bincount(bins, own, 2**_BITS) for own in (weights, weights * labels)])
+
+
+def _estimate(params: dict[str, Any], labels: np.ndarray, weights: np.ndarray) -> list[float]:
+    matrix = FieldsOnly(len(labels), {"label": labels[:, None], "weight": weights[:, None]})
+    about_trees = {*NO_CONSTRAINTS, "updater", "sampling_method", "num_parallel_tree", "num_target"}
+    params = {name: value for name, value in params.items() if name not in about_trees}
+    booster = xgboost.Booster(params | {"device": "cpu", "nthread": 1}, [matrix])
+    booster.update(matrix, 0)
+    return parse_alphas(learner_config(booster)["learner_model_param"]["base_score"]).tolist()

@@ -1,0 +1,134 @@
+"""A model that trains on a working set: a sample of the rows that is drawn every few rounds.
+
+Before each draw, the booster's rounds move to ``earlier``, and are added to the stored margins of
+all rows. The sample then starts from its margins, so a draw costs the same however many trees there
+are. A resumed fit draws its current sample again, from the rounds that came before it.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import xgboost
+
+from dask_boost._blocks import sparse
+from dask_boost._model.model_json import learner_config
+from dask_boost._protocol.events import Draw, Scores, Warned
+from dask_boost._worker import process
+from dask_boost._worker.boosting.allreduce import outside_communicator
+from dask_boost._worker.boosting.model import Model
+from dask_boost._worker.boosting.spec import ModelResult, RankSpec
+from dask_boost._worker.plugin import BoostWorkerPlugin
+from dask_boost._worker.store import Shard
+from dask_boost._worker.working_set.draw import Drawer
+from dask_boost._worker.working_set.importance import Gradients
+from dask_boost._worker.working_set.intercept import intercept_of_stream
+from dask_boost._worker.working_set.scores import Scorers, StreamEvaluator
+from dask_boost._worker.working_set.spec import WorkingSetSpec
+from dask_boost._worker.working_set.stream import Scratch, Stream
+
+
+class SampledModel(Model):
+    """The model of ``train`` with a working set. Every rank must make the same calls on it."""
+
+    def __init__(self, plugin: BoostWorkerPlugin, rank: RankSpec, spec: WorkingSetSpec) -> None:
+        self._working_set, scratch = spec, Scratch(plugin, spec)
+        self._train, *evals = (Stream(plugin, spec, scratch, n) for n in range(len(spec.streams)))
+        self._evaluators = [
+            StreamEvaluator(
+                own, rank.boost.metrics, rank.boost.outputs, lambda text: plugin.emit(Warned(text))
+            )
+            for own in evals
+        ]
+        self._scorers: Scorers | None = None
+        self._factors: np.ndarray | None = None
+        """The inverse of the chance of each row in the sample, once there is one."""
+        super().__init__(plugin, rank, number=0)
+
+    @property
+    def may_be_split(self) -> bool:
+        return True
+
+    def update(self, epoch: int) -> None:
+        number, rounds_since = divmod(epoch, self._working_set.rounds_per_draw)
+        if not rounds_since or self._factors is None:
+            self._draw(number, rounds_since)
+        super().update(epoch)
+
+    def evaluate(self) -> tuple[Scores, Scores]:
+        built_in, custom, threads = {}, {}, self._working_set.threads
+        for name, evaluator in zip(self._spec.evals, self._evaluators, strict=True):
+            self.apply_settings()
+            self._scorers = self._scorers or outside_communicator(
+                lambda: Scorers(self.booster, threads)
+            )
+            trees = self._saved_since(evaluator.stream.rounds, self.booster)
+            built_in[name], custom[name] = evaluator.scores(self._scorers, trees)
+        return built_in, custom
+
+    def result(self) -> ModelResult:
+        self.booster.set_param({"seed": self._working_set.seed})
+        return super().result()
+
+    def _first_shards(self) -> list[Shard]:
+        """Return one empty row, which tells the booster its columns and outputs."""
+        row = np.full((1, self._spec.column_map.width), np.nan, np.float32)
+        row = sparse.from_dense(row) if self._train.chunks[0].as_sparse else row
+        labels = np.zeros((1, self._train.widths.get("label", 1)))
+        arguments = self._spec.column_map.for_xgboost(row) | {"label": labels}
+        self._empty_row = outside_communicator(
+            lambda: xgboost.DMatrix(**arguments, enable_categorical=True)
+        )
+        return [Shard(self._empty_row, "", False, None, 0, None, "cpu", 0)]
+
+    def _intercept(self, params: dict[str, Any]) -> dict[str, str]:
+        return intercept_of_stream(params, self._train)
+
+    def _start_margins(self, known_rounds: int) -> None:
+        intercept = self.booster.predict(self._empty_row, output_margin=True, training=True).ravel()
+        gradients = Gradients(learner_config(self.booster)["objective"], self._spec.objective)
+        self._drawer = Drawer(self._working_set, self._train, gradients, intercept)
+
+    def _objective(self) -> Callable[..., Any] | None:
+        """Return the user's function with its results weighted. It sees the user's own weights."""
+        function, factors = self._spec.objective, self._factors
+        if function is None or factors is None:
+            return function
+
+        def weighted(margins: np.ndarray, shard: xgboost.DMatrix) -> tuple[np.ndarray, ...]:
+            pair = (np.asarray(own).reshape(len(factors), -1) for own in function(margins, shard))
+            return tuple(own * factors[:, None] for own in pair)
+
+        return weighted
+
+    def _draw(self, number: int, rounds_since: int) -> None:
+        """Replace the shard by the sample of this number, which has had so many rounds already."""
+        spec, start = self._working_set, time.monotonic()
+        if rounds := self.booster.num_boosted_rounds() - rounds_since:
+            self._split(rounds)
+        if self._is_seeded_by_round:  # The booster counts its rounds from 0 again.
+            self.booster.set_param({"seed": spec.seed + number})
+        self._use([])
+        sample = self._drawer.draw(number, self._saved_since(self._train.rounds))
+        dmatrix, self._factors = sample.shard.dmatrix, sample.factors
+        if self._spec.objective is None:
+            weights = dmatrix.get_weight() if "weight" in self._train.widths else 1
+            dmatrix.set_info(weight=weights * sample.factors)
+        self._use([sample.shard])
+        self._margins.start_from_model_margins()
+        if self._rank.number == 0:
+            first_round, seconds = number * spec.rounds_per_draw, time.monotonic() - start
+            self._plugin.emit(Draw(first_round, sample.total_rows, sample.certain_rows, seconds))
+
+    def _use(self, shards: list[Shard]) -> None:
+        key = self._working_set.shard
+        self._plugin.store[key.matrix].shards = {key.token: shards[0]} if shards else {}
+        self._dmatrices = [shard.dmatrix for shard in shards]
+        self._margins.use(shards)
+        process.trim()
+
+    def _saved_since(self, start: int, growing: xgboost.Booster | None = None) -> list[bytes]:
+        return outside_communicator(lambda: self.earlier.saved_since(start, growing))
