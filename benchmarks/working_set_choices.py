@@ -8,18 +8,13 @@ import contextlib
 from unittest import mock
 
 import dask
-import numpy as np
 import xgboost
 from distributed import Client
 from harness import TASKS, describe_machine, lazy_task, task_partition
 
 import dask_boost
 from dask_boost._planning import working_set
-from dask_boost._worker.working_set import draw, importance
-
-
-def independent(self, chunk, number):
-    return 1 - np.random.default_rng([chunk.first_row, number]).random(chunk.count, np.float32)
+from dask_boost._worker.working_set import importance
 
 
 def shares(hessian, even):
@@ -29,12 +24,10 @@ def shares(hessian, even):
 CHOICES = {
     "as built": [],
     "gradient alone": shares(0, 1e-12),
-    "hessian 0.1": shares(0.1, 0.01),
     "hessian 1": shares(1, 0.01),
     "even 0.1": shares(0.1, 0.1),
     "uniform": shares(0, 1e6),
-    "independent draws": [(draw.Drawer, "_random", independent)],
-    **{f"learning {n}": [(working_set, "LEARNING_PER_DRAW", n)] for n in (1, 2, 6, 12)},
+    **{f"learning {n}": [(working_set, "LEARNING_PER_DRAW", n)] for n in (1, 6, 12)},
 }
 
 
@@ -50,7 +43,7 @@ def main():
     describe_machine()
     dask.config.set({"boost.progress": False})
     with Client(
-        processes=False, n_workers=1, threads_per_worker=1, dashboard_address=None
+        processes=False, n_workers=1, threads_per_worker=1, dashboard_address="127.0.0.1:0"
     ) as client:
         for task in args.tasks:
             table = task_partition(task, 10**6, 300_000, 12)
@@ -71,10 +64,8 @@ def main():
                         out["report"].seconds["boosting"],
                     )
                     drawing = sum(own.seconds for own in out["report"].draws)
-                    print(
-                        f"{task}, {name}: loss {float(loss):.5f}, {seconds:.1f} s, of which drawing {drawing:.1f} s",
-                        flush=True,
-                    )
+                    times = f"{seconds:.1f} s, of which drawing {drawing:.1f} s"
+                    print(f"{task}, {name}: loss {float(loss):.5f}, {times}", flush=True)
 
 
 if __name__ == "__main__":

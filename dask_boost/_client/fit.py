@@ -20,7 +20,7 @@ from dask_boost._client.runner import Runner, read
 from dask_boost._config import xgboost_config
 from dask_boost._model.column_map import NO_CONSTRAINTS, ColumnMap
 from dask_boost._planning.plan import Plan
-from dask_boost._planning.working_set import WorkingSet, rounds_per_draw
+from dask_boost._planning.working_set import WorkingSet
 from dask_boost._protocol.events import Notice, Round
 from dask_boost._steps.boost import boost, boost_on_samples, try_devices
 from dask_boost._steps.context import FitContext, Fold
@@ -126,9 +126,7 @@ class Fit:
         self._chosen["working_set"] = plan.working_set
         if plan.working_set is None:
             return boost(context, plan, build_shards(context, plan), spec)
-        ranks = prepare_working_set(
-            context, plan, params.seed, rounds_per_draw(params.learning_rate)
-        )
+        ranks = prepare_working_set(context, plan, params.seed, params.learning_rate)
         return boost_on_samples(context, plan, ranks, spec)
 
     def _new_context(self) -> FitContext:

@@ -24,6 +24,8 @@ _LONGER_ROWS = 1.5
 """The sparse rows with large gradients may store more values than the others."""
 LEARNING_PER_DRAW = 3.0
 """A sample serves until its rounds' learning rates add up to this."""
+_LARGE_SHARE = 0.1
+"""A sample above this share serves longer, in proportion. It takes more to bin, and to overfit."""
 _FEWEST_ROUNDS, _MOST_ROUNDS = 2, 100
 
 
@@ -45,9 +47,10 @@ def checked_working_set(given: Any) -> WorkingSet:
     )
 
 
-def rounds_per_draw(learning_rate: float) -> int:
-    """Return how many rounds are trained on each sample."""
-    rounds = LEARNING_PER_DRAW / learning_rate if learning_rate else _MOST_ROUNDS
+def rounds_per_draw(learning_rate: float, share: float) -> int:
+    """Return how many rounds are trained on each sample, which has this share of the rows."""
+    learning = LEARNING_PER_DRAW * max(1, share / _LARGE_SHARE)
+    rounds = learning / learning_rate if learning_rate else _MOST_ROUNDS
     return min(max(round(rounds), _FEWEST_ROUNDS), _MOST_ROUNDS)
 
 

@@ -14,6 +14,7 @@ from dask_boost._client.dataset import Dataset
 from dask_boost._client.selection import Selection
 from dask_boost._planning.memory import CHUNK_VALUES
 from dask_boost._planning.plan import Plan
+from dask_boost._planning.working_set import rounds_per_draw
 from dask_boost._steps.context import FitContext
 from dask_boost._steps.plan import drop_shards
 from dask_boost._steps.rows import row_words, rows_for_worker
@@ -27,7 +28,7 @@ _UNEVEN = 1.25
 
 
 def prepare_working_set(
-    context: FitContext, plan: Plan, seed: int, rounds_per_draw: int
+    context: FitContext, plan: Plan, seed: int, learning_rate: float
 ) -> dict[str, WorkingSetSpec]:
     """Move the blocks to the workers that pass over them, and return what each rank is to do."""
     assert plan.working_set is not None
@@ -44,7 +45,7 @@ def prepare_working_set(
     return {
         worker.address: WorkingSetSpec(
             rows=plan.working_set,
-            rounds_per_draw=rounds_per_draw,
+            rounds_per_draw=rounds_per_draw(learning_rate, plan.working_set / context.train.count),
             seed=seed,
             streams=[streams[own][worker.address] for own in (context.train, *context.evals)],
             parts=parts,

@@ -17,7 +17,6 @@ from xgboost.callback import EarlyStopping, LearningRateScheduler, TrainingCallb
 
 import dask_boost
 from dask_boost import DaskDMatrix, DaskQuantileDMatrix, DataError
-from dask_boost._planning.working_set import rounds_per_draw
 from dask_boost._steps import working_set as step
 from dask_boost._worker.boosting import custom_metric
 from tests.client.test_scores import last_scores, xgboost_scores
@@ -36,7 +35,7 @@ X, Y = coarse_data(6000)
 ROW = np.arange(len(Y))
 WEIGHTS = np.where(ROW % 7, 1 + ROW % 3, 0).astype(np.float32)
 FAST = {"eta": 0.75, "max_depth": 3}
-PER_DRAW = rounds_per_draw(FAST["eta"])
+PER_DRAW = 4
 ROUNDS = 2 * PER_DRAW + 1
 OBJECTIVES = {
     "reg:squarederror": (Y + 9, {"eval_metric": ["mae", "rmse", "mape"]}),
@@ -60,7 +59,8 @@ OBJECTIVES = {
 
 
 @pytest.fixture(autouse=True)
-def several_chunks(monkeypatch):
+def several_chunks_and_draws(monkeypatch):
+    monkeypatch.setattr(step, "rounds_per_draw", lambda *_: PER_DRAW)
     monkeypatch.setattr(step, "CHUNK_VALUES", 1600)
 
 
@@ -134,8 +134,8 @@ def test_intercept_scores_and_loss_by_objective(client, objective):
     y, params = OBJECTIVES[objective]
     params = FAST | params | {"objective": objective, "eta": 0.5}
     data = matrix(client, X, y, weight=WEIGHTS)
-    out = train(client, data, params, rounds_per_draw(0.5) + 1, 0.5, evals=[(data, "x")])
-    booster, exact = out["booster"], oracle(X, y, params, rounds_per_draw(0.5) + 1, weight=WEIGHTS)
+    out = train(client, data, params, 7, 0.5, evals=[(data, "x")])
+    booster, exact = out["booster"], oracle(X, y, params, 7, weight=WEIGHTS)
     assert intercept(booster) == pytest.approx(intercept(exact), rel=3e-3, abs=1e-4)
     real = xgboost_scores(booster, X, y, weight=WEIGHTS)
     assert last_scores(out, "x") == pytest.approx(real, abs=1e-4)

@@ -38,8 +38,6 @@ _BINS = 2**16
 """A priority's bin is the leading bits of its float32, so 256 bins span a factor of two."""
 _GUESS_BELOW = 64
 """The guess is so many bins below the last threshold, which sets aside about a fifth more rows."""
-_STEP = 0x9E3779B9
-"""What each draw adds to a row's random number, out of 2**32. It is the golden ratio."""
 _TABLE = "table"
 """A row's fields, margins, importance and priority, side by side."""
 _CANDIDATES = {FEATURES: "candidates", _TABLE: "candidates' table"}
@@ -85,7 +83,6 @@ class Drawer:
         self._spec, self._stream, self._scratch = spec, stream, stream.scratch
         self._gradients, self._intercept = gradients, intercept
         self._builder = ShardBuilder(stream.plugin, spec.binning)
-        self._key = np.random.SeedSequence(spec.seed % 2**64).generate_state(1, "u8")
         self._scales, self._guess = Scales(), _BINS
         self._most_candidates = 0.0
 
@@ -120,6 +117,7 @@ class Drawer:
         self._scratch.discard(*_CANDIDATES.values())
         totals, counts, chunks = np.zeros(3), np.zeros(_BINS, np.int64), []
         candidates = 0
+        key = np.random.SeedSequence([self._spec.seed % 2**64, number]).generate_state(1, "u8")
 
         def visit(chunk: Chunk) -> tuple[np.ndarray, np.ndarray]:
             margins = chunk.margins
@@ -128,7 +126,7 @@ class Drawer:
             sizes = self._gradients.sizes(margins, chunk.fields)
             with np.errstate(over="ignore"):
                 importance = np.fmin(self._scales.importance(sizes), np.float32(1e20))
-            priorities = importance / self._random(chunk, number)
+            priorities = importance / _random(key, chunk)
             bins = priorities.view(np.int32) >> _DROPPED_BITS
             chosen = np.flatnonzero(bins >= self._guess)
             if len(chosen) and candidates <= self._most_candidates:
@@ -162,16 +160,6 @@ class Drawer:
             sorted(chunks),
             int(counts[threshold:].sum()),
         )
-
-    def _random(self, chunk: Chunk, number: int) -> np.ndarray:
-        """Return a number between 0 and 1 for each row, from the seed, the row and the draw alone.
-
-        Over the draws, a row's numbers are spread evenly. So the rows take turns, where independent
-        numbers would draw some again before others had been seen.
-        """
-        rows = np.arange(chunk.first_row, chunk.first_row + chunk.count, dtype=np.uint64)
-        bits = mix(rows + self._key).astype(np.uint32) + np.uint32(number * _STEP % 2**32)
-        return (bits.astype(np.float32) + np.float32(1)) / np.float32(2**32)
 
     def _keep_drawn(self, chunks: Sequence[int], threshold: np.float32) -> None:
         """Turn the candidates that reach the threshold into blocks of ``block_rows`` rows."""
@@ -242,3 +230,9 @@ class Drawer:
         shard, factors = outside_communicator(build)
         total, certain = allreduce_sum([len(factors), np.count_nonzero(factors == 1)])
         return Sample(shard, factors, int(total), int(certain))
+
+
+def _random(key: np.ndarray, chunk: Chunk) -> np.ndarray:
+    """Return a number above 0 and up to 1 for each row, from a key and the row's number alone."""
+    rows = np.arange(chunk.first_row, chunk.first_row + chunk.count, dtype=np.uint64)
+    return (mix(rows + key).astype(np.uint32).astype(np.float32) + 1) / np.float32(2**32)

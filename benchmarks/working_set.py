@@ -1,0 +1,183 @@
+"""Curves of holdout loss against time: a working set, xgboost.dask, and other ways to sample.
+
+The clock runs from Parquet files to each round.
+"""
+
+import argparse
+import json
+import tempfile
+import time
+from pathlib import Path
+
+import dask
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import xgboost.dask
+from harness import MIB, TASKS, cluster, describe_machine, measure, task_partition
+from matplotlib.figure import Figure
+from xgboost.callback import TrainingCallback
+
+import dask_boost
+
+FEATURES, FILES, ROUNDS, STEP = [f"x{i}" for i in range(24)], 50, 300, 10
+TARGETS = {"rare": 0.25, "balanced": 0.35, "regression": 0.35}
+"""The share of xgboost.dask's time within which a working set is to reach its final loss."""
+MOST_ROUNDS, MOST_SECONDS = 500, 100
+RIVALS_SHARE = 0.15
+"""The rows that a fixed sample gets, with which it takes at least a working set's memory."""
+
+
+class Clock(TrainingCallback):
+    """Records in the history when each round ends."""
+
+    def after_iteration(self, model, epoch, evals_log):
+        evals_log.setdefault("clock", {}).setdefault("time", []).append(time.time())
+        return False
+
+
+class Deadline(TrainingCallback):
+    def __init__(self):
+        self.end = time.time() + MOST_SECONDS
+
+    def after_iteration(self, model, epoch, evals_log):
+        return time.time() > self.end
+
+
+def ours(client, df, params, callbacks=(), weight=None, storage="auto", **options):
+    data = dask_boost.DaskQuantileDMatrix(
+        client, df[FEATURES], df.y, weight=weight, storage=storage
+    )
+    return dask_boost.train(
+        client, params, data, MOST_ROUNDS, callbacks=[Clock(), *callbacks], **options
+    )
+
+
+def exact(client, df, params, share):
+    data = xgboost.dask.DaskQuantileDMatrix(client, df[FEATURES], df.y)
+    return xgboost.dask.train(client, params, data, ROUNDS, callbacks=[Clock()])
+
+
+def working_set(client, df, params, share):
+    return ours(client, df, params, storage="disk", working_set=share)
+
+
+def fixed_sample(client, df, params, share):
+    return ours(client, df.sample(frac=RIVALS_SHARE, random_state=0), params)
+
+
+def fewer_negatives(client, df, params, share):
+    negatives = df[df.y == 0].sample(frac=RIVALS_SHARE, random_state=0)
+    kept = dd.concat([df[df.y == 1], negatives])
+    return ours(client, kept, params, weight=kept.y + (1 - kept.y) / RIVALS_SHARE)
+
+
+def gradient_based(client, df, params, share):
+    """It needs all rows in memory. With less, it can at best match the fixed sample."""
+    sampling = {"sampling_method": "gradient_based", "subsample": share}
+    return ours(client, df, params | sampling, [Deadline()])
+
+
+CONTENDERS = {
+    "xgboost.dask": exact,
+    "working set": working_set,
+    "fixed sample": fixed_sample,
+    "fewer negatives": fewer_negatives,
+    "gradient_based": gradient_based,
+}
+
+
+def losses(task, booster):
+    """The holdout's log loss or RMSE after every ``STEP`` rounds."""
+    table, margins = task_partition(task, 10**6, 1_000_000, len(FEATURES)), None
+    X, y = np.ascontiguousarray(table[:, :-1]), table[:, -1].astype(float)
+    for stop in range(STEP, booster.num_boosted_rounds() + 1, STEP):
+        options = {"iteration_range": (stop - STEP, stop), "validate_features": False}
+        margins = booster.inplace_predict(X, predict_type="margin", base_margin=margins, **options)
+        if task == "regression":
+            yield np.sqrt(np.mean((margins - y) ** 2))
+        else:
+            yield np.mean(np.logaddexp(0, margins) - y * margins)
+
+
+def run(task, contender, folder, share):
+    # xgboost.dask cannot read Parquet whose partitions Dask has merged.
+    settings = {"boost.progress": False, "optimization.tune.active": False}
+    with dask.config.set(settings), cluster() as client, measure(client) as whole:
+        start, params = time.time(), TASKS[task] | {"eta": 0.2}
+        out = CONTENDERS[contender](client, dd.read_parquet(folder), params, share)
+    out["booster"].set_param({"nthread": 0})
+    return {
+        "seconds": [own - start for own in out["history"]["clock"]["time"][STEP - 1 :: STEP]],
+        "losses": list(losses(task, out["booster"])),
+        "peak MiB": whole.peak / MIB,
+    }
+
+
+def summary(curves):
+    final, whole = (curves["xgboost.dask"][key][-1] for key in ("losses", "seconds"))
+    rows = {}
+    for name, curve in curves.items():
+        reached = [
+            s for s, loss in zip(curve["seconds"], curve["losses"], strict=True) if loss <= final
+        ]
+        rows[name] = {
+            "least loss": min(curve["losses"]),
+            "at round": STEP * (1 + np.argmin(curve["losses"])),
+            "at seconds": round(curve["seconds"][np.argmin(curve["losses"])]),
+            "time to the final loss": round(reached[0] / whole, 2) if reached else np.nan,
+            "peak MiB": round(curve["peak MiB"]),
+        }
+    return pd.DataFrame.from_dict(rows, orient="index").round(6).to_string()
+
+
+def chart(results, path):
+    figure = Figure((4 * len(results), 3.6), layout="constrained")
+    for axes, (task, curves) in zip(
+        figure.subplots(1, len(results), squeeze=False)[0], results.items(), strict=True
+    ):
+        exact_curve = curves["xgboost.dask"]
+        for name, curve in curves.items():
+            colour = f"C{list(CONTENDERS).index(name)}"
+            axes.plot(curve["seconds"], curve["losses"], label=name, color=colour)
+        least, early = min(min(own["losses"]) for own in curves.values()), exact_curve["losses"][4]
+        axes.axvline(
+            TARGETS[task] * exact_curve["seconds"][-1], color="grey", linestyle=":", label="target"
+        )
+        axes.set(title=task, xlabel="seconds", ylim=(least - (early - least) / 20, early))
+        axes.set_ylabel("RMSE" if task == "regression" else "log loss")
+        axes.legend(fontsize="small")
+    figure.savefig(path, dpi=100)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tasks", nargs="*", choices=TARGETS, default=TARGETS)
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
+    parser.add_argument("--rows", type=int, default=10_000_000)
+    parser.add_argument("--share", type=float, help="by default 0.03 if rare, and otherwise 0.05")
+    parser.add_argument("--results", type=Path, help="a JSON file of curves to add to")
+    parser.add_argument("--chart", help="a PNG file to write")
+    args = parser.parse_args()
+    describe_machine()
+    results = json.loads(args.results.read_text()) if args.results and args.results.exists() else {}
+    for task in args.tasks:
+        share = args.share or (0.03 if task == "rare" else 0.05)
+        with tempfile.TemporaryDirectory() as folder:
+            for i in range(FILES):
+                table = task_partition(task, i, args.rows // FILES, len(FEATURES))
+                pd.DataFrame(table, columns=[*FEATURES, "y"]).to_parquet(
+                    f"{folder}/{i}.parquet", use_dictionary=False
+                )
+            for name in args.contenders:
+                if name != "fewer negatives" or task == "rare":
+                    results.setdefault(task, {})[name] = run(task, name, folder, share)
+                    if args.results:
+                        args.results.write_text(json.dumps(results))
+        print(f"{task}\n{summary(results[task])}", flush=True)
+    if args.chart:
+        chart(results, args.chart)
+
+
+if __name__ == "__main__":
+    main()
