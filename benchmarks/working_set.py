@@ -49,13 +49,19 @@ def ours(client, df, params, callbacks=(), weight=None, storage="auto", **option
         client, df[FEATURES], df.y, weight=weight, storage=storage
     )
     return dask_boost.train(
-        client, params, data, MOST_ROUNDS, callbacks=[Clock(), *callbacks], **options
+        client,
+        params,
+        data,
+        MOST_ROUNDS,
+        callbacks=[Clock(), *callbacks],
+        verbose_eval=False,
+        **options,
     )
 
 
 def exact(client, df, params, share):
     data = xgboost.dask.DaskQuantileDMatrix(client, df[FEATURES], df.y)
-    return xgboost.dask.train(client, params, data, ROUNDS, callbacks=[Clock()])
+    return xgboost.dask.train(client, params, data, ROUNDS, callbacks=[Clock()], verbose_eval=False)
 
 
 def working_set(client, df, params, share):

@@ -70,6 +70,16 @@ def test_a_regression_is_that_of_xgboost(command, tmp_path):
     assert result.id.tolist() == [f"row {i}" for i in TABLE.index]
 
 
+def test_a_working_set(command):
+    job = "table --target y --drop id --rounds 3 --working-set"
+    assert "up to 450 of the 900 rows" in command(f"plan {job} 0.5")
+    assert "up to 300 of the 900 rows (33.3%). It was drawn once" in command(
+        f"train {job} 300 --model m"
+    )
+    assert "working set" not in command(f"plan {job} auto")
+    assert "--working-set is '5%'. Give a share" in command(f"plan {job} 5%", fails=True)
+
+
 def test_text_labels_early_stopping_a_checkpoint_and_a_report(command):
     table = FEATURES.assign(species=SPECIES).set_axis(TABLE.index + 7).rename_axis("id")
     table[:600].to_parquet("train.pq")

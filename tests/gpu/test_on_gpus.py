@@ -81,6 +81,21 @@ def test_every_container_trains_and_predicts_as_on_a_cpu(gpus, tmp_path, contain
         assert_close(predicted, expected)
 
 
+@pytest.mark.parametrize("container", ["csr_matrix", "NumPy"])
+def test_a_working_set_is_boosted_on_the_gpu(gpus, tmp_path, container):
+    (features, y), used = sparse_data(), Devices(tmp_path)
+    data = chunked(nan_for_zero(features)) if container == "NumPy" else held_in(container, features)
+    dtrain = DaskQuantileDMatrix(gpus, data, on_gpu(y), min_values_per_bin=1)
+    options = {"working_set": 0.1, "evals": [(dtrain, "x")], "verbose_eval": False}
+    out = dask_boost.train(gpus, PARAMS | {"eta": 0.8}, dtrain, 9, callbacks=[used], **options)
+    assert used.tally.items() == ["cuda:0"] * len(gpus.nthreads())
+    assert {worker.storage for worker in out["report"].plan.workers} == {"gpu"}
+    assert len(out["report"].draws) > 1
+    rmse = np.sqrt(np.mean((out["booster"].inplace_predict(nan_for_zero(features)) - y) ** 2))
+    assert out["history"]["x"]["rmse"][-1] == pytest.approx(rmse, abs=2e-3)
+    assert rmse < y.std()
+
+
 def test_continuous_columns_get_the_cuts_that_a_cpu_finds(gpus, tmp_path):
     features = np.random.default_rng(0).normal(size=X.shape).astype(np.float32)
     features[::7, 1] = np.nan

@@ -19,7 +19,7 @@ from dask_boost._protocol.leases import Claim
 from tests.support import in_background, wait_until
 
 QUERY_POINTS = ("partitioning-queries", "sorting-queries")
-PHASES = [point for point in get_args(_fault_points.FaultPoint) if point not in QUERY_POINTS]
+PHASES = [p for p in get_args(_fault_points.FaultPoint) if p not in (*QUERY_POINTS, "drawing")]
 """The points that every fit on two workers passes."""
 HELD_ROUND = 6
 NO_REPLACEMENT = {"boost.wait-for-replacement": "0s"}

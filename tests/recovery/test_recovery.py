@@ -395,3 +395,19 @@ def test_a_worker_that_joins_gets_its_rows_from_the_others(mortal, tmp_path):
     assert (len(out["report"].plan.workers), len(reads.items())) == (3, 5)
     assert_same_model(out["booster"], oracle(X, Y), X)
     dtrain.close()
+
+
+@pytest.mark.parametrize(("point", "number"), [("drawing", 1), ("boosting", 0)])
+def test_a_working_set_gives_the_same_model_on_the_worker_that_is_left(
+    mortal, tmp_path, point, number
+):
+    dtrain, params = matrix(mortal), {"eta": 0.75, "max_depth": 3}
+    options = {"working_set": 300, "evals": [(dtrain, "x")], "verbose_eval": False}
+    expected = dask_boost.train(mortal, params, dtrain, 10, **options)
+    with dask.config.set(NO_REPLACEMENT):
+        trap = Trap(mortal, tmp_path, point, number)
+        out = trap.train(kill, params, dtrain, 10, callbacks=[Paced(0.1)], **options)
+    assert len(out["report"].recoveries) == 1
+    assert [draw.round for draw in out["report"].draws] == [0, 4, 8]
+    assert_same_model(out["booster"], expected["booster"], X)
+    assert_close(out["history"]["x"]["rmse"], expected["history"]["x"]["rmse"])

@@ -97,10 +97,30 @@ def storages(out):
 
 
 @pytest.mark.faults
-def test_more_data_than_the_cluster_has_memory(client):
-    out = train(client, *lazy(3_000_000, 200))
-    assert storages(out) == ["disk", "disk"]
+def test_more_data_than_a_worker_has_memory(client):
+    out = train(client, *lazy(1_500_000, 200), workers=min(client.nthreads()))
+    assert storages(out) == ["disk"]
     assert_learns(out)
+
+
+@pytest.mark.faults
+def test_more_rows_than_can_be_held_train_on_a_working_set_that_a_checkpoint_keeps(
+    client, tmp_path
+):
+    def fit(rounds, **options):
+        options |= {"evals": [(data, "x")], "checkpoint": tmp_path, "verbose_eval": False}
+        return dask_boost.train(client, {"eta": 1, "max_depth": 2}, data, rounds, **options)
+
+    data = DaskQuantileDMatrix(client, *lazy(24_000_000, 3, 1_000_000))
+    with pytest.raises(BudgetError, match='working_set="auto"'):
+        fit(1)
+    first = fit(1, working_set="auto")
+    assert_learns(first)
+    assert storages(first) == ["memory", "memory"]
+    with dask.config.set({"boost.memory.fraction": 0.78}):
+        resumed = fit(2, working_set="auto")
+    assert resumed["report"].plan.working_set == first["report"].plan.working_set > 10**6
+    assert resumed["history"]["x"]["rmse"][-1] < 0.01
 
 
 @pytest.mark.faults
@@ -371,14 +391,17 @@ def test_a_failed_fit_leaves_the_next_one_its_memory(client):
 
 
 @pytest.mark.faults
-def test_shap_interactions_larger_than_the_cluster(client):
-    features, _ = lazy(200_000, 60, 100_000)
+def test_shap_interactions_larger_than_the_worker(new_cluster):
+    features, _ = lazy(80_000, 60, 80_000)
     booster = oracle(np.eye(60), np.arange(60), {"max_depth": 1}, 1)
-    interactions = dask_boost.predict(client, booster, features, pred_interactions=True)
-    assert interactions.nbytes > 2.5 * 2**30
-    margins = dask_boost.predict(client, booster, features)
-    error = abs(interactions.sum(axis=(1, 2)) - margins).max()
-    assert client.compute(error, sync=True) < 1e-3
+    with new_cluster(n_workers=1, spawn=True, memory_limit=limit_with_room(500 * MIB)) as client:
+        workers = client.nthreads()
+        interactions = dask_boost.predict(client, booster, features, pred_interactions=True)
+        assert interactions.nbytes > 1.1 * 2**30
+        margins = dask_boost.predict(client, booster, features)
+        error = abs(interactions.sum(axis=(1, 2)) - margins).max()
+        assert client.compute(error, sync=True) < 1e-3
+        assert client.nthreads() == workers
 
 
 @pytest.mark.parametrize("kind", [DaskQuantileDMatrix, DaskDMatrix])

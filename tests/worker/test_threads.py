@@ -13,7 +13,10 @@ from xgboost.callback import TrainingCallback
 
 import dask_boost
 from dask_boost import DaskQuantileDMatrix
+from dask_boost._steps import working_set
+from dask_boost._worker.boosting.allreduce import outside_communicator
 from dask_boost._worker.threads import ThreadBudget, parallel_map
+from dask_boost._worker.working_set.stream import Chunk
 from tests.support import Tally, chunked, coarse_data
 
 X, Y = coarse_data()
@@ -132,3 +135,40 @@ def test_the_budget_lends_only_idle_threads():
 def test_parallel_map_keeps_order_and_runs_side_by_side():
     both = threading.Barrier(2, timeout=20)
     assert list(parallel_map(lambda i: (both.wait(), i)[1], range(6), 2)) == list(range(6))
+
+
+@two_cores
+def test_work_outside_the_communicator_has_the_fits_threads(two_threads):
+    class Record(TrainingCallback):
+        def after_training(self, model):
+            model.set_attr(threads=str(outside_communicator(pools)["openmp"]))
+            return model
+
+    with DaskQuantileDMatrix(two_threads, chunked(X), chunked(Y)) as dtrain:
+        out = dask_boost.train(two_threads, {}, dtrain, 1, callbacks=[Record()])
+    assert out["booster"].attr("threads") == "2"
+
+
+@two_cores
+def test_a_working_sets_pass_computes_on_all_threads_and_no_more(
+    two_threads, monkeypatch, tmp_path
+):
+    def record(dask_worker, on):
+        def add_to_margins(chunk, boosters):
+            marks.add(f"{time.monotonic():020.6f} 1")
+            time.sleep(0.02)
+            dask_worker.real(chunk, boosters)
+            marks.add(f"{time.monotonic():020.6f} -1")
+
+        dask_worker.real = getattr(dask_worker, "real", Chunk.add_to_margins)
+        Chunk.add_to_margins = add_to_margins if on else dask_worker.real
+
+    marks = Tally(tmp_path)
+    monkeypatch.setattr(working_set, "CHUNK_VALUES", 500)
+    two_threads.run(record, on=True)
+    try:
+        with DaskQuantileDMatrix(two_threads, chunked(X), chunked(Y)) as dtrain:
+            dask_boost.train(two_threads, {}, dtrain, 1, working_set=300)
+    finally:
+        two_threads.run(record, on=False)
+    assert np.cumsum([int(line.split()[1]) for line in marks.items()]).max() == 2
