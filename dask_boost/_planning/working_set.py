@@ -64,8 +64,8 @@ def with_working_set(job: Job, wanted: WorkingSet, cluster: Sequence[Budget]) ->
 
 
 def on_least_sample(job: Job) -> Job:
-    """Return the job on the smallest sample that ``"auto"`` takes."""
-    return on_sample(job, min(job.train.rows, _LEAST_AUTO_ROWS))
+    """Return the job on the smallest sample that ``"auto"`` takes, which is not all the rows."""
+    return on_sample(job, min(max(0, job.train.rows - 1), _LEAST_AUTO_ROWS))
 
 
 def on_sample(job: Job, rows: int) -> Job:
@@ -91,11 +91,12 @@ def on_sample(job: Job, rows: int) -> Job:
 
 
 def _largest_in_ram(job: Job, cluster: Sequence[Budget]) -> Job:
-    def trains_in_ram(job: Job) -> bool:
+    def in_ram(job: Job) -> Job:
         train, *others = job.matrices
-        plan = make_plan(
-            replace(job, matrices=(replace(train, storage="memory"), *others)), cluster
-        )
+        return replace(job, matrices=(replace(train, storage="memory"), *others))
+
+    def trains_in_ram(job: Job) -> bool:
+        plan = make_plan(in_ram(job), cluster)
         return plan.fits and all(w.storage == "gpu" or not w.gpu for w in plan.workers)
 
     if trains_in_ram(job):
@@ -107,4 +108,4 @@ def _largest_in_ram(job: Job, cluster: Sequence[Budget]) -> Job:
     count = bisect_left(
         sizes, True, key=lambda rows: not trains_in_ram(on_sample(job, int(_AUTO_HEADROOM * rows)))
     )
-    return on_sample(job, sizes[count - 1]) if count else least
+    return in_ram(on_sample(job, sizes[count - 1])) if count else least

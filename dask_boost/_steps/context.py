@@ -133,7 +133,8 @@ class FitContext:
         """Return a context for finding the cuts of ``ref``, if there is one that lacks them."""
         if self.ref is None or self.has_shard_format():
             return None
-        return FitContext(self.session, Selection(self.ref), [], self.model_spec, self.model)
+        rows, spec = Selection(self.ref), self.model_spec
+        return FitContext(self.session, rows, [], spec, self.model, working_set=self.working_set)
 
     def has_shard_format(self) -> bool:
         """Whether an earlier fit or attempt has left the cuts and encoding that this one needs."""

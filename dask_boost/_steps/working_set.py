@@ -23,6 +23,7 @@ from dask_boost._steps.transfer import Needs, planned_ranges, transfer_blocks
 from dask_boost._worker.store import ShardKey
 from dask_boost._worker.working_set.spec import StreamSpec, WorkingSetSpec
 
+_SAMPLE_TERMS = ("bins", "cache pages", "per-row state", "histograms")
 _UNEVEN = 1.25
 """A block of sparse rows with so many times the average number of rows is still one chunk."""
 
@@ -52,6 +53,7 @@ def prepare_working_set(
             shard=ShardKey(f"working set of {context.session.attempt_id}", "sample"),
             block_rows=block_rows,
             threads=worker._pass_threads,
+            boosting_bytes=sum(worker.phases["boosting"].get(term, 0) for term in _SAMPLE_TERMS),
             binning=binning_spec(context, worker, context.shard_format.cuts),
             feature_weights=weights,
         )

@@ -29,6 +29,7 @@ def test_auto_takes_about_as_many_rows_as_train_in_ram():
     assert storages(largest) == ["memory", "memory"]
     assert storages(plan(whole, int(1.3 * largest.working_set), workers)) == ["disk", "disk"]
     assert plan(whole, "auto", cluster(4 * GIB, 4 * GIB)).working_set > 4 * largest.working_set
+    assert storages(plan(whole, "auto", cluster(4 * GIB, GIB))) == ["memory", "memory"]
     assert plan(job(largest.working_set, 20), "auto", workers).working_set is None
 
 

@@ -102,6 +102,8 @@ class Drawer:
         self._most_candidates = MOST_CANDIDATES * max(share, found.own_rows)
         threshold = np.uint32(found.threshold << _DROPPED_BITS).view(np.float32)
         self._keep_drawn(found.chunks, threshold)
+        # This rank may have far more than its share of the rows, until its peers have read them.
+        self._scratch.make_room(self._spec.boosting_bytes)
         sample = self._binned(self._share_out(found.own_rows), threshold)
         self._scratch.discard(
             FEATURES, _TABLE

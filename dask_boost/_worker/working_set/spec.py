@@ -39,5 +39,7 @@ class WorkingSetSpec:
     """The rows in each block of a sample."""
     threads: int
     """How many chunks the worker has the cores and the memory to compute at once."""
+    boosting_bytes: int
+    """The memory that the plan projects for boosting on a sample."""
     binning: BinningSpec
     feature_weights: np.ndarray | None

@@ -49,6 +49,10 @@ class Scratch:
         self._blocks.discard(BlockKey(name, number, 0))
         return values
 
+    def make_room(self, nbytes: int) -> None:
+        """Move the arrays and the blocks to disk, if so much more would not fit beside them."""
+        self._memory.make_room(nbytes, self._blocks)
+
     def discard(self, *names: str) -> None:
         """Free all the arrays that have one of these names."""
         keys = self._blocks.keys()
