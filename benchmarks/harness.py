@@ -138,28 +138,33 @@ TASKS = {
     "balanced": {"objective": "binary:logistic"},
     "regression": {"objective": "reg:squarederror"},
     "outliers": {"objective": "reg:squarederror"},
-    "classes": {"objective": "multi:softprob", "num_class": 3},
+    "intricate-balanced": {"objective": "binary:logistic"},
+    "intricate-regression": {"objective": "reg:squarederror"},
 }
+"""Kinds of labels. Trees learn the first four within 200 rounds, and the others far more slowly."""
 
 
 def task_partition(task, seed, rows, columns):
     """Normal features and then a label, which has ever weaker effects for more rows to uncover."""
-    rng = np.random.default_rng(seed)
+    rng, is_intricate = np.random.default_rng(seed), task.startswith("intricate")
     table = rng.standard_normal((columns + 1, rows), np.float32)
     X, y = table[:-1], table[-1]
-    signal = np.sin(2 * X[0]) + X[1] * X[2] / 2
+    signal = 0 if is_intricate else np.sin(2 * X[0]) + X[1] * X[2] / 2
     for i in range(min(columns, 24)):
         a, b, c = X[i], X[(3 * i + 1) % columns], X[(5 * i + 2) % columns]
-        signal += (
-            np.float32((-1) ** i / np.sqrt(i + 1)) * ((a > i % 3 - 1) & (b < 0.5)) * np.tanh(2 * c)
-        )
-    if task == "regression":
-        y += signal
+        if is_intricate:
+            effect = np.sin(a + b) * np.tanh(1 + c)
+        else:
+            effect = ((a > i % 3 - 1) & (b < 0.5)) * np.tanh(2 * c)
+        signal += np.float32((-1) ** i / np.sqrt(i + 1)) * effect
+    if task.endswith("regression"):
+        y[:] = signal + y / (2 if is_intricate else 1)
     elif task == "outliers":
         y[:] = signal + rng.standard_t(3, rows)
     else:
-        edges = {"rare": [5.25], "balanced": [0], "classes": [0, 3]}[task]
-        y[:] = np.digitize(signal + rng.logistic(size=rows), edges)
+        y[:] = (3 if is_intricate else 1) * signal + rng.logistic(size=rows) > 5.25 * (
+            task == "rare"
+        )
     return np.ascontiguousarray(table.T)
 
 

@@ -18,12 +18,14 @@ def run(workers, rows, columns, rounds, working_set):
         dask.config.set({"boost.progress": False}),
         cluster(workers, memory_limit="1GiB") as client,
     ):
-        data = dask_boost.DaskQuantileDMatrix(client, *lazy_task("regression", rows, columns))
+        data = dask_boost.DaskQuantileDMatrix(
+            client, *lazy_task("intricate-regression", rows, columns)
+        )
         with data, measure(client) as measured:
             out = dask_boost.train(client, PARAMS, data, rounds, working_set=working_set)
         events = [event for w in client.nthreads() for _, event in client.get_events(w)]
         pauses = [event for event in events if event.get("status") == "paused"]
-    holdout = task_partition("regression", 10**6, 200_000, columns)
+    holdout = task_partition("intricate-regression", 10**6, 200_000, columns)
     errors = out["booster"].inplace_predict(holdout[:, :-1]) - holdout[:, -1]
     print(out["report"])
     print(

@@ -21,7 +21,12 @@ from xgboost.callback import TrainingCallback
 import dask_boost
 
 FEATURES, FILES, ROUNDS, STEP = [f"x{i}" for i in range(24)], 50, 300, 10
-TARGETS = {"rare": 0.25, "balanced": 0.35, "regression": 0.35}
+TARGETS = {
+    "rare": 0.25,
+    "intricate-balanced": 0.35,
+    "intricate-regression": 0.35,
+    "regression": 0.35,
+}
 """The share of xgboost.dask's time within which a working set is to reach its final loss."""
 MOST_ROUNDS, MOST_SECONDS = 500, 100
 RIVALS_SHARE = 0.15
@@ -100,7 +105,7 @@ def losses(task, booster):
     for stop in range(STEP, booster.num_boosted_rounds() + 1, STEP):
         options = {"iteration_range": (stop - STEP, stop), "validate_features": False}
         margins = booster.inplace_predict(X, predict_type="margin", base_margin=margins, **options)
-        if task == "regression":
+        if task.endswith("regression"):
             yield np.sqrt(np.mean((margins - y) ** 2))
         else:
             yield np.mean(np.logaddexp(0, margins) - y * margins)
@@ -151,7 +156,7 @@ def chart(results, path):
             TARGETS[task] * exact_curve["seconds"][-1], color="grey", linestyle=":", label="target"
         )
         axes.set(title=task, xlabel="seconds", ylim=(least - (early - least) / 20, early))
-        axes.set_ylabel("RMSE" if task == "regression" else "log loss")
+        axes.set_ylabel("RMSE" if task.endswith("regression") else "log loss")
         axes.legend(fontsize="small")
     figure.savefig(path, dpi=100)
 
@@ -161,14 +166,13 @@ def main():
     parser.add_argument("--tasks", nargs="*", choices=TARGETS, default=TARGETS)
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
     parser.add_argument("--rows", type=int, default=10_000_000)
-    parser.add_argument("--share", type=float, help="by default 0.03 if rare, and otherwise 0.05")
+    parser.add_argument("--share", type=float, default=0.05, help="of the rows, in a working set")
     parser.add_argument("--results", type=Path, help="a JSON file of curves to add to")
     parser.add_argument("--chart", help="a PNG file to write")
     args = parser.parse_args()
     describe_machine()
     results = json.loads(args.results.read_text()) if args.results and args.results.exists() else {}
     for task in args.tasks:
-        share = args.share or (0.03 if task == "rare" else 0.05)
         with tempfile.TemporaryDirectory() as folder:
             for i in range(FILES):
                 table = task_partition(task, i, args.rows // FILES, len(FEATURES))
@@ -177,7 +181,7 @@ def main():
                 )
             for name in args.contenders:
                 if name != "fewer negatives" or task == "rare":
-                    results.setdefault(task, {})[name] = run(task, name, folder, share)
+                    results.setdefault(task, {})[name] = run(task, name, folder, args.share)
                     if args.results:
                         args.results.write_text(json.dumps(results))
         print(f"{task}\n{summary(results[task])}", flush=True)
