@@ -90,9 +90,9 @@ class Report:
             "seconds": self.seconds,
             "recoveries": list(map(asdict, self.recoveries)),
             "history": history,
-            "working_set": self.plan.working_set,
-            "draws": list(map(asdict, self.draws)),
         }
+        if self.plan.working_set is not None:
+            record |= {"working_set": self.plan.working_set, "draws": list(map(asdict, self.draws))}
         return json.dumps(record, indent=2)
 
     def _drawn(self) -> str:

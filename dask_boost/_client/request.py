@@ -217,7 +217,7 @@ class Request:
             return "only tree_method='hist' trains on the bins of a sample"
         for metric in params.all_metrics if self.evals else ():
             if metric and not is_exact_in_chunks(metric):
-                return f"the metric {metric} needs all rows of an eval set at once"
+                return f"the metric {metric!r} is unknown, or needs all rows of an eval set at once"
         return None
 
     @cached_property

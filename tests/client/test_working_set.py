@@ -161,6 +161,12 @@ def test_the_model_depends_on_the_seed_and_not_on_the_cluster(client, monkeypatc
     assert not np.allclose(reseeded.inplace_predict(X), expected.inplace_predict(X), atol=0.01)
 
 
+def test_a_quantile_as_intercept_is_close_for_labels_far_from_zero(client):
+    params = {"objective": "reg:quantileerror", "quantile_alpha": 0.95}
+    booster = train(client, matrix(client, X, Y + 1e5), params, 1)["booster"]
+    assert intercept(booster) == pytest.approx([np.quantile(Y, 0.95) + 1e5], abs=0.05, rel=0)
+
+
 def test_cover_is_that_of_all_rows(client):
     trees = train(client, matrix(client))["booster"].trees_to_dataframe()
     np.testing.assert_allclose(trees[trees.Node == 0].Cover, len(Y), rtol=0.1)
@@ -169,6 +175,7 @@ def test_cover_is_that_of_all_rows(client):
 def test_a_function_as_objective_sees_the_users_fields(client):
     def objective(margins, shard):
         assert np.array_equal(shard.get_base_margin(), shard.get_label() / 2)
+        assert shard.num_col() == X.shape[1]
         assert set(shard.get_weight()) <= set(WEIGHTS)
         return squared_error(margins, shard)
 
@@ -275,7 +282,7 @@ def test_early_stopping_and_callbacks_see_the_whole_model(client, tmp_path):
     assert_same_model(xgboost.Booster(model_file=tmp_path / "1.json"), booster[: PER_DRAW + 2], X)
 
 
-@pytest.mark.parametrize("stop", [PER_DRAW, PER_DRAW + 1])
+@pytest.mark.parametrize("stop", [1, PER_DRAW, PER_DRAW + 1])
 def test_a_resumed_checkpoint_gives_the_same_model(client, tmp_path, stop):
     data, params = matrix(client), FAST | {"colsample_bytree": 0.6}
     expected = train(client, data, params, evals=[(data, "x")])
@@ -354,7 +361,7 @@ def test_a_working_set_of_all_rows_is_the_ordinary_fit(client, working_set):
 
 
 def test_too_many_rows_are_refused_with_this_remedy(client):
-    rows = da.zeros((300_000_000, 1), "f4", chunks=1_000_000)
+    rows = da.zeros((100_000_000, 1), "f4", chunks=1_000_000)
     data = DaskQuantileDMatrix(client, rows, rows[:, 0])
     assert 'working_set="auto"' in dask_boost.plan(client, {}, data).refusal
     assert "working_set" not in dask_boost.plan(client, {"rate_drop": 0.1}, data).refusal
@@ -371,7 +378,7 @@ def test_too_many_rows_are_refused_with_this_remedy(client):
         ({"booster": "dart"}, {}, "dart"),
         ({"booster": "gblinear"}, {}, "gblinear"),
         ({"tree_method": "approx"}, {}, "only tree_method='hist'"),
-        ({"eval_metric": "ams@0.1"}, {}, "ams@0.1 needs all rows"),
+        ({"eval_metric": "ams@0.1"}, {}, "ams@0.1.* needs all rows"),
     ],
 )
 def test_what_cannot_work_is_refused_before_reading(client, params, options, reason):

@@ -80,7 +80,7 @@ class Model:
                 {"nthread": self._rank.nthread, "max_cached_hist_node": spec.cached_nodes}
             )
         self._seeding = RoundSeeding(booster) if spec.takes_snapshots else None
-        self._start_margins(known_rounds)
+        self._prepare_rows(known_rounds)
 
     def update(self, epoch: int) -> None:
         """Add a round. A Python objective never sees an empty shard, which a fold can leave."""
@@ -141,7 +141,7 @@ class Model:
     def _objective(self) -> Callable[..., Any] | None:
         return self._spec.objective
 
-    def _start_margins(self, known_rounds: int) -> None:
+    def _prepare_rows(self, known_rounds: int) -> None:
         """Replace the booster's rounds by margins. The shards come with those of the first ones."""
         if not self.may_be_split:
             return

@@ -40,6 +40,7 @@ _GUESS_BELOW = 64
 """The guess is so many bins below the last threshold, which sets aside about a fifth more rows."""
 _TABLE = "table"
 """A row's fields, margins, importance and priority, side by side."""
+_PRIORITY = -1
 _CANDIDATES = {FEATURES: "candidates", _TABLE: "candidates' table"}
 
 
@@ -84,17 +85,17 @@ class Drawer:
         self._gradients, self._intercept = gradients, intercept
         self._builder = ShardBuilder(stream.plugin, spec.binning)
         self._scales, self._guess = Scales(), _BINS
+        """No row reaches this first guess, so the first pass only counts, and reads no features."""
         self._most_candidates = 0.0
 
     def draw(self, number: int, trees: Sequence[bytes]) -> Sample:
         """Add ``trees`` to the margins, and return the sample of this number."""
         found = self._pass(number, trees)
-        while (
-            found.scales != self._scales or found.threshold < self._guess or not found.is_complete
-        ):
-            if found.scales == self._scales:
-                self._guess, self._most_candidates = found.threshold, np.inf
+        if found.scales != self._scales:  # The priorities were not the right ones.
             self._scales = found.scales
+            found = self._pass(number, ())
+        if found.threshold < self._guess or not found.is_complete:
+            self._guess, self._most_candidates = found.threshold, np.inf
             found = self._pass(number, ())
         fault_point("drawing")
         share = self._spec.rows * self._own_part / sum(self._spec.parts.values())
@@ -105,9 +106,8 @@ class Drawer:
         # This rank may have far more than its share of the rows, until its peers have read them.
         self._scratch.make_room(self._spec.boosting_bytes)
         sample = self._binned(self._share_out(found.own_rows), threshold)
-        self._scratch.discard(
-            FEATURES, _TABLE
-        )  # `_binned` has waited for the ranks that read them.
+        # `_binned` has waited for the ranks that read these.
+        self._scratch.discard(FEATURES, _TABLE)
         return sample
 
     @property
@@ -169,7 +169,7 @@ class Drawer:
         def drawn(field: str) -> Iterator[Values]:
             for number in chunks:
                 chosen = np.flatnonzero(
-                    self._scratch[_CANDIDATES[_TABLE], number][:, -1] >= threshold
+                    self._scratch[_CANDIDATES[_TABLE], number][:, _PRIORITY] >= threshold
                 )
                 yield Block(self._scratch.pop(_CANDIDATES[field], number)).take(chosen).values
 

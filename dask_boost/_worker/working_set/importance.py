@@ -68,7 +68,10 @@ class Gradients:
     ``settings`` is the objective's part of the booster's configuration.
     """
 
-    def __init__(self, settings: _Settings, function: Callable[..., Any] | None) -> None:
+    def __init__(
+        self, settings: _Settings, function: Callable[..., Any] | None, columns: int
+    ) -> None:
+        self._columns = columns
         sections = (own for own in settings.values() if isinstance(own, dict))
         self._settings = {name: value for own in sections for name, value in own.items()}
         self._built_in, self._function = _BUILT_IN.get(settings["name"]), function
@@ -78,7 +81,7 @@ class Gradients:
         rows = len(margins)
         weights = fields["weight"][:, 0] if "weight" in fields else np.ones(rows, np.float32)
         if self._function:  # It applies any weights itself.
-            matrix = FieldsOnly(rows, fields)
+            matrix = FieldsOnly(rows, fields, self._columns)
             with self._calling:
                 pair = self._function(as_xgboost_shapes(margins.copy()), matrix)
             gradients, hessians = (

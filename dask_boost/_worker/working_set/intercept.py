@@ -15,33 +15,38 @@ from dask_boost._worker.boosting.fields_only import FieldsOnly
 from dask_boost._worker.working_set.stream import Chunk, Stream
 
 _BITS = 18
-"""Labels that agree in so many leading bits are merged. They differ by at most 0.2%."""
+"""Labels are merged if their distances from a centre agree in so many leading bits, or to 0.2%."""
+_QUANTILES = ("reg:absoluteerror", "reg:quantileerror")
 
 
 def intercept_of_stream(params: dict[str, Any], stream: Stream) -> dict[str, str]:
     """Return the ``base_score`` that XGBoost would estimate. Every rank must call this.
 
     XGBoost is given a histogram of the labels, as weighted rows. That is exact for a mean and for
-    the shares of classes, and close for a quantile.
+    the shares of classes, and close for a quantile, which a second histogram around it refines.
     """
     is_estimated = "base_score" not in params and int(params.get("boost_from_average", 1))
     if not (is_estimated and "label" in stream.widths):
         return {}
-    has_classes, scores = str(params.get("objective")).startswith("multi:"), []
-    for target in range(stream.widths["label"]):
-        totals = np.zeros((2, 2**_BITS))
-        for own in stream.map(functools.partial(_histogram, target, has_classes)):
+    objective, scores = str(params.get("objective")), []
+
+    def estimate(target: int, centre: float) -> list[float]:
+        totals, has_classes = np.zeros((2, 2**_BITS)), objective.startswith("multi:")
+        for own in stream.map(functools.partial(_histogram, target, has_classes, centre)):
             totals += own
         masses, sums = allreduce_sum(totals)
         masses, sums = masses[masses > 0], sums[masses > 0]
-        estimate = functools.partial(_estimate, params, sums / masses, masses)
-        scores += outside_communicator(estimate)
+        return outside_communicator(lambda: _estimate(params, sums / masses, masses))
+
+    for target in range(stream.widths["label"]):
+        found = estimate(target, 0)
+        scores += estimate(target, float(np.mean(found))) if objective in _QUANTILES else found
     return {"base_score": str(scores)}
 
 
-def _histogram(target: int, has_classes: bool, chunk: Chunk) -> np.ndarray:
+def _histogram(target: int, has_classes: bool, centre: float, chunk: Chunk) -> np.ndarray:
     """Return the weight in each bin of the labels, and the weighted sum of those."""
-    labels = np.ascontiguousarray(chunk.fields["label"][:, target])
+    labels = chunk.fields["label"][:, target]
     weights = (
         chunk.fields["weight"][:, 0].astype(float)
         if "weight" in chunk.fields
@@ -50,7 +55,7 @@ def _histogram(target: int, has_classes: bool, chunk: Chunk) -> np.ndarray:
     if has_classes:  # A label that is no class ends up in the last bin, and XGBoost refuses it.
         bins = np.where((labels >= 0) & (labels < 2**_BITS), labels, 2**_BITS - 1).astype(np.intp)
     else:
-        bins = (labels.view(np.uint32) >> (32 - _BITS)).astype(np.intp)
+        bins = ((labels - np.float32(centre)).view(np.uint32) >> (32 - _BITS)).astype(np.intp)
     return np.array([np.bincount(bins, own, 2**_BITS) for own in (weights, weights * labels)])
 
 

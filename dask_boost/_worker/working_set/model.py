@@ -15,7 +15,7 @@ import numpy as np
 import xgboost
 
 from dask_boost._blocks import sparse
-from dask_boost._model.model_json import learner_config
+from dask_boost._model.model_json import learner_config, without_rounds
 from dask_boost._protocol.events import Draw, Scores, Warned
 from dask_boost._worker import process
 from dask_boost._worker.boosting.allreduce import outside_communicator
@@ -87,9 +87,14 @@ class SampledModel(Model):
     def _intercept(self, params: dict[str, Any]) -> dict[str, str]:
         return intercept_of_stream(params, self._train)
 
-    def _start_margins(self, known_rounds: int) -> None:
-        intercept = self.booster.predict(self._empty_row, output_margin=True, training=True).ravel()
-        gradients = Gradients(learner_config(self.booster)["objective"], self._spec.objective)
+    def _prepare_rows(self, known_rounds: int) -> None:
+        """Get ready to draw. The booster may have rounds by now, from a snapshot or a model."""
+        bare = self.booster
+        if bare.num_boosted_rounds():
+            bare = outside_communicator(lambda: without_rounds(self.booster))
+        intercept = bare.predict(self._empty_row, output_margin=True, training=True).ravel()
+        settings = learner_config(self.booster)["objective"]
+        gradients = Gradients(settings, self._spec.objective, self._train.columns)
         self._drawer = Drawer(self._working_set, self._train, gradients, intercept)
 
     def _objective(self) -> Callable[..., Any] | None:

@@ -115,7 +115,9 @@ class StreamEvaluator:
             scorers.idle.put(scorer)
         if function and mass and not self._on_all_rows:
             with self._calling:
-                custom = named_scores(function(predictions, FieldsOnly(chunk.count, fields)))
+                custom = named_scores(
+                    function(predictions, FieldsOnly(chunk.count, fields, self.stream.columns))
+                )
         means = {name: own**2 if name in _ROOTS else own for name, own in found.items()}
         return _ChunkScores(mass, means, custom, predictions if self._on_all_rows else None)
 
@@ -131,7 +133,9 @@ class StreamEvaluator:
     def _whole_fields(self) -> xgboost.DMatrix:
         parts = list(self.stream.map(lambda chunk: chunk.fields))
         fields = {name: np.concatenate([own[name] for own in parts]) for name in (parts or [{}])[0]}
-        return outside_communicator(lambda: FieldsOnly(self.stream.count, fields))
+        return outside_communicator(
+            lambda: FieldsOnly(self.stream.count, fields, self.stream.columns)
+        )
 
 
 class _ChunkScores(NamedTuple):

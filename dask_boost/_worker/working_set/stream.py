@@ -73,6 +73,7 @@ class Stream:
         self.count = stop - self.first_rows[0]
         self.widths = {n: own for n, own in self.chunks[0].widths.items() if n != FEATURES}
         """The number of columns in each of the ``Fields``."""
+        self.columns = self.chunks[0].widths[FEATURES]
         self.rounds = 0
         """How many of the model's rounds the stored margins have."""
         self._threads = min(spec.threads, len(self.chunks))
