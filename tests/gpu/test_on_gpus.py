@@ -40,7 +40,7 @@ class Devices(xgboost.callback.TrainingCallback):
 
     def after_iteration(self, model, epoch, evals_log):
         if epoch == 0:
-            training = getattr(model, "narrow", model)  # Sparse data shows callbacks a copy.
+            training = getattr(model, "growing", model)  # Sparse data shows callbacks a copy.
             self.tally.add(json.loads(training.save_config())["learner"]["generic_param"]["device"])
 
 

@@ -26,7 +26,7 @@ needs_no_gpu = pytest.mark.skipif(os.path.exists("/dev/nvidiactl"), reason="ther
 @pytest.mark.faults
 @pytest.mark.timeout(600)
 def test_the_gpu_tests():
-    command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-p", "no:cacheprovider"]
+    command = [sys.executable, "-m", "pytest", "-qx", "-m", "gpu", "-p", "no:cacheprovider"]
     path = os.pathsep.join([str(STAND_INS), os.environ.get("PYTHONPATH", "")])
     settings = {"PYTHONPATH": path, "DASK_DISTRIBUTED__DIAGNOSTICS__NVML": "False"}
     result = subprocess.run(

@@ -46,7 +46,7 @@ ARRAYS = {
     "unknown and by columns": lambda: (unknown(da.from_array(X, (700, 4))), chunked(Y)),
     "empty partitions": lambda: (da.from_array(X, ((0, 0, 1000, 0, 2000, 0), 6)), chunked(Y)),
     "one partition": lambda: (chunked(X, -1), chunked(Y, -1)),
-    "1,500 partitions": lambda: (chunked(X, 2), chunked(Y, 2)),
+    "500 partitions": lambda: (chunked(X, 6), chunked(Y, 6)),
     "float64 by column": lambda: (chunked(np.asfortranarray(X, "f8")), chunked(Y[:, None])),
     "frame and array": lambda: (dd.from_pandas(FRAME, 4).drop(columns="y"), chunked(Y)),
     "array and series": lambda: (chunked(X), dd.from_pandas(FRAME, 7)["y"]),

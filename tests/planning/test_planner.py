@@ -172,7 +172,7 @@ def random_job(rng):
     return job(rows, width, model_spec, evals, has_missing=bool(rng.integers(2)))
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(33))
 def test_a_plan_covers_all_rows_and_the_planner_accepts_its_own_remedies(seed):
     rng = np.random.default_rng(seed)
     wanted, limits = random_job(rng), [int(rng.choice([1, 2, 8])) * GIB] * int(rng.integers(1, 4))

@@ -33,7 +33,8 @@ def refill(client, count):
     def is_full():
         for name, nanny in list(cluster.workers.items()):
             if nanny.status in (Status.closing_gracefully, Status.closing, Status.closed):
-                del cluster.worker_spec[name], cluster.workers[name]
+                cluster.worker_spec.pop(name, None)  # The cluster may be dropping it too.
+                cluster.workers.pop(name, None)
         cluster.scale(count)
         return len(client.nthreads()) == count
 

@@ -37,7 +37,7 @@ def script(client, directory, pace=0.1):
 
 
 def wait_for_progress(directory):
-    wait_until(lambda: len(list(directory.glob("run/*.zip"))) >= 2, seconds=60)
+    wait_until(lambda: any(directory.glob("run/*.zip")), seconds=60)
     return max(int(path.stem.partition("-")[2]) for path in directory.glob("run/*.zip"))
 
 

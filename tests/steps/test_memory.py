@@ -471,16 +471,28 @@ def test_a_second_fit_reads_and_bins_nothing_and_is_planned_afresh(client, tmp_p
 
 @pytest.mark.faults
 def test_folds_that_are_larger_than_the_cluster(client):
-    with DaskQuantileDMatrix(client, *lazy(600_000, 200, nan=True)) as dtrain:
-        table = dask_boost.cv(client, {"eta": 1, "max_depth": 2}, dtrain, 1, nfold=4)
-        assert spill_files(client)
-    assert table["test-rmse-mean"].item() < 0.01
+    with DaskQuantileDMatrix(client, *lazy(400_000, 200, nan=True)) as dtrain:
+        found = dask_boost.cv(client, {"eta": 1, "max_depth": 2}, dtrain, 1, return_details=True)
+    assert all("disk" in worker._layout.places for worker in found["report"].plan.workers)
+    assert_within_the_plan(found)
+    assert found["table"]["test-rmse-mean"].item() < 0.01
 
 
 @pytest.mark.faults
-def test_scattered_queries_that_are_larger_than_the_cluster(client):
-    features, labels = lazy(3_000_000, 200)
-    qid = da.random.default_rng(0).integers(0, 100_000, 3_000_000, chunks=70_000)
+def test_folds_run_in_turn_if_their_per_row_state_does_not_fit(client, caplog):
+    with DaskQuantileDMatrix(client, *lazy(6_000_000, 3, 500_000)) as dtrain:
+        found = dask_boost.cv(
+            client, {"eta": 1, "max_depth": 2}, dtrain, 1, nfold=4, return_details=True
+        )
+    assert "they run in turn" in caplog.text
+    assert found["table"]["test-rmse-mean"].item() < 0.01
+    assert_within_the_plan(found)
+
+
+@pytest.mark.faults
+def test_scattered_queries_that_are_larger_than_the_workers_have_room_for(client):
+    features, labels = lazy(1_500_000, 200)
+    qid = da.random.default_rng(0).integers(0, 50_000, 1_500_000, chunks=70_000)
     dtrain = DaskQuantileDMatrix(client, features, labels, qid=qid)
     params = {"objective": "rank:ndcg", "max_depth": 3}
     out = dask_boost.train(client, params, dtrain, 2, evals=[(dtrain, "x")])
