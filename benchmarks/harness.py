@@ -138,6 +138,7 @@ TASKS = {
     "balanced": {"objective": "binary:logistic"},
     "regression": {"objective": "reg:squarederror"},
     "outliers": {"objective": "reg:squarederror"},
+    "intricate-rare": {"objective": "binary:logistic"},
     "intricate-balanced": {"objective": "binary:logistic"},
     "intricate-regression": {"objective": "reg:squarederror"},
 }
@@ -162,9 +163,8 @@ def task_partition(task, seed, rows, columns):
     elif task == "outliers":
         y[:] = signal + rng.standard_t(3, rows)
     else:
-        y[:] = (3 if is_intricate else 1) * signal + rng.logistic(size=rows) > 5.25 * (
-            task == "rare"
-        )
+        threshold = {"rare": 5.25, "intricate-rare": 8.1}.get(task, 0)  # For 1% of positives.
+        y[:] = (3 if is_intricate else 1) * signal + rng.logistic(size=rows) > threshold
     return np.ascontiguousarray(table.T)
 
 

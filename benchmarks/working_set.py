@@ -21,13 +21,9 @@ from xgboost.callback import TrainingCallback
 import dask_boost
 
 FEATURES, FILES, ROUNDS, STEP = [f"x{i}" for i in range(24)], 50, 300, 10
-TARGETS = {
-    "rare": 0.25,
-    "intricate-balanced": 0.35,
-    "intricate-regression": 0.35,
-    "regression": 0.35,
-}
+TARGETS = {"intricate-rare": 0.25, "intricate-balanced": 0.35, "intricate-regression": 0.35}
 """The share of xgboost.dask's time within which a working set is to reach its final loss."""
+TARGETS |= {task.removeprefix("intricate-"): target for task, target in TARGETS.items()}
 MOST_ROUNDS, MOST_SECONDS = 500, 100
 RIVALS_SHARE = 0.15
 """The rows that a fixed sample gets, with which it takes at least a working set's memory."""
@@ -163,16 +159,18 @@ def chart(results, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tasks", nargs="*", choices=TARGETS, default=TARGETS)
+    parser.add_argument("--tasks", nargs="*", choices=TARGETS, default=list(TARGETS)[:3])
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
     parser.add_argument("--rows", type=int, default=10_000_000)
-    parser.add_argument("--share", type=float, default=0.05, help="of the rows, in a working set")
+    parser.add_argument("--share", type=float, help="by default 0.05 of rare events, and else 0.1")
     parser.add_argument("--results", type=Path, help="a JSON file of curves to add to")
     parser.add_argument("--chart", help="a PNG file to write")
     args = parser.parse_args()
     describe_machine()
     results = json.loads(args.results.read_text()) if args.results and args.results.exists() else {}
     for task in args.tasks:
+        is_rare = task.endswith("rare")
+        share = args.share or (0.05 if is_rare else 0.1)
         with tempfile.TemporaryDirectory() as folder:
             for i in range(FILES):
                 table = task_partition(task, i, args.rows // FILES, len(FEATURES))
@@ -180,8 +178,8 @@ def main():
                     f"{folder}/{i}.parquet", use_dictionary=False
                 )
             for name in args.contenders:
-                if name != "fewer negatives" or task == "rare":
-                    results.setdefault(task, {})[name] = run(task, name, folder, args.share)
+                if name != "fewer negatives" or is_rare:
+                    results.setdefault(task, {})[name] = run(task, name, folder, share)
                     if args.results:
                         args.results.write_text(json.dumps(results))
         print(f"{task}\n{summary(results[task])}", flush=True)
