@@ -14,7 +14,8 @@ import re
 import stat
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
+from contextlib import AbstractAsyncContextManager
 from typing import Any
 
 import cloudpickle
@@ -24,7 +25,7 @@ from dask.core import flatten
 from dask.sizeof import sizeof
 from dask.task_spec import GraphNode
 from dask.typing import Key
-from distributed import Client, Scheduler, Worker, WorkerPlugin
+from distributed import Client, Scheduler, SpecCluster, Worker, WorkerPlugin
 from distributed.scheduler import TaskState, WorkerState
 from xgboost import Booster, XGBModel
 from xgboost.callback import EarlyStopping
@@ -86,9 +87,28 @@ async def call_handler(
     return await getattr(connection, name)(**message)
 
 
-def event_loop(owner: Client | Worker) -> asyncio.AbstractEventLoop:
-    """Return the asyncio loop on which a client or worker runs."""
+def event_loop(owner: Client | SpecCluster | Worker) -> asyncio.AbstractEventLoop:
+    """Return the asyncio loop on which a client, cluster or worker runs."""
     return owner.loop.asyncio_loop  # type: ignore[union-attr]
+
+
+def requested_workers(client: Client, gone: Set[str]) -> set[str] | None:
+    """Return the names of the workers that the client's cluster has or will start, if known.
+
+    Those that are ``gone`` count only if the cluster is going to start them again.
+    """
+    if not isinstance(cluster := client.cluster, SpecCluster):
+        return None
+
+    async def names() -> set[str]:
+        # `plan` keeps a worker that has died, and only scaling or adapting replaces it.
+        plan = set(map(str, cluster.plan))
+        if cluster._adaptive and cluster._adaptive.state in ("starting", "running"):
+            return plan | {f"unnamed {i}" for i in range(len(plan), int(cluster._adaptive.minimum))}
+        is_scaling = cluster._lock.locked() or cluster._correct_state_waiting
+        return plan if is_scaling else set(map(str, cluster.requested)) - gone
+
+    return asyncio.run_coroutine_threadsafe(names(), event_loop(cluster)).result()
 
 
 # The scheduler
@@ -116,6 +136,39 @@ async def remove_worker(scheduler: Scheduler, worker: WorkerState) -> None:
 async def restart_worker(scheduler: Scheduler, nanny: str) -> None:
     """Have a Nanny kill its worker, after which it starts another."""
     await call_handler(scheduler, nanny, "kill", timeout=1, reason="dask-boost-timeout")
+
+
+def wrap_retirement(
+    scheduler: Scheduler, around: Callable[[list[WorkerState]], AbstractAsyncContextManager[None]]
+) -> None:
+    """Have each call of ``retire_workers`` run inside a context that is given its workers.
+
+    A plugin hears of a retirement only once the worker is gone.
+    """
+    retire = scheduler.retire_workers
+
+    async def retire_workers(
+        workers: list[str] | None = None, *, names: list[Any] | None = None, **options: Any
+    ) -> Any:
+        if workers is None and names is None:
+            choice = options.keys() - {"close_workers", "remove", "stimulus_id"}
+            workers = scheduler.workers_to_close(**{name: options.pop(name) for name in choice})
+        # A SpecCluster that scales down passes only `workers`, with the names of workers or jobs.
+        # Dask retires none of those, but the cluster then closes them.
+        named = set(map(str, names or ())) if names or options else set(map(str, workers or ()))
+        jobs = named - {str(state.name) for state in scheduler.workers.values()}
+        states = [
+            state
+            for state in scheduler.workers.values()
+            if state.address in (workers or ())
+            or str(state.name) in named
+            or (not options and str(state.name).rpartition("-")[0] in jobs)
+        ]
+        async with around(states):
+            return await retire(workers, names=names, **options)  # type: ignore[call-overload]
+
+    scheduler.handlers["retire_workers"] = retire_workers
+    scheduler.retire_workers = retire_workers  # type: ignore[method-assign]
 
 
 def address_reached_by(scheduler: Scheduler, worker: str) -> str:
@@ -337,3 +390,14 @@ def min_delta(stopper: EarlyStopping) -> float:
 def set_booster(estimator: XGBModel, booster: Booster) -> None:
     """Set what ``get_booster`` returns. ``load_model`` would also overwrite the parameters."""
     estimator._Booster = booster
+
+
+def seed_after_rounds(seed: int, rounds: int) -> int:
+    """Return a seed under which a booster draws as if it had so many more rounds.
+
+    With ``seed_per_iteration``, XGBoost seeds 32 bits with 127 times ``seed`` plus the booster's
+    rounds. XGBoost 3.2 adds the number that is given to ``update`` instead.
+    """
+    if not rounds or xgboost.__version__.startswith("3.2."):
+        return seed
+    return (seed + rounds * pow(127, -1, 2**32)) % 2**32

@@ -4,7 +4,9 @@ boost:
   # Whether a fit may change settings of a worker's whole process, which other tasks see too:
   # Arrow's threads and allocator, BLAS's threads, glibc's thresholds and NCCL's interface.
   tune-process: true
-  # How long a fit waits for the first worker of a cluster that has none.
+  # Whether a running fit takes in workers that join, where that saves time.
+  use-new-workers: true
+  # How long a fit waits for a cluster's first worker, or for more that it needs and are asked for.
   wait-for-workers: 30 minutes
   # How long a fit that has lost a worker waits for another, before it goes on without.
   wait-for-replacement: 8 seconds

@@ -1,7 +1,7 @@
 """Pins the undocumented behaviour that ``_internals`` relies on.
 
-What takes a worker's death or pause is in ``tests/recovery`` and ``tests/scheduler``, the handlers
-are in ``tests/protocol``, and ``add_to_dashboard`` is in ``tests/client/display``.
+What takes a worker's coming, going or pause is in ``tests/recovery`` and ``tests/scheduler``, the
+handlers are in ``tests/protocol``, and ``add_to_dashboard`` is in ``tests/client/display``.
 """
 
 import socket
@@ -155,3 +155,18 @@ def test_xgboost_logs_to_the_receiver_of_its_own_thread():
     with pytest.warns(UserWarning, match="later"):
         train("later")
     assert ['"ours"' in message for message in messages] == [True]
+
+
+@pytest.mark.parametrize("seed", [0, 7, -3, 2**40])
+def test_a_seed_stands_in_for_earlier_rounds(seed):
+    data = xgboost.DMatrix(*coarse_data())
+    params = {"seed_per_iteration": True, "subsample": 0.5, "eta": 0, "seed": seed}
+
+    def fourth_tree(params, model):
+        booster = xgboost.Booster(params, [data], model_file=model)
+        booster.update(data, 3)
+        return booster.get_dump(with_stats=True)[-1]
+
+    expected = fourth_tree(params, xgboost.train(params, data, 3))
+    assert fourth_tree(params | {"seed": _internals.seed_after_rounds(seed, 3)}, None) == expected
+    assert fourth_tree(params | {"seed": seed + 1}, None) != expected

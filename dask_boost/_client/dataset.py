@@ -93,6 +93,8 @@ class Loaded:
     built: dict[str, ShardRecord] = field(default_factory=dict)
     """How each worker held its rows when this was last trained on."""
     has_shards: bool = False
+    binning_seconds: float = 0
+    """How long one thread would have taken to build the shards of all workers."""
     owner: str | None = field(default_factory=lambda: uuid.uuid4().hex)
     """This copy's id as an owner of the workers' data. None in a pickled copy until a fit."""
     earlier_checksums: dict[str, Checksum] = field(default_factory=dict)

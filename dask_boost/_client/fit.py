@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypedDict
@@ -17,6 +18,7 @@ from dask_boost._client.recovery import SnapshotChains
 from dask_boost._client.report import Report
 from dask_boost._client.request import Request
 from dask_boost._client.runner import Runner, read
+from dask_boost._client.selection import Selection
 from dask_boost._config import xgboost_config
 from dask_boost._model.column_map import NO_CONSTRAINTS, ColumnMap
 from dask_boost._planning.plan import Plan
@@ -27,11 +29,15 @@ from dask_boost._steps.context import FitContext, Fold
 from dask_boost._steps.cuts import find_cuts
 from dask_boost._steps.margins import MarginModel
 from dask_boost._steps.plan import final_plan
+from dask_boost._steps.rows import row_words
 from dask_boost._steps.shards import build_shards, drop_sketched_shards
 from dask_boost._steps.working_set import prepare_working_set
 from dask_boost._worker.boosting.metrics import History
 from dask_boost._worker.boosting.spec import BoostResult, BoostSpec
 from dask_boost.errors import BudgetError, warn
+
+_COLUMNS_A_WORD = 10
+"""With more columns than this for each word of a sparse row, the raw rows predict faster."""
 
 
 class TrainResult(TypedDict):
@@ -113,11 +119,12 @@ class Fit:
         split = folds.split(context) if folds else []
         self._match_request_with_data(context, split)
         find_cuts(context)
-        context.margin_model = self._margin_model(context)
         return split
 
     def _boost(self, context: FitContext, models: Sequence[int], **changes: Any) -> BoostResult:
         """Run the steps that train the models of these numbers, with ``changes`` to their spec."""
+        self._runner.resizes.take_in_before_binning(context)
+        context.margin_models = self._margin_models(context, models)
         plan = self._plan = final_plan(context, makes_room=True)
         spec, params = (
             replace(self._boost_spec(context, plan, models), **changes),
@@ -125,9 +132,12 @@ class Fit:
         )
         self._chosen["working_set"] = plan.working_set
         if plan.working_set is None:
-            return boost(context, plan, build_shards(context, plan), spec)
-        ranks = prepare_working_set(context, plan, params.seed, params.learning_rate)
-        return boost_on_samples(context, plan, ranks, spec)
+            run = functools.partial(boost, context, plan, build_shards(context, plan), spec)
+        else:
+            ranks = prepare_working_set(context, plan, params.seed, params.learning_rate)
+            run = functools.partial(boost_on_samples, context, plan, ranks, spec)
+        with self._runner.resizes.watching_for_workers(context, spec):
+            return run()
 
     def _new_context(self) -> FitContext:
         request = self._request
@@ -182,26 +192,45 @@ class Fit:
             if rounds := self._snapshots.rounds:
                 self._runner.emit(Notice(f"Resuming from round {rounds} of the checkpoint."))
 
-    def _margin_model(self, context: FitContext) -> MarginModel | None:
-        """Return ``xgb_model`` if it splits inside the bins, and so must be run on the raw rows."""
+    def _margin_models(
+        self, context: FitContext, models: Sequence[int]
+    ) -> dict[Selection, MarginModel]:
+        """Return the model so far of each matrix, if its bins are wrong or slow to predict from."""
         request, cuts = self._request, context.shard_format.cuts
-        column_map = context.shard_format.encoding.column_map
-        if not (request.model and request.train.dataset.binned and cuts):
-            return None
-        if cuts.has_edges_at(context.model_thresholds(), column_map):
-            return None
-        if not request.params.only_adds_trees:
+        encoding = context.shard_format.encoding
+        if not (request.train.dataset.binned and cuts):
+            return {}
+        column_map, words = encoding.column_map, row_words(request.train.dataset, encoding)
+        is_slow = encoding.is_sparse and column_map.width > _COLUMNS_A_WORD * words
+        is_wrong = request.model and not cuts.has_edges_at(context.model_thresholds(), column_map)
+        if is_wrong and not request.params.only_adds_trees:
             warn(
                 "dart weighs the trees of xgb_model anew in each round, from this matrix's bins, "
                 "which their splits do not follow. Its scores will be off. Use a DaskDMatrix."
             )
-            return None
+        if not ((is_slow or is_wrong) and request.params.only_adds_trees):
+            return {}
+        found: dict[Selection, MarginModel] = {}
+        by_model = list(map(list, context.folds)) or [context.matrices]
+        for number, matrices in zip(models, by_model, strict=True):
+            if model := self._model_so_far(number, column_map):
+                own_map, model = column_map.used_by(model) if is_slow else (column_map, model)
+                own = MarginModel(bytes(model.save_raw()), own_map, request.model_spec.outputs)
+                found |= dict.fromkeys(matrices, own)
+        return found
+
+    def _model_so_far(self, number: int, column_map: ColumnMap) -> xgboost.Booster | None:
+        """Return the model that the ranks go on from, with the columns that they see."""
+        request, chain = self._request, self._snapshots.by_model[number]
+        if chain.rounds or not request.model:
+            return chain.booster(column_map) if chain.rounds else None
         # The parameters may give the model another intercept or objective.
         params = {n: value for n, value in request.params.values.items() if n not in NO_CONSTRAINTS}
         with xgboost.config_context(verbosity=0):
             params |= {"device": "cpu", "eval_metric": [], "verbosity": 0}
             model = xgboost.Booster(params, model_file=column_map.narrow(request.model))
-            return MarginModel(bytes(model.save_raw()), request.model_spec.outputs)
+            model.num_features()  # Makes XGBoost apply them now.
+        return model
 
     def _boost_spec(self, context: FitContext, plan: Plan, models: Sequence[int]) -> BoostSpec:
         """Put the request into the terms of the ranks, which may see only some of the columns."""
@@ -280,5 +309,5 @@ class Fit:
     def _report(self, history: History) -> Report:
         assert self._plan is not None
         peaks, recoveries = self._runner.session.peaks, tuple(self._runner.restarts.recoveries)
-        draws = tuple(self._runner.draws.values())
-        return Report(self._plan, peaks, dict(self._seconds), recoveries, history, draws)
+        draws, resizes = tuple(self._runner.draws.values()), tuple(self._runner.resizes.done)
+        return Report(self._plan, peaks, dict(self._seconds), recoveries, history, draws, resizes)

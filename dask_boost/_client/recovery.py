@@ -13,7 +13,7 @@ from dask_boost import _config
 from dask_boost._client.report import Recovery
 from dask_boost._client.session import FitSession
 from dask_boost._model.column_map import ColumnMap
-from dask_boost._model.model_json import concatenate_models, is_linear
+from dask_boost._model.model_json import concatenate_models, is_linear, last_round_sizes
 from dask_boost._protocol.events import Notice, Snapshot, TrainingState
 from dask_boost._protocol.leases import Interrupted, LossReason, LostWorker, Unreachable, describe
 from dask_boost._steps.context import FitContext
@@ -67,6 +67,10 @@ class SnapshotChain:
         booster.set_attr(**dict.fromkeys(booster.attributes()) | self.state.attributes)
         return booster
 
+    def tree_nodes(self) -> list[int]:
+        """Return the size of each tree in the latest round."""
+        return last_round_sizes(xgboost.Booster(model_file=bytearray(self.pieces[-1])))
+
     def resumption(self, column_map: ColumnMap) -> Resumption | None:
         """Return what the ranks need in order to go on, or None to start from round 0."""
         if self.state is None:
@@ -107,6 +111,8 @@ class Restarts:
 
     def __init__(self, session: FitSession, max_restarts: int, snapshots: SnapshotChains) -> None:
         self.recoveries: list[Recovery] = []
+        self.latest_loss = ""
+        """What last cost the fit a restart or a worker, which may explain a later error."""
         self.prefers_disk = False
         """Whether shards are to be on disk from now on, because a worker was killed for memory."""
         self._session, self._max_restarts, self._snapshots = session, max_restarts, snapshots
@@ -136,9 +142,8 @@ class Restarts:
             self._source_has_changed |= isinstance(error, SourceChanged)
             if self._session.lost:  # Loading goes on without a worker, but it is still a restart.
                 self._restart(Interrupted(), context)
-        elif self.recoveries:
-            cause = self.recoveries[-1].cause
-            raise TrainingError(f"{cause} The fit cannot go on. {error}") from error
+        elif self.latest_loss:
+            raise TrainingError(f"{self.latest_loss} The fit cannot go on. {error}") from error
         else:
             raise error
 
@@ -176,6 +181,7 @@ class Restarts:
                 "max_restarts if workers may be lost several times before a round is finished."
             ) from None
         self._without_progress += is_failure
+        self.latest_loss = cause
         self.recoveries.append(Recovery(cause, context.phase, rounds, 0))
         self._interrupted_at, self._source_has_changed = time.monotonic(), False
         self._session.emit(

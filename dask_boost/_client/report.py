@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 from dataclasses import asdict, dataclass
+from operator import attrgetter
 from typing import Any
 
 from dask.utils import format_bytes
@@ -15,6 +16,7 @@ from dask_boost._protocol.events import Draw
 from dask_boost._worker.boosting.metrics import History
 
 _JSON_VERSION = 1
+_MOST_NAMES = 5
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,43 @@ class Recovery:
         return f"{self.cause} Went on from round {self.round} after {self.seconds:.1f} s."
 
 
+@dataclass(frozen=True)
+class Resize:
+    """One change of a fit's workers that took no restart: some joined, or were retired."""
+
+    round: int
+    """The round that the fit went on from."""
+    joined: tuple[str, ...]
+    left: tuple[str, ...]
+    """This and ``joined`` have the workers' names."""
+    workers: int
+    """How many workers the fit had afterwards."""
+    seconds: float = 0
+    """The time from the end of the attempt before the change to the end of the next round."""
+
+    @property
+    def cause(self) -> str:
+        """A sentence that says who has come and gone."""
+        if sorted(self.joined) == sorted(self.left):
+            return f"The cluster replaced {_listed(self.left)}."
+        changes = [(self.joined, "joined"), (self.left, "left")]
+        text = " and ".join(f"{_listed(names)} {verb}" for names, verb in changes if names)
+        return f"{text[0].upper()}{text[1:]}."
+
+    @property
+    def outcome(self) -> str:
+        return f"from round {self.round} with {self.workers:,} worker{'s' * (self.workers > 1)}"
+
+    def __str__(self) -> str:
+        return f"{self.cause} Went on {self.outcome} after {self.seconds:.1f} s."
+
+
+def _listed(names: tuple[str, ...]) -> str:
+    if len(names) > _MOST_NAMES:
+        return f"{len(names):,} workers"
+    return f"worker{'s' * (len(names) > 1)} {', '.join(names)}"
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
     """The memory, time, restarts and scores of a finished fit.
@@ -41,10 +80,11 @@ class Report:
     ``train`` returns one under the key ``"report"``. Print it for a table of each worker's allowed,
     projected and measured memory, or save it with ``to_json``. Its attributes are:
 
-    - ``plan``: the ``Plan`` that the fit followed, in its last attempt if it restarted.
+    - ``plan``: the ``Plan`` that the fit followed, in its last attempt if it had several.
     - ``measured[address][phase]``: the peak resident bytes of each worker in that attempt.
     - ``seconds[phase]``: the wall time of loading, summarising, binning and boosting.
     - ``recoveries``: the cause, phase, round and duration of each restart.
+    - ``resizes``: the round and duration of each time that workers joined or were retired.
     - ``history[eval_set][metric]``: the score after each round.
     - ``draws``: the first round, the rows and the time of each sample of a working set.
     """
@@ -58,12 +98,16 @@ class Report:
     recoveries: tuple[Recovery, ...]
     history: History
     draws: tuple[Draw, ...] = ()
+    resizes: tuple[Resize, ...] = ()
 
     def __repr__(self) -> str:
         peaks = [self._peak(worker.address) for worker in self.plan.workers]
         table = worker_table(self.plan, measured=[format_bytes(n) if n else "" for n in peaks])
         times = ", ".join(f"{phase} {seconds:.1f} s" for phase, seconds in self.seconds.items())
-        return "\n".join(filter(None, [table, times, self._drawn(), *map(str, self.recoveries)]))
+        changes: list[Resize | Recovery] = sorted(
+            [*self.resizes, *self.recoveries], key=attrgetter("round")
+        )
+        return "\n".join(filter(None, [table, times, self._drawn(), *map(str, changes)]))
 
     def _repr_html_(self) -> str:
         curves: dict[str, dict[str, dict[int, float]]] = {}
@@ -93,6 +137,8 @@ class Report:
         }
         if self.plan.working_set is not None:
             record |= {"working_set": self.plan.working_set, "draws": list(map(asdict, self.draws))}
+        if self.resizes:
+            record["resizes"] = list(map(asdict, self.resizes))
         return json.dumps(record, indent=2)
 
     def _drawn(self) -> str:

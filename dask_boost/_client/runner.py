@@ -12,6 +12,7 @@ from dask_boost._client import connection
 from dask_boost._client.dataset import Dataset
 from dask_boost._client.display.listeners import Listeners, RoundPrinter
 from dask_boost._client.recovery import RECOVERABLE, Restarts, SnapshotChains
+from dask_boost._client.resizing import Resizes
 from dask_boost._client.session import FitSession
 from dask_boost._input.row_column import RowColumn
 from dask_boost._planning.devices import DeviceRequest
@@ -46,6 +47,7 @@ class Runner:
         self._datasets, self._snapshots = datasets, snapshots
         self.session = FitSession(client, _claim(client, datasets), device, nthread, self.emit)
         self.restarts = Restarts(self.session, max_restarts, snapshots)
+        self.resizes = Resizes(self.session, self.restarts, snapshots)
         self.on_round: Callable[[Round], Round] = lambda event: event
         """Is told of each finished round, and returns what the listeners are to be told."""
         self.listeners = Listeners.for_fit(self.session, printer)
@@ -67,6 +69,7 @@ class Runner:
                 dataset.share_original(self.session)
             result = work()
             self.restarts.finish_timing()
+            self.resizes.finish_timing()
             self.emit(Ended(None))
             self.session.release()
         except BaseException as error:
@@ -92,9 +95,13 @@ class Runner:
             context.prefers_disk, self._has_finished_a_round = self.restarts.prefers_disk, False
             try:
                 with self.session.attempt(may_restart=self.restarts.has_more):
-                    return steps(context)
+                    self.resizes.on_attempt()
+                    result = steps(context)
+                self.resizes.keep_workers_if_fixed()
+                return result
             except RECOVERABLE as error:
-                self.restarts.retry_or_raise(error, context)
+                if not self.resizes.goes_on_after(error):
+                    self.restarts.retry_or_raise(error, context)
 
     def emit(self, event: Event | Snapshot) -> None:
         """Take an event from a worker or from a step. All of a fit's events pass through here."""
@@ -105,6 +112,7 @@ class Runner:
         elif isinstance(event, Round):
             self._has_finished_a_round = True
             self.restarts.finish_timing()
+            self.resizes.on_round(event.number)
             self.listeners.emit(self.on_round(event))
         else:
             self.listeners.emit(event)

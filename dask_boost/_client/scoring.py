@@ -81,8 +81,9 @@ def score_model(
 
     def steps(context: FitContext) -> dict[str, float]:
         context.label_classes = classes
-        narrow = context.encoding().column_map.narrow(model)
-        margins = MarginModel(bytes(narrow.save_raw()), outputs, iteration_range)
+        column_map = context.encoding().column_map
+        saved = bytes(column_map.narrow(model).save_raw())
+        margins = MarginModel(saved, column_map, outputs, iteration_range)
         return score(context, ScoreSpec(margins, bytes(scorer.save_raw()), for_ranks, metrics))
 
     model_spec = replace(_NO_TRAINING, linear=is_linear(model), one_rank=is_on_one_rank)

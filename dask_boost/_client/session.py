@@ -45,6 +45,7 @@ from dask_boost._protocol.leases import (
     LostWorker,
     PollResult,
     SpillLost,
+    WorkersChange,
     describe,
 )
 from dask_boost._protocol.rpc import Call
@@ -60,6 +61,7 @@ _POLL_SECONDS = 0.25
 """How often the scheduler is asked for events, and for lost workers, whose tasks would hang."""
 _FIRST_NOTICE_SECONDS, _LATER_NOTICE_SECONDS = 3, 60
 _PRIORITY = 1000
+_GONE = (LossReason.LEFT, LossReason.RETIRED, LossReason.SILENT)
 _DATA_IS_GONE = (
     "Some of the data is gone and cannot be computed again: it was scattered to a worker that has "
     "left, or its futures were cancelled. Read it from storage inside the graph, or scatter it "
@@ -104,9 +106,18 @@ class FitSession:
         self.attempt_id = ""
         self.workers: list[WorkerResources] = []
         self.lost: list[LostWorker] = []
+        self.arrivals: frozenset[str] = frozenset()
         self.peaks: dict[str, dict[str, int]] = {}
         self._may_restart = self._keeps_to_own_workers = False
         self._is_released = False
+        self.meanwhile: Callable[[], object] = lambda: None
+        """Is called after each poll while tasks run."""
+        self.next_workers: frozenset[str] | None = None
+        """The names of the only workers that the next attempt is to use, if that is limited."""
+
+    @property
+    def claim(self) -> Claim:
+        return self._request.claim
 
     def acquire(self) -> None:
         """Wait until no other fit holds what is claimed. A long wait is explained now and then."""
@@ -136,14 +147,16 @@ class FitSession:
         ``may_restart`` says whether another attempt could follow if this one loses a worker.
         """
         self.attempt_id, self.lost, self._may_restart = uuid.uuid4().hex, [], may_restart
-        begin = Call(BoostSchedulerPlugin.begin_attempt, self.fit_id, self.attempt_id)
+        self.arrivals, only, self.next_workers = frozenset(), self.next_workers, None
+        begin = BoostSchedulerPlugin.begin_attempt
         try:
-            while not (begun := self.call(begin))[0]:
+            while not (begun := self.call(Call(begin, self.fit_id, self.attempt_id, only)))[0]:
+                only = None
                 self._wait_for_a_worker()
             self.workers, self._keeps_to_own_workers = begun
             yield
-        except Interrupted:
-            self._end_attempt(interrupted=True)
+        except Interrupted as error:
+            self._end_attempt(interrupted=not isinstance(error, WorkersChange))
             raise
         except BaseException:
             with contextlib.suppress(Exception):
@@ -165,11 +178,19 @@ class FitSession:
 
     def wait_for_replacements(self, seconds: float) -> None:
         """Wait up to so long for there to be as many workers as the latest attempt had."""
-        deadline, wanted = time.monotonic() + seconds, max(1, len(self.workers))
-        ranks = Call(BoostSchedulerPlugin.possible_ranks, self.fit_id)
-        while len(self.call(ranks)) < wanted and time.monotonic() < deadline:
+        wanted = max(1, len(self.workers))
+        self.wait_until(lambda: len(self.possible_ranks()) >= wanted, seconds)
+
+    def wait_until(self, condition: Callable[[], bool], seconds: float) -> None:
+        """Wait up to so long for a condition, between attempts."""
+        deadline = time.monotonic() + seconds
+        while not condition() and time.monotonic() < deadline:
             check_not_cancelled()
             time.sleep(_POLL_SECONDS)
+
+    def possible_ranks(self) -> list[WorkerResources]:
+        """Return the workers that an attempt would have if it began now."""
+        return self.call(Call(BoostSchedulerPlugin.possible_ranks, self.fit_id))
 
     # Short calls
 
@@ -218,9 +239,22 @@ class FitSession:
         Dask's dashboard shows the tasks under ``task_name``, or else under the phase.
         """
         self._check_for_losses(can_move=False)
+        futures = self.submit(phase, function, specs, combine=combine, task_name=task_name)
+        return self._gather(futures, can_move=False)
+
+    def submit(
+        self,
+        phase: str,
+        function: Callable[[BoostWorkerPlugin, Spec], T],
+        specs: Mapping[str, Spec],
+        *,
+        combine: Callable[[T, T], T] | None = None,
+        task_name: str | None = None,
+    ) -> list[Future]:
+        """Start the tasks of ``run``. The caller has to release their futures."""
         name = f"{TASK_PREFIX}{task_name or phase}-{uuid.uuid4().hex}"
         tasks = {w: WorkerTask(self.attempt_id, phase, function, spec) for w, spec in specs.items()}
-        return self._gather(_submit_pinned(self.client, name, tasks, combine), can_move=False)
+        return _submit_pinned(self.client, name, tasks, combine)
 
     def compute(
         self, graph: Mapping[Key, Any], keys: list[Key], places: Mapping[Key, float]
@@ -301,6 +335,7 @@ class FitSession:
             if pending and time.monotonic() >= next_poll:
                 self._poll()
                 self._check_for_losses(can_move)
+                self.meanwhile()
                 next_poll = time.monotonic() + _POLL_SECONDS
 
     def _poll(self) -> None:
@@ -310,7 +345,7 @@ class FitSession:
         self._take(self.call(Call(BoostSchedulerPlugin.end_attempt, self.fit_id, interrupted)))
 
     def _take(self, result: PollResult) -> None:
-        self.lost, self.peaks = result.lost, result.peaks
+        self.lost, self.peaks, self.arrivals = result.lost, result.peaks, result.arrivals
         for event in result.events:
             self.emit(event)
         self.emit(Polled())
@@ -324,13 +359,13 @@ class FitSession:
             can_move
             and self._may_restart
             and len(self.lost) < len(self.workers)
-            and all(worker.reason in (LossReason.LEFT, LossReason.SILENT) for worker in self.lost)
+            and all(worker.reason in _GONE for worker in self.lost)
         )
         if self.lost and not goes_on:
             raise Interrupted(describe(self.lost))
 
     def _wait_for_a_worker(self) -> None:
-        if claimed := self._request.claim.workers:
+        if claimed := self.claim.workers:
             self.wait_for_replacements(_config.seconds("wait-for-replacement"))
             if not self.call(Call(BoostSchedulerPlugin.available_workers, self.fit_id)):
                 raise TrainingError(

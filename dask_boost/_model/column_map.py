@@ -101,6 +101,13 @@ class ColumnMap:
             return booster
         return _renumbered(booster, self.width, self._columns_of, NO_CATEGORIES)
 
+    def used_by(self, booster: xgboost.Booster) -> tuple[ColumnMap, xgboost.Booster]:
+        """Return a map of only the columns that a narrow model splits on, and the model for it."""
+        used = ColumnMap.keeping(self.schema, self.columns[split_positions(booster)])
+        return used, _renumbered(
+            booster, used.width, lambda own: used._columns_of(self.columns[own]), NO_CATEGORIES
+        )
+
     def _columns_of(self, positions: np.ndarray) -> np.ndarray:
         columns = self.columns.searchsorted(positions.astype(np.int32)).clip(max=self.width - 1)
         if (self.columns[columns] != positions).any():

@@ -7,6 +7,7 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import xgboost
 
 Document = dict[str, Any]
@@ -129,3 +130,20 @@ def _tree_booster(document: Document) -> Document:
 
 def _compact_json(value: Any) -> str:
     return json.dumps(value, separators=(",", ":"))
+
+
+def leaf_values(booster: xgboost.Booster) -> np.ndarray:
+    """Return the distinct values in the leaves of a model's trees, in increasing order."""
+    values: list[float] = []
+    for tree in tree_model(model_document(booster))["trees"]:
+        pairs = zip(tree["split_conditions"], tree["left_children"], strict=True)
+        values += tree.get("leaf_weights") or [value for value, child in pairs if child == -1]
+    return np.unique(np.array(values, np.float32))
+
+
+def last_round_sizes(booster: xgboost.Booster) -> list[int]:
+    """Return the number of nodes in each tree of a model's last round. A linear one has none."""
+    if is_linear(booster):
+        return []
+    last = booster[booster.num_boosted_rounds() - 1 :]
+    return [len(tree["left_children"]) for tree in tree_model(model_document(last))["trees"]]

@@ -95,6 +95,8 @@ class Plan:
     """Why the job does not fit and what would work, or None."""
     working_set: int | None = None
     """The most rows in a sample, over all workers, or None for a fit without a working set."""
+    _least_workers: int | None = field(default=None, repr=False)
+    """For a job that does not fit, the fewest such workers on which it may, if any will do."""
 
     @property
     def fits(self) -> bool:

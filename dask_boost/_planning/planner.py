@@ -122,7 +122,9 @@ class _Planner:
         # A rank needs rows; for a handful of them one worker is plenty.
         rows, least = min(train.rows for train in self.job.trained), 2
         if rows < least * sum(threads) or self.job.model_spec.one_rank:
-            yield [PARTS] + [0] * (len(threads) - 1)
+            sizes = [(b.worker.nthread, b.worker.memory_limit) for b in self.cluster]
+            largest = sizes.index(max(sizes))
+            yield [PARTS * (rank == largest) for rank in range(len(sizes))]
             return
         yield shares(threads)
         # Free memory varies a little between fits, and rows that move must be binned again.

@@ -32,7 +32,9 @@ def plan_or_refuse(job: Job, cluster: Sequence[Budget]) -> Plan:
     plan = make_plan(job, cluster)
     if plan.fits:
         return plan
-    cause = _cause(*_worst_worker(plan, cluster))
+    worker, budget = _worst_worker(plan, cluster)
+    cause, counts = _cause(worker, budget), range(len(cluster) + 1, _MOST_WORKERS)
+    least = _first_that_works(counts, lambda n: fits_among(job, budget, n))
     # Unread data is planned at its cheapest. A remedy has to work whatever the data turns out to
     # be.
     costliest = job.with_matrices(_at_its_costliest)
@@ -43,7 +45,9 @@ def plan_or_refuse(job: Job, cluster: Sequence[Budget]) -> Plan:
     remedies = "; or ".join(
         _remedies(costliest, cluster, *_worst_worker(plan_for_remedies, cluster))
     )
-    return replace(plan, refusal=f"{cause} What would work: {remedies}.{note}")
+    return replace(
+        plan, refusal=f"{cause} What would work: {remedies}.{note}", _least_workers=least
+    )
 
 
 def _at_its_costliest(matrix: MatrixStats) -> MatrixStats:

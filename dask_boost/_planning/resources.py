@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -125,19 +126,27 @@ def in_rank_order(workers: Iterable[WorkerResources]) -> list[WorkerResources]:
 def keep_rank_order(
     workers: Sequence[WorkerResources], earlier: Sequence[str]
 ) -> list[WorkerResources]:
-    """Order the workers so that those at the ``earlier`` addresses keep their ranks and rows.
+    """Order the workers so that those at the ``earlier`` addresses keep as many rows as they can.
 
-    Newcomers take the ranks of workers that left. If the number of workers or any rank's share
-    would change, rows must move anyway, and the order is left as given.
+    Each gets the rank nearest to its earlier place among the rows, and newcomers take the ranks
+    between. Only workers of equal shares change places, so the rows are divided in the same way.
     """
-    present = {worker.address: worker for worker in workers}
-    if len(workers) != len(earlier):
-        return list(workers)
-    previous = set(earlier)
-    newcomers = (worker for worker in workers if worker.address not in previous)
-    order = [present.get(address) or next(newcomers) for address in earlier]
-    same_shares = [worker.share for worker in order] == [worker.share for worker in workers]
-    return order if same_shares else list(workers)
+    scale = (len(workers) - 1) / max(1, len(earlier) - 1)
+    places = {address: i * scale for i, address in enumerate(earlier)}
+    order = list(workers)
+    for share in {worker.share for worker in workers}:
+        ranks = [rank for rank, worker in enumerate(workers) if worker.share == share]
+        alike = [workers[rank] for rank in ranks]
+        staying = sorted((w for w in alike if w.address in places), key=lambda w: places[w.address])
+        chosen, first = {}, 0
+        for i, worker in enumerate(staying):
+            nearest = bisect_left(ranks, places[worker.address] - 0.5)
+            index = min(max(first, nearest), len(ranks) - len(staying) + i)
+            chosen[ranks[index]], first = worker, index + 1
+        newcomers = (worker for worker in alike if worker.address not in places)
+        for rank in ranks:
+            order[rank] = chosen.get(rank) or next(newcomers)
+    return order
 
 
 def _with_gpu_numbers(cuda: Cuda, neighbours: Sequence[Probe]) -> Cuda:

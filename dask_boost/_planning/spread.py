@@ -34,7 +34,7 @@ def row_ranges(
 ) -> list[range]:
     """Return each rank's range of rows, in proportion to its parts.
 
-    The ranges are consecutive, cover all rows and split no query. The first is never empty.
+    The ranges are consecutive, cover all rows and split no query. The first with parts has rows.
     """
     edges = [-(-rows * edge // sum(parts)) for edge in accumulate(parts, initial=0)]
     if query_starts is not None:
@@ -47,7 +47,7 @@ def without_empty(rows: int, parts: Sequence[int], query_starts: np.ndarray | No
 
     That happens when a share lies within one query. It goes to the rank that has the query.
     """
-    result, owner = list(parts), 0
+    result, owner = list(parts), next(rank for rank, own in enumerate(parts) if own)
     for rank, own in enumerate(row_ranges(rows, parts, query_starts) if rows else ()):
         if own:
             owner = rank

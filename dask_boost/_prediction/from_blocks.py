@@ -6,6 +6,7 @@ computes its partition again.
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import time
 import uuid
@@ -23,7 +24,7 @@ from dask.task_spec import DataNode, List, Task, TaskRef
 from dask.typing import Key
 from distributed import Client, Future, worker_client
 
-from dask_boost import _config
+from dask_boost import _config, _internals
 from dask_boost._blocks.block import BLOCK_WORDS, FEATURES, Block, BlockKey, Span, even_slices
 from dask_boost._blocks.row_set import RowSet
 from dask_boost._client import connection
@@ -32,6 +33,7 @@ from dask_boost._input.catalog import BlockInfo
 from dask_boost._input.convert import Converter
 from dask_boost._input.graph import inlined_subgraphs, is_persisted
 from dask_boost._prediction.predictor import BlockRows, Model, Predictor
+from dask_boost._protocol import rpc
 from dask_boost._protocol.leases import Interrupted
 from dask_boost._protocol.rpc import Call
 from dask_boost._scheduler.plugin import BoostSchedulerPlugin
@@ -233,17 +235,21 @@ class _BlockReader:
         with contextlib.suppress(Interrupted):
             return self._plugin.store.block(self._spec.matrix, span.key)
         if peer := self._spec.holders.get(span.key):
-            deadline = time.monotonic() + self._spec.timeout
-
-            def keep_waiting() -> None:
-                if time.monotonic() > deadline:
-                    raise Interrupted(f"{peer} does not answer.")
-
             with contextlib.suppress(Interrupted):
-                return self._plugin.fetch_blocks(keep_waiting, peer, self._spec.matrix, [span.key])[
-                    0
-                ]
+                return self._fetched(peer, span.key)
         return self._converted(span)
+
+    def _fetched(self, peer: str, key: BlockKey) -> Block:
+        worker, deadline = self._plugin.worker, time.monotonic() + self._spec.timeout
+
+        def keep_waiting() -> None:
+            # Dask would go on trying to connect to a worker that has left.
+            asking = rpc.send(worker, None, Call(BoostSchedulerPlugin.has_worker, peer))
+            reply = asyncio.run_coroutine_threadsafe(asking, _internals.event_loop(worker)).result()
+            if not reply.result() or time.monotonic() > deadline:
+                raise Interrupted(f"{peer} does not answer.")
+
+        return self._plugin.fetch_blocks(keep_waiting, peer, self._spec.matrix, [key])[0]
 
     def _converted(self, span: Span) -> Block:
         key, where = span.key, f"partition {span.key.partition}"

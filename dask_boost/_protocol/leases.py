@@ -100,10 +100,19 @@ class SpillLost(Interrupted):
     """A spill file was deleted or damaged. The next attempt makes it again."""
 
 
+class WorkersChange(Interrupted):
+    """An attempt has stopped in good order, because workers are joining or else being retired."""
+
+    def __init__(self, *, are_joining: bool = False) -> None:
+        super().__init__("A worker has joined." if are_joining else "A worker was retired.")
+        self.are_joining = are_joining
+
+
 class LossReason(enum.Enum):
     """Why an attempt lost a worker. The value completes a sentence about that worker."""
 
     LEFT = "left the cluster"
+    RETIRED = "was retired"
     SILENT = "was silent for boost.worker-timeout, and was removed from the cluster"
     UNRESPONSIVE = "was silent for boost.worker-timeout, and the fit has left it out"
     PAUSED = "stayed paused for boost.worker-timeout, with work of the fit waiting on it"
@@ -137,3 +146,5 @@ class PollResult:
     lost: list[LostWorker]
     peaks: dict[str, dict[str, int]]
     """Each worker's peak memory by phase. This is empty until the attempt has ended."""
+    arrivals: frozenset[str] = frozenset()
+    """The claimed workers that are ready for work, and were not when the attempt began."""

@@ -44,6 +44,7 @@ from dask_boost._protocol.leases import (
 )
 from dask_boost._protocol.rpc import Call, Reply
 from dask_boost._scheduler.dashboard import Dashboard, FitCard
+from dask_boost._scheduler.retirement import HandoverTerms, Retirements
 from dask_boost._scheduler.workers import Watchdog, WorkerRegistry
 from dask_boost._worker.attempt import AttemptSpec
 from dask_boost._worker.plugin import BoostWorkerPlugin
@@ -71,6 +72,10 @@ class _Attempt:
 
     id: str = ""
     workers: dict[str, WorkerState] = field(default_factory=dict)
+    available: frozenset[str] = frozenset()
+    """The workers that it could choose from. Any other has arrived since."""
+    newcomers: set[str] = field(default_factory=set)
+    """The arrivals that take its tasks, to get ready for the next. It does not depend on them."""
     ranks: list[str] | None = None
     """The workers that boost, once they are chosen. Losing another then no longer matters."""
     lost: dict[str, LostWorker] = field(default_factory=dict)
@@ -82,6 +87,8 @@ class _Attempt:
     tracker: Tracker = field(default_factory=Tracker)
     """Started only if the tracker is to run on the scheduler."""
     ended: bool = False
+    is_over: asyncio.Event = field(default_factory=asyncio.Event)
+    """Set once it has ended on its workers too, and their last events have come."""
 
     def add(self, events: list[Event | Snapshot]) -> None:
         """Keep events for the next poll. Snapshots merge, as each repeats the whole history."""
@@ -119,6 +126,21 @@ class _Lease:
     def ranks(self) -> list[str] | None:
         return self.attempt.ranks
 
+    def begin_calls(
+        self, workers: Sequence[WorkerResources]
+    ) -> dict[str, Call[BoostWorkerPlugin, None]]:
+        """Return the call that begins the attempt on each of some workers."""
+        count = len(self.attempt.workers)
+        seconds = max(_LEAST_PROGRESS_SECONDS, count / _PROGRESS_REPORTS_A_SECOND)
+        tunes, receiver = self.request.tunes_process, BoostSchedulerPlugin.add_events
+        return {
+            w.address: Call(
+                BoostWorkerPlugin.begin_attempt,
+                AttemptSpec(self.attempt.id, w.nthread, w.device, tunes, seconds, receiver),
+            )
+            for w in workers
+        }
+
     def lose(self, worker: WorkerState, reason: LossReason) -> None:
         """Record a lost worker for the client's next poll, if the attempt depends on it."""
         attempt, address = self.attempt, worker.address
@@ -143,6 +165,7 @@ class BoostSchedulerPlugin(SchedulerPlugin):
         self._scheduler = scheduler
         self._registry = WorkerRegistry(scheduler)
         self._dashboard = Dashboard(scheduler)
+        self._retirements = Retirements(scheduler, self._registry, self._release_worker)
         self._is_in_use = False
         """False until a client needs workers, so a preload does not make them import XGBoost."""
         self._leases: dict[str, _Lease] = {}
@@ -167,13 +190,13 @@ class BoostSchedulerPlugin(SchedulerPlugin):
             self._registry.add(worker)
 
     def remove_worker(self, scheduler: Scheduler, worker: str, **kwargs: Any) -> None:
-        self._registry.remove(worker)
         self._held.pop(worker, None)
         for lease in self._granted:
             if (state := lease.attempt.workers.get(worker)) and worker not in lease.attempt.lost:
                 # The kernel or a batch system kills for memory without telling anyone.
                 is_full = 0 < _NEARLY_FULL * state.memory_limit <= state.memory.process
-                lease.lose(state, LossReason.OUT_OF_MEMORY if is_full else LossReason.LEFT)
+                lease.lose(state, LossReason.OUT_OF_MEMORY if is_full else self._why_gone(worker))
+        self._registry.remove(worker)
 
     def log_event(self, topic: str, msg: Any) -> None:
         for lease in self._granted if topic == _internals.MEMORY_KILL_TOPIC else ():
@@ -197,6 +220,7 @@ class BoostSchedulerPlugin(SchedulerPlugin):
         for lease in self._granted:
             # Until the ranks are chosen, Dask may load partitions on any worker.
             ranks = None if lease.attempt.ended else lease.attempt.ranks
+            needed.update(lease.attempt.newcomers)
             needed.update(ranks or (w.address for w in workers if lease.claim.covers(w.name)))
         return [worker for worker in workers if worker.address not in needed]
 
@@ -218,18 +242,24 @@ class BoostSchedulerPlugin(SchedulerPlugin):
             )
         return frozenset(names[worker] for worker in workers)
 
+    async def has_worker(self, address: str) -> bool:
+        return address in self._scheduler.workers
+
     async def workers(self, claim: Claim, xgboost: str, timeout: float) -> list[WorkerResources]:
         """Return each claimed worker's share of its host. Raises if versions do not go together."""
         self._is_in_use = True
         return await self._registry.workers(claim, xgboost, timeout)
 
-    async def available_workers(self, fit_id: str) -> list[WorkerResources]:
-        """Return the workers that a fit's next attempt could choose from."""
+    async def available_workers(
+        self, fit_id: str, only: frozenset[str] | None = None
+    ) -> list[WorkerResources]:
+        """Return the workers that a fit's next attempt could choose from, or ``only`` some."""
         request = self._lease(fit_id).request
-        workers = await self.workers(request.claim, request.xgboost_version, request.timeout)
+        claim = replace(request.claim, workers=only) if only else request.claim
+        workers = await self.workers(claim, request.xgboost_version, request.timeout)
         lease = self._lease(fit_id)  # It may have been released meanwhile.
         return [
-            worker
+            replace(worker, nthread=min(worker.nthread, request.nthread or worker.nthread))
             for worker in workers
             if worker.address not in lease.stalled
             or self._scheduler.workers[worker.address].status == Status.running
@@ -256,7 +286,9 @@ class BoostSchedulerPlugin(SchedulerPlugin):
         lease = self._lease(fit_id)
         claimed = await self._registry.probe_claimed(lease.claim, lease.request.timeout)
         others = (
-            w for w in claimed if w in self._registry.probes and w not in lease.attempt.workers
+            w
+            for w in set(claimed) - self._registry.retiring
+            if w in self._registry.probes and w not in lease.attempt.workers
         )
         replies = await self._registry.try_call(dict.fromkeys(others, call))
         return await self._registry.call(dict.fromkeys(lease.attempt.workers, call)) | replies
@@ -279,32 +311,34 @@ class BoostSchedulerPlugin(SchedulerPlugin):
         return None if lease.granted.is_set() else self._reason_to_wait(lease)
 
     async def begin_attempt(
-        self, fit_id: str, attempt_id: str
+        self, fit_id: str, attempt_id: str, only: frozenset[str] | None = None
     ) -> tuple[list[WorkerResources], bool]:
-        """Start an attempt on the workers that there are.
+        """Start an attempt on the workers that there are, or on ``only`` those of some names.
 
         Returns them in rank order, and whether the cluster has others that the fit must keep off.
         """
         lease = self._lease(fit_id)
         attempt = lease.attempt = _Attempt(attempt_id)
-        available = await self.available_workers(fit_id)
+        available = await self.available_workers(fit_id, only)
+        # Or else the attempt would read again the rows that they are handing over.
+        while await self._retirements.wait(lease.claim, until_gone=not available):
+            available = await self.available_workers(fit_id, only)
         if attempt.ended:
             raise Interrupted("The attempt has ended before it began.")
         workers = self._choose_workers(lease, available)
         attempt.workers = {w.address: self._scheduler.workers[w.address] for w in workers}
-        seconds = max(_LEAST_PROGRESS_SECONDS, len(workers) / _PROGRESS_REPORTS_A_SECOND)
-        tunes, receiver = lease.request.tunes_process, BoostSchedulerPlugin.add_events
-        specs = [
-            AttemptSpec(attempt_id, w.nthread, w.device, tunes, seconds, receiver) for w in workers
-        ]
-        calls = (Call(BoostWorkerPlugin.begin_attempt, spec) for spec in specs)
-        replies = await self._registry.call(dict(zip(attempt.workers, calls, strict=True)))
-        for reply in replies.values():
+        attempt.available = frozenset(worker.address for worker in available)
+        for reply in (await self._registry.call(lease.begin_calls(workers))).values():
             reply.result()
-        has_others = lease.claim.workers or any(
-            not self._registry.is_up(w) for w in self._scheduler.workers
-        )
+        has_others = lease.claim.workers or len(available) < len(self._scheduler.workers)
         return workers, bool(has_others)
+
+    async def admit(self, fit_id: str, newcomers: list[WorkerResources]) -> None:
+        """Let workers that have arrived take the tasks of a fit's running attempt."""
+        lease = self._lease(fit_id)
+        if not lease.attempt.ended:
+            lease.attempt.newcomers.update(worker.address for worker in newcomers)
+            await self._registry.try_call(lease.begin_calls(newcomers))
 
     async def start_boosting(
         self, fit_id: str, ranks: list[str], config: Config
@@ -331,10 +365,13 @@ class BoostSchedulerPlugin(SchedulerPlugin):
                 lease.attempt.add(events)
 
     async def poll(self, fit_id: str) -> PollResult:
-        """Hand over the new events of a fit's latest attempt, and all the workers it has lost."""
-        attempt = self._lease(fit_id).attempt
+        """Return the new events of a fit's latest attempt, and the workers that went and came."""
+        lease = self._lease(fit_id)
+        attempt, states = lease.attempt, self._scheduler.workers
         events, attempt.events = attempt.events, []
-        return PollResult(events, list(attempt.lost.values()), attempt.peaks)
+        others = filter(self._registry.is_ready, states.keys() - attempt.available)
+        arrivals = frozenset(w for w in others if lease.claim.covers(states[w].name))
+        return PollResult(events, list(attempt.lost.values()), attempt.peaks, arrivals)
 
     async def end_attempt(self, fit_id: str, interrupted: bool) -> PollResult:
         """End a fit's latest attempt on its workers, and poll once more.
@@ -348,9 +385,10 @@ class BoostSchedulerPlugin(SchedulerPlugin):
         attempt.ended = True
         seconds = lease.request.timeout if interrupted else _STOPPING_SECONDS
         call = Call(BoostWorkerPlugin.end_attempt, attempt.id, seconds)
-        answers = await self._registry.clean_up(attempt.workers, call)
+        answers = await self._registry.clean_up({*attempt.workers, *attempt.newcomers}, call)
         for worker, answer in answers.items():
             attempt.peaks[worker], self._held[worker] = answer.result()
+        attempt.is_over.set()
         # Only now, because XGBoost complains if a rank cannot sign off from the tracker.
         await attempt.tracker.stop()
         if attempt.ranks and attempt.ranks[0] in answers:
@@ -361,7 +399,7 @@ class BoostSchedulerPlugin(SchedulerPlugin):
             await asyncio.sleep(_NANNY_SECONDS)
             for address, state in attempt.workers.items():
                 if not (self._registry.is_up(address) or address in attempt.lost):
-                    lease.lose(state, LossReason.LEFT)
+                    lease.lose(state, self._why_gone(address))
         return await self.poll(fit_id)
 
     async def release(self, fit_id: str) -> None:
@@ -381,10 +419,14 @@ class BoostSchedulerPlugin(SchedulerPlugin):
 
     # Matrices
 
-    async def own_matrix(self, client_id: str, owner: str, matrix: str) -> None:
+    async def own_matrix(
+        self, client_id: str, owner: str, matrix: str, terms: HandoverTerms | None = None
+    ) -> None:
         """Have the workers keep a matrix until each owner has dropped it or lost its client."""
         self._check_not_ended(client_id, owner)
         self._owners.setdefault(matrix, {})[owner] = client_id
+        if terms:
+            self._retirements.terms[matrix] = terms
 
     async def share_matrix(self, client_id: str, owner: str, matrix: str) -> bool:
         """Add an owner to a matrix. Returns False if the matrix has already been freed."""
@@ -399,6 +441,7 @@ class BoostSchedulerPlugin(SchedulerPlugin):
         owners.pop(owner, None)
         if not owners:
             self._owners.pop(matrix, None)
+            self._retirements.terms.pop(matrix, None)
             call = Call(BoostWorkerPlugin.drop_matrix, matrix)
             await self._registry.clean_up(list(self._scheduler.workers), call)
 
@@ -409,9 +452,7 @@ class BoostSchedulerPlugin(SchedulerPlugin):
 
     async def block_holders(self, matrix: str) -> dict[str, set[BlockKey]]:
         """Return the blocks of a matrix that each worker has. One that is silent is left out."""
-        call = Call(BoostWorkerPlugin.block_keys, [matrix])
-        replies = await self._registry.try_call(dict.fromkeys(self._registry.probes, call))
-        return {worker: reply.result().get(matrix, set()) for worker, reply in replies.items()}
+        return await self._registry.block_holders(matrix, list(self._registry.probes))
 
     # The dashboard
 
@@ -430,6 +471,23 @@ class BoostSchedulerPlugin(SchedulerPlugin):
         if fit_id not in self._leases:
             raise TrainingError("The scheduler no longer knows this fit. Was it restarted?")
         return self._leases[fit_id]
+
+    def _why_gone(self, worker: str) -> LossReason:
+        return LossReason.RETIRED if worker in self._registry.retiring else LossReason.LEFT
+
+    async def _release_worker(self, worker: WorkerState) -> None:
+        """End the attempt that uses a retiring worker. If it boosts, it may finish its round."""
+        for lease in self._granted:
+            attempt, address = lease.attempt, worker.address
+            if attempt.ended or address not in (attempt.ranks or attempt.workers):
+                continue
+            if attempt.ranks:
+                stop = Call(BoostWorkerPlugin.stop_after_round, attempt.id)
+                await self._registry.try_call({address: stop})
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(attempt.is_over.wait(), lease.request.timeout)
+            if not attempt.ended:
+                lease.lose(worker, LossReason.RETIRED)
 
     async def _complete_claim(self, lease: _Lease) -> None:
         """Add the GPUs of its workers to a claim, and then let it be granted."""
@@ -478,7 +536,7 @@ class BoostSchedulerPlugin(SchedulerPlugin):
         self, lease: _Lease, available: list[WorkerResources]
     ) -> list[WorkerResources]:
         """Return the workers of a new attempt in rank order, each with its device and threads."""
-        device, nthread = lease.request.device.for_training(available), lease.request.nthread
+        device = lease.request.device.for_training(available)
         if available:
             # The first attempt settles the device, so a fit that loses its GPUs does not use CPUs.
             lease.request = replace(lease.request, device=DeviceRequest(device))
@@ -491,7 +549,7 @@ class BoostSchedulerPlugin(SchedulerPlugin):
                 "they hold, or restart them."
             )
         previous[:] = [worker.address for worker in workers] or previous
-        return [replace(w, nthread=min(w.nthread, nthread or w.nthread)) for w in workers]
+        return workers
 
 
 async def dask_setup(scheduler: Scheduler) -> None:

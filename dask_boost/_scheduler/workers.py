@@ -15,6 +15,7 @@ from distributed.scheduler import WorkerState
 from packaging.version import Version
 
 from dask_boost import _internals
+from dask_boost._blocks.block import BlockKey
 from dask_boost._planning.resources import Probe, WorkerResources, assign_resources, in_rank_order
 from dask_boost._protocol import rpc
 from dask_boost._protocol.leases import TASK_PREFIX, Claim, Interrupted, LossReason
@@ -38,6 +39,8 @@ class WorkerRegistry:
     def __init__(self, scheduler: Scheduler) -> None:
         self.probes: dict[str, Probe] = {}
         """What each worker has said about itself, by address."""
+        self.retiring: set[str] = set()
+        """The workers that are about to be retired. They still answer calls."""
         self._scheduler = scheduler
         self._resources: dict[str, WorkerResources] = {}
         self._changed_hosts: set[str] = set()
@@ -69,6 +72,7 @@ class WorkerRegistry:
     def remove(self, worker: str) -> None:
         """Forget a worker that has left, and end the calls that are waiting for it."""
         self.give_up_on(worker)
+        self.retiring.discard(worker)
         for by_worker in (self._resources, self._failed_probes, self._silent):
             by_worker.pop(worker, None)
         if probe := self.probes.pop(worker, None):
@@ -82,8 +86,14 @@ class WorkerRegistry:
             departure.set_result(None)
 
     def is_up(self, worker: str) -> bool:
-        """Whether a worker is in the cluster, and is neither closing nor given up on."""
-        return self._answers(worker) and self._scheduler.workers[worker].status in _UP
+        """Whether a worker is in the cluster, and is neither on its way out nor given up on."""
+        is_staying = self._answers(worker) and worker not in self.retiring
+        return is_staying and self._scheduler.workers[worker].status in _UP
+
+    def is_ready(self, worker: str) -> bool:
+        """Whether a worker is up, has been probed, and is not paused."""
+        is_known = worker in self._resources and self.is_up(worker)
+        return is_known and self._scheduler.workers[worker].status == Status.running
 
     async def workers(self, claim: Claim, xgboost: str, timeout: float) -> list[WorkerResources]:
         """Return the claimed workers that can take work, the largest first.
@@ -156,6 +166,12 @@ class WorkerRegistry:
         for worker in set(workers) - replies.keys():
             self.spawn(repeat(worker))
         return replies
+
+    async def block_holders(self, matrix: str, workers: Iterable[str]) -> dict[str, set[BlockKey]]:
+        """Return the blocks of a matrix that each worker has. One that is silent is left out."""
+        call = Call(BoostWorkerPlugin.block_keys, [matrix])
+        replies = await self.try_call(dict.fromkeys(workers, call))
+        return {worker: reply.result().get(matrix, set()) for worker, reply in replies.items()}
 
     async def wait_for_heartbeats(self, workers: Iterable[str]) -> None:
         """Wait until each worker has sent a heartbeat, or has been removed or given up on."""

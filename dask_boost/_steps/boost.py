@@ -14,6 +14,7 @@ from xgboost.collective import Config
 from dask_boost._collective.communicator import CommunicatorSpec
 from dask_boost._planning.plan import Plan, WorkerPlan
 from dask_boost._protocol.events import PhaseStarted
+from dask_boost._protocol.leases import WorkersChange
 from dask_boost._protocol.rpc import Call
 from dask_boost._scheduler.plugin import BoostSchedulerPlugin
 from dask_boost._steps.context import FitContext
@@ -82,7 +83,10 @@ def _run_ranks(
         done = min(own.state.rounds if own else 0 for own in spec.resumptions.values())
         session.emit(PhaseStarted("boosting", spec.rounds, "rounds", done))
         # Dask's dashboard would take the word "boosting" for a hash, and leave it out.
-        return session.run("boosting", boost_task, ranks, task_name="training")[0]
+        result = session.run("boosting", boost_task, ranks, task_name="training")[0]
+    if result.is_unfinished:
+        raise WorkersChange
+    return result
 
 
 def try_devices(context: FitContext) -> None:

@@ -20,7 +20,8 @@ from dask_boost._config import Limits
 from dask_boost._model.classes import Classes
 from dask_boost._model.column_map import ColumnMap, thresholds
 from dask_boost._model.schema import Schema
-from dask_boost._planning.job import ModelSpec
+from dask_boost._planning.budget import Budget
+from dask_boost._planning.job import Job, ModelSpec
 from dask_boost._planning.plan import Plan
 from dask_boost._planning.working_set import WorkingSet
 from dask_boost._steps.margins import MarginModel
@@ -54,8 +55,8 @@ class FitContext:
 
     folds: Sequence[Fold] = field(default=(), init=False)
     """The folds of ``train`` that the attempt trains side by side, once ``cv`` has chosen them."""
-    margin_model: MarginModel | None = field(default=None, init=False)
-    """The model whose margins the shards must get from the raw rows, if any."""
+    margin_models: dict[Selection, MarginModel] = field(default_factory=dict, init=False)
+    """The model so far, for each matrix whose margins must be predicted from its raw rows."""
     label_classes: Classes | None = field(default=None, init=False)
     """The classes to number the labels by, if they are not found from the matrix."""
     phase: str = field(default="loading", init=False)
@@ -63,6 +64,8 @@ class FitContext:
     has_summarised: bool = field(default=False, init=False)
     plan: Plan | None = field(default=None, init=False)
     """The plan that the attempt follows, once it has one."""
+    planned_for: tuple[Job, list[Budget]] | None = field(default=None, init=False)
+    """What the planner was told for ``plan``."""
     _suits_model: dict[str, bool] = field(default_factory=dict, init=False)
 
     @property

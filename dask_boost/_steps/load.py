@@ -47,6 +47,7 @@ from dask_boost._protocol.events import Notice
 from dask_boost._protocol.leases import TASK_PREFIX
 from dask_boost._protocol.rpc import Call
 from dask_boost._scheduler.plugin import BoostSchedulerPlugin
+from dask_boost._scheduler.retirement import HandoverTerms
 from dask_boost._steps.context import FitContext
 from dask_boost._steps.plan import make_room_to_load, provisional_plan
 from dask_boost._worker import process
@@ -213,7 +214,8 @@ def _read(
     graph, keys = partition_graph([*fields, *(column.source for column in columns)])
     remaining = iter(keys)
     for dataset in datasets:
-        _start_loading(session, dataset, graph, {name: next(remaining) for name in dataset.fields})
+        own_keys = {name: next(remaining) for name in dataset.fields}
+        _start_loading(session, dataset, graph, own_keys, limits)
     sources = [
         _Source(dataset, dataset.fields[name], own, range(len(own)))
         for dataset in datasets
@@ -239,7 +241,11 @@ def _read(
 
 
 def _start_loading(
-    session: FitSession, dataset: Dataset, graph: dict[Key, Any], keys: dict[str, list[Key]]
+    session: FitSession,
+    dataset: Dataset,
+    graph: dict[Key, Any],
+    keys: dict[str, list[Key]],
+    limits: Limits,
 ) -> None:
     """Free what the workers hold of a matrix, and give it a new id to be loaded under."""
     earlier = dataset.loaded or Loaded()
@@ -255,7 +261,10 @@ def _start_loading(
     check_same_shuffles(graph, keys)
     dataset.client = dataset.client or session.client
     assert loaded.owner is not None
-    session.call(Call(BoostSchedulerPlugin.own_matrix, dataset.client.id, loaded.owner, loaded.id))
+    terms = HandoverTerms(session.claim, limits, session.timeout)
+    session.call(
+        Call(BoostSchedulerPlugin.own_matrix, dataset.client.id, loaded.owner, loaded.id, terms)
+    )
 
 
 def _check_same_rows(earlier: Mapping[str, Checksum], now: Mapping[str, Checksum]) -> None:

@@ -1,13 +1,12 @@
 """Predicts a model's margins from the raw rows in the blocks, and not from their bins.
 
-A bin stands for a range of values, so a tree that splits inside one is misread on binned rows.
+A bin stands for a range of values, so a tree that splits inside one is misread on binned rows. And
+to predict from bins, XGBoost visits every column of every row, however sparse those are.
 """
 
 from __future__ import annotations
 
-import hashlib
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ import scipy.sparse
 import xgboost
 
 from dask_boost._blocks.block import BLOCK_WORDS, FEATURES
+from dask_boost._model.column_map import ColumnMap
 from dask_boost._model.model_json import predicts_in_place
 from dask_boost._worker.boosting.allreduce import outside_communicator
 from dask_boost._worker.plugin import BoostWorkerPlugin
@@ -23,15 +23,12 @@ from dask_boost._worker.rows import Rows
 
 @dataclass(frozen=True)
 class MarginModel:
-    """A saved model with the columns that XGBoost sees, and the rounds of it to predict with."""
+    """A saved model with the columns of ``column_map``, and the rounds of it to predict with."""
 
     saved: bytes
+    column_map: ColumnMap
     outputs: int
     iteration_range: tuple[int, int] = (0, 0)
-
-    @cached_property
-    def digest(self) -> str:
-        return hashlib.sha256(self.saved).hexdigest()
 
     def margins(
         self, plugin: BoostWorkerPlugin, rows: Rows, phase: str | None = None

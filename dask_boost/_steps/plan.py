@@ -6,7 +6,7 @@ the job may still fit. This module runs on the client.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -16,11 +16,12 @@ from dask_boost._blocks.block import FEATURES
 from dask_boost._client.dataset import Dataset, FeatureEncoding
 from dask_boost._client.selection import Selection
 from dask_boost._planning.budget import Budget, budgets
-from dask_boost._planning.job import Job, MatrixStats, NnzProfile
+from dask_boost._planning.job import Job, MatrixStats, NnzProfile, Usage
 from dask_boost._planning.memory import names_bytes
 from dask_boost._planning.plan import Plan
 from dask_boost._planning.planner import keeps_shards_while_loading, make_plan, would_fit
 from dask_boost._planning.refusal import plan_or_refuse
+from dask_boost._planning.resources import WorkerResources
 from dask_boost._planning.working_set import on_least_sample, with_working_set
 from dask_boost._protocol.events import Planned
 from dask_boost._protocol.rpc import Call
@@ -49,9 +50,29 @@ def final_plan(context: FitContext, *, makes_room: bool) -> Plan:
     if makes_room:
         if spill_dask_data(context, plan):
             plan = _unless_refused(plan_or_refuse(job, _budgets(context, spillable=False)))
-        context.plan = plan
+        context.plan, context.planned_for = plan, (job, cluster)
         context.session.emit(Planned(plan))
     return plan
+
+
+def plan_with_newcomers(
+    context: FitContext, workers: Sequence[WorkerResources], newcomers: Mapping[str, Usage]
+) -> Plan:
+    """Return the plan that the attempt's job would get on more workers, while it is boosting.
+
+    What its own workers hold is taken from before they began.
+    """
+    assert context.plan is not None
+    assert context.planned_for is not None
+    (job, cluster), limits = context.planned_for, context.limits
+    kept = {worker.address: worker.kept_blocks for worker in context.plan.workers}
+    usages = dict(newcomers)
+    for address, usage in ((budget.worker.address, budget.usage) for budget in cluster):
+        usages[address] = replace(
+            usage, layout=None, has_all_shards=False, kept_blocks=kept.get(address, 0)
+        )
+    in_order = [usages[worker.address] for worker in workers]
+    return make_plan(job, budgets(workers, in_order, limits.memory_fraction, limits.gpu_fraction))
 
 
 def may_fit(context: FitContext) -> bool:
@@ -112,11 +133,10 @@ def spill_dask_data(context: FitContext, plan: Plan) -> bool:
 
 def selection_keys(context: FitContext) -> list[str]:
     """Return keys that are equal for two fits if they need shards of the same rows."""
-    keys = [
+    return [
         f"{matrix.dataset.loaded and matrix.dataset.loaded.id} {matrix.key}"
         for matrix in context.matrices
     ]
-    return [*keys, context.margin_model.digest] if context.margin_model else keys
 
 
 def _unless_refused(plan: Plan) -> Plan:
@@ -141,7 +161,7 @@ def _budgets(context: FitContext, *, spillable: bool = True) -> list[Budget]:
             usage = replace(usage, held=usage.held + usage.spillable, spillable=0)
         if (earlier := built.get(address)) and earlier.selections[0] == selections[0]:
             is_held = earlier.tokens <= tokens.get(address, set())
-            is_complete = is_held and earlier.selections == selections
+            is_complete = is_held and earlier.selections == selections and not context.margin_models
             usage = replace(usage, layout=earlier.layout, has_all_shards=is_complete)
         usages.append(usage)
     return budgets(session.workers, usages, limits.memory_fraction, limits.gpu_fraction)

@@ -5,22 +5,28 @@ No communicator is open meanwhile. The shards agree on their bins because all ta
 
 from __future__ import annotations
 
+import time
 from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from dask_boost._binning.cuts import Cuts
-from dask_boost._client.dataset import ShardRecord
+from dask_boost._client.dataset import Dataset, ShardRecord
 from dask_boost._client.selection import Selection
 from dask_boost._config import xgboost_config
+from dask_boost._model.column_map import ColumnMap
+from dask_boost._planning.growth import load
 from dask_boost._planning.plan import Plan, WorkerPlan
+from dask_boost._planning.resources import WorkerResources
 from dask_boost._protocol.rpc import Call
 from dask_boost._steps.context import FitContext
 from dask_boost._steps.margins import MarginModel
 from dask_boost._steps.plan import selection_keys
 from dask_boost._steps.rows import rows_for_worker
 from dask_boost._steps.transfer import (
+    Holders,
     Needs,
     find_or_read_blocks,
     finish_with_blocks,
@@ -30,6 +36,7 @@ from dask_boost._steps.transfer import (
 )
 from dask_boost._worker.binning import BinningSpec, ShardBuilder, ShardSpec
 from dask_boost._worker.plugin import BoostWorkerPlugin
+from dask_boost._worker.rows import Rows
 from dask_boost._worker.store import ShardKey
 
 
@@ -51,39 +58,61 @@ ShardKeys = dict[str, dict[Selection, ShardKey]]
 
 
 @dataclass(frozen=True)
-class _BuildSpec:
-    """The shards that one worker is to build."""
+class BuildSpec:
+    """The shards that one worker is to build, and their margins."""
 
     binning: BinningSpec
     shards: list[ShardSpec]
-    margin_model: MarginModel | None
+    margins: dict[ShardKey, tuple[MarginModel, Rows]]
+    """The margins to predict, for these shards or for ones that the worker has."""
     keeps_blocks: dict[str, bool]
-    """By matrix, for those whose blocks only this shard reads, and which can then leave RAM."""
+    """By matrix, for those whose blocks only this worker reads, and which can then leave RAM."""
     disk: tuple[int, int]
     """The disk space that the plan needs on this worker, and on all workers of its host."""
 
 
 def build_shards(context: FitContext, plan: Plan) -> ShardKeys:
     """Give each worker of the plan its shard of each matrix, and then keep or free the blocks."""
-    planned, selections = _planned_shards(context, plan), selection_keys(context)
+    planned = _planned_shards(context, plan)
     lacking = _lacking_shards(context, planned)
-    # The next plan prefers this layout, so it keeps what is built even if this step is cut short.
-    context.train.dataset.state.built = {
-        w.address: ShardRecord(w._layout, selections, {own.key.token for own in planned[w.address]})
-        for w in plan.workers
-    }
+    record_layout(context, plan)
     _drop_other_shards(context, planned, lacking)  # The plan has no room for old and new.
-    if any(lacking.values()):
-        needs = Needs()
-        for worker, shards in lacking.items():
-            for shard in shards:
-                needs.add(shard.matrix, shard.rows, None if shard.matrix.parent else worker)
-        transfer_blocks(context, plan, needs)
-        _build(context, plan, lacking, needs)
+    read = {
+        w: [own for own in shards if own in lacking[w] or own.matrix in context.margin_models]
+        for w, shards in planned.items()
+    }
+    if any(read.values()):
+        transfer_blocks(context, plan, needs := _needs(read))
+        is_shared = any(own.matrix.parent for shards in read.values() for own in shards)
+        holders = find_or_read_blocks(context, needs) if is_shared else {}
+        specs = _build_specs(context, plan, lacking, read, holders, context.session.workers)
+        _build(context, plan, specs)
     context.train.plan = plan
     for dataset in context.datasets:
         dataset.state.has_shards = True
     return {worker: {own.matrix: own.key for own in shards} for worker, shards in planned.items()}
+
+
+def record_layout(context: FitContext, plan: Plan) -> None:
+    """Have later plans prefer this layout, so that they keep whatever gets built of it."""
+    planned, selections = _planned_shards(context, plan), selection_keys(context)
+    context.train.dataset.state.built = {
+        w.address: ShardRecord(w._layout, selections, {own.key.token for own in planned[w.address]})
+        for w in plan.workers
+    }
+
+
+def shard_specs_for_newcomers(
+    context: FitContext,
+    plan: Plan,
+    newcomers: Collection[str],
+    holders: Mapping[Dataset, Holders],
+    workers: Sequence[WorkerResources],
+) -> dict[str, BuildSpec]:
+    """Return what each newcomer has to build for a plan on ``workers``, once it has its blocks."""
+    planned = {w: own for w, own in _planned_shards(context, plan).items() if w in newcomers}
+    specs = _build_specs(context, plan, planned, planned, holders, workers)
+    return {worker: replace(spec, margins={}) for worker, spec in specs.items()}
 
 
 def drop_sketched_shards(context: FitContext) -> None:
@@ -118,7 +147,7 @@ def feature_weights(context: FitContext) -> np.ndarray | None:
 def _planned_shards(context: FitContext, plan: Plan) -> _ByWorker:
     """Return each worker's shards, in the order of ``context.matrices``."""
     planned: _ByWorker = {worker.address: [] for worker in plan.workers}
-    common = f"{context.shard_format.token} {context.margin_model and context.margin_model.digest}"
+    common = context.shard_format.token
     for i, matrix in enumerate(context.matrices):
         matrix_id, ranges = matrix.dataset.state.id, planned_ranges(plan, matrix)
         # Two folds may have the same rows, and each model needs a DMatrix of its own.
@@ -155,36 +184,56 @@ def _drop_other_shards(context: FitContext, planned: _ByWorker, lacking: _ByWork
     context.session.call_each(calls)
 
 
-def _build(context: FitContext, plan: Plan, lacking: _ByWorker, needs: Needs) -> None:
-    """Have the workers build shards from the blocks that they and their peers hold."""
+def _needs(read: _ByWorker) -> Needs:
+    needs = Needs()
+    for worker, shards in read.items():
+        for shard in shards:
+            needs.add(shard.matrix, shard.rows, None if shard.matrix.parent else worker)
+    return needs
+
+
+def _build_specs(
+    context: FitContext,
+    plan: Plan,
+    lacking: _ByWorker,
+    read: _ByWorker,
+    holders: Mapping[Dataset, Holders],
+    workers: Sequence[WorkerResources],
+) -> dict[str, BuildSpec]:
+    """Say what each worker is to do. ``read`` is ``lacking`` and the shards that need margins."""
     session, train, encoding = context.session, context.train.dataset, context.shard_format.encoding
-    shared = {
-        own.matrix.dataset for shards in lacking.values() for own in shards if own.matrix.parent
-    }
-    holders = find_or_read_blocks(context, needs) if shared else {}
+    shared = {own.matrix.dataset for shards in read.values() for own in shards if own.matrix.parent}
     weights, cuts = feature_weights(context), context.shard_format.cuts if train.binned else None
 
+    def rows(worker: WorkerPlan, shard: _PlannedShard, column_map: ColumnMap) -> Rows:
+        matrix, own_encoding = shard.matrix, replace(encoding, column_map=column_map)
+        peers = peers_of(worker.address, holders[matrix.dataset]) if matrix.parent else None
+        return rows_for_worker(session.attempt_id, matrix, shard.rows, own_encoding, peers)
+
     def shard_spec(worker: WorkerPlan, shard: _PlannedShard) -> ShardSpec:
-        matrix, dataset = shard.matrix, shard.matrix.dataset
-        peers = peers_of(worker.address, holders[dataset]) if matrix.parent else None
+        matrix = shard.matrix
         return ShardSpec(
             shard.key,
             matrix.key,
-            rows_for_worker(session.attempt_id, matrix, shard.rows, encoding, peers),
+            rows(worker, shard, encoding.column_map),
             context.is_binned(matrix, encoding),
             context.needs_extra_bins(matrix, encoding),
             shard.place,
             weights if matrix in context.trained else None,
         )
 
-    hosts, host_disk = {w.address: w.host for w in session.workers}, Counter[str]()
+    hosts, host_disk = {w.address: w.host for w in workers}, Counter[str]()
     for worker in plan.workers:
         host_disk[hosts[worker.address]] += worker.disk
-    specs = {
-        worker.address: _BuildSpec(
+    return {
+        worker.address: BuildSpec(
             binning_spec(context, worker, cuts),
             [shard_spec(worker, shard) for shard in lacking[worker.address]],
-            context.margin_model,
+            {
+                shard.key: (model, rows(worker, shard, model.column_map))
+                for shard in read[worker.address]
+                if (model := context.margin_models.get(shard.matrix))
+            },
             {
                 dataset.state.id: worker.kept_blocks > 0 and not dataset.is_persisted
                 for dataset in context.datasets
@@ -193,19 +242,29 @@ def _build(context: FitContext, plan: Plan, lacking: _ByWorker, needs: Needs) ->
             (worker.disk, host_disk[hosts[worker.address]]),
         )
         for worker in plan.workers
-        if lacking[worker.address]
+        if read.get(worker.address)
     }
+
+
+def _build(context: FitContext, plan: Plan, specs: Mapping[str, BuildSpec]) -> None:
+    """Have the workers build shards from the blocks that they and their peers hold."""
+    session = context.session
     count = sum(shard.rows.count for spec in specs.values() for shard in spec.shards)
     with context.timed("binning"):
         with session.progress("binning", count, "rows"):
-            session.run("binning", _build_task, specs)
+            start = time.monotonic()
+            session.run("binning", build_task, specs)
+        # The most, as a step that builds only some of the shards is quicker than a change would be.
+        loaded, seconds = context.train.dataset.state, (time.monotonic() - start) / load(plan)
+        loaded.binning_seconds = max(loaded.binning_seconds, seconds)
         finish_with_blocks(context, plan)
 
 
 # On the workers
 
 
-def _build_task(plugin: BoostWorkerPlugin, build: _BuildSpec) -> None:
+def build_task(plugin: BoostWorkerPlugin, build: BuildSpec) -> None:
+    """Predict this worker's margins, and build its shards."""
     layout, limits = build.binning.layout, build.binning.limits
     if "disk" in layout.places:
         # XGBoost does not ask before it writes, so other matrices' kept blocks must go first.
@@ -213,14 +272,11 @@ def _build_task(plugin: BoostWorkerPlugin, build: _BuildSpec) -> None:
         written = sum(own.blocks.disk_bytes for own in held) if layout.blocks_on_disk else 0
         own_bytes, host_bytes = (nbytes - written for nbytes in build.disk)
         plugin.store.disk.make_room(own_bytes, host_bytes, limits)
+    for key, (model, rows) in build.margins.items():
+        plugin.check_attempt(rows.attempt_id).margins[key] = model.margins(plugin, rows)
     builder = ShardBuilder(plugin, build.binning)
     for spec in build.shards:
-        shard, own = builder.build(spec), plugin.store[spec.key.matrix]
-        if build.margin_model:
-            margins = build.margin_model.margins(plugin, spec.rows)
-            shard = replace(
-                shard, model_margins=margins, memory_bytes=shard.memory_bytes + margins.nbytes
-            )
-        own.shards = own.shards | {spec.key.token: shard}
+        own = plugin.store[spec.key.matrix]
+        own.shards = own.shards | {spec.key.token: builder.build(spec)}
         if spec.key.matrix in build.keeps_blocks:
             own.blocks.finish(build.keeps_blocks[spec.key.matrix], limits)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from dask_boost._blocks.block import BLOCK_WORDS, BlockKey
 from dask_boost._client.dataset import Dataset
@@ -32,7 +32,7 @@ _TRANSFER_SHARE = 0.8
 
 The plan has room for a worker's own blocks, but not also for those that it has yet to give away.
 """
-_Holders = dict[BlockKey, list[str]]
+Holders = dict[BlockKey, list[str]]
 """The workers that hold each block of one matrix."""
 
 
@@ -80,48 +80,63 @@ class _Pull:
 
 
 @dataclass(frozen=True)
-class _TransferSpec:
+class TransferSpec:
     """The blocks that one worker is to spill and to fetch."""
 
     attempt_id: str
     limits: Limits
     spill: list[str]
     """The matrices whose blocks the plan puts on this worker's disk."""
-    pulls: list[_Pull]
+    pulls: list[_Pull] = field(default_factory=list)
+
+    def as_copies(self) -> TransferSpec:
+        """Return the same, except that the peers keep their blocks."""
+        return replace(self, pulls=[replace(pull, moved=[]) for pull in self.pulls])
 
 
 def transfer_blocks(context: FitContext, plan: Plan, needs: Needs) -> None:
     """Put the blocks where they are needed, in RAM or on disk as planned."""
     session, matrices = context.session, [dataset.state.id for dataset in needs.anywhere]
-    in_memory = [w.address for w in plan.workers if not w._layout.blocks_on_disk]
+    in_memory = [w.address for w in plan.workers if not (w._layout.blocks_on_disk or w.kept_blocks)]
     session.call_each(dict.fromkeys(in_memory, Call(BoostWorkerPlugin.drop_kept_blocks, matrices)))
-    holders, pulls = find_or_read_blocks(context, needs), defaultdict(list)
+    specs = transfer_specs(context, plan, needs, find_or_read_blocks(context, needs))
+    with context.timed("loading"):
+        session.run("loading", transfer_task, specs)
+
+
+def transfer_specs(
+    context: FitContext, plan: Plan, needs: Needs, holders: Mapping[Dataset, Holders]
+) -> dict[str, TransferSpec]:
+    """Return what each worker of a plan has to do for ``transfer_blocks``, if anything."""
+    matrices = [dataset.state.id for dataset in needs.anywhere]
+    specs = {
+        worker.address: TransferSpec(
+            context.session.attempt_id,
+            context.limits,
+            matrices if worker._layout.blocks_on_disk else [],
+        )
+        for worker in plan.workers
+    }
     for dataset, by_worker in needs.at_worker.items():
         for address, pull in _pulls(dataset, by_worker, holders[dataset]):
-            pulls[address].append(pull)
-    specs = {}
-    for worker in plan.workers:
-        spill, own = matrices if worker._layout.blocks_on_disk else [], pulls[worker.address]
-        if spill or own:
-            specs[worker.address] = _TransferSpec(session.attempt_id, context.limits, spill, own)
-    with context.timed("loading"):
-        session.run("loading", _transfer_task, specs)
+            specs[address].pulls.append(pull)
+    return {address: spec for address, spec in specs.items() if spec.spill or spec.pulls}
 
 
-def find_or_read_blocks(context: FitContext, needs: Needs) -> dict[Dataset, _Holders]:
+def find_or_read_blocks(context: FitContext, needs: Needs) -> dict[Dataset, Holders]:
     """Return who holds each block, after reading from the source those that no worker has."""
     session = context.session
-    holders = _holders(session, list(needs.anywhere))
-    if absent := _absent(needs, holders):
+    holders = block_holders(session, list(needs.anywhere))
+    if absent := absent_blocks(needs, holders):
         with context.timed("loading"):
             read_again(session, absent, context.limits)
-        holders = _holders(session, list(needs.anywhere))
-        if _absent(needs, holders):
+        holders = block_holders(session, list(needs.anywhere))
+        if absent_blocks(needs, holders):
             raise Interrupted("A worker left with partitions that it had just loaded.")
     return holders
 
 
-def peers_of(worker: str, holders: _Holders) -> Callable[[BlockKey], str | None]:
+def peers_of(worker: str, holders: Holders) -> Callable[[BlockKey], str | None]:
     """Return what ``rows_for_worker`` takes as ``peers``."""
     return lambda key: None if worker in holders[key] else holders[key][0]
 
@@ -158,16 +173,27 @@ def finish_with_blocks(context: FitContext, plan: Plan | None) -> None:
     )
 
 
+def planned_needs(context: FitContext, plan: Plan) -> Needs:
+    """Return the blocks that all workers of a plan need. A working set's passes fetch none."""
+    needs = Needs()
+    for matrix in context.matrices:
+        stays = matrix.parent is not None and plan.working_set is None
+        for worker, rows in planned_ranges(plan, matrix).items():
+            needs.add(matrix, rows, None if stays else worker)
+    return needs
+
+
 def planned_ranges(plan: Plan, matrix: Selection) -> dict[str, range]:
     """Return the range of the data set's rows from which the plan gives each worker its share."""
     ranges = matrix.ranges([worker._layout.parts for worker in plan.workers])
     return {worker.address: rows for worker, rows in zip(plan.workers, ranges, strict=True)}
 
 
-def _holders(session: FitSession, datasets: list[Dataset]) -> dict[Dataset, _Holders]:
+def block_holders(session: FitSession, datasets: list[Dataset]) -> dict[Dataset, Holders]:
+    """Return who holds each block. None of them is dropped for room before the attempt ends."""
     by_id = {dataset.state.id: dataset for dataset in datasets}
     held = session.call_claimed_workers(Call(BoostWorkerPlugin.use_blocks, list(by_id)))
-    holders: dict[Dataset, _Holders] = {dataset: {} for dataset in datasets}
+    holders: dict[Dataset, Holders] = {dataset: {} for dataset in datasets}
     for worker, by_matrix in held.items():
         for matrix, keys in by_matrix.items():
             for key in keys:
@@ -175,14 +201,14 @@ def _holders(session: FitSession, datasets: list[Dataset]) -> dict[Dataset, _Hol
     return holders
 
 
-def _absent(needs: Needs, holders: Mapping[Dataset, _Holders]) -> dict[Dataset, set[BlockKey]]:
+def absent_blocks(needs: Needs, holders: Mapping[Dataset, Holders]) -> dict[Dataset, set[BlockKey]]:
     """Return the needed blocks that no worker has."""
     absent = {dataset: keys - holders[dataset].keys() for dataset, keys in needs.anywhere.items()}
     return {dataset: keys for dataset, keys in absent.items() if keys}
 
 
 def _pulls(
-    dataset: Dataset, needs: Mapping[str, list[BlockKey]], holders: _Holders
+    dataset: Dataset, needs: Mapping[str, list[BlockKey]], holders: Holders
 ) -> list[tuple[str, _Pull]]:
     """Return what each worker must fetch. Small blocks travel together, up to a full one's size."""
     # Two subsets of a matrix may need the same block.
@@ -210,7 +236,8 @@ def _pulls(
 # On the workers
 
 
-def _transfer_task(plugin: BoostWorkerPlugin, spec: _TransferSpec) -> None:
+def transfer_task(plugin: BoostWorkerPlugin, spec: TransferSpec) -> None:
+    """Spill this worker's blocks if the plan says so, and fetch those that it lacks."""
     fault_point("transferring")
     memory = plugin.memory(spec.limits)
     for matrix in spec.spill:

@@ -19,7 +19,11 @@ from dask_boost._steps.context import FitContext
 from dask_boost._steps.plan import drop_shards
 from dask_boost._steps.rows import row_words, rows_for_worker
 from dask_boost._steps.shards import binning_spec, feature_weights
-from dask_boost._steps.transfer import Needs, planned_ranges, transfer_blocks
+from dask_boost._steps.transfer import (
+    planned_needs,
+    planned_ranges,
+    transfer_blocks,
+)
 from dask_boost._worker.store import ShardKey
 from dask_boost._worker.working_set.spec import StreamSpec, WorkingSetSpec
 
@@ -35,11 +39,8 @@ def prepare_working_set(
     assert plan.working_set is not None
     drop_shards(context, [worker.address for worker in context.session.workers])
     context.train.dataset.state.built, context.train.plan = {}, plan
-    needs, ranges = Needs(), {matrix: planned_ranges(plan, matrix) for matrix in context.matrices}
-    for matrix, by_worker in ranges.items():
-        for address, rows in by_worker.items():
-            needs.add(matrix, rows, address)
-    transfer_blocks(context, plan, needs)
+    transfer_blocks(context, plan, planned_needs(context, plan))
+    ranges = {matrix: planned_ranges(plan, matrix) for matrix in context.matrices}
     streams = {matrix: _streams(context, matrix, own) for matrix, own in ranges.items()}
     parts = {worker.address: worker._layout.parts for worker in plan.workers}
     block_rows, weights = _most_rows(context, context.train.dataset), feature_weights(context)

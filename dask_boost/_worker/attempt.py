@@ -12,12 +12,14 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from distributed import Worker
 
 from dask_boost._protocol import rpc
 from dask_boost._protocol.events import Advanced, DiskUsed, Event, Snapshot
 from dask_boost._worker import process
 from dask_boost._worker.disk import Disk
+from dask_boost._worker.store import ShardKey
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +47,10 @@ class WorkerAttempt:
     def __init__(self, worker: Worker, spec: AttemptSpec, disk: Disk) -> None:
         self.spec = spec
         self.ended = threading.Event()
+        self.is_asked_to_stop = False
+        """Whether the ranks are to stop after their round, for another attempt to go on."""
+        self.margins: dict[ShardKey, np.ndarray] = {}
+        """What the model so far predicts from the raw rows of shards, until boosting takes it."""
         self.events = EventSender(worker, spec, disk)
         self.sampler = process.PeakSampler("loading")
         self._settings = contextlib.ExitStack()

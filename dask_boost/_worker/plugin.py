@@ -13,6 +13,7 @@ from collections.abc import Callable, Coroutine, Sequence, Set
 from dataclasses import replace
 from typing import Any, TypeVar
 
+import numpy as np
 from distributed import Worker, WorkerPlugin, get_worker
 from distributed.protocol import to_serialize
 from xgboost.collective import Config
@@ -22,6 +23,7 @@ from dask_boost._blocks.block import Block, BlockKey
 from dask_boost._collective.tracker import Tracker, TrackerArgs
 from dask_boost._config import Limits
 from dask_boost._planning.devices import is_cuda
+from dask_boost._planning.growth import Link
 from dask_boost._planning.job import Usage
 from dask_boost._planning.resources import Probe, WorkerResources, assign_resources
 from dask_boost._protocol import rpc
@@ -40,7 +42,8 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_BLOCKS_HANDLER = "dask_boost_blocks"
+_BLOCKS_HANDLER, _BYTES_HANDLER = "dask_boost_blocks", "dask_boost_bytes"
+_LINK_BYTES = 2**22
 _installing = threading.Lock()
 
 
@@ -91,6 +94,7 @@ class BoostWorkerPlugin(WorkerPlugin):
         process.find_thread_pools()
         rpc.serve(worker, self)
         _internals.add_handler(worker, _BLOCKS_HANDLER, self._send_blocks)
+        _internals.add_handler(worker, _BYTES_HANDLER, _send_bytes)
 
     async def teardown(self, worker: Worker) -> None:
         self._abandon_attempt()
@@ -148,6 +152,27 @@ class BoostWorkerPlugin(WorkerPlugin):
             m for m, held in self.store.held().items() if held.shards or held.blocks.keys()
         ]
 
+    async def stop_after_round(self, attempt_id: str) -> None:
+        """Have all ranks of an attempt stop once they have finished their round."""
+        if (attempt := self._attempt) and attempt.spec.id == attempt_id:
+            attempt.is_asked_to_stop = True
+
+    async def take_over_blocks(
+        self, peer: str, matrix: str, keys: Sequence[BlockKey], limits: Limits, timeout: float
+    ) -> None:
+        """Copy blocks from a worker that is about to leave. Each may take ``timeout`` seconds."""
+
+        def fetched(key: BlockKey) -> tuple[BlockKey, Block]:
+            deadline = time.monotonic() + timeout
+
+            def keep_waiting() -> None:
+                if time.monotonic() > deadline:
+                    raise Interrupted(f"Worker {peer} does not answer.")
+
+            return key, self.fetch_blocks(keep_waiting, peer, matrix, [key])[0]
+
+        await asyncio.to_thread(self.store[matrix].blocks.take_over, map(fetched, keys), limits)
+
     async def start_tracker(self, attempt_id: str, ranks: int, config: Config) -> TrackerArgs:
         """Start the attempt's tracker on this worker, which is rank 0."""
         self.check_attempt(attempt_id)
@@ -173,7 +198,7 @@ class BoostWorkerPlugin(WorkerPlugin):
 
     async def usage(self, matrices: Sequence[str], limits: Limits, uses_rmm: bool) -> Usage:
         """Measure the memory, disk and GPU memory that a fit on these matrices would find."""
-        return await asyncio.to_thread(self._usage, matrices, limits, uses_rmm)
+        return await asyncio.to_thread(self.measure_usage, matrices, limits, uses_rmm)
 
     async def spill_dask_data(self, nbytes: int) -> None:
         """Move about so many bytes of Dask's own results to disk."""
@@ -281,7 +306,20 @@ class BoostWorkerPlugin(WorkerPlugin):
             self.during(attempt_id), peer, rpc.send(self.worker, peer, call)
         ).result()
 
-    def _usage(self, matrices: Sequence[str], limits: Limits, uses_rmm: bool) -> Usage:
+    def measure_link(self, attempt_id: str, peer: str) -> Link:
+        """Time some empty messages and some large ones from another worker."""
+
+        def seconds(nbytes: int) -> float:
+            start = time.perf_counter()
+            sending = _internals.call_handler(self.worker, peer, _BYTES_HANDLER, nbytes=nbytes)
+            self._wait_for_peer(self.during(attempt_id), peer, sending)
+            return time.perf_counter() - start
+
+        empty, large = min(map(seconds, [0] * 10)), min(map(seconds, [_LINK_BYTES] * 3))
+        return Link(empty / 2, _LINK_BYTES / large)
+
+    def measure_usage(self, matrices: Sequence[str], limits: Limits, uses_rmm: bool) -> Usage:
+        """Do as ``usage``, on the caller's thread."""
         self.store.drop_damaged(matrices)
         if self.has_garbage:
             self.has_garbage = False
@@ -324,3 +362,8 @@ class BoostWorkerPlugin(WorkerPlugin):
             for held in self.store.held().values():
                 held.blocks.is_in_use = False
             self.threads.resize(self.resources.nthread)
+
+
+def _send_bytes(nbytes: int) -> dict[str, Any]:
+    """Answer another worker's ``measure_link``."""
+    return {"bytes": to_serialize(np.ones(min(nbytes, _LINK_BYTES), np.uint8))}

@@ -45,7 +45,7 @@ class Shard:
     """The key of the ``Selection`` that the rows are from."""
     has_base_margin: bool
     model_margins: np.ndarray | None
-    """What the model that a fit continues predicts from the raw rows, if the bins will not do."""
+    """What the model so far predicts from the raw rows, if the bins will not do."""
     memory_bytes: int
     """How much the process grew by when this was built."""
     pages: DiskClaim | None
@@ -254,15 +254,27 @@ class BlockStore:
         """Keep the blocks for later fits, if that is asked for and the disk has room to spare."""
         self.is_in_use = True  # Or else writing them could make room by dropping them.
         with contextlib.suppress(BudgetError, SpillLost, OSError):
-            directory = self._disk.directory(limits)
-            # Dask's own spilling, and other programs, need some of the disk too.
-            is_roomy = 2 * self.memory_bytes <= shutil.disk_usage(directory).free
-            if keeps and self._blocks and is_roomy and not is_in_memory(directory):
+            if keeps and self._blocks and self.memory_bytes <= self._room_to_keep(limits):
                 self.spill(limits, with_checksum=False)
                 self.category_names, self.last_used = {}, time.monotonic()
                 self.is_kept, self.is_in_use = True, False
                 return
         self.clear()
+
+    def take_over(self, blocks: Iterable[tuple[BlockKey, Block]], limits: Limits) -> None:
+        """Keep the blocks of a worker that is leaving, as far as the disk has room to spare."""
+        room, was_in_use, self.is_in_use = self._room_to_keep(limits), self.is_in_use, True
+        if not self._blocks:
+            self.spilled = self.is_kept = True
+        try:
+            for key, block in blocks:
+                if (room := room - block.nbytes) < 0:
+                    break
+                self._blocks[key] = self._write(block, limits, with_checksum=False)
+        finally:
+            self.is_in_use, self.last_used = was_in_use, time.monotonic()
+            if not self._blocks:
+                self.clear()
 
     def spill(self, limits: Limits, *, with_checksum: bool = True) -> None:
         """Move every block to disk."""
@@ -280,6 +292,12 @@ class BlockStore:
         self.category_names = {}
         self._borrowed.clear()
         self.spilled = self.is_kept = False
+
+    def _room_to_keep(self, limits: Limits) -> int:
+        """Return the bytes that may be written just to keep blocks, which is negative on tmpfs."""
+        directory = self._disk.directory(limits)
+        # Dask's own spilling, and other programs, need some of the disk too.
+        return -1 if is_in_memory(directory) else shutil.disk_usage(directory).free // 2
 
     def _write(self, block: Block, limits: Limits, with_checksum: bool = True) -> DiskClaim:
         claim = self._disk.claim(block.nbytes, limits)

@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import dask
@@ -17,15 +18,20 @@ import xgboost
 from dask_jobqueue import SLURMCluster
 from dask_jobqueue.local import LocalCluster
 from distributed import Client
+from xgboost.callback import TrainingCallback
 
+import dask_boost
 from dask_boost import DaskQuantileDMatrix
 from tests.recovery.faults import NO_REPLACEMENT, Trap
 from tests.support import (
+    Tally,
     assert_same_model,
     chunked,
     coarse_data,
     coarse_frame,
+    counted,
     free_port,
+    in_background,
     oracle,
     running,
     wait_until,
@@ -126,6 +132,46 @@ def test_slurm_cancels_a_job(slurm, tmp_path):
         outlives_a_job(
             cluster, tmp_path, lambda job, _: subprocess.run(["scancel", job], check=True)
         )
+
+
+class SlowWhileThere(TrainingCallback):
+    """Makes the rounds last for as long as a file exists, and tallies those of rank 0."""
+
+    def __init__(self, rounds, pace):
+        self.rounds, self.pace = rounds, pace
+
+    def before_iteration(self, model, epoch, evals_log):
+        if xgboost.collective.get_rank() == 0:
+            self.rounds.add(epoch)
+        time.sleep(0.3 * self.pace.exists())
+
+
+def test_slurm_jobs_start_late_and_end_just_before_their_wall_time(slurm, tmp_path):
+    reads, rounds, pace = Tally(tmp_path / "reads"), Tally(tmp_path / "rounds"), tmp_path / "slow"
+    pace.touch()
+    job = JOB | {"walltime": "00:01:00"}
+    job["worker_extra_args"] = [*JOB["worker_extra_args"], "--lifetime", "35s"]
+    with (
+        SLURMCluster(local_directory=tmp_path, **job) as cluster,
+        Client(cluster, set_as_default=False) as client,
+    ):
+        cluster.scale(jobs=1)
+        dtrain = DaskQuantileDMatrix(client, counted(X, reads), chunked(Y))
+        params, callbacks = {"eta": 0.02, "max_depth": 3}, [SlowWhileThere(rounds, pace)]
+        fitting = in_background(
+            dask_boost.train, client, params, dtrain, 400, callbacks=callbacks, max_restarts=0
+        )
+        wait_until(lambda: len(rounds.items()) > 15, seconds=60)
+        (first,) = client.nthreads()
+        cluster.scale(jobs=2)
+        wait_until(lambda: first not in client.nthreads(), seconds=60)
+        pace.unlink()
+        out = fitting.result()
+    changes = [(resize.joined, resize.left) for resize in out["report"].resizes]
+    assert changes == [(("SLURMCluster-1",), ()), ((), ("SLURMCluster-0",))]
+    assert len(reads.items()) == 5
+    assert sorted(map(int, rounds.items())) == list(range(400))
+    assert_same_model(out["booster"], oracle(X, Y, params, 400), X)
 
 
 def test_the_example_batch_script(slurm, tmp_path, monkeypatch):

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -77,4 +79,22 @@ def test_newcomers_take_the_ranks_of_those_that_left(seed):
     present = [name if rng.random() < 0.6 else f"new {i}" for i, name in enumerate(earlier)]
     workers = [WorkerResources(name, name, "host", 2, 2**30) for name in sorted(present)]
     assert [worker.address for worker in keep_rank_order(workers, earlier)] == present
-    assert keep_rank_order(workers[1:], earlier) == workers[1:]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_workers_stay_near_their_rows_and_the_division_stays_the_same(seed):
+    rng = np.random.default_rng(seed)
+    before, after = sorted(rng.integers(1, 30, 2))
+    earlier = [f"w{i}" for i in rng.permutation(before)]
+    workers = [WorkerResources(f"w{i}", f"w{i}", "host", 2, 2**30) for i in range(after)]
+    order = [worker.address for worker in keep_rank_order(workers, earlier)]
+    for rank, address in enumerate(earlier):
+        start = order.index(address) / after
+        assert start < (rank + 1) / before
+        assert rank / before < start + 1 / after
+
+    threads = sorted(rng.integers(1, 4, after), reverse=True)
+    unequal = [replace(worker, nthread=n) for worker, n in zip(workers, threads, strict=True)]
+    ordered = keep_rank_order(unequal[: before + 1], rng.permutation(order))
+    assert [worker.nthread for worker in ordered] == threads[: before + 1]
+    assert set(ordered) == set(unequal[: before + 1])

@@ -55,8 +55,8 @@ def in_rank_order(client):
 class Trap:
     """Holds the worker that will be rank ``number`` when it first gets to a fault point."""
 
-    def __init__(self, client, directory, phase, number=0):
-        self.client, self.address = client, in_rank_order(client)[number]
+    def __init__(self, client, directory, phase, number=0, address=None):
+        self.client, self.address = client, address or in_rank_order(client)[number]
         self._reached, self._released = directory / "reached", directory / "released"
         self.pid = self.run(_set_trap, phase, number, self._reached, self._released)
 
@@ -79,6 +79,19 @@ class Trap:
 
     def release(self):
         self._released.touch()
+
+    def wait_until_retiring(self):
+        """A rank is asked to stop. At other times the worker goes without waiting for its task."""
+
+        def is_asked(dask_worker):
+            attempt = dask_worker.plugins["dask-boost"]._attempt
+            return attempt is not None and attempt.is_asked_to_stop
+
+        def is_retiring():
+            answers = self.client.run(is_asked, on_error="ignore")
+            return answers.get(self.address, True)
+
+        wait_until(is_retiring)
 
     def wait_until_gone(self):
         wait_until(lambda: self.address not in self.client.nthreads())
@@ -110,18 +123,28 @@ def kill_all(trap):
         os.kill(pid, signal.SIGKILL)
 
 
+def kill_for_good(trap):
+    """Its Nanny starts no other."""
+    cluster = trap.client.cluster
+    (nanny,) = (own for own in cluster.workers.values() if own.worker_address == trap.address)
+    nanny.status = Status.closing_gracefully
+    kill(trap)
+    trap.wait_until_gone()
+
+
 def freeze(trap):
     os.kill(trap.pid, signal.SIGSTOP)
 
 
 def retire(trap):
-    assert trap.client.retire_workers([trap.address])
+    in_background(trap.client.retire_workers, [trap.address])
+    trap.wait_until_retiring()
 
 
 def close(trap):
     """As ``--lifetime`` with ``--lifetime-restart`` does."""
     trap.run(lambda dask_worker: dask_worker.loop.add_callback(dask_worker.close_gracefully, True))
-    trap.wait_until_gone()
+    trap.wait_until_retiring()
 
 
 def set_paused(paused, dask_worker):

@@ -24,11 +24,11 @@ X, Y = windowed_data()
 ROUNDS = 12
 MANNERS = {
     kill: ({}, "left the cluster", 2),
-    close: ({}, "left the cluster", 2),
-    retire: (NO_REPLACEMENT, "left the cluster", 1),
+    close: ({}, None, 2),
+    retire: (NO_REPLACEMENT, None, 1),
     freeze: (IMPATIENT, "was silent", 2),
 }
-"""The settings, what the report says, and how many workers finish the fit."""
+"""The settings, what the report says of a restart, and how many workers finish the fit."""
 
 
 def cases():
@@ -66,9 +66,16 @@ def test_the_fit_goes_on(mortal, tmp_path, phase, manner, number):
     expected, history = undisturbed()
     assert_same_model(out["booster"], expected, X)
     assert_close(out["history"]["train"]["rmse"], history["train"]["rmse"])
-    (recovery,) = out["report"].recoveries
-    assert trap.address in recovery.cause
-    assert reason in recovery.cause
+    if reason:
+        (recovery,) = out["report"].recoveries
+        assert trap.address in recovery.cause
+        assert reason in recovery.cause
+    elif phase == "leaving":  # The rounds are done, so the worker may see the fit out.
+        assert not out["report"].recoveries
+        return dtrain.close()
+    else:
+        assert not out["report"].recoveries
+        assert [len(resize.left) for resize in out["report"].resizes] == [1]
     assert len(out["report"].plan.workers) == workers
     assert sum(worker.rows for worker in out["report"].plan.workers) == len(X)
 

@@ -25,6 +25,7 @@ from tests.recovery.faults import (
     in_rank_order,
     kill,
     kill_all,
+    kill_for_good,
     refill,
     retire,
     set_paused,
@@ -94,7 +95,7 @@ def test_the_result_is_that_of_an_undisturbed_fit(mortal, tmp_path, capsys):
 def test_survivors_keep_their_shards_when_a_stranger_replaces_rank_zero(mortal, tmp_path):
     def replace(trap):
         before.update(on_workers(mortal))
-        retire(trap)
+        kill_for_good(trap)
         refill(mortal, 2)
 
     before, tally = {}, Tally(tmp_path / "reads")
@@ -189,7 +190,7 @@ def test_survivors_that_cannot_hold_the_job(mortal, tmp_path):
     half = max(worker.disk for worker in dask_boost.plan(mortal, {}, dtrain).workers)
     with (
         dask.config.set(NO_REPLACEMENT | {"boost.disk.limit": 1.1 * half}),
-        pytest.raises(TrainingError, match=r"left the cluster.*cannot go on.*disk") as caught,
+        pytest.raises(TrainingError, match=r"left.*cannot go on.*disk") as caught,
     ):
         Trap(mortal, tmp_path, "boosting", 1).train(retire, {}, dtrain, 9)
     assert isinstance(caught.value.__cause__, BudgetError)

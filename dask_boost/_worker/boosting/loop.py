@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 from collections.abc import Iterator
 
 import xgboost
@@ -20,6 +21,14 @@ from dask_boost._worker.plugin import BoostWorkerPlugin
 from dask_boost._worker.store import Shard
 
 
+class _Stop(enum.IntEnum):
+    """Why the rounds stop. Where the ranks differ, the highest value counts."""
+
+    NONE = 0
+    WORKERS_CHANGE = 1
+    CALLBACK = 2
+
+
 def boost_task(plugin: BoostWorkerPlugin, rank: RankSpec) -> BoostResult:
     """Train on this worker's shards. All ranks end with the same model, and rank 0 returns it."""
     with _as_rank(plugin, rank), _blaming_lost_pages(plugin, rank), contextlib.ExitStack() as stack:
@@ -29,33 +38,41 @@ def boost_task(plugin: BoostWorkerPlugin, rank: RankSpec) -> BoostResult:
         for model in models.each.values():
             stack.callback(model.close)
         first_round = models.before_training()
-        stopped_early = _boost(plugin, rank, models, first_round)
+        stop = _boost(plugin, rank, models, first_round)
+        if stop is _Stop.WORKERS_CHANGE:
+            return BoostResult(is_unfinished=True)
         models.after_training()
         for model in models.each.values():
             model.check_device()
     if rank.number:
         return BoostResult()
-    return BoostResult({n: model.result() for n, model in models.each.items()}, stopped_early)
+    return BoostResult(
+        {n: model.result() for n, model in models.each.items()}, stop is _Stop.CALLBACK
+    )
 
 
-def _boost(plugin: BoostWorkerPlugin, rank: RankSpec, models: Models, first_round: int) -> bool:
-    """Run the rounds. Returns whether a callback stopped them on seeing a round's scores."""
+def _boost(plugin: BoostWorkerPlugin, rank: RankSpec, models: Models, first_round: int) -> _Stop:
+    """Run the rounds. Returns what stopped them at the end of one, if anything did."""
     attempt, memory = plugin.check_attempt(rank.attempt_id), plugin.memory(rank.boost.limits)
     is_first_rank, each = rank.number == 0, models.each.values()
 
-    def stops(hook: str, epoch: int) -> bool:
-        """Call a hook of the callbacks. If one stops this rank, say on a timer, all ranks stop."""
+    def stops(hook: str, epoch: int) -> _Stop:
+        """Call a hook of the callbacks. If one rank is to stop, say on a timer, all ranks stop."""
         plugin.check_attempt(rank.attempt_id)
         default, model = getattr(TrainingCallback, hook), models.for_callbacks()
         active = [c for c in rank.boost.callbacks if getattr(type(c), hook) is not default]
-        stop = any(getattr(callback, hook)(model, epoch, models.history) for callback in active)
+        ends_round, stop = hook == "after_iteration", _Stop.NONE
+        if any(getattr(callback, hook)(model, epoch, models.history) for callback in active):
+            stop = _Stop.CALLBACK
+        elif ends_round and attempt.is_asked_to_stop and epoch + 1 < rank.boost.rounds:
+            stop = _Stop.WORKERS_CHANGE
         # XGBoost may report a failed exchange only at the next one. So one ends each round, and
         # no snapshot holds a tree or a metric that was made from half a sum.
-        return bool(allreduce_max(stop)) if active or hook == "after_iteration" else stop
+        return _Stop(int(allreduce_max(stop))) if active or ends_round else stop
 
     for epoch in range(first_round, rank.boost.rounds):
         if stops("before_iteration", epoch):
-            return False
+            return _Stop.NONE
         _check_pages(plugin, rank)  # Reading a page that is cut short would kill the process.
         for model in each:
             if model.rounds == epoch:
@@ -65,19 +82,19 @@ def _boost(plugin: BoostWorkerPlugin, rank: RankSpec, models: Models, first_roun
         returned = sum(m.snapshots.most_model_bytes(m.rounds) for m in each if is_first_rank)
         memory.check_boosting(epoch + 1, rank.projected_without_model, returned)
         scores = models.evaluate(epoch)
-        is_last = stops("after_iteration", epoch)
+        stop = stops("after_iteration", epoch)
         for model in each:
             model.apply_settings()
         if is_first_rank:
             # These go to this attempt's own sender, so a later attempt never takes them for its.
-            # A stop gets no snapshot. After resuming, the callbacks decide on it again.
-            for model in each:
-                if not is_last and (snapshot := model.snapshot_if_due(memory.has_room)):
+            # A callback's stop gets no snapshot. After resuming, it decides on that again.
+            for model in each if stop is not _Stop.CALLBACK else ():
+                if snapshot := model.snapshot_if_due(memory.has_room, bool(stop)):
                     attempt.events.emit(snapshot)
             attempt.events.emit(Round(epoch, scores))
-        if is_last:
-            return True
-    return False
+        if stop:
+            return stop
+    return _Stop.NONE
 
 
 def _shards(plugin: BoostWorkerPlugin, rank: RankSpec) -> list[Shard]:

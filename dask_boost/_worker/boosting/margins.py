@@ -22,11 +22,12 @@ from typing import Any
 import numpy as np
 import xgboost
 
-from dask_boost._model.model_json import without_rounds
+from dask_boost._model.model_json import leaf_values, without_rounds
 from dask_boost._worker.boosting.allreduce import XGBOOST, outside_communicator
 from dask_boost._worker.store import Shard
 
 _NONE = np.empty(0, np.float32)
+_CHECKED_AT_ONCE = 2**16
 _MOST_CACHED = 32
 """XGBoost starts to forget predictions once a booster has seen twice as many matrices."""
 
@@ -86,7 +87,7 @@ class Margins:
 
     @property
     def has_model_margins(self) -> bool:
-        """Whether the shards have the margins of ``xgb_model``."""
+        """Whether the shards have come with the margins of the model so far."""
         return self._shards[0].model_margins is not None
 
     @property
@@ -95,19 +96,17 @@ class Margins:
         return self._only_adds_trees and (self.has_model_margins or self._train.has_start)
 
     def start_from_model_margins(self) -> None:
-        """Start from the margins that the shards were built with, in place of the user's."""
+        """Start from the margins that the shards have come with, in place of the user's."""
         for shard, own in zip(self._shards, self._all, strict=True):
             assert shard.model_margins is not None
             own.set(shard.model_margins)
             own.start, own.has_start = own.current, True
 
-    def absorb(self, earlier: xgboost.Booster, since: int) -> None:
-        """Add a model's rounds, from the round ``since`` on, to the margins to start from."""
-        if since < (rounds := earlier.num_boosted_rounds()):
-            for own in self._all:
-                later = functools.partial(own.predicted, earlier, (since, rounds))
-                own.set(outside_communicator(later))
-                own.start, own.has_start = own.current, True
+    def absorb(self, earlier: xgboost.Booster) -> None:
+        """Add what a model predicts to the margins to start from."""
+        for own in self._all:
+            own.set(outside_communicator(functools.partial(own.predicted, earlier)))
+            own.start, own.has_start = own.current, True
 
     def before_round(self, booster: xgboost.Booster) -> None:
         """Go back to the slow way if a callback has cleared XGBoost's cache."""
@@ -158,13 +157,12 @@ class Margins:
         """Take the base margin off the training shard, if XGBoost's cache proves to have it."""
         if XGBOOST < (3, 5) or len(self._all) > _MOST_CACHED:
             return
-        if self._trusts_cache:
-            self._train.set(_NONE)
-        else:
-            expected = outside_communicator(lambda: self._train.predicted(booster[:1]))
-            self._train.set(_NONE)
-            found = self._train.predicted(booster)
-            self._trusts_cache = np.allclose(found, expected, rtol=1e-6, atol=1e-6)
+        self._train.set(_NONE)
+        if not self._trusts_cache:
+            leaves = outside_communicator(lambda: leaf_values(booster))
+            self._trusts_cache = _adds_one_of(
+                leaves, self._train.start, self._train.predicted(booster)
+            )
         if self._trusts_cache:
             self._cached = self._head(booster)
         else:
@@ -172,3 +170,19 @@ class Margins:
 
     def _head(self, booster: xgboost.Booster) -> np.ndarray:
         return self._train.predicted(booster)[:1000].copy()
+
+
+def _adds_one_of(leaves: np.ndarray, before: np.ndarray, after: np.ndarray) -> bool:
+    """Whether each margin has changed by one of some sorted values, as it does in a round.
+
+    To predict the round in order to compare would take very long on wide sparse bins.
+    """
+    before, after = before.ravel(), after.ravel()
+    for start in range(0, len(before), _CHECKED_AT_ONCE):
+        old, new = before[start:][:_CHECKED_AT_ONCE], after[start:][:_CHECKED_AT_ONCE]
+        rounding = np.spacing(np.abs(old) + np.abs(new))
+        change = new.astype(float) - old
+        nearest = leaves.take(leaves.searchsorted(change - rounding), mode="clip")
+        if not (np.abs(nearest - change) <= rounding).all():
+            return False
+    return True

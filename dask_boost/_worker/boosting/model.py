@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import xgboost
 from xgboost.callback import TrainingCallback
 
+from dask_boost import _internals
 from dask_boost._model.model_json import learner_config, without_rounds
 from dask_boost._protocol.events import Scores, Snapshot, Warned
 from dask_boost._worker import device
@@ -70,8 +72,8 @@ class Model:
         """Restore any snapshot, after ``before_training``. ``callbacks`` are those to save."""
         spec, booster = self._spec, self.booster
         self.apply_settings()
-        has_known_rounds = booster is self._continued and self._margins.has_model_margins
-        known_rounds = booster.num_boosted_rounds() if has_known_rounds else 0
+        is_predicted = bool(self._resumption) or booster is self._continued
+        self._seed = int(learner_config(booster)["generic_param"]["seed"])
         self.snapshots = Snapshots(booster, self.earlier, callbacks, self._number)
         if resumption := self._resumption:
             self.history = self.snapshots.restore(resumption, self._rank.device, restores_callbacks)
@@ -80,7 +82,7 @@ class Model:
                 {"nthread": self._rank.nthread, "max_cached_hist_node": spec.cached_nodes}
             )
         self._seeding = RoundSeeding(booster) if spec.takes_snapshots else None
-        self._prepare_rows(known_rounds)
+        self._prepare_rows(is_predicted and self._margins.has_model_margins)
 
     def update(self, epoch: int) -> None:
         """Add a round. A Python objective never sees an empty shard, which a fold can leave."""
@@ -108,10 +110,10 @@ class Model:
         # XGBoost does this lazily and with all ranks, so it must not fall to one rank's snapshot.
         self.booster.num_boosted_rounds()
 
-    def snapshot_if_due(self, has_room: Callable[[int], bool]) -> Snapshot | None:
-        """Return a snapshot if it is time for one. Only rank 0 calls this."""
+    def snapshot_if_due(self, has_room: Callable[[int], bool], is_leaving: bool) -> Snapshot | None:
+        """Return a snapshot if it is time for one, or the attempt ends. Only rank 0 calls this."""
         spec, snapshots = self._spec, self.snapshots
-        is_required = spec.snapshots_last_round and self.rounds == spec.rounds
+        is_required = is_leaving or (spec.snapshots_last_round and self.rounds == spec.rounds)
         is_due = spec.takes_snapshots and (snapshots.is_due or is_required)
         if is_due and self.rounds > snapshots.rounds and has_room(snapshots.callback_bytes):
             return snapshots.take(self.rounds, self.history)
@@ -128,11 +130,19 @@ class Model:
         """Return what the client needs. This runs after the rank has left the communicator."""
         # Opening a model of a GPU starts CUDA, which the client may lack and should be spared.
         self.booster.set_param({"device": "cpu"})
+        if self._is_seeded_by_round:
+            self.booster.set_param({"seed": self._seed})
         self.booster.reset()
         return ModelResult(self.earlier, self.booster, self.history)
 
     def _first_shards(self) -> list[Shard]:
-        return list(map(self._plugin.store.shard, self._rank.shards[self._number]))
+        keys, plugin = self._rank.shards[self._number], self._plugin
+        margins = plugin.check_attempt(self._rank.attempt_id).margins
+        shards = {
+            key: replace(plugin.store.shard(key), model_margins=margins.pop(key, None))
+            for key in set(keys)
+        }
+        return [shards[key] for key in keys]
 
     def _intercept(self, params: dict[str, Any]) -> dict[str, str]:
         """Return ``base_score``, unless XGBoost finds the right one by itself."""
@@ -141,16 +151,16 @@ class Model:
     def _objective(self) -> Callable[..., Any] | None:
         return self._spec.objective
 
-    def _prepare_rows(self, known_rounds: int) -> None:
-        """Replace the booster's rounds by margins. The shards come with those of the first ones."""
-        if not self.may_be_split:
-            return
-        # Such draws depend on a round's number in the booster, which resuming must not change.
-        rounds = known_rounds if self._is_seeded_by_round else self.booster.num_boosted_rounds()
-        if known_rounds:
+    def _prepare_rows(self, has_margins: bool) -> None:
+        """Replace the booster's rounds by their margins, which the shards may have come with."""
+        rounds = self.booster.num_boosted_rounds() if self.may_be_split else 0
+        if rounds and has_margins:
+            self._split(rounds)
             self._margins.start_from_model_margins()
-        if rounds:
-            self._margins.absorb(self._split(rounds), known_rounds)
+        elif rounds:
+            self._margins.absorb(self._split(rounds))
+        if self._is_seeded_by_round:  # The booster now counts its rounds from another start.
+            self.booster.set_param({"seed": _internals.seed_after_rounds(self._seed, rounds)})
 
     @property
     def _is_seeded_by_round(self) -> bool:

@@ -92,3 +92,5 @@ class BoostResult:
     models: dict[int, ModelResult] = field(default_factory=dict)
     stopped_early: bool = False
     """Whether a callback has stopped the rounds on seeing their scores."""
+    is_unfinished: bool = False
+    """Whether the ranks were asked to stop, for another attempt to go on from the snapshots."""

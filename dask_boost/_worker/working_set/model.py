@@ -20,7 +20,7 @@ from dask_boost._protocol.events import Draw, Scores, Warned
 from dask_boost._worker import process
 from dask_boost._worker.boosting.allreduce import outside_communicator
 from dask_boost._worker.boosting.model import Model
-from dask_boost._worker.boosting.spec import ModelResult, RankSpec
+from dask_boost._worker.boosting.spec import RankSpec
 from dask_boost._worker.plugin import BoostWorkerPlugin
 from dask_boost._worker.store import Shard
 from dask_boost._worker.working_set.draw import Drawer
@@ -69,10 +69,6 @@ class SampledModel(Model):
             built_in[name], custom[name] = evaluator.scores(self._scorers, trees)
         return built_in, custom
 
-    def result(self) -> ModelResult:
-        self.booster.set_param({"seed": self._working_set.seed})
-        return super().result()
-
     def _first_shards(self) -> list[Shard]:
         """Return one empty row, which tells the booster its columns and outputs."""
         row = np.full((1, self._spec.column_map.width), np.nan, np.float32)
@@ -87,7 +83,7 @@ class SampledModel(Model):
     def _intercept(self, params: dict[str, Any]) -> dict[str, str]:
         return intercept_of_stream(params, self._train)
 
-    def _prepare_rows(self, known_rounds: int) -> None:
+    def _prepare_rows(self, has_margins: bool) -> None:
         """Get ready to draw. The booster may have rounds by now, from a snapshot or a model."""
         bare = self.booster
         if bare.num_boosted_rounds():
