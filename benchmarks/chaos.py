@@ -1,4 +1,4 @@
-"""Fits whose workers are killed, closed or frozen at random. Each must give the same model."""
+"""Fits whose workers join, are retired, die or freeze at random. Each must give the same model."""
 
 import argparse
 import collections
@@ -12,17 +12,28 @@ import time
 
 import dask
 import numpy as np
+import xgboost
 from harness import cluster, describe_machine, lazy_table, partition
-from xgboost.callback import LearningRateScheduler
+from xgboost.callback import LearningRateScheduler, TrainingCallback
 
 import dask_boost
 
 WORKERS, ROWS, COLUMNS, ROUNDS = 3, 300_000, 20, 40
 HANG_SECONDS = 180
 HOLDOUT = partition(999, 10_000, COLUMNS, nan=0.02)[:, :-1]
+MANNERS = {"SIGKILL": 0.35, "SIGSTOP": 0.1, "lifetime": 0.25, "scale down": 0.3}
+"""The ways to lose a worker, and their chances. After ``lifetime`` its Nanny starts another."""
 
 
-def fit(client, storage):
+class SlowOnFewer(TrainingCallback):
+    """Makes a further worker worth taking in, even on a machine that has no core for it."""
+
+    def before_iteration(self, model, epoch, evals_log):
+        time.sleep(0.4 * (xgboost.collective.get_world_size() < WORKERS))
+        return False
+
+
+def fit(client, storage, callbacks=()):
     X, y = lazy_table(ROWS, COLUMNS, partition_bytes=1e6, nan=0.02)
     edge = ROWS * 9 // 10
     with (
@@ -36,7 +47,7 @@ def fit(client, storage):
             ROUNDS,
             evals=[(dvalid, "valid")],
             early_stopping_rounds=10,
-            callbacks=[LearningRateScheduler(lambda epoch: 0.5 * 0.98**epoch)],
+            callbacks=[LearningRateScheduler(lambda epoch: 0.5 * 0.98**epoch), *callbacks],
             verbose_eval=False,
         )
 
@@ -56,16 +67,26 @@ def close(dask_worker):
 
 def strike(client, address, pid, manner):
     with contextlib.suppress(OSError):  # The other strike may have been there first.
-        if manner == "close":
+        if manner == "scale down":
+            client.cluster.scale(WORKERS - 1)
+        elif manner == "lifetime":
             client.run(close, workers=[address], on_error="ignore")
         else:
             os.kill(pid, getattr(signal, manner))
 
 
+def resize(client, count):
+    client.cluster.scale(count)
+    while len(client.nthreads()) != count:
+        time.sleep(0.05)
+
+
 def disturbed_fit(client, rng, seconds):
-    client.wait_for_workers(WORKERS)
+    is_growing = rng.random() < 0.4
+    resize(client, WORKERS - is_growing)
     workers = sorted(client.run(os.getpid, on_error="ignore").items(), key=lambda item: item[1])
-    manners = rng.choice(["SIGKILL", "close", "SIGSTOP"], rng.integers(1, 3), p=[0.7, 0.15, 0.15])
+    count = rng.integers(1, 3) - is_growing
+    manners = list(rng.choice(list(MANNERS), count, p=list(MANNERS.values())))
     victims = rng.choice(len(workers), len(manners), replace=False)
     # The first strike falls within the fit, and the second often within its recovery.
     times = np.cumsum(rng.uniform(0.02, 0.75 * seconds, len(manners)))
@@ -73,9 +94,12 @@ def disturbed_fit(client, rng, seconds):
         threading.Timer(at, strike, (client, *workers[victim], manner))
         for at, victim, manner in zip(times, victims, manners, strict=True)
     ]
+    if is_growing:
+        manners.append("scale up")
+        timers.append(threading.Timer(rng.uniform(0, seconds / 2), client.cluster.scale, [WORKERS]))
     for timer in timers:
         timer.start()
-    out = fit(client, str(rng.choice(["memory", "disk"])))
+    out = fit(client, str(rng.choice(["memory", "disk"])), [SlowOnFewer()] * is_growing)
     for timer in timers:
         timer.cancel()
         timer.join()
@@ -94,7 +118,7 @@ def main():
     logging.getLogger("dask_boost").setLevel(logging.ERROR)
     # Left alone, Dask closes a Nanny whose worker is down again 15 s after an earlier loss.
     dask.config.set({"distributed.deploy.lost-worker-timeout": "1h", "boost.worker-timeout": "5s"})
-    rng, phases, right, disturbed = np.random.default_rng(args.seed), collections.Counter(), 0, 0
+    rng, counts, right, disturbed = np.random.default_rng(args.seed), collections.Counter(), 0, 0
     with cluster(WORKERS) as client:
         fit(client, "memory")
         start = time.monotonic()
@@ -104,14 +128,18 @@ def main():
             faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
             out, manners = disturbed_fit(client, rng, seconds)
             recoveries, same = out["report"].recoveries, is_same(out, expected)
-            right, disturbed = right + same, disturbed + bool(recoveries)
-            phases.update(recovery.phase for recovery in recoveries)
-            story = ", ".join(f"{r.phase} {r.seconds:.1f} s" for r in recoveries)
+            resizes = out["report"].resizes
+            right, disturbed = right + same, disturbed + bool(recoveries or resizes)
+            events = [f"restart while {recovery.phase}" for recovery in recoveries]
+            events += ["retirement" if own.left else "join" for own in resizes]
+            counts.update(events)
+            times = (f"{own.seconds:.1f} s" for own in (*recoveries, *resizes))
+            story = ", ".join(map(" ".join, zip(events, times, strict=True)))
             print(
                 f"{number} {'right' if same else 'WRONG'} {'+'.join(manners)}: {story}", flush=True
             )
         faulthandler.cancel_dump_traceback_later()
-    print(f"{right} of {args.fits} right; {disturbed} interrupted; restarts in {dict(phases)}")
+    print(f"{right} of {args.fits} right; {disturbed} disturbed in time; {dict(counts)}")
     raise SystemExit(right != args.fits)
 
 

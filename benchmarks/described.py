@@ -103,7 +103,11 @@ class DescribedSession(FitSession):
         self.loop, self.plugin = asyncio.new_event_loop(), BoostSchedulerPlugin()
         self.cluster, self.partitions, self.seconds = {}, partitions, Counter()
         self.scheduler = SimpleNamespace(
-            workers=self.cluster, clients={"client"}, handlers={}, rpc=self.cluster.get
+            workers=self.cluster,
+            clients={"client"},
+            handlers={},
+            rpc=self.cluster.get,
+            retire_workers=None,
         )
 
         async def join_one_by_one():

@@ -8,7 +8,9 @@ import contextlib
 from unittest import mock
 
 import dask
+import dask.dataframe as dd
 import xgboost
+from cases import flight_tables, split
 from distributed import Client
 from harness import TASKS, describe_machine, lazy_task, task_partition
 
@@ -22,6 +24,7 @@ def shares(hessian, even):
 
 
 CHOICES = {
+    "all rows": [],
     "as built": [],
     "gradient alone": shares(0, 1e-12),
     "hessian 1": shares(1, 0.01),
@@ -29,11 +32,25 @@ CHOICES = {
     "uniform": shares(0, 1e6),
     **{f"learning {n}": [(working_set, "LEARNING_PER_DRAW", n)] for n in (1, 6, 12)},
 }
+FLIGHTS = {"flights-delay": TASKS["regression"], "flights-late": TASKS["rare"]}
+"""Real data: the delay on arrival, and whether it is over three hours, as 1.2% are."""
+
+
+def data_of(task, rows):
+    """The lazy features and labels to train on, and a holdout."""
+    if task in TASKS:
+        table = task_partition(task, 10**6, 300_000, 12)
+        return *lazy_task(task, rows, 12), xgboost.DMatrix(table[:, :-1], table[:, -1], nthread=1)
+    train, valid = (part.copy() for part in flight_tables()[0].values())
+    if task == "flights-late":
+        train["arr_delay"], valid["arr_delay"] = train.arr_delay > 180, valid.arr_delay > 180
+    X, y = split(dd.from_pandas(train, 4), "arr_delay")
+    return X, y, xgboost.DMatrix(*split(valid, "arr_delay"), enable_categorical=True, nthread=1)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tasks", nargs="+", choices=TASKS)
+    parser.add_argument("tasks", nargs="+", choices=TASKS | FLIGHTS)
     parser.add_argument("--choices", nargs="+", choices=CHOICES, default=CHOICES)
     parser.add_argument("--rows", type=int, default=2_000_000)
     parser.add_argument("--share", type=float, default=0.05)
@@ -46,18 +63,19 @@ def main():
         processes=False, n_workers=1, threads_per_worker=1, dashboard_address="127.0.0.1:0"
     ) as client:
         for task in args.tasks:
-            table = task_partition(task, 10**6, 300_000, 12)
-            holdout, params = (
-                xgboost.DMatrix(table[:, :-1], table[:, -1], nthread=1),
-                TASKS[task] | {"eta": args.eta},
-            )
-            with dask_boost.DaskQuantileDMatrix(client, *lazy_task(task, args.rows, 12)) as data:
+            X, y, holdout = data_of(task, args.rows)
+            params = (TASKS | FLIGHTS)[task] | {"eta": args.eta}
+            with dask_boost.DaskQuantileDMatrix(client, X, y) as data:
                 for name in args.choices:
                     with contextlib.ExitStack() as stack:
                         for patch in CHOICES[name]:
                             stack.enter_context(mock.patch.object(*patch))
                         out = dask_boost.train(
-                            client, params, data, args.rounds, working_set=args.share
+                            client,
+                            params,
+                            data,
+                            args.rounds,
+                            working_set=None if name == "all rows" else args.share,
                         )
                     loss, seconds = (
                         out["booster"].eval(holdout).rpartition(":")[2],
