@@ -3,7 +3,6 @@
 import argparse
 from pathlib import Path
 
-import dask
 import dask.dataframe as dd
 from dask_jobqueue import SLURMCluster
 from distributed import Client
@@ -22,20 +21,17 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=1000)
     args = parser.parse_args()
 
-    # A new job takes longer to come than a Nanny takes to restart a worker.
-    dask.config.set({"boost.wait-for-replacement": "5 minutes"})
     cluster = SLURMCluster(
         cores=args.cores,
         memory=args.memory,
         processes=1,
         local_directory="${TMPDIR:-/tmp}",
         walltime="04:00:00",
-        worker_extra_args=["--lifetime", "235m"],
+        worker_extra_args=["--lifetime", "225m", "--lifetime-stagger", "10m"],
     )
     # Unlike `scale`, this submits another job when one ends.
     cluster.adapt(minimum_jobs=args.jobs, maximum_jobs=args.jobs)
     with cluster, Client(cluster) as client:
-        client.wait_for_workers(args.jobs)
         table = dd.read_parquet(args.table.resolve())
         dtrain = dask_boost.DaskQuantileDMatrix(
             client, table.drop(columns=args.target), table[args.target]
@@ -46,7 +42,6 @@ def main() -> None:
             dtrain,
             args.rounds,
             checkpoint=args.run / "checkpoints",
-            max_restarts=5 * args.jobs,
         )
     out["booster"].save_model(args.run / "model.ubj")
     print(out["report"])
