@@ -249,6 +249,11 @@ def _build_specs(
 def _build(context: FitContext, plan: Plan, specs: Mapping[str, BuildSpec]) -> None:
     """Have the workers build shards from the blocks that they and their peers hold."""
     session = context.session
+    if not any(spec.shards for spec in specs.values()):  # There are only margins to predict.
+        with context.timed("boosting"):
+            session.run("boosting", build_task, specs, task_name="predicting")
+            finish_with_blocks(context, plan)
+        return
     count = sum(shard.rows.count for spec in specs.values() for shard in spec.shards)
     with context.timed("binning"):
         with session.progress("binning", count, "rows"):
