@@ -94,7 +94,8 @@ class Newcomers:
                 if choice and self._forecast(choice, is_prepared=True).gain > 0:
                     self._chosen = choice
             except Exception as error:  # The fit does not need them, so it must not fail.
-                logger.warning("The fit goes on without the workers that have joined: %s", error)
+                cause = str(error)  # A log record would keep the error, and with it the matrix.
+                logger.warning("The fit goes on without the workers that have joined: %s", cause)
         stop = Call(BoostWorkerPlugin.stop_after_round, session.attempt_id)
         session.call_each({self._plan.workers[0].address: stop})
 
