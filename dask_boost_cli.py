@@ -39,15 +39,25 @@ _cluster = _options(
     click.option(
         "--memory-limit", metavar="SIZE", help="The memory of each local worker, such as 16GiB."
     ),
-    click.option("--quiet", is_flag=True, help="Write only warnings and errors, and the plan."),
+    click.option(
+        "--quiet", is_flag=True, help="Write only warnings and errors, and a plan or scores."
+    ),
 )
-_job = _options(
+_labelled = _options(
     click.argument("data"),
     click.option("--target", metavar="COLUMN", required=True, help="The column to predict."),
+    click.option("--weight", metavar="COLUMN", help="The column with each row's weight."),
+    click.option("--query", metavar="COLUMN", help="The column with each row's query, to rank by."),
+)
+_saved_model = click.option(
+    "--model", metavar="FILE", required=True, help="A model saved by train or by XGBoost."
+)
+_job = _options(
+    _labelled,
     click.option(
         "--task",
-        type=click.Choice(["regression", "classification"]),
-        help="The kind of model. By default it follows from the objective, or else the target.",
+        type=click.Choice(["regression", "classification", "ranking"]),
+        help="The kind of model. By default it follows from the objective, --query or the target.",
     ),
     click.option(
         "--drop",
@@ -71,6 +81,12 @@ _job = _options(
         help="The number of boosting rounds.",
     ),
     click.option("--valid", metavar="DATA", help="Parquet data to evaluate on after each round."),
+    click.option(
+        "--valid-where",
+        metavar="COLUMN=VALUE",
+        multiple=True,
+        help="Evaluate on the rows with this value, and train on the rest. Repeatable.",
+    ),
     click.option(
         "--working-set",
         metavar="SIZE",
@@ -96,7 +112,7 @@ def boost() -> None:
     "--early-stopping",
     metavar="ROUNDS",
     type=_COUNT,
-    help="Stop when the score on --valid has not improved for this many rounds.",
+    help="Stop when the score on the validation rows has not improved for this many rounds.",
 )
 @click.option("--checkpoint", metavar="DIR", help="Save progress here, and resume from it.")
 @click.option("--report", metavar="FILE", help="Write memory, times and scores here, as JSON.")
@@ -116,9 +132,7 @@ def plan(**options: Any) -> None:
 
 @boost.command()
 @click.argument("data")
-@click.option(
-    "--model", metavar="FILE", required=True, help="A model saved by train or by XGBoost."
-)
+@_saved_model
 @click.option(
     "--output",
     metavar="DIR",
@@ -134,11 +148,35 @@ def plan(**options: Any) -> None:
 @click.option(
     "--probabilities", is_flag=True, help="Add a column with the probability of each class."
 )
+@click.option("--shap", is_flag=True, help="Add a column with the SHAP value of each feature.")
 @click.option("--device", help="Where to predict, such as cpu or cuda.")
 @_cluster
 def predict(**options: Any) -> None:
     """Write a prediction for each row of DATA."""
     _run("predict", options)
+
+
+@boost.command()
+@_labelled
+@_saved_model
+@click.option(
+    "--where",
+    metavar="COLUMN=VALUE",
+    multiple=True,
+    help="Use only the rows with this value. Repeatable.",
+)
+@click.option(
+    "--metric",
+    "metrics",
+    metavar="NAME",
+    multiple=True,
+    help="One of XGBoost's metrics, such as auc. By default that of the objective. Repeatable.",
+)
+@click.option("--output", metavar="FILE", help="Write the scores here too, as JSON.")
+@_cluster
+def evaluate(**options: Any) -> None:
+    """Print a model's scores on DATA."""
+    _run("evaluate", options)
 
 
 def _run(command: str, options: dict[str, Any]) -> None:

@@ -18,13 +18,13 @@ from dask_boost._blocks.queries import QID
 from dask_boost._client.connection import for_any_client
 from dask_boost._client.cross_validation import CrossValidation
 from dask_boost._client.display.listeners import RoundPrinter
+from dask_boost._client.given_model import Trained, booster_of
 from dask_boost._client.matrix import DaskDMatrix, selection_of
 from dask_boost._client.params import Parameters, as_dict
 from dask_boost._client.report import Report
 from dask_boost._client.request import DEFAULT_RESTARTS, Request, with_early_stopping
 from dask_boost._client.scoring import score_model
 from dask_boost._input.source import Collection
-from dask_boost._prediction.api import Trained, booster_of
 from dask_boost._prediction.from_blocks import HeldBlocks
 from dask_boost._prediction.request import Prediction, best_rounds
 from dask_boost._steps.folds import Folds

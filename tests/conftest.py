@@ -22,6 +22,11 @@ QUIET = {
 def pytest_configure():
     # Tests run side by side. In a child process, OpenMP would spin on cores that others need.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    # Clients of the mock S3 must neither look for real credentials, nor use a proxy.
+    os.environ.update(AWS_EC2_METADATA_DISABLED="true")
+    os.environ.update(AWS_CONFIG_FILE=os.devnull, AWS_SHARED_CREDENTIALS_FILE=os.devnull)
+    os.environ["no_proxy"] = ",".join(filter(None, [os.environ.get("no_proxy"), "127.0.0.1"]))
+    os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 
 
 @pytest.hookimpl(tryfirst=True)  # Before -m selects.

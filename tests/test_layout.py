@@ -30,7 +30,7 @@ LAYERS = [
     "_model",
     "_blocks",
     "_views",
-    "_internals _positional",
+    "_files _internals _positional",
     "errors _config _fault_points _version",
 ]
 """A module may import those of its own entry, and those of the lines below."""

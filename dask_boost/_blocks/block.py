@@ -10,7 +10,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -24,6 +24,8 @@ BLOCK_WORDS = 2**22
 """The size of a full block: 16 MiB is cheap to hold or send, and large enough to hide overheads."""
 Values = Any
 """A float32 NumPy array, or a ``csr_array`` with sorted indices and no duplicates."""
+Kind = Literal["numbers", "dates", "durations"]
+"""What a column that is not categorical holds. Dates and durations are held as seconds."""
 
 
 class BlockKey(NamedTuple):
@@ -58,6 +60,8 @@ class Block:
     """The columns in which an absent entry is the number zero. In the others it is NaN."""
     index: pd.Index | None = None
     """The rows' index, if they are the features of a frame. Out-of-fold predictions get it."""
+    times: dict[int, Kind] = field(default_factory=dict)
+    """The columns that hold dates or durations, by position."""
 
     @property
     def is_sparse(self) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -92,13 +93,13 @@ def empty(shape: tuple[int, ...], dtype: np.dtype) -> Any:
     return (np if dtype.hasobject else cupy).empty(shape, dtype)
 
 
-def to_cudf(values: Any, index: Any) -> Any:
-    """Wrap an array in a cuDF Series (if 1-d) or DataFrame with the given index."""
+def to_cudf(values: Any, index: Any, names: Sequence[Hashable] | None) -> Any:
+    """Wrap an array in a cuDF Series (if 1-d) or DataFrame with the given index and names."""
     import cudf
 
     if values.ndim == 1:
-        return cudf.Series(values, index=index, name=0, nan_as_null=False)
-    return cudf.DataFrame(values, index=index, nan_as_null=False)
+        return cudf.Series(values, index=index, name=names[0] if names else 0, nan_as_null=False)
+    return cudf.DataFrame(values, index=index, columns=names and list(names), nan_as_null=False)
 
 
 def release_cache(device: str) -> None:

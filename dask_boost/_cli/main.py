@@ -14,11 +14,13 @@ import dask
 from xgboost.core import XGBoostError
 
 from dask_boost._cli.cluster import Cluster
+from dask_boost._cli.evaluate import evaluate
 from dask_boost._cli.predict import predict
 from dask_boost._cli.train import plan, train
 from dask_boost.errors import DaskBoostError
 
 _COMMANDS: dict[str, Any] = {
+    "evaluate": evaluate,
     "plan": plan,
     "predict": predict,
     "train": train,

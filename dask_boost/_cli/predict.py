@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import dask
 import dask.dataframe as dd
-import fsspec
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -16,8 +17,9 @@ import xgboost
 from click import ClickException
 from xgboost.core import XGBoostError
 
-from dask_boost._cli import outputs, tables
+from dask_boost._cli import tables
 from dask_boost._cli.cluster import Cluster
+from dask_boost._files import Location
 from dask_boost._model.classes import Classes
 from dask_boost._model.schema import Schema
 from dask_boost._prediction.request import Prediction, as_classifier, best_rounds
@@ -31,39 +33,54 @@ def predict(
     output: str,
     keep: Sequence[str],
     probabilities: bool,
+    shap: bool,
     device: str | None,
 ) -> None:
     """Write a Parquet file of predictions for each partition of ``data``, keeping row order."""
-    booster, keep = _load(model), list(dict.fromkeys(keep))
+    booster, keep = load_model(model), list(dict.fromkeys(keep))
     classes = Classes.recorded_on(booster)
     if probabilities and not classes:
         raise ClickException(f"{model} has no class labels. Leave out --probabilities.")
-    names, schema = booster.feature_names or (), Schema.from_booster(booster)
-    text = [names[position] for position in schema.categorical_positions if names]
-    table = tables.read(data, [*keep, *names], text)
+    table, features = read_for(booster, data, keep)
     options = {
         "output_margin": False,
         "iteration_range": best_rounds(booster),
         "strict_shape": False,
     }
     prediction = Prediction(booster, options, None, True, device)
+    explanation = replace(
+        prediction, options=options | {"pred_contribs": True}, as_frame=True, keeps_partitions=True
+    )
     prediction = as_classifier(prediction, labels=False) if classes else prediction
-    # A model without feature names matches columns by position, which kept columns would shift.
-    features = table if booster.feature_names else table.drop(columns=keep)
-    with outputs.new_folder(output) as folder, cluster.connect() as client:
-        parts = [prediction.lazily(client, features, None), *([table[keep]] if keep else [])]
+    with Location.of(output).new_folder() as folder, cluster.connect() as client:
+        parts = [prediction.lazily(client, features, None), table[keep] if keep else None]
+        parts += [explanation.lazily(client, features, None)] if shap else []
         join = functools.partial(_output_frame, classes=classes, probabilities=probabilities)
-        result = dd.map_partitions(join, *parts, meta=join(*map(dd.utils.make_meta, parts)))
+        meta = join(*(part if part is None else dd.utils.make_meta(part) for part in parts))
+        result = dd.map_partitions(join, *parts, meta=meta)
         digits = len(str(result.npartitions - 1))
         # Readers that sort the files by name then keep the order of the rows.
-        urls = (f"{folder}/part.{i:0{digits}}.parquet" for i in range(result.npartitions))
-        dask.compute(*map(dask.delayed(_write), result.to_delayed(), urls))
+        files = (folder / f"part.{i:0{digits}}.parquet" for i in range(result.npartitions))
+        writers = (dask.delayed(functools.partial(_write, file), pure=False) for file in files)
+        dask.compute(*map(operator.call, writers, result.to_delayed()))
     say(f"Wrote the predictions to {output}.")
 
 
-def _load(url: str) -> xgboost.Booster:
-    with fsspec.open(url) as file:
-        content = bytearray(file.read())
+def read_for(
+    booster: xgboost.Booster, data: str, others: Sequence[str]
+) -> tuple[dd.DataFrame, dd.DataFrame]:
+    """Return a table with a model's columns and some ``others``, and its features."""
+    schema = Schema.from_booster(booster)
+    names = schema.names or ()
+    text = [names[position] for position in schema.categorical_positions if names]
+    table = tables.read(data, [*others, *names], text, others=not names)
+    # A model without feature names matches columns by position, which the others would shift.
+    return table, table if names else table.drop(columns=list(set(others)))
+
+
+def load_model(url: str) -> xgboost.Booster:
+    """Return the model at a path or URL."""
+    content = bytearray(Location.of(url).read())
     try:
         return xgboost.Booster(model_file=content)
     except (XGBoostError, ValueError):
@@ -73,21 +90,22 @@ def _load(url: str) -> xgboost.Booster:
         ) from None
 
 
-def _write(frame: pd.DataFrame, url: str) -> None:
+def _write(file: Location, frame: pd.DataFrame) -> None:
     """Write a frame as Parquet, without pandas' metadata, whose dtypes it cannot read back."""
-    system, path = fsspec.url_to_fs(url)
     table = pa.Table.from_pandas(frame, preserve_index=False).replace_schema_metadata()
-    pq.write_table(table, path, filesystem=system)
+    with file.system.open(file.path, "wb") as stream:
+        pq.write_table(table, stream)
 
 
 def _output_frame(
     predicted: pd.DataFrame,
-    kept: pd.DataFrame | None = None,
+    kept: pd.DataFrame | None,
+    shap: pd.DataFrame | None = None,
     *,
     classes: Classes | None,
     probabilities: bool,
 ) -> pd.DataFrame:
-    """Return one partition of the output: the ``--keep`` columns, followed by the predictions."""
+    """Return a partition of the output: the ``--keep`` columns, predictions and SHAP values."""
     kept = pd.DataFrame(index=predicted.index) if kept is None else kept
     values = predicted.to_numpy()
     if classes:
@@ -99,8 +117,9 @@ def _output_frame(
         columns = {"prediction": values}
     else:
         columns = {f"prediction_{i}": column for i, column in enumerate(np.transpose(values))}
-    if taken := columns.keys() & set(kept.columns):
+    shap = kept[[]] if shap is None else shap.add_prefix("shap_")
+    if taken := {*columns, *shap.columns} & set(kept.columns):
         raise ClickException(
             f"--keep has {taken.pop()!r}, which is the name of an output column. Leave it out."
         )
-    return kept.assign(**columns)
+    return pd.concat([kept.assign(**columns), shap], axis=1)

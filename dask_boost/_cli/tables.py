@@ -7,12 +7,16 @@ files by their names. It also turns large integer ids into floats where one is n
 from __future__ import annotations
 
 import difflib
+import functools
 import itertools
+import operator
 import posixpath
 import re
+import shlex
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from glob import has_magic
+from pathlib import PurePosixPath
 from urllib.parse import unquote
 
 import dask.dataframe as dd
@@ -20,18 +24,21 @@ import fsspec
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.dataset as ds
 from click import ClickException
 from dask.utils import natural_sort_key
 
 from dask_boost import _config
+from dask_boost._files import Location
 
 _PARTITION_VALUES = 2**23
 """Row groups are joined into partitions of about this many values."""
 _CONVERT = (
-    'Convert it first, say for CSV with: python -c "import dask.dataframe as dd; '
-    "dd.read_csv('table.csv').to_parquet('table')\""
+    "import sys, dask.dataframe as dd; dd.read_csv(sys.argv[1], {}dtype_backend='pyarrow')"
+    ".to_parquet(sys.argv[2], write_index=False)"
 )
+_TEXT_SUFFIXES = re.compile(r"(\.(csv|tsv|txt))?(\.(gz|bz2|xz|zip|zst))?$", re.IGNORECASE)
 _LOGS = {"_delta_log": "Delta", ".hoodie": "Hudi"}
 """The folders that mark a table format whose files cannot be read as plain Parquet."""
 _NULL = "__HIVE_DEFAULT_PARTITION__"
@@ -51,33 +58,49 @@ class _Part:
     """The values of the columns that come from folder names, such as ``city=Oslo``."""
 
 
-def read(url: str, needed: Sequence[str], text: Collection[str] = ()) -> dd.DataFrame:
+def read(
+    url: str,
+    needed: Sequence[str],
+    text: Collection[str] = (),
+    *,
+    others: bool = True,
+    dropped: Sequence[str] = (),
+) -> dd.DataFrame:
     """Open a Parquet file, folder or glob lazily, and check that it has the ``needed`` columns.
 
-    A column that pandas stored as the index is left out, unless it is needed. The columns in
-    ``text`` are not parsed as numbers if they come from folder names.
+    With ``others`` it has all further columns too, except ``dropped`` and any that pandas stored as
+    the index. The columns in ``text`` are not parsed as numbers if they come from folder names.
     """
-    system, path = fsspec.url_to_fs(url)
-    if not (files := files_in(system, path)):
+    location = Location.of(url)
+    if not (files := files_in(location.system, location.path)):
         raise ClickException(f"{url} has no files, or does not exist.")
-    fragments = [_open(system, file) for file in files]
+    fragments = [_open(location, file) for file in files]
     schemas = [fragment.physical_schema for fragment in fragments]
-    unwanted = {name for own in schemas for name in _index_columns(own) if isinstance(name, str)}
-    schema = _unified_schema(list(files), schemas, unwanted - set(needed))
+    stored = {name for own in schemas for name in own.names}
+    # A model's features x_0, x_1 and so on may come from the lists in a column x.
+    needed = [
+        base if name not in stored and (base := re.sub(r"_\d+$", "", name)) in stored else name
+        for name in needed
+    ]
+    indexes = {name for own in schemas for name in _index_columns(own) if isinstance(name, str)}
+    unwanted = (indexes | set(dropped) if others else stored) - set(needed)
+    schema = _unified_schema(list(files), schemas, unwanted)
     columns = folder_columns(list(files.values()), text)
-    columns = {name: values for name, values in columns.items() if name not in schema.names}
+    known = [*sorted(stored), *columns]
+    wanted = set(columns if others else needed) - stored - (set(dropped) - set(needed))
+    columns = {name: values for name, values in columns.items() if name in wanted}
     schema = pa.schema([*schema, *(pa.field(name, own.type) for name, own in columns.items())])
     parts = [
         part
         for i, fragment in enumerate(fragments)
         for part in _parts(fragment, {name: values[i] for name, values in columns.items()})
     ]
-    for name in needed:
-        if name not in schema.names and all(name in part.ranges for part in parts):
-            schema = schema.append(pa.field(name, pa.int64()))
-        elif name not in schema.names:
-            likely = difflib.get_close_matches(name, schema.names, 5, 0)
+    for name in dict.fromkeys([*needed, *dropped]):
+        if name not in known and not all(name in part.ranges for part in parts):
+            likely = difflib.get_close_matches(name, known, 5, 0)
             raise ClickException(f"{url} has no column {name!r}. The nearest are {likely}.")
+        if name not in known and name in needed:
+            schema = schema.append(pa.field(name, pa.int64()))
     # Parquet itself remembers only categories that are text.
     described = (schemas[0].pandas_metadata or {}).get("columns", ())
     categorical = {own["field_name"] for own in described if own["pandas_type"] == "categorical"}
@@ -87,12 +110,58 @@ def read(url: str, needed: Sequence[str], text: Collection[str] = ()) -> dd.Data
         return dd.from_map(_read_part, parts, meta=meta, label="read-parquet", **options)
 
 
-def _open(system: fsspec.AbstractFileSystem, file: str) -> ds.ParquetFileFragment:
+def matching(table: dd.DataFrame, option: str, conditions: Sequence[str]) -> dd.Series:
+    """Return a mask of the rows that meet any of an option's conditions, each ``COLUMN=VALUE``."""
+    masks = []
+    for name, value in map(functools.partial(split_condition, option), conditions):
+        kind = table[name].dtype.pyarrow_dtype
+        kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+        try:
+            wanted = pa.scalar(value).cast(kind)
+        except pa.ArrowException:
+            raise ClickException(
+                f"{option} has the value {value!r}, and the column {name!r} holds {kind}."
+            ) from None
+        masks.append(table[name].map_partitions(_equals, wanted, meta=(name, bool)))
+    return functools.reduce(operator.or_, masks)
+
+
+def split_condition(option: str, condition: str) -> tuple[str, str]:
+    """Return the column and the value in ``COLUMN=VALUE``."""
+    name, equals, value = condition.partition("=")
+    if not (name and equals):
+        raise ClickException(f"{option} is {condition!r}. Give COLUMN=VALUE, such as year=2026.")
+    return name, value
+
+
+def _equals(column: pd.Series, value: pa.Scalar) -> pd.Series:
+    found = pc.equal(pa.array(column).cast(value.type), value).fill_null(False)
+    return pd.Series(found.to_numpy(zero_copy_only=False), column.index, name=column.name)
+
+
+def _open(table: Location, file: str) -> ds.ParquetFileFragment:
     try:
-        (fragment,) = ds.dataset([file], format="parquet", filesystem=system).get_fragments()
+        (fragment,) = ds.dataset([file], format="parquet", filesystem=table.system).get_fragments()
     except pa.ArrowInvalid:
-        raise ClickException(f"{file} is not Parquet, or is cut short.\n{_CONVERT}") from None
+        raise ClickException(
+            f"{file} is not Parquet, or is cut short.\nConvert it, if it is CSV, with: "
+            f"{_converting_command(table, file)}"
+        ) from None
     return fragment
+
+
+def _converting_command(table: Location, file: str) -> str:
+    """Return a shell command that converts a table of CSV files like this one to a new folder."""
+    source, suffix = table.url.rstrip("/"), file[len(_TEXT_SUFFIXES.sub("", file)) :]
+    stem = _TEXT_SUFFIXES.sub("", source)
+    if table.system.isdir(table.path):
+        source += "/" + "*/" * posixpath.relpath(file, table.path).count("/") + f"*{suffix}"
+    elif has_magic(stem):
+        stem = "table"
+    names = (f"{stem}_parquet{f'_{i}' * (i > 1)}" for i in itertools.count(1))
+    target = next(name for name in names if not (own := Location.of(name)).system.exists(own.path))
+    code = _CONVERT.format("sep=chr(9), " * (".tsv" in suffix.lower()))
+    return f'python -c "{code}" {shlex.join([source, target])}'
 
 
 def _index_columns(schema: pa.Schema) -> list[str | dict]:
@@ -161,9 +230,9 @@ def _as_frame(table: pa.Table, categorical: Collection[str]) -> pd.DataFrame:
 def files_in(system: fsspec.AbstractFileSystem, path: str) -> dict[str, list[str]]:
     """Map each file under a path or glob to the names of the folders between ``path`` and it.
 
-    The files are in natural order, and hidden ones are left out.
+    The files are in natural order, without hidden ones and the empty objects that mark folders.
     """
-    if system.isfile(path):
+    if system.isfile(path) and system.size(path) != 0:
         return {path: []}
     base, roots = path, [path]
     if not system.exists(path):
@@ -175,12 +244,15 @@ def files_in(system: fsspec.AbstractFileSystem, path: str) -> dict[str, list[str
                 f"{base} is a {kind} table, whose files may hold rows that it has since replaced. "
                 "Export it to plain Parquet."
             )
-    files = sorted((file for root in roots for file in system.find(root)), key=natural_sort_key)
+    found = {file for root in roots for file in system.find(root)}
+    folders = {str(folder) for file in found for folder in PurePosixPath(file).parents}
+    files = [file for file in found - folders if not file.endswith(("/", "_$folder$"))]
+    files.sort(key=natural_sort_key)
     names = {file: posixpath.relpath(file, base).split("/") for file in files}
     return {
         file: own[:-1]
         for file, own in names.items()
-        if not any(name[0] in "._" and "=" not in name for name in own)
+        if file == path or not any(name[0] in "._" and "=" not in name for name in own)
     }
 
 

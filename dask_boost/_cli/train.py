@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+import posixpath
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,11 +16,13 @@ from distributed import Client
 from pandas.api import types
 
 import dask_boost
-from dask_boost._cli import outputs, tables
+from dask_boost._cli import tables
 from dask_boost._cli.cluster import Cluster
+from dask_boost._cli.matrices import Roles, subset
 from dask_boost._client.matrix import selection_of
 from dask_boost._client.params import as_dict, needing_raw_values
-from dask_boost._input.convert import is_categorical
+from dask_boost._files import Location
+from dask_boost._input.columns import is_categorical, is_text
 from dask_boost._planning.working_set import WorkingSet, checked_working_set
 from dask_boost._prediction.request import best_rounds
 
@@ -45,37 +47,55 @@ class _Job:
         params: Sequence[str],
         rounds: int,
         valid: str | None,
+        valid_where: Sequence[str],
+        weight: str | None,
+        query: str | None,
         working_set: str | None,
     ) -> None:
         self._working_set = _working_set(working_set)
         self._params = as_dict(map(_parameter, params))
-        self._target, self._task, self._rounds = target, task, rounds
-        self._table = tables.read(data, [target, *drop])
-        self._features = [name for name in self._table.columns if name not in (target, *drop)]
+        self._roles, self._rounds = Roles(target, weight, query), rounds
+        self._task = _checked_task(task, query, self._params.get("objective"))
+        if self._task == "ranking":
+            self._params.setdefault("objective", "rank:ndcg")
+        if valid and valid_where:
+            raise ClickException("Give --valid or --valid-where, not both.")
+        split = [tables.split_condition("--valid-where", own)[0] for own in valid_where]
+        self._table = table = tables.read(data, [*self._roles.columns, *split], dropped=drop)
+        self._features = [n for n in table.columns if n not in (*self._roles.columns, *split)]
         if not self._features:
             raise click.ClickException(f"{data} has no columns left to learn from.")
-        text = [name for name, dtype in self._table.dtypes.items() if is_categorical(dtype)]
-        self._valid = None if valid is None else tables.read(valid, [target, *self._features], text)
+        self._is_valid = tables.matching(table, "--valid-where", valid_where) if split else None
+        text = [n for n, dtype in table.dtypes.items() if is_categorical(dtype) or is_text(dtype)]
+        needed = [*self._roles.columns, *self._features]
+        self._valid = None if valid is None else tables.read(valid, needed, text, others=False)
 
     def arguments(self, client: Client, say: Say) -> dict[str, Any]:
         """Return the keyword arguments that ``dask_boost.train`` and ``dask_boost.plan`` share."""
         if self._task is None:
             self._task, reason = infer_task(
-                self._table[self._target], self._params.get("objective")
+                self._table[self._roles.target], self._params.get("objective")
             )
             say(f"The task is {self._task}, as {reason}. --task chooses another.")
+        dtrain = self._matrix(client, self._table)
+        dvalid = None if self._valid is None else self._matrix(client, self._valid)
+        if self._is_valid is not None:
+            dtrain, dvalid = (
+                subset(dtrain, self._is_valid.eq(False), "The rest of --valid-where"),
+                subset(dtrain, self._is_valid, "--valid-where"),
+            )
         return {
             "params": self._params,
-            "dtrain": self._matrix(client, self._table),
+            "dtrain": dtrain,
             "num_boost_round": self._rounds,
             "working_set": self._working_set,
-            "evals": [] if self._valid is None else [(self._matrix(client, self._valid), "valid")],
+            "evals": [] if dvalid is None else [(dvalid, "valid")],
         }
 
     def _matrix(self, client: Client, table: dd.DataFrame) -> dask_boost.DaskDMatrix:
         is_raw = needing_raw_values(self._params)
         kind = dask_boost.DaskDMatrix if is_raw else dask_boost.DaskQuantileDMatrix
-        matrix = kind(client, table[self._features], table[self._target])
+        matrix = kind(client, table[self._features], **self._roles.arguments(table))
         if self._task == "classification":
             selection_of(matrix, "DATA").dataset.read_label_as_classes()
         return matrix
@@ -91,15 +111,17 @@ def train(
     **options: Any,
 ) -> None:
     """Train a model, save it and any report, and print a summary."""
-    if early_stopping and not options["valid"]:
-        raise click.ClickException("--early-stopping needs data to evaluate on. Give --valid.")
-    if report == model:
+    if early_stopping and not (options["valid"] or options["valid_where"]):
+        raise click.ClickException(
+            "--early-stopping needs data to evaluate on. Give --valid or --valid-where."
+        )
+    model_file, report_file = Location.of(model), Location.of(report) if report else None
+    if report_file and posixpath.normpath(report_file.path) == posixpath.normpath(model_file.path):
         raise click.ClickException("--report and --model name the same file. Give each its own.")
     job = _Job(**options)
-    with contextlib.ExitStack() as stack:
-        save_model = stack.enter_context(outputs.new_file(model))
-        save_report = stack.enter_context(outputs.new_file(report)) if report else None
-        client = stack.enter_context(cluster.connect())
+    for file in filter(None, (report_file, model_file)):
+        file.check_writable()
+    with cluster.connect() as client:
         out = dask_boost.train(
             client,
             **job.arguments(client, say),
@@ -108,9 +130,9 @@ def train(
             verbose_eval=False,
         )
         booster = out["booster"]
-        save_model(bytes(booster.save_raw("json" if model.endswith(".json") else "ubj")))
-        if save_report:
-            save_report(out["report"].to_json().encode())
+        model_file.write(bytes(booster.save_raw("json" if model.endswith(".json") else "ubj")))
+        if report_file:
+            report_file.write(out["report"].to_json().encode())
     last = (best_rounds(booster)[1] or booster.num_boosted_rounds()) - 1
     say(repr(out["report"]))
     for metric, values in out["history"].get("valid", {}).items():
@@ -126,6 +148,14 @@ def plan(cluster: Cluster, say: Say, **options: Any) -> None:
     click.echo(repr(found).removesuffix(f"\n{found.refusal}"))
     if found.refusal:
         raise click.ClickException(found.refusal)
+
+
+def _checked_task(task: str | None, query: str | None, objective: str | None) -> str | None:
+    """Return the task as far as the options tell. Queries mean ranking, unless they say more."""
+    if task == "ranking" and not query:
+        raise ClickException("Ranking needs each row's query. Give its column as --query.")
+    is_ranking = query and (objective or "rank:").startswith("rank:")
+    return task or ("ranking" if is_ranking else None)
 
 
 def _parameter(text: str) -> tuple[str, Any]:

@@ -10,10 +10,8 @@ import re
 import time
 import uuid
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-import fsspec
 import numpy as np
 import xgboost
 from fsspec.implementations.local import LocalFileSystem
@@ -26,6 +24,7 @@ from dask_boost._client.checkpoint_format import DamagedCheckpoint, Identity, Sa
 from dask_boost._client.recovery import SnapshotChains
 from dask_boost._client.request import Request
 from dask_boost._client.selection import Selection
+from dask_boost._files import Location
 from dask_boost._planning.job import ModelSpec
 from dask_boost._steps.context import Fold
 from dask_boost.errors import DataError
@@ -45,26 +44,21 @@ class Checkpoints:
     def __init__(self, location: str | os.PathLike[str]) -> None:
         if not isinstance(location, str | os.PathLike) or not os.fspath(location):
             raise TypeError(f"checkpoint is {location!r}. Give the path or URL of a directory.")
-        self._location = os.fspath(location)
-        if "://" in self._location:
-            self._files, self._directory = fsspec.url_to_fs(self._location)
-        else:  # fsspec would take "::" in a path for a chain of URLs.
-            self._files, self._directory = (
-                LocalFileSystem(),
-                str(Path(location).expanduser().absolute()),
-            )
+        folder = Location.of(location)
+        self._location, self._files, self._directory = folder.url, folder.system, folder.path
         self._identity: Identity = {}
         self._newest: str | None = None
         self._saved_rounds = 0
         self._due = 0.0
         try:
-            self._files.makedirs(self._directory, exist_ok=True)
+            folder.make_folder()
             self._files.mv(self._write_partial(b""), self._partial_path())
             self._remove(_UNFINISHED)
         except OSError as error:
             raise DataError(
                 f"Checkpoints cannot be written to {self._location}: {error!r}. Give a directory "
-                "that the client can write to, and a URL without *, ? or [."
+                "that the client can write to. A URL must name an existing bucket, and have no *, "
+                "? or [."
             ) from error
 
     def resume(self, rounds: int) -> SnapshotChains:

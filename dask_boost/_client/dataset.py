@@ -5,35 +5,38 @@ from __future__ import annotations
 import contextlib
 import uuid
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import dask
 import numpy as np
+import pandas as pd
 from dask.task_spec import GraphNode
 from dask.typing import Key
 from distributed import Client
 
 from dask_boost._binning.cuts import NO_THRESHOLDS, Cuts, Thresholds
-from dask_boost._blocks.block import FEATURES
+from dask_boost._blocks.block import FEATURES, Kind
 from dask_boost._blocks.checksum import Checksum
 from dask_boost._blocks.column_set import ColumnSet
 from dask_boost._blocks.queries import QID, QID_WORDS, hash_runs
 from dask_boost._client import connection
 from dask_boost._client.session import FitSession
 from dask_boost._input.catalog import Catalog, ColumnStats
+from dask_boost._input.columns import is_numeric
+from dask_boost._input.kinds import ColumnKinds
 from dask_boost._input.row_column import RowColumn
 from dask_boost._input.source import Field, check_one_per_column
 from dask_boost._model.classes import Classes
 from dask_boost._model.column_map import ColumnMap
 from dask_boost._model.encoder import Encoder
-from dask_boost._model.schema import CATEGORICAL, Schema
+from dask_boost._model.schema import CATEGORICAL, Categories, Schema
 from dask_boost._planning.job import Layout
 from dask_boost._protocol.rpc import Call
 from dask_boost._scheduler.plugin import BoostSchedulerPlugin
-from dask_boost.errors import DataError
+from dask_boost.errors import DataError, warn
 
 
 @dataclass(frozen=True)
@@ -93,6 +96,8 @@ class Loaded:
     built: dict[str, ShardRecord] = field(default_factory=dict)
     """How each worker held its rows when this was last trained on."""
     has_shards: bool = False
+    has_warned: bool = False
+    """Whether the user has been told of any doubts about the columns."""
     binning_seconds: float = 0
     """How long one thread would have taken to build the shards of all workers."""
     owner: str | None = field(default_factory=lambda: uuid.uuid4().hex)
@@ -108,11 +113,14 @@ class Dataset:
     client: Client | None
     """The client that owns the workers' data. None in a pickled copy, until its first fit."""
     fields: dict[str, Field]
+    """What is read. The features are those of ``source`` that were needed: see ``read_for``."""
+    source: Field
+    """The features as the user has given them."""
     binned: bool
     """True for a ``DaskQuantileDMatrix``."""
     storage: str
-    feature_names: tuple[str, ...] | None
     feature_types: tuple[str, ...] | None
+    """XGBoost's type for each of the user's columns, if the user has given them."""
     feature_weights: Any
     """The argument as it was given, because a Dask collection is not computed before a fit."""
     workers: Collection[str] | None = None
@@ -122,6 +130,8 @@ class Dataset:
     ref: Dataset | None = None
     loaded: Loaded | None = None
     closed: bool = False
+    as_version_1: bool = False
+    """Whether to read all columns, and all text as categories, to resume such a checkpoint."""
     claim_id: str = field(default_factory=lambda: uuid.uuid4().hex)
     """Names the matrix in a ``Claim``. Unlike ``loaded.id``, it outlasts a new read."""
     masks: weakref.WeakSet[RowColumn] = field(default_factory=weakref.WeakSet)
@@ -159,6 +169,41 @@ class Dataset:
                     return connection.call(client, drop)
             connection.call_soon(client, drop, until_delivered=True)
 
+    def suits(self, wanted: Field) -> bool:
+        """Whether what has been read will do where the features are needed as ``wanted``."""
+        if not self._was_read:
+            return False
+        if not wanted.is_frame:
+            return True
+        kinds = self.catalog.kinds if self.is_read else ColumnKinds()
+        return self.features.gives(
+            wanted, kinds.numeric | {p for p, k in kinds.decided.items() if k}
+        )
+
+    def read_for(self, model: Schema | None) -> bool:
+        """Choose how to read the features: as a model needs them, or else all as they are.
+
+        Returns True if what has been read will not do, and has been freed.
+        """
+        wanted = self.source if model is None else self.source.for_model(model)
+        if self.as_version_1:
+            wanted = self.source.keeping_text(range(self.source.width * self.source.is_frame))
+        # A new model must have the columns in the user's order.
+        if self.suits(wanted) and (model or self.features.selected is None):
+            return False
+        wanted.check_columns()
+        self.fields = self.fields | {FEATURES: wanted}
+        if self._was_read:
+            self.free(wait=True)
+            return True
+        return False
+
+    def adopt(self, kinds: ColumnKinds) -> bool:
+        """Take on what loading has found of the columns. Returns False if it must be repeated."""
+        features, is_usable = self.features.as_found(kinds)
+        self.fields = self.fields | {FEATURES: features}
+        return is_usable
+
     @cached_property
     def query_ids(self) -> RowColumn:
         """The hashes of ``qid``, which tell where sorting by query has put each row."""
@@ -173,12 +218,12 @@ class Dataset:
 
     @cached_property
     def column_weights(self) -> np.ndarray | None:
-        """``feature_weights``, computed and checked."""
+        """``feature_weights``, computed and checked. It has one for each of the user's columns."""
         if self.feature_weights is None:
             return None
         given = dask.compute(self.feature_weights, scheduler=self.client)[0]
         weights = np.asarray(given, np.float32).ravel()
-        check_one_per_column("feature_weights", weights, self.features.width)
+        check_one_per_column("feature_weights", weights, self.source.width)
         if not (weights >= 0).all() or not weights.any():
             raise DataError("feature_weights must not be negative, NaN or all zero.")
         return weights
@@ -206,7 +251,7 @@ class Dataset:
 
     @property
     def names(self) -> tuple[str, ...] | None:
-        return self.feature_names or self.features.names
+        return self.features.names
 
     @property
     def state(self) -> Loaded:
@@ -228,6 +273,11 @@ class Dataset:
     @property
     def is_read(self) -> bool:
         return self.loaded is not None and self.loaded.catalog is not None
+
+    @property
+    def _was_read(self) -> bool:
+        """Whether the matrix is read, or is to be read again with the same result."""
+        return self.is_read or bool(self.loaded and self.loaded.earlier_checksums)
 
     @property
     def is_persisted(self) -> bool:
@@ -253,33 +303,66 @@ class Dataset:
         """
         return self.binned and train.binned and (encoding.on_gpu or not encoding.is_sparse)
 
+    def kinds(self) -> dict[int, Kind | None]:
+        """Return what the columns are that are not plain numbers, with None for categories."""
+        if not self.is_read:
+            return {}
+        found, field, believed = self.catalog.kinds, self.features, self.believed_categorical
+        kinds = dict(found.decided)
+        for position, contents in found.contents.items():
+            if contents.categories and position not in found.numeric and position in believed:
+                kinds[position] = None
+            # It was read as labels for another model.
+            if contents.categories and is_numeric(field.dtypes[field.converter.origins[position]]):
+                kinds[position] = "numbers"
+        return kinds
+
+    @property
+    def believed_categorical(self) -> Sequence[int]:
+        """The positions whose text is categories, whatever it spells."""
+        if self.as_version_1:
+            return range(self.features.width)
+        types = self.features.per_feature(self.feature_types) if self.feature_types else ()
+        return [position for position, kind in enumerate(types) if kind == CATEGORICAL]
+
     def schema(self) -> Schema:
-        """Return the columns. Their categories and meaning of zero are known only once read."""
-        width = self.features.width
-        categories = dict(self.catalog.kinds.categories) if self.is_read else {}
-        for position in sorted(
-            categories.keys() & self.catalog.kinds.numeric if categories else ()
-        ):
-            if categories.pop(position).names:
-                raise DataError(
-                    f"{Schema(width, self.names).describe(position)} holds text or categories in "
-                    "some partitions and numbers in others. Give it one dtype, with `astype`."
-                )
-        types = self.feature_types
+        """Return the columns. Their kinds and meaning of zero are known only once read."""
+        width, kinds = self.features.width, self.kinds()
+        categories = {p: self._categories(p) for p, kind in kinds.items() if kind is None}
+        times: dict[int, Kind] = {
+            p: kind for p, kind in kinds.items() if kind and kind != "numbers"
+        }
+        types = self.feature_types and tuple(self.features.per_feature(self.feature_types))
         if types is None and (numeric := self.features.numeric_types):
             types = tuple(
                 CATEGORICAL if p in categories else kind for p, kind in enumerate(numeric)
             )
         says_missing = self.features.converter.missing == 0
         zeros = ColumnSet.first(width) if says_missing else self.column_stats.absent_zeros
-        return Schema(
-            width, self.names, types, categories, zeros - ColumnSet.from_positions(categories)
-        )
+        zeros -= ColumnSet.from_positions(categories)
+        return Schema(width, self.names, types, categories, zeros, times)
+
+    def warn_of_doubts(self) -> None:
+        """Warn, once, of each column that may not be read as the user means it."""
+        if not self.state.has_warned:
+            self.state.has_warned, categories = True, self.schema().categories
+            for doubt in self.catalog.kinds.doubts(list(categories), self.believed_categorical):
+                warn(doubt)
+
+    def _categories(self, position: int) -> Categories:
+        categories, field = self.catalog.kinds.contents[position].categories, self.features
+        assert categories is not None
+        dtype = field.dtypes[field.converter.origins[position]]
+        if self.as_version_1 and isinstance(dtype, pd.ArrowDtype):
+            return Categories(tuple(sorted(categories.names)))
+        return categories
 
     def encoder(self, column_map: ColumnMap) -> Encoder:
         """Return what brings this matrix's blocks into line with a model's columns."""
         positions = column_map.schema.positions_in(self.names, self.features.width)
-        return Encoder(column_map, positions, self.features.is_frame)
+        return Encoder(
+            column_map, positions, self.features.is_frame, self.features.converter.missing
+        )
 
     def filled_positions(self, schema: Schema) -> np.ndarray:
         """Return the schema's positions at which this matrix has any value."""

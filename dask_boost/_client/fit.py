@@ -13,7 +13,7 @@ from xgboost.collective import Config
 
 from dask_boost._client.checkpoint import Checkpoints, data_identity, parameter_identity
 from dask_boost._client.display.listeners import RoundPrinter
-from dask_boost._client.params import renumber_constraints
+from dask_boost._client.params import check_constraints, renumber_constraints
 from dask_boost._client.recovery import SnapshotChains
 from dask_boost._client.report import Report
 from dask_boost._client.request import Request
@@ -62,6 +62,10 @@ class Fit:
             self._checkpoints.require("parameters", parameter_identity(request))
         self._chosen = self._checkpoints.recorded("chosen") if self._checkpoints else {}
         """What the fit has chosen by itself, and has to keep to when it resumes."""
+        # A checkpoint of version 1 records no such choice.
+        if self._chosen.setdefault("as_version_1", bool(self._snapshots.total_rounds)):
+            for dataset in request.datasets:
+                dataset.as_version_1 = True
         self._runner = Runner(
             request.client,
             request.datasets,
@@ -112,10 +116,13 @@ class Fit:
         """Run the steps that come before the plan, and return the folds if there are any."""
         folds = self._request.folds
         self._prepare_workers(context)
-        read(context, folds.pending_columns(context.train) if folds else ())
+        read(context, columns := folds.pending_columns(context.train) if folds else ())
         if reference := context.reference_without_cuts():
             read(reference)
             find_cuts(reference)
+            read(context, columns)  # The columns of `ref` may call for reading them otherwise.
+        if context.model is None:
+            context.cuts_owner.warn_of_doubts()
         split = folds.split(context) if folds else []
         self._match_request_with_data(context, split)
         find_cuts(context)
@@ -180,6 +187,7 @@ class Fit:
 
     def _match_request_with_data(self, context: FitContext, folds: Sequence[Fold]) -> None:
         """Complete the request with the classes that were read, and match any checkpoint."""
+        check_constraints(self._request.constraints, context.schema())
         if classes := context.classes():
             for dataset in context.datasets:
                 classes.numbers(dataset.catalog.classes)  # This refuses any other class.
@@ -261,7 +269,7 @@ class Fit:
             model=model,
             only_adds_trees=request.params.only_adds_trees,
             column_map=column_map,
-            constraints=request.constraints,
+            constraints=renumber_constraints(request.constraints, ColumnMap(column_map.schema)),
             xgboost_config=xgboost_config(),
             collective_config=request.collective_config or Config(),
             limits=context.limits,
@@ -296,7 +304,8 @@ class Fit:
         assert self._column_map is not None
         assert self._plan is not None
         request = self._request
-        booster = self._column_map.widen(booster, request.constraints)
+        constraints = renumber_constraints(request.constraints, ColumnMap(self._column_map.schema))
+        booster = self._column_map.widen(booster, constraints)
         # What suited the workers should not follow the model to wherever it is used next.
         booster.set_param({"nthread": request.params.nthread or 0})
         booster.set_param(request.metrics.restored(request.params.values))

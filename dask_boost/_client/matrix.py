@@ -6,6 +6,7 @@ import copy
 import weakref
 from collections import Counter
 from collections.abc import Generator, Iterable, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import dask
@@ -78,6 +79,11 @@ class DaskDMatrix:
         features = Field.from_collection(
             FEATURES, data, missing=self.missing, enable_categorical=enable_categorical
         )
+        if feature_names is not None:
+            features = replace(features, column_names=_names(feature_names, features.width))
+        types = _types(feature_types, features.width)
+        if types and features.is_frame:
+            features = features.keeping_text(c for c, kind in enumerate(types) if kind == "c")
         others = {
             "label": label,
             "weight": weight,
@@ -86,21 +92,23 @@ class DaskDMatrix:
             "label_lower_bound": label_lower_bound,
             "label_upper_bound": label_upper_bound,
         }
-        fields = {FEATURES: features} | {
+        sides = {
             name: Field.from_collection(name, given)
             for name, given in others.items()
             if given is not None
         }
-        for field in fields.values():
-            field.check_dtypes()
+        # The features are checked by a fit, which knows which of them it needs.
+        for field in sides.values():
+            field.check_columns()
+        fields = {FEATURES: features} | sides
         check_equal_rows({n: sum(rows) for n, f in fields.items() if (rows := f.partition_rows)})
         dataset = Dataset(
             client,
             fields,
+            features,
             binned=False,
             storage=storage,
-            feature_names=_names(feature_names, features),
-            feature_types=_types(feature_types, features.width),
+            feature_types=types,
             feature_weights=feature_weights,
             workers=_workers(workers),
         )
@@ -126,15 +134,17 @@ class DaskDMatrix:
         Raises ``DataError``, at the latest when the subset is first used, if the mask has another
         length or dtype, has missing values, selects nothing, or splits a query.
         """
+        return self._with_rows(selection_of(self, "The matrix").subset(mask, "mask"))
+
+    def _with_rows(self, selection: Selection) -> Self:
         subset = object.__new__(type(self))
-        selection = selection_of(self, "The matrix").subset(mask)
         # Referring to the parent keeps it from being collected.
         subset.__setstate__(vars(self) | {"_selection": selection, "_parent": self})
         return subset
 
     def num_col(self) -> int:
-        """Return the number of feature columns, without computing anything."""
-        return self._dataset.features.width
+        """Return the number of columns in ``data``, without computing anything."""
+        return self._dataset.source.width
 
     def close(self) -> None:
         """Free the memory and disk that this matrix takes on the workers.
@@ -295,16 +305,13 @@ def _summary(selection: Selection) -> str:
     )
 
 
-def _names(given: Sequence[str] | None, features: Field) -> tuple[str, ...] | None:
-    """Return the given feature names, if any, after checking them or else the frame's own."""
-    names = None if given is None else tuple(map(str, given))
-    if names is not None:
-        check_one_per_column("feature_names", names, features.width)
-    for name, count in Counter(names or features.names).items():
+def _names(given: Sequence[str], width: int) -> tuple[str, ...]:
+    """Return the given feature names, after checking them."""
+    names = tuple(map(str, given))
+    check_one_per_column("feature_names", names, width)
+    for name, count in Counter(names).items():
         if count > 1:
             raise DataError(f"feature_names has {name!r} {count} times. Make the names unique.")
-        if set(name) & set("[]<"):
-            raise DataError(f"XGBoost allows no [, ] or < in the column name {name!r}. Rename it.")
     return names
 
 

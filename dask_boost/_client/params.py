@@ -291,9 +291,10 @@ def renumber_constraints(params: Mapping[str, Any], column_map: ColumnMap) -> di
     """Return the parameters with constraints renumbered from positions to XGBoost's columns.
 
     The two differ when the fit leaves out columns of the user's table, such as empty ones.
+    Names are turned into numbers too if XGBoost knows some columns by other names.
     """
     params = dict(params)
-    if column_map.kept is None:
+    if column_map.kept is None and not column_map.schema.renamed:
         return params
     renumbering = {"monotone_constraints": _monotone, "interaction_constraints": _groups}
     for name, renumber in renumbering.items():

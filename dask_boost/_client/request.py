@@ -12,15 +12,14 @@ import xgboost
 from distributed import Client
 from xgboost.callback import EarlyStopping, TrainingCallback
 from xgboost.collective import Config
-from xgboost.core import XGBoostError
 
 from dask_boost._blocks.queries import QID
 from dask_boost._client.dataset import Dataset
 from dask_boost._client.dry_run import DryRun, Findings
+from dask_boost._client.given_model import Model, load_booster
 from dask_boost._client.matrix import DaskDMatrix, selection_of
 from dask_boost._client.params import Parameters, Params, check_constraints, needing_raw_values
 from dask_boost._client.selection import Selection
-from dask_boost._internals import cause_in
 from dask_boost._model.classes import Classes
 from dask_boost._model.column_map import NO_CONSTRAINTS, constraints_in
 from dask_boost._model.schema import Schema
@@ -36,7 +35,6 @@ from dask_boost.errors import DataError, DeviceError, check_at_least
 
 DEFAULT_RESTARTS = 3
 Evals = Sequence[tuple[DaskDMatrix, str]]
-Model = xgboost.Booster | str | os.PathLike[str] | bytearray
 _OVER_ALL_ROWS = ("cox-nloglik", "ams@")
 
 
@@ -78,17 +76,16 @@ class Request:
         train = selection_of(dtrain, "dtrain")
         if objective is None and not train.dataset.fields.keys() & {"label", "label_lower_bound"}:
             raise DataError("dtrain has no label. Pass one to the matrix.")
-        if model is not None and not isinstance(model, xgboost.Booster):
-            model = _load_model(model)
+        booster = None if model is None else load_booster(model, "xgb_model")
         checked = _evals(evals or (), train)
         return cls(
             client,
-            Params.from_arguments(params, train.dataset, model),
+            Params.from_arguments(params, train.dataset, booster),
             train,
             checked,
             rounds,
             objective,
-            model,
+            booster,
         )
 
     def __post_init__(self) -> None:
@@ -144,9 +141,11 @@ class Request:
     def check_early(self) -> None:
         """Raise for any mistake in the arguments that can be found without reading the data."""
         columns = self.train.dataset.ref or self.train.dataset
-        names = (self.model and self.model.feature_names) or columns.names
+        names = (self.model and Schema.from_booster(self.model).names) or columns.names
         width = self.model.num_features() if self.model else columns.features.width
-        check_constraints(self.constraints, Schema(width, None if names is None else tuple(names)))
+        # Constraints may be on the positions of a list, whose length is not yet known.
+        if self.model or columns.is_read or not columns.features.may_have_lists:
+            check_constraints(self.constraints, Schema(width, tuple(names) if names else None))
         if self.params.updates_trees and self.rounds > (
             most := self.model.num_boosted_rounds() if self.model else 0
         ):
@@ -277,16 +276,6 @@ def with_early_stopping(
         if not isinstance(callback, TrainingCallback):
             raise TypeError(f"{callback!r} is not an xgboost.callback.TrainingCallback.")
     return [*checked, EarlyStopping(rounds=rounds, maximize=maximize)] if rounds else checked
-
-
-def _load_model(source: str | os.PathLike[str] | bytearray) -> xgboost.Booster:
-    try:
-        return xgboost.Booster(model_file=source)
-    except XGBoostError as error:
-        raise XGBoostError(
-            f"XGBoost {xgboost.__version__} cannot load xgb_model: {cause_in(error)} Give a "
-            "Booster, or a file that save_model has written."
-        ) from None
 
 
 def _evals(evals: Evals, train: Selection) -> list[tuple[Selection, str]]:

@@ -36,9 +36,9 @@ _NO_TRAINING = ModelSpec(max_bin=2, max_depth=1, rounds=0)
 """What the steps that read are planned for."""
 
 
-def find_rows(client: Client, matrix: Selection) -> None:
-    """Read a matrix and any masks, so that its rows are known."""
-    _run(client, matrix, None, _NO_TRAINING, lambda context: finish_with_blocks(context, None))
+def find_rows(client: Client, matrix: Selection, model: xgboost.Booster | None) -> None:
+    """Read a matrix and any masks, so that its rows are known, and can be predicted by a model."""
+    _run(client, matrix, model, _NO_TRAINING, lambda context: finish_with_blocks(context, None))
 
 
 def score_model(

@@ -59,11 +59,11 @@ class Selection:
         key = uuid.uuid4().hex if self.mask else self.key
         return vars(self) | {"key": key, "latest_folds": None}
 
-    def subset(self, mask: Any) -> Selection:
+    def subset(self, mask: Any, name: str) -> Selection:
         """Return the rows for which a mask is true. They are found when a fit first needs them."""
-        column = RowColumn.mask("mask", mask)
+        column = RowColumn.mask(name, mask)
         if (lengths := column.source.partition_rows) and self.is_known:
-            self._check_length("mask", sum(lengths))
+            self._check_length(name, sum(lengths))
         self.dataset.masks.add(column)
         return Selection(self.dataset, self, column, uuid.uuid4().hex)
 
@@ -93,7 +93,8 @@ class Selection:
         """Work out a subset's rows, once the data set and ``masks`` are read."""
         if self.parent and self.mask and not self.is_known:
             self.parent.find_rows()
-            self._found = self.parent._find(self.mask.booleans(self.dataset.catalog.order), "mask")
+            values = self.mask.booleans(self.dataset.catalog.order)
+            self._found = self.parent._find(values, self.mask.name)
 
     @property
     def is_known(self) -> bool:

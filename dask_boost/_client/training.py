@@ -14,9 +14,10 @@ from xgboost.collective import Config
 from dask_boost._client.connection import for_any_client
 from dask_boost._client.display.listeners import RoundPrinter
 from dask_boost._client.fit import Fit, TrainResult
+from dask_boost._client.given_model import Model
 from dask_boost._client.matrix import DaskDMatrix
 from dask_boost._client.params import Parameters
-from dask_boost._client.request import DEFAULT_RESTARTS, Evals, Model, Request, with_early_stopping
+from dask_boost._client.request import DEFAULT_RESTARTS, Evals, Request, with_early_stopping
 from dask_boost._planning.plan import Plan
 from dask_boost._planning.working_set import WorkingSet, checked_working_set
 from dask_boost._positional import also_by_position

@@ -15,17 +15,15 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from dask_boost._blocks.block import FEATURES, Block, BlockKey, Span
 from dask_boost._blocks.checksum import Checksum
 from dask_boost._blocks.column_set import ColumnSet
 from dask_boost._blocks.queries import Queries
-from dask_boost._input.convert import Table
+from dask_boost._input.kinds import ColumnKinds
 from dask_boost._input.row_order import RowOrder
 from dask_boost._input.source import check_equal_rows
 from dask_boost._model.classes import check_class_count
-from dask_boost._model.schema import Categories
 
 
 def _no_columns() -> np.ndarray:
@@ -72,48 +70,6 @@ class ColumnStats:
         )
 
 
-@dataclass(frozen=True)
-class ColumnKinds:
-    """Which of a frame's columns held categories, and which held numbers, in some partitions."""
-
-    categories: dict[int, Categories]
-    """The categories of each categorical column, by position."""
-    numeric: frozenset[int]
-    """The positions of the columns that held a number. A column with mixed data is in both."""
-
-    @classmethod
-    def from_table(cls, table: Table, blocks: Sequence[tuple[dict, np.ndarray]]) -> ColumnKinds:
-        """Return the kinds of one partition's columns. For an array the result is empty.
-
-        ``blocks`` gives each block's category names, and the columns in which it has any value.
-        """
-        if not isinstance(table, pd.DataFrame):
-            return cls({}, frozenset())
-        names_by_block: dict[int, list[list[str]]] = {}
-        numeric: set[int] = set()
-        for category_names, filled in blocks:
-            numeric |= set(filled.tolist()) - category_names.keys()
-            for position, names in category_names.items():
-                names_by_block.setdefault(position, []).append(names)
-        categories = {
-            p: Categories.from_column(table.iloc[:, p], names)
-            for p, names in names_by_block.items()
-        }
-        return cls(categories, frozenset(numeric))
-
-    @classmethod
-    def union(cls, parts: Sequence[ColumnKinds]) -> ColumnKinds:
-        """Combine the kinds of several partitions, uniting the categories of each column."""
-        positions = sorted(set().union(*(part.categories for part in parts)))
-        return cls(
-            {
-                p: Categories.union([part.categories[p] for part in parts if p in part.categories])
-                for p in positions
-            },
-            frozenset().union(*(part.numeric for part in parts)),
-        )
-
-
 class BlockInfo(NamedTuple):
     """What the client knows about one block, which it never holds itself."""
 
@@ -154,7 +110,7 @@ class LoadResult:
     """What was found while loading some consecutive partitions of a data set."""
 
     blocks: list[BlockInfo] = field(default_factory=list)
-    kinds: ColumnKinds = field(default_factory=lambda: ColumnKinds({}, frozenset()))
+    kinds: ColumnKinds = field(default_factory=ColumnKinds)
     orders: dict[str, RowOrder] = field(default_factory=dict)
     """The row order of each field that is a frame."""
     largest_partition: int = 0

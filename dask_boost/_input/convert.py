@@ -3,34 +3,42 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from dataclasses import field as dataclass_field
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
-from pandas.api import types
 
-from dask_boost._blocks import gpu, queries, sparse
+from dask_boost._blocks import gpu, queries, sparse, text
 from dask_boost._blocks.block import (
     BLOCK_WORDS,
     FEATURES,
     Block,
+    Kind,
     Values,
+    as_indices,
     even_slices,
     rows_that_fit,
     sparse_slices,
 )
 from dask_boost._blocks.column_set import ColumnSet
+from dask_boost._input.columns import (
+    Column,
+    check_dtype,
+    is_categorical,
+    list_length,
+    may_hold_lists,
+    read_categories,
+    read_column,
+    read_lists,
+)
 from dask_boost._model.classes import class_block
-from dask_boost._model.schema import to_category_names
 from dask_boost.errors import DataError
 
 Table = Any
 """A pandas DataFrame, or a 2-d array of NumPy, SciPy or pydata's ``sparse``."""
-_NUMERIC_OBJECTS = {"boolean", "decimal", "empty", "floating", "integer", "mixed-integer-float"}
-"""The results of pandas' ``infer_dtype`` for which an object column is read as numbers."""
 
 
 def column_name(column: Hashable) -> str:
@@ -78,6 +86,40 @@ class Converter:
     """
     as_classes: bool = False
     """Whether the field holds class labels, which are stored as categories."""
+    lists: Mapping[int, int] = dataclass_field(default_factory=dict)
+    """The length of the lists in each column that has them. Each position is a feature."""
+    categorical: frozenset[int] = frozenset()
+    """The columns whose text is categories, whatever it spells."""
+    labelled: Mapping[int, frozenset[str]] = dataclass_field(default_factory=dict)
+    """The columns whose numbers are labels of categories, with ``Categories.codes_only``."""
+
+    @property
+    def feature_count(self) -> int:
+        """The width of the blocks, in which lists are spread out."""
+        return (self.width or 0) + sum(length - 1 for length in self.lists.values())
+
+    @functools.cached_property
+    def origins(self) -> Sequence[int]:
+        """The table's column behind each column of the blocks."""
+        columns = range(len(self.columns) if self.columns else self.width or 1)
+        return [c for c in columns for _ in range(self.lists.get(c, 1))] if self.lists else columns
+
+    def list_lengths(self, table: Table, where: str) -> dict[int, int]:
+        """Return the ``list_length`` of each of a partition's columns that may hold lists."""
+        if self.field != FEATURES or self.columns is None:
+            return {}
+        known = self.categorical | self.lists.keys()
+        lengths = {
+            column: list_length(table.iloc[:, column], self._subject(column, where))
+            for column, dtype in enumerate(table.dtypes)
+            if column not in known and may_hold_lists(dtype)
+        }
+        return {column: length for column, length in lengths.items() if length is not None}
+
+    def with_lists(self, lengths: Mapping[int, int]) -> Converter:
+        """Return a converter that also spreads out the columns whose length here is not 0."""
+        lists = {**self.lists, **{column: length for column, length in lengths.items() if length}}
+        return replace(self, lists=dict(sorted(lists.items())))
 
     @property
     def holds_ids(self) -> bool:
@@ -118,7 +160,7 @@ class Converter:
         def piece(start: int, stop: int) -> Block:
             return converted(row_slice(table, start, stop))
 
-        most = rows_that_fit(BLOCK_WORDS, max(table.shape[1], row_words))
+        most = rows_that_fit(BLOCK_WORDS, max(table.shape[1], self.feature_count, row_words))
         return [functools.partial(piece, *rows) for rows in even_slices(table.shape[0], most)]
 
     def convert(self, table: Table, where: str) -> Block:
@@ -199,13 +241,18 @@ class Converter:
         return block
 
     def _from_frame(self, frame: pd.DataFrame, where: str) -> Block:
-        if all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in set(frame.dtypes)):
+        dtypes = set(frame.dtypes)
+        is_plain = all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in dtypes)
+        if is_plain and not (self.lists or self.labelled):
             return Block(self._missing_to_nan(frame.to_numpy(np.float32)))
-        values = np.empty(frame.shape, np.float32, order="F")
-        category_names: dict[int, list[str]] = {}
-        for position, (_, column) in enumerate(frame.items()):
-            values[:, position] = self._dense_column(column, position, category_names, where)
-        return Block(values, category_names)
+        width = self.feature_count if self.lists else frame.shape[1]
+        block, position = Block(np.empty((len(frame), width), np.float32, order="F")), 0
+        for origin, (_, column) in enumerate(frame.items()):
+            for own in self._dense_columns(column, origin, where):
+                block.values[:, position] = own.values
+                _note_column(own, position, block.category_names, block.times)
+                position += 1
+        return block
 
     def _from_sparse(self, array: Any, where: str) -> Block:
         subject = f"{where} of {self.field}"
@@ -217,22 +264,26 @@ class Converter:
 
     def _from_sparse_frame(self, frame: pd.DataFrame, where: str) -> Block:
         category_names: dict[int, list[str]] = {}
-        columns, has_zeros = [], {}
-        for position, (_, column) in enumerate(frame.items()):
-            if sparse.is_sparse_dtype(column.dtype):
-                array, subject = column.array, self._subject(position, where)
+        times: dict[int, Kind] = {}
+        columns: list[tuple[np.ndarray, np.ndarray]] = []
+        has_zeros = {}
+        for origin, (_, column) in enumerate(frame.items()):
+            if sparse.is_sparse_dtype(column.dtype) and origin not in self.lists:
+                array, subject = column.array, self._subject(origin, where)
                 check_dtype(array.dtype, subject)
-                has_zeros[position] = self._fills_with_zero(array.fill_value, subject)
-                rows = array.sp_index.to_int_index().indices
+                has_zeros[len(columns)] = self._fills_with_zero(array.fill_value, subject)
                 values = self._missing_to_nan(array.sp_values.astype(np.float32))
-            else:
-                values = self._dense_column(column, position, category_names, where)
-                rows = np.flatnonzero(~np.isnan(values)).astype(np.int32)
-                values = values[rows]
-            columns.append((rows, values))
+                columns.append((array.sp_index.to_int_index().indices, values))
+                continue
+            for own in self._dense_columns(column, origin, where):
+                _note_column(own, len(columns), category_names, times)
+                rows = np.flatnonzero(~np.isnan(own.values)).astype(np.int32)
+                columns.append((rows, own.values[rows]))
         zeros = ColumnSet.from_positions(position for position, has in has_zeros.items() if has)
-        values = sparse.from_columns(columns, len(frame))
-        return Block(values, category_names, ColumnSet.from_positions(has_zeros), zeros)
+        values, held_sparsely = sparse.from_columns(columns, len(frame)), has_zeros.keys()
+        return Block(
+            values, category_names, ColumnSet.from_positions(held_sparsely), zeros, times=times
+        )
 
     def _fills_with_zero(self, fill: Any, subject: str) -> bool:
         """Return True if a sparse container's absent entries are zero, and False if missing.
@@ -248,42 +299,41 @@ class Converter:
             )
         return True
 
-    def _dense_column(
-        self, column: pd.Series, position: int, category_names: dict[int, list[str]], where: str
-    ) -> np.ndarray:
-        """Convert a frame's column to float32.
-
-        If it holds categories, the result is their codes, and their names are added to
-        ``category_names``.
-        """
-        if not self._holds_categories(column, self._subject(position, where)):
-            return self._missing_to_nan(column.to_numpy(np.float32, na_value=np.nan))
-        codes, used = pd.factorize(column)
-        category_names[position] = to_category_names(used)
-        return np.where(codes < 0, np.nan, codes).astype(np.float32)
-
-    def _holds_categories(self, column: pd.Series, subject: str) -> bool:
-        """Return True for a column of categories and False for numbers. Raise if unusable."""
-        check_dtype(column.dtype, subject)
-        if is_numeric(column.dtype):
-            return False
-        if types.is_object_dtype(column.dtype):
-            content = types.infer_dtype(column.dropna())
-            if content in _NUMERIC_OBJECTS:
-                return False
-            if content != "string":
+    def _dense_columns(self, column: pd.Series, origin: int, where: str) -> Iterator[Column]:
+        """Yield the columns of a block that a frame's column gives: one, unless it holds lists."""
+        subject = self._subject(origin, where)
+        if origin in self.lists:
+            values = self._missing_to_nan(read_lists(column, self.lists[origin], subject))
+            yield from map(Column, values.T)
+            return
+        own = read_column(column, subject)
+        if own.names is not None and not (self.field == FEATURES and self.enable_categorical):
+            own = self._spelt_values(own, is_categorical(column.dtype), subject)
+        if own.names is None and own.kind == "numbers" and origin in self.labelled:
+            own = read_categories(column.mask(np.isnan(self._missing_to_nan(own.values))))
+            if codes := self.labelled[origin].intersection(own.names or ()):
                 raise DataError(
-                    f"{subject} holds Python objects ({content}). "
-                    "Convert it to numbers or to strings, or drop it."
+                    f"{subject} holds numbers, and the model is trained on categories there. As "
+                    f"{min(codes)} is none of their labels, the numbers may be codes. If they are "
+                    "labels, say so with `astype('category')`."
                 )
+        yield (
+            own if own.names is not None else own._replace(values=self._missing_to_nan(own.values))
+        )
+
+    def _spelt_values(self, column: Column, is_declared: bool, subject: str) -> Column:
+        """Return the values that text spells, where there can be no categories."""
+        names = column.names or []
+        kind = text.plain_kind(names) or "numbers"
+        if not is_declared and text.spell(names, kind):
+            values = np.append(text.parse(names, kind), np.nan)[as_indices(column.values)]
+            return Column(values.astype(np.float32), None, kind)
         if self.field != FEATURES:
             raise DataError(f"{subject} holds text or categories. Encode it as numbers.")
-        if not self.enable_categorical:
-            raise DataError(
-                f"{subject} holds text or categories, but enable_categorical is False. "
-                "Set it to True, or encode the column as numbers."
-            )
-        return True
+        raise DataError(
+            f"{subject} holds text or categories, but enable_categorical is False. "
+            "Set it to True, or encode the column as numbers."
+        )
 
     def _missing_to_nan(self, values: np.ndarray) -> np.ndarray:
         if np.isnan(self.missing):
@@ -307,7 +357,8 @@ class Converter:
             problem = "a NaN or infinite value. Drop those rows or fill them in"
         if bad.any():
             position = values.indices[bad].min() if is_sparse else bad.any(axis=0).argmax()
-            raise DataError(f"{self._subject(int(position), where)} has {problem}.")
+            origin = self.origins[int(position)] if self.lists else int(position)
+            raise DataError(f"{self._subject(origin, where)} has {problem}.")
 
     def _subject(self, position: int, where: str) -> str:
         """Return how an error message refers to a column of a partition."""
@@ -316,6 +367,16 @@ class Converter:
         if self.field == FEATURES:
             return f"Column {position} of {self.field} ({where})"
         return f"{self.field} ({where})"
+
+
+def _note_column(
+    column: Column, position: int, names: dict[int, list[str]], times: dict[int, Kind]
+) -> None:
+    """Enter a column in a block's ``category_names`` or ``times``, if it belongs in either."""
+    if column.names is not None:
+        names[position] = column.names
+    elif column.kind != "numbers":
+        times[position] = column.kind
 
 
 def only_column(table: Table) -> pd.Series:
@@ -327,34 +388,3 @@ def only_column(table: Table) -> pd.Series:
 def _float32(array: np.ndarray) -> np.ndarray:
     """Cast an array to float32, with NaN for any masked entries."""
     return np.ma.filled(array.astype(np.float32, copy=False), np.nan)
-
-
-def is_categorical(dtype: Any) -> bool:
-    """Return whether a dtype is read as categories: categorical, Arrow dictionary or string."""
-    if isinstance(dtype, pd.ArrowDtype) and pa.types.is_dictionary(dtype.pyarrow_dtype):
-        return True
-    return isinstance(dtype, pd.CategoricalDtype) or (
-        types.is_string_dtype(dtype) and not types.is_object_dtype(dtype)
-    )
-
-
-def is_numeric(dtype: Any) -> bool:
-    """Return whether a dtype is read as numbers: real, boolean, or Arrow's all-null type."""
-    if isinstance(dtype, pd.ArrowDtype) and pa.types.is_null(dtype.pyarrow_dtype):
-        return True
-    return types.is_bool_dtype(dtype) or (
-        types.is_numeric_dtype(dtype) and not types.is_complex_dtype(dtype)
-    )
-
-
-def check_dtype(dtype: Any, subject: str) -> None:
-    """Raise ``DataError`` for a dtype that no values could make usable.
-
-    The object dtype passes, because such columns are judged by their content when they are read.
-    """
-    others = is_categorical(dtype) or types.is_object_dtype(dtype)
-    if not (is_numeric(dtype) or (others and not sparse.is_sparse_dtype(dtype))):
-        raise DataError(
-            f"{subject} has the unsupported dtype {dtype}. Convert it to numbers, "
-            "booleans, strings or a categorical, or drop it."
-        )

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter
-from collections.abc import Sequence, Sized
+from collections.abc import Iterable, Sequence, Sized
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -17,7 +18,16 @@ from pandas.api import types
 
 from dask_boost._blocks import gpu, sparse
 from dask_boost._blocks.block import BLOCK_WORDS, FEATURES
-from dask_boost._input.convert import Converter, check_dtype, column_name, is_numeric
+from dask_boost._input.columns import (
+    check_dtype,
+    is_numeric,
+    is_text,
+    may_hold_lists,
+    unequal_lists,
+)
+from dask_boost._input.convert import Converter, column_name
+from dask_boost._input.kinds import ColumnKinds
+from dask_boost._model.schema import Schema
 from dask_boost.errors import DataError
 
 Collection = da.Array | dd.DataFrame | dd.Series
@@ -32,7 +42,10 @@ class Field:
 
     collection: Collection
     converter: Converter
-    width: int
+    column_names: tuple[str, ...] | None = None
+    """XGBoost's name for each of the collection's columns, if they have names."""
+    selected: tuple[int, ...] | None = None
+    """The number of each column in the user's frame, or None if the collection is all of that."""
     counted_rows: tuple[int, ...] | None = None
     """The length of each partition, if a pass over the data has counted them."""
 
@@ -48,7 +61,6 @@ class Field:
             columns, width = None, int(math.prod(collection.shape[1:]))
         elif isinstance(collection, dd.DataFrame):
             columns, width = tuple(collection.columns), len(collection.columns)
-            _check_names(name, collection)
         elif isinstance(collection, dd.Series):
             columns, width = None, 1
         else:
@@ -66,7 +78,13 @@ class Field:
                 f"{name} has {width:,} columns, but XGBoost supports at most "
                 f"{sparse.MOST_COLUMNS:,}. Hash the features into fewer columns."
             )
-        return cls(collection, Converter(name, columns, width=width, **options), width)
+        names = None if columns is None else tuple(map(column_name, columns))
+        return cls(collection, Converter(name, columns, width=width, **options), names)
+
+    @property
+    def width(self) -> int:
+        """The number of features. A column of lists has one for each position, once it is known."""
+        return self.converter.feature_count
 
     @property
     def is_frame(self) -> bool:
@@ -82,7 +100,7 @@ class Field:
         """
         if isinstance(self.collection, da.Array):
             return self.width >= _MAYBE_SPARSE_WIDTH or _declared_sparse(self.collection)
-        return any(map(sparse.is_sparse_dtype, self._dtypes))
+        return any(map(sparse.is_sparse_dtype, self.dtypes))
 
     @cached_property
     def meta(self) -> Any:
@@ -96,29 +114,50 @@ class Field:
     @property
     def is_numeric(self) -> bool:
         """Whether all columns are declared to hold numbers."""
-        return all(map(is_numeric, self._dtypes))
+        return all(map(is_numeric, self.dtypes))
+
+    @property
+    def may_have_lists(self) -> bool:
+        """Whether loading may show that there are more features than columns."""
+        return self.is_frame and any(map(may_hold_lists, self.dtypes))
 
     @cached_property
-    def _dtypes(self) -> Any:
+    def dtypes(self) -> list[Any]:
         """The dtypes of the columns, as pandas has them: cuDF has its own for categories."""
         meta: Any = gpu.to_host(self.meta) if self.is_frame else self.collection
-        return meta.dtypes if isinstance(self.collection, dd.DataFrame) else [meta.dtype]
+        return list(meta.dtypes) if isinstance(self.collection, dd.DataFrame) else [meta.dtype]
 
     @cached_property
     def names(self) -> tuple[str, ...] | None:
-        """XGBoost's feature names for a DataFrame's columns, or None for an array or a Series."""
-        columns = self.converter.columns
-        return None if columns is None else tuple(map(column_name, columns))
+        """XGBoost's feature names, or None if the columns have no names."""
+        if not (self.column_names and (lists := self.converter.lists)):
+            return self.column_names
+        return tuple(
+            name
+            for column, own in enumerate(self.column_names)
+            for name in ([f"{own}_{i}" for i in range(lists[column])] if column in lists else [own])
+        )
+
+    def per_feature(self, values: Any) -> Any:
+        """Turn a value for each of the user's columns into one for each feature."""
+        if self.selected is None and not self.converter.lists:
+            return values
+        return [values[self._user_columns[origin]] for origin in self.converter.origins]
+
+    @property
+    def _user_columns(self) -> Sequence[int]:
+        return self.selected or range(self.converter.width or 0)
 
     @cached_property
     def numeric_types(self) -> list[str] | None:
         """XGBoost's type for each of a frame's columns, should it turn out to hold numbers."""
         if isinstance(self.collection, da.Array):
             return None
-        return [
+        kinds = [
             "i" if dtype == np.bool_ else "int" if types.is_integer_dtype(dtype) else "float"
-            for dtype in self._dtypes
+            for dtype in self.dtypes
         ]
+        return [kinds[origin] for origin in self.converter.origins]
 
     @property
     def partition_rows(self) -> tuple[int, ...] | None:
@@ -133,23 +172,128 @@ class Field:
         rows = None if self.may_be_sparse else self.partition_rows
         return max(rows) * self.width * self.collection.dtype.itemsize if rows else 0
 
-    def check_dtypes(self) -> None:
-        """Raise ``DataError`` if the metadata shows a dtype that cannot be converted."""
-        name = self.converter.field
+    def check_columns(self) -> None:
+        """Raise ``DataError`` if the metadata shows a dtype or names that cannot be used."""
+        name, labels = self.converter.field, self.converter.columns
         if self.converter.holds_ids:
             return
-        if isinstance(self.collection, dd.DataFrame):
-            for column, dtype in self._dtypes.items():
-                check_dtype(dtype, f"Column {column!r} of {name}")
-        else:
-            check_dtype(self._dtypes[0], name)
+        for column, dtype in enumerate(self.dtypes):
+            check_dtype(dtype, f"Column {labels[column]!r} of {name}" if labels else name)
+        for feature, count in Counter(self.names or ()).items():
+            if count > 1:
+                spread = " A list x becomes x_0, x_1 and so on." * bool(self.converter.lists)
+                raise DataError(
+                    f"{name} has {count} columns named {feature!r}.{spread} Rename or drop them."
+                )
 
-    def select(self, positions: Sequence[int]) -> Field:
+    def select(self, columns: Sequence[int]) -> Field:
         """Return the field with only these columns of its frame. Others are not read or checked."""
         assert isinstance(self.collection, dd.DataFrame)
-        columns = tuple(self.collection.columns[list(positions)])
-        converter = replace(self.converter, columns=columns, width=len(columns))
-        return Field(self.collection[list(columns)], converter, len(columns), self.counted_rows)
+        if list(columns) == list(range(len(self.collection.columns))):
+            return self
+        labels, old = tuple(self.collection.columns[list(columns)]), self.converter
+        converter = replace(
+            old,
+            columns=labels,
+            width=len(labels),
+            lists={new: old.lists[c] for new, c in enumerate(columns) if c in old.lists},
+            categorical=frozenset(new for new, c in enumerate(columns) if c in old.categorical),
+            labelled={new: old.labelled[c] for new, c in enumerate(columns) if c in old.labelled},
+        )
+        return replace(
+            self,
+            collection=self.collection[list(dict.fromkeys(labels))],
+            converter=converter,
+            column_names=self.column_names and tuple(self.column_names[c] for c in columns),
+            selected=tuple(self._user_columns[c] for c in columns),
+        )
+
+    def keeping_text(self, columns: Iterable[int]) -> Field:
+        """Return the field with the text in these columns kept as categories."""
+        categorical = self.converter.categorical | set(columns)
+        return replace(self, converter=replace(self.converter, categorical=categorical))
+
+    def for_model(self, schema: Schema, *, by_name: bool = True) -> Field:
+        """Return the features as a model needs them read, or raise if it cannot take them.
+
+        That is only its columns, with lists spread out and its categories kept as categories.
+        Without ``by_name``, a frame that lacks the model's names is read by position.
+        """
+        field = self
+        if isinstance(self.collection, dd.DataFrame) and schema.names:
+            field = self._with_features(schema.names)
+        if not (by_name or set(schema.names or ()) <= set(field.names or ())):
+            field = replace(self, column_names=None)
+        positions = schema.positions_in(field.names, field.width) or range(schema.width)
+        if not field.is_frame:
+            return field
+        categories = {
+            field.converter.origins[positions[p]]: own for p, own in schema.categories.items()
+        }
+        labelled = {
+            c: own.codes_only for c, own in categories.items() if own.codes_only is not None
+        }
+        field = replace(field, converter=replace(field.converter, labelled=labelled))
+        return field.keeping_text(categories)
+
+    def _with_features(self, features: Sequence[str]) -> Field:
+        """Return the columns that give these features, or all if they give none.
+
+        A column x that is no feature itself holds lists, if x_0, x_1 and so on are features.
+        """
+        names, places = self.column_names or (), {name: i for i, name in enumerate(features)}
+        spread, lists, order = places.keys() - set(names), {}, {}
+        for column, name in enumerate(names):
+            if name in places:
+                order[column] = places[name]
+            elif f"{name}_0" in spread and may_hold_lists(self.dtypes[column]):
+                lists[column] = next(i for i in itertools.count() if f"{name}_{i}" not in spread)
+                order[column] = places[f"{name}_0"]
+        field = replace(self, converter=replace(self.converter, lists=lists))
+        return field.select(sorted(order, key=order.__getitem__)) if order else field
+
+    def as_found(self, kinds: ColumnKinds) -> tuple[Field, bool]:
+        """Return the field with what loading has found out, and whether the blocks agree with it.
+
+        They do not if a partition had no list to tell the length by, or text looked like values or
+        lists in only some partitions.
+        """
+        lengths: dict[int, list[int]] = {}
+        for column, length in sorted(kinds.list_lengths):
+            lengths.setdefault(column, []).append(length)
+        mixed = [column for column, own in lengths.items() if len(own) > 1]
+        for column in mixed:
+            if not is_text(self.dtypes[column]):
+                assert self.converter.columns is not None
+                subject = f"Column {self.converter.columns[column]!r} of {FEATURES}"
+                raise unequal_lists(subject, *(max(1, length) for length in lengths[column][-2:]))
+        agreed = {column: own[0] for column, own in lengths.items() if column not in mixed}
+        field = replace(self, converter=self.converter.with_lists(agreed)).keeping_text(mixed)
+        field.check_columns()
+        if kinds.layouts - {tuple(field.converter.lists.items())}:
+            return field, False
+        unnamed = [field.converter.origins[position] for position in kinds.lacks_names]
+        return field.keeping_text(unnamed), not unnamed
+
+    def gives(self, wanted: Field, numeric: Iterable[int]) -> bool:
+        """Return whether blocks of this field will do for ``wanted``, a view of the same frame.
+
+        ``numeric`` are the positions that the blocks may hold as numbers.
+        """
+        ours, theirs = self.converter, wanted.converter
+        own = {user: column for column, user in enumerate(self._user_columns)}
+        as_numbers = {ours.origins[position] for position in numeric}
+        for column, user in enumerate(wanted._user_columns):
+            if user not in own:
+                return False
+            if column in theirs.lists and theirs.lists[column] != ours.lists.get(own[user]):
+                return False
+            is_kept = own[user] in (
+                ours.labelled if column in theirs.labelled else ours.categorical
+            )
+            if column in theirs.categorical and own[user] in as_numbers and not is_kept:
+                return False
+        return True
 
 
 def check_equal_rows(rows: dict[str, int]) -> None:
@@ -172,13 +316,6 @@ def check_one_per_column(argument: str, values: Sized, width: int) -> None:
         raise DataError(
             f"{argument} has {len(values)} entries for {width} columns. Give one per column."
         )
-
-
-def _check_names(name: str, frame: dd.DataFrame) -> None:
-    """Raise ``DataError`` if two columns would get the same name in XGBoost."""
-    for column, count in Counter(map(column_name, frame.columns)).items():
-        if count > 1:
-            raise DataError(f"{name} has {count} columns named {column!r}. Rename or drop them.")
 
 
 def _declared_sparse(array: da.Array) -> bool:

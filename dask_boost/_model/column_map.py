@@ -122,7 +122,7 @@ class ColumnMap:
         if self.kept is None:
             return booster
         wide = _renumbered(booster, self.schema.width, self.kept.take, self.stored_categories)
-        wide.feature_names = self.schema.names and list(self.schema.names)
+        wide.feature_names = self.schema.feature_names
         wide.feature_types = self.schema.types and list(self.schema.types)
         with xgboost.config_context(verbosity=0):  # It would warn that some are unused.
             wide = xgboost.Booster(dict(constraints), model_file=wide)

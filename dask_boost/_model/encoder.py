@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import scipy.sparse
 
-from dask_boost._blocks import gpu, sparse
+from dask_boost._blocks import gpu, sparse, text
 from dask_boost._blocks.block import BLOCK_WORDS, Block, Values, sparse_slices
 from dask_boost._blocks.column_set import ColumnSet
 from dask_boost._model.column_map import ColumnMap
@@ -35,12 +35,15 @@ class Encoder:
     An array can hold a category only as its code, so numbers in a categorical column are taken as
     codes. In a frame they are ambiguous, and are refused.
     """
+    missing: float = np.nan
+    """The value that stands for missing, for numbers that a block holds as text."""
 
     def encode(self, block: Block, *, as_sparse: bool) -> Iterator[Values]:
         """Yield a block's rows encoded, as CSR if ``as_sparse`` and otherwise dense.
 
         A sparse block comes in several parts if encoding makes it larger than a full block.
         """
+        block = self._with_values_of_text(block)
         if not block.is_sparse:
             values = self._encode_dense(block)
             yield sparse.from_dense(values) if as_sparse else values
@@ -93,13 +96,36 @@ class Encoder:
         index.get_indexer(index[:1].to_numpy())
         return index
 
+    def _with_values_of_text(self, block: Block) -> Block:
+        """Return a block with its text parsed, in the columns where the model has no categories."""
+        schema, positions = self.column_map.schema, self._positions_of(block.category_names)
+        categorical = {*schema.categories, *schema.categorical_positions} if positions else ()
+        kinds = {
+            own: schema.times.get(position, "numbers")
+            for own, position in positions.items()
+            if position not in categorical
+        }
+        try:
+            return text.parse_columns(block, kinds, self.missing)
+        except text.NotSpelt as error:
+            found = f"text or categories, such as {error.text!r}"
+            raise self._mismatch(positions[error.position], found) from None
+
+    def _positions_of(self, table_positions: Collection[int]) -> dict[int, int]:
+        """Return the schema's position for each of these in the table that XGBoost sees."""
+        if not table_positions:
+            return {}
+        columns = self._columns_for(np.array(list(table_positions), np.int32))
+        pairs = zip(table_positions, columns, strict=True)
+        return {own: int(self.column_map.columns[column]) for own, column in pairs if column >= 0}
+
     def _encode_dense(self, block: Block) -> np.ndarray:
         values = block.values
         if self.positions is not None or self.column_map.kept is not None:
             values = values[:, self.sources]
         elif block.category_names or self._zero_is_missing.any():
             values = values.copy(order="K")
-        self._recode(values, lambda column: (slice(None), column), block.category_names)
+        self._recode(values, lambda column: (slice(None), column), block)
         if self._zero_is_missing.any():
             values[(values == 0) & gpu.to_device_of(values, self._zero_is_missing)] = np.nan
         return values
@@ -110,7 +136,7 @@ class Encoder:
         NaNs stay stored for now, because an absent entry may yet be written as zero.
         """
         data, columns = block.values.data.copy(), self._columns_for(block.values.indices)
-        self._recode(data, lambda column: columns == column, block.category_names)
+        self._recode(data, lambda column: columns == column, block)
         zeros = np.flatnonzero(data == 0)
         data[zeros[self._zero_is_missing[columns[zeros]]]] = np.nan
         values = sparse.select(block.values, columns >= 0, self.column_map.width, columns, data)
@@ -118,37 +144,36 @@ class Encoder:
             values.sort_indices()
         return values
 
-    def _recode(
-        self, data: np.ndarray, entries: Callable[[int], Any], category_names: dict[int, list[str]]
-    ) -> None:
+    def _recode(self, data: np.ndarray, entries: Callable[[int], Any], block: Block) -> None:
         """Replace a block's category codes with the model's, in place in ``data``.
 
         ``entries(column)`` gives the index of a column's values in ``data``. Raises ``DataError``
-        if a column is categorical in only one of the block and the model.
+        if a column holds another kind of value in the block than in the model.
         """
-        schema, positions = self.column_map.schema, self.column_map.columns
-        columns = (
-            self._columns_for(np.array(list(category_names), np.int32)) if category_names else ()
-        )
-        with_names = set()
-        for column, names in zip(columns, category_names.values(), strict=True):
-            if column < 0:
-                continue
-            with_names.add(position := int(positions[column]))
+        schema, column_of = self.column_map.schema, self.column_map.column_of
+        named = self._positions_of(block.category_names)
+        for own, position in named.items():
             if position in schema.categories:
-                index = entries(column)
+                index, names = entries(column_of(position)), block.category_names[own]
                 data[index] = schema.categories[position].recode(data[index], names)
-            elif names:
-                raise self._mismatch(position, "text or categories", "numbers")
-        if self.from_frame:
-            for position in schema.categories.keys() - with_names:
-                if not np.isnan(data[entries(self.column_map.column_of(position))]).all():
-                    raise self._mismatch(position, "numbers", "categories")
+            elif block.category_names[own]:
+                raise self._mismatch(position, "text or categories")
+        times = {p: block.times[own] for own, p in self._positions_of(block.times).items()}
+        expected = schema.categories.keys() | schema.times.keys() if self.from_frame else set()
+        for position in (expected | times.keys()) - set(named.values()):
+            found, column = times.get(position, "numbers"), column_of(position)
+            is_seen = column < self.column_map.width and self.column_map.columns[column] == position
+            is_other = is_seen and found != schema.times.get(position)
+            if is_other and not np.isnan(data[entries(column)]).all():
+                raise self._mismatch(position, found)
 
-    def _mismatch(self, position: int, found: str, expected: str) -> DataError:
+    def _mismatch(self, position: int, found: str) -> DataError:
+        schema = self.column_map.schema
+        expected = schema.times.get(position, "numbers")
         return DataError(
-            f"{self.column_map.schema.describe(position)} holds {found}, but the model is trained "
-            f"on {expected} there. Give it the dtype it has in training, with `astype`."
+            f"{schema.describe(position)} holds {found}, but the model is trained on "
+            f"{'categories' if position in schema.categories else expected} there. Give it the "
+            "dtype it has in training, with `astype`."
         )
 
 

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import itertools
 import json
+import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import xgboost
 from pandas.api import types
 
-from dask_boost._blocks.block import Values, as_indices
+from dask_boost._blocks.block import Kind, Values, as_indices
 from dask_boost._blocks.column_set import ColumnSet
 from dask_boost.errors import DataError
 
@@ -22,7 +24,11 @@ CATEGORICAL = "c"
 """XGBoost's feature type for a categorical column."""
 RECORD_ATTRIBUTE = "dask_boost"
 """The Booster attribute in which ``Schema.record_on`` stores its JSON."""
-RECORD_VERSION = 1
+RECORD_VERSION = 2
+"""Version 2 adds dates, durations and renamed columns. A model with none stays at version 1."""
+_TIMES: tuple[Kind, ...] = ("dates", "durations")
+_FORBIDDEN = str.maketrans({"[": "(", "]": ")", "<": "_lt_"})
+_WHOLE_NUMBER = re.compile("0|-?[1-9][0-9]*")
 
 
 @dataclass(frozen=True)
@@ -32,22 +38,26 @@ class Categories:
     names: tuple[str, ...]
     integer: bool = False
     """Whether the names spell integers. If so, they are sorted and given to XGBoost as such."""
+    dtype: str = "int64"
+    """The type of those integers. XGBoost refuses a frame whose categories have another."""
 
     @classmethod
     def declared(cls, categories: pd.Index) -> Categories:
         """Return the categories that a categorical dtype declares, in its order."""
         integer = len(categories) > 0 and all(map(is_whole_number, categories))
-        return cls(tuple(dict.fromkeys(to_category_names(categories))), integer)
+        names = tuple(dict.fromkeys(to_category_names(categories)))
+        dtype = getattr(categories.dtype, "numpy_dtype", categories.dtype)
+        return cls(names, integer, dtype.name if dtype.kind in "iu" else cls.dtype)
 
     @classmethod
-    def from_column(cls, column: pd.Series, names_by_block: Sequence[list[str]]) -> Categories:
-        """Return the categories of one partition's column.
-
-        They are those that its dtype declares, or else the names that its blocks hold, sorted.
-        """
-        if isinstance(column.dtype, pd.CategoricalDtype):
-            return cls.declared(column.cat.categories)
-        return cls(tuple(sorted(set().union(*names_by_block))))
+    def of_column(cls, dtype: Any, names: Sequence[str]) -> Categories:
+        """Return the categories that a column's dtype declares, or else its names, sorted."""
+        if isinstance(dtype, pd.CategoricalDtype):
+            return cls.declared(dtype.categories)
+        labels = getattr(getattr(dtype, "pyarrow_dtype", None), "value_type", pa.null())
+        if pa.types.is_integer(labels):
+            return cls(tuple(sorted(names, key=int)), True, str(labels))
+        return cls(tuple(sorted(set(names))))
 
     @classmethod
     def union(cls, parts: Sequence[Categories]) -> Categories:
@@ -60,10 +70,25 @@ class Categories:
         if len(distinct) <= 1:
             return (distinct or parts)[0]
         integer = all(part.integer for part in distinct)
-        category_names = set().union(*(part.names for part in distinct))
-        return cls(
-            tuple(sorted(category_names, key=int) if integer else sorted(category_names)), integer
-        )
+        names = set().union(*(part.names for part in distinct))
+        dtypes = {part.dtype for part in distinct}
+        dtype = dtypes.pop() if len(dtypes) == 1 else cls.dtype
+        return cls(tuple(sorted(names, key=int) if integer else sorted(names)), integer, dtype)
+
+    @cached_property
+    def codes_only(self) -> frozenset[str] | None:
+        """The numbers that would show a numeric column to hold codes, and not these labels.
+
+        It is None if such a column cannot be taken for labels: if they are not whole numbers or
+        flags, or if nothing would tell the two apart.
+        """
+        codes, flags = tuple(map(str, range(len(self.names)))), frozenset({"False", "True"})
+        if self.names and flags.issuperset(self.names):
+            return frozenset({"0", "1"})
+        if not (self.names and all(map(_WHOLE_NUMBER.fullmatch, self.names))):
+            return None
+        others = frozenset(codes) - set(self.names)
+        return others | flags if others or self.names == codes else None
 
     def recode(self, codes: np.ndarray, category_names: list[str]) -> np.ndarray:
         """Convert indices into ``category_names`` to our codes. Unknown names become NaN."""
@@ -83,7 +108,7 @@ class Categories:
     @cached_property
     def _dtype(self) -> pd.CategoricalDtype:
         if self.integer:
-            return pd.CategoricalDtype([int(name) for name in self.names])
+            return pd.CategoricalDtype(pd.Index(list(map(int, self.names)), self.dtype))
         # XGBoost refuses a categorical column with no categories.
         return pd.CategoricalDtype(pd.Index(self.names or ("",), dtype=object))
 
@@ -100,33 +125,41 @@ class Schema:
     """The categories of each column whose category names are known, by position."""
     missing_zeros: ColumnSet | None = None
     """The columns in which zero counts as missing, or None for a model with no record of that."""
+    times: dict[int, Kind] = field(default_factory=dict)
+    """The columns that are dates or durations in seconds, by position."""
 
     @classmethod
     def from_booster(cls, booster: xgboost.Booster) -> Schema:
         """Read the schema of a model, whether dask_boost or plain XGBoost trained it."""
         names, types, record = booster.feature_names, booster.feature_types, _read_record(booster)
         runs = record.get("missing_zeros")
+        originals = {allowed: name for name, allowed in record.get("renamed", {}).items()}
         return cls(
             booster.num_features(),
-            tuple(names) if names else None,
+            tuple(originals.get(name, name) for name in names) if names else None,
             tuple(types) if types else None,
             _read_categories(booster, record),
             None if runs is None else ColumnSet(tuple(itertools.chain(*runs))),
+            {position: kind for kind in _TIMES for position in record.get(kind, ())},
         )
 
     def record_on(self, booster: xgboost.Booster) -> None:
-        """Store ``missing_zeros`` and the categories in an attribute of the model.
+        """Store in an attribute of the model what XGBoost does not know of its columns.
 
         XGBoost keeps category names too, but version 3.2 garbles those that are not ASCII.
         """
-        record = {
-            "version": RECORD_VERSION,
+        record: dict[str, Any] = {
+            "version": RECORD_VERSION if self.times or self.renamed else 1,
             "missing_zeros": None if self.missing_zeros is None else self.missing_zeros.runs,
             "categories": [
                 {"column": position, "labels": column.names, "integer": column.integer}
+                | ({"dtype": column.dtype} if column.integer else {})
                 for position, column in self.categories.items()
             ],
         }
+        record |= {"renamed": self.renamed} if self.renamed else {}
+        for position, kind in sorted(self.times.items()):
+            record.setdefault(kind, []).append(position)
         booster.set_attr(**{RECORD_ATTRIBUTE: json.dumps(record)})
 
     def continued_on(self, data: Schema) -> Schema:
@@ -141,11 +174,28 @@ class Schema:
             for ours in self.categorical_positions
             if positions[ours] in data.categories
         }
-        return Schema(self.width, self.names or data.names, types, categories, self.missing_zeros)
+        return replace(self, names=self.names or data.names, types=types, categories=categories)
 
     @property
     def categorical_positions(self) -> list[int]:
         return [position for position, kind in enumerate(self.types or ()) if kind == CATEGORICAL]
+
+    @cached_property
+    def renamed(self) -> dict[str, str]:
+        """XGBoost's name for each column whose own it forbids."""
+        taken, renamed = set(self.names or ()), {}
+        for name in self.names or ():
+            if (allowed := name.translate(_FORBIDDEN)) != name:
+                while allowed in taken:
+                    allowed += "_"
+                taken.add(allowed)
+                renamed[name] = allowed
+        return renamed
+
+    @property
+    def feature_names(self) -> list[str] | None:
+        """The names as XGBoost is given them."""
+        return [self.renamed.get(name, name) for name in self.names] if self.names else None
 
     def describe(self, position: int) -> str:
         """Return how an error message refers to a column: by name if it has one."""
@@ -189,7 +239,7 @@ class Schema:
                 frame[position] = self.categories[position].as_pandas(values[:, position])
         return {
             "data": data,
-            "feature_names": self.names and list(self.names),
+            "feature_names": self.feature_names,
             "feature_types": self.types and list(self.types),
         }
 
@@ -214,7 +264,9 @@ def _read_categories(booster: xgboost.Booster, record: dict[str, Any]) -> dict[i
     """Return a model's categories by position: from our record, or else from XGBoost's own."""
     if record.get("categories"):
         return {
-            column["column"]: Categories(tuple(column["labels"]), column["integer"])
+            column["column"]: Categories(
+                tuple(column["labels"]), column["integer"], column.get("dtype", Categories.dtype)
+            )
             for column in record["categories"]
         }
     if CATEGORICAL not in (booster.feature_types or ()):
@@ -223,7 +275,7 @@ def _read_categories(booster: xgboost.Booster, record: dict[str, Any]) -> dict[i
     if stored.empty():
         return {}
     return {
-        position: Categories.declared(pd.Index(names.to_pylist()))
+        position: Categories.declared(pd.Index(names.to_pandas()))
         for position, (_, names) in enumerate(stored.to_arrow())
         if names is not None
     }

@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from dataclasses import replace
 
 import dask.array as da
 import dask.dataframe as dd
 import numpy as np
-import xgboost
-from distributed import Client, Future
+from distributed import Client
 
 from dask_boost._client.connection import for_any_client
+from dask_boost._client.given_model import Trained, booster_of
 from dask_boost._client.matrix import DaskDMatrix
 from dask_boost._input.source import Collection
 from dask_boost._positional import also_by_position
 from dask_boost._prediction.request import Prediction
-
-Trained = Mapping[str, Any] | xgboost.Booster | Future
-"""A model as the user may give it: the result of ``train``, a booster, or a future of either."""
 
 
 @also_by_position
@@ -38,6 +34,7 @@ def predict(
     iteration_range: tuple[int, int] = (0, 0),
     strict_shape: bool = False,
     device: str | None = None,
+    as_frame: bool = False,
 ) -> Collection:
     """Return a model's predictions for ``data`` as a lazy Dask collection, keeping row order.
 
@@ -46,7 +43,8 @@ def predict(
 
     A DataFrame gives a Series or DataFrame with the same index. Its columns are matched to the
     model's by name, and any others are not read. An array or a matrix gives an array, and so does
-    any result of more than two dimensions.
+    any result of more than two dimensions. With ``as_frame``, a DataFrame or a matrix of one always
+    gives a Series or a frame, whose columns are named for the classes, outputs or features.
 
     ``missing`` is the value that marks a missing entry; a matrix uses its own, and its own
     ``base_margin``. ``device`` says where to predict, and need not be the one that trained. By
@@ -62,9 +60,8 @@ def predict(
         "iteration_range": iteration_range,
         "strict_shape": strict_shape,
     }
-    return Prediction(booster_of(model), options, missing, validate_features, device).lazily(
-        client, data, None
-    )
+    prediction = Prediction(booster_of(model), options, missing, validate_features, device)
+    return replace(prediction, as_frame=as_frame).lazily(client, data, None)
 
 
 @also_by_position
@@ -81,6 +78,7 @@ def inplace_predict(
     base_margin: Collection | None = None,
     strict_shape: bool = False,
     device: str | None = None,
+    as_frame: bool = False,
 ) -> Collection:
     """Return a model's values or margins for ``data`` as a lazy Dask collection.
 
@@ -96,16 +94,4 @@ def inplace_predict(
         "strict_shape": strict_shape,
     }
     prediction = Prediction(booster_of(model), options, missing, validate_features, device)
-    return prediction.lazily(client, data, base_margin)
-
-
-def booster_of(model: Trained) -> xgboost.Booster:
-    """Return the booster of a model as the user has given it."""
-    found = model.result() if isinstance(model, Future) else model
-    found = found.get("booster") if isinstance(found, Mapping) else found
-    if not isinstance(found, xgboost.Booster):
-        raise TypeError(
-            f"model must be a Booster, the result of train, or a future of one, not "
-            f"{type(model).__name__}."
-        )
-    return found
+    return replace(prediction, as_frame=as_frame).lazily(client, data, base_margin)

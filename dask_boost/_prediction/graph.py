@@ -21,7 +21,6 @@ from distributed import Client, Future
 from dask_boost import _config, _internals
 from dask_boost._blocks import gpu
 from dask_boost._blocks.block import BLOCK_WORDS
-from dask_boost._config import Limits
 from dask_boost._input.convert import row_slice
 from dask_boost._input.graph import inlined_subgraphs, partition_graph
 from dask_boost._input.source import Field, check_equal_rows
@@ -44,14 +43,18 @@ def map_predictor(
     model: Future,
     data: Field,
     margin: Field | None,
+    keeps_partitions: bool,
 ) -> da.Array | dd.Series | dd.DataFrame:
     """Return the lazy collection of predictions for ``data``, with optional base margins.
 
     A frame whose margins share its partitions goes through ``map_partitions``. Anything else gets a
     graph of its own, in which margins are realigned and large results are split. So does a frame
-    whose leaves or SHAP values the workers have no room for otherwise.
+    whose leaves or SHAP values the workers have no room for otherwise, unless
+    ``keeps_partitions``.
     """
-    tight_lengths = _lengths_if_memory_is_tight(client, workers, predictor, data)
+    tight_lengths = None
+    if not keeps_partitions:
+        tight_lengths = _lengths_if_memory_is_tight(client, workers, predictor, data)
     frames = [field.collection for field in (data, margin) if field and field.is_frame]
     if (
         predictor.as_frame
@@ -77,7 +80,7 @@ def map_predictor(
         margins = _aligned_margins(client, graph, (data, parts), (margin, margin_parts[0]))
     if tight_lengths:
         size = _input_bytes(data, max(tight_lengths))
-        parts = _read_within_limits(graph, parts, margin_parts, predictor.limits, size)
+        parts = _read_within_limits(graph, parts, margin_parts, predictor, size)
     keys: list[Key] = []
     lengths = []
     for part, own_margin, length, count in zip(parts, margins, rows, pieces, strict=True):
@@ -150,7 +153,11 @@ def _input_bytes(data: Field, rows: int) -> int:
 
 
 def _read_within_limits(
-    graph: dict[Key, Any], parts: list[Key], others: list[list[Key]], limits: Limits, size: int
+    graph: dict[Key, Any],
+    parts: list[Key],
+    others: list[list[Key]],
+    predictor: Predictor,
+    size: int,
 ) -> list[Key]:
     """Add tasks that wait for memory before they compute each partition, and return their keys."""
     subgraphs = inlined_subgraphs(graph, [*([part] for part in parts), *others])
@@ -160,7 +167,7 @@ def _read_within_limits(
         if subgraph.tasks:
             inputs = map(TaskRef, subgraph.inputs)
             keys[i] = key = (name, i)
-            graph[key] = Task(key, read_partition, limits, tunes, size, subgraph, *inputs)
+            graph[key] = Task(key, read_partition, predictor, tunes, size, subgraph, *inputs)
     return keys
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -153,6 +153,8 @@ class Predictor:
     limits: Limits
     device_request: DeviceRequest
     as_frame: bool = False
+    names: tuple[Hashable, ...] | None = None
+    """The names of such a frame's columns, or None to number them."""
 
     @property
     def row_values(self) -> int:
@@ -206,11 +208,15 @@ class Predictor:
 
     def wrap(self, result: Any, index: Any) -> Any:
         """Return results as a Series or a frame with this index."""
+        name, *_ = self.names or [0]
+        result = result if result.ndim == 1 else result.reshape(len(result), self.row_values)
         if self.device_request.data_is_on_gpu:
-            return gpu.to_cudf(result, index)
+            return gpu.to_cudf(result, index, self.names)
+        # Only labels are objects. From `object`, Dask could not tell Parquet that they are text.
+        dtype = pd.StringDtype() if result.dtype == object else result.dtype
         if result.ndim == 1:
-            return pd.Series(result, index, result.dtype, name=0, copy=False)
-        return pd.DataFrame(result, index, copy=False)
+            return pd.Series(result, index, dtype, name, copy=False)
+        return pd.DataFrame(result, index, self.names and list(self.names), dtype, copy=False)
 
     def _fill(
         self,
@@ -237,7 +243,7 @@ class Predictor:
     def _encoded(self, partition: Any, on_gpu: bool) -> Iterator[Values]:
         if isinstance(partition, BlockRows):
             blocks = iter(partition.blocks)
-        elif on_gpu and gpu.is_dense_numbers(partition):
+        elif on_gpu and gpu.is_dense_numbers(partition) and not self.converter.labelled:
             most = rows_that_fit(_GPU_SLICE_WORDS, max(self.converter.width or 1, self.row_values))
             parts = (row_slice(partition, *rows) for rows in even_slices(len(partition), most))
             blocks = (self.converter.on_gpu(part, _WHERE) for part in parts)
@@ -249,17 +255,18 @@ class Predictor:
 
 
 def read_partition(
-    limits: Limits, tunes_process: bool, size: int, subgraph: InlinedSubgraph, *inputs: Any
+    predictor: Predictor, tunes_process: bool, size: int, subgraph: InlinedSubgraph, *inputs: Any
 ) -> Any:
     """Compute a partition of about ``size`` bytes once the worker has room, as loading does."""
     plugin = get_plugin()
-    memory, needed = plugin.memory(limits), reading_bytes(size, 0, is_frame=True)
+    memory, needed = plugin.memory(predictor.limits), reading_bytes(size, 0, is_frame=True)
     with plugin.threads.acquire_one(lambda: needed, memory.prediction_room):
         memory.make_room_to_predict(plugin.threads.needed_bytes())
         pools = process.limited_pools(plugin.resources.nthread)
         with pools if tunes_process else contextlib.nullcontext():
             (partition,), _ = subgraph.run(inputs)
-        partition = _without_float64(partition)
+        if not predictor.converter.labelled:
+            partition = _without_float64(partition)
         process.trim()
     return partition
 

@@ -35,6 +35,7 @@ from dask_boost._planning.devices import DeviceRequest, is_cuda, normalize_devic
 from dask_boost._planning.resources import WorkerResources
 from dask_boost._prediction.from_blocks import HeldBlocks, Part
 from dask_boost._prediction.graph import map_predictor, with_partition_lengths
+from dask_boost._prediction.names import column_names
 from dask_boost._prediction.predictor import Mode, Model, Predictor
 from dask_boost._protocol.leases import Claim
 from dask_boost._protocol.rpc import Call
@@ -58,6 +59,10 @@ class Prediction:
     """Turns XGBoost's result into the user's, such as probabilities into labels."""
     frame_dimensions: int = 2
     """A Dask frame gives a Series or a frame if the result has at most so many dimensions."""
+    as_frame: bool = False
+    """Whether any result is to be a Series or a frame with named columns."""
+    keeps_partitions: bool = False
+    """Whether the result must have the data's partitions, however little memory there is."""
 
     def lazily(
         self, client: Client, data: Any, base_margin: Collection | None, known_chunks: bool = False
@@ -69,41 +74,63 @@ class Prediction:
         margin = None if base_margin is None else Field.from_collection("base_margin", base_margin)
         if isinstance(data, DaskDMatrix):
             matrix = selection_of(data, "data")
-            if (held := _held_blocks(client, matrix, margin)) is not None:
-                return held.predict([self.part(client, matrix)])
+            if (held := self._held_blocks(client, matrix, margin)) is not None:
+                return held.predict([self.part(client, matrix, as_frame=self.as_frame)])
             dataset = matrix.dataset
-            features, names, known_chunks = dataset.features, dataset.names, True
+            features, known_chunks = dataset.source, not self.as_frame
             if dataset.is_read:
                 rows, count = dataset.catalog.partition_rows, features.collection.npartitions
                 features = replace(features, counted_rows=tuple(rows[i] for i in range(count)))
             margin = margin or dataset.fields.get("base_margin")
         else:
             features = self._field(data)
-            names = features.names
         if margin:
             check_same_order(client, features.collection, margin.collection, "base_margin")
         workers = _workers(client)
-        predictor, model, features = self._send(client, workers, features, names, selects=True)
-        if isinstance(data, dd.DataFrame | dd.Series):
-            predictor = replace(
-                predictor, as_frame=len(predictor.row_shape) < self.frame_dimensions
-            )
+        predictor, model, features = self._send(client, workers, features)
+        is_small = len(predictor.row_shape) < self.frame_dimensions
+        as_frame = self.as_frame or (is_small and isinstance(data, dd.DataFrame | dd.Series))
+        predictor = replace(predictor, as_frame=as_frame)
         features = with_partition_lengths(client, features) if known_chunks else features
-        return map_predictor(client, workers, predictor, model, features, margin)
+        return map_predictor(
+            client, workers, predictor, model, features, margin, self.keeps_partitions
+        )
 
     def part(self, client: Client, rows: Selection, *, as_frame: bool = False) -> Part:
         """Return what ``HeldBlocks`` needs in order to predict some rows with this model."""
-        features, names = rows.dataset.features, rows.dataset.names
-        predictor, model, _ = self._send(client, _workers(client), features, names, selects=False)
+        dataset = rows.dataset
+        predictor, model, _ = self._send(client, _workers(client), dataset.source, dataset.features)
         return Part(replace(predictor, as_frame=as_frame), model, rows)
 
-    def locally(self, data: Any, base_margin: Any) -> np.ndarray:
+    def locally(self, data: Any, base_margin: Any) -> Any:
         """Predict data that is in this process's memory, without a cluster."""
         table = in_memory.table(data, "X")
         features = self._field(in_memory.empty_collection(table))
-        predictor, booster, _ = self._match(self.booster, features, features.names, True)
+        predictor, booster, _ = self._match(self.booster, features)
         margin = None if base_margin is None else in_memory.table(base_margin, "base_margin")
-        return predictor.predict_locally(table, booster, margin)
+        result = predictor.predict_locally(table, booster, margin)
+        return predictor.wrap(result, table.index) if self.as_frame else result
+
+    def _held_blocks(
+        self, client: Client, matrix: Selection, margin: Field | None
+    ) -> HeldBlocks | None:
+        """Return the blocks to predict a matrix from, or None if its source will do as well."""
+        dataset, schema = matrix.dataset, Schema.from_booster(self.booster)
+        needed = dataset.source.for_model(schema, by_name=self.validate_features)
+        is_ready = matrix.is_known and dataset.suits(needed)
+        if matrix.parent:
+            if margin:
+                raise DataError(
+                    "A subset takes its base_margin from its parent. Give it to that matrix."
+                )
+            if not is_ready:
+                is_by_position = dataset.source.names and not needed.names
+                find_rows(client, matrix, None if is_by_position else self.booster)
+            return HeldBlocks(client, matrix)
+        if margin or not is_ready or dataset.is_persisted:
+            return None
+        connection.register_plugin(client)
+        return held if (held := HeldBlocks(client, matrix)).are_complete else None
 
     def _field(self, data: Any) -> Field:
         return Field.from_collection(
@@ -115,14 +142,12 @@ class Prediction:
         client: Client,
         workers: list[WorkerResources],
         features: Field,
-        names: tuple[str, ...] | None,
-        *,
-        selects: bool,
+        held: Field | None = None,
     ) -> tuple[Predictor, Future, Field]:
         """Do as ``_match``, choose the device, and send the model to the cluster."""
         serialised = bytes(self.booster.save_raw())
         copy = Model(serialised).on()
-        predictor, booster, features = self._match(copy, features, names, selects)
+        predictor, booster, features = self._match(copy, features, held)
         request = predictor.device_request
         request = replace(request, device=request.for_prediction(workers))
         serialised = serialised if booster is copy else bytes(booster.save_raw())
@@ -134,23 +159,20 @@ class Prediction:
         self,
         booster: xgboost.Booster,
         features: Field,
-        names: tuple[str, ...] | None,
-        selects: bool,
+        held: Field | None = None,
     ) -> tuple[Predictor, xgboost.Booster, Field]:
         """Match the data's columns with the model's, and return a predictor for them.
 
-        The model comes back too, without the columns that are not needed. So do the features,
-        which lose those columns only if ``selects``.
+        The model and the features come back too, without the columns that are not needed. If the
+        workers' blocks are to be predicted, ``held`` is how those were read.
         """
+        if self.as_frame and not features.is_frame:
+            raise TypeError("as_frame needs a DataFrame, for its index, and the data is an array.")
         schema, options = Schema.from_booster(booster), self.options
-        if not self.validate_features and not set(schema.names or ()) <= set(names or ()):
-            names = None
-        positions = schema.positions_in(names, features.width)
-        needed = features
-        if positions is not None and isinstance(features.collection, dd.DataFrame):
-            needed = features.select(positions)
-            features, positions = (needed, None) if selects else (features, positions)
-        needed.check_dtypes()
+        needed = features.for_model(schema, by_name=self.validate_features)
+        needed.check_columns()
+        features = held or needed
+        positions = schema.positions_in(needed.names and features.names, features.width)
         schema = _with_declared_categories(schema, needed)
         if options.get("pred_interactions"):
             _check_interactions(schema)
@@ -169,11 +191,12 @@ class Prediction:
         predictor = Predictor(
             mode,
             features.converter,
-            Encoder(column_map, positions, features.is_frame),
+            Encoder(column_map, positions, features.is_frame, features.converter.missing),
             probe.shape[1:],
             probe.dtype,
             Limits.from_config(),
             DeviceRequest(_device(self.device, linear, options), features.is_on_gpu),
+            names=column_names(self.booster, options, probe.shape[1:]) if self.as_frame else None,
         )
         return predictor, booster, features
 
@@ -185,22 +208,6 @@ def _workers(client: Client) -> list[WorkerResources]:
     return connection.call(
         client, Call(BoostSchedulerPlugin.workers, claim, xgboost.__version__, timeout)
     )
-
-
-def _held_blocks(client: Client, matrix: Selection, margin: Field | None) -> HeldBlocks | None:
-    """Return the blocks to predict a matrix from, or None if its source will do as well."""
-    if matrix.parent:
-        if margin:
-            raise DataError(
-                "A subset takes its base_margin from its parent. Give it to that matrix."
-            )
-        if not matrix.is_known:
-            find_rows(client, matrix)
-        return HeldBlocks(client, matrix)
-    if margin or not matrix.is_known or matrix.dataset.is_persisted:
-        return None
-    connection.register_plugin(client)
-    return held if (held := HeldBlocks(client, matrix)).are_complete else None
 
 
 def best_rounds(booster: xgboost.Booster) -> tuple[int, int]:
@@ -234,7 +241,7 @@ def _with_declared_categories(schema: Schema, features: Field) -> Schema:
         return schema
     declared = {}
     for position in set(schema.categorical_positions) - schema.categories.keys():
-        column = gpu.to_host(features.meta).iloc[:, position]
+        column = gpu.to_host(features.meta).iloc[:, features.converter.origins[position]]
         if isinstance(column.dtype, pd.CategoricalDtype):
             if not dd.utils.has_known_categories(column):
                 raise DataError(

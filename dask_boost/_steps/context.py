@@ -162,11 +162,14 @@ class FitContext:
         is_binned = self.train.dataset.binned or self.working_set is not None
         return is_binned or (encoding.is_sparse and not self.model_spec.linear)
 
+    def schema(self) -> Schema:
+        """Return the columns of the model that is to be trained, as far as they are known."""
+        schema = self.cuts_owner.schema()
+        return Schema.from_booster(self.model).continued_on(schema) if self.model else schema
+
     def encoding(self) -> FeatureEncoding:
         """Work out how the rows are handed to XGBoost, from what is known of the data so far."""
-        owner, schema = self.cuts_owner, self.cuts_owner.schema()
-        if self.model is not None:
-            schema = Schema.from_booster(self.model).continued_on(schema)
+        owner, schema = self.cuts_owner, self.schema()
         column_map, on_gpu = ColumnMap(schema), self.session.has_gpus
         # A linear model has a weight for every column, and no histograms to save on.
         if owner.is_sparse and not self.model_spec.linear:

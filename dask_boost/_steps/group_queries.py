@@ -16,9 +16,19 @@ from typing import Protocol
 import numpy as np
 import scipy.sparse
 
-from dask_boost._blocks.block import BLOCK_WORDS, Block, BlockKey, Span, Values, as_indices
+from dask_boost._blocks.block import (
+    BLOCK_WORDS,
+    FEATURES,
+    Block,
+    BlockKey,
+    Kind,
+    Span,
+    Values,
+    as_indices,
+)
 from dask_boost._blocks.column_set import ColumnSet
 from dask_boost._blocks.queries import QID, Queries, hashes_in
+from dask_boost._blocks.text import parse_columns
 from dask_boost._client.dataset import Dataset
 from dask_boost._client.selection import Selection
 from dask_boost._config import Limits
@@ -69,6 +79,9 @@ class _SortSpec:
     to_disk: bool
     run: int
     """A random number that tells this sort's blocks from those of one that was interrupted."""
+    parsed: dict[int, Kind]
+    """The features that some blocks hold as text and others as values, which cannot be joined."""
+    missing: float
 
 
 def group_queries(context: FitContext) -> None:
@@ -86,7 +99,10 @@ def group_queries(context: FitContext) -> None:
 def _sort(context: FitContext, plan: Plan, dataset: Dataset, ranges: dict[str, range]) -> None:
     session, catalog, fields = context.session, dataset.catalog, tuple(dataset.fields)
     to_disk, run = dataset.storage == "disk", secrets.randbits(62)
-    spec = _SortSpec(session.attempt_id, dataset.state.id, fields, context.limits, to_disk, run)
+    parsed, missing = catalog.kinds.partly_text, dataset.features.converter.missing
+    spec = _SortSpec(
+        session.attempt_id, dataset.state.id, fields, context.limits, to_disk, run, parsed, missing
+    )
     shares = row_ranges(2**64, [worker._layout.parts for worker in plan.workers])
     edges = [share.start for share in shares[1:]]
     outgoing = {
@@ -123,7 +139,9 @@ def _partition_task(
             for name in pending.keys() - rest.keys():
                 if (span := next(pending[name], None)) is None:
                     return
-                (rest[name],) = store.read([span])
+                (block,), parsed = store.read([span]), spec.parsed if name == FEATURES else {}
+                rest[name] = parse_columns(block, parsed, spec.missing)
+                del block
                 store.discard(span.key)
             rows = min(block.rows for block in rest.values())
             yield {name: block.slice(0, rows) for name, block in rest.items()}
@@ -289,6 +307,7 @@ def _stacked(blocks: Sequence[Block]) -> Block:
         {position: list(known) for position, known in codes.items()},
         ColumnSet.union(block.sparse_columns for block in blocks),
         ColumnSet.union(block.absent_zeros for block in blocks),
+        times={position: kind for block in blocks for position, kind in block.times.items()},
     )
 
 

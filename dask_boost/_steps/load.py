@@ -8,7 +8,7 @@ from __future__ import annotations
 import uuid
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 from dask.task_spec import List, Task, TaskRef
 from dask.typing import Key
@@ -21,7 +21,7 @@ from dask_boost._client.dataset import Dataset, Loaded
 from dask_boost._client.session import FitSession
 from dask_boost._config import Limits
 from dask_boost._fault_points import fault_point
-from dask_boost._input.catalog import BlockInfo, Catalog, ColumnKinds, ColumnStats, LoadResult
+from dask_boost._input.catalog import BlockInfo, Catalog, ColumnStats, LoadResult
 from dask_boost._input.convert import Converter, is_view_of
 from dask_boost._input.graph import (
     InlinedSubgraph,
@@ -32,9 +32,11 @@ from dask_boost._input.graph import (
     needed_keys,
     partition_graph,
 )
+from dask_boost._input.kinds import ColumnKinds, survey, survey_partition
 from dask_boost._input.row_column import Reading, Reducer, RowColumn, reduced
 from dask_boost._input.row_order import RowOrder
 from dask_boost._input.source import Field
+from dask_boost._model.schema import Schema
 from dask_boost._planning.memory import (
     CONVERSION_BYTES,
     MIB,
@@ -57,8 +59,6 @@ from dask_boost._worker.store import CategoryNames
 from dask_boost._worker.task import call_with_plugin
 from dask_boost._worker.threads import parallel_map
 from dask_boost.errors import DataError
-
-T = TypeVar("T")
 
 _FAN_IN, _FAN_IN_WITH_NAMES = 32, 8
 """The results that one task merges. Those of frames may each hold many category names."""
@@ -129,15 +129,6 @@ class _LoadSpec:
     may_be_sparse: bool
 
 
-@dataclass(frozen=True)
-class _MergeSpec:
-    """What the tasks that merge the results of loading need in order to check category names."""
-
-    frames: dict[str, Converter]
-    """The converter of the features of each matrix that is a frame."""
-    limits: Limits
-
-
 def load(context: FitContext, columns: Sequence[RowColumn] = ()) -> None:
     """Read what no earlier fit has read, unless the matrices' shape rules the job out.
 
@@ -145,15 +136,29 @@ def load(context: FitContext, columns: Sequence[RowColumn] = ()) -> None:
     """
     for matrix in context.matrices:
         matrix.check_open()
-        # This raises if the columns do not match.
-        matrix.dataset.encoder(context.encoding().column_map)
-    pending = _pending_columns(context, columns)
-    if unread := [dataset for dataset in context.datasets if not dataset.is_read]:
-        provisional_plan(context)
-        make_room_to_load(context)
-    if unread or pending:
+    # An eval set is read along with the training matrix, whose columns may turn out to need it
+    # read otherwise.
+    while True:
+        _choose_features(context, columns)
+        pending = _pending_columns(context, columns)
+        if unread := [dataset for dataset in context.datasets if not dataset.is_read]:
+            provisional_plan(context)
+            make_room_to_load(context)
+        elif not pending:
+            return
         with context.timed("loading"):
             _read(context.session, unread, pending, context.limits)
+
+
+def _choose_features(context: FitContext, columns: Sequence[RowColumn]) -> None:
+    """Have each matrix read the features that the fit needs, or raise if it lacks some."""
+    owner, model = context.cuts_owner, Schema.from_booster(context.model) if context.model else None
+    for dataset in dict.fromkeys([owner, *context.datasets]):
+        if dataset.read_for(model if dataset is owner else context.schema()):
+            for column in [*dataset.masks, *columns]:
+                column.reading = None
+            if QID in dataset.fields:
+                dataset.query_ids.reading = None
 
 
 def select_rows(context: FitContext, columns: Sequence[RowColumn] = ()) -> None:
@@ -228,6 +233,9 @@ def _read(
             check_same_shuffles(graph, {FEATURES: dataset.state.keys[FEATURES], column.name: own})
         sources.append(_Source(dataset, column.source, own, range(len(own)), column))
     results = _compute(session, graph, sources, limits)
+    are_usable = [dataset.adopt(results[dataset.state.id].kinds) for dataset in datasets]
+    if not all(are_usable):
+        return _read(session, datasets, columns, limits)
     for dataset in datasets:
         catalog = Catalog(list(dataset.fields), results[dataset.state.id])
         if earlier_checksums := dataset.state.earlier_checksums:
@@ -331,8 +339,8 @@ def _compute(
         )
         if not subgraph.inputs:
             places[name, i] = place
-    datasets = [source.dataset for source in sources]
-    root = _add_merge_tree(graph, [(name, i) for i in range(len(loads))], datasets, limits)
+    fan_in = _FAN_IN_WITH_NAMES if any(s.dataset.features.is_frame for s in sources) else _FAN_IN
+    root = _add_merge_tree(graph, [(name, i) for i in range(len(loads))], fan_in, limits)
     with session.progress("loading", len(loads), "partitions"):
         (results,) = session.compute(graph, [root], places)
     return results
@@ -381,19 +389,16 @@ def _load_spec(group: Sequence[_Source], limits: Limits) -> _LoadSpec:
     )
 
 
-def _add_merge_tree(
-    graph: dict[Key, Any], keys: list[Key], datasets: Sequence[Dataset], limits: Limits
-) -> Key:
+def _add_merge_tree(graph: dict[Key, Any], keys: list[Key], fan_in: int, limits: Limits) -> Key:
     """Add a tree of tasks that merges these tasks' results in order, and return its root."""
-    frames = {d.state.id: d.features.converter for d in datasets if d.features.is_frame}
-    fan_in = _FAN_IN_WITH_NAMES if frames else _FAN_IN
-    spec = _MergeSpec(frames, limits)
     while len(keys) > 1:
         name = f"{TASK_PREFIX}tallying-{uuid.uuid4().hex}"
         groups = [keys[start : start + fan_in] for start in range(0, len(keys), fan_in)]
         keys = [(name, i) for i in range(len(groups))]
         for key, group in zip(keys, groups, strict=True):
-            graph[key] = Task(key, call_with_plugin, _merge_task, spec, List(*map(TaskRef, group)))
+            graph[key] = Task(
+                key, call_with_plugin, _merge_task, limits, List(*map(TaskRef, group))
+            )
     return keys[0]
 
 
@@ -432,14 +437,14 @@ def _load_task(
 
 
 def _merge_task(
-    plugin: BoostWorkerPlugin, spec: _MergeSpec, parts: Sequence[LoadResults]
+    plugin: BoostWorkerPlugin, limits: Limits, parts: Sequence[LoadResults]
 ) -> LoadResults:
     """Merge results. Category names that fitted on each worker may be too many together."""
     merged = _merge_results(parts)
-    for matrix in merged.keys() & spec.frames.keys():
-        categories = merged[matrix].kinds.categories
-        found = {p: (len(own.names), names_bytes(own.names)) for p, own in categories.items()}
-        plugin.memory(spec.limits).check_category_names(_by_column(spec.frames[matrix], found))
+    for result in merged.values():
+        contents = result.kinds.contents.values()
+        found = {own.label: (len(own.names), names_bytes(own.names)) for own in contents}
+        plugin.memory(limits).check_category_names(found)
     return merged
 
 
@@ -467,53 +472,42 @@ def _store(
     # Blocks wait in host memory, which can spill and leaves the GPU's to XGBoost.
     persisted, partition = persisted and not gpu.is_on_gpu(partition), gpu.to_host(partition)
     table = converter.table(partition, where)
+    lengths = converter.list_lengths(table, where)
+    converter = converter.with_lists(lengths)
     makers = converter.pieces(table, where)
 
     def shared(position: int, names: Sequence[str]) -> list[str]:
         """Return the worker's one copy of these names, as most come up in every partition."""
-        return blocks.category_names.setdefault(position, CategoryNames()).shared(names)
+        label = table.columns[converter.origins[position]]
+        return blocks.category_names.setdefault(label, CategoryNames()).shared(names)
 
-    def store_piece(piece: int) -> tuple[LoadResult, dict[int, list[str]], ColumnStats]:
+    def store_piece(piece: int) -> LoadResult:
         block = makers[piece]()
         is_view = is_view_of(block, table)
         if is_view and not persisted:
             # A view would keep all of its partition alive.
             block = replace(block, values=block.values.copy(order="K"))
-        if converter.field == FEATURES:
-            names = {p: shared(p, own) for p, own in block.category_names.items()}
-            block = replace(block, category_names=names)
         columns, counts = block.value_counts()
-        info = BlockInfo.from_block(BlockKey(converter.field, index, piece), block, counts)
-        memory.keep(blocks, info.key, block, share, borrowed=is_view and persisted)
-        fault_point("loading")
         result = LoadResult(
-            [info],
+            [BlockInfo.from_block(BlockKey(converter.field, index, piece), block, counts)],
             classes=frozenset(block.category_names[0] if converter.as_classes else ()),
             queries=Queries.from_values(block.values) if converter.field == QID else None,
         )
-        return result, block.category_names, ColumnStats.from_block(block, columns, counts)
+        if converter.field == FEATURES:
+            stats = ColumnStats.from_block(block, columns, counts)
+            block, kinds = survey(converter, table, block, stats.filled)
+            names = {p: shared(p, own) for p, own in block.category_names.items()}
+            block = replace(block, category_names=names)
+            result = replace(result, kinds=kinds.with_names(shared), column_stats=stats)
+        memory.keep(blocks, result.blocks[0].key, block, share, borrowed=is_view and persisted)
+        fault_point("loading")
+        return result
 
     most = memory.loading_room() // (2 * CONVERSION_BYTES)
     with plugin.threads.borrow_idle(min(len(makers), most)) as threads:
         pieces = list(parallel_map(store_piece, range(len(makers)), threads))
-    result = LoadResult.join(LoadResult(orders=orders), *(own for own, *_ in pieces))
-    if converter.field != FEATURES:
-        return result
-    kinds = ColumnKinds.from_table(table, [(names, stats.filled) for _, names, stats in pieces])
-    # A categorical dtype may declare names that no block has.
-    categories = {
-        p: replace(c, names=tuple(shared(p, c.names))) for p, c in kinds.categories.items()
-    }
-    found = {p: (len(own), own.nbytes) for p, own in list(blocks.category_names.items())}
-    memory.check_category_names(_by_column(converter, found))
-    return replace(
-        result,
-        kinds=replace(kinds, categories=categories),
-        column_stats=ColumnStats.union([stats for *_, stats in pieces]),
-    )
-
-
-def _by_column(converter: Converter, values: Mapping[int, T]) -> dict[str, T]:
-    """Turn keys that are positions into descriptions of the columns."""
-    names = converter.columns
-    return {f"Column {names[p] if names else p!r}": value for p, value in values.items()}
+    has_features = converter.field == FEATURES and makers
+    kinds = survey_partition(converter, table, lengths) if has_features else ColumnKinds()
+    found = {label: (len(own), own.nbytes) for label, own in list(blocks.category_names.items())}
+    memory.check_category_names(found)
+    return LoadResult.join(LoadResult(kinds=kinds, orders=orders), *pieces)

@@ -141,7 +141,9 @@ def feature_weights(context: FitContext) -> np.ndarray | None:
     """Return the training matrix's ``feature_weights``, for the columns that XGBoost sees."""
     train, column_map = context.train.dataset, context.shard_format.encoding.column_map
     weights = train.column_weights
-    return None if weights is None else weights[train.encoder(column_map).sources]
+    if weights is None:
+        return None
+    return np.asarray(train.features.per_feature(weights))[train.encoder(column_map).sources]
 
 
 def _planned_shards(context: FitContext, plan: Plan) -> _ByWorker:

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import asyncio
 import shutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 from dask.utils import format_bytes
 from distributed import Worker
@@ -111,20 +111,20 @@ class WorkerMemory:
                 f"memory it is allowed, and cannot spill. {obstacle}"
             )
 
-    def check_category_names(self, columns: Mapping[str, tuple[int, int]]) -> None:
+    def check_category_names(self, columns: Mapping[Hashable, tuple[int, int]]) -> None:
         """Raise unless a fit could hold the category names that have been found so far.
 
-        ``columns`` has the number and the size of the names, by the description of their column.
+        ``columns`` has the number and the size of the names, by the label of their column.
         """
         needed = NAME_COPIES * sum(nbytes for _, nbytes in columns.values())
         if needed > self._allowed:
             column, (count, nbytes) = max(columns.items(), key=lambda item: item[1][1])
             raise BudgetError(
-                f"{column} has at least {count:,} distinct values, of {format_bytes(nbytes)} in "
-                "all. Text is read as categories, and training with their names would take over "
-                f"{format_bytes(needed)} on worker {self._worker.name}, which is allowed "
-                f"{format_bytes(self._allowed)}. Drop the column, or turn it into numbers, for "
-                "example by hashing."
+                f"Column {column!r} has at least {count:,} distinct values, of "
+                f"{format_bytes(nbytes)} in all. Text is read as categories, and training with "
+                f"their names would take over {format_bytes(needed)} on worker "
+                f"{self._worker.name}, which is allowed {format_bytes(self._allowed)}. Drop the "
+                "column, or turn it into numbers, for example by hashing."
             )
 
     def check_summaries(self, nbytes: int) -> None:

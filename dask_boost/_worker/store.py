@@ -12,7 +12,7 @@ import pickle
 import shutil
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -190,8 +190,8 @@ class BlockStore:
         self._borrowed: set[BlockKey] = set()
         self._spilling = threading.Lock()
         self._removing = threading.Lock()
-        self.category_names: dict[int, CategoryNames] = {}
-        """The names that the blocks have in each categorical column."""
+        self.category_names: dict[Hashable, CategoryNames] = {}
+        """The names that the blocks have in each categorical column, by its label."""
         self.spilled = self.is_kept = False
         self.is_in_use = False
         """Whether the running attempt counts on these blocks, so that they must not go."""

@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import inspect
 import os
+import tempfile
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Self
 
 import dask
@@ -20,11 +22,14 @@ from dask_boost._blocks import gpu
 from dask_boost._client.connection import client_or_default, run_blocking
 from dask_boost._client.display.listeners import RoundPrinter
 from dask_boost._client.fit import Fit
+from dask_boost._client.given_model import Model, loadable
 from dask_boost._client.matrix import DaskDMatrix, DaskQuantileDMatrix
 from dask_boost._client.params import needing_raw_values
-from dask_boost._client.request import DEFAULT_RESTARTS, Model, Request, with_early_stopping
+from dask_boost._client.request import DEFAULT_RESTARTS, Request, with_early_stopping
+from dask_boost._files import Location, is_url
 from dask_boost._input import in_memory
 from dask_boost._input.row_order import check_same_order
+from dask_boost._model.schema import Schema
 from dask_boost._planning.working_set import WorkingSet, checked_working_set
 from dask_boost._positional import also_by_position
 from dask_boost._prediction.request import Prediction, best_rounds
@@ -140,6 +145,12 @@ class Estimator(xgboost.XGBModel):
     def client(self, client: Client | None) -> None:
         self._client = client
 
+    @property
+    def feature_names_in_(self) -> np.ndarray:
+        """The names of the features, including any that XGBoost knows by another name."""
+        names, schema = super().feature_names_in_, Schema.from_booster(self.get_booster())
+        return np.array(schema.names, object) if schema.renamed else names
+
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """Return all parameters by name: dask_boost's, XGBoost's and any extra keywords."""
         kinds = [kind for kind in type(self).__mro__ if issubclass(kind, xgboost.XGBModel)]
@@ -181,7 +192,7 @@ class Estimator(xgboost.XGBModel):
         base_margin: Any = None,
         eval_set: Sequence[tuple[Any, Any]] | None = None,
         verbose: int | bool | None = True,
-        xgb_model: Model | xgboost.XGBModel | None = None,
+        xgb_model: Model | None = None,
         sample_weight_eval_set: Sequence[Any] | None = None,
         base_margin_eval_set: Sequence[Any] | None = None,
         feature_weights: Any = None,
@@ -217,18 +228,21 @@ class Estimator(xgboost.XGBModel):
         base_margin: Any = None,
         iteration_range: Rounds = None,
         device: str | None = None,
+        as_frame: bool = False,
     ) -> Any:
         """Predict a value for each row of ``X``, or for a classifier a label.
 
         A Dask DataFrame gives a lazy Series with its index, or a lazy array if there are several
         outputs. A Dask array gives a lazy array. Data in memory gives a NumPy array, and needs no
-        cluster.
+        cluster. With ``as_frame`` any frame gives a Series, or a frame with a named column for each
+        output.
 
         ``output_margin`` returns untransformed scores. ``iteration_range`` selects the rounds to
         use: by default all, or after early stopping those up to ``best_iteration``. ``device``
         defaults to the estimator's own for a Dask collection, and to the CPU for data in memory.
         """
         prediction = self._prediction(X, device, iteration_range, validate_features, output_margin)
+        prediction = replace(prediction, as_frame=as_frame)
         return self._predict(
             prediction if output_margin else self._with_final_step(prediction), X, base_margin
         )
@@ -241,6 +255,22 @@ class Estimator(xgboost.XGBModel):
         """
         prediction = self._prediction(X, device, iteration_range, pred_leaf=True)
         return self._predict(replace(prediction, frame_dimensions=0), X, None, known_chunks=True)
+
+    def save_model(self, fname: str | os.PathLike[str]) -> None:
+        """Save the model to a path or an fsspec URL, as JSON if the name ends in ``.json``.
+
+        Raises ``DataError`` rather than replace a file that holds a table.
+        """
+        (target := Location.of(fname)).check_holds_no_table()
+        if not is_url(fname):
+            return super().save_model(fname)
+        with tempfile.TemporaryDirectory() as folder:
+            super().save_model(file := Path(folder, Path(target.path).name))
+            target.write(file.read_bytes())
+
+    def load_model(self, fname: Model) -> None:
+        """Load a model from a path, an fsspec URL or bytes, or take that of ``train``."""
+        super().load_model(loadable(fname))
 
     def __await__(self) -> Generator[Any, None, Self]:
         yield from ()
@@ -260,7 +290,7 @@ class Estimator(xgboost.XGBModel):
         train: Sample,
         evals: list[Sample],
         verbose: int | bool | None,
-        model: Model | xgboost.XGBModel | None,
+        model: Model | None,
         feature_weights: Any,
     ) -> Self:
         """Build the matrices, train on them, close them, and store the model on the estimator."""
@@ -269,7 +299,6 @@ class Estimator(xgboost.XGBModel):
         if self.early_stopping_rounds and not evals:
             raise ValueError("early_stopping_rounds needs data to evaluate on. Pass eval_set.")
         client = self.client
-        model = model.get_booster() if isinstance(model, xgboost.XGBModel) else model
         weights = self.feature_weights if feature_weights is None else feature_weights
 
         def work() -> Estimator:

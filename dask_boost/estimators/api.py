@@ -6,14 +6,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Self
 
+import dask
 import numpy as np
 import xgboost
 from distributed import Client
 from xgboost.collective import Config
 
 from dask_boost._blocks.queries import QID
+from dask_boost._client.given_model import Model
 from dask_boost._client.matrix import DaskDMatrix, selection_of
-from dask_boost._client.request import Model, Request
+from dask_boost._client.request import Request
+from dask_boost._input import in_memory
 from dask_boost._model.classes import Classes
 from dask_boost._positional import also_by_position
 from dask_boost._prediction.request import Prediction, as_classifier
@@ -80,16 +83,18 @@ class DaskXGBClassifier(Estimator, xgboost.XGBClassifier):  # type: ignore[misc]
         iteration_range: Rounds = None,
         *,
         device: str | None = None,
+        as_frame: bool = False,
     ) -> Any:
         """Return the probability of each class for each row, with columns in ``classes_`` order.
 
-        The result is a lazy array for a Dask collection, and a NumPy array for data in memory. The
+        The result is a lazy array for a Dask collection, and a NumPy array for data in memory. With
+        ``as_frame``, a frame gives a frame with its index, whose columns are ``classes_``. The
         other arguments are as in ``predict``.
         """
         prediction = as_classifier(
             self._prediction(X, device, iteration_range, validate_features), labels=False
         )
-        return self._predict(prediction, X, base_margin)
+        return self._predict(replace(prediction, as_frame=as_frame), X, base_margin)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the accuracy of the predictions for ``X``: the weighted share that equal ``y``.
@@ -156,7 +161,7 @@ class DaskXGBRanker(Estimator, xgboost.XGBRanker):  # type: ignore[misc]
         eval_group: Sequence[Any] | None = None,
         eval_qid: Sequence[Any] | None = None,
         verbose: int | bool | None = False,
-        xgb_model: Model | xgboost.XGBModel | None = None,
+        xgb_model: Model | None = None,
         sample_weight_eval_set: Sequence[Any] | None = None,
         base_margin_eval_set: Sequence[Any] | None = None,
         feature_weights: Any = None,
@@ -196,6 +201,8 @@ class DaskXGBRanker(Estimator, xgboost.XGBRanker):  # type: ignore[misc]
 
 def _with_queries(sample: Sample) -> Sample:
     """Return the sample with ``qid`` set, moving it out of ``X`` if it is a column there."""
+    if not dask.is_dask_collection(sample.X):
+        sample = replace(sample, X=in_memory.table(sample.X, "X"))
     if QID in getattr(sample.X, "columns", ()):
         qid = sample.X[QID] if sample.qid is None else sample.qid
         return replace(sample, X=sample.X.drop(columns=QID), qid=qid)

@@ -1,10 +1,10 @@
 import json
-import logging
 import os
+import shlex
 import signal
 import subprocess
 import sys
-import warnings
+from pathlib import Path
 from urllib.parse import quote
 
 import dask
@@ -14,45 +14,15 @@ import pandas as pd
 import pytest
 import xgboost
 from click import ClickException
-from click.testing import CliRunner
 
 from dask_boost._cli import tables
 from dask_boost._cli.cluster import Cluster
-from dask_boost_cli import boost
-from tests.support import assert_close, coarse_frame, oracle, running, wait_until
+from tests.cli.conftest import TABLE, write
+from tests.support import assert_close, assert_same_model, oracle, running, wait_until
 
-TABLE = coarse_frame(900)
 FEATURES = TABLE.drop(columns="y")
 SPECIES = np.array(["ant", "bée", "$cat$"])[np.digitize(TABLE.y, [-3, 3])]
 DASK = [sys.executable, "-m", "dask", "boost"]
-
-
-@pytest.fixture
-def command(client, tmp_path, monkeypatch):
-    """Runs on the shared cluster, in a folder that has the table in three files."""
-
-    def run(line, *more, fails=False):
-        arguments = [*line.split(), *more]
-        if "--scheduler" not in line:
-            arguments += ["--scheduler", client.scheduler.address]
-        with warnings.catch_warnings():
-            result = CliRunner().invoke(boost, arguments, catch_exceptions=False)
-        assert result.exit_code == fails, result.output
-        assert not list(tmp_path.glob(".*"))
-        return result.stderr[result.stderr.index("Error: ") :] if fails else result.output
-
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(signal, "signal", lambda *_: None)
-    write(TABLE.assign(id=[f"row {i}" for i in TABLE.index]), tmp_path / "table")
-    level = logging.getLogger("distributed").level
-    yield run
-    logging.getLogger("distributed").setLevel(level)
-
-
-def write(table, folder, files=3):
-    folder.mkdir()
-    for i, rows in enumerate(np.array_split(np.arange(len(table)), files)):
-        table.iloc[rows].to_parquet(folder / f"{i}.parquet")
 
 
 def test_a_regression_is_that_of_xgboost(command, tmp_path):
@@ -187,6 +157,66 @@ def test_the_model_of_another_program_with_several_outputs(command):
     assert_close(result, booster.inplace_predict(FEATURES))
 
 
+def test_weights_and_a_split_by_a_column(command):
+    weights, is_valid = TABLE.index % 3 + 1, TABLE.index % 10 > 7
+    table = TABLE.assign(w=weights, day=pd.to_datetime(TABLE.index % 10, unit="D").date)
+    table.to_parquet("t.parquet")
+    days = "day=1970-01-09 --valid-where day=1970-01-10"
+    line = f"train t.parquet --target y --weight w --valid-where {days} --model m --rounds 5"
+    command(f"{line} --report r.json")
+    expected = oracle(FEATURES[~is_valid], TABLE.y[~is_valid], weight=weights[~is_valid])
+    assert_same_model(xgboost.Booster(model_file="m"), expected, FEATURES[~is_valid])
+    errors = (xgboost.Booster(model_file="m").inplace_predict(FEATURES) - TABLE.y)[is_valid]
+    rmse = np.sqrt(np.average(errors**2, weights=weights[is_valid]))
+    assert_close(json.loads(Path("r.json").read_text())["history"]["valid"]["rmse"][-1], rmse)
+    line = (
+        f"evaluate t.parquet --model m --target y --weight w --where {days.replace('valid-', '')}"
+    )
+    assert command(f"{line} --quiet --metric mae --metric rmse --output s.json").startswith("mae: ")
+    assert_close(json.loads(Path("s.json").read_text())["rmse"], rmse)
+
+
+def test_ranking(command):
+    table = FEATURES.assign(grade=np.digitize(TABLE.y, [-3, 3]), q=TABLE.index // 10)
+    table.assign(q=table.q.map("query {}".format)).to_parquet("t.parquet")
+    command("train t.parquet --target grade --query q --model m --rounds 5")
+    expected = oracle(FEATURES, table.grade, {"objective": "rank:ndcg"}, qid=table.q)
+    assert_same_model(xgboost.Booster(model_file="m"), expected, FEATURES)
+    said = command("evaluate t.parquet --model m --target grade --query q --metric ndcg@3 --quiet")
+    expected.set_param("eval_metric", "ndcg@3")
+    score = expected.eval(xgboost.DMatrix(FEATURES, table.grade, qid=table.q)).rpartition(":")[2]
+    assert_close(float(said.removeprefix("ndcg@3: ")), float(score))
+
+
+@pytest.mark.parametrize("target", ["y", "species"])
+def test_shap_values_of_a_table_with_lists_and_dates(command, target):
+    table = TABLE[["a", "y"]].assign(species=SPECIES, v=TABLE[["b", "f"]].to_numpy().tolist())
+    table.assign(**{"t<": pd.to_datetime(TABLE.c * 4, unit="D")}).to_parquet("t.parquet")
+    spare = ({"y", "species"} - {target}).pop()
+    command(f"train t.parquet --target {target} --drop {spare} --model m --rounds 3")
+    command("predict t.parquet --model m --output out --shap --keep y")
+    rows = np.column_stack([TABLE.a, TABLE.b, TABLE.f, TABLE.c * 4 * 86_400])
+    expected = xgboost.Booster(model_file="m").predict(
+        xgboost.DMatrix(rows), pred_contribs=True, validate_features=False
+    )
+    result, prefix = pd.read_parquet("out"), "shap_" if target == "y" else "shap_$cat$_"
+    assert list(result)[:7] == ["y", "prediction"] + [
+        prefix + n for n in ("a", "v_0", "v_1", "t<", "bias")
+    ]
+    assert_close(result.iloc[:, 2:], expected.reshape(900, -1))
+    said = command(f"evaluate t.parquet --model m --target {target} --quiet")
+    assert said.startswith("rmse: " if target == "y" else "mlogloss: ")
+
+
+@pytest.mark.parametrize(("name", "data"), [("it's $(a).csv", "it's $(a).csv"), ("d/1.tsv", "d")])
+def test_the_line_that_converts_a_csv_does(command, name, data):
+    Path(name).parent.mkdir(exist_ok=True)
+    TABLE.to_csv(name, sep="," if name.endswith("csv") else "\t", index=False)
+    line = command("plan --target y", data, fails=True).partition("with: python")[2]
+    subprocess.run(shlex.quote(sys.executable) + line, shell=True, check=True)
+    assert command("plan --target y", shlex.split(line)[-1]).count(" 450 ") == 2
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -213,14 +243,24 @@ def test_the_model_of_another_program_with_several_outputs(command):
         ("predict table --model t.csv --output out", "not an XGBoost model"),
         ("predict table --model m.json --output table", "exists already"),
         ("predict table --model m.json --output out --probabilities", "no class labels"),
-        ("predict uneven/*.parquet --model m.json --output out", "has the column 'z'"),
+        ("predict uneven --model m.json --output out --keep z", "has the column 'z'"),
+        ("train table --target y --report t.csv", "would be lost"),
+        ("train table --target y --report ./m.json", "name the same file"),
+        ("train table --target y --weight y", "a column of their own"),
+        ("train table --target y --task ranking", "Give its column as --query"),
+        ("train table --target y --valid-where a", "Give COLUMN=VALUE"),
+        ("train table --target y --valid-where a=many", "the column 'a' holds float"),
+        ("train table --target y --valid-where a=99 --drop id", "--valid-where selects no rows"),
+        ("evaluate table --model m.json --target y --metric magic", "magic"),
+        ("evaluate table --model m.json --target y --output m.json", "would replace the model"),
+        ("evaluate table --model none.json --target y", "none.json cannot be read"),
         ("predict infinite --model m.json --output out", "infinite"),
     ],
 )
 def test_an_error_is_brief_and_leaves_all_as_it_was(command, tmp_path, line, message):
     TABLE.to_csv("t.csv")
     (tmp_path / "delta" / "_delta_log").mkdir(parents=True)
-    TABLE.assign(when=pd.Timestamp(0), text=TABLE.y.astype(str)).to_parquet("odd.parquet")
+    TABLE.assign(when=[{"day": 1}] * 900, text=TABLE.y.astype(str)).to_parquet("odd.parquet")
     write(TABLE, tmp_path / "uneven", files=1)
     TABLE.assign(z=1).to_parquet("uneven/1.parquet")
     write(TABLE.assign(a=TABLE.a.where(TABLE.index < 899, np.inf)), tmp_path / "infinite")

@@ -255,7 +255,7 @@ def test_paths_with_signs_that_fsspec_would_read(client, tmp_path):
     dtrain = matrix(client)
     dask_boost.train(client, {}, dtrain, 1, checkpoint=str(tmp_path / "run[1]::a b"))
     assert [path.parent.name for path in tmp_path.rglob("*.*")] == ["run[1]::a b"]
-    with pytest.raises(DataError, match="a URL without"):
+    with pytest.raises(DataError, match="A URL must"):
         dask_boost.train(client, {}, dtrain, 1, checkpoint="memory://run[1]")
 
 

@@ -137,4 +137,4 @@ def test_ambiguous_columns_are_refused(client):
     with pytest.raises(DataError, match="'city' holds numbers"):
         dask_boost.predict(client, booster, dd.from_pandas(parts[1], 1)).compute()
     with pytest.raises(DataError, match="'x' holds text"):
-        dask_boost.predict(client, booster, dd.from_pandas(TEXT.astype({"x": str}), 1)).compute()
+        dask_boost.predict(client, booster, dd.from_pandas(TEXT.assign(x="many"), 1)).compute()

@@ -169,13 +169,10 @@ BAD = {
     r"label \(partition 2\) has a NaN": lambda: (chunked(X), with_value(Y, np.nan)),
     r"label \(partition 2\) has a NaN or inf": lambda: (chunked(X), with_value(Y, -np.inf)),
     r"Column 0 of data \(partition 2\) has an inf": lambda: (with_value(X, np.inf), chunked(Y)),
-    "'when' of data has the unsupported": lambda: split(
-        dd.from_pandas(FRAME.assign(when=pd.Timestamp(0)), 2)
-    ),
+    "'z' of data has the unsupported": lambda: split(dd.from_pandas(FRAME.assign(z=1j), 2)),
     "complex": lambda: (chunked(X.astype(complex)), chunked(Y)),
     "3 dimensions": lambda: (chunked(X[..., None]), chunked(Y)),
     "no columns": lambda: (dd.from_pandas(FRAME, 2)[[]], chunked(Y)),
-    "'a<b'": lambda: split(dd.from_pandas(FRAME.rename(columns={"a": "a<b"}), 2)),
     "different orders": lambda: (
         dd.from_pandas(split(FRAME)[0], 3),
         dd.from_pandas(FRAME.y.sample(frac=1, random_state=0), 3, sort=False),

@@ -28,6 +28,8 @@ def table(kind):
         frame = frame.join(pd.DataFrame(columns).add_prefix("s").astype(pd.SparseDtype(float, 0)))
     else:
         frame["city"] = np.array(["Köln", "Lima", "Oslo"])[n % 3]
+    if kind == "text":
+        frame = frame.assign(a=frame.a.astype(str), b=(frame.b > 8).astype(str))
     return dd.from_pandas(frame, 3)
 
 
@@ -35,6 +37,8 @@ def train(client, kind, rounds, **options):
     frame = table(kind)
     dtrain = dask_boost.DaskQuantileDMatrix(client, frame.drop(columns="y"), frame["y"])
     options |= {"evals": [(dtrain, "train")], "early_stopping_rounds": 5, "verbose_eval": False}
+    if kind == "text":  # Its column y is a spare one.
+        options["evals"] = [(dask_boost.DaskQuantileDMatrix(client, frame, frame["y"]), "train")]
     return dask_boost.train(client, {"max_depth": 3}, dtrain, rounds, **options)
 
 
@@ -48,3 +52,13 @@ def test_it_resumes(client, tmp_path, name):
     assert out["booster"].best_iteration == expected["booster"].best_iteration
     assert_close(out["history"]["train"]["rmse"], expected["history"]["train"]["rmse"])
     assert_close(*(dask_boost.predict(client, o, table(kind)).compute() for o in (out, expected)))
+
+
+def test_text_that_was_read_as_categories_stays_so(client, tmp_path):
+    directory, epochs = shutil.copytree(STORED / "1-text", tmp_path / "run"), Epochs(tmp_path)
+    for rounds in (6, 8):
+        out = train(client, "text", rounds, checkpoint=directory, callbacks=[epochs])
+    assert epochs.seen() == [4, 5, 6, 7]
+    assert out["booster"].feature_types == ["c", "c", "c"]
+    errors = (dask_boost.predict(client, out, frame := table("text")) - frame.y).compute()
+    assert_close(out["history"]["train"]["rmse"][-1], np.sqrt(np.mean(errors**2)))

@@ -86,8 +86,9 @@ def test_the_notebook_in_jupyterlab_with_its_panel(page, tmp_path):
             expect(page.get_by_text(re.compile(r"\| Idle"))).to_be_visible()
             page.get_by_role("menuitem", name="Run", exact=True).click()
             page.get_by_text("Run All Cells", exact=True).click()
-            link = page.locator(".jp-OutputArea-output").first
-            expect(link).to_contain_text("/status")
+            # Dask may first warn that another test has its usual port.
+            link = page.locator(".jp-OutputArea-output", has_text="/status").first
+            expect(link).to_be_visible()
             dashboard = re.search(r"http://[\d.:]+", link.inner_text())[0]
             page.locator('.lm-TabBar-tab[data-id="dask-dashboard-launcher"]').click()
             page.locator(".dask-URLInput input").fill(dashboard)

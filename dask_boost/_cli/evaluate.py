@@ -1,0 +1,51 @@
+"""Implements ``dask boost evaluate``."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Callable, Sequence
+
+import click
+
+import dask_boost
+from dask_boost._cli import tables
+from dask_boost._cli.cluster import Cluster
+from dask_boost._cli.matrices import Roles, subset
+from dask_boost._cli.predict import load_model, read_for
+from dask_boost._files import Location
+from dask_boost._prediction.request import best_rounds
+
+
+def evaluate(
+    cluster: Cluster,
+    say: Callable[[str], None],
+    data: str,
+    model: str,
+    target: str,
+    weight: str | None,
+    query: str | None,
+    where: Sequence[str],
+    metrics: Sequence[str],
+    output: str | None,
+) -> None:
+    """Print a model's scores on ``data``, even under ``--quiet``, and save them to any output."""
+    booster, roles = load_model(model), Roles(target, weight, query)
+    others = [*roles.columns, *(tables.split_condition("--where", own)[0] for own in where)]
+    table, features = read_for(booster, data, others)
+    mask = tables.matching(table, "--where", where) if where else None
+    if file := Location.of(output) if output else None:
+        if file.path == Location.of(model).path:
+            raise click.ClickException("--output would replace the model. Give another name.")
+        file.check_writable()
+    with cluster.connect() as client:
+        matrix = dask_boost.DaskDMatrix(client, features, **roles.arguments(table))
+        matrix = matrix if mask is None else subset(matrix, mask, "--where")
+        scores = dask_boost.evaluate(
+            client, booster, matrix, metrics=metrics, iteration_range=best_rounds(booster)
+        )
+    for name, score in scores.items():
+        click.echo(f"{name}: {score:.6g}")
+    if file:
+        finite = {name: own if math.isfinite(own) else None for name, own in scores.items()}
+        file.write(json.dumps(finite, indent=2).encode())

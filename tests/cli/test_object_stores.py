@@ -1,0 +1,151 @@
+"""The command line and the library on an S3 server, which moto runs on loopback."""
+
+import json
+import logging
+import os
+import pickle
+
+import dask.dataframe as dd
+import fsspec
+import pandas as pd
+import pytest
+from fsspec.implementations.ftp import FTPFileSystem
+from fsspec.implementations.memory import MemoryFileSystem
+from moto.server import ThreadedMotoServer
+
+import dask_boost
+from dask_boost import DaskQuantileDMatrix, DaskXGBClassifier, DataError
+from dask_boost._files import Location
+from tests.cli.conftest import TABLE
+from tests.support import assert_close, assert_same_model, oracle
+
+FEATURES = TABLE.drop(columns="y")
+
+
+@pytest.fixture(scope="module")
+def server():
+    """The options go to the workers inside the pickled file system."""
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    (moto := ThreadedMotoServer("127.0.0.1", 0, verbose=False)).start()
+    url = f"http://127.0.0.1:{moto.get_host_and_port()[1]}"
+    options = {"endpoint_url": url, "key": "test", "secret": "test"}
+    options["client_kwargs"] = {"region_name": "us-west-2"}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(fsspec.config.conf, "s3", options)
+        yield fsspec.filesystem("s3", use_listings_cache=False), options
+    moto.stop()
+
+
+@pytest.fixture
+def s3(server):
+    """A bucket with the table in two folders, and the markers that Hadoop and consoles write."""
+    (system := server[0]).mkdir("bucket")
+    for k in range(2):
+        system.pipe_file(f"bucket/t/k={k}/0.parquet", TABLE[450 * k :][:450].to_parquet())
+    for marker in ("t/", "t/k=0/", "t/k=1_$folder$", "t/k=1", "t/_SUCCESS"):
+        system.call_s3("put_object", Bucket="bucket", Key=marker, Body=b"")
+    yield system
+    assert system.ls("") == ["bucket"]
+    for item in system.call_s3("list_objects_v2", Bucket="bucket")["Contents"]:
+        assert "partial" not in item["Key"]
+        system.call_s3("delete_object", Bucket="bucket", Key=item["Key"])
+    system.rmdir("bucket")
+
+
+def test_a_whole_batch_job(command, s3):
+    line = "train s3://bucket/t --target y --drop k --model s3://bucket/m[1].json --checkpoint "
+    line += "s3://bucket/run --valid s3://bucket/t/*/*.parquet --report s3://bucket/new/r.json"
+    command(f"{line} --rounds 3")
+    command(f"{line} --rounds 5")
+    assert s3.ls("bucket/run")[-1] == "bucket/run/checkpoint-00000005.zip"
+    scores = json.loads(s3.cat_file("bucket/new/r.json"))["history"]["valid"]["rmse"]
+    model = "s3://bucket/t --model s3://bucket/m[1].json"
+    command(f"predict {model} --output s3://bucket/out[1]/ --keep k")
+    files = s3.find("bucket/out[1]")
+    assert files == [f"bucket/out[1]/part.{i}.parquet" for i in range(2)]
+    result = pd.concat(pd.read_parquet(s3.open(file)) for file in files)
+    assert_close(result.prediction, oracle(FEATURES, TABLE.y).inplace_predict(FEATURES))
+    assert result.k.tolist() == [0] * 450 + [1] * 450
+    command(f"evaluate {model} --target y --output s3://bucket/scores.json")
+    assert_close(json.loads(s3.cat_file("bucket/scores.json"))["rmse"], scores[-1])
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("train table --target y --model s3://bucket/t/k=0/0.parquet", "would be lost"),
+        ("train table --target y --model s3://bucket/t/k=0", "is a folder"),
+        ("train table --target y --model s3://bukcet/m", "an existing bucket"),
+        ("train table --target y --model s3://bukcet", "is a bucket"),
+        ("train table --target y --model m --checkpoint s3://bukcet/run", "an existing bucket"),
+        ("train s3://bukcet/t --target y --model m", "does not exist"),
+        ("predict table --model s3://bucket/none --output out", "cannot be read"),
+        ("predict table --model m.json --output s3://bucket/t", "exists already"),
+        ("predict table --model m.json --output s3://bukcet/out", "an existing bucket"),
+        ("predict infinite --model m.json --output s3://bucket/out", "infinite"),
+    ],
+)
+def test_an_error_leaves_the_store_as_it_was(command, s3, line, message):
+    oracle(FEATURES, TABLE.y).save_model("m.json")
+    os.mkdir("infinite")
+    for i, value in enumerate([0.0, float("inf")]):
+        TABLE.assign(a=value).to_parquet(f"infinite/{i}.parquet")
+    before = s3.call_s3("list_objects_v2", Bucket="bucket")["Contents"]
+    assert message in command(line, fails=True)
+    assert s3.call_s3("list_objects_v2", Bucket="bucket")["Contents"] == before
+
+
+def test_an_output_that_cannot_be_moved_is_kept(s3, monkeypatch):
+    def copy_only_one(sources, targets):
+        s3.cp_file(sources[0], targets[0])
+        raise OSError("The store is down.")
+
+    def write():
+        with output.new_folder() as draft:
+            for name in "ab":
+                (draft / name).write(b"rows")
+
+    output = Location.of("s3://bucket/out")
+    monkeypatch.setattr(output.system, "copy", copy_only_one)
+    with pytest.raises(DataError, match=r"still in bucket/\.out.*The store is down"):
+        write()
+    assert not s3.exists("bucket/out")
+    kept = s3.glob("bucket/.out*/*")
+    assert len(kept) == 2
+    s3.rm(kept)
+
+
+def test_the_library_reads_and_writes_urls(client, s3, server):
+    table = dd.read_parquet("s3://bucket/t/*/0.parquet", storage_options=server[1])
+    X, labels = (
+        table[list(FEATURES)],
+        (table.y > 0).map({False: "no", True: "yes"}, meta=("y", str)),
+    )
+    model = DaskXGBClassifier(n_estimators=3).fit(X, labels)
+    for url in ("s3://bucket/m.json", "s3://bucket/m.ubj"):
+        model.save_model(url)
+        (loaded := DaskXGBClassifier()).load_model(url)
+        assert loaded.predict(FEATURES).tolist() == model.predict(FEATURES).tolist()
+    assert "learner" in json.loads(s3.cat_file("bucket/m.json"))
+    dtrain = DaskQuantileDMatrix(client, X, table.y > 0)
+    out = dask_boost.train(client, {}, dtrain, 2, xgb_model="s3://bucket/m.ubj")
+    expected = oracle(FEATURES, TABLE.y > 0, {"objective": "binary:logistic"})
+    assert_same_model(out["booster"], expected, FEATURES)
+    for url, message in [("bucket/t/k=0/0.parquet", "would be lost"), ("bukcet/m.ubj", "bucket")]:
+        with pytest.raises(DataError, match=message):
+            model.save_model(f"s3://{url}")
+
+
+class Remote(MemoryFileSystem):
+    """Parses URLs as FTP's file system does, and connects to nothing."""
+
+    protocol = "remote"
+    _strip_protocol = classmethod(FTPFileSystem._strip_protocol.__func__)
+    _get_kwargs_from_urls = staticmethod(FTPFileSystem._get_kwargs_from_urls)
+
+
+def test_the_workers_get_an_outputs_host_and_user():
+    fsspec.register_implementation("remote", Remote)
+    with Location.of("remote://me@127.0.0.1:2121/out").new_folder() as folder:
+        sent = pickle.loads(pickle.dumps(folder / "part"))
+    assert sent.system.storage_options == {"host": "127.0.0.1", "port": 2121, "username": "me"}

@@ -1,0 +1,328 @@
+"""Text that spells values, dates, lists, odd names, and columns that a model does not use."""
+
+import datetime
+import json
+import re
+from pathlib import Path
+
+import dask
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet
+import pytest
+import xgboost
+
+import dask_boost
+from dask_boost import DaskQuantileDMatrix, DaskXGBRanker, DaskXGBRegressor, DataError
+from dask_boost._input.columns import read_column
+from tests.support import Tally, assert_close, assert_same_model, chunked, fit, oracle
+
+RNG = np.random.default_rng(0)
+PRICE = pd.Series(RNG.integers(0, 240, 1200) / 8).mask(RNG.random(1200) < 0.1)
+CLEAN = pd.DataFrame({"price": PRICE, "x": RNG.integers(0, 9, 1200)})
+OBJECTS = CLEAN.assign(price=PRICE.astype(object).where(PRICE.notna(), None))
+Y = (PRICE.fillna(50) + CLEAN.x).to_numpy()
+VECTORS = RNG.integers(-20, 20, (1200, 3)) / 4
+SPREAD = pd.DataFrame(VECTORS).add_prefix("v_").assign(x=CLEAN.x)
+Y_OF_VECTORS = VECTORS @ [1, 2, 3] + CLEAN.x.to_numpy()
+pytestmark = pytest.mark.filterwarnings("error:.*[Cc]olumn:UserWarning")
+
+
+def lazy(frame, partitions=3, *, converts=True):
+    with dask.config.set({"dataframe.convert-string": converts}):
+        return dd.from_pandas(frame, partitions)
+
+
+def counting_reads(frame, tally, partitions=3):
+    def read(i):
+        tally.add(i)
+        return frame[i * len(frame) // partitions : (i + 1) * len(frame) // partitions]
+
+    with dask.config.set({"dataframe.convert-string": False}):
+        return dd.from_map(read, range(partitions), meta=frame[:0])
+
+
+def predicted(client, model, data):
+    return np.asarray(dask_boost.predict(client, model, data).compute())
+
+
+@pytest.mark.parametrize("partitions", [2, 40])
+def test_numbers_that_dask_has_turned_into_text(client, partitions):
+    table = lazy(OBJECTS.assign(y=Y.astype(object)), partitions)
+    assert table.price.dtype == table.y.dtype == "string"
+    booster, expected = fit(client, table[["price", "x"]], table.y), oracle(CLEAN, Y)
+    assert_same_model(booster, expected, CLEAN)
+    assert_close(predicted(client, booster, table), expected.inplace_predict(CLEAN))
+
+
+def test_missing_applies_to_numbers_in_text(client):
+    for partitions in (2, 40):
+        booster = fit(
+            client,
+            lazy(CLEAN.fillna(-1).astype(str)[["price"]], partitions),
+            chunked(Y),
+            missing=-1,
+        )
+        assert_same_model(booster, oracle(CLEAN[["price"]], Y), CLEAN[["price"]])
+
+
+def test_many_numbers_in_text_leave_no_names_behind(client):
+    numbers = RNG.normal(size=20_000)
+    dtrain = DaskQuantileDMatrix(
+        client, lazy(pd.DataFrame({"x": numbers}, dtype=str)), chunked(numbers)
+    )
+    dask_boost.plan(client, {}, dtrain)
+    assert not dtrain._dataset.catalog.kinds.contents[0].names
+
+
+def test_queries_that_lie_apart_with_text_that_only_some_blocks_keep(client):
+    frame = CLEAN.assign(price=PRICE.where(CLEAN.index < 600, PRICE // 10))
+    y, qid = CLEAN.x % 2 + (frame.price > 1), CLEAN.index % 50
+    models = [
+        DaskXGBRanker(n_estimators=3).fit(lazy(own), y, qid=qid)
+        for own in (frame, frame.astype({"price": str}))
+    ]
+    assert_close(models[1].predict(frame), models[0].predict(frame))
+
+
+@pytest.mark.parametrize(
+    ("texts", "warning"),
+    [
+        (CLEAN.x.map("0{}115".format), r"'c' is read as 9 .*astype\(float\).*astype\('category'\)"),
+        (CLEAN.x.map("{},5".format), "'c' is read as 9 categories"),
+        (PRICE.fillna(0).astype(str).where(CLEAN.index < 1199, "?"), "numbers, apart from '\\?'"),
+        (CLEAN.x.map(lambda n: str([0.5] * (n + 1))), "does not spell whole lists"),
+        (CLEAN.index.to_series().map("row {}".format), "'c' has another value in nearly every row"),
+    ],
+    ids=["postcodes", "commas", "a stray word", "ragged lists", "ids"],
+)
+def test_doubtful_text_stays_categories_with_one_warning(client, texts, warning):
+    frame = pd.DataFrame({"c": texts})
+    dtrain = DaskQuantileDMatrix(client, lazy(frame), chunked(Y))
+    with pytest.warns(UserWarning, match=warning) as caught:
+        booster = dask_boost.train(client, {}, dtrain, 5)["booster"]
+    assert [own.filename for own in caught] == [__file__]
+    dask_boost.train(client, {}, dtrain, 1)
+    categories = frame.astype("category")
+    assert_same_model(booster, oracle(categories, Y), categories)
+
+
+def test_integers_that_are_named_as_ids_get_a_warning(client):
+    frame = CLEAN.assign(order_id=CLEAN.index, paid=CLEAN.index, shop_id=CLEAN.x)
+    with pytest.warns(UserWarning, match="nearly every row") as caught:
+        fit(client, lazy(frame), chunked(Y))
+    assert ["'order_id'" in str(own.message) for own in caught] == [True]
+
+
+def test_what_the_user_calls_categories_is_believed(client):
+    text = OBJECTS[["price"]].astype("string")
+    expected = oracle(categories := text.astype(object).astype("category"), Y)
+    assert_same_model(fit(client, lazy(text).astype("category"), chunked(Y)), expected, categories)
+    assert_same_model(
+        fit(client, lazy(text), chunked(Y), feature_types=["c"]), expected, categories
+    )
+
+
+def test_a_model_that_has_such_text_as_categories_goes_on_reading_it_so(client):
+    text = OBJECTS.astype({"price": "string"})
+    categories = text.astype({"price": object}).astype({"price": "category"})
+    model, matrix = oracle(categories, Y), DaskQuantileDMatrix(client, lazy(text), chunked(Y))
+    expected, numeric = model.inplace_predict(categories), oracle(CLEAN, Y)
+    assert_close(predicted(client, model, lazy(text)), expected)
+    for _ in range(2):
+        assert_same_model(dask_boost.train(client, {}, matrix, 5)["booster"], numeric, CLEAN)
+        assert_close(predicted(client, model, matrix), expected)
+        assert_close(predicted(client, model, matrix.subset(chunked(Y) > 9)), expected[Y > 9])
+        score = dask_boost.evaluate(client, model, matrix)["rmse"]
+        assert_close(score, np.sqrt(np.mean((expected - Y) ** 2)))
+    continued = dask_boost.train(client, {}, matrix, 2, xgb_model=model)["booster"]
+    assert_same_model(continued, oracle(categories, Y, rounds=7), categories)
+
+
+def test_numbers_are_labels_of_a_models_categories_unless_they_may_be_codes(client):
+    months = pd.DataFrame({"month": pd.Categorical(CLEAN.x + 1)})
+    model = oracle(months, Y)
+    assert_close(
+        predicted(client, model, lazy(months.astype(float))), model.inplace_predict(months)
+    )
+    with pytest.raises(DataError, match=r"'month' .* As 0 is none of their labels"):
+        predicted(client, model, lazy(months.assign(month=months.month.cat.codes)))
+    flags = pd.DataFrame({"flag": pd.Categorical((CLEAN.x > 4).astype(str))})
+    model = oracle(flags, Y)
+    assert_close(predicted(client, model, lazy(flags == "True")), model.inplace_predict(flags))
+
+
+MOMENT = pd.Series(pd.to_datetime(["2024-03-01 12:00", None, "1960-01-01 00:00"]))
+SECONDS = np.float32([1_709_294_400, np.nan, -315_619_200])
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        *(MOMENT.dt.as_unit(unit) for unit in ("s", "ms", "us", "ns")),
+        MOMENT.dt.tz_localize("UTC").dt.tz_convert("America/Lima"),
+        MOMENT.astype("timestamp[ns][pyarrow]"),
+        MOMENT.astype(object),
+        MOMENT.dt.to_period("h"),
+        *((MOMENT - pd.Timestamp(0)).dt.as_unit(unit) for unit in ("s", "ns")),
+        (MOMENT - pd.Timestamp(0)).astype("duration[ms][pyarrow]"),
+        (MOMENT - pd.Timestamp(0)).astype(object),
+    ],
+    ids=lambda column: str(column.dtype),
+)
+def test_times_are_seconds_whatever_their_unit_or_zone(column):
+    np.testing.assert_array_equal(read_column(column, "x").values, SECONDS)
+
+
+def test_days_and_times_of_day():
+    for values, seconds in [(datetime.date(1970, 1, 3), 172_800), (datetime.time(1, 1), 3660)]:
+        for column in (
+            pd.Series([values]),
+            pa.array([values]).to_pandas(types_mapper=pd.ArrowDtype),
+        ):
+            assert read_column(column, "x").values.tolist() == [seconds]
+
+
+def test_dates_and_numbers_are_not_taken_for_each_other(client):
+    dates = CLEAN.assign(x=pd.to_datetime(CLEAN.x, unit="D"))
+    booster = fit(client, lazy(dates), chunked(Y))
+    assert json.loads(booster.attr("dask_boost"))["dates"] == [1]
+    with pytest.raises(DataError, match=r"'x' holds numbers, but .* on dates"):
+        predicted(client, booster, lazy(CLEAN))
+    with pytest.raises(DataError, match=r"'x' holds durations, but .* on dates"):
+        predicted(client, booster, lazy(dates.assign(x=dates.x - dates.x.min())))
+    with pytest.raises(DataError, match=r"'x' holds dates, but .* on numbers"):
+        predicted(client, oracle(CLEAN, Y), lazy(dates))
+    with pytest.warns(UserWarning, match="'x' span only .* to 128 seconds"):
+        fit(client, lazy(CLEAN.assign(x=MOMENT[0] + pd.to_timedelta(CLEAN.x, "min"))), chunked(Y))
+
+
+LISTS = {
+    "lists": lambda: pd.Series(VECTORS.tolist()),
+    "arrays": lambda: pd.Series(list(VECTORS.astype("f4"))),
+    "arrow": lambda: pd.Series(VECTORS.tolist(), dtype=pd.ArrowDtype(pa.list_(pa.float32()))),
+    "fixed": lambda: pd.Series(VECTORS.tolist(), dtype=pd.ArrowDtype(pa.list_(pa.float64(), 3))),
+    "lists as text": lambda: pd.Series(map(str, VECTORS.tolist())),
+    "arrays as text": lambda: pd.Series(map(str, VECTORS)),
+}
+
+
+@pytest.mark.parametrize("form", LISTS)
+def test_lists_become_features_and_are_read_once(client, tmp_path, form):
+    frame, reads = pd.DataFrame({"v": LISTS[form](), "x": CLEAN.x}), Tally(tmp_path)
+    dtrain = DaskQuantileDMatrix(client, counting_reads(frame, reads), chunked(Y_OF_VECTORS))
+    dvalid = DaskQuantileDMatrix(client, lazy(frame[["x", "v"]]), chunked(Y_OF_VECTORS))
+    params = {"monotone_constraints": {"v_2": 1}}
+    out = dask_boost.train(client, params, dtrain, 5, evals=[(dtrain, "t"), (dvalid, "v")])
+    expected = oracle(SPREAD, Y_OF_VECTORS, params)
+    assert_same_model(out["booster"], expected, SPREAD)
+    assert_close(*(own["rmse"] for own in out["history"].values()))
+    for data in (dtrain, lazy(frame, converts=False), lazy(SPREAD)):
+        assert_close(predicted(client, out, data), expected.inplace_predict(SPREAD))
+    assert reads.items() == list("012")
+
+
+def test_lists_from_parquet_with_a_partition_that_has_none(client, tmp_path):
+    vectors = pa.array([None] * 400 + VECTORS[400:].tolist())
+    for i in range(3):
+        part = pa.table({"v": vectors, "x": CLEAN.x})[400 * i : 400 * i + 400]
+        pa.parquet.write_table(part, tmp_path / f"{i}.parquet")
+    clean = SPREAD.copy()
+    clean.iloc[:400, :3] = np.nan
+    options = {"feature_weights": [1, 2]}
+    booster = fit(client, dd.read_parquet(tmp_path), chunked(Y_OF_VECTORS), **options)
+    assert_same_model(booster, oracle(clean, Y_OF_VECTORS), clean)
+
+
+@pytest.mark.parametrize(
+    ("column", "message"),
+    [
+        ([[1, 2]] * 1199 + [[1]], "'v' .* lists of 1 and of 2 numbers"),
+        ([[1, 2]] * 800 + [[1, 2, 3]] * 400, "'v' .* lists of 2 and of 3 numbers"),
+        ([["a"]] * 1200, "'v' .* must hold a list of numbers"),
+        ([[1, np.inf]] * 1200, "'v' .* infinite"),
+    ],
+)
+def test_other_lists_are_refused(client, column, message):
+    with pytest.raises(DataError, match=message):
+        fit(client, lazy(CLEAN.assign(v=column), converts=False), chunked(Y))
+
+
+def test_names_that_a_dmatrix_refuses(client):
+    frame = CLEAN.set_axis(["price[€]", "x<3"], axis=1)
+    dtrain = DaskQuantileDMatrix(client, lazy(frame), chunked(Y))
+    first = dask_boost.train(client, {"monotone_constraints": {"x<3": -1}}, dtrain, 3)
+    booster = dask_boost.train(client, {}, dtrain, 2, xgb_model=first)["booster"]
+    expected = oracle(CLEAN, Y, {"monotone_constraints": {"x": -1}})
+    assert booster.feature_names == ["price(€)", "x_lt_3"]
+    assert_close(
+        predicted(client, booster, lazy(frame.iloc[:, ::-1])), expected.inplace_predict(CLEAN)
+    )
+    shap = dask_boost.predict(client, booster, lazy(frame), pred_contribs=True, as_frame=True)
+    assert list(shap.compute()) == [*frame, "bias"]
+
+
+def test_columns_that_the_model_does_not_use_are_never_looked_at(client):
+    def explode(column):
+        raise AssertionError("It was computed.")
+
+    odd = lazy(CLEAN.assign(z=1j, far=np.inf, mixed=[{}, 1] * 600), converts=False)
+    odd = odd.assign(bomb=odd.x.map_partitions(explode, meta=("x", float)))
+    model = DaskXGBRegressor(n_estimators=2).fit(lazy(CLEAN), Y, eval_set=[(odd, Y)])
+    model.fit(odd, Y, xgb_model=model)
+    matrix, expected = DaskQuantileDMatrix(client, odd, chunked(Y)), oracle(CLEAN, Y, rounds=4)
+    expected = expected.inplace_predict(CLEAN)
+    assert_close(model.predict(odd).compute(), expected)
+    assert_close(model.predict(matrix.subset(odd.x > 3)).compute(), expected[CLEAN.x > 3])
+    score = dask_boost.evaluate(client, model, matrix)["rmse"]
+    assert_close(score, np.sqrt(np.mean((expected - Y) ** 2)))
+    with pytest.raises(DataError, match="'z' of data has the unsupported dtype"):
+        dask_boost.train(client, {}, matrix, 1)
+
+
+def test_an_eval_set_can_be_trained_on_with_all_its_columns(client):
+    narrow = DaskQuantileDMatrix(client, lazy(CLEAN[["x"]]), chunked(Y))
+    wide = DaskQuantileDMatrix(client, lazy(CLEAN), chunked(Y))
+    part = wide.subset(chunked(Y) > 0)
+    dask_boost.train(client, {}, narrow, 1, evals=[(part, "v")])
+    expected = oracle(CLEAN[Y > 0], Y[Y > 0])
+    assert_same_model(dask_boost.train(client, {}, part, 5)["booster"], expected, CLEAN[Y > 0])
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int16", "int32", "int64", "uint8", "uint32", "Int16"])
+def test_plain_xgboost_predicts_on_integer_categories(client, dtype):
+    frame = CLEAN.assign(x=(CLEAN.x * 3 + 5).astype(dtype).astype("category"))
+    booster = xgboost.Booster(model_file=fit(client, lazy(frame), chunked(Y)).save_raw())
+    assert_close(booster.inplace_predict(frame), predicted(client, booster, lazy(frame)))
+    continued = dask_boost.train(
+        client, {}, DaskQuantileDMatrix(client, lazy(frame), chunked(Y)), 1, xgb_model=booster
+    )
+    assert_close(
+        continued["booster"].inplace_predict(frame), predicted(client, continued, lazy(frame))
+    )
+
+
+def test_the_documented_lines_serve_a_model_without_us(client):
+    frame = pd.DataFrame(
+        {
+            "ordered": pd.to_datetime(19_000 + CLEAN.x, unit="D").dt.tz_localize("Asia/Tokyo"),
+            "wait": pd.to_timedelta(CLEAN.index % 11, unit="h"),
+            "price": OBJECTS.price.astype("string"),
+            "paid": np.array([True, False, None])[CLEAN.index % 3],
+            "city": np.array(["Lima", "Oslo", "Pune"])[CLEAN.index // 7 % 3],
+            "embedding": list(VECTORS),
+            "age<30": CLEAN.index % 2,
+        }
+    )
+    y = Y + Y_OF_VECTORS + CLEAN.index % 11 + 5 * (CLEAN.index % 3) + 9 * (frame.city == "Oslo")
+    y += 7 * frame["age<30"]
+    model = DaskXGBRegressor(n_estimators=20).fit(frame, y)
+    assert model.feature_importances_.all()
+    assert model.feature_names_in_[-1] == "age<30"
+    page = (Path(__file__).parents[2] / "docs" / "prediction.md").read_text()
+    (lines,) = (own for own in re.findall(r"```python\n(.*?)```", page, re.S) if "frame[" in own)
+    scope = {"frame": frame.copy(), "json": json, "pd": pd, "booster": model.get_booster()}
+    exec(lines, scope)
+    assert_close(scope["predictions"], model.predict(frame))
