@@ -22,7 +22,7 @@ from dask_boost._client.given_model import Trained, booster_of
 from dask_boost._client.matrix import DaskDMatrix, selection_of
 from dask_boost._client.params import Parameters, as_dict
 from dask_boost._client.report import Report
-from dask_boost._client.request import DEFAULT_RESTARTS, Request, with_early_stopping
+from dask_boost._client.request import DEFAULT_RESTARTS, Request
 from dask_boost._client.scoring import score_model
 from dask_boost._input.source import Collection
 from dask_boost._prediction.from_blocks import HeldBlocks
@@ -68,6 +68,7 @@ def cv(
     checkpoint: str | os.PathLike[str] | None = None,
     max_restarts: int = DEFAULT_RESTARTS,
     return_details: bool = False,
+    client_callbacks: Sequence[TrainingCallback] | None = None,
 ) -> pd.DataFrame | Table | Details:
     """Cross-validate across the cluster, with the arguments and the table of ``xgboost.cv``.
 
@@ -81,19 +82,18 @@ def cv(
 
     With ``return_details`` the result is a dict of the ``table``, each fold's model as
     ``boosters``, the lazy out-of-fold ``predictions`` in row order, and a ``report``.
-    ``checkpoint`` and ``max_restarts`` are as in ``train``.
+    ``checkpoint``, ``max_restarts`` and ``client_callbacks`` are as in ``train``.
     """
     values = as_dict(params) | ({"eval_metric": metrics} if len(metrics) else {})
     request = Request.from_arguments(client, values, dtrain, num_boost_round, None, obj, None)
     request = replace(
         request,
         custom_metric=custom_metric,
-        callbacks=with_early_stopping(callbacks, early_stopping_rounds, maximize),
         collective_config=coll_cfg,
         checkpoint=checkpoint,
         max_restarts=max_restarts,
         folds=Folds.from_arguments(request.train, nfold, stratified, shuffle, seed, groups, folds),
-    )
+    ).with_callbacks(callbacks, client_callbacks, early_stopping_rounds, maximize)
     fit = CrossValidation(request, RoundPrinter(verbose_eval, show_stdv))
     found = fit.run()
     table = pd.DataFrame(found.table) if as_pandas else found.table

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import traceback
 import warnings
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
     import xgboost
 _OURS = (__package__, "contextlib")
 """The top-level packages whose frames ``warn`` skips to find the user's call."""
+_NOT_THE_USERS = (*_OURS, "IPython", "concurrent", "dask", "distributed", "tblib", "tornado")
 
 
 class DaskBoostError(Exception):
@@ -28,6 +30,17 @@ class DaskBoostError(Exception):
     """The model as of the last snapshot, if a round was completed."""
     history: dict[str, dict[str, list[float]]] | None = None
     """The metrics of that model's rounds."""
+
+    def _render_traceback_(self) -> list[str]:
+        """Return what IPython shows: the user's own frames, and then the message."""
+        frames = [
+            (frame, line)
+            for frame, line in traceback.walk_tb(self.__traceback__)
+            if frame.f_globals.get("__name__", "").partition(".")[0] not in _NOT_THE_USERS
+        ]
+        causes = traceback.format_exception_only(self.__cause__) if self.__cause__ else []
+        lines = [*traceback.StackSummary.extract(frames).format(), *causes]
+        return [*map(str.rstrip, lines), f"\x1b[31m{type(self).__name__}\x1b[39m: {self}"]
 
 
 class DataError(DaskBoostError, ValueError):

@@ -1,16 +1,13 @@
-"""Tunes with Optuna on data that is binned once, and prunes the trials that fall behind.
-
-Callbacks run on the workers, out of the study's reach. So a trial trains in stages, each going on
-from the last, and reports in between.
-"""
+"""Tunes with Optuna on data that is binned once, and prunes the trials that fall behind."""
 
 import dask.array as da
 import optuna
 from distributed import Client
+from optuna_integration import XGBoostPruningCallback
 
 import dask_boost
 
-TRIALS, STAGES, ROUNDS_A_STAGE = 10, 4, 10
+TRIALS = 10
 
 
 def sample(client, rows, seed):
@@ -21,8 +18,6 @@ def sample(client, rows, seed):
 
 
 def main():
-    reports = []
-
     def objective(trial):
         params = {
             "objective": "binary:logistic",
@@ -30,28 +25,21 @@ def main():
             "max_depth": trial.suggest_int("max_depth", 1, 6),
             "learning_rate": trial.suggest_float("learning_rate", 0.01, 0.5, log=True),
         }
-        booster = None
-        for stage in range(STAGES):
-            out = dask_boost.train(
-                client,
-                params,
-                dtrain,
-                ROUNDS_A_STAGE,
-                evals=[(dvalid, "valid")],
-                xgb_model=booster,
-                verbose_eval=False,
-            )
-            reports.append(out["report"])
-            booster, auc = out["booster"], out["history"]["valid"]["auc"][-1]
-            trial.report(auc, stage)
-            if trial.should_prune():
-                raise optuna.TrialPruned
-        return auc
+        out = dask_boost.train(
+            client,
+            params,
+            dtrain,
+            40,
+            evals=[(dvalid, "valid")],
+            client_callbacks=[XGBoostPruningCallback(trial, "valid-auc")],
+            verbose_eval=False,
+        )
+        return out["history"]["valid"]["auc"][-1]
 
     study = optuna.create_study(
         direction="maximize",
         sampler=optuna.samplers.TPESampler(seed=0),
-        pruner=optuna.pruners.MedianPruner(n_startup_trials=2),
+        pruner=optuna.pruners.MedianPruner(n_startup_trials=2, n_warmup_steps=5),
     )
     with (
         Client(n_workers=2, threads_per_worker=1, dashboard_address=None) as client,
@@ -62,7 +50,6 @@ def main():
     pruned = study.get_trials(states=[optuna.trial.TrialState.PRUNED])
     print(f"Best AUC {study.best_value:.3f}, with {study.best_params}")
     print(f"Pruned {len(pruned)} of {TRIALS} trials.")
-    print(f"Binned {sum('binning' in r.seconds for r in reports)} time(s) in {len(reports)} fits.")
 
 
 if __name__ == "__main__":

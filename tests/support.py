@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -71,6 +72,13 @@ def in_background(function, *args, **options):
     future = Future()
     threading.Thread(target=run, daemon=True).start()
     return future
+
+
+def documented_code(page, word):
+    """The one block of Python on a page of the manual that has this word."""
+    text = (Path(__file__).parents[1] / "docs" / page).read_text()
+    (code,) = (own for own in re.findall(r"```python\n(.*?)```", text, re.DOTALL) if word in own)
+    return code
 
 
 def free_port():

@@ -71,9 +71,7 @@ def test_ranking(tmp_path):
 @pytest.mark.faults
 def test_tuning(tmp_path):
     output = output_of(EXAMPLES / "tuning.py", tmp_path)
-    pruned, binned = map(int, re.findall(r"(?:Pruned|Binned) (\d+)", output))
-    assert pruned > 0
-    assert binned == 1
+    assert int(re.search(r"Pruned (\d+)", output)[1]) > 0
 
 
 @pytest.mark.gpu

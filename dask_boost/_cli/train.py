@@ -134,7 +134,7 @@ def train(
         if report_file:
             report_file.write(out["report"].to_json().encode())
     last = (best_rounds(booster)[1] or booster.num_boosted_rounds()) - 1
-    say(repr(out["report"]))
+    say(repr(out["report"]).partition(" To predict with it")[0])  # The command does so by itself.
     for metric, values in out["history"].get("valid", {}).items():
         say(f"valid-{metric}: {values[last]:.5g}")
     say(f"Saved {model}, which predicts with {last + 1} rounds.")

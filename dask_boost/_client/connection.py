@@ -11,7 +11,7 @@ import contextvars
 import functools
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import xgboost
@@ -117,19 +117,28 @@ def check_not_cancelled() -> None:
         raise asyncio.CancelledError
 
 
-async def _in_thread(work: Callable[[], T], xgboost_config: dict[str, Any]) -> T:
-    """Run ``work`` in a thread, where an asynchronous client blocks like any other."""
-    cancelled = threading.Event()
+def start_thread(
+    work: Callable[[], T], xgboost_config: dict[str, Any] | None = None
+) -> tuple[Future[T], threading.Event]:
+    """Run ``work`` in a thread, with this one's settings. Returns an event that cancels it, too."""
+    cancelled, settings = threading.Event(), xgboost_config or xgboost.get_config()
 
     def run() -> T:
         _cancelled.set(cancelled)
-        with xgboost.config_context(**xgboost_config):
+        with xgboost.config_context(**settings):
             return work()
 
     # Queued fits would fill the loop's own executor, which the fit they wait for may need.
     thread = ThreadPoolExecutor(1, "dask-boost-client")
-    running = asyncio.wrap_future(thread.submit(contextvars.copy_context().run, run))
+    running = thread.submit(contextvars.copy_context().run, run)
     thread.shutdown(wait=False)
+    return running, cancelled
+
+
+async def _in_thread(work: Callable[[], T], xgboost_config: dict[str, Any]) -> T:
+    """Run ``work`` in a thread, where an asynchronous client blocks like any other."""
+    started, cancelled = start_thread(work, xgboost_config)
+    running = asyncio.wrap_future(started)
     try:
         return await asyncio.shield(running)
     except asyncio.CancelledError:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypedDict
 
 import xgboost
+from xgboost.callback import EarlyStopping
 from xgboost.collective import Config
 
+from dask_boost._client.callback_copies import as_first_given, take_state
 from dask_boost._client.checkpoint import Checkpoints, data_identity, parameter_identity
+from dask_boost._client.client_callbacks import ClientCallbacks, ModelSoFar, Overtaken, Progress
 from dask_boost._client.display.listeners import RoundPrinter
 from dask_boost._client.params import check_constraints, renumber_constraints
 from dask_boost._client.recovery import SnapshotChains
@@ -21,9 +23,21 @@ from dask_boost._client.runner import Runner, read
 from dask_boost._client.selection import Selection
 from dask_boost._config import xgboost_config
 from dask_boost._model.column_map import NO_CONSTRAINTS, ColumnMap
+from dask_boost._model.schema import RECORD_ATTRIBUTE
 from dask_boost._planning.plan import Plan
 from dask_boost._planning.working_set import WorkingSet
-from dask_boost._protocol.events import Notice, Round
+from dask_boost._protocol.events import (
+    Best,
+    Event,
+    Notice,
+    Outcome,
+    PhaseFinished,
+    PhaseStarted,
+    Planned,
+    Refused,
+    Round,
+    Title,
+)
 from dask_boost._steps.boost import boost, boost_on_samples, try_devices
 from dask_boost._steps.context import FitContext, Fold
 from dask_boost._steps.cuts import find_cuts
@@ -51,8 +65,8 @@ class TrainResult(TypedDict):
 class Fit:
     """One call of ``train`` or ``plan``, over all of its attempts. ``cv`` builds on it."""
 
-    def __init__(self, request: Request, printer: RoundPrinter) -> None:
-        self._request = request
+    def __init__(self, request: Request, printer: RoundPrinter, function: str = "train") -> None:
+        self._request, self._rounds_asked = request, request.rounds
         request.check_early()
         self._snapshots = SnapshotChains()
         self._checkpoints: Checkpoints | None = None
@@ -74,8 +88,18 @@ class Fit:
             request.max_restarts,
             self._snapshots,
             printer,
+            Title(function, request.params.summary),
         )
-        self._runner.on_round = self._on_round
+        self._runner.on_snapshot, self._runner.for_listeners = self._save_if_due, self._on_event
+        self._earlier_rounds = request.model.num_boosted_rounds() if request.model else 0
+        model = (Progress if request.folds else ModelSoFar)(self._earlier_rounds, self._whole_model)
+        on_client = request.client_callbacks
+        self._callbacks = ClientCallbacks(on_client, self._runner, model, self._scores_before)
+        if self._callbacks:
+            self._snapshots.keep_earlier()
+        self._result = BoostResult()
+        """What the latest boosting has returned."""
+        self._outcome: Outcome | None = None
         self._seconds: dict[str, float] = {}
         self._column_map: ColumnMap | None = None
         """The columns that the ranks see, from when boosting has started."""
@@ -88,10 +112,12 @@ class Fit:
         def steps(context: FitContext) -> Plan:
             try:
                 self._prepare(context)
-                return final_plan(context, makes_room=False)
+                self._runner.emit(Planned(plan := final_plan(context, makes_room=False)))
+                return plan
             except BudgetError as error:
                 if error._plan is None:
                     raise
+                self._runner.emit(Refused(str(error), error._plan))
                 return error._plan
 
         return self._runner.run(self._new_context, steps)
@@ -99,18 +125,48 @@ class Fit:
     def train(self) -> TrainResult:
         """Train the model. Any error carries the rounds that were done."""
 
-        def steps(context: FitContext) -> BoostResult:
+        def steps(context: FitContext) -> None:
             self._prepare(context)
-            return self._boost(context, [0])
+            self._boost(context, [0])
 
         try:
-            with self._saving_checkpoints():
-                model = self._runner.run(self._new_context, steps).models[0]
+            self._run(lambda: self._runner.attempt(self._new_context, steps))
         except BaseException as error:
             self._attach_model(error)
             raise
-        booster, history = self._for_user(model.booster()), model.history
-        return {"booster": booster, "history": history, "report": self._report(history)}
+        model = self._result.models[0]
+        booster = self._callbacks.after_training(self._for_user(model.booster()))
+        return {"booster": booster, "history": model.history, "report": self._report(model.history)}
+
+    def _run(self, work: Callable[[], None]) -> None:
+        """Do the work that sets ``_result``, under a lease, up to where the callbacks end it."""
+        callbacks = self._callbacks
+
+        def until_stopped() -> None:
+            is_overtaken = False
+            try:
+                work()
+                callbacks.catch_up()
+            except Overtaken:
+                is_overtaken = True
+            if callbacks.error:
+                raise callbacks.error
+            if is_overtaken and callbacks.stop_at is not None:
+                callbacks.is_redoing = True
+                self._snapshots.go_back(callbacks.stop_at)
+                self._request = replace(self._request, rounds=callbacks.stop_at)
+                work()
+            for model in self._result.models.values():
+                model.growing.set_attr(**callbacks.model.attributes())
+            self._outcome = self._find_outcome()
+            self._runner.emit(self._outcome)
+
+        try:
+            callbacks.serve(lambda: self._runner.leased(until_stopped))
+        finally:
+            if self._checkpoints:
+                self._checkpoints.save(self._passed_snapshots)
+        take_state(self._request.callbacks, self._result.callbacks, self._result.stopped_by)
 
     def _prepare(self, context: FitContext) -> list[Fold]:
         """Run the steps that come before the plan, and return the folds if there are any."""
@@ -128,8 +184,8 @@ class Fit:
         find_cuts(context)
         return split
 
-    def _boost(self, context: FitContext, models: Sequence[int], **changes: Any) -> BoostResult:
-        """Run the steps that train the models of these numbers, with ``changes`` to their spec."""
+    def _boost(self, context: FitContext, models: Sequence[int], **changes: Any) -> None:
+        """Train the models of these numbers into ``_result``, with ``changes`` to their spec."""
         self._runner.resizes.take_in_before_binning(context)
         context.margin_models = self._margin_models(context, models)
         plan = self._plan = final_plan(context, makes_room=True)
@@ -143,8 +199,11 @@ class Fit:
         else:
             ranks = prepare_working_set(context, plan, params.seed, params.learning_rate)
             run = functools.partial(boost_on_samples, context, plan, ranks, spec)
-        with self._runner.resizes.watching_for_workers(context, spec):
-            return run()
+        with (
+            self._runner.resizes.watching_for_workers(context, spec),
+            self._callbacks.watching(plan.workers[0].address),
+        ):
+            self._result = run()
 
     def _new_context(self) -> FitContext:
         request = self._request
@@ -265,7 +324,7 @@ class Fit:
             objective=request.objective,
             outputs=request.model_spec.outputs,
             metrics=request.metrics,
-            callbacks=request.callbacks,
+            callbacks=list(map(as_first_given, request.callbacks)),
             model=model,
             only_adds_trees=request.params.only_adds_trees,
             column_map=column_map,
@@ -279,22 +338,75 @@ class Fit:
             snapshots_last_round=self._checkpoints is not None,
         )
 
-    def _on_round(self, event: Round) -> Round:
-        if self._checkpoints:
-            self._checkpoints.save_if_due(self._snapshots)
-        return event
+    def _on_event(self, event: Event) -> Sequence[Event]:
+        """Return what the listeners are told. They get a round after the client callbacks have."""
+        if isinstance(event, Round):
+            self._save_if_due()
+        if not self._callbacks:
+            return [event]
+        if isinstance(event, Round):
+            self._callbacks.offer(event)
+        is_repeated = self._callbacks.is_redoing and isinstance(event, PhaseStarted | PhaseFinished)
+        own = [] if is_repeated or isinstance(event, Round) else [event]
+        return [*self._callbacks.take_passed(), *own]
 
-    @contextlib.contextmanager
-    def _saving_checkpoints(self) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            if self._checkpoints:
-                self._checkpoints.save(self._snapshots)
+    def _save_if_due(self) -> None:
+        passed = self._passed_snapshots
+        if self._checkpoints:
+            self._checkpoints.save_if_due(passed)
+
+    @property
+    def _passed_snapshots(self) -> SnapshotChains:
+        """The snapshots, without any round that a client callback may yet end the fit before."""
+        return self._snapshots.as_of(self._callbacks.rounds_passed)
+
+    def _scores_before(self, rounds: int) -> History:
+        """Return the history of the first rounds, from the snapshots."""
+        history = self._snapshots.by_model[0].history()
+        return {n: {m: values[:rounds] for m, values in own.items()} for n, own in history.items()}
+
+    def _whole_model(self, rounds: int) -> xgboost.Booster:
+        """Return the model of so many rounds for a client callback, once the client has them."""
+        if not (self._request.params.only_adds_trees and rounds > self._earlier_rounds):
+            raise NotImplementedError(
+                "A client callback cannot use the model's trees before the first round, or with "
+                "dart, gblinear or process_type='update'. Use them in after_training, or give "
+                "this callback in callbacks."
+            )
+
+        def so_far() -> xgboost.Booster | None:
+            chain = replace(self._snapshots.by_model[0])
+            if self._column_map and self._earlier_rounds + chain.rounds >= rounds:
+                return chain.booster(self._column_map)
+            return self._result.models[0].booster() if self._result.models else None
+
+        whole = self._callbacks.wait_for(so_far)
+        (booster := whole[:rounds]).set_attr(**{RECORD_ATTRIBUTE: whole.attr(RECORD_ATTRIBUTE)})
+        return self._for_user(booster)
+
+    def _find_outcome(self) -> Outcome:
+        model = next(iter(self._result.models.values()))
+        history, request = self._history(), self._request
+        stoppers = [*request.client_callbacks, *request.callbacks]
+        stopper = next((own for own in stoppers if isinstance(own, EarlyStopping)), None)
+        iteration, best = model.growing.attr("best_iteration"), None
+        if stopper and iteration and history:
+            name = stopper.data or list(history)[-1]
+            metric = stopper.metric_name or list(history[name])[-1]
+            number = int(iteration) - self._earlier_rounds
+            best = Best(int(iteration), number, model.growing.best_score, name, metric)
+        return Outcome(
+            self._rounds_asked, min(m.rounds for m in self._result.models.values()), best
+        )
+
+    def _history(self) -> History:
+        """Return the scores of ``_result``, as callbacks see them."""
+        return self._result.models[0].history
 
     def _attach_model(self, error: BaseException) -> None:
         """Give an error of any class the ``booster`` and ``history`` of the last snapshot."""
-        chain = self._snapshots.by_model[0]
+        snapshots = self._passed_snapshots if error is self._callbacks.error else self._snapshots
+        chain = snapshots.by_model[0]
         if chain.rounds and self._column_map and getattr(error, "booster", None) is None:
             booster = self._for_user(chain.booster(self._column_map))
             vars(error).update(booster=booster, history=chain.history())
@@ -318,5 +430,9 @@ class Fit:
     def _report(self, history: History) -> Report:
         assert self._plan is not None
         peaks, recoveries = self._runner.session.peaks, tuple(self._runner.restarts.recoveries)
-        draws, resizes = tuple(self._runner.draws.values()), tuple(self._runner.resizes.done)
-        return Report(self._plan, peaks, dict(self._seconds), recoveries, history, draws, resizes)
+        assert self._outcome is not None
+        draws = tuple(own for own in self._runner.draws.values() if own.round < self._outcome.done)
+        seconds, resizes = dict(self._seconds), tuple(self._runner.resizes.done)
+        return Report(
+            self._plan, peaks, seconds, recoveries, history, draws, resizes, self._outcome
+        )

@@ -205,7 +205,7 @@ class DaskQuantileDMatrix(DaskDMatrix):
     - ``ref``: another quantile matrix whose cuts (bin edges) to use. An eval set always takes the
       training matrix's cuts, so this matters only on a matrix that is trained on.
     - ``min_values_per_bin``: the fewest values that a bin of a numeric column may hold. The default
-      is 16 in sparse columns, and 1 in others.
+      is 16 in the sparse columns of a table of over 256 columns, and otherwise 1.
     - ``max_quantile_batches``: accepted for compatibility with XGBoost, and has no effect.
     """
 

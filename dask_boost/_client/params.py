@@ -98,6 +98,12 @@ class Params:
         return str(self._get("objective", "reg:squarederror"))
 
     @property
+    def summary(self) -> str:
+        """The parameters that are numbers, as text. The dashboard shows it to anyone."""
+        numbers = {n: v for n, v in self.values.items() if isinstance(v, int | float | np.number)}
+        return ", ".join(f"{name}={value:.4g}" for name, value in numbers.items())
+
+    @property
     def is_linear(self) -> bool:
         return self._get("booster", "") == "gblinear"
 

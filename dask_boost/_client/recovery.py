@@ -86,6 +86,8 @@ class SnapshotChains:
         default_factory=lambda: defaultdict(SnapshotChain)
     )
     _latest: int = 0
+    _earlier: dict[int, list[SnapshotChain]] | None = None
+    """What each chain has been since ``keep_earlier``, oldest first."""
 
     @property
     def rounds(self) -> int:
@@ -104,6 +106,28 @@ class SnapshotChains:
     def add(self, snapshot: Snapshot) -> None:
         self.by_model[snapshot.model].add(snapshot)
         self._latest = snapshot.model
+        if self._earlier is not None:
+            chains = self._earlier.setdefault(snapshot.model, [])
+            chains.append(replace(self.by_model[snapshot.model]))
+
+    def keep_earlier(self) -> None:
+        """Remember from now on what each chain has been, for ``as_of``."""
+        self._earlier = {number: [replace(chain)] for number, chain in self.by_model.items()}
+
+    def as_of(self, rounds: int) -> SnapshotChains:
+        """Return the latest chains of at most so many rounds, and forget those before them."""
+        if self._earlier is None:
+            return self
+        found = SnapshotChains(_latest=self._latest)
+        for number, chains in self._earlier.items():
+            if within := [i for i, chain in enumerate(chains) if chain.rounds <= rounds]:
+                found.by_model[number] = replace(chains[within[-1]])
+                del chains[: within[-1]]
+        return found
+
+    def go_back(self, rounds: int) -> None:
+        """Become ``as_of(rounds)``, for good."""
+        self.by_model, self._earlier = self.as_of(rounds).by_model, None
 
 
 class Restarts:

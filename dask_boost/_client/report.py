@@ -12,11 +12,12 @@ from dask.utils import format_bytes
 
 from dask_boost import _views
 from dask_boost._planning.plan import Plan, WorkerPlan, worker_table, working_set_text
-from dask_boost._protocol.events import Draw
+from dask_boost._protocol.events import Best, Draw, Outcome
 from dask_boost._worker.boosting.metrics import History
 
 _JSON_VERSION = 1
 _MOST_NAMES = 5
+_OUTCOME = ("rounds_asked", "rounds_done", "stopped_early", "best_iteration", "best_score")
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,8 @@ class Report:
     ``train`` returns one under the key ``"report"``. Print it for a table of each worker's allowed,
     projected and measured memory, or save it with ``to_json``. Its attributes are:
 
+    - ``rounds_asked``, ``rounds_done`` and ``stopped_early``: how far the fit went.
+    - ``best_iteration`` and ``best_score``: what early stopping chose, or None without it.
     - ``plan``: the ``Plan`` that the fit followed, in its last attempt if it had several.
     - ``measured[address][phase]``: the peak resident bytes of each worker in that attempt.
     - ``seconds[phase]``: the wall time of loading, summarising, binning and boosting.
@@ -99,6 +102,28 @@ class Report:
     history: History
     draws: tuple[Draw, ...] = ()
     resizes: tuple[Resize, ...] = ()
+    _outcome: Outcome | None = None
+    """None in a report that an earlier release has pickled."""
+
+    @property
+    def rounds_asked(self) -> int | None:
+        return self._outcome.asked if self._outcome else None
+
+    @property
+    def rounds_done(self) -> int | None:
+        return self._outcome.done if self._outcome else None
+
+    @property
+    def stopped_early(self) -> bool | None:
+        return self._outcome.stopped_early if self._outcome else None
+
+    @property
+    def best_iteration(self) -> int | None:
+        return self._best.iteration if self._best else None
+
+    @property
+    def best_score(self) -> float | None:
+        return self._best.score if self._best else None
 
     def __repr__(self) -> str:
         peaks = [self._peak(worker.address) for worker in self.plan.workers]
@@ -107,7 +132,8 @@ class Report:
         changes: list[Resize | Recovery] = sorted(
             [*self.resizes, *self.recoveries], key=attrgetter("round")
         )
-        return "\n".join(filter(None, [table, times, self._drawn(), *map(str, changes)]))
+        lines = [table, times, self._drawn(), *map(str, changes), self._rounds()]
+        return "\n".join(filter(None, lines))
 
     def _repr_html_(self) -> str:
         curves: dict[str, dict[str, dict[int, float]]] = {}
@@ -115,7 +141,13 @@ class Report:
             for metric, values in metrics.items():
                 curves.setdefault(metric, {})[name] = dict(enumerate(values))
         return _views.render(
-            "report", report=self, peak=self._peak, curves=curves, working_set=self._drawn()
+            "report",
+            report=self,
+            peak=self._peak,
+            curves=curves,
+            working_set=self._drawn(),
+            rounds=self._rounds(),
+            best=self._best,
         )
 
     def to_json(self) -> str:
@@ -135,11 +167,26 @@ class Report:
             "recoveries": list(map(asdict, self.recoveries)),
             "history": history,
         }
+        if self._outcome:
+            record |= {name: getattr(self, name) for name in _OUTCOME}
+            if not math.isfinite(self.best_score or 0):
+                record["best_score"] = None
         if self.plan.working_set is not None:
             record |= {"working_set": self.plan.working_set, "draws": list(map(asdict, self.draws))}
         if self.resizes:
             record["resizes"] = list(map(asdict, self.resizes))
         return json.dumps(record, indent=2)
+
+    @property
+    def _best(self) -> Best | None:
+        return self._outcome.best if self._outcome else None
+
+    def _rounds(self) -> str:
+        """Say how far the fit went, and how to use its best round if that is not the last."""
+        text, best = str(self._outcome or ""), self._best
+        if best and best.round + 1 != self.rounds_done:
+            return f"{text} To predict with it, use iteration_range=(0, {best.iteration + 1})."
+        return text
 
     def _drawn(self) -> str:
         if not self.draws:

@@ -8,12 +8,14 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+import dask
 import xgboost
 from distributed import Client
 from xgboost.callback import EarlyStopping, TrainingCallback
 from xgboost.collective import Config
 
 from dask_boost._blocks.queries import QID
+from dask_boost._client.callback_copies import Callbacks, sorted_callbacks
 from dask_boost._client.dataset import Dataset
 from dask_boost._client.dry_run import DryRun, Findings
 from dask_boost._client.given_model import Model, load_booster
@@ -31,7 +33,7 @@ from dask_boost._worker.boosting.allreduce import AVERAGED_BEFORE, XGBOOST
 from dask_boost._worker.boosting.fold_scores import FOLD_SETS
 from dask_boost._worker.boosting.metrics import Metrics
 from dask_boost._worker.working_set.scores import is_exact_in_chunks
-from dask_boost.errors import DataError, DeviceError, check_at_least
+from dask_boost.errors import DataError, DeviceError, check_at_least, warn
 
 DEFAULT_RESTARTS = 3
 Evals = Sequence[tuple[DaskDMatrix, str]]
@@ -51,6 +53,8 @@ class Request:
     model: xgboost.Booster | None = None
     custom_metric: Callable[..., Any] | None = None
     callbacks: list[TrainingCallback] = field(default_factory=list)
+    """Those for the workers. They are the user's own objects, which get their state back."""
+    client_callbacks: list[TrainingCallback] = field(default_factory=list)
     collective_config: Config | None = None
     checkpoint: str | os.PathLike[str] | None = None
     max_restarts: int = DEFAULT_RESTARTS
@@ -104,6 +108,19 @@ class Request:
             )
         _check_queries(self.params, self.train.dataset, self.scored_sets)
 
+    def with_callbacks(
+        self,
+        callbacks: Callbacks,
+        client_callbacks: Callbacks,
+        early_stopping_rounds: int | None,
+        maximize: bool | None = None,
+    ) -> Request:
+        """Return the request with these arguments of ``train``."""
+        on_workers, on_client = sorted_callbacks(callbacks, client_callbacks)
+        if early_stopping_rounds:
+            on_workers.append(EarlyStopping(rounds=early_stopping_rounds, maximize=maximize))
+        return replace(self, callbacks=on_workers, client_callbacks=on_client)
+
     def with_classes(self, classes: Classes) -> Request:
         """Return the request with the objective and ``num_class`` that these classes call for."""
         return replace(self, params=self.params.with_classes(classes), classes=classes)
@@ -154,6 +171,11 @@ class Request:
                 f"num_boost_round is {self.rounds}. Pass a model with at least as many."
             )
         self._check_early_stopping(self._dry_run.metrics)
+        if dask.config.get("xgboost.scheduler_address", None):
+            warn(
+                "The setting xgboost.scheduler_address is ignored. XGBoost's tracker runs on a "
+                "worker, unless coll_cfg has a tracker_host_ip or a tracker_port."
+            )
 
     def check_for_gpus(self) -> None:
         """Raise if the request cannot be trained on GPUs."""
@@ -265,17 +287,6 @@ def _needs_gpu(name: str, value: Any) -> bool:
     return (name == "sampling_method" and value == "gradient_based") or (
         name == "updater" and "gpu" in str(value)
     )
-
-
-def with_early_stopping(
-    callbacks: Sequence[TrainingCallback] | None, rounds: int | None, maximize: bool | None = None
-) -> list[TrainingCallback]:
-    """Check the callbacks, and add the one that ``early_stopping_rounds`` stands for."""
-    checked = list(callbacks or ())
-    for callback in checked:
-        if not isinstance(callback, TrainingCallback):
-            raise TypeError(f"{callback!r} is not an xgboost.callback.TrainingCallback.")
-    return [*checked, EarlyStopping(rounds=rounds, maximize=maximize)] if rounds else checked
 
 
 def _evals(evals: Evals, train: Selection) -> list[tuple[Selection, str]]:

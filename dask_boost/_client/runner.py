@@ -16,14 +16,14 @@ from dask_boost._client.resizing import Resizes
 from dask_boost._client.session import FitSession
 from dask_boost._input.row_column import RowColumn
 from dask_boost._planning.devices import DeviceRequest
-from dask_boost._protocol.events import Draw, Ended, Event, Round, Snapshot
+from dask_boost._protocol.events import Draw, Ended, Event, Refused, Round, Snapshot, Title
 from dask_boost._protocol.leases import Claim, LossReason
 from dask_boost._protocol.rpc import Call
 from dask_boost._scheduler.plugin import BoostSchedulerPlugin
 from dask_boost._steps.context import FitContext
 from dask_boost._steps.group_queries import group_queries
 from dask_boost._steps.load import load, select_rows
-from dask_boost.errors import TrainingError
+from dask_boost.errors import BudgetError, TrainingError
 
 T = TypeVar("T")
 
@@ -43,14 +43,16 @@ class Runner:
         max_restarts: int,
         snapshots: SnapshotChains,
         printer: RoundPrinter,
+        title: Title,
     ) -> None:
         self._datasets, self._snapshots = datasets, snapshots
         self.session = FitSession(client, _claim(client, datasets), device, nthread, self.emit)
         self.restarts = Restarts(self.session, max_restarts, snapshots)
         self.resizes = Resizes(self.session, self.restarts, snapshots)
-        self.on_round: Callable[[Round], Round] = lambda event: event
-        """Is told of each finished round, and returns what the listeners are to be told."""
-        self.listeners = Listeners.for_fit(self.session, printer)
+        self.on_snapshot: Callable[[], None] = lambda: None
+        self.for_listeners: Callable[[Event], Sequence[Event]] = lambda event: [event]
+        """Is told of each event, and returns what the listeners are to be told."""
+        self.listeners = Listeners.for_fit(self.session, printer, title)
         self.draws: dict[int, Draw] = {}
         """The samples of a working set, by their first round."""
         self._context: FitContext | None = None
@@ -73,6 +75,8 @@ class Runner:
             self.emit(Ended(None))
             self.session.release()
         except BaseException as error:
+            if isinstance(error, BudgetError):
+                self.emit(Refused(str(error), error._plan))
             # Only its kind: the dashboard is open to all, and a message may quote the data.
             self.emit(Ended(f"It ended with {type(error).__name__}."))
             self._free_what_is_useless(error)
@@ -107,15 +111,15 @@ class Runner:
         """Take an event from a worker or from a step. All of a fit's events pass through here."""
         if isinstance(event, Snapshot):
             self._snapshots.add(event)
-        elif isinstance(event, Draw):
+            return self.on_snapshot()
+        if isinstance(event, Draw):
             self.draws[event.round] = event
         elif isinstance(event, Round):
             self._has_finished_a_round = True
             self.restarts.finish_timing()
             self.resizes.on_round(event.number)
-            self.listeners.emit(self.on_round(event))
-        else:
-            self.listeners.emit(event)
+        for shown in self.for_listeners(event):
+            self.listeners.emit(shown)
 
     def _free_what_is_useless(self, error: BaseException) -> None:
         """After a failure, free only what the next fit could not use or has no room for."""

@@ -23,6 +23,7 @@ from dask_boost._model.classes import Classes
 from dask_boost._model.model_json import is_linear, learner_config, without_rounds
 from dask_boost._planning.devices import DeviceRequest
 from dask_boost._planning.job import ModelSpec
+from dask_boost._protocol.events import Title
 from dask_boost._steps.context import FitContext
 from dask_boost._steps.margins import MarginModel
 from dask_boost._steps.score import SCORED, ScoreSpec, score
@@ -38,7 +39,14 @@ _NO_TRAINING = ModelSpec(max_bin=2, max_depth=1, rounds=0)
 
 def find_rows(client: Client, matrix: Selection, model: xgboost.Booster | None) -> None:
     """Read a matrix and any masks, so that its rows are known, and can be predicted by a model."""
-    _run(client, matrix, model, _NO_TRAINING, lambda context: finish_with_blocks(context, None))
+    _run(
+        client,
+        matrix,
+        model,
+        _NO_TRAINING,
+        lambda context: finish_with_blocks(context, None),
+        "predict",
+    )
 
 
 def score_model(
@@ -87,7 +95,7 @@ def score_model(
         return score(context, ScoreSpec(margins, bytes(scorer.save_raw()), for_ranks, metrics))
 
     model_spec = replace(_NO_TRAINING, linear=is_linear(model), one_rank=is_on_one_rank)
-    return _run(client, matrix, model, model_spec, steps)
+    return _run(client, matrix, model, model_spec, steps, "evaluate")
 
 
 def _run(
@@ -96,8 +104,9 @@ def _run(
     model: xgboost.Booster | None,
     model_spec: ModelSpec,
     step: Callable[[FitContext], T],
+    name: str,
 ) -> T:
-    """Read a matrix under a lease on the CPUs of its workers, and then run a step."""
+    """Read a matrix under a lease on its workers' CPUs, and run a step of the call ``name``."""
 
     def steps(context: FitContext) -> T:
         read(context)
@@ -111,6 +120,7 @@ def _run(
         DEFAULT_RESTARTS,
         SnapshotChains(),
         RoundPrinter(False),
+        Title(name),
     )
     return runner.run(lambda: FitContext(runner.session, matrix, [], model_spec, model), steps)
 

@@ -17,7 +17,7 @@ from dask_boost._client.fit import Fit, TrainResult
 from dask_boost._client.given_model import Model
 from dask_boost._client.matrix import DaskDMatrix
 from dask_boost._client.params import Parameters
-from dask_boost._client.request import DEFAULT_RESTARTS, Evals, Request, with_early_stopping
+from dask_boost._client.request import DEFAULT_RESTARTS, Evals, Request
 from dask_boost._planning.plan import Plan
 from dask_boost._planning.working_set import WorkingSet, checked_working_set
 from dask_boost._positional import also_by_position
@@ -42,6 +42,7 @@ def train(
     checkpoint: str | os.PathLike[str] | None = None,
     max_restarts: int = DEFAULT_RESTARTS,
     working_set: WorkingSet = None,
+    client_callbacks: Sequence[TrainingCallback] | None = None,
 ) -> TrainResult:
     """Train a model across the cluster, as ``xgboost.dask.train`` does.
 
@@ -56,18 +57,20 @@ def train(
     With ``working_set``, the rounds use a sample that is drawn anew every few rounds and favours
     the rows with large gradients. Give a share of the rows, a number of rows, or ``"auto"`` for as
     many as train in RAM. Scores are still computed on all rows of the eval sets.
+
+    ``callbacks`` run on every worker, and get their state back at the end. ``client_callbacks`` run
+    in this thread, once for each round and in order, which suits tools such as Optuna and MLflow.
     """
     if early_stopping_rounds and not evals:
         raise ValueError("early_stopping_rounds needs data to evaluate on. Pass evals.")
     request = replace(
         Request.from_arguments(client, params, dtrain, num_boost_round, evals, obj, xgb_model),
         custom_metric=custom_metric,
-        callbacks=with_early_stopping(callbacks, early_stopping_rounds),
         collective_config=coll_cfg,
         checkpoint=checkpoint,
         max_restarts=max_restarts,
         working_set=checked_working_set(working_set),
-    )
+    ).with_callbacks(callbacks, client_callbacks, early_stopping_rounds)
     return Fit(request, RoundPrinter(verbose_eval)).train()
 
 
@@ -89,4 +92,4 @@ def plan(
     """
     request = Request.from_arguments(client, params, dtrain, num_boost_round, evals, obj, xgb_model)
     request = replace(request, working_set=checked_working_set(working_set))
-    return Fit(request, RoundPrinter(False)).plan()
+    return Fit(request, RoundPrinter(False), "plan").plan()

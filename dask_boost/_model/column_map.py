@@ -140,8 +140,9 @@ class ColumnMap:
             return NO_CATEGORIES
         row = self.schema.for_xgboost(np.zeros((1, self.schema.width), np.float32))
         matrix = xgboost.DMatrix(**row, label=[0], enable_categorical=True, nthread=1)
-        model = tree_model(model_document(xgboost.train({"nthread": 1}, matrix, 1)))
-        return model["cats"]
+        # Not with `xgboost.train`, of which MLflow's autologging would make a run.
+        (booster := xgboost.Booster({"nthread": 1}, [matrix])).update(matrix, 0)
+        return tree_model(model_document(booster))["cats"]
 
 
 def first_round_on_one_column(booster: xgboost.Booster) -> xgboost.Booster:

@@ -40,7 +40,7 @@ from dask_boost._prediction.predictor import Mode, Model, Predictor
 from dask_boost._protocol.leases import Claim
 from dask_boost._protocol.rpc import Call
 from dask_boost._scheduler.plugin import BoostSchedulerPlugin
-from dask_boost.errors import BudgetError, DataError, DeviceError
+from dask_boost.errors import BudgetError, DataError, DeviceError, warn
 
 _MOST_INTERACTING_COLUMNS = 8000
 
@@ -150,6 +150,9 @@ class Prediction:
         predictor, booster, features = self._match(copy, features, held)
         request = predictor.device_request
         request = replace(request, device=request.for_prediction(workers))
+        own_device = learner_config(self.booster)["generic_param"]["device"]
+        if is_cuda(own_device) and not (self.device or is_cuda(request.device)):
+            warn("The model's own device is not used. To predict on a GPU, pass device='cuda'.")
         serialised = serialised if booster is copy else bytes(booster.save_raw())
         key = f"boost-model-{hashlib.blake2b(serialised, digest_size=16).hexdigest()}"
         model = client.submit(Model, serialised, key=key)

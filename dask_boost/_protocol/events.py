@@ -108,6 +108,53 @@ class Polled:
 
 
 @dataclass(frozen=True)
+class Refused:
+    """The job does not fit. The text has the numbers and the remedy."""
+
+    text: str
+    plan: Plan | None
+
+
+@dataclass(frozen=True)
+class Best:
+    """The round that early stopping has chosen."""
+
+    iteration: int
+    """Its number in the model, which counts the rounds of any ``xgb_model`` too."""
+    round: int
+    """Its number in this fit's history."""
+    score: float
+    eval_set: str
+    metric: str
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The rounds are over."""
+
+    asked: int
+    done: int
+    best: Best | None
+
+    @property
+    def stopped_early(self) -> bool:
+        return self.done < self.asked
+
+    def __str__(self) -> str:
+        if not self.stopped_early:
+            return f"Trained all {self.asked:,} round{'s' * (self.asked != 1)}.{self.best_text}"
+        return f"Stopped early, after {self.done:,} of {self.asked:,} rounds.{self.best_text}"
+
+    @property
+    def best_text(self) -> str:
+        """A sentence about the best round, with a space before it, or nothing."""
+        if (best := self.best) is None:
+            return ""
+        score = f"{best.eval_set}-{best.metric} {best.score:.5g}"
+        return f" The best is round {best.round:,}, with {score}."
+
+
+@dataclass(frozen=True)
 class Ended:
     """The fit has ended, with a description of its error if it failed."""
 
@@ -126,6 +173,8 @@ Event = (
     | Warned
     | Notice
     | Polled
+    | Refused
+    | Outcome
     | Ended
 )
 """Anything that the listeners are given."""
@@ -164,6 +213,14 @@ class Snapshot:
         if self.since == 0:
             return self
         return Snapshot(earlier.since, earlier.pieces + self.pieces, self.state, self.model)
+
+
+@dataclass(frozen=True)
+class Title:
+    """What tells a call from others on the dashboard: the function, and its numeric parameters."""
+
+    function: str
+    parameters: str = ""
 
 
 @dataclass(eq=False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ from distributed import Scheduler
 from tornado.web import RequestHandler
 
 from dask_boost import _internals, _views
-from dask_boost._protocol.events import Ended, PhaseProgress
+from dask_boost._protocol.events import Ended, Outcome, PhaseProgress, Title
 from dask_boost._views.charts import Curves
 
 logger = logging.getLogger(__name__)
@@ -52,6 +53,24 @@ class FitCard:
     curves: Curves
     notices: list[str]
     ending: Ended | None
+    title: Title
+    started_at: float
+    """The client's time, in seconds since 1970."""
+    outcome: Outcome | None
+    refusal: str | None
+
+    @property
+    def state(self) -> str:
+        """A word or two for where the call stands."""
+        if not self.ending:
+            return self.progress.phase.capitalize() if self.progress else "Planning"
+        if self.refusal:
+            return "Does not fit"
+        if self.ending.error:
+            return "Stopped"
+        if self.outcome and self.outcome.stopped_early:
+            return "Stopped early"
+        return "Fits" if self.title.function == "plan" else "Finished"
 
 
 class Dashboard:
@@ -60,6 +79,9 @@ class Dashboard:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._cards: dict[str, FitCard] = {}
+        self._count = itertools.count(1)
+        self._numbers: dict[str, int] = {}
+        """The number under which each card is shown."""
         self.obstacle: str | None = None
         """Why the page is missing, if it is."""
         routes = [
@@ -80,9 +102,11 @@ class Dashboard:
         """Show a card in place of any earlier one of the same fit."""
         if card.number >= self._cards.get(card.fit_id, card).number:
             self._cards[card.fit_id] = card
+        if card.fit_id not in self._numbers:
+            self._numbers[card.fit_id] = next(self._count)
         ended = [fit_id for fit_id, own in self._cards.items() if own.ending]
         for fit_id in ended[:-_ENDED_FITS]:
-            del self._cards[fit_id]
+            del self._cards[fit_id], self._numbers[fit_id]
 
     def end(self, fit_id: str, reason: str) -> None:
         """Show a fit as stopped, unless its last card has come. That card may still follow."""
@@ -91,7 +115,9 @@ class Dashboard:
 
     def _render(self, template: str) -> str:
         cards = sorted(self._cards.values(), key=lambda card: card.ending is None)[::-1]
-        return _views.render(template, cards=cards, memory=self._memory, source=_FITS_PATH)
+        return _views.render(
+            template, cards=cards, numbers=self._numbers, memory=self._memory, source=_FITS_PATH
+        )
 
     def _memory(self, worker: str) -> int | None:
         state = self._scheduler.workers.get(worker)

@@ -552,8 +552,12 @@ class BoostSchedulerPlugin(SchedulerPlugin):
         return workers
 
 
-async def dask_setup(scheduler: Scheduler) -> None:
-    """Start the plugin for ``--preload dask_boost``, so that its page is there before any fit."""
-    plugin = BoostSchedulerPlugin()
-    await plugin.start(scheduler)
-    scheduler.add_plugin(plugin, idempotent=True)
+async def dask_setup(dask_scheduler: Scheduler) -> None:
+    """Start the plugin, so that its page is there before any fit.
+
+    ``--preload dask_boost`` calls this, and so can ``client.run_on_scheduler``.
+    """
+    if BoostSchedulerPlugin.name not in dask_scheduler.plugins:
+        plugin = BoostSchedulerPlugin()
+        await plugin.start(dask_scheduler)
+        dask_scheduler.add_plugin(plugin, idempotent=True)

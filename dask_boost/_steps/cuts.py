@@ -35,6 +35,8 @@ from dask_boost.errors import DataError
 
 _MOST_CATEGORIES = 2**24
 _SPARSE_VALUES_PER_BIN = 16
+_MOST_NARROW_COLUMNS = 256
+"""Up to this width a histogram takes about 1 MiB at most, so merging bins would save little."""
 _LEAST_SORTED, _MOST_STRIDE = 2**18, 8
 """A sample of this many rows puts a cut within a tenth of a percent of its rank."""
 _Batch = tuple[int, Values, np.ndarray | None]
@@ -134,7 +136,8 @@ def _summarise(
 def _least_values(dataset: Dataset, column_map: ColumnMap) -> np.ndarray:
     """Return how many values a bin of each column must hold."""
     least = np.full(column_map.width, dataset.min_values_per_bin or 1)
-    if dataset.binned and dataset.min_values_per_bin is None:
+    is_wide = column_map.width > _MOST_NARROW_COLUMNS or dataset.as_version_1
+    if dataset.binned and dataset.min_values_per_bin is None and is_wide:
         sources = dataset.encoder(column_map).sources
         least[dataset.column_stats.sparse_columns.holds(sources)] = _SPARSE_VALUES_PER_BIN
     least[column_map.categorical_columns] = 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from datetime import UTC, datetime
 from typing import Any
 
 import jinja2
@@ -29,5 +30,6 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters |= {"bytes": format_bytes, "time": format_time, "count": "{:,}".format}
+    environment.filters["utc"] = lambda seconds: datetime.fromtimestamp(int(seconds), UTC)
     environment.globals |= {"chart": charts.chart, "MOST_WORKERS": MOST_WORKERS}
     return environment

@@ -31,18 +31,29 @@ class Chart:
     lines: list[Line]
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
+    mark: tuple[float, float] | None
+    """The coordinates of the best round, if it is on this chart."""
+
+    @property
+    def label_length(self) -> int:
+        """The characters of the longest label on the vertical axis."""
+        return max(len(label) for _, label in self.y_ticks)
 
 
-def thinned(curve: Curve) -> dict[int, float]:
-    """Return at most about ``_MOST_POINTS`` evenly spaced points of a curve, including its last."""
+def thinned(curve: Curve, best: int | None = None) -> dict[int, float]:
+    """Return about ``_MOST_POINTS`` evenly spaced points of a curve, with its last and its best."""
     rounds = list(curve)
-    return {n: curve[n] for n in [*rounds[:: 1 + len(rounds) // _MOST_POINTS], *rounds[-1:]]}
+    kept = {*rounds[:: 1 + len(rounds) // _MOST_POINTS], *rounds[-1:], best}
+    return {n: value for n, value in curve.items() if n in kept}
 
 
-def chart(curves: Mapping[str, Curve]) -> Chart:
-    """Lay out one metric's curves on shared axes, leaving out values that are not finite."""
+def chart(curves: Mapping[str, Curve], best_of: str = "", best: int | None = None) -> Chart:
+    """Lay out one metric's curves on shared axes, leaving out values that are not finite.
+
+    The round ``best`` is marked on the curve that is named ``best_of``.
+    """
     finite = {
-        name: [(n, value) for n, value in thinned(curve).items() if math.isfinite(value)]
+        name: [(n, value) for n, value in thinned(curve, best).items() if math.isfinite(value)]
         for name, curve in curves.items()
     }
     points = [point for own in finite.values() for point in own]
@@ -51,7 +62,8 @@ def chart(curves: Mapping[str, Curve]) -> Chart:
         Line(name, [(x.at(n), y.at(value)) for n, value in finite[name]], curve[max(curve)])
         for name, curve in curves.items()
     ]
-    return Chart(lines, x.ticks, y.ticks)
+    marks = [(x.at(n), y.at(value)) for n, value in finite.get(best_of, ()) if n == best]
+    return Chart(lines, x.ticks, y.ticks, marks[0] if marks else None)
 
 
 class _Axis:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import inspect
 import os
 import tempfile
@@ -15,17 +16,19 @@ import dask
 import numpy as np
 import xgboost
 from distributed import Client
+from xgboost.callback import TrainingCallback
 from xgboost.collective import Config
 
 from dask_boost import _internals
 from dask_boost._blocks import gpu
+from dask_boost._client.callback_copies import as_first_given
 from dask_boost._client.connection import client_or_default, run_blocking
 from dask_boost._client.display.listeners import RoundPrinter
 from dask_boost._client.fit import Fit
 from dask_boost._client.given_model import Model, loadable
 from dask_boost._client.matrix import DaskDMatrix, DaskQuantileDMatrix
 from dask_boost._client.params import needing_raw_values
-from dask_boost._client.request import DEFAULT_RESTARTS, Request, with_early_stopping
+from dask_boost._client.request import DEFAULT_RESTARTS, Request
 from dask_boost._files import Location, is_url
 from dask_boost._input import in_memory
 from dask_boost._input.row_order import check_same_order
@@ -42,6 +45,7 @@ Rounds = tuple[int | np.integer, int | np.integer] | None
 _NOT_FOR_XGBOOST = {
     "allow_group_split",
     "checkpoint",
+    "client_callbacks",
     "coll_cfg",
     "max_restarts",
     "storage",
@@ -112,7 +116,8 @@ class Estimator(xgboost.XGBModel):
     _client: Client | None = None
     _ranks_queries = False
     working_set: WorkingSet = None
-    """This default is for estimators that were pickled before there was such a parameter."""
+    client_callbacks: Sequence[TrainingCallback] | None = None
+    """These defaults are for estimators that were pickled before there were such parameters."""
 
     def __init__(
         self,
@@ -122,6 +127,7 @@ class Estimator(xgboost.XGBModel):
         checkpoint: str | os.PathLike[str] | None = None,
         max_restarts: int = DEFAULT_RESTARTS,
         working_set: WorkingSet = None,
+        client_callbacks: Sequence[TrainingCallback] | None = None,
         **kwargs: Any,
     ) -> None:
         # Skip XGBRegressor and XGBClassifier, which would set an objective before the labels are
@@ -132,6 +138,7 @@ class Estimator(xgboost.XGBModel):
         self.checkpoint = checkpoint
         self.max_restarts = max_restarts
         self.working_set = working_set
+        self.client_callbacks = client_callbacks
 
     @property
     def client(self) -> Client:
@@ -271,18 +278,27 @@ class Estimator(xgboost.XGBModel):
     def load_model(self, fname: Model) -> None:
         """Load a model from a path, an fsspec URL or bytes, or take that of ``train``."""
         super().load_model(loadable(fname))
+        if hasattr(self, "report_"):
+            del self.report_
 
     def __await__(self) -> Generator[Any, None, Self]:
         yield from ()
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_client"}
+        state = {name: value for name, value in vars(self).items() if name != "_client"}
+        # A client callback may hold anything, such as a study, which a served model must not need.
+        callbacks = self.callbacks and list(map(as_first_given, self.callbacks))
+        return state | {"callbacks": callbacks, "client_callbacks": None}
 
     def __sklearn_clone__(self) -> Self:
         clone = super().__sklearn_clone__()  # type: ignore[misc]
         if self._client is not None:
             clone.client = self._client
+        if self.callbacks:
+            clone.callbacks = copy.deepcopy(list(map(as_first_given, self.callbacks)))
+        # A copy would report to a copy of the user's trial or list.
+        clone.client_callbacks = self.client_callbacks
         return clone
 
     def _fit(
@@ -315,6 +331,7 @@ class Estimator(xgboost.XGBModel):
                 result = Fit(request, RoundPrinter(verbose)).train()
             _internals.set_booster(self, result["booster"])
             self.evals_result_ = result["history"] or None  # type: ignore[assignment]
+            self.report_ = result["report"]
             return self
 
         return run_blocking(client, work)
@@ -346,12 +363,11 @@ class Estimator(xgboost.XGBModel):
             request,
             objective=as_objective(objective, is_weighted) if callable(objective) else None,
             custom_metric=custom_metric,
-            callbacks=with_early_stopping(self.callbacks, self.early_stopping_rounds),
             collective_config=self.coll_cfg,
             checkpoint=self.checkpoint,
             max_restarts=self.max_restarts,
             working_set=checked_working_set(self.working_set),
-        )
+        ).with_callbacks(self.callbacks, self.client_callbacks, self.early_stopping_rounds)
 
     def _prediction(
         self,

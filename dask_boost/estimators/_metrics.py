@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import xgboost
 
+from dask_boost._worker.boosting.objective import takes_round
 from dask_boost.errors import DataError
 
 Function = Callable[..., Any]
@@ -17,6 +18,8 @@ Function = Callable[..., Any]
 
 def as_objective(function: Function, is_weighted: bool) -> Function:
     """Wrap an objective ``function(y_true, y_pred)`` to take XGBoost's ``(scores, DMatrix)``."""
+    if takes_round(function):
+        return function
     if is_weighted and "sample_weight" not in inspect.signature(function).parameters:
         raise DataError(
             f"The objective {_name(function)} would ignore the weights. Give it a sample_weight "

@@ -38,9 +38,12 @@ class DaskXGBRegressor(Estimator, xgboost.XGBRegressor):  # type: ignore[misc]
     - ``max_restarts``: how often the fit may restart from its last snapshot after losing a worker.
     - ``working_set``: boost on samples of this share or number of rows, or with ``"auto"`` of as
       many as train in RAM.
+    - ``client_callbacks``: XGBoost callbacks that run in this process, once for each round. A clone
+      shares them, and a pickle leaves them out.
     - ``coll_cfg``: an ``xgboost.collective.Config`` for the communication between workers.
 
-    It uses Dask's default client, unless another is assigned to its ``client`` attribute.
+    It uses Dask's default client, unless another is assigned to its ``client`` attribute. After
+    ``fit``, ``report_`` is the fit's ``Report``.
     """
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
@@ -112,6 +115,11 @@ class DaskXGBClassifier(Estimator, xgboost.XGBClassifier):  # type: ignore[misc]
         self, client: Client, dtrain: DaskDMatrix, evals: list[DaskDMatrix], model: Model | None
     ) -> Request:
         request = super()._request(client, dtrain, evals, model)
+        values, inherited = request.params.values, request.params.inherited.get("objective", "")
+        # This is the default of XGBoost's classifier, which replaces it for more classes.
+        if values.get("objective") == "binary:logistic" and inherited[:6] in ("", "multi:"):
+            values = {name: value for name, value in values.items() if name != "objective"}
+            request = replace(request, params=replace(request.params, values=values))
         return (
             request if request.train.dataset.has_classes else request.with_classes(Classes((0, 1)))
         )

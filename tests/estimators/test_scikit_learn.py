@@ -1,17 +1,20 @@
+import dask.dataframe as dd
 import numpy as np
+import pandas as pd
 import pytest
 import xgboost
 from sklearn.base import clone, is_classifier, is_regressor
+from sklearn.calibration import CalibratedClassifierCV
 from sklearn.exceptions import NotFittedError
 from sklearn.metrics import get_scorer
-from sklearn.model_selection import GridSearchCV
+from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils import get_tags
 
 import dask_boost
 from dask_boost import DaskXGBClassifier, DaskXGBRegressor
-from tests.support import assert_close, chunked, coarse_data
+from tests.support import assert_close, chunked, coarse_data, documented_code
 
 X, Y = coarse_data(200)
 LABELS = np.where(Y > 0, "yes", "no")
@@ -71,3 +74,20 @@ def test_a_subclass_and_a_model_saved_by_xgboost(tmp_path):
     assert ours.predict(X).tolist() == theirs.predict(X).tolist()
     with pytest.raises(TypeError, match="different type"):
         DaskXGBRegressor().load_model(tmp_path / "model.ubj")
+
+
+def test_cross_validation_and_calibration_on_frames(client):
+    frame = pd.DataFrame(X).add_prefix("x")
+    ours, theirs = DaskXGBClassifier(n_estimators=3), xgboost.XGBClassifier(n_estimators=3)
+    assert_close(*(cross_val_score(own, frame, Y > 0, cv=2) for own in (ours, theirs)))
+    assert_close(
+        *(
+            CalibratedClassifierCV(own, cv=2).fit(frame, Y > 0).predict_proba(frame)
+            for own in (ours, theirs)
+        )
+    )
+    lazy = dd.from_pandas(frame.assign(y=Y > 0), 2)
+    scope = {"model": ours.fit(lazy[list(frame)], lazy.y), "held_out": lazy, "table": lazy}
+    exec(documented_code("estimators.md", "FrozenEstimator"), scope)
+    expected = scope["calibrated"].predict_proba(frame)[:, 1]
+    assert_close(scope["table"].p.compute(), expected)

@@ -2,8 +2,6 @@
 
 import datetime
 import json
-import re
-from pathlib import Path
 
 import dask
 import dask.dataframe as dd
@@ -17,7 +15,15 @@ import xgboost
 import dask_boost
 from dask_boost import DaskQuantileDMatrix, DaskXGBRanker, DaskXGBRegressor, DataError
 from dask_boost._input.columns import read_column
-from tests.support import Tally, assert_close, assert_same_model, chunked, fit, oracle
+from tests.support import (
+    Tally,
+    assert_close,
+    assert_same_model,
+    chunked,
+    documented_code,
+    fit,
+    oracle,
+)
 
 RNG = np.random.default_rng(0)
 PRICE = pd.Series(RNG.integers(0, 240, 1200) / 8).mask(RNG.random(1200) < 0.1)
@@ -321,8 +327,6 @@ def test_the_documented_lines_serve_a_model_without_us(client):
     model = DaskXGBRegressor(n_estimators=20).fit(frame, y)
     assert model.feature_importances_.all()
     assert model.feature_names_in_[-1] == "age<30"
-    page = (Path(__file__).parents[2] / "docs" / "prediction.md").read_text()
-    (lines,) = (own for own in re.findall(r"```python\n(.*?)```", page, re.S) if "frame[" in own)
     scope = {"frame": frame.copy(), "json": json, "pd": pd, "booster": model.get_booster()}
-    exec(lines, scope)
+    exec(documented_code("prediction.md", "epoch"), scope)
     assert_close(scope["predictions"], model.predict(frame))

@@ -15,6 +15,8 @@ _LINE_SECONDS = 30
 """The interval between progress lines in a log."""
 _COLUMNS_BEFORE_SCORES = 60
 """The terminal width that is kept for the bar and its counts. Scores get the rest."""
+_LEAST_WIDGET_WIDTH = "160px"
+"""With this, scores that leave a notebook's bar less room move to the next line."""
 _TEXT = "{n_fmt}/{total_fmt} [{elapsed}<{remaining}, {rate_noinv_fmt}{postfix}]"
 
 
@@ -32,7 +34,7 @@ class Bars:
         if self._meter and self._progress:
             self._meter.show(self._progress, status.latest_scores)
             if self._progress is not status.progress or not self._progress.is_open:
-                self._meter.close()
+                self._meter.close(has_succeeded=status.outcome is not None)
                 self._meter = None
         if status.progress and status.progress is not self._progress:
             self._progress, self._meter = status.progress, _Meter(status.progress)
@@ -65,6 +67,9 @@ class _Meter:
             **self._options,
         )
         self._is_plain = self._bar.disable
+        self._widget = self._bar.container.children[1] if hasattr(self._bar, "container") else None
+        if self._widget:
+            self._widget.layout.min_width = _LEAST_WIDGET_WIDTH
 
     def show(self, progress: PhaseProgress, scores: list[str]) -> None:
         """Bring the display up to date with the step's progress and the latest scores."""
@@ -77,9 +82,11 @@ class _Meter:
         elif time.monotonic() - self._last_line >= _LINE_SECONDS:
             self._write_line()
 
-    def close(self) -> None:
+    def close(self, *, has_succeeded: bool) -> None:
         """End the bar. In a log, write a last line if the step advanced and was not quick."""
         self._bar.close()
+        if self._widget and has_succeeded:
+            self._widget.bar_style = "success"  # tqdm takes a bar that is not full for a failure.
         has_moved = self._done > self._options["initial"]
         if self._is_plain and has_moved and time.monotonic() - self._start >= _QUICK_SECONDS:
             self._write_line()

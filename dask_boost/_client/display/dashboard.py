@@ -13,7 +13,7 @@ from distributed import Client
 from dask_boost import _views
 from dask_boost._client import connection
 from dask_boost._client.display.status import Status
-from dask_boost._protocol.events import Ended, Event
+from dask_boost._protocol.events import Ended, Event, Title
 from dask_boost._protocol.rpc import Call
 from dask_boost._scheduler.dashboard import FitCard, RankRow
 from dask_boost._scheduler.plugin import BoostSchedulerPlugin
@@ -29,13 +29,14 @@ _warned_of_missing_page: weakref.WeakSet[Client] = weakref.WeakSet()
 class DashboardPublisher:
     """The listener that sends a card once a second and at the end, and never waits for a reply."""
 
-    def __init__(self, client: Client, fit_id: str) -> None:
+    def __init__(self, client: Client, fit_id: str, title: Title) -> None:
         self._client, self._fit_id, self._numbers = client, fit_id, itertools.count()
-        self._start = time.monotonic()
+        self._title, self._started_at, self._start = title, time.time(), time.monotonic()
         self._due = self._start + _SECONDS
 
     def __call__(self, event: Event, status: Status) -> None:
-        if status.progress and (isinstance(event, Ended) or time.monotonic() >= self._due):
+        has_news = status.progress or status.plan or status.refusal
+        if has_news and (isinstance(event, Ended) or time.monotonic() >= self._due):
             self._due = time.monotonic() + _SECONDS
             call = Call(BoostSchedulerPlugin.show_fit, self._card(status))
             connection.call_soon(self._client, call, self._warn_if_page_is_missing)
@@ -57,6 +58,7 @@ class DashboardPublisher:
             )
             for w in workers[: _views.MOST_WORKERS]
         ]
+        best = status.outcome.best.round if status.outcome and status.outcome.best else None
         return FitCard(
             self._fit_id,
             next(self._numbers),
@@ -65,11 +67,15 @@ class DashboardPublisher:
             ranks,
             len(workers) - len(ranks),
             {
-                metric: {name: thinned(curve) for name, curve in curves.items()}
+                metric: {name: thinned(curve, best) for name, curve in curves.items()}
                 for metric, curves in status.curves.items()
             },
             [*filter(None, [status.spilling]), *status.notices[-_MOST_NOTICES:]],
             status.ending,
+            self._title,
+            self._started_at,
+            status.outcome,
+            status.refusal,
         )
 
     def _warn_if_page_is_missing(self, obstacle: str | None) -> None:

@@ -13,7 +13,7 @@ from dask_boost._client.display.bars import Bars
 from dask_boost._client.display.dashboard import DashboardPublisher
 from dask_boost._client.display.status import Status
 from dask_boost._client.session import FitSession
-from dask_boost._protocol.events import Ended, Event, Notice, Round, Warned
+from dask_boost._protocol.events import Ended, Event, Notice, Round, Title, Warned
 from dask_boost.errors import warn
 
 logger = logging.getLogger(__name__)
@@ -79,10 +79,10 @@ class Listeners:
         self._listeners, self._status = list(listeners), Status()
 
     @classmethod
-    def for_fit(cls, session: FitSession, printer: RoundPrinter) -> Listeners:
+    def for_fit(cls, session: FitSession, printer: RoundPrinter, title: Title) -> Listeners:
         """Return the listeners that a fit has under the current settings."""
         bars = [Bars()] if _config.flag("progress") else []
-        publisher = DashboardPublisher(session.client, session.fit_id)
+        publisher = DashboardPublisher(session.client, session.fit_id, title)
         return cls([*bars, printer, NoticeLogger(), publisher])
 
     def emit(self, event: Event) -> None:

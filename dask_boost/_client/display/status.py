@@ -24,6 +24,8 @@ class Status:
     notices: list[str] = field(default_factory=list)
     spilling: str | None = None
     """A sentence that says what is being spilled to disk, if anything is."""
+    outcome: events.Outcome | None = None
+    refusal: str | None = None
     ending: events.Ended | None = None
 
     def add(self, event: events.Event) -> None:
@@ -46,15 +48,24 @@ class Status:
             case events.Notice(text):
                 self.notices.append(text)
                 self._stop()
-            case events.Ended(error):
+            case events.Refused(text, plan):
+                self.refusal, self.plan = text, plan or self.plan
+            case events.Outcome(asked, done):
+                self.outcome = event
+                if self.progress and self.progress.phase == "boosting":
+                    self.progress.done, self.progress.total = done, asked
+            case events.Ended():
                 self.ending = event
-                if self.progress and not error:
-                    self.progress.total = self.progress.done  # To stop early is not to fail.
                 self._stop()
 
     @property
     def latest_scores(self) -> list[str]:
-        """The last round's scores as text, starting with the one that early stopping watches."""
+        """The last round's scores as text, starting with the one that early stopping watches.
+
+        If the fit has stopped early, it says so instead.
+        """
+        if self.outcome and self.outcome.stopped_early:
+            return [f"stopped early.{self.outcome.best_text}".rstrip(".")]
         return [
             f"{name}-{metric} {next(reversed(curve.values())):.5g}"
             for metric, curves in reversed(self.curves.items())

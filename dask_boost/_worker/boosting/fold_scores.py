@@ -42,6 +42,14 @@ def over_folds(histories: Sequence[History], epoch: int) -> Scores:
     return scores
 
 
+def history(histories: Sequence[History], rounds: int) -> History:
+    """Return the first rounds' scores over all folds, as callbacks are given them."""
+    found: History = {}
+    for epoch in range(rounds):
+        record(found, over_folds(histories, epoch))
+    return found
+
+
 def table(histories: Sequence[History], rounds: int) -> Table:
     """Return the table of ``xgboost.cv`` for the first rounds."""
     by_round = [over_folds(histories, epoch) for epoch in range(rounds)]

@@ -13,9 +13,10 @@ from xgboost.core import XGBoostError
 from dask_boost._collective.communicator import use_dask_interface_for_nccl
 from dask_boost._fault_points import fault_point
 from dask_boost._planning.devices import is_cuda
-from dask_boost._protocol.events import Round
-from dask_boost._worker.boosting.allreduce import allreduce_max
+from dask_boost._protocol.events import Round, Warned
+from dask_boost._worker.boosting.allreduce import allreduce_max, outside_communicator
 from dask_boost._worker.boosting.models import FoldModels, Models, SingleModel
+from dask_boost._worker.boosting.snapshots import CallbackState, by_name
 from dask_boost._worker.boosting.spec import BoostResult, RankSpec
 from dask_boost._worker.plugin import BoostWorkerPlugin
 from dask_boost._worker.store import Shard
@@ -37,6 +38,8 @@ def boost_task(plugin: BoostWorkerPlugin, rank: RankSpec) -> BoostResult:
         models = (FoldModels if rank.boost.has_folds else SingleModel)(plugin, rank)
         for model in models.each.values():
             stack.callback(model.close)
+        booster = next(iter(models.each.values())).booster
+        state = outside_communicator(lambda: CallbackState(rank.boost.callbacks, booster))
         first_round = models.before_training()
         stop = _boost(plugin, rank, models, first_round)
         if stop is _Stop.WORKERS_CHANGE:
@@ -46,24 +49,30 @@ def boost_task(plugin: BoostWorkerPlugin, rank: RankSpec) -> BoostResult:
             model.check_device()
     if rank.number:
         return BoostResult()
-    return BoostResult(
-        {n: model.result() for n, model in models.each.items()}, stop is _Stop.CALLBACK
-    )
+    results = {number: model.result() for number, model in models.each.items()}
+    changes = {}
+    if plugin.memory(rank.boost.limits).has_room(state.sending_bytes()):
+        changes = state.changes()
+    else:
+        plugin.emit(Warned("The callbacks' state is too large to be sent back from the workers."))
+    return BoostResult(results, stop is _Stop.CALLBACK, False, changes, models.stopped_by)
 
 
 def _boost(plugin: BoostWorkerPlugin, rank: RankSpec, models: Models, first_round: int) -> _Stop:
     """Run the rounds. Returns what stopped them at the end of one, if anything did."""
     attempt, memory = plugin.check_attempt(rank.attempt_id), plugin.memory(rank.boost.limits)
     is_first_rank, each = rank.number == 0, models.each.values()
+    callbacks = by_name(rank.boost.callbacks)
 
     def stops(hook: str, epoch: int) -> _Stop:
         """Call a hook of the callbacks. If one rank is to stop, say on a timer, all ranks stop."""
         plugin.check_attempt(rank.attempt_id)
         default, model = getattr(TrainingCallback, hook), models.for_callbacks()
-        active = [c for c in rank.boost.callbacks if getattr(type(c), hook) is not default]
+        active = {n: c for n, c in callbacks.items() if getattr(type(c), hook) is not default}
         ends_round, stop = hook == "after_iteration", _Stop.NONE
-        if any(getattr(callback, hook)(model, epoch, models.history) for callback in active):
-            stop = _Stop.CALLBACK
+        stopping = (n for n, c in active.items() if getattr(c, hook)(model, epoch, models.history))
+        if name := next(stopping, None):
+            stop, models.stopped_by = _Stop.CALLBACK, name
         elif ends_round and attempt.is_asked_to_stop and epoch + 1 < rank.boost.rounds:
             stop = _Stop.WORKERS_CHANGE
         # XGBoost may report a failed exchange only at the next one. So one ends each round, and
@@ -87,11 +96,12 @@ def _boost(plugin: BoostWorkerPlugin, rank: RankSpec, models: Models, first_roun
             model.apply_settings()
         if is_first_rank:
             # These go to this attempt's own sender, so a later attempt never takes them for its.
+            # The round comes first, so that the client never has a snapshot of one it has missed.
+            attempt.events.emit(Round(epoch, scores))
             # A callback's stop gets no snapshot. After resuming, it decides on that again.
             for model in each if stop is not _Stop.CALLBACK else ():
                 if snapshot := model.snapshot_if_due(memory.has_room, bool(stop)):
                     attempt.events.emit(snapshot)
-            attempt.events.emit(Round(epoch, scores))
         if stop:
             return stop
     return _Stop.NONE

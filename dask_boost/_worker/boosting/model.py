@@ -18,6 +18,7 @@ from dask_boost._worker.boosting.allreduce import intercept, outside_communicato
 from dask_boost._worker.boosting.earlier import EarlierRounds
 from dask_boost._worker.boosting.margins import Margins
 from dask_boost._worker.boosting.metrics import Evaluator, History
+from dask_boost._worker.boosting.objective import for_round, with_split_gradients
 from dask_boost._worker.boosting.snapshots import RoundSeeding, Snapshots
 from dask_boost._worker.boosting.spec import ModelResult, RankSpec
 from dask_boost._worker.plugin import BoostWorkerPlugin
@@ -86,14 +87,18 @@ class Model:
 
     def update(self, epoch: int) -> None:
         """Add a round. A Python objective never sees an empty shard, which a fold can leave."""
-        shard, objective = self._dmatrices[0], self._objective()
+        shard, objective = self._dmatrices[0], self._objective(epoch)
         if objective and not shard.num_row():
             objective = self._no_gradients
         if self._seeding:
             self._seeding.before_round()
         if self._spec.callbacks:
             self._margins.before_round(self.booster)
-        self.booster.update(shard, epoch, fobj=objective and self._margins.as_given(objective))
+        if objective:
+            objective = with_split_gradients(
+                self._margins.as_given(objective), self._spec.objective
+            )
+        self.booster.update(shard, epoch, fobj=objective)
         self._margins.after_round(self.booster)
         self.rounds = epoch + 1
 
@@ -133,7 +138,7 @@ class Model:
         if self._is_seeded_by_round:
             self.booster.set_param({"seed": self._seed})
         self.booster.reset()
-        return ModelResult(self.earlier, self.booster, self.history)
+        return ModelResult(self.earlier, self.booster, self.history, self.rounds)
 
     def _first_shards(self) -> list[Shard]:
         keys, plugin = self._rank.shards[self._number], self._plugin
@@ -148,8 +153,8 @@ class Model:
         """Return ``base_score``, unless XGBoost finds the right one by itself."""
         return intercept(params, self._dmatrices[0])
 
-    def _objective(self) -> Callable[..., Any] | None:
-        return self._spec.objective
+    def _objective(self, epoch: int) -> Callable[..., Any] | None:
+        return for_round(self._spec.objective, epoch)
 
     def _prepare_rows(self, has_margins: bool) -> None:
         """Replace the booster's rounds by their margins, which the shards may have come with."""

@@ -79,7 +79,7 @@ class Snapshots:
     @property
     def callback_bytes(self) -> int:
         """The memory that a snapshot needs in order to send the callbacks' attributes."""
-        return _COPIES_TO_SEND * self._callbacks.nbytes()
+        return self._callbacks.sending_bytes()
 
     def most_model_bytes(self, rounds: int) -> float:
         """Return a bound on the model's memory after so many rounds, from the snapshots so far."""
@@ -137,8 +137,8 @@ class Snapshots:
 class CallbackState:
     """Saves and restores the attributes that callbacks change in themselves during a fit."""
 
-    def __init__(self, callbacks: Sequence[TrainingCallback], booster: xgboost.Booster) -> None:
-        self._callbacks, self._booster = _by_name(callbacks), booster
+    def __init__(self, callbacks: Sequence[TrainingCallback], booster: object = None) -> None:
+        self._callbacks, self._booster = by_name(callbacks), booster
         self._at_start = {name: dict(vars(c)) for name, c in self._callbacks.items()}
         self._data = {
             (name, key)
@@ -163,12 +163,18 @@ class CallbackState:
             for name in self._callbacks
         }
 
-    def nbytes(self) -> int:
-        """Return about the size of the attributes that ``changes`` copies."""
-        return sum(sizeof(value) for name in self._callbacks for _, _, value in self._saved(name))
+    def sending_bytes(self) -> int:
+        """Return about the memory that it takes to send ``changes``."""
+        saved = (value for name in self._callbacks for _, _, value in self._saved(name))
+        return _COPIES_TO_SEND * sum(map(sizeof, saved))
 
     def restore(self, changes: CallbackChanges) -> None:
-        for name, callback in self._callbacks.items():
+        self.apply(list(self._callbacks.values()), changes)
+
+    @staticmethod
+    def apply(callbacks: Sequence[TrainingCallback], changes: CallbackChanges) -> None:
+        """Make in some callbacks the changes that copies of them have made."""
+        for name, callback in by_name(callbacks).items():
             for key, saved in changes.get(name, {}).items():
                 in_place, value = pickle.loads(saved)
                 # An objective or another callback may share the object.
@@ -194,7 +200,7 @@ class CallbackState:
                 yield key, in_place, value
 
 
-def _by_name(callbacks: Sequence[TrainingCallback]) -> dict[str, TrainingCallback]:
+def by_name(callbacks: Sequence[TrainingCallback]) -> dict[str, TrainingCallback]:
     """Name callbacks by class, as a script that resumes from a checkpoint may have added some."""
     seen: Counter[str] = Counter()
     named = {}

@@ -13,6 +13,7 @@ from xgboost.collective import Config
 from dask_boost._collective.communicator import CommunicatorSpec
 from dask_boost._config import Limits
 from dask_boost._model.column_map import ColumnMap
+from dask_boost._protocol.events import CallbackChanges
 from dask_boost._worker.boosting.earlier import EarlierRounds
 from dask_boost._worker.boosting.metrics import History, Metrics
 from dask_boost._worker.boosting.snapshots import Resumption
@@ -79,6 +80,8 @@ class ModelResult:
     """Any rounds that come before those of ``growing``."""
     growing: xgboost.Booster
     history: History
+    rounds: int
+    """How many rounds this fit has given it."""
 
     def booster(self) -> xgboost.Booster:
         """Return the whole model. Joining takes memory, which the client has and a rank may not."""
@@ -94,3 +97,7 @@ class BoostResult:
     """Whether a callback has stopped the rounds on seeing their scores."""
     is_unfinished: bool = False
     """Whether the ranks were asked to stop, for another attempt to go on from the snapshots."""
+    callbacks: CallbackChanges = field(default_factory=dict)
+    """What the callbacks have changed in themselves."""
+    stopped_by: str | None = None
+    """The name there of the callback that stopped the rounds, if it did so on rank 0."""

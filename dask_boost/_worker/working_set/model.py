@@ -90,12 +90,17 @@ class SampledModel(Model):
             bare = outside_communicator(lambda: without_rounds(self.booster))
         intercept = bare.predict(self._empty_row, output_margin=True, training=True).ravel()
         settings = learner_config(self.booster)["objective"]
-        gradients = Gradients(settings, self._spec.objective, self._train.columns)
+        gradients = Gradients(settings, self._spec.objective and self._at_draw, self._train.columns)
         self._drawer = Drawer(self._working_set, self._train, gradients, intercept)
 
-    def _objective(self) -> Callable[..., Any] | None:
+    def _at_draw(self, margins: np.ndarray, fields: xgboost.DMatrix) -> Any:
+        """Call the user's function as of the round with which the current sample starts."""
+        function = super()._objective(self.rounds - self.rounds % self._working_set.rounds_per_draw)
+        return function and function(margins, fields)
+
+    def _objective(self, epoch: int) -> Callable[..., Any] | None:
         """Return the user's function with its results weighted. It sees the user's own weights."""
-        function, factors = self._spec.objective, self._factors
+        function, factors = super()._objective(epoch), self._factors
         if function is None or factors is None:
             return function
 

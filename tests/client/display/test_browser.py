@@ -18,6 +18,7 @@ from tests.support import chunked, coarse_data, free_port, in_background, runnin
 from tests.test_examples import EXAMPLES
 
 pytestmark = pytest.mark.faults
+REFUSED = "dask_boost.train(client, {'max_depth': 20, 'num_parallel_tree': 10**7}, dtrain)"
 CENTRE = "element => element.scrollIntoView({block: 'center'})"
 
 
@@ -58,8 +59,51 @@ def test_the_dashboard_page_moves_and_runs_no_name(client, page, tmp_path):
     finally:
         (tmp_path / "stop").touch()
     fit.result()
-    expect(heading).to_contain_text("Finished")
+    expect(heading).to_contain_text("Stopped early")
     assert page.title() == "Dask: XGBoost"
+
+
+CUT_OFF = """() => [...document.querySelectorAll("main *")].filter(element => {
+    const box = element.getBoundingClientRect();
+    const frame = (element.closest("svg") ?? document.body).getBoundingClientRect();
+    return box.width && (box.left < frame.left - 1 || box.right > frame.right + 1);
+}).map(element => element.outerHTML)"""
+
+
+@pytest.mark.parametrize(("width", "scheme"), [(350, "dark"), (550, "light"), (800, "light")])
+def test_the_page_beside_a_notebook(client, page, tmp_path, width, scheme):
+    class UntilTold(xgboost.callback.TrainingCallback):
+        def after_iteration(self, model, epoch, evals_log):
+            time.sleep(0.1)
+            return (tmp_path / "stop").exists()
+
+    X, y = coarse_data()
+    dtrain = dask_boost.DaskQuantileDMatrix(client, chunked(X), chunked(y * 2e6 + 1.26e7))
+    dvalid = dask_boost.DaskQuantileDMatrix(client, chunked(X), chunked(y * 1.6e6))
+    options = {"evals": [(dtrain, "train"), (dvalid, "valid")], "verbose_eval": False}
+    dask_boost.plan(client, {"max_depth": 20, "num_parallel_tree": 9_999_999}, dtrain)
+    dask_boost.train(client, {"eta": 0.4}, dtrain, 500, early_stopping_rounds=9, **options)
+    page.set_viewport_size({"width": width, "height": 500})
+    page.emulate_media(color_scheme=scheme)
+    page.goto(client.dashboard_link.replace("status", "individual-xgboost"))
+    fit = in_background(
+        dask_boost.train, client, {}, dtrain, 999, callbacks=[UntilTold()], **options
+    )
+    try:
+        expect(heading := page.locator("h3").first).to_contain_text("Boosting")
+        expect(page.locator("section").first.locator("polyline")).to_have_count(2)
+        page.screenshot(path=tmp_path / "page.png", full_page=True)
+        assert page.evaluate(CUT_OFF) == []
+        expect(page.locator('[data-label="Memory"]').first).to_be_visible()
+        page.evaluate("scrollTo(0, 300)")
+        for _ in range(2):
+            expect(heading).not_to_have_text(heading.inner_text())
+        assert page.evaluate("scrollY") == 300
+        background = page.evaluate("getComputedStyle(document.documentElement).backgroundColor")
+        assert background == ("rgb(17, 17, 17)" if scheme == "dark" else "rgb(255, 255, 255)")
+    finally:
+        (tmp_path / "stop").touch()
+    fit.result()
 
 
 @pytest.mark.timeout(400)
@@ -72,6 +116,10 @@ def test_the_notebook_in_jupyterlab_with_its_panel(page, tmp_path):
 
     notebook = json.loads((EXAMPLES / "tour.ipynb").read_text())
     del notebook["cells"][-1]  # It ends the cluster.
+    notebook["cells"].append(notebook["cells"][-1] | {"id": "refused", "source": REFUSED})
+    settings = tmp_path / ".home/lab/user-settings/@jupyterlab/apputils-extension"
+    settings.mkdir(parents=True)
+    (settings / "themes.jupyterlab-settings").write_text('{"theme": "JupyterLab Dark"}')
     (tmp_path / "tour.ipynb").write_text(json.dumps(notebook))
     lab = f"http://127.0.0.1:{(port := free_port())}"
     command = [sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root", "--ip=127.0.0.1"]
@@ -103,16 +151,22 @@ def test_the_notebook_in_jupyterlab_with_its_panel(page, tmp_path):
             page.mouse.up()
             panel = page.frame_locator('iframe[src*="individual-xgboost"]')
             expect(panel.locator("polyline").first).to_be_attached()
-            page.locator(".jupyter-widgets", has_text="boosting").first.evaluate(CENTRE)
-            expect(
-                page.locator(".jupyter-widgets", has_text=re.compile("[6-9]./100")).first
-            ).to_be_attached()
+            expect(panel.locator("html")).to_have_css("background-color", "rgb(17, 17, 17)")
+            (widget := page.locator(".jupyter-widgets", has_text="boosting").first).evaluate(CENTRE)
+            expect(widget).to_contain_text("valid-")
+            assert widget.locator(".progress").bounding_box()["width"] > 150
             page.screenshot(path=tmp_path / "running.png")
             expect(page.locator(".boost polyline")).to_have_count(4, timeout=200_000)
-            expect(page.locator(".jupyter-widgets", has_text="100/100").first).to_be_attached()
+            expect(widget).to_contain_text(re.compile(r"\d/500.*stopped\searly.*best\sis\sround"))
             expect(page.locator(".jupyter-widgets .progress-bar-danger")).to_have_count(0)
             page.locator(".boost h3", has_text="Report").evaluate(CENTRE)
             page.screenshot(path=tmp_path / "finished.png")
+            expect(panel.locator("h3").first).to_contain_text("Does not fit")
+            page.locator(".jp-Cell").last.evaluate(CENTRE)
+            expect(error := page.locator(".jp-OutputArea-output").last).to_contain_text(
+                "would work"
+            )
+            assert error.inner_text().count("line ") == 1
         finally:
             page.screenshot(path=tmp_path / "last.png")
             server.terminate()  # Its kernel has a session of its own.

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import time
 import urllib.request
 from dataclasses import replace
@@ -16,8 +17,16 @@ from distributed import Client, LocalCluster, get_task_stream
 
 import dask_boost
 from dask_boost import DaskQuantileDMatrix
+from dask_boost._client.display import bars
 from dask_boost._views.charts import chart
-from tests.support import chunked, coarse_data, coarse_frame, in_background, wait_until
+from tests.support import (
+    chunked,
+    coarse_data,
+    coarse_frame,
+    documented_code,
+    in_background,
+    wait_until,
+)
 
 X, Y = coarse_data()
 MARKUP, ESCAPED = '"><img src=x onerror=alert(1)>', "&#34;&gt;&lt;img src=x onerror=alert(1)&gt;"
@@ -45,7 +54,7 @@ def test_the_views_of_a_matrix_a_plan_and_a_report(client):
     assert (page.count("<polyline"), page.count(ESCAPED), page.count("<img")) == (2, 2, 0)
     assert all(format_bytes(max(peaks.values())) in page for peaks in report.measured.values())
     assert "3,000 rows, 6 columns, with label, on the workers" in dtrain._repr_html_()
-    assert dtrain._repr_html_().count("<td>1,500</td>") == 2
+    assert dtrain._repr_html_().count(">1,500</td>") == 2
     dtrain.close()
     assert "closed" in dtrain._repr_html_()
 
@@ -93,13 +102,72 @@ def test_the_dashboard_follows_a_fit(client, tmp_path):
         (tmp_path / "stop").touch()
     assert "Boosting" in page
     assert (ESCAPED in page, "<img" in page) == (True, False)
-    assert (page.count("<td>1,500</td>"), page.count(">disk</td>")) == (2, 2)
-    assert "<td>0 B</td>" not in page
+    assert (page.count(">1,500</td>"), page.count(">disk</td>")) == (2, 2)
+    assert ">0 B</td>" not in page
     with pytest.raises(KeyError):
         fit.result()
     wait_until(lambda: "It ended with KeyError" in fetch(client, "xgboost-fits"))
     assert "secret" not in fetch(client, "xgboost-fits")
     dtrain.close()
+
+
+def newest_card(client, words):
+    wait_until(lambda: words in fetch(client, "xgboost-fits").split("</section>")[0])
+    return " ".join(fetch(client, "xgboost-fits").split("</section>")[0].split())
+
+
+def test_every_view_says_that_a_fit_stopped_early(client, capsys, monkeypatch):
+    monkeypatch.setattr(bars, "_QUICK_SECONDS", 0)
+    dtrain, dvalid = (DaskQuantileDMatrix(client, chunked(X), chunked(y)) for y in (Y, Y * 0.8))
+    options = {"evals": [(dvalid, "valid")], "early_stopping_rounds": 5, "verbose_eval": False}
+    out = dask_boost.train(client, {"max_depth": 4}, dtrain, 500, **options)
+    report, best = out["report"], out["booster"].best_iteration
+    score = out["history"]["valid"]["rmse"][best]
+    sentence = f"The best is round {best}, with valid-rmse {score:.5g}"
+    expected = {"rounds_asked": 500, "rounds_done": best + 6, "stopped_early": True}
+    expected |= {"best_iteration": best, "best_score": score}
+    assert json.loads(report.to_json()).items() >= expected.items()
+    for text in (repr(report), report._repr_html_()):
+        assert f"Stopped early, after {best + 6} of 500 rounds. {sentence}" in text
+        assert f"iteration_range=(0, {best + 1})" in text
+    assert re.search(rf"{best + 6}/500 .*stopped early. {sentence}", capsys.readouterr().err)
+    card = newest_card(client, "Stopped early")
+    assert re.search(rf"{best + 6} of 500 rounds.*#\d+ train, started <time.*max_depth=4", card)
+    assert sentence in card
+    assert card.count("<circle") == report._repr_html_().count("<circle") == 1
+
+
+@pytest.mark.parametrize("function", ["plan", "train"])
+def test_a_refusal_gets_a_card_and_a_short_error(client, function):
+    dtrain = DaskQuantileDMatrix(client, chunked(X), chunked(Y))
+    params = {"max_depth": 20, "num_parallel_tree": 9_999_999}
+    try:
+        dask_boost.plan(client, params, dtrain) if function == "plan" else dask_boost.train(
+            client, params, dtrain
+        )
+    except dask_boost.BudgetError as error:
+        *frames, message = error._render_traceback_()
+        assert [__file__ in frame for frame in frames] == [True]
+        assert "What would work" in message
+    card = newest_card(client, f" {function}, started")
+    assert re.search("Does not fit.*is projected to need.*What would work", card)
+    dask_boost.plan(client, {}, dtrain)
+    assert "What would work" not in newest_card(client, "Fits")
+
+
+@pytest.mark.cluster
+def test_a_call_lists_the_page_on_a_running_cluster():
+    with (
+        LocalCluster(n_workers=0, host="127.0.0.1", dashboard_address="127.0.0.1:0") as cluster,
+        Client(cluster, set_as_default=False) as client,
+    ):
+        for _ in range(2):
+            exec(
+                documented_code("monitoring.md", "dask_setup"),
+                {"client": client, "dask_boost": dask_boost},
+            )
+        assert "Individual XGBoost" in fetch(client, "individual-plots.json")
+        assert fetch(client, "status").count('href="individual-xgboost"') == 1
 
 
 @pytest.mark.cluster
