@@ -18,7 +18,7 @@ RUN useradd --create-home dask && install --directory --owner dask /spill /work
 WORKDIR /work
 
 FROM base AS gpu
-RUN pip install --no-cache-dir 'dask-cuda==26.10.*' 'cupy-cuda13x[ctk]'
+RUN pip install --no-cache-dir 'dask-cuda[cu13]==26.10.*' 'cupy-cuda13x[ctk]'
 USER dask
 
 FROM base AS cpu

@@ -9,7 +9,7 @@ JOBS ?= 2
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile
 
-.PHONY: bench demo test test-pure test-faults test-gpu lint
+.PHONY: bench demo test test-pure test-faults test-cuda test-gpu lint
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/flights.py
@@ -27,8 +27,13 @@ test-faults: $(VENV)/installed
 	$(PYTEST) -m faults $(PYTEST_ARGS)
 
 # With the Dask that dask-cuda pins, so in an environment of its own. CUDA=12 is for older drivers.
+WITH_CUDA := VENV=.venv-cuda$(CUDA) GROUP=test PIN="--editable '.[cuda$(CUDA)]'" JOBS=0
+
+test-cuda:
+	$(MAKE) test $(WITH_CUDA) PYTEST_ARGS='-m cuda_packages tests/gpu'
+
 test-gpu:
-	$(MAKE) test VENV=.venv-cuda$(CUDA) PIN="--editable '.[cuda$(CUDA)]'" JOBS=0 PYTEST_ARGS='-m gpu'
+	$(MAKE) test $(WITH_CUDA) PYTEST_ARGS='-m gpu tests/gpu tests/test_examples.py'
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

@@ -179,6 +179,13 @@ def evaluate(**options: Any) -> None:
     _run("evaluate", options)
 
 
+@boost.command()
+@_cluster
+def check(**options: Any) -> None:
+    """Check within a minute that a cluster is ready to train, and say what it lacks."""
+    _run("check", options)
+
+
 def _run(command: str, options: dict[str, Any]) -> None:
     from dask_boost._cli.main import run
 

@@ -16,6 +16,7 @@ from dask.utils import parse_bytes, parse_timedelta
 
 dask.config.update_defaults(yaml.safe_load(files(__package__).joinpath("boost.yaml").read_text()))
 
+ASYNC_POOL = "use_cuda_async_pool"
 _changing = threading.RLock()
 
 
@@ -50,7 +51,9 @@ def flag(key: str) -> bool:
 
 def xgboost_config() -> dict[str, Any]:
     """Return XGBoost's global settings on the client, which a fit applies on the workers too."""
-    return {name: value for name, value in xgboost.get_config().items() if name != "nthread"}
+    settings = {name: value for name, value in xgboost.get_config().items() if name != "nthread"}
+    # XGBoost refuses to set this on a client that has no GPU.
+    return settings | ({ASYNC_POOL: True} if flag("gpu.async-pool") else {})
 
 
 @dataclass(frozen=True)

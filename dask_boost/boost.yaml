@@ -20,6 +20,8 @@ boost:
   gpu:
     # The share of a GPU's free memory that a fit may plan on.
     fraction: 0.9
+    # Whether XGBoost and CuPy allocate from CUDA's asynchronous pool, which speeds up paging.
+    async-pool: false
 
   disk:
     # Where workers spill. Null is each worker's local directory. $VARIABLES expand on the worker.

@@ -33,7 +33,7 @@ def pytest_configure():
 def pytest_collection_modifyitems(items):
     """A test that is not marked with a tier gets one from the fixtures that it uses."""
     for item in items:
-        if any(map(item.get_closest_marker, ("pure", "cluster", "faults", "gpu"))):
+        if any(map(item.get_closest_marker, ("pure", "cluster", "faults", "gpu", "cuda_packages"))):
             continue
         if "mortal" in item.fixturenames:
             item.add_marker("faults")

@@ -66,9 +66,8 @@ def test_mlflow_gets_live_metrics_and_models_that_load(client, dtrain, tmp_path,
     exec(documented_code("tuning.md", "mlflow"), scope)
     (run,) = mlflow.search_runs(output_format="list")
     logged = mlflow.MlflowClient().get_metric_history(run.info.run_id, "valid-rmse")
-    assert [(own.step, own.value) for own in logged] == list(
-        enumerate(scope["out"]["history"]["valid"]["rmse"])
-    )
+    scores = scope["out"]["history"]["valid"]["rmse"]
+    assert {own.step: own.value for own in logged} == dict(enumerate(scores))
     served = mlflow.pyfunc.load_model(scope["logged"].model_uri).predict(FEATURES)
     assert_close(served, scope["out"]["booster"].inplace_predict(FEATURES))
     model = DaskXGBClassifier(n_estimators=2).fit(FEATURES, labels := np.where(LABELS, "a", "b"))

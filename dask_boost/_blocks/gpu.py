@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -55,13 +55,46 @@ def cuda_ordinal(device: str) -> int | None:
     return int(device[5:]) if device.startswith("cuda:") else None
 
 
-def using(device: str) -> contextlib.AbstractContextManager[Any]:
-    """Return a context that makes ``device`` this thread's current GPU, if it is ``cuda:N``."""
+@contextlib.contextmanager
+def using(device: str) -> Iterator[None]:
+    """Make ``device`` this thread's current GPU inside the block, if it is ``cuda:N``.
+
+    A thread that has used no GPU before stays on this one. CuPy's own context manager would go
+    back to GPU 0, and since CUDA 12 that takes memory there, or fails if another process has it.
+    """
     if (number := cuda_ordinal(device)) is None:
-        return contextlib.nullcontext()
+        yield
+        return
     import cupy
 
-    return cupy.cuda.Device(number)
+    before = cupy.cuda.runtime.getDevice()  # It loads the driver, for the next call.
+    had_gpu = cupy.cuda.driver.ctxGetCurrent()
+    cupy.cuda.runtime.setDevice(number)
+    try:
+        yield
+    finally:
+        if had_gpu:
+            cupy.cuda.runtime.setDevice(before)
+
+
+def run_kernels() -> None:
+    """Have CuPy compile and run kernels on the current GPU, for which it needs NVRTC."""
+    import cupy
+
+    cupy.isnan(cupy.sort(cupy.arange(2, dtype=np.float32))).any().get()
+
+
+def use_async_pool() -> None:
+    """Have CuPy allocate from the current GPU's pool, as XGBoost does with its own setting.
+
+    By default the pool would hand its memory back to the driver at each synchronisation.
+    """
+    import cupy
+
+    runtime = cupy.cuda.runtime
+    pool, (_, total) = runtime.deviceGetMemPool(runtime.getDevice()), runtime.memGetInfo()
+    runtime.memPoolSetAttribute(pool, runtime.cudaMemPoolAttrReleaseThreshold, total)
+    cupy.cuda.set_allocator(cupy.cuda.MemoryAsyncPool().malloc)
 
 
 def upload(values: Any) -> Any:
@@ -82,7 +115,7 @@ def to_device_of(other: Any, values: Any) -> Any:
     """Return dense ``values`` on the device that ``other`` is on, whether a GPU or the host."""
     if not is_on_gpu(other):
         return to_host(values)
-    with other.device:
+    with using(f"cuda:{other.device.id}"):
         return upload(values)
 
 
@@ -112,8 +145,20 @@ def release_cache(device: str) -> None:
 
 
 def free_bytes(device: str) -> int:
-    """Return the free memory of a GPU after releasing CuPy's cache, or 0 for other devices."""
-    if cuda_ordinal(device) is None:
+    """Return the free memory of a GPU, or 0 for other devices.
+
+    That includes what CuPy has cached, and what lies unused in CUDA's asynchronous pool.
+    """
+    if (number := cuda_ordinal(device)) is None:
         return 0
+    import cupy
+
     release_cache(device)
-    return using(device).mem_info[0]  # type: ignore[attr-defined]
+    with using(device):
+        runtime = cupy.cuda.runtime
+        free, _ = runtime.memGetInfo()
+        if runtime.deviceGetAttribute(runtime.cudaDevAttrMemoryPoolsSupported, number):
+            pool = runtime.deviceGetMemPool(number)
+            free += runtime.memPoolGetAttribute(pool, runtime.cudaMemPoolAttrReservedMemCurrent)
+            free -= runtime.memPoolGetAttribute(pool, runtime.cudaMemPoolAttrUsedMemCurrent)
+    return free

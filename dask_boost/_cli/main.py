@@ -13,6 +13,7 @@ import click
 import dask
 from xgboost.core import XGBoostError
 
+from dask_boost._cli.check import check
 from dask_boost._cli.cluster import Cluster
 from dask_boost._cli.evaluate import evaluate
 from dask_boost._cli.predict import predict
@@ -20,6 +21,7 @@ from dask_boost._cli.train import plan, train
 from dask_boost.errors import DaskBoostError
 
 _COMMANDS: dict[str, Any] = {
+    "check": check,
     "evaluate": evaluate,
     "plan": plan,
     "predict": predict,

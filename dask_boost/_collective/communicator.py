@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -77,8 +78,11 @@ class CommunicatorSpec:
         watcher = watching(lambda: links, self.timeout)
         interrupt.reset_on_close(links, True)
         try:
-            with watcher:
+            with watcher, contextlib.ExitStack() as on_failure:
+                if on_gpu:  # NCCL lets no rank leave alone, so the others must fail too.
+                    on_failure.callback(interrupt.sever, links)
                 yield
+                on_failure.pop_all()
             interrupt.reset_on_close(links, False)  # The last message may still be on its way.
         except XGBoostError as error:
             if watcher.silent_peer:
@@ -98,7 +102,11 @@ class CommunicatorSpec:
             try:
                 # Leaving opens a new connection to the tracker, which may be gone.
                 opened = interrupt.opened_from_now()
-                with watching(opened, self.timeout, grace=_LEAVE_SECONDS, surely_ours=ours):
+                # On a GPU it also waits in NCCL for all ranks, which may be waiting for this one.
+                deadline = self.timeout / 2 if on_gpu else math.inf
+                with watching(
+                    opened, self.timeout, grace=_LEAVE_SECONDS, surely_ours=ours, deadline=deadline
+                ):
                     context.__exit__()
             except XGBoostError:
                 # That must hide no error of the user's, nor leave a thread of XGBoost's listening.

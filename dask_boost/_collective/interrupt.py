@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import math
 import os
 import socket
 import struct
@@ -52,7 +53,8 @@ class SocketWatcher:
     """A context in which the calling thread cannot wait on XGBoost's sockets for ever.
 
     A background thread breaks the ``watched`` sockets once ``ended`` is set and ``grace`` seconds
-    have passed, or when one of them has gone unanswered for ``timeout`` seconds.
+    have passed, when one of them has gone unanswered for ``timeout`` seconds, or in any case after
+    ``deadline`` seconds.
 
     Where some of those may be another library's, ``surely_ours`` picks out the ones to break. The
     rest follow only if that has not freed the thread.
@@ -66,11 +68,13 @@ class SocketWatcher:
         deadlock: DeadlockRule,
         grace: float = 0,
         surely_ours: Callable[[set[Descriptor]], set[Descriptor]] = set,
+        deadline: float = math.inf,
     ) -> None:
         self.silent_peer: str | None = None
         """The host that did not answer, if that is why the sockets were broken."""
         self._watched, self._timeout, self._grace = watched, timeout, grace
         self._ended, self._deadlock, self._surely_ours = ended, deadlock, surely_ours
+        self._deadline = deadline
         self._caller = threading.current_thread()
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="dask-boost-sockets", daemon=True)
@@ -102,7 +106,7 @@ class SocketWatcher:
         waited, silences = 0.0, dict[Descriptor, float]()
         while not self._stopped.wait(_TICK_SECONDS):
             waited += _TICK_SECONDS
-            if waited >= self._grace and self._ended.is_set():
+            if waited >= (self._grace if self._ended.is_set() else self._deadline):
                 return
             unanswered = filter(_is_unanswered, self._watched())
             silences = {link: silences.get(link, 0) + _TICK_SECONDS for link in unanswered}

@@ -13,7 +13,7 @@ from dask_boost._blocks.block import rows_that_fit
 from dask_boost._planning.job import MatrixStats
 from dask_boost._planning.memory import MIB, Projection, Terms
 
-_RESERVED = 512 * MIB
+GPU_RESERVED = 512 * MIB
 """Room for kernels that load on first use, NCCL's buffers and XGBoost's allocator cache."""
 _NODE_BATCH = 2048
 """The most histograms that XGBoost builds at a time on a GPU."""
@@ -36,7 +36,7 @@ class GpuProjection(Projection):
         resident = [m for m in self._placed("gpu") if m.binned or self._is_trained(m)]
         paged = self._placed("memory") + self._placed("disk")
         shards = {
-            "reserved": _RESERVED,
+            "reserved": GPU_RESERVED,
             "bins": sum(self._packed_bytes(m, self.rows(m)) for m in resident),
             "raw values": sum(
                 8 * (m.stored(self.rows(m)) + self.rows(m))

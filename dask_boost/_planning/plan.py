@@ -97,6 +97,8 @@ class Plan:
     """The most rows in a sample, over all workers, or None for a fit without a working set."""
     _least_workers: int | None = field(default=None, repr=False)
     """For a job that does not fit, the fewest such workers on which it may, if any will do."""
+    _warning: str | None = field(default=None, repr=False)
+    """For a job that fits, any text that says that it may not fit on the GPUs."""
 
     @property
     def fits(self) -> bool:
@@ -104,10 +106,13 @@ class Plan:
         return self.refusal is None
 
     def __repr__(self) -> str:
-        return "\n".join(filter(None, [worker_table(self), working_set_text(self), self.refusal]))
+        lines = [worker_table(self), working_set_text(self), self.refusal or self._warning]
+        return "\n".join(filter(None, lines))
 
     def _repr_html_(self) -> str:
-        return _views.render("plan", plan=self, working_set=working_set_text(self))
+        return _views.render(
+            "plan", plan=self, working_set=working_set_text(self), warning=self._warning
+        )
 
 
 def working_set_text(plan: Plan) -> str:

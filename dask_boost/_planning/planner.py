@@ -37,6 +37,8 @@ _ROOMY_PAGE_SHARE = 1 / 16
 _GPU_BATCH_WORDS = tuple(n * BLOCK_WORDS for n in (16, 4, 1))
 _GPU_PAGE_SHARES = (1 / 16, 1 / 64)
 """The sizes to try for pages that a GPU reads from RAM, as shares of its allowed memory."""
+MOST_GPU_STEPS = 100
+"""With these steps of ``with_more_gpu_memory``, any job fits on the GPUs."""
 _MOST_PLACEMENTS = 8
 """The most steps in which shards move to a slower place. This keeps many folds quick to plan."""
 _CHUNK_SHARE = 0.25
@@ -51,12 +53,36 @@ In the worst case, every tree is full and training does not stop early.
 def make_plan(job: Job, cluster: Sequence[Budget]) -> Plan:
     """Return the first plan that fits, or else a refused one with rows divided by threads.
 
-    The refusal gives no reason. ``refusal.decide`` adds one.
+    The projection of GPU memory has not been measured, so a job is never refused for it. Where no
+    plan is within it, this returns the one that comes closest. The refusal gives no reason, which
+    ``plan_or_refuse`` adds.
     """
     if found := _search(job, cluster):
         return found[0].plan(found[1])
+    if any(budget.worker.gpu for budget in cluster):
+        cases = [with_more_gpu_memory(cluster, step) for step in range(1, MOST_GPU_STEPS + 1)]
+        least = bisect_left(cases, True, hi=len(cases) - 1, key=lambda own: would_fit(job, own))
+        found = _search(job, cases[least])
+        plan = found[0].plan(found[1]) if found else _refused(job, cases[least])
+        allowed = {budget.worker.address: budget.gpu_allowed for budget in cluster}
+        workers = (replace(own, gpu_allowed=allowed[own.address]) for own in plan.workers)
+        return replace(plan, workers=tuple(workers))
+    return _refused(job, cluster)
+
+
+def _refused(job: Job, cluster: Sequence[Budget]) -> Plan:
     planner = _Planner(job, cluster, *representative_workers(cluster), whole_model=False)
     return replace(planner.plan(next(planner.spreads())), refusal="The job does not fit.")
+
+
+def with_more_gpu_memory(cluster: Sequence[Budget], steps: int) -> list[Budget]:
+    """Return the budgets with their GPU memory raised by a quarter so many times."""
+    return [
+        replace(own, gpu_allowed=int(max(memory.MIB, own.gpu_allowed) * 1.25**steps))
+        if own.worker.gpu
+        else own
+        for own in cluster
+    ]
 
 
 def would_fit(job: Job, cluster: Sequence[Budget]) -> bool:

@@ -13,7 +13,13 @@ from dask_boost._config import Limits
 from dask_boost._planning.budget import Budget
 from dask_boost._planning.job import GpuUsage, Job, MatrixStats, Usage
 from dask_boost._planning.plan import Plan, WorkerPlan
-from dask_boost._planning.planner import fits_among, make_plan, would_fit
+from dask_boost._planning.planner import (
+    MOST_GPU_STEPS,
+    fits_among,
+    make_plan,
+    with_more_gpu_memory,
+    would_fit,
+)
 from dask_boost._planning.working_set import on_least_sample
 
 T = TypeVar("T")
@@ -23,6 +29,7 @@ _NOTABLE = 0.05
 _HEADROOM = 1.05
 """The margin on a remedy, so that it still works when the workers hold a little more than now."""
 _TERM_IN_A_SENTENCE = {"already held": "the memory that is already held"}
+_NO_REMEDY = "several changes together, starting with those that shrink that term"
 _UNEVEN_LOADING = 1.25
 _UNREAD = " The data is not read yet, so this allows for missing values. Without any it takes less."
 
@@ -31,7 +38,9 @@ def plan_or_refuse(job: Job, cluster: Sequence[Budget]) -> Plan:
     """Return the plan for a job, with a cause and remedies in ``refusal`` if it does not fit."""
     plan = make_plan(job, cluster)
     if plan.fits:
-        return plan
+        return plan if all(own.fits for own in plan.workers) else _with_warning(job, cluster, plan)
+    shown, cluster = plan, with_more_gpu_memory(cluster, MOST_GPU_STEPS)
+    plan = make_plan(job, cluster) if any(own.gpu for own in plan.workers) else plan
     worker, budget = _worst_worker(plan, cluster)
     cause, counts = _cause(worker, budget), range(len(cluster) + 1, _MOST_WORKERS)
     least = _first_that_works(counts, lambda n: fits_among(job, budget, n))
@@ -45,9 +54,19 @@ def plan_or_refuse(job: Job, cluster: Sequence[Budget]) -> Plan:
     remedies = "; or ".join(
         _remedies(costliest, cluster, *_worst_worker(plan_for_remedies, cluster))
     )
-    return replace(
-        plan, refusal=f"{cause} What would work: {remedies}.{note}", _least_workers=least
+    refusal = f"{cause} What would work: {remedies or _NO_REMEDY}.{note}"
+    return replace(shown, refusal=refusal, _least_workers=least)
+
+
+def _with_warning(job: Job, cluster: Sequence[Budget], plan: Plan) -> Plan:
+    """Add the warning to a plan that is projected to need more GPU memory than it is allowed."""
+    worker, budget = _worst_worker(plan, cluster)
+    remedies = "; or ".join(_remedies(job, cluster, worker, budget))
+    warning = (
+        f"{_cause(worker, budget)} That estimate has never been measured, so the fit is tried all "
+        f"the same. What would be within it: {remedies}."
     )
+    return replace(plan, _warning=warning)
 
 
 def _at_its_costliest(matrix: MatrixStats) -> MatrixStats:

@@ -86,7 +86,7 @@ class Prediction:
             features = self._field(data)
         if margin:
             check_same_order(client, features.collection, margin.collection, "base_margin")
-        workers = _workers(client)
+        workers = cluster_workers(client)
         predictor, model, features = self._send(client, workers, features)
         is_small = len(predictor.row_shape) < self.frame_dimensions
         as_frame = self.as_frame or (is_small and isinstance(data, dd.DataFrame | dd.Series))
@@ -99,7 +99,9 @@ class Prediction:
     def part(self, client: Client, rows: Selection, *, as_frame: bool = False) -> Part:
         """Return what ``HeldBlocks`` needs in order to predict some rows with this model."""
         dataset = rows.dataset
-        predictor, model, _ = self._send(client, _workers(client), dataset.source, dataset.features)
+        predictor, model, _ = self._send(
+            client, cluster_workers(client), dataset.source, dataset.features
+        )
         return Part(replace(predictor, as_frame=as_frame), model, rows)
 
     def locally(self, data: Any, base_margin: Any) -> Any:
@@ -204,7 +206,7 @@ class Prediction:
         return predictor, booster, features
 
 
-def _workers(client: Client) -> list[WorkerResources]:
+def cluster_workers(client: Client) -> list[WorkerResources]:
     """Return the cluster's workers. This also checks their versions, and gives each its threads."""
     connection.register_plugin(client)
     claim, timeout = Claim(None, frozenset()), _config.seconds("worker-timeout", least=2)

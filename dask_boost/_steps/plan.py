@@ -23,7 +23,7 @@ from dask_boost._planning.planner import keeps_shards_while_loading, make_plan, 
 from dask_boost._planning.refusal import plan_or_refuse
 from dask_boost._planning.resources import WorkerResources
 from dask_boost._planning.working_set import on_least_sample, with_working_set
-from dask_boost._protocol.events import Planned
+from dask_boost._protocol.events import Planned, Warned
 from dask_boost._protocol.rpc import Call
 from dask_boost._steps.context import FitContext
 from dask_boost._steps.rows import window_rows
@@ -52,6 +52,8 @@ def final_plan(context: FitContext, *, makes_room: bool) -> Plan:
             plan = _unless_refused(plan_or_refuse(job, _budgets(context, spillable=False)))
         context.plan, context.planned_for = plan, (job, cluster)
         context.session.emit(Planned(plan))
+        if plan._warning:
+            context.session.emit(Warned(plan._warning))
     return plan
 
 

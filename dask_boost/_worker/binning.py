@@ -22,6 +22,7 @@ from dask_boost._planning.devices import is_cuda
 from dask_boost._planning.job import Layout
 from dask_boost._planning.memory import MIB, page_headroom
 from dask_boost._worker import process
+from dask_boost._worker.device import configured
 from dask_boost._worker.disk import DiskClaim
 from dask_boost._worker.plugin import BoostWorkerPlugin
 from dask_boost._worker.rows import Rows
@@ -65,7 +66,7 @@ class ShardBuilder:
         """Build one shard, and measure what it takes."""
         plugin, binning = self._plugin, self._binning
         fault_point("binning")
-        with xgboost.config_context(**binning.xgboost_config):
+        with configured(binning.xgboost_config, binning.device):
             reference = self._reference(spec.has_extra_bins)
             before, free = process.resident(), gpu.free_bytes(binning.device)
             cache = _PageDirectory(plugin, binning.limits) if spec.place == "disk" else None

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import xgboost
@@ -15,6 +16,7 @@ from xgboost.core import XGBoostError
 
 from dask_boost import _internals
 from dask_boost._blocks import gpu
+from dask_boost._config import ASYNC_POOL
 from dask_boost._internals import cause_in
 from dask_boost._model.model_json import learner_config
 from dask_boost._planning.devices import is_cuda
@@ -55,11 +57,31 @@ def first_use(device: str, where: str) -> Iterator[None]:
 def try_device(device: str, where: str) -> None:
     """Train a model of one row on the device, and raise ``DeviceError`` if that fails.
 
-    This also starts CUDA, so that what CUDA takes of host and GPU memory can be measured.
+    On a GPU, CuPy must run a kernel too. This starts CUDA, so that what CUDA takes of host and
+    GPU memory can be measured.
     """
     with first_use(device, where):
         booster = xgboost.train({"device": device}, xgboost.DMatrix(np.zeros((1, 1)), [0]), 1)
         check_device_used(booster, device, where)
+    try:
+        if is_cuda(device):
+            gpu.run_kernels()
+    except Exception as error:  # CuPy's errors have no common base.
+        raise DeviceError(
+            f"CuPy cannot run a kernel on {where}: {error}. It needs NVRTC and CUDA's headers, "
+            "which cupy-cuda12x[ctk] and cupy-cuda13x[ctk] install. Or set device='cpu'."
+        ) from None
+
+
+@contextlib.contextmanager
+def configured(settings: dict[str, Any], device: str) -> Iterator[None]:
+    """Apply the client's settings for XGBoost to this thread. Only a GPU can take a pool."""
+    if not is_cuda(device):
+        settings = {name: value for name, value in settings.items() if name != ASYNC_POOL}
+    elif settings.get(ASYNC_POOL):
+        gpu.use_async_pool()
+    with xgboost.config_context(**settings):
+        yield
 
 
 @contextlib.contextmanager
@@ -90,7 +112,7 @@ def working_on(device: str, where: str) -> Iterator[None]:
 
 
 def gpu_usage(worker: Worker, device: str, own_bytes: int, uses_pool: bool) -> GpuUsage:
-    """Measure a worker's GPU for the planner. ``own_bytes``, the fit's shards, count as free.
+    """Measure a worker's GPU for the planner. ``own_bytes``, which the plan has, count as free.
 
     XGBoost cannot use an RMM pool, unless it is built with RMM and ``uses_pool`` is set.
     """

@@ -235,8 +235,13 @@ class Disk:
         )
 
 
-def is_in_memory(directory: Path) -> bool:
-    """Return whether files in this directory take up RAM, as on tmpfs."""
+def mount_of(directory: Path) -> tuple[str, str]:
+    """Return the device and the kind of the file system that holds a directory."""
     mounts = [m for m in psutil.disk_partitions(all=True) if directory.is_relative_to(m.mountpoint)]
     nearest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
-    return nearest is not None and nearest.fstype in ("tmpfs", "ramfs", "devtmpfs")
+    return (nearest.device, nearest.fstype) if nearest else ("", "unknown")
+
+
+def is_in_memory(directory: Path) -> bool:
+    """Return whether files in this directory take up RAM, as on tmpfs."""
+    return mount_of(directory)[1] in ("tmpfs", "ramfs", "devtmpfs")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+import faulthandler
 import functools
 import gc
 import logging
@@ -23,6 +24,7 @@ from dask_boost._blocks.block import Block, BlockKey
 from dask_boost._collective.tracker import Tracker, TrackerArgs
 from dask_boost._config import Limits
 from dask_boost._planning.devices import is_cuda
+from dask_boost._planning.gpu_memory import GPU_RESERVED
 from dask_boost._planning.growth import Link
 from dask_boost._planning.job import Usage
 from dask_boost._planning.resources import Probe, WorkerResources, assign_resources
@@ -44,6 +46,7 @@ T = TypeVar("T")
 
 _BLOCKS_HANDLER, _BYTES_HANDLER = "dask_boost_blocks", "dask_boost_bytes"
 _LINK_BYTES = 2**22
+_CLOSING_SECONDS, _STDERR = 5, 2
 _installing = threading.Lock()
 
 
@@ -88,6 +91,8 @@ class BoostWorkerPlugin(WorkerPlugin):
         """Held by the ``WorkerTask`` that is running, so that one runs at a time."""
         self.has_garbage = False
         """Whether a task has failed. Dask leaves its arguments in a reference cycle."""
+        self.gpu_leftovers = 0
+        """The GPU memory that boosting has left taken, as in XGBoost's cache, to use it again."""
         self._attempt: WorkerAttempt | None = None
         self._ended_attempts = EndedIds()
         self._tracker = Tracker()
@@ -277,6 +282,9 @@ class BoostWorkerPlugin(WorkerPlugin):
     def close_deadlocked_worker(self) -> None:
         """Close the worker, whose stuck thread would keep its slot and its memory for good."""
         logger.error("XGBoost has deadlocked after losing a peer. Closing this worker.")
+        if self.worker.nanny:  # Then the process is the worker's alone.
+            # While NCCL waits, so may any call that frees GPU memory. This timer needs no GIL.
+            faulthandler.dump_traceback_later(_CLOSING_SECONDS, exit=True, file=_STDERR)
         _internals.close_worker(self.worker, "xgboost-deadlock")
 
     def fetch_blocks(
@@ -329,6 +337,7 @@ class BoostWorkerPlugin(WorkerPlugin):
             return usage
         shards = self.store.shards(matrices)
         own_bytes = sum(shard.gpu_bytes for shard in shards if shard.device == device)
+        own_bytes += min(max(0, self.gpu_leftovers), GPU_RESERVED)
         return replace(usage, gpu=gpu_usage(self.worker, device, own_bytes, uses_rmm))
 
     def _wait_for_peer(

@@ -110,18 +110,22 @@ def visible(cards: list[Gpu], instances: list[Gpu], setting: str | None) -> tupl
 
 
 def _inventory(nvml: Any) -> tuple[list[Gpu], list[Gpu]]:
-    """Return the whole cards in the driver's order, and their MIG instances."""
+    """Return the whole cards in the driver's order, and their MIG instances.
+
+    NVML also counts cards that are lost, or that this job may not open. CUDA does not.
+    """
     cards, instances = [], []
     for index in range(nvml.nvmlDeviceGetCount()):
-        handle = nvml.nvmlDeviceGetHandleByIndex(index)
-        uuid, name = nvml.nvmlDeviceGetUUID(handle), nvml.nvmlDeviceGetName(handle)
-        bus = nvml.nvmlDeviceGetPciInfo(handle)
-        place = (bus.domain, bus.bus, bus.device)
-        cards.append(Gpu(uuid, uuid, name, place))
-        instances += [
-            Gpu(nvml.nvmlDeviceGetUUID(part), uuid, nvml.nvmlDeviceGetName(part), (*place, i))
-            for i, part in enumerate(_instances(nvml, handle))
-        ]
+        with contextlib.suppress(nvml.NVMLError):
+            handle = nvml.nvmlDeviceGetHandleByIndex(index)
+            uuid, name = nvml.nvmlDeviceGetUUID(handle), nvml.nvmlDeviceGetName(handle)
+            bus = nvml.nvmlDeviceGetPciInfo(handle)
+            place = (bus.domain, bus.bus, bus.device)
+            cards.append(Gpu(uuid, uuid, name, place))
+            instances += [
+                Gpu(nvml.nvmlDeviceGetUUID(part), uuid, nvml.nvmlDeviceGetName(part), (*place, i))
+                for i, part in enumerate(_instances(nvml, handle))
+            ]
     return cards, instances
 
 

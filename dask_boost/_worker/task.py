@@ -12,6 +12,7 @@ from typing import Any, Generic, TypeVar
 import tblib
 
 from dask_boost import _internals
+from dask_boost._blocks import gpu
 from dask_boost._protocol.events import Warned
 from dask_boost._worker import process
 from dask_boost._worker.device import working_on
@@ -46,7 +47,11 @@ def run_task(task: WorkerTask[Any, T]) -> T:
                 working_on(attempt.spec.device, plugin.title),
                 _forwarding_warnings(plugin),
             ):
-                return call_with_plugin(task.function, task.spec)
+                free = gpu.free_bytes(attempt.spec.device)
+                result = call_with_plugin(task.function, task.spec)
+                if task.phase == "boosting":
+                    plugin.gpu_leftovers += free - gpu.free_bytes(attempt.spec.device)
+                return result
         finally:
             process.trim()
 

@@ -13,10 +13,12 @@ import pandas as pd
 import pytest
 import scipy.sparse
 import xgboost
+from click.testing import CliRunner
 
 import dask_boost
-from dask_boost import BudgetError, DaskDMatrix, DaskQuantileDMatrix, DeviceError, TrainingError
+from dask_boost import DaskDMatrix, DaskQuantileDMatrix, DeviceError, TrainingError
 from dask_boost._blocks.gpu import package_of, to_host
+from dask_boost_cli import boost
 from tests.containers import GPU_CONTAINERS, held_in, nan_for_zero, sparse_data
 from tests.gpu.conftest import cuda_cluster
 from tests.support import Tally, chunked, coarse_data, in_background, oracle, running, wait_until
@@ -184,8 +186,8 @@ def test_a_shard_beyond_device_memory_limit_is_paged_from_the_host():
 
     with cuda_cluster(device_memory_limit="600MiB") as client:
         out = train(200_000, 400)
-        with pytest.raises(BudgetError, match=r"of GPU memory.*a device_memory_limit above"):
-            train(10**7, 2)
+        with pytest.warns(UserWarning, match=r"of GPU memory.*a device_memory_limit above"):
+            train(2 * 10**6, 2)
     assert {worker.storage for worker in out["report"].plan.workers} == {"memory"}
     assert_close(out["booster"].inplace_predict(np.float32([[0] * 400, [150] * 400])), [0, 1])
 
@@ -211,3 +213,10 @@ def test_a_cpu_worker_is_left_out_even_once_the_gpus_are_lost(tmp_path):
             client.retire_workers(on_gpus)
             with pytest.raises(TrainingError, match="no worker has it"):
                 fit.result()
+
+
+def test_check_trains_on_each_kind_of_device(gpus):
+    result = CliRunner().invoke(boost, ["check", "--scheduler", gpus.scheduler.address])
+    assert result.exit_code == 0, result.output
+    for line in ("CPU: A small fit", "GPU: A small fit", "GPU: CuPy has compiled"):
+        assert f"ok      {line}" in result.output

@@ -4,15 +4,19 @@ import importlib.util
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
+import dask
 import pytest
 import xgboost
 from distributed import get_worker
 
 import dask_boost
 from dask_boost import BudgetError, DaskQuantileDMatrix, DeviceError
+from dask_boost._blocks import gpu
 from dask_boost._collective import communicator
+from dask_boost._config import xgboost_config
 from dask_boost._worker import device
 from dask_boost._worker import probe as gpu_probe
 from tests.support import Tally, chunked, coarse_data, counted, oracle
@@ -79,6 +83,8 @@ THREE, SLICED, MIXED = [("T4", 0)] * 3, [("A100", 2), ("A100", 0)], [("T4", 0), 
         (SLICED, "MIG-0abc-1abc,MIG-0abc-0abc", ["MIG-0-1"]),
         (SLICED, "0", ["MIG-0-0"]),
         (SLICED, "1", ["GPU-1"]),
+        ([(None, 0), ("T4", 0)], "GPU-1abc", ["GPU-1"]),
+        ([(None, 0), ("T4", 0)], "0", ["GPU-1"]),
         *(
             (THREE, none, "there is no GPU with")
             for none in ("", "-1", "NoDevFiles", "0,0", "GPU-")
@@ -162,9 +168,44 @@ def test_what_cupy_raises_gets_a_remedy(monkeypatch):
         raise full
     with pytest.raises(BudgetError), device.working_on("cuda:0", "worker 3"):
         raise MemoryError("std::bad_alloc: out_of_memory: CUDA error")
-    monkeypatch.setattr(cupy.Device, "__enter__", too_old)
+    monkeypatch.setattr(cupy.runtime, "setDevice", too_old)
     with pytest.raises(DeviceError, match=r"cuda:0 on worker 3: cudaErrorInsufficientDriver\. "):
         device.working_on("cuda:0", "worker 3").__enter__()
+
+
+def test_a_thread_takes_no_memory_of_a_gpu_that_it_has_not_used(monkeypatch):
+    cupy = stand_in(monkeypatch, "cupy")
+    with device.working_on("cuda:1", "worker 3"):
+        gpu.to_device_of(gpu.upload(X), Y)
+    gpu.free_bytes("cuda:1")
+    assert cupy.contexts == {1}
+    with gpu.using("cuda:2"):
+        assert cupy.runtime.getDevice() == 2
+    assert cupy.runtime.getDevice() == 1
+
+
+def test_the_async_pool_is_set_up_on_gpus_only_and_its_unused_part_is_free(monkeypatch):
+    cupy, given = stand_in(monkeypatch, "cupy"), []
+    with dask.config.set({"boost.gpu.async-pool": True}):
+        settings = xgboost_config()
+    with device.configured(settings, "cpu"):
+        assert "allocator" not in cupy.pool
+    monkeypatch.setattr(xgboost, "config_context", lambda **own: nullcontext(given.append(own)))
+    with device.configured(settings, "cuda:0"):
+        assert given[0]["use_cuda_async_pool"]
+    assert (cupy.pool["threshold"], cupy.pool["allocator"]) == (cupy.FREE_BYTES, "from the pool")
+    cupy.pool.update(reserved=700, used=200)
+    assert gpu.free_bytes("cuda:0") == cupy.FREE_BYTES - 200
+
+
+def test_a_cupy_without_nvrtc_fails_when_the_device_is_tried(monkeypatch):
+    def isnan(values):
+        raise RuntimeError("CuPy failed to load libnvrtc.so.13")
+
+    stand_in(monkeypatch, "cupy").isnan = isnan
+    monkeypatch.setattr(device, "check_device_used", lambda *arguments: None)
+    with pytest.raises(DeviceError, match=r"kernel on worker 3: .*libnvrtc.*cupy-cuda13x\[ctk\]"):
+        device.try_device("cuda:0", "worker 3")
 
 
 def test_an_xgboost_without_cuda(client):

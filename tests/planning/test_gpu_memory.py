@@ -79,11 +79,18 @@ def test_the_histogram_cache_shrinks_to_fit_the_projection():
         (replace(SMALL, results=70 * GIB), "releasing the 70.00 GiB"),
     ],
 )
-def test_refusals_name_the_cause_and_a_remedy(usage, remedy):
-    refusal = plan_or_refuse(job(3 * 10**8, 5), cluster(usage)).refusal
-    assert "of GPU memory" in refusal
-    assert "The largest term is per-row state" in refusal
-    assert remedy in refusal
+def test_too_little_gpu_memory_is_a_warning_with_the_cause_and_a_remedy(usage, remedy):
+    plan = plan_or_refuse(job(3 * 10**8, 5), cluster(usage))
+    (worker,) = plan.workers
+    assert (plan.fits, worker.fits, worker.storage) == (True, False, "memory")
+    assert worker.gpu_allowed == cluster(usage)[0].gpu_allowed
+    for words in ("of GPU memory", "The largest term is per-row state", "all the same", remedy):
+        assert words in repr(plan)
+
+
+def test_a_refusal_is_for_the_hosts_memory_alone():
+    refusal = plan_or_refuse(job(3 * 10**9, 5), cluster(SMALL, ram=GIB)).refusal
+    assert ("of memory a worker" in refusal, "GPU" in refusal) == (True, False)
 
 
 @pytest.mark.parametrize("seed", range(10))

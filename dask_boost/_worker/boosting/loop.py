@@ -6,7 +6,6 @@ import contextlib
 import enum
 from collections.abc import Iterator
 
-import xgboost
 from xgboost.callback import TrainingCallback
 from xgboost.core import XGBoostError
 
@@ -14,10 +13,12 @@ from dask_boost._collective.communicator import use_dask_interface_for_nccl
 from dask_boost._fault_points import fault_point
 from dask_boost._planning.devices import is_cuda
 from dask_boost._protocol.events import Round, Warned
+from dask_boost._protocol.leases import Interrupted
 from dask_boost._worker.boosting.allreduce import allreduce_max, outside_communicator
 from dask_boost._worker.boosting.models import FoldModels, Models, SingleModel
 from dask_boost._worker.boosting.snapshots import CallbackState, by_name
 from dask_boost._worker.boosting.spec import BoostResult, RankSpec
+from dask_boost._worker.device import configured
 from dask_boost._worker.plugin import BoostWorkerPlugin
 from dask_boost._worker.store import Shard
 
@@ -134,7 +135,7 @@ def _as_rank(plugin: BoostWorkerPlugin, rank: RankSpec) -> Iterator[None]:
     """Apply the client's settings to this thread, and join it to the other ranks."""
     attempt, on_gpu = plugin.check_attempt(rank.attempt_id), is_cuda(rank.device)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(xgboost.config_context(**rank.boost.xgboost_config))
+        stack.enter_context(configured(rank.boost.xgboost_config, rank.device))
         stack.enter_context(attempt.reusing_buffers())
         if rank.communicator:
             if on_gpu and attempt.spec.tunes_process:
@@ -145,4 +146,10 @@ def _as_rank(plugin: BoostWorkerPlugin, rank: RankSpec) -> Iterator[None]:
                     rank.number, name, attempt.ended, on_deadlock, on_gpu=on_gpu
                 )
             )
-        yield
+        try:
+            yield
+        except Exception as error:
+            if on_gpu and rank.communicator and not isinstance(error, Interrupted | XGBoostError):
+                # The other ranks may keep this one in NCCL until its worker is closed.
+                plugin.emit(Warned(f"The fit has failed on {plugin.title}: {error!r}"))
+            raise

@@ -28,7 +28,7 @@ def page():
     expect.set_options(timeout=60_000)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-quic"])
-        page = browser.new_page(viewport={"width": 1640, "height": 900})
+        page = browser.new_page(viewport={"width": 1640, "height": 900}, color_scheme="null")
         page.route(re.compile(r"^https?://(?!127\.0\.0\.1[:/])"), lambda route: route.abort())
         yield page
 

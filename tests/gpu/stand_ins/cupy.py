@@ -12,17 +12,34 @@ _METHODS = {"any", "all", "argmax", "argsort", "astype", "copy", "reshape", "sor
 _current = threading.local()
 
 
+contexts = set()
+"""The GPUs on which this process has taken memory. Since CUDA 12, to choose one does that."""
+pool = {"reserved": 0, "used": 0}
+
+
 class Device:
-    mem_info = (FREE_BYTES, FREE_BYTES)
+    def __init__(self, device=None):
+        self.id = device
 
-    def __init__(self, number):
-        self.id = number
 
-    def __enter__(self):
-        self._outer, _current.id = getattr(_current, "id", 0), self.id
+def _set_device(device):
+    _current.id = device
+    contexts.add(device)
 
-    def __exit__(self, *exception):
-        _current.id = self._outer
+
+runtime = SimpleNamespace(
+    getDevice=lambda: getattr(_current, "id", 0),
+    setDevice=_set_device,
+    memGetInfo=lambda: (FREE_BYTES - pool["reserved"], FREE_BYTES),
+    deviceGetAttribute=lambda attrib, device: 1,
+    deviceGetMemPool=lambda device: pool,
+    memPoolGetAttribute=lambda pool, attr: pool[attr],
+    memPoolSetAttribute=lambda pool, attr, value: pool.update({attr: value}),
+    cudaDevAttrMemoryPoolsSupported=115,
+    cudaMemPoolAttrReservedMemCurrent="reserved",
+    cudaMemPoolAttrUsedMemCurrent="used",
+    cudaMemPoolAttrReleaseThreshold="threshold",
+)
 
 
 def _bare(value):
@@ -103,4 +120,10 @@ def __getattr__(name):
 
 # Dask then pickles these arrays.
 sys.modules["distributed.protocol.cupy"] = SimpleNamespace()
-cuda = SimpleNamespace(Device=Device)
+cuda = SimpleNamespace(
+    Device=Device,
+    runtime=runtime,
+    driver=SimpleNamespace(ctxGetCurrent=lambda: int(hasattr(_current, "id"))),
+    MemoryAsyncPool=lambda pool_handles="current": SimpleNamespace(malloc="from the pool"),
+    set_allocator=lambda allocator=None: pool.update(allocator=allocator),
+)

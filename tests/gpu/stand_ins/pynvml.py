@@ -1,4 +1,7 @@
-"""Stands in for NVML. A card is its model's name and the number of its MIG instances."""
+"""Stands in for NVML. A card is its model's name and the number of its MIG instances.
+
+A card with no name is one that cannot be opened.
+"""
 
 from types import SimpleNamespace
 
@@ -29,6 +32,8 @@ def nvmlDeviceGetCount():
 
 
 def nvmlDeviceGetHandleByIndex(index):
+    if not CARDS[index][0]:
+        raise NVMLError("GPU is lost")
     return (index,)
 
 
