@@ -19,8 +19,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from dask_boost.errors import DataError, warn
 
-_TABLE_STARTS = {b"PAR1": "Parquet", b"ARRO": "Arrow"}
-_TABLE_SUFFIXES = {".csv": "CSV", ".tsv": "TSV", ".jsonl": "JSON Lines"}
+_MODEL_SUFFIXES = (".json", ".ubj")
 
 
 def is_url(location: object) -> bool:
@@ -50,6 +49,12 @@ class Location:
         """Whether this is on an object store, whose paths start with a bucket and not at a root."""
         return not (isinstance(self.system, LocalFileSystem) or self.path.startswith("/"))
 
+    def warn_if_inside(self, table: str) -> None:
+        """Warn if this would be read as a part of a table's folder."""
+        rest = self.path.removeprefix(f"{Location.of(table).path}/")
+        if rest != self.path and not rest.startswith((".", "_")):
+            warn(f"{self.url} is inside {table}, which cannot be read again until it is moved.")
+
     def __truediv__(self, name: str) -> Location:
         return replace(self, path=posixpath.join(self.path, name))
 
@@ -57,6 +62,8 @@ class Location:
         """Make this a folder. An object store needs none, and a missing bucket stays missing."""
         if not self.is_in_bucket:
             self.system.makedirs(self.path, exist_ok=True)
+        elif self.system.isfile(self.path) and self.system.size(self.path):
+            raise FileExistsError(f"{self.path} is a file")
 
     def read(self) -> bytes:
         try:
@@ -64,24 +71,27 @@ class Location:
         except OSError as error:
             raise DataError(f"{self.url} cannot be read: {error!r}. Check its name.") from error
 
-    def check_holds_no_table(self) -> None:
-        """Raise ``DataError`` if writing a file here would replace data."""
-        if self.system.isdir(self.path):
+    def check_replaceable(self, *, is_model: bool = True) -> None:
+        """Raise ``DataError`` if writing here would replace data, or a model by something else."""
+        if self.url.endswith("/") or self.system.isdir(self.path):
             raise DataError(f"{self.url} is a folder. Give the name of a file.")
-        if self.system.exists(self.path) and self.system.size(self.path):
-            start = self.system.cat_file(self.path, start=0, end=4)
-            suffix = posixpath.splitext(self.path)[1].lower()
-            if kind := _TABLE_STARTS.get(start, _TABLE_SUFFIXES.get(suffix)):
-                raise DataError(f"{self.url} holds {kind}, which would be lost. Give another name.")
+        if not (self.system.exists(self.path) and self.system.size(self.path)):
+            return
+        start = self.system.cat_file(self.path, start=0, end=32)
+        is_json = start.startswith(b"{") and not self.path.endswith((".jsonl", ".ndjson"))
+        is_ours = is_json or (self.path.endswith(_MODEL_SUFFIXES) and not start.startswith(b"PAR1"))
+        if not is_ours or (b"learner" in start and not is_model):
+            what = "a model" if is_ours else "data"
+            raise DataError(f"{self.url} holds {what}, which would be lost. Give another name.")
 
-    def check_writable(self) -> None:
+    def check_writable(self, *, is_model: bool = True) -> None:
         """Raise unless ``write`` would work, so that hours of work do not end in its failure."""
-        self.check_holds_no_table()
+        self.check_replaceable(is_model=is_model)
         self._try_writing()
 
     def write(self, content: bytes) -> None:
-        """Write a file, in place of any that is not a table."""
-        self.check_holds_no_table()
+        """Write a file, in place of any model or report."""
+        self.check_replaceable()
         with self._explaining_failure():
             if self.is_in_bucket:  # An object appears only once it is complete.
                 self.system.pipe_file(self.path, content)

@@ -4,6 +4,7 @@ import dask.dataframe as dd
 import numpy as np
 import pytest
 import xgboost
+from sklearn.base import clone
 
 import dask_boost
 from dask_boost import DaskQuantileDMatrix, DaskXGBClassifier
@@ -36,7 +37,7 @@ def test_optuna_prunes(client, dtrain, argument, function):
             dask_boost.cv(client, {}, dtrain, 500, **options)
         else:
             model = dask_boost.DaskXGBRegressor(n_estimators=500, **options)
-            model.fit(FEATURES, TABLE.y, eval_set=[(FEATURES, TABLE.y)])
+            clone(model).fit(FEATURES, TABLE.y, eval_set=[(FEATURES, TABLE.y)])
         return 0
 
     study = optuna.create_study(pruner=optuna.pruners.ThresholdPruner(upper=0, n_warmup_steps=3))

@@ -24,7 +24,7 @@ NUMBER = r"[-+]?((\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|inf)"
 _PATTERNS: dict[Kind, re.Pattern[str]] = {
     "numbers": re.compile(rf" *{NUMBER} *", re.ASCII),
     "dates": re.compile(
-        r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d(:\d\d(\.\d+)?)?(Z|[-+]\d\d(:?\d\d)?)?)?", re.ASCII
+        r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d(:\d\d(\.\d+)?)?(Z| UTC|[-+]\d\d(:?\d\d)?)?)?", re.ASCII
     ),
     "durations": re.compile(rf"-?\d+ days(,? \+?{_CLOCK})?|(-?1 day, )?{_CLOCK}", re.ASCII),
 }
@@ -86,6 +86,7 @@ def parse(texts: Sequence[str], kind: Kind) -> np.ndarray:
     if kind == "numbers":
         return np.array([np.nan if text is None else float(text) for text in given])
     if kind == "dates":
+        given = [text and str(text).replace(" UTC", "Z") for text in given]
         dates = pd.to_datetime(given, format="ISO8601", utc=True, errors="coerce")
         times = dates.tz_localize(None).to_numpy() - np.datetime64(0, "s")
     else:

@@ -35,9 +35,8 @@ def evaluate(
     table, features = read_for(booster, data, others)
     mask = tables.matching(table, "--where", where) if where else None
     if file := Location.of(output) if output else None:
-        if file.path == Location.of(model).path:
-            raise click.ClickException("--output would replace the model. Give another name.")
-        file.check_writable()
+        file.check_writable(is_model=False)
+        file.warn_if_inside(data)
     with cluster.connect() as client:
         matrix = dask_boost.DaskDMatrix(client, features, **roles.arguments(table))
         matrix = matrix if mask is None else subset(matrix, mask, "--where")

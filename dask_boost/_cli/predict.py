@@ -52,7 +52,8 @@ def predict(
         prediction, options=options | {"pred_contribs": True}, as_frame=True, keeps_partitions=True
     )
     prediction = as_classifier(prediction, labels=False) if classes else prediction
-    with Location.of(output).new_folder() as folder, cluster.connect() as client:
+    (target := Location.of(output)).warn_if_inside(data)
+    with target.new_folder() as folder, cluster.connect() as client:
         parts = [prediction.lazily(client, features, None), table[keep] if keep else None]
         parts += [explanation.lazily(client, features, None)] if shap else []
         join = functools.partial(_output_frame, classes=classes, probabilities=probabilities)
@@ -73,7 +74,7 @@ def read_for(
     schema = Schema.from_booster(booster)
     names = schema.names or ()
     text = [names[position] for position in schema.categorical_positions if names]
-    table = tables.read(data, [*others, *names], text, others=not names)
+    table = tables.read(data, others, text, features=names, others=not names)
     # A model without feature names matches columns by position, which the others would shift.
     return table, table if names else table.drop(columns=list(set(others)))
 

@@ -63,13 +63,15 @@ def read(
     needed: Sequence[str],
     text: Collection[str] = (),
     *,
+    features: Sequence[str] = (),
     others: bool = True,
     dropped: Sequence[str] = (),
 ) -> dd.DataFrame:
     """Open a Parquet file, folder or glob lazily, and check that it has the ``needed`` columns.
 
-    With ``others`` it has all further columns too, except ``dropped`` and any that pandas stored as
-    the index. The columns in ``text`` are not parsed as numbers if they come from folder names.
+    It must give a model's ``features`` too. With ``others`` it has all further columns, except
+    ``dropped`` and any that pandas stored as the index. The columns in ``text`` are not parsed as
+    numbers if they come from folder names.
     """
     location = Location.of(url)
     if not (files := files_in(location.system, location.path)):
@@ -78,9 +80,9 @@ def read(
     schemas = [fragment.physical_schema for fragment in fragments]
     stored = {name for own in schemas for name in own.names}
     # A model's features x_0, x_1 and so on may come from the lists in a column x.
-    needed = [
+    needed = list(needed) + [
         base if name not in stored and (base := re.sub(r"_\d+$", "", name)) in stored else name
-        for name in needed
+        for name in features
     ]
     indexes = {name for own in schemas for name in _index_columns(own) if isinstance(name, str)}
     unwanted = (indexes | set(dropped) if others else stored) - set(needed)

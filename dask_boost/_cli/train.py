@@ -120,7 +120,8 @@ def train(
         raise click.ClickException("--report and --model name the same file. Give each its own.")
     job = _Job(**options)
     for file in filter(None, (report_file, model_file)):
-        file.check_writable()
+        file.check_writable(is_model=file is model_file)
+        file.warn_if_inside(options["data"])
     with cluster.connect() as client:
         out = dask_boost.train(
             client,

@@ -1,75 +1,92 @@
-"""The user's ``callbacks``: which of them go to the workers, and the state that comes back."""
+"""The user's callbacks: which of them go to the workers, and the state that comes back.
+
+As with ``xgboost.dask``, one callback can serve many fits, each of which starts from the state that
+the user gave it. So a callback that takes on its copy's state keeps a note of what it was before.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import copy
-import weakref
+import pickle
 from collections.abc import Sequence
 from typing import Any
 
+from dask.base import tokenize
 from xgboost.callback import EarlyStopping, TrainingCallback
 
 from dask_boost._protocol.events import CallbackChanges
-from dask_boost._worker.boosting.snapshots import CallbackState, by_name
+from dask_boost._worker.boosting.snapshots import assign, by_name
 from dask_boost.errors import warn
 
 Callbacks = Sequence[TrainingCallback] | None
-_first_states: dict[int, tuple[dict[str, Any], set[str]]] = {}
-"""By a callback's id: what it had in the attributes that a fit changed, and those that it added."""
+_NOTE = "_before_dask_boost"
+"""The attribute that holds, for each one that a fit has changed, a token of the new value and a
+list with the earlier value, if there was one. Pickles have it, so it is of built-in types."""
 
 
-def sorted_callbacks(
+def split_callbacks(
     callbacks: Callbacks, client_callbacks: Callbacks
 ) -> tuple[list[TrainingCallback], list[TrainingCallback]]:
-    """Check the callbacks, and return those for the workers and those for the client."""
-    given, on_client = list(callbacks or ()), list(client_callbacks or ())
-    for callback in [*given, *on_client]:
+    """Check the callbacks, and return those for the workers and those for the client.
+
+    Optuna's would report to a copy of the study on a worker. XGBoost's ``EarlyStopping`` belongs
+    there, where its state is part of every snapshot.
+    """
+    for_workers, for_client = list(callbacks or ()), list(client_callbacks or ())
+    for callback in [*for_workers, *for_client]:
         if not isinstance(callback, TrainingCallback):
             raise TypeError(f"{callback!r} is not an xgboost.callback.TrainingCallback.")
-    # On a worker, Optuna's would report to a copy of the study.
-    on_workers = [callback for callback in given if not _is_from_optuna(callback)]
+    on_workers = [own for own in for_workers if not is_from_optuna(own)]
+    on_workers += [own for own in for_client if type(own) is EarlyStopping]
     for callback in on_workers:
-        if any(map(_is_from_optuna, vars(callback).values())):
+        if any(map(is_from_optuna, vars(callback).values())):
             warn(
                 f"{type(callback).__name__} is in callbacks, so each worker has a copy of its "
                 "Optuna trial. Give it in client_callbacks."
             )
-    return on_workers, [*filter(_is_from_optuna, given), *on_client]
+    on_client = [own for own in for_client if type(own) is not EarlyStopping]
+    return on_workers, [*filter(is_from_optuna, for_workers), *on_client]
 
 
-def _is_from_optuna(value: Any) -> bool:
+def is_from_optuna(value: Any) -> bool:
     packages = (kind.__module__.partition(".")[0] for kind in type(value).__mro__)
     return not {"optuna", "optuna_integration"}.isdisjoint(packages)
 
 
-def take_state(
-    callbacks: Sequence[TrainingCallback], changes: CallbackChanges, stopped_by: str | None
-) -> None:
-    """Give the user's callbacks the state that their copies have reached.
-
-    A callback that stops fits would end its next one at once with that state. So the state that it
-    had before is put aside, for ``as_first_given``.
-    """
-    for name, callback in by_name(callbacks).items():
-        if (isinstance(callback, EarlyStopping) or name == stopped_by) and changes.get(name):
-            if id(callback) not in _first_states:
-                _first_states[id(callback)] = {}, set()
-                weakref.finalize(callback, _first_states.pop, id(callback))
-            first, added = _first_states[id(callback)]
-            for key in changes[name].keys() - first.keys() - added:
-                if key in vars(callback):
-                    first[key] = copy.deepcopy(vars(callback)[key])
-                else:
-                    added.add(key)
-    CallbackState.apply(callbacks, changes)
-
-
-def as_first_given(callback: TrainingCallback) -> TrainingCallback:
-    """Return a callback for a new fit: itself, or a copy without the state that stopped a fit."""
-    if id(callback) not in _first_states:
+def as_given(callback: TrainingCallback) -> TrainingCallback:
+    """Return a callback as the user has set it up, without what earlier fits have left in it."""
+    if _NOTE not in vars(callback):
         return callback
-    (first, added), fresh = _first_states[id(callback)], copy.copy(callback)
-    vars(fresh).update(copy.deepcopy(first))
-    for key in added:
-        vars(fresh).pop(key, None)
+    fresh = copy.copy(callback)
+    del vars(fresh)[_NOTE]
+    for key, (_, earlier) in _left_by_fits(callback).items():
+        if earlier:
+            vars(fresh)[key] = copy.deepcopy(earlier[0])
+        else:
+            del vars(fresh)[key]
     return fresh
+
+
+def take_state(callbacks: Sequence[TrainingCallback], changes: CallbackChanges) -> None:
+    """Give the user's callbacks the state that their copies have reached."""
+    for name, callback in by_name(callbacks).items():
+        state, note = vars(callback), _left_by_fits(callback)
+        for key, saved in changes.get(name, {}).items():
+            with contextlib.suppress(Exception):  # Its class may exist only on the workers.
+                in_place, value = pickle.loads(saved)
+                before = [copy.deepcopy(state[key])] if key in state else []
+                earlier = note[key][1] if key in note else before
+                if key in note and in_place and isinstance(value, list):
+                    value = state[key] + value[len(earlier[0]) :]  # It gathers over all fits.
+                assign(callback, key, value, in_place)
+                note[key] = tokenize(state[key]), earlier
+        if note:
+            state[_NOTE] = note
+
+
+def _left_by_fits(callback: TrainingCallback) -> dict[str, tuple[str, list[Any]]]:
+    """Return the entries of a callback's note, except for what the user has since changed."""
+    state = vars(callback)
+    entries = state.get(_NOTE, {}).items()
+    return {key: own for key, own in entries if key in state and tokenize(state[key]) == own[0]}

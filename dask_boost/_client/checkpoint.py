@@ -20,7 +20,7 @@ from xgboost.core import XGBoostError
 
 from dask_boost import _internals
 from dask_boost._client import checkpoint_format
-from dask_boost._client.callback_copies import as_first_given
+from dask_boost._client.callback_copies import as_given
 from dask_boost._client.checkpoint_format import DamagedCheckpoint, Identity, Saved
 from dask_boost._client.recovery import SnapshotChains
 from dask_boost._client.request import Request
@@ -188,7 +188,7 @@ def parameter_identity(request: Request) -> dict[str, Any]:
     train, model = request.train.dataset, request.model
     weights = train.column_weights
     functions = {"obj": request.objective, "custom_metric": request.custom_metric}
-    stoppers = [c for c in map(as_first_given, request.callbacks) if isinstance(c, EarlyStopping)]
+    stoppers = [c for c in map(as_given, request.callbacks) if isinstance(c, EarlyStopping)]
     given = {
         **{n: value for n, value in request.params.values.items() if n not in _WITHOUT_EFFECT},
         **{n: getattr(f, "__name__", type(f).__name__) for n, f in functions.items() if f},

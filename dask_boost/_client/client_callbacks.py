@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
+import pickle
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +20,7 @@ from xgboost.callback import TrainingCallback
 
 from dask_boost._client import connection
 from dask_boost._client.runner import Runner
+from dask_boost._client.session import in_client_callback
 from dask_boost._protocol.events import Polled, Round
 from dask_boost._protocol.leases import WorkersChange
 from dask_boost._protocol.rpc import Call
@@ -28,6 +30,7 @@ from dask_boost._worker.plugin import BoostWorkerPlugin
 T = TypeVar("T")
 
 _WAIT_SECONDS = 0.02
+_OWN = {"__class__", "__reduce_ex__", "_attributes", "_rounds", "_whole"}
 _CHANGING = {"boost", "load_config", "load_model", "set_param", "update"}
 
 
@@ -65,7 +68,7 @@ class ModelSoFar(Progress, xgboost.Booster):
     """
 
     def __getattribute__(self, name: str) -> Any:
-        if name in vars(Progress) or name in ("__class__", "_rounds", "_whole", "_attributes"):
+        if name in vars(Progress) or name in _OWN:
             return object.__getattribute__(self, name)
         if name in _CHANGING:
             raise NotImplementedError(
@@ -77,6 +80,9 @@ class ModelSoFar(Progress, xgboost.Booster):
 
     def __getitem__(self, rounds: Any) -> xgboost.Booster:
         return self._whole(self._rounds)[rounds]
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return pickle.loads, (pickle.dumps(self.copy()),)
 
     def __del__(self) -> None:
         """Skip ``Booster.__del__``, as there is no handle to free."""
@@ -128,6 +134,7 @@ class ClientCallbacks:
             callback.before_training(self.model)
         running, cancelled = connection.start_thread(fit)
         running.add_done_callback(self._on_end)
+        token = in_client_callback.set(True)
         try:
             while not running.done():
                 self._wake.clear()
@@ -140,6 +147,8 @@ class ClientCallbacks:
             cancelled.set()
             concurrent.futures.wait([running])
             raise
+        finally:
+            in_client_callback.reset(token)
         return running.result()
 
     def wait_for(self, get: Callable[[], T | None]) -> T:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import xgboost
 from xgboost.callback import EarlyStopping, TrainingCallback
 
-from dask_boost._client.callback_copies import as_first_given
+from dask_boost._client.callback_copies import as_given
 from dask_boost._client.display.listeners import RoundPrinter
 from dask_boost._client.fit import Fit
 from dask_boost._client.report import Report
@@ -95,7 +95,7 @@ class CrossValidation(Fit):
         """Bring one fold after another to some round, and then all to a later one if need be."""
         request, announced = self._request, 0
         # Early stopping watches the mean of all folds, which only the client has.
-        callbacks = list(map(as_first_given, request.callbacks))
+        callbacks = list(map(as_given, request.callbacks))
         stoppers = [own for own in callbacks if isinstance(own, EarlyStopping)]
         others = [own for own in callbacks if not isinstance(own, EarlyStopping)]
         stretch, models = request.rounds, {}

@@ -8,16 +8,15 @@ from dataclasses import replace
 from typing import Any, TypedDict
 
 import xgboost
-from xgboost.callback import EarlyStopping
 from xgboost.collective import Config
 
-from dask_boost._client.callback_copies import as_first_given, take_state
+from dask_boost._client.callback_copies import as_given, take_state
 from dask_boost._client.checkpoint import Checkpoints, data_identity, parameter_identity
 from dask_boost._client.client_callbacks import ClientCallbacks, ModelSoFar, Overtaken, Progress
 from dask_boost._client.display.listeners import RoundPrinter
 from dask_boost._client.params import check_constraints, renumber_constraints
 from dask_boost._client.recovery import SnapshotChains
-from dask_boost._client.report import Report
+from dask_boost._client.report import Report, best_round
 from dask_boost._client.request import Request
 from dask_boost._client.runner import Runner, read
 from dask_boost._client.selection import Selection
@@ -27,7 +26,6 @@ from dask_boost._model.schema import RECORD_ATTRIBUTE
 from dask_boost._planning.plan import Plan
 from dask_boost._planning.working_set import WorkingSet
 from dask_boost._protocol.events import (
-    Best,
     Event,
     Notice,
     Outcome,
@@ -166,7 +164,7 @@ class Fit:
         finally:
             if self._checkpoints:
                 self._checkpoints.save(self._passed_snapshots)
-        take_state(self._request.callbacks, self._result.callbacks, self._result.stopped_by)
+        take_state(self._request.callbacks, self._result.callbacks)
 
     def _prepare(self, context: FitContext) -> list[Fold]:
         """Run the steps that come before the plan, and return the folds if there are any."""
@@ -324,7 +322,7 @@ class Fit:
             objective=request.objective,
             outputs=request.model_spec.outputs,
             metrics=request.metrics,
-            callbacks=list(map(as_first_given, request.callbacks)),
+            callbacks=list(map(as_given, request.callbacks)),
             model=model,
             only_adds_trees=request.params.only_adds_trees,
             column_map=column_map,
@@ -351,9 +349,9 @@ class Fit:
         return [*self._callbacks.take_passed(), *own]
 
     def _save_if_due(self) -> None:
-        passed = self._passed_snapshots
+        self._snapshots.forget_before(self._callbacks.rounds_passed)
         if self._checkpoints:
-            self._checkpoints.save_if_due(passed)
+            self._checkpoints.save_if_due(self._passed_snapshots)
 
     @property
     def _passed_snapshots(self) -> SnapshotChains:
@@ -385,19 +383,12 @@ class Fit:
         return self._for_user(booster)
 
     def _find_outcome(self) -> Outcome:
-        model = next(iter(self._result.models.values()))
-        history, request = self._history(), self._request
-        stoppers = [*request.client_callbacks, *request.callbacks]
-        stopper = next((own for own in stoppers if isinstance(own, EarlyStopping)), None)
-        iteration, best = model.growing.attr("best_iteration"), None
-        if stopper and iteration and history:
-            name = stopper.data or list(history)[-1]
-            metric = stopper.metric_name or list(history[name])[-1]
-            number = int(iteration) - self._earlier_rounds
-            best = Best(int(iteration), number, model.growing.best_score, name, metric)
-        return Outcome(
-            self._rounds_asked, min(m.rounds for m in self._result.models.values()), best
+        models, request = self._result.models.values(), self._request
+        callbacks = [*request.client_callbacks, *request.callbacks]
+        best = best_round(
+            callbacks, next(iter(models)).growing, self._history(), self._earlier_rounds
         )
+        return Outcome(self._rounds_asked, min(model.rounds for model in models), best)
 
     def _history(self) -> History:
         """Return the scores of ``_result``, as callbacks see them."""
@@ -405,8 +396,7 @@ class Fit:
 
     def _attach_model(self, error: BaseException) -> None:
         """Give an error of any class the ``booster`` and ``history`` of the last snapshot."""
-        snapshots = self._passed_snapshots if error is self._callbacks.error else self._snapshots
-        chain = snapshots.by_model[0]
+        chain = self._snapshots.by_model[0]
         if chain.rounds and self._column_map and getattr(error, "booster", None) is None:
             booster = self._for_user(chain.booster(self._column_map))
             vars(error).update(booster=booster, history=chain.history())

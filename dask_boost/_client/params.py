@@ -52,6 +52,8 @@ class Params:
     device: str | None
     inherited: dict[str, Any]
     """All the settings of ``xgb_model``, which apply unless overridden."""
+    replaces_logistic: bool = False
+    """Whether ``binary:logistic`` gives way to more classes, as in XGBoost's classifier."""
 
     @classmethod
     def from_arguments(
@@ -78,6 +80,8 @@ class Params:
         """
         count, values = len(classes.labels), dict(self.values)
         usual = "multi:softprob" if count > 2 else "binary:logistic"
+        if self.replaces_logistic and count > 2 and values.get("objective") == "binary:logistic":
+            del values["objective"]
         objective = values.setdefault("objective", self.inherited.get("objective", usual))
         if objective.startswith("multi:"):
             if int(values.setdefault("num_class", count)) != count:

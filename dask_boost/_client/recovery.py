@@ -115,15 +115,20 @@ class SnapshotChains:
         self._earlier = {number: [replace(chain)] for number, chain in self.by_model.items()}
 
     def as_of(self, rounds: int) -> SnapshotChains:
-        """Return the latest chains of at most so many rounds, and forget those before them."""
+        """Return the latest chains of at most so many rounds."""
         if self._earlier is None:
             return self
         found = SnapshotChains(_latest=self._latest)
         for number, chains in self._earlier.items():
             if within := [i for i, chain in enumerate(chains) if chain.rounds <= rounds]:
                 found.by_model[number] = replace(chains[within[-1]])
-                del chains[: within[-1]]
         return found
+
+    def forget_before(self, rounds: int) -> None:
+        """Drop the earlier chains that ``as_of`` needs only for fewer rounds than these."""
+        for chains in (self._earlier or {}).values():
+            while len(chains) > 1 and chains[1].rounds <= rounds:
+                del chains[0]
 
     def go_back(self, rounds: int) -> None:
         """Become ``as_of(rounds)``, for good."""

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import json
 import math
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from operator import attrgetter
 from typing import Any
 
+import numpy as np
 from dask.utils import format_bytes
+from xgboost import Booster
+from xgboost.callback import EarlyStopping, TrainingCallback
 
 from dask_boost import _views
 from dask_boost._planning.plan import Plan, WorkerPlan, worker_table, working_set_text
@@ -205,3 +209,19 @@ class Report:
             "gpu_projected": worker.gpu_projected,
             "measured": self.measured.get(worker.address, {}),
         }
+
+
+def best_round(
+    callbacks: Sequence[TrainingCallback], model: Booster, history: History, earlier_rounds: int
+) -> Best | None:
+    """Return the round that an ``EarlyStopping`` has noted on a model, and the score it watched."""
+    if not (model.attr("best_iteration") and history):
+        return None
+    number, found = model.best_iteration - earlier_rounds, None
+    for stopper in (own for own in callbacks if isinstance(own, EarlyStopping)):
+        name = stopper.data or list(history)[-1]
+        scores = history[name][metric := stopper.metric_name or list(history[name])[-1]]
+        # Several may have written there in turn.
+        if not found or model.best_score in np.ravel(scores[number : number + 1]):
+            found = Best(model.best_iteration, number, model.best_score, name, metric)
+    return found

@@ -15,7 +15,7 @@ from xgboost.callback import EarlyStopping, TrainingCallback
 from xgboost.collective import Config
 
 from dask_boost._blocks.queries import QID
-from dask_boost._client.callback_copies import Callbacks, sorted_callbacks
+from dask_boost._client.callback_copies import Callbacks, split_callbacks
 from dask_boost._client.dataset import Dataset
 from dask_boost._client.dry_run import DryRun, Findings
 from dask_boost._client.given_model import Model, load_booster
@@ -116,7 +116,7 @@ class Request:
         maximize: bool | None = None,
     ) -> Request:
         """Return the request with these arguments of ``train``."""
-        on_workers, on_client = sorted_callbacks(callbacks, client_callbacks)
+        on_workers, on_client = split_callbacks(callbacks, client_callbacks)
         if early_stopping_rounds:
             on_workers.append(EarlyStopping(rounds=early_stopping_rounds, maximize=maximize))
         return replace(self, callbacks=on_workers, client_callbacks=on_client)

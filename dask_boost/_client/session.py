@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import contextlib
+import contextvars
 import functools
 import itertools
 import os
@@ -57,6 +58,8 @@ from dask_boost.errors import TrainingError
 Spec = TypeVar("Spec")
 T = TypeVar("T")
 
+in_client_callback = contextvars.ContextVar("in_client_callback", default=False)
+"""Whether a fit is waiting for this thread, and so will not give up its workers."""
 _POLL_SECONDS = 0.25
 """How often the scheduler is asked for events, and for lost workers, whose tasks would hang."""
 _FIRST_NOTICE_SECONDS, _LATER_NOTICE_SECONDS = 3, 60
@@ -125,6 +128,11 @@ class FitSession:
         while reason := self.call(Call(BoostSchedulerPlugin.acquire, self._request)):
             check_not_cancelled()
             if time.monotonic() >= next_notice:
+                if in_client_callback.get():
+                    raise TrainingError(
+                        "A client callback has called for workers that its own fit holds. Add the "
+                        "matrix to evals, or make this call in after_training."
+                    )
                 self.emit(Notice(reason))
                 next_notice = time.monotonic() + _LATER_NOTICE_SECONDS
 

@@ -45,6 +45,8 @@ def read_column(column: pd.Series, subject: str) -> Column:
         return Column(column.to_numpy(np.float32, na_value=np.nan))
     if is_categorical(dtype) or is_text(dtype) or content == "string":
         return read_categories(column)
+    if _is_list(dtype) and column.isna().all():
+        return Column(np.full(len(column), np.nan, np.float32))
     if _is_list(dtype) or (content and _starts_with_list(column)):
         raise DataError(
             f"{subject} holds lists, where single values are needed. Lists become features only "

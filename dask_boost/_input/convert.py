@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -35,6 +36,7 @@ from dask_boost._input.columns import (
     read_lists,
 )
 from dask_boost._model.classes import class_block
+from dask_boost._model.schema import LabelValues
 from dask_boost.errors import DataError
 
 Table = Any
@@ -90,8 +92,8 @@ class Converter:
     """The length of the lists in each column that has them. Each position is a feature."""
     categorical: frozenset[int] = frozenset()
     """The columns whose text is categories, whatever it spells."""
-    labelled: Mapping[int, frozenset[str]] = dataclass_field(default_factory=dict)
-    """The columns whose numbers are labels of categories, with ``Categories.codes_only``."""
+    labelled: Mapping[int, LabelValues] = dataclass_field(default_factory=dict)
+    """The columns in which plain values stand for the labels of a model's categories."""
 
     @property
     def feature_count(self) -> int:
@@ -309,13 +311,15 @@ class Converter:
         own = read_column(column, subject)
         if own.names is not None and not (self.field == FEATURES and self.enable_categorical):
             own = self._spelt_values(own, is_categorical(column.dtype), subject)
-        if own.names is None and own.kind == "numbers" and origin in self.labelled:
+        if own.kind == "dates" and self.field != FEATURES:
+            raise DataError(f"{subject} holds dates. Subtract a date, which gives durations.")
+        if own.names is None and (labels := self.labelled.get(origin)) and own.kind == labels.kind:
             own = read_categories(column.mask(np.isnan(self._missing_to_nan(own.values))))
-            if codes := self.labelled[origin].intersection(own.names or ()):
+            if objection := labels.objection(own.names or (), column.dtype):
                 raise DataError(
-                    f"{subject} holds numbers, and the model is trained on categories there. As "
-                    f"{min(codes)} is none of their labels, the numbers may be codes. If they are "
-                    "labels, say so with `astype('category')`."
+                    f"{subject} holds {labels.kind}, and the model is trained on categories there. "
+                    f"They may not be labels, as {objection}. If they are, say so with "
+                    "`astype('category')`."
                 )
         yield (
             own if own.names is not None else own._replace(values=self._missing_to_nan(own.values))
@@ -325,9 +329,11 @@ class Converter:
         """Return the values that text spells, where there can be no categories."""
         names = column.names or []
         kind = text.plain_kind(names) or "numbers"
-        if not is_declared and text.spell(names, kind):
-            values = np.append(text.parse(names, kind), np.nan)[as_indices(column.values)]
-            return Column(values.astype(np.float32), None, kind)
+        # Only a feature could be codes.
+        if not is_declared and (self.field != FEATURES or text.spell(names, kind)):
+            with contextlib.suppress(text.NotSpelt):
+                values = np.append(text.parse(names, kind), np.nan)[as_indices(column.values)]
+                return Column(values.astype(np.float32), None, kind)
         if self.field != FEATURES:
             raise DataError(f"{subject} holds text or categories. Encode it as numbers.")
         raise DataError(

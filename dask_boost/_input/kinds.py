@@ -13,7 +13,6 @@ from functools import cached_property
 
 import numpy as np
 import pandas as pd
-from pandas.api import types
 
 from dask_boost._blocks import text
 from dask_boost._blocks.block import Block, Kind
@@ -27,7 +26,8 @@ _MOST_PLAIN_NAMES = 100
 _NEARLY_ALL, _LEAST_IDS = 0.9, 100
 _ID_NAME = re.compile(r"(^|[\W_])(id|Id|ID)$|[a-z]I[dD]$")
 _LIKE_A_NUMBER = re.compile(rf" *({text.NUMBER}|[-+]?[$€£]?\d[\d.,']* ?%?) *")
-_LIKE_A_LIST = re.compile(r"\[[-+\d\s.,e]+\]")
+_LIKE_A_DATE = re.compile(r"(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4})([ T].*)?")
+_LIKE_A_LIST = re.compile(r"[\[(][-+\d\s.,e]+,[-+\d\s.,e]+,[-+\d\s.,e]+[\])]|\[[-+\d\s.e]+\]")
 _LEAST_STEPS = 100
 """Dates are worth a warning if float32 has fewer values than this between the first and last."""
 
@@ -97,6 +97,13 @@ class Contents:
                     f"like numbers{f', apart from {others[0]!r}' if others else ''}. If they are "
                     "quantities, convert it with `astype(float)` or `to_numeric`. If they are "
                     "codes, say so with `astype('category')`."
+                )
+            if sum(map(bool, map(_LIKE_A_DATE.fullmatch, names))) >= _NEARLY_ALL * len(names):
+                odd = next((name for name in names if not text.spell([name], "dates")), names[0])
+                return (
+                    f"Column {column} is read as {len(names):,} categories, though its text looks "
+                    f"like dates, because {odd!r} is no ISO date. Convert it with `to_datetime`, "
+                    "or if they are codes, say so with `astype('category')`."
                 )
             if _LIKE_A_LIST.fullmatch(names[len(names) // 2]):
                 return (
@@ -234,13 +241,15 @@ def survey(
 
 
 def survey_partition(converter: Converter, table: Table, lengths: Mapping[int, int]) -> ColumnKinds:
-    """Return what only a whole partition shows: the ``lengths`` of its lists, and its integer ids.
+    """Return what only a whole partition shows: the ``lengths`` of its lists, and its numeric ids.
 
-    An id is known by its name, because other integers that never repeat may well be amounts.
+    An id is known by its name, because other numbers that never repeat may well be amounts.
     """
     contents = {}
     for origin, label in enumerate(converter.columns or ()):
-        if _ID_NAME.search(str(label)) and types.is_integer_dtype(column := table.iloc[:, origin]):
+        if _ID_NAME.search(str(label)) and columns.is_numeric(
+            (column := table.iloc[:, origin]).dtype
+        ):
             counts = {"values": int(column.count()), "distinct": column.nunique()}
             contents[converter.origins.index(origin)] = Contents(label, **counts)
     layout = tuple(converter.lists.items())

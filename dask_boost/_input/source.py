@@ -230,9 +230,7 @@ class Field:
         categories = {
             field.converter.origins[positions[p]]: own for p, own in schema.categories.items()
         }
-        labelled = {
-            c: own.codes_only for c, own in categories.items() if own.codes_only is not None
-        }
+        labelled = {column: own.as_values for column, own in categories.items() if own.as_values}
         field = replace(field, converter=replace(field.converter, labelled=labelled))
         return field.keeping_text(categories)
 
@@ -281,17 +279,18 @@ class Field:
         ``numeric`` are the positions that the blocks may hold as numbers.
         """
         ours, theirs = self.converter, wanted.converter
-        own = {user: column for column, user in enumerate(self._user_columns)}
+        our_columns = {in_source: column for column, in_source in enumerate(self._user_columns)}
         as_numbers = {ours.origins[position] for position in numeric}
-        for column, user in enumerate(wanted._user_columns):
-            if user not in own:
+        for their_column, in_source in enumerate(wanted._user_columns):
+            if (our_column := our_columns.get(in_source)) is None:
                 return False
-            if column in theirs.lists and theirs.lists[column] != ours.lists.get(own[user]):
+            length = theirs.lists.get(their_column)
+            if length and length != ours.lists.get(our_column):
                 return False
-            is_kept = own[user] in (
-                ours.labelled if column in theirs.labelled else ours.categorical
-            )
-            if column in theirs.categorical and own[user] in as_numbers and not is_kept:
+            # If we have kept the names as far as we can, reading again would not help.
+            kept = ours.labelled if their_column in theirs.labelled else ours.categorical
+            lacks_names = our_column in as_numbers and our_column not in kept
+            if their_column in theirs.categorical and lacks_names:
                 return False
         return True
 

@@ -108,6 +108,11 @@ class Encoder:
         try:
             return text.parse_columns(block, kinds, self.missing)
         except text.NotSpelt as error:
+            if text.spell([error.text], "numbers") and kinds[error.position] == "numbers":
+                raise DataError(
+                    f"{schema.describe(positions[error.position])} has the value {error.text}, "
+                    "which is infinite or too large for float32. Clip it or make it NaN."
+                ) from None
             found = f"text or categories, such as {error.text!r}"
             raise self._mismatch(positions[error.position], found) from None
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -28,7 +28,29 @@ RECORD_VERSION = 2
 """Version 2 adds dates, durations and renamed columns. A model with none stays at version 1."""
 _TIMES: tuple[Kind, ...] = ("dates", "durations")
 _FORBIDDEN = str.maketrans({"[": "(", "]": ")", "<": "_lt_"})
-_WHOLE_NUMBER = re.compile("0|-?[1-9][0-9]*")
+_WHOLE_NUMBER, _FLAG = re.compile("0|-?[1-9][0-9]*"), re.compile("False|True")
+_DAY, _TIME = re.compile(r"\d{4}-\d\d-\d\d"), re.compile(r"\d{4}-\d\d-\d\d( 00:00:00)?")
+_REDUNDANT_ENDING = re.compile(r"(\.0+| 00:00:00)$")
+
+
+class LabelValues(NamedTuple):
+    """What a column that is not categorical must be like, to be taken for a model's labels."""
+
+    kind: Kind
+    pattern: re.Pattern[str]
+    """What the name of each of its values must match."""
+    codes_only: frozenset[str] = frozenset()
+    """The numbers that are a category's code, but the label of none."""
+    may_be_codes: bool = False
+    """Whether some number is the code of one category, and the label of another."""
+
+    def objection(self, names: Sequence[str], dtype: Any) -> str | None:
+        """Return why a column with these distinct values is not taken for labels, if it is not."""
+        if odd := [n for n in names if n in self.codes_only or not self.pattern.fullmatch(n)]:
+            return f"{odd[0]} is none of their labels"
+        if self.may_be_codes and names and dtype in (np.int8, np.int16):
+            return f"its dtype, {dtype}, is that of .cat.codes"
+        return None
 
 
 @dataclass(frozen=True)
@@ -76,26 +98,32 @@ class Categories:
         return cls(tuple(sorted(names, key=int) if integer else sorted(names)), integer, dtype)
 
     @cached_property
-    def codes_only(self) -> frozenset[str] | None:
-        """The numbers that would show a numeric column to hold codes, and not these labels.
-
-        It is None if such a column cannot be taken for labels: if they are not whole numbers or
-        flags, or if nothing would tell the two apart.
-        """
-        codes, flags = tuple(map(str, range(len(self.names)))), frozenset({"False", "True"})
-        if self.names and flags.issuperset(self.names):
-            return frozenset({"0", "1"})
-        if not (self.names and all(map(_WHOLE_NUMBER.fullmatch, self.names))):
+    def as_values(self) -> LabelValues | None:
+        """How a column of plain values can hold these labels, or None if it cannot."""
+        if not self.names:
             return None
-        others = frozenset(codes) - set(self.names)
-        return others | flags if others or self.names == codes else None
+        if all(map(_FLAG.fullmatch, self.names)):
+            return LabelValues("numbers", _FLAG)
+        if all(map(_DAY.fullmatch, self.names)):
+            return LabelValues("dates", _TIME)
+        if not all(map(_WHOLE_NUMBER.fullmatch, self.names)):
+            return None
+        codes = tuple(map(str, range(len(self.names))))
+        may_be_codes = self.names != codes and not set(codes).isdisjoint(self.names)
+        return LabelValues(
+            "numbers", _WHOLE_NUMBER, frozenset(codes) - set(self.names), may_be_codes
+        )
 
     def recode(self, codes: np.ndarray, category_names: list[str]) -> np.ndarray:
         """Convert indices into ``category_names`` to our codes. Unknown names become NaN."""
-        table = np.array(
-            [*(self._codes.get(name, np.nan) for name in category_names), np.nan], "f4"
-        )
-        return table[as_indices(codes)]
+        found = (self._codes.get(name, self._other_spelling(name)) for name in category_names)
+        return np.array([*found, np.nan], "f4")[as_indices(codes)]
+
+    def _other_spelling(self, name: str) -> float:
+        """Return the code of a label that another reader spells 3.0, true, or with a midnight."""
+        if name in self._codes or self.as_values is None:
+            return np.nan
+        return self._codes.get(_REDUNDANT_ENDING.sub("", name).capitalize(), np.nan)
 
     def as_pandas(self, codes: np.ndarray) -> pd.Categorical:
         """Convert float codes, with NaN for missing, to a pandas ``Categorical``."""

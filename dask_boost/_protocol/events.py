@@ -151,7 +151,8 @@ class Outcome:
         if (best := self.best) is None:
             return ""
         score = f"{best.eval_set}-{best.metric} {best.score:.5g}"
-        return f" The best is round {best.round:,}, with {score}."
+        in_model = f" ({best.iteration:,} of the model)" * (best.iteration != best.round)
+        return f" The best is round {best.round:,}{in_model}, with {score}."
 
 
 @dataclass(frozen=True)

@@ -137,7 +137,7 @@ def load(context: FitContext, columns: Sequence[RowColumn] = ()) -> None:
     for matrix in context.matrices:
         matrix.check_open()
     # An eval set is read along with the training matrix, whose columns may turn out to need it
-    # read otherwise.
+    # read otherwise. A matrix that is read as it was asked to be suits, so this ends.
     while True:
         _choose_features(context, columns)
         pending = _pending_columns(context, columns)
@@ -234,7 +234,7 @@ def _read(
         sources.append(_Source(dataset, column.source, own, range(len(own)), column))
     results = _compute(session, graph, sources, limits)
     are_usable = [dataset.adopt(results[dataset.state.id].kinds) for dataset in datasets]
-    if not all(are_usable):
+    if not all(are_usable):  # Each time settles some column for good.
         return _read(session, datasets, columns, limits)
     for dataset in datasets:
         catalog = Catalog(list(dataset.fields), results[dataset.state.id])

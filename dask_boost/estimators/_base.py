@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import inspect
 import os
 import tempfile
@@ -21,7 +20,7 @@ from xgboost.collective import Config
 
 from dask_boost import _internals
 from dask_boost._blocks import gpu
-from dask_boost._client.callback_copies import as_first_given
+from dask_boost._client.callback_copies import is_from_optuna
 from dask_boost._client.connection import client_or_default, run_blocking
 from dask_boost._client.display.listeners import RoundPrinter
 from dask_boost._client.fit import Fit
@@ -36,7 +35,7 @@ from dask_boost._model.schema import Schema
 from dask_boost._planning.working_set import WorkingSet, checked_working_set
 from dask_boost._positional import also_by_position
 from dask_boost._prediction.request import Prediction, best_rounds
-from dask_boost.errors import DataError
+from dask_boost.errors import DataError, warn
 from dask_boost.estimators._metrics import as_objective, split_metrics
 from dask_boost.estimators._score import Measure
 
@@ -114,7 +113,7 @@ class Estimator(xgboost.XGBModel):
     """
 
     _client: Client | None = None
-    _ranks_queries = False
+    _ranks_queries = _has_lost_callbacks = False
     working_set: WorkingSet = None
     client_callbacks: Sequence[TrainingCallback] | None = None
     """These defaults are for estimators that were pickled before there were such parameters."""
@@ -266,9 +265,9 @@ class Estimator(xgboost.XGBModel):
     def save_model(self, fname: str | os.PathLike[str]) -> None:
         """Save the model to a path or an fsspec URL, as JSON if the name ends in ``.json``.
 
-        Raises ``DataError`` rather than replace a file that holds a table.
+        Raises ``DataError`` rather than replace a file that holds data.
         """
-        (target := Location.of(fname)).check_holds_no_table()
+        (target := Location.of(fname)).check_replaceable()
         if not is_url(fname):
             return super().save_model(fname)
         with tempfile.TemporaryDirectory() as folder:
@@ -287,18 +286,22 @@ class Estimator(xgboost.XGBModel):
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name != "_client"}
-        # A client callback may hold anything, such as a study, which a served model must not need.
-        callbacks = self.callbacks and list(map(as_first_given, self.callbacks))
-        return state | {"callbacks": callbacks, "client_callbacks": None}
+        if self.client_callbacks:  # They may hold a study, which a served model must not need.
+            state |= {"client_callbacks": None, "_has_lost_callbacks": True}
+        return state
 
     def __sklearn_clone__(self) -> Self:
         clone = super().__sklearn_clone__()  # type: ignore[misc]
         if self._client is not None:
             clone.client = self._client
-        if self.callbacks:
-            clone.callbacks = copy.deepcopy(list(map(as_first_given, self.callbacks)))
-        # A copy would report to a copy of the user's trial or list.
-        clone.client_callbacks = self.client_callbacks
+        # Copies would report to a copy of the user's trial or list.
+        clone.client_callbacks, clone._has_lost_callbacks = (
+            self.client_callbacks,
+            self._has_lost_callbacks,
+        )
+        if self.callbacks and any(map(is_from_optuna, self.callbacks)):
+            pairs = zip(self.callbacks, clone.callbacks, strict=True)
+            clone.callbacks = [own if is_from_optuna(own) else copied for own, copied in pairs]
         return clone
 
     def _fit(
@@ -314,6 +317,10 @@ class Estimator(xgboost.XGBModel):
             raise TypeError(f"{name} is not a parameter of an estimator. {_MISPLACED[name]}")
         if self.early_stopping_rounds and not evals:
             raise ValueError("early_stopping_rounds needs data to evaluate on. Pass eval_set.")
+        if self._has_lost_callbacks and not self.client_callbacks:
+            warn(
+                "This estimator was pickled or copied without its client_callbacks. Set them anew."
+            )
         client = self.client
         weights = self.feature_weights if feature_weights is None else feature_weights
 

@@ -115,11 +115,7 @@ class DaskXGBClassifier(Estimator, xgboost.XGBClassifier):  # type: ignore[misc]
         self, client: Client, dtrain: DaskDMatrix, evals: list[DaskDMatrix], model: Model | None
     ) -> Request:
         request = super()._request(client, dtrain, evals, model)
-        values, inherited = request.params.values, request.params.inherited.get("objective", "")
-        # This is the default of XGBoost's classifier, which replaces it for more classes.
-        if values.get("objective") == "binary:logistic" and inherited[:6] in ("", "multi:"):
-            values = {name: value for name, value in values.items() if name != "objective"}
-            request = replace(request, params=replace(request.params, values=values))
+        request = replace(request, params=replace(request.params, replaces_logistic=True))
         return (
             request if request.train.dataset.has_classes else request.with_classes(Classes((0, 1)))
         )

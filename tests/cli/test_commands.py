@@ -176,6 +176,13 @@ def test_weights_and_a_split_by_a_column(command):
     assert_close(json.loads(Path("s.json").read_text())["rmse"], rmse)
 
 
+def test_an_output_inside_the_data_gets_a_warning(command):
+    oracle(FEATURES, TABLE.y).save_model("m.json")
+    assert "Warning: table/out is inside table" in command(
+        "predict table --model m.json --output table/out"
+    )
+
+
 def test_ranking(command):
     table = FEATURES.assign(grade=np.digitize(TABLE.y, [-3, 3]), q=TABLE.index // 10)
     table.assign(q=table.q.map("query {}".format)).to_parquet("t.parquet")
@@ -246,19 +253,25 @@ def test_the_line_that_converts_a_csv_does(command, name, data):
         ("predict uneven --model m.json --output out --keep z", "has the column 'z'"),
         ("train table --target y --report t.csv", "would be lost"),
         ("train table --target y --report ./m.json", "name the same file"),
+        ("train table --target y_1", "no column 'y_1'"),
+        ("train table --target y --report t.csv.gz", "would be lost"),
         ("train table --target y --weight y", "a column of their own"),
         ("train table --target y --task ranking", "Give its column as --query"),
         ("train table --target y --valid-where a", "Give COLUMN=VALUE"),
         ("train table --target y --valid-where a=many", "the column 'a' holds float"),
         ("train table --target y --valid-where a=99 --drop id", "--valid-where selects no rows"),
         ("evaluate table --model m.json --target y --metric magic", "magic"),
-        ("evaluate table --model m.json --target y --output m.json", "would replace the model"),
+        (
+            "evaluate table --model m.json --target y --output m.json",
+            "holds a model, which would be lost",
+        ),
         ("evaluate table --model none.json --target y", "none.json cannot be read"),
         ("predict infinite --model m.json --output out", "infinite"),
     ],
 )
 def test_an_error_is_brief_and_leaves_all_as_it_was(command, tmp_path, line, message):
     TABLE.to_csv("t.csv")
+    TABLE.to_csv("t.csv.gz")
     (tmp_path / "delta" / "_delta_log").mkdir(parents=True)
     TABLE.assign(when=[{"day": 1}] * 900, text=TABLE.y.astype(str)).to_parquet("odd.parquet")
     write(TABLE, tmp_path / "uneven", files=1)

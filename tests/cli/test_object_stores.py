@@ -78,6 +78,8 @@ def test_a_whole_batch_job(command, s3):
         ("train table --target y --model s3://bukcet/m", "an existing bucket"),
         ("train table --target y --model s3://bukcet", "is a bucket"),
         ("train table --target y --model m --checkpoint s3://bukcet/run", "an existing bucket"),
+        ("train table --target y --model m --checkpoint s3://bucket/t/k=0/0.parquet", "is a file"),
+        ("train table --target y --model s3://bucket/new/", "is a folder"),
         ("train s3://bukcet/t --target y --model m", "does not exist"),
         ("predict table --model s3://bucket/none --output out", "cannot be read"),
         ("predict table --model m.json --output s3://bucket/t", "exists already"),

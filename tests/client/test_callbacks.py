@@ -13,7 +13,7 @@ from xgboost.callback import EarlyStopping, LearningRateScheduler, TrainingCallb
 
 import dask_boost
 from dask_boost import DaskDMatrix, DaskQuantileDMatrix, DaskXGBRegressor
-from dask_boost._client import cross_validation
+from dask_boost._client import cross_validation, session
 from tests.recovery.faults import At, Paced, die
 from tests.support import (
     Tally,
@@ -79,7 +79,7 @@ def test_a_callback_ends_with_the_calls_of_one_process(
     options = {argument: [ours], "evals": [(dtrain, "v")], "xgb_model": first}
     out = dask_boost.train(client, {}, dtrain, 8, **options)
     expected, history = alone({}, 8, callbacks=[theirs], xgb_model=first)
-    assert vars(ours) == vars(theirs)
+    assert (ours.first, ours.calls) == (theirs.first, theirs.calls)
     assert_same_model(out["booster"], expected, X)
     assert_close(out["history"]["v"]["rmse"], history["v"]["rmse"])
     assert capsys.readouterr().out.count("v-rmse") == out["report"].rounds_done == len(ours.epochs)
@@ -122,7 +122,7 @@ def test_it_runs_in_the_callers_thread_and_sees_each_rounds_model(client, dtrain
 
         def after_iteration(self, model, epoch, evals_log):
             seen.append((os.getpid(), threading.get_ident()))
-            assert_same_model(model, oracle(X, Y, rounds=epoch + 1), X)
+            assert_same_model(pickle.loads(pickle.dumps(model)), oracle(X, Y, rounds=epoch + 1), X)
 
     seen = []
     dask_boost.train(client, {}, dtrain, 4, client_callbacks=[Predicts()])
@@ -141,9 +141,14 @@ def test_an_error_reaches_the_caller_as_itself(client, dtrain, kind):
     assert "binning" not in dask_boost.train(client, {}, dtrain, 1)["report"].seconds
 
 
-def test_early_stopping_on_the_client(client, dtrain):
+class OwnStopping(EarlyStopping):
+    """Unlike XGBoost's own, it stays on the client."""
+
+
+@pytest.mark.parametrize("kind", [EarlyStopping, OwnStopping])
+def test_early_stopping_among_the_client_callbacks(client, dtrain, kind):
     dvalid = DaskQuantileDMatrix(client, chunked(X), chunked(NOISE))
-    ours, theirs = (EarlyStopping(rounds=3, save_best=True) for _ in range(2))
+    ours, theirs = (kind(rounds=3, save_best=True) for _ in range(2))
     out = dask_boost.train(client, {}, dtrain, 99, evals=[(dvalid, "v")], client_callbacks=[ours])
     expected, history = alone({}, 99, NOISE, callbacks=[theirs])
     assert_same_model(out["booster"], expected, X)
@@ -166,8 +171,37 @@ def test_a_callback_that_stops_fits_can_be_used_again(client, make):
     options = {"eval_set": [(X, NOISE)], "verbose": False}
     rounds = model.fit(X, Y, **options).report_.rounds_done
     assert vars(stopper) != vars(make())
+    model.set_params(n_estimators=2).fit(X, Y, **options).set_params(n_estimators=100)
     for other in (clone(model), pickle.loads(pickle.dumps(model)), model):
         assert other.fit(X, Y, **options).report_.rounds_done == rounds
+
+
+def test_a_callback_gathers_over_all_its_fits_and_keeps_the_users_changes(client, dtrain):
+    log, patient = Log(), Patient()
+    dask_boost.train(client, {}, dtrain, 9, callbacks=[log, patient])
+    patient.left = 5
+    dask_boost.train(client, {}, dtrain, 9, callbacks=[log, patient])
+    assert log.epochs == [0, 1, 2, 0, 1, 2, 3, 4]
+
+
+def test_early_stopping_on_the_client_ends_a_resumed_fit_at_the_same_round(
+    client, dtrain, tmp_path
+):
+    dvalid = DaskQuantileDMatrix(client, chunked(X), chunked(NOISE))
+    options = {"evals": [(dvalid, "v")], "checkpoint": tmp_path}
+    options["client_callbacks"] = [EarlyStopping(rounds=3)]
+    one, other = (dask_boost.train(client, {}, dtrain, 99, **options)["report"] for _ in range(2))
+    assert (one.rounds_done, one.best_iteration) == (other.rounds_done, other.best_iteration)
+
+
+def test_a_client_callback_that_needs_its_fits_workers_is_refused(client, dtrain, monkeypatch):
+    class Evaluates(TrainingCallback):
+        def after_iteration(self, model, epoch, evals_log):
+            dask_boost.evaluate(client, model, dtrain)
+
+    monkeypatch.setattr(session, "_FIRST_NOTICE_SECONDS", 0)
+    with pytest.raises(dask_boost.TrainingError, match=r"its own fit holds\. Add the matrix"):
+        dask_boost.train(client, {}, dtrain, 2, client_callbacks=[Evaluates()])
 
 
 @pytest.mark.parametrize("in_turn", [False, True])
@@ -196,6 +230,8 @@ def test_an_estimator_shares_them_with_clones_and_leaves_them_out_of_pickles(cli
     assert (log.epochs, fitted.get_booster().num_boosted_rounds()) == ([0, 1], 2)
     loaded = pickle.loads(pickle.dumps(fitted))
     assert (loaded.client_callbacks, loaded.report_.rounds_done) == (None, 2)
+    with pytest.warns(UserWarning, match="without its client_callbacks"):
+        clone(loaded).fit(X, Y)
 
 
 @pytest.mark.cluster

@@ -99,10 +99,14 @@ def test_queries_that_lie_apart_with_text_that_only_some_blocks_keep(client):
         (CLEAN.x.map("0{}115".format), r"'c' is read as 9 .*astype\(float\).*astype\('category'\)"),
         (CLEAN.x.map("{},5".format), "'c' is read as 9 categories"),
         (PRICE.fillna(0).astype(str).where(CLEAN.index < 1199, "?"), "numbers, apart from '\\?'"),
+        (
+            (CLEAN.index % 28).to_series(CLEAN.index).map("2026-01-{:02}".format),
+            "'2026-01-00' is no ISO",
+        ),
         (CLEAN.x.map(lambda n: str([0.5] * (n + 1))), "does not spell whole lists"),
         (CLEAN.index.to_series().map("row {}".format), "'c' has another value in nearly every row"),
     ],
-    ids=["postcodes", "commas", "a stray word", "ragged lists", "ids"],
+    ids=["postcodes", "commas", "a stray word", "a stray date", "ragged lists", "ids"],
 )
 def test_doubtful_text_stays_categories_with_one_warning(client, texts, warning):
     frame = pd.DataFrame({"c": texts})
@@ -153,11 +157,24 @@ def test_numbers_are_labels_of_a_models_categories_unless_they_may_be_codes(clie
     assert_close(
         predicted(client, model, lazy(months.astype(float))), model.inplace_predict(months)
     )
-    with pytest.raises(DataError, match=r"'month' .* As 0 is none of their labels"):
-        predicted(client, model, lazy(months.assign(month=months.month.cat.codes)))
+    spelt = months.astype(float).astype(str)
+    assert_close(predicted(client, model, lazy(spelt)), model.inplace_predict(months))
+    codes = months.month.cat.codes
+    for values, reason in [
+        (codes * 1.0, "0 is none"),
+        (codes.clip(1), "int8"),
+        (codes + 1.5, "\\.5 is"),
+    ]:
+        with pytest.raises(DataError, match=f"'month' .* may not be labels, as .*{reason}"):
+            predicted(client, model, lazy(months.assign(month=values)))
     flags = pd.DataFrame({"flag": pd.Categorical((CLEAN.x > 4).astype(str))})
     model = oracle(flags, Y)
     assert_close(predicted(client, model, lazy(flags == "True")), model.inplace_predict(flags))
+    lower = flags.astype(str).map(str.lower)
+    assert_close(predicted(client, model, lazy(lower)), model.inplace_predict(flags))
+    days = pd.DataFrame({"day": pd.Categorical((CLEAN.x + 1).map("2026-01-0{}".format))})
+    model, dates = oracle(days, Y), days.astype(str).apply(pd.to_datetime)
+    assert_close(predicted(client, model, lazy(dates)), model.inplace_predict(days))
 
 
 MOMENT = pd.Series(pd.to_datetime(["2024-03-01 12:00", None, "1960-01-01 00:00"]))
@@ -230,7 +247,8 @@ def test_lists_become_features_and_are_read_once(client, tmp_path, form):
     assert reads.items() == list("012")
 
 
-def test_lists_from_parquet_with_a_partition_that_has_none(client, tmp_path):
+@pytest.mark.parametrize("reader", [{}, {"dtype_backend": "pyarrow"}], ids=str)
+def test_lists_from_parquet_with_a_partition_that_has_none(client, tmp_path, reader):
     vectors = pa.array([None] * 400 + VECTORS[400:].tolist())
     for i in range(3):
         part = pa.table({"v": vectors, "x": CLEAN.x})[400 * i : 400 * i + 400]
@@ -238,7 +256,7 @@ def test_lists_from_parquet_with_a_partition_that_has_none(client, tmp_path):
     clean = SPREAD.copy()
     clean.iloc[:400, :3] = np.nan
     options = {"feature_weights": [1, 2]}
-    booster = fit(client, dd.read_parquet(tmp_path), chunked(Y_OF_VECTORS), **options)
+    booster = fit(client, dd.read_parquet(tmp_path, **reader), chunked(Y_OF_VECTORS), **options)
     assert_same_model(booster, oracle(clean, Y_OF_VECTORS), clean)
 
 
@@ -319,11 +337,12 @@ def test_the_documented_lines_serve_a_model_without_us(client):
             "paid": np.array([True, False, None])[CLEAN.index % 3],
             "city": np.array(["Lima", "Oslo", "Pune"])[CLEAN.index // 7 % 3],
             "embedding": list(VECTORS),
+            "band": pd.cut(CLEAN.index % 13, 3),
             "age<30": CLEAN.index % 2,
         }
     )
     y = Y + Y_OF_VECTORS + CLEAN.index % 11 + 5 * (CLEAN.index % 3) + 9 * (frame.city == "Oslo")
-    y += 7 * frame["age<30"]
+    y += 7 * frame["age<30"] + 9 * frame.band.cat.codes
     model = DaskXGBRegressor(n_estimators=20).fit(frame, y)
     assert model.feature_importances_.all()
     assert model.feature_names_in_[-1] == "age<30"

@@ -73,6 +73,7 @@ def test_missing_spares_categories_and_the_users_array():
         ([b"a", b"b"], "data", "Python objects"),
         ([1j, 2], "data", "unsupported dtype"),
         ([1, np.nan], "label", "NaN"),
+        (pd.to_datetime(["2020-01-01"]), "label", "holds dates"),
         (["a", "b"], "label", "text"),
         ([1, -1], "weight", "negative"),
     ],

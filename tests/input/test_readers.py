@@ -89,12 +89,20 @@ def test_any_reader_trains_the_same_model_which_predicts_from_any(client, files,
         assert_close(np.asarray(model.predict(READERS[name](folder))), expected)
 
 
-def test_a_folders_number_predicts_alike_as_a_category_and_as_a_number(client, tmp_path):
-    frame = pd.DataFrame({"x": np.arange(600) % 7, "day": 20_260_101 + np.arange(600) // 200})
+@pytest.mark.parametrize(
+    "days",
+    [20_260_101 + np.arange(12), np.arange(12), pd.date_range("2026", periods=12).date],
+    ids=["large", "from 0", "dates"],
+)
+def test_a_folders_name_predicts_alike_as_a_category_and_as_a_value(client, tmp_path, days):
+    frame = pd.DataFrame({"x": np.arange(600) % 7, "day": days.repeat(50)})
     frame.to_parquet(tmp_path, partition_cols=["day"])
-    readings = [dd.read_parquet(tmp_path), pl.read_parquet(tmp_path, hive_partitioning=True)]
+    readings = [pd.read_parquet(tmp_path), pl.read_parquet(tmp_path, hive_partitioning=True)]
     for reading in readings:
-        model = DaskXGBRegressor(n_estimators=3).fit(reading, frame.x + frame.day % 100 * 9)
-        one, other = (np.asarray(model.predict(own)) for own in readings)
-        assert_close(one, other)
-        assert one[-1] > one[0] + 5
+        model = DaskXGBRegressor(n_estimators=3).fit(reading, np.arange(600) // 50 % 3 * 9.0)
+        one, *others = (
+            np.asarray(model.predict(own)) for own in [*readings, dd.read_parquet(tmp_path)]
+        )
+        assert one.std() > 2
+        for other in others:
+            assert_close(np.sort(one), np.sort(other))

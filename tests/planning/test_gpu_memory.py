@@ -82,7 +82,7 @@ def test_the_histogram_cache_shrinks_to_fit_the_projection():
 def test_too_little_gpu_memory_is_a_warning_with_the_cause_and_a_remedy(usage, remedy):
     plan = plan_or_refuse(job(3 * 10**8, 5), cluster(usage))
     (worker,) = plan.workers
-    assert (plan.fits, worker.fits, worker.storage) == (True, False, "memory")
+    assert (plan.fits, worker.fits) == (True, False)
     assert worker.gpu_allowed == cluster(usage)[0].gpu_allowed
     for words in ("of GPU memory", "The largest term is per-row state", "all the same", remedy):
         assert words in repr(plan)

@@ -16,7 +16,7 @@ from dask_boost._protocol.events import Round, Warned
 from dask_boost._protocol.leases import Interrupted
 from dask_boost._worker.boosting.allreduce import allreduce_max, outside_communicator
 from dask_boost._worker.boosting.models import FoldModels, Models, SingleModel
-from dask_boost._worker.boosting.snapshots import CallbackState, by_name
+from dask_boost._worker.boosting.snapshots import CallbackState
 from dask_boost._worker.boosting.spec import BoostResult, RankSpec
 from dask_boost._worker.device import configured
 from dask_boost._worker.plugin import BoostWorkerPlugin
@@ -56,24 +56,22 @@ def boost_task(plugin: BoostWorkerPlugin, rank: RankSpec) -> BoostResult:
         changes = state.changes()
     else:
         plugin.emit(Warned("The callbacks' state is too large to be sent back from the workers."))
-    return BoostResult(results, stop is _Stop.CALLBACK, False, changes, models.stopped_by)
+    return BoostResult(results, stop is _Stop.CALLBACK, callbacks=changes)
 
 
 def _boost(plugin: BoostWorkerPlugin, rank: RankSpec, models: Models, first_round: int) -> _Stop:
     """Run the rounds. Returns what stopped them at the end of one, if anything did."""
     attempt, memory = plugin.check_attempt(rank.attempt_id), plugin.memory(rank.boost.limits)
     is_first_rank, each = rank.number == 0, models.each.values()
-    callbacks = by_name(rank.boost.callbacks)
 
     def stops(hook: str, epoch: int) -> _Stop:
         """Call a hook of the callbacks. If one rank is to stop, say on a timer, all ranks stop."""
         plugin.check_attempt(rank.attempt_id)
         default, model = getattr(TrainingCallback, hook), models.for_callbacks()
-        active = {n: c for n, c in callbacks.items() if getattr(type(c), hook) is not default}
+        active = [c for c in rank.boost.callbacks if getattr(type(c), hook) is not default]
         ends_round, stop = hook == "after_iteration", _Stop.NONE
-        stopping = (n for n, c in active.items() if getattr(c, hook)(model, epoch, models.history))
-        if name := next(stopping, None):
-            stop, models.stopped_by = _Stop.CALLBACK, name
+        if any(getattr(callback, hook)(model, epoch, models.history) for callback in active):
+            stop = _Stop.CALLBACK
         elif ends_round and attempt.is_asked_to_stop and epoch + 1 < rank.boost.rounds:
             stop = _Stop.WORKERS_CHANGE
         # XGBoost may report a failed exchange only at the next one. So one ends each round, and

@@ -31,8 +31,6 @@ class Models(abc.ABC):
         )
         self.history: History = {}
         """The scores that callbacks are given."""
-        self.stopped_by: str | None = None
-        """The callback that has stopped the rounds on this rank, by its name in ``by_name``."""
 
     @abc.abstractmethod
     def before_training(self) -> int:

@@ -169,17 +169,10 @@ class CallbackState:
         return _COPIES_TO_SEND * sum(map(sizeof, saved))
 
     def restore(self, changes: CallbackChanges) -> None:
-        self.apply(list(self._callbacks.values()), changes)
-
-    @staticmethod
-    def apply(callbacks: Sequence[TrainingCallback], changes: CallbackChanges) -> None:
-        """Make in some callbacks the changes that copies of them have made."""
-        for name, callback in by_name(callbacks).items():
+        for name, callback in self._callbacks.items():
             for key, saved in changes.get(name, {}).items():
                 in_place, value = pickle.loads(saved)
-                # An objective or another callback may share the object.
-                if not (in_place and _overwrite(vars(callback).get(key), value)):
-                    vars(callback)[key] = value
+                assign(callback, key, value, in_place)
 
     def _pickled(self, name: str) -> dict[str, bytes]:
         pickled = {}
@@ -209,6 +202,12 @@ def by_name(callbacks: Sequence[TrainingCallback]) -> dict[str, TrainingCallback
         seen[kind] += 1
         named[f"{kind} {seen[kind]}"] = callback
     return named
+
+
+def assign(callback: TrainingCallback, key: str, value: Any, in_place: bool) -> None:
+    """Set an attribute, if possible in place, as an objective or the user may share the object."""
+    if not (in_place and _overwrite(vars(callback).get(key), value)):
+        vars(callback)[key] = value
 
 
 def _overwrite(target: Any, value: Any) -> bool:

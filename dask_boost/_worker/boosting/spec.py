@@ -99,5 +99,3 @@ class BoostResult:
     """Whether the ranks were asked to stop, for another attempt to go on from the snapshots."""
     callbacks: CallbackChanges = field(default_factory=dict)
     """What the callbacks have changed in themselves."""
-    stopped_by: str | None = None
-    """The name there of the callback that stopped the rounds, if it did so on rank 0."""
