@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import asyncio
 import concurrent.futures
+import contextlib
 import functools
 import platform
 import posixpath
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import click
 import dask
@@ -18,6 +20,7 @@ import numpy as np
 import xgboost
 from dask.utils import format_bytes
 from distributed import Client
+from distributed.exceptions import WorkerStartTimeoutError
 
 import dask_boost
 from dask_boost._cli.cluster import Cluster
@@ -29,13 +32,16 @@ from dask_boost._prediction.request import cluster_workers
 from dask_boost._worker import inspection
 
 OK, WARNING, FAILED = "ok", "warning", "FAILED"
-_TOTAL_SECONDS, _STEP_SECONDS, _PEER_SECONDS = 50, 20, 5
+_TOTAL_SECONDS, _STEP_SECONDS, _ANSWER_SECONDS = 45, 20, 5
 _SETTINGS = {
     "boost.progress": False,
     "boost.wait-for-workers": "10s",
-    "boost.worker-timeout": "10s",
     "distributed.comm.timeouts.connect": "10s",
 }
+_TOO_LONG = (
+    "It took too long. Look at the dashboard for workers whose threads are all busy, and run this "
+    "again when the cluster is idle."
+)
 _MUST_MATCH = ("dask_boost", "xgboost", "dask", "distributed")
 _SHOULD_MATCH = ("python", "numpy", "pandas", "pyarrow", "scipy")
 _FOR_GPUS = ("cupy", "dask_cuda", "cudf")
@@ -51,19 +57,43 @@ class Finding(NamedTuple):
 
 def check(cluster: Cluster, say: Callable[[str], None]) -> None:
     """Print what the cluster has and lacks, and fail if it is not ready to train."""
-    deadline, failures = time.monotonic() + _TOTAL_SECONDS, 0
+    deadline, is_ready = time.monotonic() + _TOTAL_SECONDS, True
     say(f"dask_boost {dask_boost.__version__} on {platform.platform()}")
-    with dask.config.set(_SETTINGS), cluster.connect() as client:
-        for topic, find in _CHECKS.items():
-            seconds = min(_STEP_SECONDS, deadline - time.monotonic())
-            for level, text in _findings(find, client, seconds):
-                (say if level == OK else click.echo)(f"{level:8}{topic}: {text}")
-                failures += level == FAILED
-            if failures and find is _versions:
-                break  # The other checks need dask_boost everywhere.
-    if failures:
+    with dask.config.set(_SETTINGS), contextlib.ExitStack() as stack:
+        for topic, (level, text) in _all_findings(cluster, stack, deadline):
+            (say if level == OK else click.echo)(f"{level:8}{topic}: {text}")
+            is_ready &= level != FAILED
+    if not is_ready:
         raise click.ClickException("The cluster is not ready. See the lines that say FAILED.")
     say("The cluster is ready.")
+
+
+def _all_findings(
+    cluster: Cluster, stack: contextlib.ExitStack, deadline: float
+) -> Iterator[tuple[str, Finding]]:
+    """Connect, and yield each topic's findings. After a failure, the rest would fail too."""
+    try:
+        client = stack.enter_context(cluster.connect())
+    except WorkerStartTimeoutError:
+        yield "cluster", Finding(FAILED, "It has too few workers. Start them with `dask worker`.")
+        return
+    except OSError as error:
+        remedy = "Check the address, and that `dask scheduler` is running there."
+        yield "cluster", Finding(FAILED, f"{error}. {remedy}")
+        return
+    has_failed = False
+    for topic, find in _CHECKS.items():
+        seconds = deadline - time.monotonic()
+        if has_failed or seconds <= 0:
+            reason = "what has failed above" if has_failed else "lack of time"
+            yield topic, Finding(WARNING if has_failed else FAILED, f"Not checked, for {reason}.")
+            continue
+        # CUDA and NCCL may take long to start.
+        for finding in _findings(
+            find, client, seconds if topic == "GPU" else min(seconds, _STEP_SECONDS)
+        ):
+            yield topic, finding
+            has_failed |= finding.level == FAILED
 
 
 def _findings(
@@ -72,13 +102,18 @@ def _findings(
     """Run a check for at most so many seconds. Its error becomes a finding."""
     found: list[Finding] = []
     running, cancelled = connection.start_thread(lambda: found.extend(find(client)))
-    if not concurrent.futures.wait([running], max(0, seconds)).done:
+    if not concurrent.futures.wait([running], seconds).done:
         cancelled.set()
-        text = "It took too long. Try again when no other fit is running and no worker is frozen."
-        return [*found, Finding(FAILED, text)]
+        return [*found, Finding(FAILED, _TOO_LONG)]
     if error := running.exception():
         found.append(Finding(FAILED, " ".join(str(error).split()) or repr(error)))
     return found
+
+
+def _known_workers(client: Client) -> dict[str, dict[str, Any]]:
+    """Return what the scheduler knows of each worker, by address, in the order of their names."""
+    workers = client.scheduler_info(n_workers=-1)["workers"]
+    return dict(sorted(workers.items(), key=lambda item: str(item[1]["name"])))
 
 
 def _grouped(findings: Mapping[str, Iterable[Finding]]) -> Iterator[Finding]:
@@ -108,10 +143,24 @@ def _versions(client: Client) -> Iterator[Finding]:
 
     names = (*_MUST_MATCH, *_SHOULD_MATCH, *_FOR_GPUS)
     ours = installed(names)
-    places = {"client": ours, "scheduler": client.run_on_scheduler(installed, names)}
-    places |= client.run(installed, names)
 
-    def compared(theirs: Mapping[str, str | None]) -> Iterator[Finding]:
+    async def ask(address: str) -> dict[str, str | None] | None:
+        with contextlib.suppress(OSError):
+            asking = client.run(installed, names, workers=[address])
+            return (await asyncio.wait_for(asking, _ANSWER_SECONDS)).get(address)
+        return None
+
+    async def ask_all() -> list[Any]:
+        return await asyncio.gather(*map(ask, workers))
+
+    workers = _known_workers(client)
+    places = {"client": ours, "scheduler": client.run_on_scheduler(installed, names)}
+    places |= zip((f"{own['name']}" for own in workers.values()), client.sync(ask_all), strict=True)
+
+    def compared(theirs: Mapping[str, str | None] | None) -> Iterator[Finding]:
+        if theirs is None:
+            yield Finding(FAILED, "It does not answer. Look at its log, and restart it.")
+            return
         yield Finding(OK, ", ".join(f"{name} {own}" for name, own in theirs.items() if own))
         for name in (*_MUST_MATCH, *_SHOULD_MATCH):
             if theirs[name] != ours[name]:
@@ -124,18 +173,32 @@ def _versions(client: Client) -> Iterator[Finding]:
 
 
 def _workers(client: Client) -> Iterator[Finding]:
-    limits, threads = Limits.from_config(), client.nthreads()
+    limits, known = Limits.from_config(), _known_workers(client)
+    usable = {worker.address: worker for worker in cluster_workers(client)}
     inspections = client.run(inspection.inspect, limits, on_error="return")
 
-    def described(worker: WorkerResources) -> Iterator[Finding]:
-        if isinstance(found := inspections[worker.address], Exception):
-            yield Finding(FAILED, f"{found} Check the spill folder, boost.disk.directory.")
-            return
-        yield from _threads_and_memory(worker, threads[worker.address], found, limits)
-        yield from _disk(found, limits)
-        yield from _gpus(worker, found)
+    def described(address: str) -> Iterator[Finding]:
+        found = inspections.get(address)
+        if known[address]["status"] == "paused":
+            yield Finding(
+                FAILED, "Dask has paused it for memory. Free what it holds, or restart it."
+            )
+        elif address not in usable or found is None:
+            yield Finding(FAILED, "It is leaving, or does not answer. Look at its log.")
+        elif isinstance(found, OSError):
+            yield Finding(FAILED, f"It cannot spill: {found}. Set boost.disk.directory.")
+        elif isinstance(found, Exception):
+            yield Finding(FAILED, str(found))
+        else:
+            yield from _threads_and_memory(
+                usable[address], known[address]["nthreads"], found, limits
+            )
+            yield from _disk(found, limits)
+            yield from _gpus(usable[address], found)
 
-    return _grouped({worker.name: described(worker) for worker in cluster_workers(client)})
+    if not known:
+        yield Finding(FAILED, "All workers have left. Look at their logs.")
+    yield from _grouped({str(own["name"]): described(address) for address, own in known.items()})
 
 
 def _threads_and_memory(
@@ -144,11 +207,11 @@ def _threads_and_memory(
     allowed = int(limits.memory_fraction * worker.memory_limit)
     yield Finding(
         OK,
-        f"A fit gets {worker.nthread} of its {threads} threads, and {format_bytes(allowed)} of its "
-        f"{format_bytes(worker.memory_limit)} of memory.",
+        f"A fit gets {worker.nthread} thread{'s' * (worker.nthread > 1)}, and "
+        f"{format_bytes(allowed)} of its {format_bytes(worker.memory_limit)} of memory.",
     )
     if worker.nthread < threads:
-        yield Finding(WARNING, "Its host has fewer cores than threads. Lower --nthreads.")
+        yield Finding(WARNING, f"Its host lacks the cores for {threads} threads. Lower --nthreads.")
     if allowed - found.resident - RESERVED < _LEAST_ROOM:
         yield Finding(
             FAILED,
@@ -173,35 +236,40 @@ def _disk(found: inspection.Inspection, limits: Limits) -> Iterator[Finding]:
 
 def _gpus(worker: WorkerResources, found: inspection.Inspection) -> Iterator[Finding]:
     cuda, build = worker.cuda, f"XGBoost is built with {found.build}."
-    if cuda.obstacle:
-        level = FAILED if cuda.is_dedicated else WARNING if cuda.gpus else OK
+    if not cuda.obstacle:
+        yield Finding(OK, f"It sees {', '.join(own.name for own in cuda.gpus)}. {build}")
+    elif cuda.is_dedicated or found.has_nvidia_driver:
+        level = FAILED if cuda.is_dedicated else WARNING
         yield Finding(level, f"It trains only on CPUs, because {cuda.obstacle}. {build}")
     else:
-        yield Finding(OK, f"It sees {', '.join(own.name for own in cuda.gpus)}. {build}")
+        yield Finding(OK, f"Its host has no NVIDIA driver. {build}")
 
 
 def _network(client: Client) -> Iterator[Finding]:
-    addresses = [worker.address for worker in cluster_workers(client)]
-    count = min(_MOST_PEERS, len(addresses) - 1)
+    names = {worker.address: worker.name for worker in cluster_workers(client)}
+    addresses, count = list(names), min(_MOST_PEERS, len(names) - 1)
     peers = {own: (2 * addresses)[i + 1 : i + 1 + count] for i, own in enumerate(addresses)}
-    silent = client.run(inspection.unreachable, peers, _PEER_SECONDS, workers=addresses)
+    silent = client.run(inspection.unreachable, peers, _ANSWER_SECONDS, workers=addresses)
 
     def described(others: list[str]) -> Finding:
         if not others:
-            return Finding(OK, f"It reaches all {count} of the other workers that it has tried.")
+            return Finding(OK, f"It reaches the other workers ({count} tried).")
         return Finding(
             FAILED,
             f"It cannot reach {', '.join(others[:_MOST_NAMES])}. Allow TCP between the workers, or "
             "start them with another --interface.",
         )
 
-    return _grouped({address: [described(others)] for address, others in silent.items() if count})
+    return _grouped({names[own]: [described(others)] for own, others in silent.items() if count})
 
 
 def _fit(device: str, client: Client) -> Iterator[Finding]:
     """Train on every worker that has a device, and compare with XGBoost in this process."""
     workers = [own for own in cluster_workers(client) if device == "cpu" or not own.cuda.obstacle]
     if not workers:
+        yield Finding(
+            FAILED if device == "cpu" else OK, "Not checked, as no worker has a usable one."
+        )
         return
     # With so few distinct values, any bins give the same trees.
     rng = np.random.default_rng(0)
@@ -209,12 +277,14 @@ def _fit(device: str, client: Client) -> Iterator[Finding]:
     y, params = X[:, 0] * X[:, 1] + X[:, 2] + rng.normal(size=len(X)), {"max_depth": 3}
     features, labels = da.from_array(X, (1000, -1)), da.from_array(y, 1000)
     with dask_boost.DaskQuantileDMatrix(client, features, labels) as dtrain:
-        out = dask_boost.train(client, params | {"device": device}, dtrain, 3, max_restarts=0)
+        out = dask_boost.train(client, params | {"device": device}, dtrain, 3)
     expected = xgboost.train(params | {"nthread": 1}, xgboost.DMatrix(X, y), 3).inplace_predict(X)
     error, ranks = (
         abs(out["booster"].inplace_predict(X) - expected).max(),
         out["report"].plan.workers,
     )
+    for recovery in out["report"].recoveries:
+        yield Finding(FAILED, f"{recovery.cause} Look at the workers' logs.")
     where = f"{len(ranks)} worker{'s' * (len(ranks) > 1)}"
     if not error < 1e-3 * y.std():
         text = (

@@ -5,6 +5,8 @@ from __future__ import annotations
 import logging
 import signal
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -32,7 +34,8 @@ class Cluster:
     workers: int | None
     memory_limit: str | None
 
-    def connect(self) -> Client:
+    @contextmanager
+    def connect(self) -> Iterator[Client]:
         """Connect to the cluster that the options or Dask's settings name, or start one."""
         # The command reports each error in one line, so Dask need not log it as well.
         for name in ("asyncio", "distributed"):
@@ -42,16 +45,18 @@ class Cluster:
         if not (
             self.scheduler or self.scheduler_file or dask.config.get("scheduler-address", None)
         ):
-            return self._start()
+            with self._start() as client:
+                yield client
+            return
         if self.memory_limit:
             raise ClickException(
                 "--memory-limit is for a local cluster. On another, give it to `dask worker`."
             )
         if self.scheduler_file:
             _wait_for(Path(self.scheduler_file))
-        client = Client(self.scheduler, scheduler_file=self.scheduler_file)
-        client.wait_for_workers(self.workers or 1, timeout=_config.seconds("wait-for-workers"))
-        return client
+        with Client(self.scheduler, scheduler_file=self.scheduler_file) as client:
+            client.wait_for_workers(self.workers or 1, timeout=_config.seconds("wait-for-workers"))
+            yield client
 
     def _start(self) -> Client:
         """Start a local cluster and return its client.

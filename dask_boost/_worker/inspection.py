@@ -32,6 +32,7 @@ class Inspection:
     spins: bool
     """Whether the kernel calls the device rotational, as it does some virtual ones too."""
     build: str
+    has_nvidia_driver: bool
 
 
 def inspect(limits: Limits, dask_worker: Worker) -> Inspection:
@@ -55,6 +56,7 @@ def inspect(limits: Limits, dask_worker: Worker) -> Inspection:
             f"{name} {'.'.join(map(str, own))}" if own else f"no {name}"
             for name, own in parts.items()
         ),
+        Path("/dev/nvidiactl").exists(),
     )
 
 

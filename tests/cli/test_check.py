@@ -1,4 +1,6 @@
+import os
 import re
+import signal
 import time
 
 import dask
@@ -8,7 +10,8 @@ from click.testing import CliRunner
 from dask_boost._cli import check
 from dask_boost._worker import inspection
 from dask_boost_cli import boost
-from tests.support import free_port
+from tests.recovery.faults import set_paused
+from tests.support import free_port, wait_until
 
 
 @pytest.fixture
@@ -24,12 +27,13 @@ def output(command, client):
 def test_a_cluster_that_is_ready(output, client):
     said = output(fails=False)
     for line in (
-        r"ok +versions: \[client, scheduler, .*\] dask_boost \d.*xgboost \d.*python 3",
-        r"ok +workers: \[0, 1\] A fit gets 1 of its 1 threads, and 0.95 GiB of its 1.27 GiB",
+        r"ok +versions: \[client, scheduler, 0, 1\] dask_boost \d.*xgboost \d.*python 3",
+        r"ok +workers: \[0, 1\] A fit gets 1 thread, and 0.95 GiB of its 1.27 GiB",
         r"ok +workers: \[.*\] It spills to /.* GiB free",
         r"ok +workers: .* XGBoost is built with .*NCCL",
-        r"ok +network: .* It reaches all 1 ",
+        r"ok +network: .* It reaches the other workers \(1 tried",
         r"ok +CPU: A small fit on 2 workers gives the model",
+        r"ok +GPU: ",
         r"The cluster is ready",
     ):
         assert re.search(f"^{line}", said, re.MULTILINE), said
@@ -65,7 +69,8 @@ def test_a_worker_with_another_xgboost(output, client, tmp_path):
         said = output(fails=True)
     finally:
         client.run(set_path, False, workers=[worker])
-    assert f"FAILED  versions: [{worker}] xgboost is 1.0. Install the client's 3." in said
+    assert re.search(r"FAILED  versions: \[[01]\] xgboost is 1.0. Install the client's 3", said)
+    assert "warning CPU: Not checked" in said
 
 
 def test_a_worker_that_cannot_reach_another(output, monkeypatch):
@@ -91,3 +96,37 @@ def test_a_wrong_model_and_a_check_that_takes_too_long(output, monkeypatch):
     monkeypatch.setattr(check, "_CHECKS", {"CPU": waits})
     monkeypatch.setattr(check, "_STEP_SECONDS", 0.1)
     assert "FAILED  CPU: It took too long" in output(fails=True)
+
+
+def test_a_frozen_worker_is_named(output, client, monkeypatch):
+    monkeypatch.setattr(check, "_ANSWER_SECONDS", 2)
+    os.kill(pid := min(client.run(os.getpid).values()), signal.SIGSTOP)
+    try:
+        said = output(fails=True)
+    finally:
+        os.kill(pid, signal.SIGCONT)
+    assert re.search(
+        r"ok +versions: \[client.*xgboost.*\nFAILED +versions: \[[01]\] It does not", said
+    )
+
+
+def test_a_paused_worker_and_a_cluster_whose_workers_have_left(output, client, monkeypatch):
+    client.run(set_paused, True, workers=[worker := min(client.nthreads())])
+    try:
+        wait_until(lambda: check._known_workers(client)[worker]["status"] == "paused")
+        assert "Dask has paused it for memory" in output(fails=True)
+    finally:
+        client.run(set_paused, False, workers=[worker])
+    monkeypatch.setattr(check, "_known_workers", lambda client: {})
+    assert "All workers have left" in output(fails=True)
+
+
+def test_no_scheduler_and_too_few_workers(command, client, monkeypatch):
+    waits = ("boost.wait-for-workers", "distributed.comm.timeouts.connect")
+    monkeypatch.setattr(check, "_SETTINGS", dict.fromkeys(waits, "1s"))
+    for line, remedy in [
+        (f"tcp://127.0.0.1:{free_port()}", "that `dask scheduler` is running"),
+        (f"{client.scheduler.address} --workers 3", "Start them with `dask worker`"),
+    ]:
+        result = CliRunner().invoke(boost, f"check --scheduler {line}".split())
+        assert (result.exit_code, remedy in result.output) == (1, True)
