@@ -94,7 +94,7 @@ def use_async_pool() -> None:
     runtime = cupy.cuda.runtime
     pool, (_, total) = runtime.deviceGetMemPool(runtime.getDevice()), runtime.memGetInfo()
     runtime.memPoolSetAttribute(pool, runtime.cudaMemPoolAttrReleaseThreshold, total)
-    cupy.cuda.set_allocator(cupy.cuda.MemoryAsyncPool().malloc)
+    cupy.cuda.set_allocator(cupy.cuda.malloc_async)  # `MemoryAsyncPool` would start every GPU.
 
 
 def upload(values: Any) -> Any:

@@ -32,6 +32,7 @@ from dask_boost._steps.folds import Folds
 from dask_boost._worker.boosting.allreduce import AVERAGED_BEFORE, XGBOOST
 from dask_boost._worker.boosting.fold_scores import FOLD_SETS
 from dask_boost._worker.boosting.metrics import Metrics
+from dask_boost._worker.boosting.objective import has_split_gradients
 from dask_boost._worker.working_set.scores import is_exact_in_chunks
 from dask_boost.errors import DataError, DeviceError, check_at_least, warn
 
@@ -217,6 +218,8 @@ class Request:
     @property
     def reason_for_one_rank(self) -> str | None:
         """Why the fit must run on one worker, or None if it need not."""
+        if has_split_gradients(self.objective):
+            return "an objective with split_grad gives a wrong model on several workers"
         scored = [dataset for dataset, _ in self.scored_sets]
         objective = "" if self.objective else self.params.objective
         return _reason_for_one_rank(self.params, objective, self.train.dataset, scored, self.folds)

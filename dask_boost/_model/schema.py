@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import xgboost
+from packaging.version import Version
 from pandas.api import types
 
 from dask_boost._blocks.block import Kind, Values, as_indices
@@ -27,6 +28,8 @@ RECORD_ATTRIBUTE = "dask_boost"
 RECORD_VERSION = 2
 """Version 2 adds dates, durations and renamed columns. A model with none stays at version 1."""
 _TIMES: tuple[Kind, ...] = ("dates", "durations")
+_UNSAVABLE = ("uint16", "uint32", "uint64") if Version(xgboost.__version__) < Version("3.4") else ()
+"""XGBoost cannot read back a model whose categories have one of these types."""
 _FORBIDDEN = str.maketrans({"[": "(", "]": ")", "<": "_lt_"})
 _WHOLE_NUMBER, _FLAG = re.compile("0|-?[1-9][0-9]*"), re.compile("False|True")
 _DAY, _TIME = re.compile(r"\d{4}-\d\d-\d\d"), re.compile(r"\d{4}-\d\d-\d\d( 00:00:00)?")
@@ -136,7 +139,8 @@ class Categories:
     @cached_property
     def _dtype(self) -> pd.CategoricalDtype:
         if self.integer:
-            return pd.CategoricalDtype(pd.Index(list(map(int, self.names)), self.dtype))
+            dtype = "int64" if self.dtype in _UNSAVABLE else self.dtype
+            return pd.CategoricalDtype(pd.Index(list(map(int, self.names)), dtype))
         # XGBoost refuses a categorical column with no categories.
         return pd.CategoricalDtype(pd.Index(self.names or ("",), dtype=object))
 

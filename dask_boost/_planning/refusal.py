@@ -39,6 +39,7 @@ def plan_or_refuse(job: Job, cluster: Sequence[Budget]) -> Plan:
     plan = make_plan(job, cluster)
     if plan.fits:
         return plan if all(own.fits for own in plan.workers) else _with_warning(job, cluster, plan)
+    # Only the hosts' memory and disks refuse a job, so the cause is sought with ample GPUs.
     shown, cluster = plan, with_more_gpu_memory(cluster, MOST_GPU_STEPS)
     plan = make_plan(job, cluster) if any(own.gpu for own in plan.workers) else plan
     worker, budget = _worst_worker(plan, cluster)
@@ -61,7 +62,7 @@ def plan_or_refuse(job: Job, cluster: Sequence[Budget]) -> Plan:
 def _with_warning(job: Job, cluster: Sequence[Budget], plan: Plan) -> Plan:
     """Add the warning to a plan that is projected to need more GPU memory than it is allowed."""
     worker, budget = _worst_worker(plan, cluster)
-    remedies = "; or ".join(_remedies(job, cluster, worker, budget))
+    remedies = "; or ".join(_remedies(job, cluster, worker, budget)) or _NO_REMEDY
     warning = (
         f"{_cause(worker, budget)} That estimate has never been measured, so the fit is tried all "
         f"the same. What would be within it: {remedies}."

@@ -112,7 +112,7 @@ def working_on(device: str, where: str) -> Iterator[None]:
 
 
 def gpu_usage(worker: Worker, device: str, own_bytes: int, uses_pool: bool) -> GpuUsage:
-    """Measure a worker's GPU for the planner. ``own_bytes``, which the plan has, count as free.
+    """Measure a worker's GPU for the planner. ``own_bytes`` are taken, but free for a fit.
 
     XGBoost cannot use an RMM pool, unless it is built with RMM and ``uses_pool`` is set.
     """

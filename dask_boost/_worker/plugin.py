@@ -92,7 +92,7 @@ class BoostWorkerPlugin(WorkerPlugin):
         self.has_garbage = False
         """Whether a task has failed. Dask leaves its arguments in a reference cycle."""
         self.gpu_leftovers = 0
-        """The GPU memory that boosting has left taken, as in XGBoost's cache, to use it again."""
+        """The GPU memory that stayed taken after boosting. The next fit reuses such caches."""
         self._attempt: WorkerAttempt | None = None
         self._ended_attempts = EndedIds()
         self._tracker = Tracker()

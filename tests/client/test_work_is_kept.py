@@ -184,7 +184,7 @@ def spill_paths(client):
 def delete(client):
     for folders in client.run(lambda dask_worker: dask_worker.local_directory).values():
         for folder in Path(folders).glob("dask-boost-*"):
-            shutil.rmtree(folder)
+            shutil.rmtree(folder, ignore_errors=True)  # A worker may be writing to it.
 
 
 def truncate(client):

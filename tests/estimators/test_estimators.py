@@ -131,7 +131,7 @@ def test_the_users_objective_stays(client, objective):
         (np.where(Y > 0, "a", None), {}, "missing value"),
         (np.array([1, "1"] * 750, object), {}, "mixes types"),
         (np.full(len(Y), 5), {}, "only the class 5"),
-        (THREE, {"objective": "binary:logistic"}, "3 classes, and the objective"),
+        (THREE, {"objective": "binary:hinge"}, "3 classes, and the objective"),
         (THREE, {"num_class": 4}, "Leave num_class unset"),
         (THREE[1:], {}, "1,500 rows, but label has 1,499"),
     ],

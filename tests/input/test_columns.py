@@ -319,12 +319,17 @@ def test_an_eval_set_can_be_trained_on_with_all_its_columns(client):
 def test_plain_xgboost_predicts_on_integer_categories(client, dtype):
     frame = CLEAN.assign(x=(CLEAN.x * 3 + 5).astype(dtype).astype("category"))
     booster = xgboost.Booster(model_file=fit(client, lazy(frame), chunked(Y)).save_raw())
-    assert_close(booster.inplace_predict(frame), predicted(client, booster, lazy(frame)))
+    if dtype in ("uint32", "Int16") and xgboost.__version__.startswith(("3.2", "3.3")):
+        served = frame.x.astype("int16" if dtype == "Int16" else "int64")  # Its own limits.
+        served = frame.assign(x=served.astype("category"))
+    else:
+        served = frame
+    assert_close(booster.inplace_predict(served), predicted(client, booster, lazy(frame)))
     continued = dask_boost.train(
         client, {}, DaskQuantileDMatrix(client, lazy(frame), chunked(Y)), 1, xgb_model=booster
     )
     assert_close(
-        continued["booster"].inplace_predict(frame), predicted(client, continued, lazy(frame))
+        continued["booster"].inplace_predict(served), predicted(client, continued, lazy(frame))
     )
 
 

@@ -30,10 +30,17 @@ def for_round(objective: Function | None, epoch: int) -> Function | None:
     )
 
 
+def has_split_gradients(objective: Any) -> bool:
+    """Return whether an objective is a ``TreeObjective`` with a ``split_grad`` of its own."""
+    base: Any = _xgboost_bases(objective).get("TreeObjective")
+    return base is not None and type(objective).split_grad is not base.split_grad
+
+
 def with_split_gradients(function: Function, objective: Any) -> Function:
     """Return such a function for ``Booster.update``, with any ``split_grad`` of the objective."""
-    if not (base := _xgboost_bases(objective).get("TreeObjective")):
+    if not has_split_gradients(objective):
         return function
+    base = _xgboost_bases(objective)["TreeObjective"]
     methods = {
         "__call__": lambda self, epoch, margins, dmatrix: function(margins, dmatrix),
         "split_grad": lambda self, *arguments: objective.split_grad(*arguments),

@@ -124,6 +124,6 @@ cuda = SimpleNamespace(
     Device=Device,
     runtime=runtime,
     driver=SimpleNamespace(ctxGetCurrent=lambda: int(hasattr(_current, "id"))),
-    MemoryAsyncPool=lambda pool_handles="current": SimpleNamespace(malloc="from the pool"),
+    malloc_async="from the pool",
     set_allocator=lambda allocator=None: pool.update(allocator=allocator),
 )
