@@ -10,7 +10,7 @@ from distributed import Client, Worker
 from xgboost.collective import Config
 
 from dask_boost import DaskBoostError, TrainingError
-from dask_boost._protocol.events import Ended, Snapshot, TrainingState
+from dask_boost._protocol.events import Ended, Snapshot, Title, TrainingState
 from dask_boost._protocol.leases import LossReason
 from dask_boost._scheduler.dashboard import FitCard
 from dask_boost._scheduler.plugin import BoostSchedulerPlugin as Plugin
@@ -196,7 +196,9 @@ async def test_the_clients_xgboost_may_differ_only_in_its_last_number(c, s, a, b
 @gen_cluster(workers=0)
 async def test_a_released_fit_is_never_shown_as_running(c, s, order):
     def card(number, ending):
-        return FitCard("fit", number, 1.0, None, [], 0, {}, [], ending)
+        return FitCard(
+            "fit", number, 1.0, None, [], 0, {}, [], ending, Title("train"), 0.0, None, None
+        )
 
     calls = {
         "card": (Plugin.show_fit, card(0, None)),
