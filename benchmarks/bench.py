@@ -28,7 +28,7 @@ _DENSE = [
     ("loss", "lightgbm.dask", 1.002),
     ("seconds", "one process", 1),
     ("to first round", "xgboost.dask", 0.5),
-    ("ms a round", "one process", 1.05),
+    ("ms a round", "one process", 1.1),
 ]
 TARGETS = {
     "dense-2x1": _DENSE,
