@@ -9,21 +9,24 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import ctypes
+import functools
+import operator
 import os
 import re
 import stat
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
 import cloudpickle
 import dask.array as da
+import dask.config
 import xgboost.core
 from dask.core import flatten
 from dask.sizeof import sizeof
-from dask.task_spec import GraphNode
+from dask.task_spec import Alias, GraphNode, Task, TaskRef
 from dask.typing import Key
 from distributed import Client, Scheduler, SpecCluster, Worker, WorkerPlugin
 from distributed.scheduler import TaskState, WorkerState
@@ -36,7 +39,10 @@ from dask_boost import _config
 
 # Dask's graphs
 
-_SHUFFLE_TASKS = re.compile("(shuffle|hash.join).transfer|(task|simple|disk)shuffle|broadcastjoin")
+_REORDERING_LAYERS = re.compile(
+    "(shuffle|hash.join).transfer|(task|simple|disk)shuffle|broadcastjoin|^sample-"
+)
+_SORTING_FUNCTIONS = re.compile(r"Sort(Values|Index)Blockwise\.")
 
 
 def joint_graph(collections: Sequence[Any]) -> tuple[dict[Key, GraphNode], list[list[Key]]]:
@@ -51,13 +57,75 @@ def joint_graph(collections: Sequence[Any]) -> tuple[dict[Key, GraphNode], list[
     with _config.temporarily({"optimization.tune.active": isinstance(collections[0], da.Array)}):
         expression = collections_to_expr(collections).optimize()
     keys = [list(flatten(nested)) for nested in expression.__dask_keys__()]
-    return convert_legacy_graph(dict(expression.__dask_graph__())), keys
+    return _unfused(convert_legacy_graph(dict(expression.__dask_graph__()))), keys
 
 
-def shuffle_of(key: Key) -> str | None:
-    """Return the name of the frame shuffle or join that a task belongs to, if any."""
-    name = str(key[0] if isinstance(key, tuple) else key)
-    return name if _SHUFFLE_TASKS.search(name) else None
+def _unfused(graph: Mapping[Key, GraphNode]) -> dict[Key, GraphNode]:
+    """Return a graph in which the tasks that Dask has fused stand by themselves again.
+
+    Each array that is taken from a frame has a fused copy of the frame's tasks. Unfused, the copies
+    have the same keys, and run once.
+    """
+    flat, pending = dict(graph), list(graph)
+    while pending:
+        task = flat[key := pending.pop()]
+        if not (isinstance(task, Task) and task.has_subgraph()):
+            continue
+        inner, result, names, *inputs = task.args
+        # A blockwise layer of arrays gives its inner tasks the same names in every chunk.
+        if all(isinstance(name, tuple) for name in inner) and names == tuple(
+            getattr(given, "key", None) for given in inputs
+        ):
+            flat |= {key: Alias(key, result)} | inner
+            pending += inner
+    return flat
+
+
+def layer_of(key: Key) -> str:
+    """Return the name that the keys of all of a collection's partitions share."""
+    return str(key[0] if isinstance(key, tuple) else key)
+
+
+def row_inputs(task: GraphNode) -> list[Key] | None:
+    """Return the keys whose rows a task may pass on in their order, or None if it reorders them."""
+    layer = layer_of(task.key)
+    if not (isinstance(task, Task) and task.dependencies):
+        return list(task.dependencies)
+    function = getattr(task.func, "__qualname__", "")
+    if _REORDERING_LAYERS.search(layer) or _SORTING_FUNCTIONS.match(function):
+        return None
+    side = 0
+    if function == "merge_chunk":
+        how, on_index = task.kwargs["how"], task.kwargs["left_index"] and task.kwargs["right_index"]
+        if how == "outer" and not on_index:
+            return None
+        side = int(how == "right")
+    elif function not in ("assign", "getitem"):
+        return list(task.dependencies)
+    rows = task.args[side]
+    return [rows.key] if isinstance(rows, TaskRef) else list(task.dependencies)
+
+
+def shuffles_repeat(keys: Iterable[Key]) -> bool:
+    """Whether the shuffles among these tasks order the rows alike for any selection of columns.
+
+    A shuffle on disk never does. And the fewer columns of Parquet Dask reads, the more files it
+    joins into one partition, which sends the rows to other partitions of the shuffle.
+    """
+    joins_files = dask.config.get("optimization.tune.active", True)
+    return not any(
+        layer.startswith("diskshuffle") or (joins_files and layer.startswith("read_parquet"))
+        for layer in set(map(layer_of, keys))
+    )
+
+
+def call_in(task: GraphNode) -> functools.partial[Any] | None:
+    """Return the function that a task calls and its arguments, without Dask's wrappers."""
+    if not isinstance(task, Task):
+        return None
+    if task.func is operator.getitem and isinstance(task.args[0], Task):
+        return call_in(task.args[0])
+    return functools.partial(task.kwargs.get("_func", task.func), *task.args, **task.kwargs)
 
 
 def share_partitions(one: Any, other: Any) -> bool:
@@ -169,6 +237,18 @@ def wrap_retirement(
 
     scheduler.handlers["retire_workers"] = retire_workers
     scheduler.retire_workers = retire_workers  # type: ignore[method-assign]
+
+
+def graph_behind(scheduler: Scheduler, keys: Iterable[Key]) -> dict[Key, GraphNode]:
+    """Return the tasks that computed these results, which the scheduler keeps to do so again."""
+    graph: dict[Key, GraphNode] = {}
+    pending = [scheduler.tasks[key] for key in keys if key in scheduler.tasks]
+    while pending:
+        state = pending.pop()
+        if state.run_spec is not None and state.key not in graph:
+            graph[state.key] = state.run_spec
+            pending += state.dependencies
+    return _unfused(graph)
 
 
 def address_reached_by(scheduler: Scheduler, worker: str) -> str:

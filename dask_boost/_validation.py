@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, TypedDict
+from typing import Any, TypedDict, cast
 
 import numpy as np
 import pandas as pd
@@ -24,6 +24,7 @@ from dask_boost._client.params import Parameters, as_dict
 from dask_boost._client.report import Report
 from dask_boost._client.request import DEFAULT_RESTARTS, Request
 from dask_boost._client.scoring import score_model
+from dask_boost._input.row_order import unplaceable_predictions
 from dask_boost._input.source import Collection
 from dask_boost._prediction.from_blocks import HeldBlocks
 from dask_boost._prediction.request import Prediction, best_rounds
@@ -40,6 +41,13 @@ class Details(TypedDict):
     boosters: list[xgboost.Booster]
     predictions: Collection
     report: Report
+
+
+class _Details(dict[str, Any]):
+    """``Details`` that say why they have no predictions, if they are asked for them."""
+
+    def __missing__(self, key: str) -> Any:
+        raise unplaceable_predictions() if key == "predictions" else KeyError(key)
 
 
 @for_any_client
@@ -107,13 +115,10 @@ def cv(
         )
         for booster, fold in zip(boosters, found.folds, strict=True)
     ]
-    predictions = HeldBlocks(client, request.train).predict(parts)
-    return {
-        "table": table,
-        "boosters": boosters,
-        "predictions": predictions,
-        "report": found.report,
-    }
+    details = _Details(table=table, boosters=boosters, report=found.report)
+    if (held := HeldBlocks(client, request.train)).can_be_placed(as_frame):
+        details["predictions"] = held.predict(parts)
+    return cast(Details, details)
 
 
 @for_any_client

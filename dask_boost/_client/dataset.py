@@ -89,7 +89,6 @@ class Loaded:
     graph: dict[Key, GraphNode] = field(default_factory=dict)
     keys: dict[str, list[Key]] = field(default_factory=dict)
     """The keys in ``graph`` of each field's partitions."""
-    is_shuffled: bool = False
     is_persisted: bool = False
     catalog: Catalog | None = None
     shard_format: ShardFormat | None = None

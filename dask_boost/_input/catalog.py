@@ -9,8 +9,8 @@ from __future__ import annotations
 import copy
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ from dask_boost._blocks.checksum import Checksum
 from dask_boost._blocks.column_set import ColumnSet
 from dask_boost._blocks.queries import Queries
 from dask_boost._input.kinds import ColumnKinds
+from dask_boost._input.lineage import Lineage
 from dask_boost._input.row_order import RowOrder
 from dask_boost._input.source import check_equal_rows
 from dask_boost._model.classes import check_class_count
@@ -112,7 +113,7 @@ class LoadResult:
     blocks: list[BlockInfo] = field(default_factory=list)
     kinds: ColumnKinds = field(default_factory=ColumnKinds)
     orders: dict[str, RowOrder] = field(default_factory=dict)
-    """The row order of each field that is a frame."""
+    """The row order of each field."""
     largest_partition: int = 0
     """The bytes of the largest partition, or of a larger intermediate result of computing one."""
     column_stats: ColumnStats = field(default_factory=ColumnStats)
@@ -140,6 +141,11 @@ class LoadResult:
         pieces = [piece for part in parts for piece in part.pieces]
         return cls(blocks, kinds, orders, largest, column_stats, classes, queries, pieces)
 
+    def with_lineages(self, lineages: Mapping[str, Lineage]) -> LoadResult:
+        """Return the result of all partitions, with the lineage of each field in its order."""
+        orders = {name: replace(own, lineage=lineages[name]) for name, own in self.orders.items()}
+        return replace(self, orders=orders)
+
 
 class Catalog:
     """The client's record of a loaded data set: which block holds which rows.
@@ -164,7 +170,8 @@ class Catalog:
         self.partition_rows = Counter[int]()
         for block in self.blocks[FEATURES]:
             self.partition_rows[block.key.partition] += block.rows
-        self.order = result.orders.get(FEATURES, RowOrder())
+        self.orders = result.orders
+        self.order = result.orders[FEATURES]
         for name, order in result.orders.items():
             order.check_against(self.order, name)
 

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import uuid
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import dask.core
 from dask.sizeof import sizeof
-from dask.task_spec import DataNode, GraphNode
+from dask.task_spec import DataNode, GraphNode, Task, TaskRef
 from dask.typing import Key
+from distributed import Client
 
 from dask_boost import _internals
-from dask_boost._blocks.block import FEATURES
 from dask_boost._input.source import Field
-from dask_boost.errors import DataError
+
+T = TypeVar("T")
 
 _MOST_INLINED = 64
 """The most tasks to inline. Running more one after another would lose real parallelism."""
@@ -34,35 +36,25 @@ def partition_graph(fields: Sequence[Field]) -> tuple[dict[Key, GraphNode], list
     return graph, [keys[i] for i in range(len(fields))]
 
 
-def check_same_shuffles(graph: Mapping[Key, GraphNode], keys: Mapping[str, list[Key]]) -> None:
-    """Raise ``DataError`` if the features and another field come from separate shuffles.
-
-    Fields are matched by row number, and two runs of a shuffle may order the rows differently.
-    """
-    if len(keys) == 1 or not any(map(_internals.shuffle_of, graph)):
-        return
-    shuffles = {
-        name: set(filter(None, map(_internals.shuffle_of, needed_keys(graph, own))))
-        for name, own in keys.items()
-    }
-    for name, own in shuffles.items():
-        if own - shuffles[FEATURES] and shuffles[FEATURES] - own:
-            raise DataError(
-                f"data and {name} come from separate runs of a merge, sort or shuffle, so their "
-                "rows may be in different orders. Select both from one frame and pass them "
-                "without .values or .to_dask_array(), or persist that frame first."
-            )
-
-
-def is_shuffled(graph: Mapping[Key, GraphNode], keys: Sequence[Key]) -> bool:
-    """Return whether these partitions come from a merge, a sort or another shuffle."""
-    shuffle_of = _internals.shuffle_of
-    return any(map(shuffle_of, graph)) and any(map(shuffle_of, needed_keys(graph, keys)))
+def map_over_partitions(
+    client: Client,
+    function: Callable[[Any], T],
+    graph: dict[Key, GraphNode],
+    keys: Sequence[Sequence[Key]],
+) -> list[list[T]]:
+    """Compute the partitions of some fields, and return what a function makes of each."""
+    name = f"boost-inspect-{uuid.uuid4().hex}"
+    tasks = [
+        [Task((name, field, i), function, TaskRef(key)) for i, key in enumerate(own)]
+        for field, own in enumerate(keys)
+    ]
+    wanted = [[task.key for task in own] for own in tasks]
+    return client.get(graph | {task.key: task for own in tasks for task in own}, wanted)
 
 
 def is_persisted(graph: Mapping[Key, GraphNode], keys: Sequence[Key]) -> bool:
     """Return whether Dask holds all these partitions, whatever we do."""
-    return not any(_is_computed(graph, key) for key in keys)
+    return not any(is_computed(graph, key) for key in keys)
 
 
 @dataclass(frozen=True)
@@ -127,13 +119,13 @@ def _subgraph(
 ) -> InlinedSubgraph:
     """Inline the tasks behind ``outputs`` whose every use, as counted in ``users``, is inlined."""
     tasks: dict[Key, GraphNode] = {}
-    persisted = frozenset(key for key in outputs if not _is_computed(graph, key))
+    persisted = frozenset(key for key in outputs if not is_computed(graph, key))
     own_users: Counter[Key] = Counter()
     pending = list(outputs)
     while pending:
         key = pending.pop()
         own_users[key] += 1
-        if own_users[key] == users[key] and _is_computed(graph, key):
+        if own_users[key] == users[key] and is_computed(graph, key):
             tasks[key] = graph[key]
             pending.extend(graph[key].dependencies)
         if len(tasks) > _MOST_INLINED:
@@ -143,7 +135,7 @@ def _subgraph(
     )
 
 
-def _is_computed(graph: Mapping[Key, GraphNode], key: Key) -> bool:
+def is_computed(graph: Mapping[Key, GraphNode], key: Key) -> bool:
     """Return whether the graph has a task that computes ``key``.
 
     A persisted result has none: it is absent from the graph, or refers to itself.
@@ -152,4 +144,4 @@ def _is_computed(graph: Mapping[Key, GraphNode], key: Key) -> bool:
 
 
 def _dependencies(graph: Mapping[Key, GraphNode], key: Key) -> frozenset[Key]:
-    return graph[key].dependencies if _is_computed(graph, key) else frozenset()
+    return graph[key].dependencies if is_computed(graph, key) else frozenset()

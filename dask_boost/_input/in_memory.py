@@ -13,10 +13,10 @@ import pandas as pd
 from dask.sizeof import sizeof
 from dask.task_spec import DataNode
 
-from dask_boost import _config
 from dask_boost._blocks import gpu, sparse
 from dask_boost._blocks.block import BLOCK_WORDS, even_slices
 from dask_boost._input.convert import row_slice
+from dask_boost._input.lineage import IN_MEMORY
 from dask_boost._input.source import Collection
 
 _PARTITION_BYTES = 4 * BLOCK_WORDS
@@ -50,15 +50,14 @@ def collection(data: Any, argument: str, *, keep_index: bool = False) -> Collect
         return data
     data = table(data, argument)
     rows = max(1, data.shape[0] * _PARTITION_BYTES // max(1, sizeof(data)))
-    if isinstance(data, pd.DataFrame | pd.Series):
-        if not keep_index or isinstance(data.index, pd.MultiIndex):
-            data = data.reset_index(drop=True)
-        # Dask would turn the numbers in an object column into text.
-        with _config.temporarily({"dataframe.convert-string": False}):
-            return dd.from_pandas(data, chunksize=rows, sort=False)
-    name, slices = f"array-{uuid.uuid4().hex}", even_slices(data.shape[0], rows) or [(0, 0)]
-    keys = [(name, i, *(0 for _ in data.shape[1:])) for i in range(len(slices))]
+    name, slices = f"{IN_MEMORY}-{uuid.uuid4().hex}", even_slices(data.shape[0], rows) or [(0, 0)]
+    is_frame = isinstance(data, pd.DataFrame | pd.Series)
+    if is_frame and (not keep_index or isinstance(data.index, pd.MultiIndex)):
+        data = data.reset_index(drop=True)
+    keys = [(name, i, *(0 for _ in data.shape[1:] if not is_frame)) for i in range(len(slices))]
     graph = {k: DataNode(k, row_slice(data, *own)) for k, own in zip(keys, slices, strict=True)}
+    if is_frame:
+        return dd.from_graph(graph, data.iloc[:0], [None] * (len(keys) + 1), keys, IN_MEMORY)
     chunks = [tuple(stop - start for start, stop in slices), *((n,) for n in data.shape[1:])]
     return da.Array(graph, name, chunks, meta=row_slice(data, 0, 0))
 

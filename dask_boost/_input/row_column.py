@@ -37,8 +37,8 @@ class Reading:
     pieces: list[Any]
     """A piece for each partition that has rows, or the ``DataError`` that it gave."""
     order: RowOrder
-    is_shuffled: bool
-    """Whether the column comes from a shuffle, which may order its rows otherwise each time."""
+    is_tied: bool
+    """Whether it has the order of the matrix's features only if it is computed with them."""
     features: Checksum
     """The checksum that the matrix's features had at the time."""
 

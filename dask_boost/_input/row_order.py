@@ -1,6 +1,6 @@
-"""Detects two frames that hold the same rows in different orders.
+"""Decides whether two collections have their rows in the same order.
 
-Fields are matched by row number, so that would silently give rows the wrong labels.
+Fields are matched by row number, so a wrong answer would silently give rows the wrong labels.
 """
 
 from __future__ import annotations
@@ -8,68 +8,126 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-import dask
-import dask.dataframe as dd
 import pandas as pd
 
-from dask_boost import _internals
 from dask_boost._blocks import gpu
 from dask_boost._blocks.checksum import Checksum
+from dask_boost._input.lineage import Lineage
 from dask_boost.errors import DataError
+
+_FROM_ONE_FRAME = (
+    "Select both from one frame, after any merge, sort or shuffle, and pass them without .values "
+    "or .to_dask_array(). Or persist that frame first."
+)
+_PREDICT_THE_FRAME = (
+    "The data comes from a merge, sort or shuffle, whose rows Dask orders anew for each result, so "
+    "these predictions could not be put beside their rows. Persist the frame first, or predict the "
+    "frame itself with as_frame=True and assign the result to it."
+)
 
 
 @dataclass(frozen=True)
 class RowOrder:
-    """A checksum of a frame's index. Adding those of its partitions gives that of the frame."""
+    """What is known of the order of a collection's rows.
 
+    Adding those of its partitions gives that of the collection, except for its ``lineage``.
+    """
+
+    lengths: tuple[int, ...] = ()
     index: Checksum = field(default_factory=Checksum)
-    meaningful: bool = False
-    """Whether the index identifies rows. It does not if every partition just counts from zero."""
+    """It has no rows for an array, or if the index was not looked at."""
+    is_numbering: bool = True
+    """Whether every partition's index just counts from zero."""
+    is_unique: bool = True
+    """Whether no partition's index has a label twice."""
+    is_distinctive: bool = False
+    """Whether the index cannot be one that ``reset_index`` or ``merge`` has made."""
+    lineage: Lineage = field(default_factory=Lineage)
 
     @classmethod
-    def from_partition(cls, partition: Any) -> RowOrder:
-        """Return the row order of a partition. An array has no index, and gives an empty one."""
-        partition = gpu.to_host(partition)
+    def from_partition(cls, partition: Any, with_index: bool = True) -> RowOrder:
+        """Return the row order of a partition. Only a frame's has an index."""
+        lengths = tuple(getattr(partition, "shape", ())[:1])
+        partition = gpu.to_host(partition) if with_index else None
         if not isinstance(partition, pd.DataFrame | pd.Series):
-            return cls()
+            return cls(lengths)
         index = partition.index
         hashes = pd.util.hash_pandas_object(index, categorize=False).to_numpy()
-        return cls(Checksum.from_hashes(hashes), not index.equals(pd.RangeIndex(len(index))))
+        could_be_numbering = index.dtype.kind == "i" and index.is_monotonic_increasing
+        return cls(
+            lengths,
+            Checksum.from_hashes(hashes),
+            index.equals(pd.RangeIndex(len(index))),
+            index.is_unique,
+            len(index) > 0 and (index.name is not None or not could_be_numbering),
+        )
 
     def __add__(self, later: RowOrder) -> RowOrder:
-        return RowOrder(self.index + later.index, self.meaningful or later.meaningful)
+        return RowOrder(
+            self.lengths + later.lengths,
+            self.index + later.index,
+            self.is_numbering and later.is_numbering,
+            self.is_unique and later.is_unique,
+            self.is_distinctive or later.is_distinctive,
+        )
+
+    @property
+    def identifies_rows(self) -> bool:
+        """Whether the index tells which row is which."""
+        return self.is_unique and self.is_distinctive
 
     def check_against(self, data: RowOrder, name: str) -> None:
-        """Raise ``DataError`` if the field ``name`` has the index of ``data`` in another order."""
-        if (
-            (self.meaningful or data.meaningful)
-            and self.index.has_rows_of(data.index)
-            and self.index != data.index
-        ):
+        """Raise ``DataError`` unless the column ``name`` has its rows in the order of ``data``."""
+        is_permuted = self.index.has_rows_of(data.index) and self.index != data.index
+        if is_permuted and not (self.is_numbering and data.is_numbering):
             raise DataError(
                 f"data and {name} have the same index in different orders, so their rows do "
-                "not match. Select both from one frame, after any sort or shuffle."
+                f"not match. {_FROM_ONE_FRAME}"
             )
+        is_shown_by_index = self.index == data.index and self.identifies_rows
+        if not (
+            self.lineage.is_one_run_with(data.lineage)
+            or (is_shown_by_index and data.identifies_rows)
+            or self._matches_persisted(data)
+        ):
+            raise _unpaired(data.lineage, self.lineage, name)
+
+    def _matches_persisted(self, other: RowOrder) -> bool:
+        """Whether the two match, given that persisting has fixed the order of a shuffle."""
+        ours, theirs = self.lineage, other.lineage
+        if ours.reorderings or theirs.reorderings or ours.function_run_twice(theirs):
+            return False
+        if self.index.rows and other.index.rows and self.index != other.index:
+            return False
+        if ours.is_in_memory or theirs.is_in_memory:
+            return True
+        return ours.was_reordered_like(theirs) and self.lengths == other.lengths
 
 
-def check_same_order(client: Any, data: Any, other: Any, name: str) -> None:
-    """Raise ``DataError`` if two frames have the same index in different orders.
+IN_MEMORY_ORDER = RowOrder(lineage=Lineage(is_in_memory=True))
+"""The order of an array in the client's memory."""
 
-    This is for frames that no fit loads, since loading makes the same check. It computes their
-    indexes, unless Dask knows that they match. Anything but a pair of frames passes.
-    """
-    pair, lazy = (data, other), dd.DataFrame | dd.Series
-    if not all(isinstance(frame, lazy | pd.DataFrame | pd.Series) for frame in pair):
-        return
-    if all(isinstance(frame, lazy) for frame in pair) and _internals.share_partitions(*pair):
-        return
-    ours, theirs = dask.compute(
-        *(
-            list(map(dask.delayed(RowOrder.from_partition), frame.index.to_series().to_delayed()))
-            if isinstance(frame, lazy)
-            else [RowOrder.from_partition(frame)]
-            for frame in pair
-        ),
-        scheduler=client,
-    )
-    sum(theirs, RowOrder()).check_against(sum(ours, RowOrder()), name)
+
+def check_may_pair(data: Lineage, other: Lineage, name: str) -> None:
+    """Raise ``DataError`` if the graphs show that reading the rows could not prove them paired."""
+    are_frames = data.is_frame and other.is_frame
+    is_recomputed = data.reorderings or other.reorderings or data.function_run_twice(other)
+    if is_recomputed and not (are_frames or data.is_one_run_with(other)):
+        raise _unpaired(data, other, name)
+
+
+def unplaceable_predictions() -> DataError:
+    """Return the error for predictions whose order no other result of the source would have."""
+    return DataError(_PREDICT_THE_FRAME)
+
+
+def _unpaired(data: Lineage, other: Lineage, name: str) -> DataError:
+    is_reordered = [bool(own.reorderings or own.past_reorderings) for own in (data, other)]
+    if function := data.function_run_twice(other):
+        cause = f"Dask calls {function} once for data and once for {name}"
+    elif all(is_reordered):
+        cause = f"data and {name} come from separate runs of a merge, sort or shuffle"
+    else:
+        moved, unmoved = ("data", name) if is_reordered[0] else (name, "data")
+        cause = f"{moved} comes from a merge, sort or shuffle, and {unmoved} does not"
+    return DataError(f"{cause}, so their rows may be in different orders. {_FROM_ONE_FRAME}")

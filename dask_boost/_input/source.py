@@ -31,7 +31,7 @@ from dask_boost._model.schema import Schema
 from dask_boost.errors import DataError
 
 Collection = da.Array | dd.DataFrame | dd.Series
-_MULTI_COLUMN_FIELDS = {FEATURES, "label", "base_margin"}
+_MULTI_COLUMN_FIELDS = {FEATURES, "label", "y", "base_margin"}
 _MAYBE_SPARSE_WIDTH = 1000
 """The width from which an array is treated as possibly sparse, whatever its ``meta`` says."""
 

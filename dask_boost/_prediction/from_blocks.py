@@ -69,6 +69,11 @@ class HeldBlocks:
         blocks = self._matrix.dataset.catalog.source.blocks
         return all(block.key in self._holders for name in self._fields for block in blocks[name])
 
+    def can_be_placed(self, as_frame: bool) -> bool:
+        """Whether the user could tell which row each prediction is for."""
+        order = self._matrix.dataset.catalog.order
+        return order.lineage.is_repeatable or (as_frame and order.identifies_rows)
+
     def predict(self, parts: Sequence[Part]) -> da.Array | dd.Series | dd.DataFrame:
         """Return the lazy predictions for the matrix, with NaN for rows that are in no part."""
         dataset, first = self._matrix.dataset, parts[0].predictor
@@ -77,7 +82,6 @@ class HeldBlocks:
         graph, sources = self._sources(
             [span.key for _, own in pieces for s in own.values() for span in s]
         )
-        has_masks = any(part.rows.parent for part in parts)
         for rows, spans in pieces:
             own = {span.key for field in spans.values() for span in field}
             selected = _within(self._matrix, rows)
@@ -89,7 +93,6 @@ class HeldBlocks:
                 converters={name: dataset.fields[name].converter for name in spans},
                 selected=selected,
                 parts=[_within(part.rows, rows) for part in parts],
-                has_masks=has_masks,
                 timeout=_config.seconds("worker-timeout", least=2),
                 predictors=[part.predictor for part in parts],
                 partitions=needed,
@@ -189,8 +192,6 @@ class _TaskSpec:
     converters: dict[str, Converter]
     selected: RowSet | None
     parts: list[RowSet | None]
-    has_masks: bool
-    """Whether the rows are paired with a mask, and so must come as they did when it was read."""
     timeout: float
     predictors: list[Predictor]
     partitions: list[_Partition]
@@ -208,7 +209,7 @@ def _predict(spec: _TaskSpec, models: list[Model], sources: list[Any]) -> Any:
     margins = [block.values for block in reader.read("base_margin")]
     selected = spec.selected.mask() if spec.selected else np.ones(features.shape[0], bool)
     result = first.empty(int(selected.sum()))
-    if spec.has_masks and result.dtype.kind == "f":
+    if result.dtype.kind == "f":
         result[:] = np.nan
     for predictor, model, rows in zip(spec.predictors, models, spec.parts, strict=True):
         if features.blocks and (own := rows.mask() if rows else selected).any():
@@ -259,7 +260,6 @@ class _BlockReader:
             self._pieces[partition] = converter.pieces(converter.table(source, where), where)
         for make in self._pieces[partition][key.piece : key.piece + 1]:
             block = make()
-            is_same = BlockInfo.from_block(key, block, block.value_counts()[1]).key == key
-            if is_same or (block.rows >= span.stop and not self._spec.has_masks):
+            if BlockInfo.from_block(key, block, block.value_counts()[1]).key == key:
                 return block
         raise SourceChanged.in_field(key.field)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+import operator
 import uuid
 from collections.abc import Sequence
 from dataclasses import replace
@@ -22,7 +23,9 @@ from dask_boost import _config, _internals
 from dask_boost._blocks import gpu
 from dask_boost._blocks.block import BLOCK_WORDS
 from dask_boost._input.convert import row_slice
-from dask_boost._input.graph import inlined_subgraphs, partition_graph
+from dask_boost._input.graph import inlined_subgraphs, map_over_partitions, partition_graph
+from dask_boost._input.lineage import Lineage
+from dask_boost._input.row_order import unplaceable_predictions
 from dask_boost._input.source import Field, check_equal_rows
 from dask_boost._planning.memory import predicting_bytes, reading_bytes, room_on_a_fresh_worker
 from dask_boost._planning.resources import WorkerResources
@@ -73,6 +76,8 @@ def map_predictor(
         )
     pieces = _piece_counts(data, predictor, tight_lengths)
     graph, (parts, *margin_parts) = partition_graph([data, margin] if margin else [data])
+    if not Lineage.trace(graph, parts, data.is_frame).is_repeatable:
+        raise unplaceable_predictions()
     name = f"boost-predict-{uuid.uuid4().hex}"
     rows: Sequence[float] = data.partition_rows or [math.nan] * len(parts)
     margins: list[Any] = [None] * len(parts)
@@ -238,11 +243,8 @@ def _lengths(client: Client, graph: dict[Key, Any], field: Field, keys: list[Key
     """Return the number of rows in each partition, computing the partitions if it is unknown."""
     if field.partition_rows:
         return field.partition_rows
-    name = f"boost-count-{uuid.uuid4().hex}"
-    counts = {
-        (name, i): Task((name, i), getattr, TaskRef(key), "shape") for i, key in enumerate(keys)
-    }
-    return [shape[0] for shape in client.get(graph | counts, list(counts))]
+    (shapes,) = map_over_partitions(client, operator.attrgetter("shape"), graph, [keys])
+    return [shape[0] for shape in shapes]
 
 
 def _join_margins(parts: list[Any], start: int, stop: int) -> np.ndarray:

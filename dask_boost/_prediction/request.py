@@ -24,7 +24,7 @@ from dask_boost._client.scoring import find_rows
 from dask_boost._client.selection import Selection
 from dask_boost._config import Limits
 from dask_boost._input import in_memory
-from dask_boost._input.row_order import check_same_order
+from dask_boost._input.row_order import unplaceable_predictions
 from dask_boost._input.source import Collection, Field
 from dask_boost._model.classes import Classes
 from dask_boost._model.column_map import ColumnMap, split_positions
@@ -40,6 +40,7 @@ from dask_boost._prediction.predictor import Mode, Model, Predictor
 from dask_boost._protocol.leases import Claim
 from dask_boost._protocol.rpc import Call
 from dask_boost._scheduler.plugin import BoostSchedulerPlugin
+from dask_boost._steps.pairing import check_paired
 from dask_boost.errors import BudgetError, DataError, DeviceError, warn
 
 _MOST_INTERACTING_COLUMNS = 8000
@@ -85,7 +86,7 @@ class Prediction:
         else:
             features = self._field(data)
         if margin:
-            check_same_order(client, features.collection, margin.collection, "base_margin")
+            check_paired(client, features, margin)
         workers = cluster_workers(client)
         predictor, model, features = self._send(client, workers, features)
         is_small = len(predictor.row_shape) < self.frame_dimensions
@@ -128,11 +129,14 @@ class Prediction:
             if not is_ready:
                 is_by_position = dataset.source.names and not needed.names
                 find_rows(client, matrix, None if is_by_position else self.booster)
-            return HeldBlocks(client, matrix)
+            if not (held := HeldBlocks(client, matrix)).can_be_placed(self.as_frame):
+                raise unplaceable_predictions()
+            return held
         if margin or not is_ready or dataset.is_persisted:
             return None
         connection.register_plugin(client)
-        return held if (held := HeldBlocks(client, matrix)).are_complete else None
+        held = HeldBlocks(client, matrix)
+        return held if held.are_complete and held.can_be_placed(self.as_frame) else None
 
     def _field(self, data: Any) -> Field:
         return Field.from_collection(

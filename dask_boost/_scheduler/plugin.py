@@ -16,6 +16,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
+from dask.typing import Key
 from dask.utils import format_time
 from distributed import Scheduler, SchedulerPlugin, Status
 from distributed.scheduler import WorkerState
@@ -24,6 +25,7 @@ from xgboost.collective import Config
 from dask_boost import _internals
 from dask_boost._blocks.block import BlockKey
 from dask_boost._collective.tracker import Tracker, TrackerArgs
+from dask_boost._input.lineage import Lineage
 from dask_boost._planning.devices import (
     DeviceRequest,
     assign_devices,
@@ -453,6 +455,10 @@ class BoostSchedulerPlugin(SchedulerPlugin):
     async def block_holders(self, matrix: str) -> dict[str, set[BlockKey]]:
         """Return the blocks of a matrix that each worker has. One that is silent is left out."""
         return await self._registry.block_holders(matrix, list(self._registry.probes))
+
+    async def reorderings(self, keys: Sequence[Key]) -> frozenset[str]:
+        """Return the merges, sorts and shuffles that some persisted partitions came through."""
+        return Lineage.trace(_internals.graph_behind(self._scheduler, keys), keys).reorderings
 
     # The dashboard
 

@@ -22,12 +22,13 @@ from dask_boost._blocks.block import mix
 from dask_boost._blocks.queries import QID, hash_ids
 from dask_boost._client.selection import Selection
 from dask_boost._input.row_column import RowColumn
+from dask_boost._input.row_order import IN_MEMORY_ORDER
 from dask_boost._model.classes import MOST_CLASSES
 from dask_boost._steps.context import FitContext, Fold
 from dask_boost._steps.transfer import rows_by_worker
 from dask_boost._worker.plugin import BoostWorkerPlugin
 from dask_boost._worker.rows import Rows
-from dask_boost.errors import DataError, check_at_least, warn
+from dask_boost.errors import DataError, check_at_least
 
 MOST_FOLDS = 100
 _NEVER_TESTED = -1
@@ -266,9 +267,15 @@ class _PairFolds(Folds):
 
     def _masks(self, context: FitContext) -> _Masks:
         for number, pair in enumerate(self._pairs):
-            train, test = (_as_mask(context.train, f"A side of fold {number}", own) for own in pair)
+            name = f"A side of fold {number}"
+            if any(isinstance(side, np.ndarray) for side in pair):
+                IN_MEMORY_ORDER.check_against(context.train.dataset.catalog.order, "folds")
+            train, test = (_as_mask(context.train, name, side) for side in pair)
             if shared := np.count_nonzero(train & test):
-                warn(f"Fold {number} is tested on {shared:,} rows that it is also trained on.")
+                raise DataError(
+                    f"Fold {number} would be tested on {shared:,} rows that it is also trained on. "
+                    "Give each row to at most one of its sides."
+                )
             yield train, test
 
 

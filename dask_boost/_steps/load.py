@@ -6,6 +6,7 @@ A task returns only a description of its blocks, so Dask never holds raw rows fo
 from __future__ import annotations
 
 import uuid
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -25,16 +26,15 @@ from dask_boost._input.catalog import BlockInfo, Catalog, ColumnStats, LoadResul
 from dask_boost._input.convert import Converter, is_view_of
 from dask_boost._input.graph import (
     InlinedSubgraph,
-    check_same_shuffles,
     inlined_subgraphs,
     is_persisted,
-    is_shuffled,
     needed_keys,
     partition_graph,
 )
 from dask_boost._input.kinds import ColumnKinds, survey, survey_partition
+from dask_boost._input.lineage import Lineage
 from dask_boost._input.row_column import Reading, Reducer, RowColumn, reduced
-from dask_boost._input.row_order import RowOrder
+from dask_boost._input.row_order import RowOrder, check_may_pair
 from dask_boost._input.source import Field
 from dask_boost._model.schema import Schema
 from dask_boost._planning.memory import (
@@ -51,6 +51,7 @@ from dask_boost._protocol.rpc import Call
 from dask_boost._scheduler.plugin import BoostSchedulerPlugin
 from dask_boost._scheduler.retirement import HandoverTerms
 from dask_boost._steps.context import FitContext
+from dask_boost._steps.pairing import trace
 from dask_boost._steps.plan import make_room_to_load, provisional_plan
 from dask_boost._worker import process
 from dask_boost._worker.memory import WorkerMemory
@@ -97,6 +98,10 @@ class _Source:
     keys: list[Key]
     partitions: Collection[int]
     column: RowColumn | None = None
+
+    @property
+    def name(self) -> str:
+        return self.field.converter.field
 
     @property
     def result_id(self) -> str:
@@ -187,26 +192,27 @@ def _pending_columns(context: FitContext, columns: Sequence[RowColumn]) -> dict[
     """Return the columns to load now. Their matrix is marked unread if it must come with them."""
 
     def is_pending(column: RowColumn, dataset: Dataset) -> bool:
-        if column.reading is None or not column.reading.is_shuffled:
+        if column.reading is None or not column.reading.is_tied:
             return column.reading is None
         return not dataset.is_read or column.reading.features != dataset.catalog.checksums[FEATURES]
 
-    def shares_a_shuffle(column: RowColumn, dataset: Dataset) -> bool:
-        if not (dataset.is_read and dataset.state.is_shuffled):
+    def needs_the_features(column: RowColumn, dataset: Dataset) -> bool:
+        if not dataset.is_read:
             return False
         graph, (keys,) = partition_graph([column.source])
-        return is_shuffled(graph, keys)
+        return Lineage.trace(graph, keys).needs_one_run_with(dataset.catalog.order.lineage)
 
     needed = _needed_columns(context, columns)
     for column, dataset in needed.items():
-        if is_pending(column, dataset) and shares_a_shuffle(column, dataset):
+        if is_pending(column, dataset) and needs_the_features(column, dataset):
+            if dataset.catalog.order.lineage.reorderings:
+                context.session.emit(Notice(_READING_AGAIN.format(column.name)))
             _mark_unread(dataset)
-            context.session.emit(Notice(_READING_AGAIN.format(column.name)))
     reading = {d for c, d in needed.items() if is_pending(c, d)}
     # Other subsets are likely to be used next, and their masks to have the same source.
     for dataset in reading | {dataset for dataset in context.datasets if not dataset.is_read}:
         for mask in list(dataset.masks):
-            if not (mask in needed or mask.has_failed or shares_a_shuffle(mask, dataset)):
+            if not (mask in needed or mask.has_failed or needs_the_features(mask, dataset)):
                 needed[mask] = dataset
     return {column: dataset for column, dataset in needed.items() if is_pending(column, dataset)}
 
@@ -215,36 +221,39 @@ def _read(
     session: FitSession, datasets: Sequence[Dataset], columns: _Columns, limits: Limits
 ) -> None:
     """Load whole matrices and columns, in one graph because they often come from one source."""
-    fields = [field for dataset in datasets for field in dataset.fields.values()]
-    graph, keys = partition_graph([*fields, *(column.source for column in columns)])
-    remaining = iter(keys)
-    for dataset in datasets:
-        own_keys = {name: next(remaining) for name in dataset.fields}
-        _start_loading(session, dataset, graph, own_keys, limits)
+    owners = [(dataset, field, None) for dataset in datasets for field in dataset.fields.values()]
+    wanted = [*owners, *((dataset, column.source, column) for column, dataset in columns.items())]
+    graph, keys = partition_graph([field for _, field, _ in wanted])
     sources = [
-        _Source(dataset, dataset.fields[name], own, range(len(own)))
-        for dataset in datasets
-        for name, own in dataset.state.keys.items()
+        _Source(dataset, field, own, range(len(own)), column)
+        for (dataset, field, column), own in zip(wanted, keys, strict=True)
     ]
-    column_keys = dict(zip(columns, remaining, strict=True))
-    for column, own in column_keys.items():
+    for dataset in datasets:
+        own_keys = {s.name: s.keys for s in sources if s.dataset is dataset and not s.column}
+        _start_loading(session, dataset, graph, own_keys, limits)
+    lineages: dict[str, dict[str, Lineage]] = defaultdict(dict)
+    for source in sources:
+        lineage = trace(session.client, graph, source.keys, source.field)
+        lineages[source.result_id][source.name] = lineage
+        if not source.column:  # What is wrong with a column is said only if a fit uses it.
+            check_may_pair(lineages[source.result_id][FEATURES], lineage, source.name)
+    for column in columns:
         column.has_failed = True
-        if (dataset := columns[column]) in datasets:
-            check_same_shuffles(graph, {FEATURES: dataset.state.keys[FEATURES], column.name: own})
-        sources.append(_Source(dataset, column.source, own, range(len(own)), column))
     results = _compute(session, graph, sources, limits)
+    results = {owner: result.with_lineages(lineages[owner]) for owner, result in results.items()}
     are_usable = [dataset.adopt(results[dataset.state.id].kinds) for dataset in datasets]
     if not all(are_usable):  # Each time settles some column for good.
         return _read(session, datasets, columns, limits)
     for dataset in datasets:
         catalog = Catalog(list(dataset.fields), results[dataset.state.id])
         if earlier_checksums := dataset.state.earlier_checksums:
-            _check_same_rows(earlier_checksums, catalog.checksums)
+            _check_same_rows(earlier_checksums, catalog)
         dataset.state.catalog = catalog
-    for column, own in column_keys.items():
-        result, features = results[column.id], columns[column].catalog.checksums[FEATURES]
-        order = result.orders.get(column.name, RowOrder())
-        column.reading = Reading(result.pieces, order, is_shuffled(graph, own), features)
+    for column, dataset in columns.items():
+        result, catalog = results[column.id], dataset.catalog
+        order = result.orders[column.name]
+        is_tied = order.lineage.needs_one_run_with(catalog.order.lineage)
+        column.reading = Reading(result.pieces, order, is_tied, catalog.checksums[FEATURES])
         column.has_failed = False
 
 
@@ -261,12 +270,10 @@ def _start_loading(
     loaded = dataset.loaded = Loaded(
         graph=graph,
         keys=keys,
-        is_shuffled=is_shuffled(graph, keys[FEATURES]),
         is_persisted=is_persisted(graph, keys[FEATURES]),
         shard_format=earlier.shard_format,
         earlier_checksums=earlier.earlier_checksums,
     )
-    check_same_shuffles(graph, keys)
     dataset.client = dataset.client or session.client
     assert loaded.owner is not None
     terms = HandoverTerms(session.claim, limits, session.timeout)
@@ -275,15 +282,15 @@ def _start_loading(
     )
 
 
-def _check_same_rows(earlier: Mapping[str, Checksum], now: Mapping[str, Checksum]) -> None:
+def _check_same_rows(earlier: Mapping[str, Checksum], catalog: Catalog) -> None:
     """Raise unless a matrix that was read again has the same rows, in any order."""
+    has_moved = {name: catalog.checksums[name] != earlier[name] for name in earlier}
     for name in earlier:
-        if not now[name].has_rows_of(earlier[name]):
+        if not catalog.checksums[name].has_rows_of(earlier[name]):
             raise SourceChanged.in_field(name)
-    # Were only one of these reordered, the rows would have other labels.
-    reordered = {name for name in earlier if now[name] != earlier[name]}
-    if "label" in earlier and len(odd := reordered & {FEATURES, "label"}) == 1:
-        raise SourceChanged.in_field(odd.pop())
+        moves_with_features = catalog.orders[name].lineage.needs_one_run_with(catalog.order.lineage)
+        if has_moved[name] != has_moved[FEATURES] and not moves_with_features:
+            raise SourceChanged.in_field(name if has_moved[name] else FEATURES)
 
 
 def read_again(
@@ -463,7 +470,7 @@ def _store(
 ) -> LoadResult:
     """Convert one field's partition to blocks, on any idle threads, and keep them."""
     converter, where = target.converter, f"partition {index}"
-    orders = {converter.field: RowOrder.from_partition(partition)} if target.check_order else {}
+    orders = {converter.field: RowOrder.from_partition(partition, target.check_order)}
     if target.reducer:
         return LoadResult(
             orders=orders, pieces=reduced(converter, target.reducer, partition, where)

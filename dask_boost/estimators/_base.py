@@ -20,21 +20,23 @@ from xgboost.collective import Config
 
 from dask_boost import _internals
 from dask_boost._blocks import gpu
+from dask_boost._blocks.block import FEATURES
 from dask_boost._client.callback_copies import is_from_optuna
 from dask_boost._client.connection import client_or_default, run_blocking
 from dask_boost._client.display.listeners import RoundPrinter
 from dask_boost._client.fit import Fit
 from dask_boost._client.given_model import Model, loadable
-from dask_boost._client.matrix import DaskDMatrix, DaskQuantileDMatrix
+from dask_boost._client.matrix import DaskDMatrix, DaskQuantileDMatrix, selection_of
 from dask_boost._client.params import needing_raw_values
 from dask_boost._client.request import DEFAULT_RESTARTS, Request
 from dask_boost._files import Location, is_url
 from dask_boost._input import in_memory
-from dask_boost._input.row_order import check_same_order
+from dask_boost._input.source import Field
 from dask_boost._model.schema import Schema
 from dask_boost._planning.working_set import WorkingSet, checked_working_set
 from dask_boost._positional import also_by_position
 from dask_boost._prediction.request import Prediction, best_rounds
+from dask_boost._steps.pairing import check_paired
 from dask_boost.errors import DataError, warn
 from dask_boost.estimators._metrics import as_objective, split_metrics
 from dask_boost.estimators._score import Measure
@@ -419,19 +421,29 @@ class Estimator(xgboost.XGBModel):
         client = self.client
 
         def work() -> float:
-            for name, column in columns.items():
-                check_same_order(client, X, column, name)
+            given = {
+                name: in_memory.collection(column, name, keep_index=True)
+                for name, column in columns.items()
+            }
+            data = _source_of(X)
+            for name, column in given.items():
+                if column is not None:
+                    check_paired(client, data, Field.from_collection(name, column))
             prediction = self._with_final_step(self._prediction(X, None, None))
-            found = (
-                prediction.lazily(client, X, None) if _is_lazy(X) else prediction.locally(X, None)
-            )
-            lazy = [
-                in_memory.collection(own, name) for name, own in ({"X": found} | columns).items()
-            ]
-            # Together, so that what they share is computed once, and a shuffle orders them alike.
-            return measure.on_cluster(client, *dask.persist(*lazy, scheduler=client))
+            if _is_lazy(X):
+                # A frame's predictions are then computed in one run with its other columns.
+                found = replace(prediction, as_frame=data.is_frame).lazily(client, X, None)
+            else:
+                found = in_memory.collection(prediction.locally(X, None), "X")
+            return measure.on_cluster(client, found, *given.values())
 
         return run_blocking(client, work)
+
+
+def _source_of(X: Any) -> Field:
+    if isinstance(X, DaskDMatrix):
+        return selection_of(X, "X").dataset.source
+    return Field.from_collection(FEATURES, in_memory.collection(X, "X", keep_index=True))
 
 
 def _is_lazy(X: Any) -> bool:

@@ -9,7 +9,6 @@ from itertools import pairwise
 from typing import Any
 
 import dask
-import dask.array as da
 import numpy as np
 import pandas as pd
 import xgboost
@@ -22,6 +21,7 @@ from dask_boost._client.matrix import DaskDMatrix, selection_of
 from dask_boost._client.scoring import score_model
 from dask_boost._input import in_memory
 from dask_boost._input.convert import Converter, row_slice
+from dask_boost._input.graph import partition_graph
 from dask_boost._input.source import Collection, Field, check_equal_rows
 from dask_boost._model.column_map import NO_CONSTRAINTS
 from dask_boost._model.model_json import without_rounds
@@ -42,7 +42,7 @@ class Measure(abc.ABC):
     def on_cluster(
         self, client: Client, found: Collection, y: Collection, other: Collection | None
     ) -> float:
-        """Return the score for persisted collections."""
+        """Return the score for Dask collections, which are computed in one graph."""
 
 
 class R2(Measure):
@@ -142,7 +142,8 @@ def _by_partition(
 ) -> list[Any]:
     """Return ``function(predictions, labels, weights)`` for consecutive ranges of the rows."""
     given = {FEATURES: found, "y": y} | ({} if weights is None else {"sample_weight": weights})
-    parts = {name: _partitions(collection) for name, collection in given.items()}
+    graph, keys = partition_graph([Field.from_collection(*pair) for pair in given.items()])
+    parts = dict(zip(given, client.get(graph, keys, sync=False), strict=True))
     (lengths,) = dask.compute(
         {name: list(map(dask.delayed(len), own)) for name, own in parts.items()}, scheduler=client
     )
@@ -158,12 +159,6 @@ def _by_partition(
     if not results:
         raise DataError("sample_weight is 0 for every row. Give some rows a weight.")
     return results
-
-
-def _partitions(collection: Collection) -> list[Any]:
-    if isinstance(collection, da.Array):
-        return list(Field.from_collection("label", collection).collection.to_delayed().ravel())
-    return collection.to_delayed()
 
 
 # On the workers

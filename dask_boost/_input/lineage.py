@@ -1,0 +1,138 @@
+"""Finds out from a task graph what decides the order of a collection's rows."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from dask.task_spec import GraphNode
+from dask.tokenize import tokenize
+from dask.typing import Key
+from dask.utils import funcname, key_split
+
+from dask_boost import _internals
+from dask_boost._input.graph import is_computed, needed_keys
+
+IN_MEMORY = "boost-in-memory"
+"""How the keys begin of data that the user has given in memory."""
+_KEEP_ORDER = {"builtins", "dask", "dask_boost", "distributed", "operator", "_operator", "toolz"}
+_KEEP_ORDER |= {"cudf", "cupy", "dask_cudf", "numpy", "pandas", "pyarrow", "scipy", "sparse"}
+"""The packages whose functions give their rows in the same order every time, unless from SQL."""
+
+
+class UserCall(NamedTuple):
+    """The tasks of one layer that call a function which may give its rows in any order."""
+
+    layer: str
+    function: str
+    transforms: bool
+    """Whether it is mapped over the partitions of another collection."""
+    reads: str | None
+    """A token of its arguments, if it is a source that Dask asks for only some columns."""
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """What decides the order of a collection's rows."""
+
+    reorderings: frozenset[str] = frozenset()
+    """The layers that merge, sort or shuffle the rows whenever the collection is computed."""
+    past_reorderings: frozenset[str] = frozenset()
+    """Those that did so before the rows were persisted. Only the scheduler knows them."""
+    persisted: tuple[Key, ...] = ()
+    """The first and the last of the persisted partitions that the rows come from."""
+    user_calls: frozenset[UserCall] = frozenset()
+    is_frame: bool = False
+    is_in_memory: bool = False
+    is_repeatable: bool = True
+    """False if Dask orders the rows of a frame otherwise for each selection of its columns."""
+
+    @classmethod
+    def trace(
+        cls, graph: Mapping[Key, GraphNode], keys: Sequence[Key], is_frame: bool = False
+    ) -> Lineage:
+        """Return the lineage of these partitions, as far as ``graph`` has the tasks behind them."""
+        reorderings, persisted, calls = set[str](), list[Key](), dict[str, UserCall | None]()
+        for key, is_reordering in _row_ancestors(graph, keys):
+            layer = _internals.layer_of(key)
+            if not is_computed(graph, key):
+                persisted.append(key)
+            elif is_reordering:
+                reorderings.add(layer)
+            elif layer not in calls:
+                calls[layer] = _user_call(key, graph[key])
+        is_planned_anew = is_frame and reorderings
+        return cls(
+            frozenset(reorderings),
+            persisted=tuple(persisted[:1] + persisted[-1:]),
+            user_calls=frozenset(filter(None, calls.values())),
+            is_frame=is_frame,
+            is_in_memory=any(layer.startswith(IN_MEMORY) for layer in calls),
+            is_repeatable=not is_planned_anew
+            or _internals.shuffles_repeat(needed_keys(graph, keys)),
+        )
+
+    def is_one_run_with(self, other: Lineage) -> bool:
+        """Whether both have their rows in the same order, if one graph computes them."""
+        ours = self.reorderings | self.past_reorderings
+        theirs = other.reorderings | other.past_reorderings
+        return ours == theirs and not self.function_run_twice(other)
+
+    def function_run_twice(self, other: Lineage) -> str | None:
+        """Return the name of a function of the user's that Dask calls for each of the two."""
+        ours, theirs = self.user_calls - other.user_calls, other.user_calls - self.user_calls
+        # Dask plans an array when it is taken from a frame, and the frame anew.
+        planned_apart = self.is_frame != other.is_frame
+        suspects = [
+            {(c.function, c.reads) for c in calls if c.reads or (c.transforms and planned_apart)}
+            for calls in (ours, theirs)
+        ]
+        return min((function for function, _ in suspects[0] & suspects[1]), default=None)
+
+    def was_reordered_like(self, other: Lineage) -> bool:
+        """Whether both were persisted after the same kinds of shuffle, which repeat their order."""
+        kinds = [set(map(key_split, side.past_reorderings)) for side in (self, other)]
+        return kinds[0] == kinds[1] and _internals.shuffles_repeat(self.past_reorderings)
+
+    def needs_one_run_with(self, other: Lineage) -> bool:
+        """Whether the two may have their rows in different orders, if they are computed apart."""
+        functions = [{call.function for call in side.user_calls} for side in (self, other)]
+        return bool((self.reorderings and other.reorderings) or functions[0] & functions[1])
+
+
+def _row_ancestors(
+    graph: Mapping[Key, GraphNode], keys: Sequence[Key]
+) -> Iterator[tuple[Key, bool]]:
+    """Yield the keys that the rows pass through, back to any that reorders them, which says so."""
+    partitions = Counter(map(_internals.layer_of, graph))
+
+    def is_broadcast(key: Key) -> bool:
+        return is_computed(graph, key) and partitions[_internals.layer_of(key)] == 1
+
+    pending, seen = list(keys), set(keys)
+    while pending:
+        key = pending.pop()
+        inputs = _internals.row_inputs(graph[key]) if is_computed(graph, key) else []
+        # A mean or a lookup table goes to every partition, and gives it no rows.
+        if inputs and not all(map(is_broadcast, graph[key].dependencies)):
+            inputs = [own for own in inputs if not is_broadcast(own)] or None
+        yield key, inputs is None
+        pending += [own for own in inputs or () if own not in seen]
+        seen.update(inputs or ())
+
+
+def _user_call(key: Key, task: GraphNode) -> UserCall | None:
+    if (call := _internals.call_in(task)) is None:
+        return None
+    package = (getattr(call.func, "__module__", None) or "builtins").partition(".")[0]
+    if package in _KEEP_ORDER and "sql" not in funcname(call.func):
+        return None
+    selects_columns = "columns" in call.keywords and not task.dependencies
+    return UserCall(
+        _internals.layer_of(key),
+        funcname(call.func),
+        transforms=isinstance(key, tuple) and bool(task.dependencies),
+        reads=tokenize(call.args) if selects_columns else None,
+    )
