@@ -46,7 +46,7 @@ from dask_boost._steps.shards import build_shards, drop_sketched_shards
 from dask_boost._steps.working_set import prepare_working_set
 from dask_boost._worker.boosting.metrics import History
 from dask_boost._worker.boosting.spec import BoostResult, BoostSpec
-from dask_boost.errors import BudgetError, warn
+from dask_boost.errors import BudgetError, DataError, warn
 
 _COLUMNS_A_WORD = 10
 """With more columns than this for each word of a sparse row, the raw rows predict faster."""
@@ -269,9 +269,9 @@ class Fit:
         is_slow = encoding.is_sparse and column_map.width > _COLUMNS_A_WORD * words
         is_wrong = request.model and not cuts.has_edges_at(context.model_thresholds(), column_map)
         if is_wrong and not request.params.only_adds_trees:
-            warn(
-                "dart weighs the trees of xgb_model anew in each round, from this matrix's bins, "
-                "which their splits do not follow. Its scores will be off. Use a DaskDMatrix."
+            raise DataError(
+                "dart weighs the trees of xgb_model anew in each round. A DaskQuantileDMatrix "
+                "keeps only bins, which their splits do not follow. Use a DaskDMatrix."
             )
         if not ((is_slow or is_wrong) and request.params.only_adds_trees):
             return {}

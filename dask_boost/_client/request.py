@@ -254,6 +254,7 @@ class Request:
                 python_objective=self.objective is not None,
             ),
             rounds=self.rounds,
+            custom_metric=self.custom_metric is not None,
             one_rank=self.reason_for_one_rank is not None,
             may_sample=not (self.folds or self._obstacle_to_working_set),
             initial_model_bytes=len(self.model.save_raw()) if self.model else 0,

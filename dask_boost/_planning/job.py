@@ -135,6 +135,7 @@ class ModelSpec:
     plain_objective: bool = True
     """Whether the objective keeps nothing but gradients: squared error, logistic or softmax."""
     python_objective: bool = False
+    custom_metric: bool = False
     cached_nodes: int = 65536
     """The most histograms to keep: the user's ``max_cached_hist_node``, or XGBoost's default."""
     initial_model_bytes: int = 0

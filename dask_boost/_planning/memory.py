@@ -41,6 +41,7 @@ CHUNK_VALUES = 2**19
 """The most margins in a chunk, which is what a thread handles at a time in a pass over all rows."""
 MOST_CANDIDATES = 2
 """A draw sets aside at most so many times the rows that it expects."""
+BUILT_IN_METRICS = "XGBoost's own metrics in place of a function, which is given all rows at once"
 
 
 def names_bytes(names: Collection[str]) -> int:
@@ -74,6 +75,15 @@ def predicting_bytes(result: int) -> int:
 def scoring_bytes(rows: int, outputs: int, side_values: int) -> int:
     """Return the peak memory of ``evaluate``: copies of the margins and labels, and their order."""
     return rows * (48 + 20 * outputs + 8 * side_values) + min(CONVERSION_BYTES, 1000 * rows)
+
+
+def custom_metric_bytes(rows: int, outputs: int, side_values: int) -> tuple[int, int]:
+    """Return what a custom metric on so many rows keeps between rounds, and what a call takes.
+
+    A call has the predictions and labels. The function is allowed what scikit-learn's take, which
+    is a few copies of those as float64, and their order.
+    """
+    return rows * (8 + 4 * side_values), rows * (64 + 16 * outputs + 8 * side_values)
 
 
 def page_headroom(rows: int, width: int, stored: float, bins: int) -> int:
@@ -256,6 +266,8 @@ class Projection:
         terms["per-row state"] += self._training_state()
         trained = self.job.trained
         terms |= {"histograms": len(trained) * self._histograms(cached_nodes), "model": model_bytes}
+        if self.job.model_spec.custom_metric:
+            terms["custom metric"] = self._custom_metric()
         # Lists to sample from, and another copy of the cuts.
         terms["columns"] = sum(96 * train.width for train in trained)
         terms["page buffers"] = sum(
@@ -406,6 +418,15 @@ class Projection:
             else 0
         )
         return training + scoring + sorting
+
+    def _custom_metric(self) -> float:
+        """Return the memory for giving a function all rows of each eval set, one after another."""
+        outputs, streamed = self.job.model_spec.outputs, self.job.streamed
+        evaluated = [matrix for matrix in streamed or self.job.matrices if matrix.evaluated]
+        sizes = [custom_metric_bytes(m.rows, outputs, m.side_values) for m in evaluated]
+        # A working set has no shard for an eval set, and so holds its own rows' fields as well.
+        copies = (self.ranks > 1) + bool(streamed) / self.ranks
+        return copies * sum(kept for kept, _ in sizes) + max((call for _, call in sizes), default=0)
 
     def _histograms(self, cached_nodes: int) -> float:
         """Return the size of the histograms that are cached, being sent, or private to a thread."""

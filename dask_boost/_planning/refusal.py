@@ -12,6 +12,7 @@ from dask.utils import format_bytes
 from dask_boost._config import Limits
 from dask_boost._planning.budget import Budget
 from dask_boost._planning.job import GpuUsage, Job, MatrixStats, Usage
+from dask_boost._planning.memory import BUILT_IN_METRICS
 from dask_boost._planning.plan import Plan, WorkerPlan
 from dask_boost._planning.planner import (
     MOST_GPU_STEPS,
@@ -175,6 +176,8 @@ def _remedies(
         yield f"{count} such workers, each with as much disk"
     if job.model_spec.may_sample and fits(on_least_sample(job)):
         yield 'working_set="auto"' + ("" if job.streamed else ", to boost on samples of the rows")
+    if fits(replace(job, model_spec=replace(job.model_spec, custom_metric=False))):
+        yield f"smaller eval sets, or {BUILT_IN_METRICS}"
     depths = range(min(job.model_spec.max_depth or 32, 32) - 1, 0, -1)
     if depth := _first_that_works(
         depths, lambda d: fits(replace(job, model_spec=replace(job.model_spec, max_depth=d)))

@@ -39,7 +39,7 @@ def check_paired(client: Client, data: Field, other: Field) -> None:
     graph, keys = partition_graph(fields)
     connection.register_plugin(client)
     lineages = [trace(client, graph, own, field) for own, field in zip(keys, fields, strict=True)]
-    check_may_pair(*lineages, name)
+    check_may_pair(lineages[0], lineages[1], name)
     may_differ_in_index = (
         data.is_frame
         and other.is_frame

@@ -16,12 +16,12 @@ from xgboost.collective import Config
 from dask_boost._blocks.block import FEATURES
 from dask_boost._collective.communicator import CommunicatorSpec
 from dask_boost._config import Limits
-from dask_boost._protocol.events import Warned
 from dask_boost._steps.boost import start_tracker
 from dask_boost._steps.context import FitContext
 from dask_boost._steps.margins import MarginModel
 from dask_boost._steps.transfer import finish_with_blocks, rows_by_worker
 from dask_boost._worker.boosting.allreduce import allreduce_max
+from dask_boost._worker.boosting.custom_metric import CustomMetric
 from dask_boost._worker.boosting.fields_only import FieldsOnly
 from dask_boost._worker.boosting.metrics import Evaluator, Metrics
 from dask_boost._worker.plugin import BoostWorkerPlugin
@@ -49,6 +49,7 @@ class _RankSpec:
     score: ScoreSpec
     number: int
     rows: Rows
+    total_rows: int
     limits: Limits
     communicator: CommunicatorSpec | None
 
@@ -61,7 +62,7 @@ def score(context: FitContext, spec: ScoreSpec) -> dict[str, float]:
     with context.timed("scoring"), session.progress("scoring", context.train.count, "rows"):
         communicator = start_tracker(context, list(shares), Config())
         ranks = {
-            worker: _RankSpec(spec, number, rows, context.limits, communicator)
+            worker: _RankSpec(spec, number, rows, context.train.count, context.limits, communicator)
             for number, (worker, rows) in enumerate(shares.items())
         }
         scores = session.run("scoring", _score_task, ranks)[0]
@@ -76,11 +77,18 @@ def _score_task(plugin: BoostWorkerPlugin, rank: _RankSpec) -> dict[str, float]:
     spec, rows = rank.score, rank.rows
     attempt = plugin.check_attempt(rows.attempt_id)
     side_values = sum(width for name, width in rows.widths.items() if name != FEATURES)
-    plugin.memory(rank.limits).check_scoring(rows.count, spec.model.outputs, side_values)
+    gathered = rank.total_rows if spec.metrics.custom else 0
+    plugin.memory(rank.limits).check_scoring(rows.count, gathered, spec.model.outputs, side_values)
     params = spec.params | {"nthread": attempt.spec.nthread, "validate_parameters": False}
     scorer = xgboost.Booster(params, model_file=bytearray(spec.scorer))
     matrix = FieldsOnly(rows.count, {})
     rows.set_info(plugin, matrix)
+
+    def as_given(metric: CustomMetric) -> CustomMetric:
+        has_margins = "base_margin" in rows.pieces
+        matrix.set_info(base_margin=rows.whole(plugin, "base_margin") if has_margins else [])
+        return metric
+
     with contextlib.ExitStack() as stack:
         # The ranks join first, as they would time out while one is still predicting.
         if rank.communicator:
@@ -91,7 +99,7 @@ def _score_task(plugin: BoostWorkerPlugin, rank: _RankSpec) -> dict[str, float]:
                 )
             )
         matrix.set_info(base_margin=spec.model.margins(plugin, rows, "scoring"))
-        evaluator = Evaluator(spec.metrics, spec.metrics.custom, lambda t: plugin.emit(Warned(t)))
+        evaluator = Evaluator(spec.metrics, as_given)
         built_in, custom = evaluator.scores(scorer, matrix, SCORED)
         allreduce_max(0)  # XGBoost may report a failed exchange only at the next one.
     return built_in | custom

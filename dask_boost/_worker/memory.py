@@ -20,7 +20,14 @@ from dask_boost import _internals
 from dask_boost._blocks.block import Block, BlockKey
 from dask_boost._config import Limits
 from dask_boost._planning.job import Usage
-from dask_boost._planning.memory import MODEL_COPIES, NAME_COPIES, STAGING_SHARE, scoring_bytes
+from dask_boost._planning.memory import (
+    BUILT_IN_METRICS,
+    MODEL_COPIES,
+    NAME_COPIES,
+    STAGING_SHARE,
+    custom_metric_bytes,
+    scoring_bytes,
+)
 from dask_boost._protocol.events import Event, Spilled
 from dask_boost._worker import process
 from dask_boost._worker.disk import is_in_memory, remove_abandoned
@@ -165,15 +172,20 @@ class WorkerMemory:
                 "planned. Train fewer or shallower trees, or give the workers more memory."
             )
 
-    def check_scoring(self, rows: int, outputs: int, side_values: int) -> None:
-        """Raise unless the margins and labels of so many rows fit, which ``evaluate`` holds."""
-        needed = scoring_bytes(rows, outputs, side_values)
+    def check_scoring(self, rows: int, gathered: int, outputs: int, side_values: int) -> None:
+        """Raise unless the margins and labels of so many rows fit, which ``evaluate`` holds.
+
+        ``gathered`` is the number of rows that a custom metric is given.
+        """
+        for_function = sum(custom_metric_bytes(gathered, outputs, side_values))
+        needed = scoring_bytes(rows, outputs, side_values) + for_function
         if not self.has_room(needed):
+            instead = f"use {BUILT_IN_METRICS}" if gathered else "add workers"
             raise BudgetError(
-                f"Scoring {rows:,} rows takes {format_bytes(needed)}, and worker "
+                f"Scoring {gathered or rows:,} rows takes {format_bytes(needed)}, and worker "
                 f"{self._worker.name} has {format_bytes(process.resident())} of its "
                 f"{format_bytes(self._limit)} in use. Evaluate smaller subsets, close other "
-                "matrices, or add workers."
+                f"matrices, or {instead}."
             )
 
     def has_room(self, nbytes: int) -> bool:

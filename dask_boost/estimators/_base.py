@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import os
 import tempfile
@@ -25,9 +26,9 @@ from dask_boost._client.callback_copies import is_from_optuna
 from dask_boost._client.connection import client_or_default, run_blocking
 from dask_boost._client.display.listeners import RoundPrinter
 from dask_boost._client.fit import Fit
-from dask_boost._client.given_model import Model, loadable
+from dask_boost._client.given_model import Model, load_booster, loadable
 from dask_boost._client.matrix import DaskDMatrix, DaskQuantileDMatrix, selection_of
-from dask_boost._client.params import needing_raw_values
+from dask_boost._client.params import Params, needing_raw_values, settings_of
 from dask_boost._client.request import DEFAULT_RESTARTS, Request
 from dask_boost._files import Location, is_url
 from dask_boost._input import in_memory
@@ -327,15 +328,15 @@ class Estimator(xgboost.XGBModel):
         weights = self.feature_weights if feature_weights is None else feature_weights
 
         def work() -> Estimator:
+            booster = None if model is None else load_booster(model, "xgb_model")
+            matrix = functools.partial(self._matrix, client, self._matrix_type(booster))
             with contextlib.ExitStack() as stack:
-                dtrain = stack.enter_context(self._matrix(client, train, weights))
+                dtrain = stack.enter_context(matrix(train, weights))
                 matrices = [
-                    dtrain
-                    if own.is_same_as(train)
-                    else stack.enter_context(self._matrix(client, own))
+                    dtrain if own.is_same_as(train) else stack.enter_context(matrix(own))
                     for own in evals
                 ]
-                request = self._request(client, dtrain, matrices, model)
+                request = self._request(client, dtrain, matrices, booster)
                 request = replace(request, came_from_gpu=gpu.is_on_gpu(train.X))
                 result = Fit(request, RoundPrinter(verbose)).train()
             _internals.set_booster(self, result["booster"])
@@ -345,9 +346,16 @@ class Estimator(xgboost.XGBModel):
 
         return run_blocking(client, work)
 
-    def _matrix(self, client: Client, sample: Sample, feature_weights: Any = None) -> DaskDMatrix:
-        """Return a sample as a quantile matrix, or as a raw one if the parameters need that."""
-        return (DaskDMatrix if needing_raw_values(self.get_params()) else DaskQuantileDMatrix)(
+    def _matrix_type(self, model: xgboost.Booster | None) -> type[DaskDMatrix]:
+        """Return the quantile matrix, unless the parameters or continuing dart need raw values."""
+        given = {name: value for name, value in self.get_params().items() if value is not None}
+        continues_dart = model and Params(given, None, None, settings_of(model)).drops_trees
+        return DaskDMatrix if continues_dart or needing_raw_values(given) else DaskQuantileDMatrix
+
+    def _matrix(
+        self, client: Client, kind: type[DaskDMatrix], sample: Sample, feature_weights: Any = None
+    ) -> DaskDMatrix:
+        return kind(
             client,
             **sample.for_matrix(),
             missing=self.missing,
@@ -421,7 +429,7 @@ class Estimator(xgboost.XGBModel):
         client = self.client
 
         def work() -> float:
-            given = {
+            given: dict[str, Any] = {
                 name: in_memory.collection(column, name, keep_index=True)
                 for name, column in columns.items()
             }
@@ -430,6 +438,7 @@ class Estimator(xgboost.XGBModel):
                 if column is not None:
                     check_paired(client, data, Field.from_collection(name, column))
             prediction = self._with_final_step(self._prediction(X, None, None))
+            found: Any
             if _is_lazy(X):
                 # A frame's predictions are then computed in one run with its other columns.
                 found = replace(prediction, as_frame=data.is_frame).lazily(client, X, None)

@@ -28,7 +28,7 @@ from dask_boost._model.model_json import without_rounds
 from dask_boost._planning.devices import read_device
 from dask_boost._steps.score import SCORED
 from dask_boost._worker.boosting.metrics import Evaluator, Metrics
-from dask_boost.errors import DataError, warn
+from dask_boost.errors import DataError
 
 
 class Measure(abc.ABC):
@@ -108,7 +108,7 @@ class Ranking(Measure):
             self.names, frozenset({SCORED}), self.custom, output_margin=False, settings={}
         )
         scorer = xgboost.Booster(metrics.for_ranks(self._settings), model_file=self._scorer)
-        built_in, custom = Evaluator(metrics, self.custom, warn).scores(scorer, scored, SCORED)
+        built_in, custom = Evaluator(metrics, lambda metric: metric).scores(scorer, scored, SCORED)
         return list((built_in | custom).values())[-1]
 
     def on_cluster(

@@ -106,8 +106,10 @@ class DaskXGBClassifier(Estimator, xgboost.XGBClassifier):  # type: ignore[misc]
         """
         return self._score(Accuracy(), X, y=y, sample_weight=sample_weight)
 
-    def _matrix(self, client: Client, sample: Sample, feature_weights: Any = None) -> DaskDMatrix:
-        matrix = super()._matrix(client, sample, feature_weights)
+    def _matrix(
+        self, client: Client, kind: type[DaskDMatrix], sample: Sample, feature_weights: Any = None
+    ) -> DaskDMatrix:
+        matrix = super()._matrix(client, kind, sample, feature_weights)
         selection_of(matrix, "X").dataset.read_label_as_classes()
         return matrix
 
@@ -199,8 +201,10 @@ class DaskXGBRanker(Estimator, xgboost.XGBRanker):  # type: ignore[misc]
         measure = Ranking(self.get_booster(), self.get_xgb_params(), names, custom)
         return self._score(measure, sample.X, y=y, qid=sample.qid)
 
-    def _matrix(self, client: Client, sample: Sample, feature_weights: Any = None) -> DaskDMatrix:
-        return super()._matrix(client, _with_queries(sample), feature_weights)
+    def _matrix(
+        self, client: Client, kind: type[DaskDMatrix], sample: Sample, feature_weights: Any = None
+    ) -> DaskDMatrix:
+        return super()._matrix(client, kind, _with_queries(sample), feature_weights)
 
 
 def _with_queries(sample: Sample) -> Sample:

@@ -93,7 +93,7 @@ def test_a_frame_with_categories_and_a_second_max_bin(client, qid):
         assert_close(booster.predict(local), xgboost.train(PARAMS, local, 3).predict(local))
 
 
-def test_raw_values_and_a_custom_metric_that_is_averaged_by_queries(client):
+def test_raw_values_and_a_custom_metric_that_sees_all_queries(client):
     qid = np.maximum(0, QID - 170)  # One rank has a single query.
 
     def size(scores, shard):

@@ -7,12 +7,11 @@ import pytest
 import scipy.sparse
 import scipy.stats
 import xgboost
-from sklearn.metrics import mean_absolute_error, roc_auc_score
+from sklearn.metrics import mean_absolute_error, r2_score, roc_auc_score
 from xgboost.callback import EarlyStopping, TrainingCallback
 
 import dask_boost
 from dask_boost import DaskDMatrix, DaskQuantileDMatrix, DataError
-from dask_boost._worker.boosting import custom_metric
 from tests.support import assert_close, assert_same_model, chunked, coarse_data, oracle
 
 X, Y = coarse_data()
@@ -221,37 +220,65 @@ def test_a_function_is_exact_over_all_workers(client, first_weight):
             assert values[-1] == pytest.approx(real, abs=1e-6)
 
 
-def test_a_function_of_many_rows_is_a_weighted_average_and_says_so(client):
-    def error(predicted, shard):
-        return "error", mean_absolute_error(
-            shard.get_label(), predicted, sample_weight=shard.get_weight()
+def test_a_function_of_many_sorted_rows_is_exact_in_every_call(client):
+    def r2(predicted, rows):
+        return "r2", r2_score(rows.get_label().reshape(predicted.shape), predicted)
+
+    x = np.linspace(0, 1, 70_000, dtype=np.float32)[:, None]
+    y = x + np.random.default_rng(0).normal(0, 0.1, (len(x), 16)).astype(np.float32)
+    data = DaskQuantileDMatrix(client, chunked(x, 20_000), chunked(y, 20_000), max_bin=16)
+    params, options = {"max_depth": 2, "eta": 1}, {"custom_metric": r2}
+    for working_set in (None, 20_000):
+        out = train(
+            client, params, data, 1, evals=[(data, "x")], working_set=working_set, **options
         )
-
-    def set_limit(limit):
-        custom_metric.MOST_GATHERED = limit
-
-    model = oracle(X, Y)
-    client.run(set_limit, 100)
-    try:
-        for weights in (WEIGHTS, ROW >= 1500):
-            data = DaskDMatrix(client, chunked(X), chunked(Y), weight=chunked(weights))
-            with pytest.warns(UserWarning, match="error is .* only an average for others"):
-                scores = dask_boost.evaluate(
-                    client, model, data, metrics="mae", custom_metric=error
-                )
-            assert scores["error"] == pytest.approx(scores["mae"])
-    finally:
-        client.run(set_limit, custom_metric.MOST_GATHERED)
+        expected = pytest.approx(r2_score(y, out["booster"].inplace_predict(x)), abs=1e-4)
+        assert last_scores(out, "x")["r2"] == expected
+    assert dask_boost.evaluate(client, out, data, **options)["r2"] == expected
+    table = dask_boost.cv(client, params, data, 1, nfold=2, **options)
+    assert table["test-r2-mean"][0] == pytest.approx(expected.expected, abs=0.01)
 
 
-def test_a_function_that_reads_the_features_still_gets_them(client):
+@pytest.mark.parametrize("has_margins", [True, False])
+def test_a_function_sees_the_users_base_margin(client, has_margins):
+    def total(predicted, rows):
+        return "total", np.abs(rows.get_base_margin()).sum(dtype=float)
+
+    data = DaskDMatrix(
+        client, chunked(X), chunked(Y), base_margin=chunked(Y) if has_margins else None
+    )
+    options = {"evals": [(data, "x")], "custom_metric": total}
+    out = train(client, {}, data, 2, xgb_model=oracle(X, Y), **options)
+    expected = pytest.approx(has_margins * np.abs(Y).sum(dtype=float))
+    assert last_scores(out, "x")["total"] == expected
+    assert dask_boost.evaluate(client, out, data, custom_metric=total)["total"] == expected
+
+
+def test_a_function_that_reads_the_features_gets_them_only_on_one_worker(client):
     def first_column(predicted, shard):
         return "first", shard.get_data()[:, 0].mean()
 
-    data = DaskDMatrix(client, chunked(X + 20), chunked(Y))
-    with pytest.warns(UserWarning, match="uses more of its DMatrix"):
-        out = train(client, {}, data, 1, evals=[(data, "x")], custom_metric=first_column)
-    assert last_scores(out, "x")["first"] == pytest.approx(X[:, 0].mean() + 20)
+    def score(function, **options):
+        data = DaskDMatrix(client, chunked(X + 20), chunked(Y), **options)
+        out = train(client, {}, data, 1, evals=[(data, "x")], custom_metric=function)
+        return last_scores(out, "x")["first"]
+
+    with pytest.raises(dask_boost.DataError, match="reads the features"):
+        score(first_column)
+    assert score(first_column, workers=min(client.nthreads())) == pytest.approx(X[:, 0].mean() + 20)
+    assert 1 <= score(lambda *_: ("first", np.random.default_rng().uniform(1, 2))) <= 2
+
+
+@pytest.mark.filterwarnings("ignore:.*dart")
+def test_dart_continues_on_raw_values_or_is_refused(client):
+    params = {"booster": "dart", "rate_drop": 0.3}
+    old = oracle(X + np.random.default_rng(0).normal(0, 0.1, X.shape), Y, params)
+    with pytest.raises(dask_boost.DataError, match="Use a DaskDMatrix"):
+        train(client, params, DaskQuantileDMatrix(client, chunked(X), chunked(Y)), xgb_model=old)
+    model = dask_boost.DaskXGBRegressor(n_estimators=3)
+    model.fit(X, Y, xgb_model=old, eval_set=[(X, Y)], verbose=False)
+    true_score = np.sqrt(np.mean((model.predict(X) - Y) ** 2))
+    assert model.evals_result()["validation_0"]["rmse"][-1] == pytest.approx(true_score, rel=1e-4)
 
 
 @pytest.mark.filterwarnings("ignore:.*deprecated")

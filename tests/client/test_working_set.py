@@ -17,8 +17,9 @@ from xgboost.callback import EarlyStopping, LearningRateScheduler, TrainingCallb
 
 import dask_boost
 from dask_boost import DaskDMatrix, DaskQuantileDMatrix, DataError
+from dask_boost._model.model_json import learner_config
 from dask_boost._steps import working_set as step
-from dask_boost._worker.boosting import custom_metric
+from dask_boost._worker.boosting.allreduce import XGBOOST
 from tests.client.test_scores import last_scores, xgboost_scores
 from tests.support import (
     Tally,
@@ -295,28 +296,23 @@ def test_a_resumed_checkpoint_gives_the_same_model(client, tmp_path, stop):
         train(client, data, params, working_set=0.4, evals=[(data, "x")], checkpoint=tmp_path)
 
 
-def test_a_metric_as_function_is_exact_or_says_that_it_is_not(client):
-    def set_limit(limit):
-        custom_metric.MOST_GATHERED = limit
-
-    def scores():
-        model.fit(
-            X, labels, eval_set=[(X, labels)], sample_weight_eval_set=[WEIGHTS], verbose=False
-        )
-        history, found = model.evals_result()["validation_0"], model.predict_proba(X)[:, 1]
-        return [
-            (history[f.__name__][-1], f(labels, found, sample_weight=WEIGHTS)) for f in functions
-        ]
-
+def test_a_metric_as_function_is_exact(client):
     labels, functions = (Y > 0).astype(int), [mean_absolute_error, roc_auc_score]
     model = dask_boost.DaskXGBClassifier(n_estimators=2, eval_metric=functions, working_set=900)
-    np.testing.assert_allclose(*np.transpose(scores()), atol=1e-6)
-    client.run(set_limit, 100)
-    try:
-        with pytest.warns(UserWarning, match="only an average for others"):
-            np.testing.assert_allclose(*scores()[0], atol=1e-6)
-    finally:
-        client.run(set_limit, custom_metric.MOST_GATHERED)
+    model.fit(X, labels, eval_set=[(X, labels)], sample_weight_eval_set=[WEIGHTS], verbose=False)
+    history, found = model.evals_result()["validation_0"], model.predict_proba(X)[:, 1]
+    for function in functions:
+        expected = function(labels, found, sample_weight=WEIGHTS)
+        assert history[function.__name__][-1] == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.skipif(XGBOOST < (3, 5), reason="Earlier versions have no multi_projection_ratio.")
+def test_the_intercept_ignores_how_targets_are_projected(client):
+    params = {"multi_strategy": "multi_output_tree", "multi_projection_ratio": 0.4}
+    data = dask_boost.DaskQuantileDMatrix(client, chunked(X), chunked(X))
+    booster = dask_boost.train(client, params, data, 1, working_set=0.5)["booster"]
+    intercept = learner_config(booster)["learner_model_param"]["base_score"]
+    assert_close(json.loads(intercept), X.mean(axis=0))
 
 
 def test_a_function_that_wants_the_features_is_told(client):

@@ -16,6 +16,7 @@ import xgboost
 from packaging.version import Version
 from xgboost import collective
 
+from dask_boost._blocks.block import BLOCK_WORDS
 from dask_boost._worker import process
 
 T = TypeVar("T")
@@ -45,7 +46,11 @@ def allgather(values: np.ndarray) -> np.ndarray:
     ends = allreduce_max(sizes).cumsum()
     joined = np.zeros(ends[-1], np.float32)
     joined[ends[rank] - values.size : ends[rank]] = values.ravel()
-    return _reduced(joined, collective.Op.SUM) if len(joined) else joined
+    # In parts, because XGBoost copies what it is given.
+    for start in range(0, len(joined), BLOCK_WORDS):
+        part = joined[start : start + BLOCK_WORDS]
+        part[:] = _reduced(part, collective.Op.SUM)
+    return joined
 
 
 def mean_over_ranks(values: Mapping[str, float], mass: float) -> dict[str, float]:

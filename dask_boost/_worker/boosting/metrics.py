@@ -93,12 +93,16 @@ class Metrics:
 
 
 class Evaluator:
-    """Scores the shards of one rank, round after round."""
+    """Scores the shards of one rank, round after round.
+
+    ``as_given`` wraps a function of predictions and a shard, so that it finds the user's
+    ``base_margin`` there, and not the margins that stand in for a model.
+    """
 
     def __init__(
-        self, metrics: Metrics, custom: Callable[..., Any] | None, warn: Callable[[str], None]
+        self, metrics: Metrics, as_given: Callable[[CustomMetric], Callable[..., Any]]
     ) -> None:
-        self._metrics, self._function, self._warn = metrics, custom, warn
+        self._metrics, self._as_given = metrics, as_given
         self._custom: dict[str, CustomMetric] = {}
 
     def scores(
@@ -107,14 +111,13 @@ class Evaluator:
         """Return the named metrics' scores, and the custom one's. Every rank must call this."""
         by_query = name in self._metrics.by_query
         built_in = self._metrics.built_in(booster, shard, by_query)
-        if self._function is None:
+        if self._metrics.custom is None:
             return built_in, {}
-        if name not in self._custom:
-            self._custom[name] = CustomMetric(self._function, shard, by_query, self._warn)
+        custom = self._custom.setdefault(name, CustomMetric(self._metrics.custom))
         predictions: np.ndarray = np.empty(0, np.float32)
         if shard.num_row():
             predictions = booster.predict(shard, output_margin=self._metrics.output_margin)
-        return built_in, self._custom[name](predictions)
+        return built_in, self._as_given(custom)(predictions, shard)
 
 
 def merged(built_in: Scores, custom: Scores) -> Scores:

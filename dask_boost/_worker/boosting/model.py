@@ -12,7 +12,7 @@ from xgboost.callback import TrainingCallback
 
 from dask_boost import _internals
 from dask_boost._model.model_json import learner_config, without_rounds
-from dask_boost._protocol.events import Scores, Snapshot, Warned
+from dask_boost._protocol.events import Scores, Snapshot
 from dask_boost._worker import device
 from dask_boost._worker.boosting.allreduce import intercept, outside_communicator
 from dask_boost._worker.boosting.earlier import EarlierRounds
@@ -42,12 +42,7 @@ class Model:
         self.history: History = {}
         self.rounds = 0
         """How many rounds of this fit it has."""
-        metrics, given = self._spec.metrics, self._margins.as_given
-        self._evaluator = Evaluator(
-            metrics,
-            metrics.custom and given(metrics.custom),
-            lambda text: plugin.emit(Warned(text)),
-        )
+        self._evaluator = Evaluator(self._spec.metrics, self._margins.as_given)
 
     @property
     def may_be_split(self) -> bool:

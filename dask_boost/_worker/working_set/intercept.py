@@ -17,6 +17,9 @@ from dask_boost._worker.working_set.stream import Chunk, Stream
 _BITS = 18
 """Labels are merged if their distances from a centre agree in so many leading bits, or to 0.2%."""
 _QUANTILES = ("reg:absoluteerror", "reg:quantileerror")
+_ABOUT_TREES = {*NO_CONSTRAINTS, "updater", "sampling_method", "num_parallel_tree", "num_target"}
+_ABOUT_TREES |= {"multi_strategy", "multi_projection_ratio"}
+"""The parameters that do not bear on the intercept, and may not suit one column of labels."""
 
 
 def intercept_of_stream(params: dict[str, Any], stream: Stream) -> dict[str, str]:
@@ -61,8 +64,7 @@ def _histogram(target: int, has_classes: bool, centre: float, chunk: Chunk) -> n
 
 def _estimate(params: dict[str, Any], labels: np.ndarray, weights: np.ndarray) -> list[float]:
     matrix = FieldsOnly(len(labels), {"label": labels[:, None], "weight": weights[:, None]})
-    about_trees = {*NO_CONSTRAINTS, "updater", "sampling_method", "num_parallel_tree", "num_target"}
-    params = {name: value for name, value in params.items() if name not in about_trees}
+    params = {name: value for name, value in params.items() if name not in _ABOUT_TREES}
     booster = xgboost.Booster(params | {"device": "cpu", "nthread": 1}, [matrix])
     booster.update(matrix, 0)
     return parse_alphas(learner_config(booster)["learner_model_param"]["base_score"]).tolist()

@@ -16,7 +16,7 @@ import xgboost
 
 from dask_boost._blocks import sparse
 from dask_boost._model.model_json import learner_config, without_rounds
-from dask_boost._protocol.events import Draw, Scores, Warned
+from dask_boost._protocol.events import Draw, Scores
 from dask_boost._worker import process
 from dask_boost._worker.boosting.allreduce import outside_communicator
 from dask_boost._worker.boosting.model import Model
@@ -38,10 +38,7 @@ class SampledModel(Model):
         self._working_set, scratch = spec, Scratch(plugin, spec)
         self._train, *evals = (Stream(plugin, spec, scratch, n) for n in range(len(spec.streams)))
         self._evaluators = [
-            StreamEvaluator(
-                own, rank.boost.metrics, rank.boost.outputs, lambda text: plugin.emit(Warned(text))
-            )
-            for own in evals
+            StreamEvaluator(own, rank.boost.metrics, rank.boost.outputs) for own in evals
         ]
         self._scorers: Scorers | None = None
         self._factors: np.ndarray | None = None

@@ -5,8 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import queue
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,14 +13,12 @@ import scipy.special
 import xgboost
 
 from dask_boost._model.model_json import learner_config, without_rounds
-from dask_boost._worker.boosting import custom_metric
 from dask_boost._worker.boosting.allreduce import (
-    allreduce_sum,
     mean_over_ranks,
     outside_communicator,
 )
 from dask_boost._worker.boosting.auc import MEASURES, Curve, SortedScores, mean_areas
-from dask_boost._worker.boosting.custom_metric import CustomMetric, averaging_warning, named_scores
+from dask_boost._worker.boosting.custom_metric import CustomMetric
 from dask_boost._worker.boosting.fields_only import FieldsOnly
 from dask_boost._worker.boosting.metrics import Metrics, scores_of
 from dask_boost._worker.working_set.stream import Chunk, Stream
@@ -58,26 +55,18 @@ class Scorers:
 class StreamEvaluator:
     """Scores one eval set, round after round. Every rank must make the same calls."""
 
-    def __init__(
-        self, stream: Stream, metrics: Metrics, outputs: int, warn: Callable[[str], None]
-    ) -> None:
-        self.stream, self._metrics, self._outputs, self._warn = stream, metrics, outputs, warn
-        self._calling = threading.Lock()  # The user's function need not be safe for threads.
-        self._on_all_rows: CustomMetric | None = None
-        """The user's function, if the eval set is small enough to be given to it whole."""
-        if metrics.custom and allreduce_sum(stream.count) * outputs <= custom_metric.MOST_GATHERED:
-            self._on_all_rows = CustomMetric(metrics.custom, self._whole_fields(), False, warn)
+    def __init__(self, stream: Stream, metrics: Metrics, outputs: int) -> None:
+        self.stream, self._metrics, self._outputs = stream, metrics, outputs
+        self._custom = CustomMetric(metrics.custom) if metrics.custom else None
 
     def scores(
         self, scorers: Scorers, trees: Sequence[bytes]
     ) -> tuple[dict[str, float], dict[str, float]]:
         """Add ``trees`` to the margins. Return the named metrics' scores, and the custom one's."""
-        is_first_round, mass, predictions = not self.stream.rounds, 0.0, []
-        means, custom_means = _Sums(), _Sums()
+        mass, means, predictions = 0.0, _Sums(), []
         for own in self.stream.map(functools.partial(self._score, scorers), trees=trees):
             mass += own.mass
             means.add(own.means, own.mass)
-            custom_means.add(own.custom, own.mass)
             predictions.append(own.predictions)
         found = [(n, own**0.5 if n in _ROOTS else own) for n, own in means.over_ranks(mass).items()]
         built_in = self._metrics.with_withheld(found)
@@ -85,22 +74,17 @@ class StreamEvaluator:
             is_multiclass = self.stream.widths["label"] < self._outputs
             curves = (self._curve(output, is_multiclass) for output in range(self._outputs))
             built_in |= mean_areas(areas, curves, is_multiclass)
-        if self._on_all_rows:
-            return built_in, self._on_all_rows(
-                np.concatenate(predictions or [np.empty(0, np.float32)])
-            )
-        custom = custom_means.over_ranks(mass) if self._metrics.custom else {}
-        if custom and is_first_round:
-            cause = f"there are over {custom_metric.MOST_GATHERED:,} predictions"
-            self._warn(averaging_warning(custom, "parts of the rows", cause))
-        return built_in, custom
+        if self._custom is None:
+            return built_in, {}
+        joined = np.concatenate(predictions or [np.empty(0, np.float32)])
+        return built_in, self._custom(joined, self._whole_fields)
 
     def _score(self, scorers: Scorers, chunk: Chunk) -> _ChunkScores:
         assert chunk.margins is not None
-        fields, function = chunk.fields, self._metrics.custom
+        fields = chunk.fields
         mass = float(fields["weight"].sum(dtype=float)) if "weight" in fields else chunk.count
         matrix = FieldsOnly(chunk.count, fields | {"base_margin": chunk.margins})
-        scorer, predictions, custom = scorers.idle.get(), None, {}
+        scorer, predictions = scorers.idle.get(), None
         try:
             scorer.set_param(self._metrics.settings)
             found = dict(scores_of(scorer, matrix))
@@ -109,17 +93,12 @@ class StreamEvaluator:
                 scores = scipy.special.softmax(scores, axis=1) if scorers.gives_classes else scores
                 for output, own in enumerate(scores.reshape(chunk.count, -1).T):
                     chunk[f"scores {output}"] = own.copy()
-            if function:
+            if self._custom:
                 predictions = scorer.predict(matrix, output_margin=self._metrics.output_margin)
         finally:
             scorers.idle.put(scorer)
-        if function and mass and not self._on_all_rows:
-            with self._calling:
-                custom = named_scores(
-                    function(predictions, FieldsOnly(chunk.count, fields, self.stream.columns))
-                )
         means = {name: own**2 if name in _ROOTS else own for name, own in found.items()}
-        return _ChunkScores(mass, means, custom, predictions if self._on_all_rows else None)
+        return _ChunkScores(mass, means, predictions)
 
     def _curve(self, output: int, is_multiclass: bool) -> Curve:
         def in_order(chunk: Chunk) -> SortedScores:
@@ -130,6 +109,7 @@ class StreamEvaluator:
 
         return Curve(lambda: self.stream.map(in_order))
 
+    @functools.cached_property
     def _whole_fields(self) -> xgboost.DMatrix:
         parts = list(self.stream.map(lambda chunk: chunk.fields))
         fields = {name: np.concatenate([own[name] for own in parts]) for name in (parts or [{}])[0]}
@@ -143,7 +123,6 @@ class _ChunkScores(NamedTuple):
     """The total weight of the chunk's rows."""
     means: dict[str, float]
     """The named metrics, each as a mean over rows. So ``rmse`` is squared."""
-    custom: dict[str, float]
     predictions: Any
 
 
