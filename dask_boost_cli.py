@@ -66,6 +66,12 @@ _job = _options(
         help="Do not use this column as a feature. Repeatable.",
     ),
     click.option(
+        "--categorical",
+        metavar="COLUMN",
+        multiple=True,
+        help="Take this column's values as categories, though they look like numbers. Repeatable.",
+    ),
+    click.option(
         "--param",
         "-p",
         "params",

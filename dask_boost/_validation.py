@@ -26,6 +26,7 @@ from dask_boost._client.request import DEFAULT_RESTARTS, Request
 from dask_boost._client.scoring import score_model
 from dask_boost._input.row_order import unplaceable_predictions
 from dask_boost._input.source import Collection
+from dask_boost._model.schema import Schema
 from dask_boost._prediction.from_blocks import HeldBlocks
 from dask_boost._prediction.request import Prediction, best_rounds
 from dask_boost._steps.folds import Folds
@@ -150,8 +151,9 @@ def evaluate(
             f"metrics has {functions[0]!r}. Give names, and a function as custom_metric."
         )
     if isinstance(model, xgboost.XGBModel):
-        _check_same_missing(model.missing, matrix.dataset.features.converter.missing)
         booster = model.get_booster()
+        if Schema.from_booster(booster).missing != model.missing:
+            _check_same_missing(model.missing, matrix.dataset.features.converter.missing)
         iteration_range = iteration_range or best_rounds(booster)
         if not (names or custom_metric):
             _, custom_metric = split_metrics(model.eval_metric, QID in matrix.dataset.fields)

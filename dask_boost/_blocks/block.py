@@ -62,6 +62,8 @@ class Block:
     """The rows' index, if they are the features of a frame. Out-of-fold predictions get it."""
     times: dict[int, Kind] = field(default_factory=dict)
     """The columns that hold dates or durations, by position."""
+    exact: dict[int, np.ndarray] = field(default_factory=dict)
+    """The dates and whole-number labels that float32 has rounded, by position, with every row."""
 
     @property
     def is_sparse(self) -> bool:
@@ -74,23 +76,57 @@ class Block:
     @property
     def nbytes(self) -> int:
         index = 0 if self.index is None or type(self.index) is pd.RangeIndex else self.index.nbytes
-        return 4 * words_in(self.values) + index
+        return 4 * words_in(self.values) + index + sum(own.nbytes for own in self.exact.values())
 
     def slice(self, start: int, stop: int) -> Block:
-        index = None if self.index is None else self.index[start:stop]
-        return replace(self, values=_slice(self.values, start, stop), index=index)
+        return self._with_rows(_slice(self.values, start, stop), np.s_[start:stop])
 
     def take(self, rows: np.ndarray) -> Block:
         """Return a copy of the rows that have these numbers."""
-        index = None if self.index is None else self.index[rows]
         values = self.values
         if self.is_sparse or values.flags.c_contiguous or len(rows) < values.shape[1]:
-            return replace(self, values=values[rows], index=index)
+            return self._with_rows(values[rows], rows)
         # A frame's rows lie column by column, and are gathered faster that way.
         taken = np.empty((len(rows), values.shape[1]), values.dtype, order="F")
         for column in range(values.shape[1]):
             np.take(values[:, column], rows, out=taken[:, column], mode="clip")
-        return replace(self, values=taken, index=index)
+        return self._with_rows(taken, rows)
+
+    def _with_rows(self, values: Values, rows: Any) -> Block:
+        index = None if self.index is None else self.index[rows]
+        exact = {position: column[rows] for position, column in self.exact.items()}
+        return replace(self, values=values, index=index, exact=exact)
+
+    def copy(self) -> Block:
+        """Return a block with a copy of the values, which may be changed."""
+        values = self.values.copy() if self.is_sparse else self.values.copy(order="K")
+        return replace(self, values=values)
+
+    def column(self, position: int) -> np.ndarray:
+        """Return a column's value in every row, with NaN where a sparse row stores none."""
+        if not self.is_sparse:
+            return self.values[:, position]
+        column, (entries, rows) = np.full(self.rows, np.nan, np.float32), self._stored(position)
+        column[rows] = self.values.data[entries]
+        return column
+
+    def exact_column(self, position: int) -> np.ndarray:
+        """Do as ``column``, in float64 and without rounding."""
+        column = self.column(position)
+        return np.where(np.isnan(column), np.nan, self.exact.get(position, column).astype(float))
+
+    def set_column(self, position: int, column: np.ndarray) -> None:
+        """Overwrite the values that a column stores, given one for every row."""
+        if self.is_sparse:
+            entries, rows = self._stored(position)
+            self.values.data[entries] = column[rows]
+        else:
+            self.values[:, position] = column
+
+    def _stored(self, position: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return the entries of a sparse block that are in a column, and their rows."""
+        entries = np.flatnonzero(self.values.indices == position)
+        return entries, self.values.indptr.searchsorted(entries, "right") - 1
 
     def value_counts(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the positions of the columns that have values, and how many values each has.
@@ -104,6 +140,13 @@ class Block:
             return np.unique(columns[counted], return_counts=True)
         counts = column_counts(self.values)
         return np.flatnonzero(counts), counts[counts > 0]
+
+
+def rounded(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+    """Return numbers as float32, and also as they are if that has changed any."""
+    with np.errstate(over="ignore"):  # An overflow is reported as an infinite value.
+        values = numbers.astype(np.float32)
+    return values, None if np.array_equal(values, numbers, equal_nan=True) else numbers
 
 
 def column_counts(values: Values) -> np.ndarray:

@@ -1,35 +1,64 @@
 """Reads text that spells numbers, flags, dates or durations.
 
 Dask turns every object column into text, and a CSV reader leaves as text what it does not know. So
-a column's dtype does not tell whether it holds categories.
+a column's dtype does not tell whether it holds categories. The *forms* of its distinct texts do.
 """
 
 from __future__ import annotations
 
+import heapq
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
 
-from dask_boost._blocks.block import Block, Kind, as_indices
+from dask_boost._blocks.block import Block, Kind, as_indices, rounded
 from dask_boost.errors import DataError
 
 BLANKS = frozenset({"", " ", "nan", "NaN", "None", "<NA>", "NaT", "NA", "N/A", "null", "NULL"})
-"""What stands for a missing value among numbers. Among categories, each is one more of them."""
+"""What stands for a missing value among numbers."""
+MOST_CATEGORIES_LIKE_VALUES = 100
+"""A column in which more distinct texts look like values is never taken for categories."""
 _FLAGS = {"true": 1, "True": 1, "TRUE": 1, "false": 0, "False": 0, "FALSE": 0}
 _CLOCK = r"\d\d?:\d\d:\d\d(\.\d+)?"
+_MONTH = (
+    r"(?i:jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t|tember)?"
+    r"|oct(ober)?|nov(ember)?|dec(ember)?)\.?"
+)
+_AMOUNT = r"[-+(]?([$€£¥] ?|[A-Z]{3} )?-?\d([\d.,' ]*\d)?\)?"
 NUMBER = r"[-+]?((\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|inf)"
-_PATTERNS: dict[Kind, re.Pattern[str]] = {
-    "numbers": re.compile(rf" *{NUMBER} *", re.ASCII),
-    "dates": re.compile(
-        r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d(:\d\d(\.\d+)?)?(Z| UTC|[-+]\d\d(:?\d\d)?)?)?", re.ASCII
+_FORMS = {
+    "flag": "|".join(_FLAGS),
+    "code": r" *(?=[-+]?0\d)" + NUMBER + " *",
+    "whole": r" *[-+]?(\d+([eE]\d+)?|inf) *",
+    # Versions 1.1 and 1.10 are not one number. A program that prints numbers does not write both.
+    "tenths": r" *[-+]?\d+\.[1-9] *",
+    "padded": r" *[-+]?\d+\.[1-9]0 *",
+    "fraction": rf" *{NUMBER} *",
+    "date": r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d(:\d\d(\.\d+)?)?(Z| UTC|[-+]\d\d(:?\d\d)?)?)?",
+    "duration": rf"-?\d+ days(,? \+?{_CLOCK})?|(-?1 day, )?{_CLOCK}",
+    "other_date": (
+        r" *(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?[-/]\d\d?[-/]\d\d"
+        r"|(19|20)\d\d[-/][01]\d|\d\d?:\d\d"
+        rf"|([A-Z][a-z]+,? )?(\d\d?(st|nd|rd|th|\.)?[-/ ]?)?{_MONTH}[-/ ]?\d\d?\w*([-/, ]+\d+)?"
+        r")([ T:].*)?"
     ),
-    "durations": re.compile(rf"-?\d+ days(,? \+?{_CLOCK})?|(-?1 day, )?{_CLOCK}", re.ASCII),
+    "quantity": rf" *{_AMOUNT}( ?[%$€£¥]| [^\s\d]+|(?!st|nd|rd|th)[a-z]{{1,3}})? *",
+    "list": r"[\[(][-+\d\s.,e]*\d[-+\d\s.,e]*\]|\(([-+\d\s.e]+,)+[-+\d\s.e]*\)",
 }
-_LEADING_ZERO = re.compile(r" *[-+]?0\d")
-_FRACTION = re.compile(r"\.|[eE][-+]")
+"""The patterns by name. A text has the form of the first that it matches, or else is a word."""
+_ANY_FORM = re.compile("|".join(f"(?P<{form}>{own})" for form, own in _FORMS.items()), re.ASCII)
+_FRACTIONS = {"tenths", "padded", "fraction"}
+_FORMS_OF_KINDS: dict[Kind, set[str]] = {
+    "numbers": {"flag", "code", "whole", *_FRACTIONS},
+    "dates": {"date"},
+    "durations": {"duration"},
+}
+_INTERVAL = re.compile(rf"\({NUMBER}, {NUMBER}\]")
 
 
 class NotSpelt(DataError):
@@ -43,34 +72,55 @@ class NotSpelt(DataError):
         return f"Column {self.position} has the value {self.text!r}, which is no finite number."
 
 
+def form_of(text: str) -> str:
+    """Return ``"blank"``, ``"word"``, or the name of one of ``_FORMS``."""
+    if text in BLANKS:
+        return "blank"
+    match = _ANY_FORM.fullmatch(text)
+    if not match or (match.lastgroup == "list" and _INTERVAL.fullmatch(text)):
+        return "word"
+    return str(match.lastgroup)
+
+
+def by_form(texts: Iterable[str]) -> dict[str, list[str]]:
+    """Group the texts that are not blank by their form."""
+    groups = defaultdict(list)
+    for text in texts:
+        groups[form_of(text)].append(text)
+    return {form: group for form, group in groups.items() if form != "blank"}
+
+
+def sample(texts: Iterable[str]) -> list[str]:
+    """Return a few of each form. With very many values among the texts, these decide as all do."""
+    most = MOST_CATEGORIES_LIKE_VALUES + 1
+    return [text for group in by_form(texts).values() for text in heapq.nsmallest(most, group)]
+
+
 def plain_kind(texts: Collection[str]) -> Kind | None:
     """Return what a column's distinct texts plainly are, or None if they may be categories.
 
     Whole numbers alone are not plain, as they may be codes.
     """
-    if (first := next((text for text in texts if text not in BLANKS), None)) is None:
+    first = next((form for form in map(form_of, texts) if form != "blank"), None)
+    kind = next((kind for kind, forms in _FORMS_OF_KINDS.items() if first in forms), None)
+    if kind is None or (forms := set(map(form_of, texts))) <= {"blank", "whole"}:
         return None
-    if first in _FLAGS or _PATTERNS["numbers"].fullmatch(first):
-        is_plain = first in _FLAGS or any(map(_FRACTION.search, texts))
-        return "numbers" if is_plain and spell(texts, "numbers") else None
-    kinds: tuple[Kind, ...] = ("dates", "durations")
-    return next((kind for kind in kinds if spell(texts, kind)), None)
+    return kind if _forms_spell(forms, texts, kind) else None
 
 
 def spell(texts: Collection[str], kind: Kind) -> bool:
-    """Return whether distinct texts all spell values of a kind, with no sign of being codes.
+    """Return whether distinct texts all spell values of a kind, with no sign of being codes."""
+    return _forms_spell(set(map(form_of, texts)), texts, kind)
 
-    Such signs are a leading zero, and two spellings of one fraction, like versions 1.1 and 1.10.
-    """
-    try:
-        parse(texts := list(texts), kind)
-    except NotSpelt:
+
+def _forms_spell(forms: set[str], texts: Collection[str], kind: Kind) -> bool:
+    if "code" in forms or {"tenths", "padded"} <= forms:
         return False
-    if kind != "numbers":
-        return True
-    fractions = [text.strip() for text in texts if "." in text]
-    is_distinct = len(set(fractions)) <= len(set(map(float, fractions))) + ("-0.0" in fractions)
-    return is_distinct and not any(map(_LEADING_ZERO.match, texts))
+    if not forms <= {"blank", *_FORMS_OF_KINDS[kind]}:
+        return False
+    # A number that has the form is one, but a date may be the 30th of February.
+    filled = [text for text in texts if text not in BLANKS] if kind != "numbers" else []
+    return not np.isnan(_values(filled, kind)).any()
 
 
 def parse(texts: Sequence[str], kind: Kind) -> np.ndarray:
@@ -78,23 +128,46 @@ def parse(texts: Sequence[str], kind: Kind) -> np.ndarray:
 
     Dates become seconds since 1970 in UTC, and durations become seconds.
     """
-    matches = _PATTERNS[kind].fullmatch
-    for text in texts:
-        if not (matches(text) or text in BLANKS or (kind == "numbers" and text in _FLAGS)):
-            raise NotSpelt(text)
-    given = [None if text in BLANKS else _FLAGS.get(text, text) for text in texts]
+    values = parse_or_nan(texts, kind)
+    for row in np.flatnonzero(np.isnan(values)).tolist():
+        if texts[row] not in BLANKS:
+            raise NotSpelt(texts[row])
+    return values
+
+
+def parse_or_nan(texts: Sequence[str], kind: Kind) -> np.ndarray:
+    """Do as ``parse``, with NaN for any text that spells no value of the kind."""
+    forms = _FORMS_OF_KINDS[kind]
+    return _values([text if form_of(text) in forms else None for text in texts], kind)
+
+
+def _values(texts: Sequence[str | None], kind: Kind) -> np.ndarray:
     if kind == "numbers":
-        return np.array([np.nan if text is None else float(text) for text in given])
+        return np.array([np.nan if own is None else float(_FLAGS.get(own, own)) for own in texts])
     if kind == "dates":
-        given = [text and str(text).replace(" UTC", "Z") for text in given]
-        dates = pd.to_datetime(given, format="ISO8601", utc=True, errors="coerce")
+        zoned = [text and text.replace(" UTC", "Z") for text in texts]
+        dates = pd.to_datetime(zoned, format="ISO8601", utc=True, errors="coerce")
         times = dates.tz_localize(None).to_numpy() - np.datetime64(0, "s")
     else:
-        times = pd.to_timedelta(given, errors="coerce").to_numpy()
-    for row in np.flatnonzero(np.isnat(times)).tolist():
-        if given[row] is not None:
-            raise NotSpelt(texts[row])
+        times = pd.to_timedelta(list(texts), errors="coerce").to_numpy()
     return times / np.timedelta64(1, "s")
+
+
+def label_values(texts: Sequence[str], kind: Kind) -> list[int | float | None]:
+    """Return a value for each text that is equal for all spellings of one category's label.
+
+    Whole numbers are exact at any length, and fractions count as float32, which some readers give.
+    A code with a leading zero has no value, nor has a text of another kind.
+    """
+
+    def value(text: str, number: float) -> int | float | None:
+        if not np.isfinite(number) or form_of(text) == "code":
+            return None
+        if kind != "numbers" or text in _FLAGS:
+            return number
+        return int(Decimal(text)) if number.is_integer() else float(np.float32(number))
+
+    return list(map(value, texts, parse_or_nan(texts, kind).tolist()))
 
 
 def parse_columns(block: Block, kinds: Mapping[int, Kind], missing: float) -> Block:
@@ -104,20 +177,26 @@ def parse_columns(block: Block, kinds: Mapping[int, Kind], missing: float) -> Bl
     """
     if not (positions := sorted(kinds.keys() & block.category_names.keys())):
         return block
-    values = block.values.copy() if block.is_sparse else block.values.copy(order="K")
-    names, times = dict(block.category_names), dict(block.times)
+    parsed = replace(
+        block.copy(),
+        category_names=dict(block.category_names),
+        times=dict(block.times),
+        exact=dict(block.exact),
+    )
     for position in positions:
-        texts, kind = names.pop(position), kinds[position]
+        texts, kind = parsed.category_names.pop(position), kinds[position]
         try:
-            with np.errstate(over="ignore"):
-                numbers = np.append(parse(texts, kind), np.nan).astype(np.float32)
+            by_code = np.append(parse(texts, kind), np.nan)
         except NotSpelt as error:
             raise NotSpelt(error.text, position) from None
+        numbers, exact = rounded(by_code)
         numbers[numbers == np.float32(missing)] = np.nan
         if (infinite := np.isinf(numbers)).any():
             raise NotSpelt(texts[infinite.argmax()], position)
-        data = values.data if block.is_sparse else values[:, position]
-        entries = values.indices == position if block.is_sparse else slice(None)
-        data[entries] = numbers[as_indices(data[entries])]
-        times |= {} if kind == "numbers" else {position: kind}
-    return replace(block, values=values, category_names=names, times=times)
+        codes = as_indices(block.column(position))
+        parsed.set_column(position, numbers[codes])
+        if kind != "numbers":
+            parsed.times[position] = kind
+        if kind == "dates" and exact is not None:
+            parsed.exact[position] = exact[codes]
+    return parsed

@@ -13,9 +13,10 @@ import operator
 import posixpath
 import re
 import shlex
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from glob import has_magic
+from glob import escape, has_magic
 from pathlib import PurePosixPath
 from urllib.parse import unquote
 
@@ -30,6 +31,7 @@ from click import ClickException
 from dask.utils import natural_sort_key
 
 from dask_boost import _config
+from dask_boost._blocks.text import plain_kind
 from dask_boost._files import Location
 
 _PARTITION_VALUES = 2**23
@@ -39,8 +41,12 @@ _CONVERT = (
     ".to_parquet(sys.argv[2], write_index=False)"
 )
 _TEXT_SUFFIXES = re.compile(r"(\.(csv|tsv|txt))?(\.(gz|bz2|xz|zip|zst))?$", re.IGNORECASE)
-_LOGS = {"_delta_log": "Delta", ".hoodie": "Hudi"}
-"""The folders that mark a table format whose files cannot be read as plain Parquet."""
+_MAGIC = b"PAR1"
+_PARQUET = ds.ParquetFileFormat(coerce_int96_timestamp_unit="us")
+"""In Arrow's default of nanoseconds, Spark's dates after 2262 would wrap round."""
+_VIEWS = {pa.string_view(): pa.string(), pa.binary_view(): pa.binary()}
+_LOGS = {"_delta_log": "Delta", ".hoodie": "Hudi", "metadata/*.metadata.json": "Iceberg"}
+"""What marks the folder of a table format whose files cannot be read as plain Parquet."""
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 _WHOLE = "-?(0|[1-9][0-9]{0,17})"
 """The pattern of an integer. Digits with a leading zero are a code, such as a postal code."""
@@ -66,12 +72,13 @@ def read(
     features: Sequence[str] = (),
     others: bool = True,
     dropped: Sequence[str] = (),
+    categorical: Collection[str] = (),
 ) -> dd.DataFrame:
     """Open a Parquet file, folder or glob lazily, and check that it has the ``needed`` columns.
 
     It must give a model's ``features`` too. With ``others`` it has all further columns, except
     ``dropped`` and any that pandas stored as the index. The columns in ``text`` are not parsed as
-    numbers if they come from folder names.
+    numbers if they come from folder names. Those in ``categorical`` become dictionaries.
     """
     location = Location.of(url)
     if not (files := files_in(location.system, location.path)):
@@ -103,13 +110,24 @@ def read(
             raise ClickException(f"{url} has no column {name!r}. The nearest are {likely}.")
         if name not in known and name in needed:
             schema = schema.append(pa.field(name, pa.int64()))
-    # Parquet itself remembers only categories that are text.
-    described = (schemas[0].pandas_metadata or {}).get("columns", ())
-    categorical = {own["field_name"] for own in described if own["pandas_type"] == "categorical"}
+    codes = [name for name, values in columns.items() if _are_codes(values)]
+    categorical = {*categorical, *codes}.union(*map(_declared_categorical, schemas))
     options = {"schema": schema, "categorical": sorted(categorical)}
     meta = _as_frame(schema.empty_table(), categorical)
     with _config.temporarily({"dataframe.convert-string": False}):
         return dd.from_map(_read_part, parts, meta=meta, label="read-parquet", **options)
+
+
+def _are_codes(folders: pa.Array) -> bool:
+    """Whether the values in folder names are categories, as in month=01, and not such as dates."""
+    return pa.types.is_string(folders.type) and not plain_kind(folders.drop_null().to_pylist())
+
+
+def _declared_categorical(schema: pa.Schema) -> set[str]:
+    """Return a file's categorical columns. Parquet itself remembers only those of text."""
+    described = (schema.pandas_metadata or {}).get("columns", ())
+    in_pandas = {own["field_name"] for own in described if own["pandas_type"] == "categorical"}
+    return in_pandas | {field.name for field in schema if pa.types.is_dictionary(field.type)}
 
 
 def matching(table: dd.DataFrame, option: str, conditions: Sequence[str]) -> dd.Series:
@@ -143,10 +161,12 @@ def _equals(column: pd.Series, value: pa.Scalar) -> pd.Series:
 
 def _open(table: Location, file: str) -> ds.ParquetFileFragment:
     try:
-        (fragment,) = ds.dataset([file], format="parquet", filesystem=table.system).get_fragments()
-    except pa.ArrowInvalid:
+        (fragment,) = ds.dataset([file], format=_PARQUET, filesystem=table.system).get_fragments()
+    except (pa.ArrowException, OSError) as error:
+        if table.system.cat_file(file, 0, len(_MAGIC)) == _MAGIC:
+            raise ClickException(f"{file} is Parquet that Arrow cannot open: {error}") from None
         raise ClickException(
-            f"{file} is not Parquet, or is cut short.\nConvert it, if it is CSV, with: "
+            f"{file} is not Parquet.\nConvert it, if it is CSV, with: "
             f"{_converting_command(table, file)}"
         ) from None
     return fragment
@@ -173,7 +193,18 @@ def _index_columns(schema: pa.Schema) -> list[str | dict]:
 
 def _unified_schema(files: list[str], schemas: list[pa.Schema], unwanted: set[str]) -> pa.Schema:
     """Return one schema for all files, without ``unwanted`` columns, or raise if they differ."""
-    schemas = [pa.schema([f for f in schema if f.name not in unwanted]) for schema in schemas]
+    zones = defaultdict(set)
+    for field in itertools.chain(*schemas):
+        zones[field.name].add(getattr(field.type, "tz", None))
+
+    def plain(field: pa.Field) -> pa.Field:
+        """Return a column without the differences in how the same values are stored."""
+        kind = field.type.value_type if pa.types.is_dictionary(field.type) else field.type
+        if getattr(kind, "tz", None) and len(zones[field.name] - {None}) > 1:
+            kind = pa.timestamp(kind.unit, "UTC")
+        return field.with_type(_VIEWS.get(kind, kind))
+
+    schemas = [pa.schema([plain(f) for f in own if f.name not in unwanted]) for own in schemas]
     for file, schema in zip(files, schemas, strict=True):
         if odd := set(schema.names) ^ set(schemas[0].names):
             raise ClickException(
@@ -197,6 +228,8 @@ def _parts(fragment: ds.ParquetFileFragment, constants: dict[str, pa.Scalar]) ->
         if isinstance(index, dict) and index["name"]
     }
     starts = np.cumsum([0, *(group.num_rows for group in groups)])
+    # A file with some of a frame's rows, as `partition_cols` makes, has the range of all.
+    ranges = {name: values for name, values in ranges.items() if len(values) == starts[-1]}
     for _, run in itertools.groupby(
         range(len(groups)), lambda i: starts[i] * len(schema) // _PARTITION_VALUES
     ):
@@ -235,18 +268,16 @@ def files_in(system: fsspec.AbstractFileSystem, path: str) -> dict[str, list[str
     The files are in natural order, without hidden ones and the empty objects that mark folders.
     """
     if system.isfile(path) and system.size(path) != 0:
+        _check_is_plain(system, posixpath.dirname(path))
         return {path: []}
     base, roots = path, [path]
     if not system.exists(path):
         base = "/".join(itertools.takewhile(lambda name: not has_magic(name), path.split("/")))
         roots = system.glob(path)
-    for log, kind in _LOGS.items():
-        if system.exists(f"{base}/{log}"):
-            raise ClickException(
-                f"{base} is a {kind} table, whose files may hold rows that it has since replaced. "
-                "Export it to plain Parquet."
-            )
     found = {file for root in roots for file in system.find(root)}
+    logs = (re.fullmatch(r"(.*)/(_delta_log|\.hoodie|metadata)/.*", file) for file in found)
+    for folder in {base, *(match[1] for match in logs if match)}:
+        _check_is_plain(system, folder)
     folders = {str(folder) for file in found for folder in PurePosixPath(file).parents}
     files = [file for file in found - folders if not file.endswith(("/", "_$folder$"))]
     files.sort(key=natural_sort_key)
@@ -256,6 +287,18 @@ def files_in(system: fsspec.AbstractFileSystem, path: str) -> dict[str, list[str
         for file, own in names.items()
         if file == path or not any(name[0] in "._" and "=" not in name for name in own)
     }
+
+
+def _check_is_plain(system: fsspec.AbstractFileSystem, folder: str) -> None:
+    """Raise if a folder is a table that has a log of its rows, or holds some files of one."""
+    # Iceberg keeps its partitions in a folder named data.
+    root = re.sub(r"(/data)?(/[^/]*=[^/]*)*/?$", "", folder)
+    for table, (log, kind) in itertools.product({folder, root}, _LOGS.items()):
+        if system.glob(f"{escape(table)}/{log}"):
+            raise ClickException(
+                f"{table} is a table of {kind}, whose files may hold rows that it has since "
+                "replaced. Export it to plain Parquet."
+            )
 
 
 def folder_columns(folders: list[list[str]], text: Collection[str]) -> dict[str, pa.Array]:

@@ -44,6 +44,7 @@ class _Job:
         target: str,
         task: str | None,
         drop: Sequence[str],
+        categorical: Sequence[str],
         params: Sequence[str],
         rounds: int,
         valid: str | None,
@@ -61,7 +62,9 @@ class _Job:
         if valid and valid_where:
             raise ClickException("Give --valid or --valid-where, not both.")
         split = [tables.split_condition("--valid-where", own)[0] for own in valid_where]
-        self._table = table = tables.read(data, [*self._roles.columns, *split], dropped=drop)
+        named = [*self._roles.columns, *split, *(name for name in categorical if name not in drop)]
+        table = tables.read(data, named, categorical, dropped=drop, categorical=categorical)
+        self._table = table
         self._features = [n for n in table.columns if n not in (*self._roles.columns, *split)]
         if not self._features:
             raise click.ClickException(f"{data} has no columns left to learn from.")
@@ -188,7 +191,7 @@ def infer_task(target: dd.Series, objective: str | None) -> tuple[str, str]:
     kind, is_few = types.infer_dtype(values), len(values) <= _MOST_NUMBERED_CLASSES
     if kind == "boolean":
         return "classification", f"{name} is true or false"
-    if kind == "string":
+    if kind in ("string", "bytes"):
         if not is_few and pd.to_numeric(values, errors="coerce").notna().all():
             raise ClickException(
                 f"{name} holds numbers as text. Store it as numbers, or if they are classes, give "

@@ -21,7 +21,7 @@ from xgboost.core import XGBoostError
 from dask_boost import _internals
 from dask_boost._client import checkpoint_format
 from dask_boost._client.callback_copies import as_given
-from dask_boost._client.checkpoint_format import DamagedCheckpoint, Identity, Saved
+from dask_boost._client.checkpoint_format import LAYOUT, DamagedCheckpoint, Identity, Saved
 from dask_boost._client.recovery import SnapshotChains
 from dask_boost._client.request import Request
 from dask_boost._client.selection import Selection
@@ -90,7 +90,8 @@ class Checkpoints:
 
     def require(self, section: str, ours: dict[str, Any]) -> None:
         """Raise if the checkpoint has other values for a section. Later ones will record these."""
-        theirs = self._identity.setdefault(section, ours)
+        layouts = {name: digest for name, digest in ours.items() if name.startswith(LAYOUT)}
+        theirs = self._identity[section] = layouts | self._identity.get(section, ours)
         differences = [
             f"{name} differs" if section == "data" else f"{name} was {was}, and is now {now}"
             for name in dict.fromkeys([*ours, *theirs])
@@ -224,7 +225,7 @@ def data_identity(request: Request, folds: Sequence[Fold]) -> dict[str, str]:
         names = [[position, column.names] for position, column in schema.categories.items()]
         zeros = schema.missing_zeros.runs if schema.missing_zeros else []
         columns = [schema.width, schema.names, schema.types, names, zeros]
-        identity[f"the column layout of {role}"] = _digest(columns)
+        identity[f"{LAYOUT} of {role}"] = _digest(columns)
     return identity
 
 

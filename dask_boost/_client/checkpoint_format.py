@@ -3,6 +3,7 @@
 A checkpoint is a ZIP archive, which gives each member a CRC. ``state.json`` has the state of each
 model (one, or in ``cv`` one for each fold) and its callbacks. ``pieces.bin`` has XGBoost models of
 consecutive rounds, end to end. Version 1 has a single model, whose state is at the top level.
+Before version 3, text was read by other rules, so those digests of the columns are dropped.
 """
 
 from __future__ import annotations
@@ -23,7 +24,9 @@ from dask_boost._client.recovery import SnapshotChain, SnapshotChains
 from dask_boost._protocol.events import Snapshot, TrainingState
 from dask_boost.errors import DataError
 
-VERSION = 2
+VERSION = 3
+LAYOUT = "the column layout"
+"""How the entries of ``Identity`` begin that digest the columns of a matrix."""
 Identity = dict[str, dict[str, Any]]
 """What a fit must share with a checkpoint in order to resume from it, by section and name."""
 _SEQUENCES = {kind.__name__: kind for kind in (tuple, set, frozenset)}
@@ -113,7 +116,10 @@ def _from_record(record: dict[str, Any], pieces: bytes) -> Saved:
         chains.add(
             Snapshot(0, list(map(file.read, model["pieces"])), state, model.get("number", 0))
         )
-    return Saved(record["identity"], chains)
+    identity = record["identity"]
+    if record["version"] < 3 and "data" in identity:
+        identity["data"] = {n: own for n, own in identity["data"].items() if LAYOUT not in n}
+    return Saved(identity, chains)
 
 
 def _encode_or_skip(values: dict[str, Any], owner: str) -> dict[str, Any]:

@@ -12,7 +12,6 @@ from typing import Any
 
 import dask
 import numpy as np
-import pandas as pd
 from dask.task_spec import GraphNode
 from dask.typing import Key
 from distributed import Client
@@ -25,14 +24,15 @@ from dask_boost._blocks.queries import QID, QID_WORDS, hash_runs
 from dask_boost._client import connection
 from dask_boost._client.session import FitSession
 from dask_boost._input.catalog import Catalog, ColumnStats
-from dask_boost._input.columns import is_numeric
+from dask_boost._input.columns import is_text
 from dask_boost._input.kinds import ColumnKinds
 from dask_boost._input.row_column import RowColumn
 from dask_boost._input.source import Field, check_one_per_column
+from dask_boost._model.categories import Categories
 from dask_boost._model.classes import Classes
 from dask_boost._model.column_map import ColumnMap
 from dask_boost._model.encoder import Encoder
-from dask_boost._model.schema import CATEGORICAL, Categories, Schema
+from dask_boost._model.schema import CATEGORICAL, Schema
 from dask_boost._planning.job import Layout
 from dask_boost._protocol.rpc import Call
 from dask_boost._scheduler.plugin import BoostSchedulerPlugin
@@ -47,6 +47,7 @@ class FeatureEncoding:
     is_sparse: bool
     classes: Classes | None
     on_gpu: bool
+    as_version_1: bool = False
 
 
 @dataclass(frozen=True)
@@ -95,8 +96,7 @@ class Loaded:
     built: dict[str, ShardRecord] = field(default_factory=dict)
     """How each worker held its rows when this was last trained on."""
     has_shards: bool = False
-    has_warned: bool = False
-    """Whether the user has been told of any doubts about the columns."""
+    has_checked_columns: bool = False
     binning_seconds: float = 0
     """How long one thread would have taken to build the shards of all workers."""
     owner: str | None = field(default_factory=lambda: uuid.uuid4().hex)
@@ -129,8 +129,8 @@ class Dataset:
     ref: Dataset | None = None
     loaded: Loaded | None = None
     closed: bool = False
-    as_version_1: bool = False
-    """Whether to read all columns, and all text as categories, to resume such a checkpoint."""
+    is_read_for_a_model: bool = False
+    """Whether the features are read as some model needs them, and not just as they are."""
     claim_id: str = field(default_factory=lambda: uuid.uuid4().hex)
     """Names the matrix in a ``Claim``. Unlike ``loaded.id``, it outlasts a new read."""
     masks: weakref.WeakSet[RowColumn] = field(default_factory=weakref.WeakSet)
@@ -174,28 +174,46 @@ class Dataset:
             return False
         if not wanted.is_frame:
             return True
-        kinds = self.catalog.kinds if self.is_read else ColumnKinds()
-        return self.features.gives(
-            wanted, kinds.numeric | {p for p, k in kinds.decided.items() if k}
-        )
+        return self.features.gives(wanted, self._found.held_as_values)
 
-    def read_for(self, model: Schema | None) -> bool:
+    def read_for(self, model: Schema | None, *, as_version_1: bool = False) -> bool:
         """Choose how to read the features: as a model needs them, or else all as they are.
 
-        Returns True if what has been read will not do, and has been freed.
+        The first release read all columns, and all text as categories. Returns True if what has
+        been read will not do, and has been freed.
         """
         wanted = self.source if model is None else self.source.for_model(model)
-        if self.as_version_1:
+        if as_version_1:
             wanted = self.source.keeping_text(range(self.source.width * self.source.is_frame))
-        # A new model must have the columns in the user's order.
-        if self.suits(wanted) and (model or self.features.selected is None):
+        is_whole = self.features.selected is None and not self.features.converter.lists
+        if self.suits(wanted) and (is_whole if as_version_1 else model or self._shows_own_kinds):
             return False
         wanted.check_columns()
         self.fields = self.fields | {FEATURES: wanted}
+        self.is_read_for_a_model = model is not None or as_version_1
         if self._was_read:
             self.free(wait=True)
             return True
         return False
+
+    @property
+    def _shows_own_kinds(self) -> bool:
+        """Whether what has been read is what a new model would find: all columns, as they are."""
+        if not self.is_read_for_a_model:
+            return True
+        field = self.features
+        for position, contents in self._found.contents.items():
+            dtype = field.dtypes[field.converter.origins[position]]
+            took_values_for_labels = not (contents.is_declared or is_text(dtype)) and (
+                field.converter.origins[position] in field.converter.labelled
+            )
+            if took_values_for_labels or any(name.startswith("[") for name in contents.names):
+                return False
+        return field.selected is None
+
+    @property
+    def _found(self) -> ColumnKinds:
+        return self.catalog.kinds if self.is_read else ColumnKinds()
 
     def adopt(self, kinds: ColumnKinds) -> bool:
         """Take on what loading has found of the columns. Returns False if it must be repeated."""
@@ -304,30 +322,30 @@ class Dataset:
 
     def kinds(self) -> dict[int, Kind | None]:
         """Return what the columns are that are not plain numbers, with None for categories."""
-        if not self.is_read:
-            return {}
-        found, field, believed = self.catalog.kinds, self.features, self.believed_categorical
-        kinds = dict(found.decided)
-        for position, contents in found.contents.items():
-            if contents.categories and position not in found.numeric and position in believed:
-                kinds[position] = None
-            # It was read as labels for another model.
-            if contents.categories and is_numeric(field.dtypes[field.converter.origins[position]]):
-                kinds[position] = "numbers"
-        return kinds
+        found, believed = self._found, self._believed_categorical
+        return found.decided | {
+            p: None for p in self.labels() if p in believed and p not in found.numeric
+        }
 
     @property
-    def believed_categorical(self) -> Sequence[int]:
+    def _believed_categorical(self) -> Sequence[int]:
         """The positions whose text is categories, whatever it spells."""
-        if self.as_version_1:
-            return range(self.features.width)
         types = self.features.per_feature(self.feature_types) if self.feature_types else ()
         return [position for position, kind in enumerate(types) if kind == CATEGORICAL]
 
+    def labels(self) -> dict[int, Categories]:
+        """Return the categories that each column has if it is read as such, by position."""
+        return {p: own.labels for p, own in self._found.contents.items() if own.categories}
+
+    @property
+    def has_empty_text(self) -> bool:
+        """Whether some values that the blocks hold are missing to a model."""
+        return any(own.has_empty_text for own in self._found.contents.values())
+
     def schema(self) -> Schema:
         """Return the columns. Their kinds and meaning of zero are known only once read."""
-        width, kinds = self.features.width, self.kinds()
-        categories = {p: self._categories(p) for p, kind in kinds.items() if kind is None}
+        width, kinds, labels = self.features.width, self.kinds(), self.labels()
+        categories = {p: labels[p] for p, kind in kinds.items() if kind is None}
         times: dict[int, Kind] = {
             p: kind for p, kind in kinds.items() if kind and kind != "numbers"
         }
@@ -336,25 +354,24 @@ class Dataset:
             types = tuple(
                 CATEGORICAL if p in categories else kind for p, kind in enumerate(numeric)
             )
-        says_missing = self.features.converter.missing == 0
-        zeros = ColumnSet.first(width) if says_missing else self.column_stats.absent_zeros
-        zeros -= ColumnSet.from_positions(categories)
-        return Schema(width, self.names, types, categories, zeros, times)
+        zeros = self.column_stats.absent_zeros - ColumnSet.from_positions(categories)
+        schema = Schema(width, self.names, types, categories, zeros, times, self._found.origins)
+        return schema.trained_with_missing(self.features.converter.missing)
 
-    def warn_of_doubts(self) -> None:
-        """Warn, once, of each column that may not be read as the user means it."""
-        if not self.state.has_warned:
-            self.state.has_warned, categories = True, self.schema().categories
-            for doubt in self.catalog.kinds.doubts(list(categories), self.believed_categorical):
-                warn(doubt)
-
-    def _categories(self, position: int) -> Categories:
-        categories, field = self.catalog.kinds.contents[position].categories, self.features
-        assert categories is not None
-        dtype = field.dtypes[field.converter.origins[position]]
-        if self.as_version_1 and isinstance(dtype, pd.ArrowDtype):
-            return Categories(tuple(sorted(categories.names)))
-        return categories
+    def check_columns_of_a_new_model(self) -> None:
+        """Raise if some text would be misread as categories, and warn of ids. It is done once."""
+        if self.state.has_checked_columns:
+            return
+        categories, contents = self.schema().categories, self._found.contents
+        for position in sorted(categories.keys() - self._believed_categorical):
+            contents[position].check_is_words()
+        self.state.has_checked_columns = True
+        for position, own in contents.items():
+            if own.is_like_ids(position in categories):
+                warn(
+                    f"Column {own.label!r} has another value in nearly every row, as an id has. A "
+                    "model can learn nothing from that which holds for new rows. Drop the column."
+                )
 
     def encoder(self, column_map: ColumnMap) -> Encoder:
         """Return what brings this matrix's blocks into line with a model's columns."""

@@ -37,7 +37,7 @@ from dask_boost._protocol.events import (
     Title,
 )
 from dask_boost._steps.boost import boost, boost_on_samples, try_devices
-from dask_boost._steps.context import FitContext, Fold
+from dask_boost._steps.context import FitContext, Fold, Resumed
 from dask_boost._steps.cuts import find_cuts
 from dask_boost._steps.margins import MarginModel
 from dask_boost._steps.plan import final_plan
@@ -75,9 +75,9 @@ class Fit:
         self._chosen = self._checkpoints.recorded("chosen") if self._checkpoints else {}
         """What the fit has chosen by itself, and has to keep to when it resumes."""
         # A checkpoint of version 1 records no such choice.
-        if self._chosen.setdefault("as_version_1", bool(self._snapshots.total_rounds)):
-            for dataset in request.datasets:
-                dataset.as_version_1 = True
+        as_version_1 = self._chosen.setdefault("as_version_1", bool(self._snapshots.total_rounds))
+        states = [chain.state for chain in self._snapshots.by_model.values() if chain.state]
+        self._resumed = Resumed(states[0].attributes, as_version_1) if states else None
         self._runner = Runner(
             request.client,
             request.datasets,
@@ -175,8 +175,8 @@ class Fit:
             read(reference)
             find_cuts(reference)
             read(context, columns)  # The columns of `ref` may call for reading them otherwise.
-        if context.model is None:
-            context.cuts_owner.warn_of_doubts()
+        if not (context.model or context.resumed):
+            context.cuts_owner.check_columns_of_a_new_model()
         split = folds.split(context) if folds else []
         self._match_request_with_data(context, split)
         find_cuts(context)
@@ -214,6 +214,7 @@ class Fit:
             request.train.dataset.ref,
             self._working_set(),
             seconds=self._seconds,
+            resumed=self._resumed,
         )
 
     def _working_set(self) -> WorkingSet:
@@ -293,9 +294,14 @@ class Fit:
         params = {n: value for n, value in request.params.values.items() if n not in NO_CONSTRAINTS}
         with xgboost.config_context(verbosity=0):
             params |= {"device": "cpu", "eval_metric": [], "verbosity": 0}
-            model = xgboost.Booster(params, model_file=column_map.narrow(request.model))
+            model = xgboost.Booster(params, model_file=self._given_model(column_map))
             model.num_features()  # Makes XGBoost apply them now.
         return model
+
+    def _given_model(self, column_map: ColumnMap) -> xgboost.Booster | None:
+        """Return any ``xgb_model``, with the columns and categories that the ranks see."""
+        model = self._request.model
+        return model and column_map.narrow(column_map.with_new_categories(model))
 
     def _boost_spec(self, context: FitContext, plan: Plan, models: Sequence[int]) -> BoostSpec:
         """Put the request into the terms of the ranks, which may see only some of the columns."""
@@ -305,7 +311,7 @@ class Fit:
         params = request.metrics.for_ranks(params)
         if plan.max_cached_hist_node != request.model_spec.cached_nodes:
             params["max_cached_hist_node"] = plan.max_cached_hist_node
-        model = request.model and column_map.narrow(request.model)
+        model = self._given_model(column_map)
         if (
             model
             and model.attr("best_iteration")

@@ -16,14 +16,15 @@ import pyarrow.compute as pc
 from pandas.api import types
 
 from dask_boost._blocks import sparse, text
-from dask_boost._blocks.block import Kind
-from dask_boost._model.schema import to_category_names
+from dask_boost._blocks.block import Kind, rounded
+from dask_boost._model.categories import to_category_names
 from dask_boost.errors import DataError
 
 _NUMERIC_OBJECTS = {"boolean", "decimal", "empty", "floating", "integer", "mixed-integer-float"}
 """The results of pandas' ``infer_dtype`` for which an object column is read as numbers."""
 _TICKS_A_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+_UNUSUAL_TEXT = (pa.binary(), pa.large_binary(), pa.binary_view(), pa.string_view())
 _LIST_PUNCTUATION = re.compile(r"np\.[a-z]+\d*\(|[,)]")
 _LIST_ITEM = re.compile(rf"{text.NUMBER}|nan|None", re.ASCII)
 
@@ -35,6 +36,8 @@ class Column(NamedTuple):
     names: list[str] | None = None
     """The names of its categories, if it has any. The values are then indices into these."""
     kind: Kind = "numbers"
+    exact: np.ndarray | None = None
+    """Its dates, if float32 has rounded them."""
 
 
 def read_column(column: pd.Series, subject: str) -> Column:
@@ -45,6 +48,8 @@ def read_column(column: pd.Series, subject: str) -> Column:
         return Column(column.to_numpy(np.float32, na_value=np.nan))
     if is_categorical(dtype) or is_text(dtype) or content == "string":
         return read_categories(column)
+    if content == "bytes":
+        return read_categories(column.str.decode("utf-8", "backslashreplace"))
     if _is_list(dtype) and column.isna().all():
         return Column(np.full(len(column), np.nan, np.float32))
     if _is_list(dtype) or (content and _starts_with_list(column)):
@@ -76,8 +81,45 @@ def _read_times(column: pd.Series) -> Column:
     if pa.types.is_date(array.type):
         array = array.cast(pa.timestamp("ms"))
     ticks = array.cast(f"int{array.type.bit_width}").to_numpy(zero_copy_only=False)
-    seconds = (ticks / _TICKS_A_SECOND[array.type.unit]).astype(np.float32)
-    return Column(seconds, None, "dates" if pa.types.is_timestamp(array.type) else "durations")
+    kind: Kind = "dates" if pa.types.is_timestamp(array.type) else "durations"
+    return from_float64(ticks / _TICKS_A_SECOND[array.type.unit], kind)
+
+
+def from_float64(numbers: np.ndarray, kind: Kind) -> Column:
+    """Return a column of values in float64, which keeps any dates exactly."""
+    values, exact = rounded(numbers)
+    return Column(values, None, kind, exact if kind == "dates" else None)
+
+
+def usual_dtype(dtype: Any) -> Any:
+    """Return the dtype to read a column as, which differs for Arrow types that pandas trips over.
+
+    Those are text as bytes or views, and dictionaries with unsigned indices, which Polars writes.
+    """
+    if not isinstance(dtype, pd.ArrowDtype):
+        return dtype
+    arrow = dtype.pyarrow_dtype
+    if pa.types.is_dictionary(arrow):
+        labels = usual_dtype(pd.ArrowDtype(arrow.value_type)).pyarrow_dtype
+        is_usual = pa.types.is_signed_integer(arrow.index_type) and labels == arrow.value_type
+        return dtype if is_usual else pd.ArrowDtype(pa.dictionary(pa.int32(), labels))
+    return pd.ArrowDtype(pa.large_string()) if arrow in _UNUSUAL_TEXT else dtype
+
+
+def with_usual_dtypes(frame: pd.DataFrame, subject: str) -> pd.DataFrame:
+    """Return a frame whose columns have their ``usual_dtype``. ``subject`` names it in errors."""
+    for position, dtype in enumerate(frame.dtypes):
+        if (usual := usual_dtype(dtype)) is not dtype:
+            try:
+                column = pa.array(frame.iloc[:, position]).cast(usual.pyarrow_dtype)
+            except pa.ArrowInvalid:
+                raise DataError(
+                    f"Column {frame.columns[position]!r} of {subject} holds bytes that are not "
+                    "UTF-8 text. Decode it, or drop it."
+                ) from None
+            frame = frame.copy(deep=False)
+            frame.isetitem(position, pd.arrays.ArrowExtensionArray(column))
+    return frame
 
 
 def list_length(column: pd.Series, subject: str) -> int | None:

@@ -17,7 +17,6 @@ from dask_boost._blocks.block import (
     BLOCK_WORDS,
     FEATURES,
     Block,
-    Kind,
     Values,
     as_indices,
     even_slices,
@@ -28,15 +27,18 @@ from dask_boost._blocks.column_set import ColumnSet
 from dask_boost._input.columns import (
     Column,
     check_dtype,
+    from_float64,
     is_categorical,
+    is_numeric,
     list_length,
     may_hold_lists,
     read_categories,
     read_column,
     read_lists,
+    with_usual_dtypes,
 )
+from dask_boost._model.categories import LabelValues, to_category_names
 from dask_boost._model.classes import class_block
-from dask_boost._model.schema import LabelValues
 from dask_boost.errors import DataError
 
 Table = Any
@@ -130,7 +132,9 @@ class Converter:
 
     def table(self, partition: Any, where: str) -> Table:
         """Return a partition as a 2-d table in host memory, after checking its columns."""
-        return self._checked_width(self._as_table(partition, where), where)
+        table = self._checked_width(self._as_table(partition, where), where)
+        is_frame = isinstance(table, pd.DataFrame)
+        return with_usual_dtypes(table, f"{self.field} ({where})") if is_frame else table
 
     def _checked_width(self, table: Table, where: str) -> Table:
         if self.width not in (None, table.shape[1]) and table.shape[0]:
@@ -185,6 +189,8 @@ class Converter:
             else:
                 block = self._from_objects(table, where)
         self._check_values(block.values, where)
+        if self.field == "label" and table.shape[1] == 1:
+            return replace(block, exact=_long_integers(block, table))
         return block
 
     def on_gpu(self, partition: Any, where: str) -> Block:
@@ -252,7 +258,7 @@ class Converter:
         for origin, (_, column) in enumerate(frame.items()):
             for own in self._dense_columns(column, origin, where):
                 block.values[:, position] = own.values
-                _note_column(own, position, block.category_names, block.times)
+                _note_column(own, position, block)
                 position += 1
         return block
 
@@ -265,8 +271,7 @@ class Converter:
         return Block(values, {}, all_columns, all_columns if has_zeros else ColumnSet())
 
     def _from_sparse_frame(self, frame: pd.DataFrame, where: str) -> Block:
-        category_names: dict[int, list[str]] = {}
-        times: dict[int, Kind] = {}
+        noted = Block(None)
         columns: list[tuple[np.ndarray, np.ndarray]] = []
         has_zeros = {}
         for origin, (_, column) in enumerate(frame.items()):
@@ -278,14 +283,13 @@ class Converter:
                 columns.append((array.sp_index.to_int_index().indices, values))
                 continue
             for own in self._dense_columns(column, origin, where):
-                _note_column(own, len(columns), category_names, times)
+                _note_column(own, len(columns), noted)
                 rows = np.flatnonzero(~np.isnan(own.values)).astype(np.int32)
                 columns.append((rows, own.values[rows]))
         zeros = ColumnSet.from_positions(position for position, has in has_zeros.items() if has)
         values, held_sparsely = sparse.from_columns(columns, len(frame)), has_zeros.keys()
-        return Block(
-            values, category_names, ColumnSet.from_positions(held_sparsely), zeros, times=times
-        )
+        sparse_columns = ColumnSet.from_positions(held_sparsely)
+        return replace(noted, values=values, sparse_columns=sparse_columns, absent_zeros=zeros)
 
     def _fills_with_zero(self, fill: Any, subject: str) -> bool:
         """Return True if a sparse container's absent entries are zero, and False if missing.
@@ -314,16 +318,31 @@ class Converter:
         if own.kind == "dates" and self.field != FEATURES:
             raise DataError(f"{subject} holds dates. Subtract a date, which gives durations.")
         if own.names is None and (labels := self.labelled.get(origin)) and own.kind == labels.kind:
-            own = read_categories(column.mask(np.isnan(self._missing_to_nan(own.values))))
-            if objection := labels.objection(own.names or (), column.dtype):
-                raise DataError(
-                    f"{subject} holds {labels.kind}, and the model is trained on categories there. "
-                    f"They may not be labels, as {objection}. If they are, say so with "
-                    "`astype('category')`."
-                )
+            own = self._as_labels(column, labels, subject)
         yield (
             own if own.names is not None else own._replace(values=self._missing_to_nan(own.values))
         )
+
+    def _as_labels(self, column: pd.Series, labels: LabelValues, subject: str) -> Column:
+        """Read plain values as the labels of a model's categories, unless they may be others."""
+        own = read_categories(column)
+        (missing,) = to_category_names([self.missing])
+        objection = labels.objection([n for n in own.names or () if n != missing], column.dtype)
+        if objection:
+            raise DataError(
+                f"{subject} holds {labels.kind}, and the model is trained on categories there. "
+                f"They may not be labels, as {objection}. If they are, say so with "
+                "`astype('category')`."
+            )
+        if column.dtype.kind == "f":
+            largest = column.abs().max()
+            digits = np.finfo(getattr(column.dtype, "numpy_dtype", column.dtype)).nmant + 1
+            if pd.notna(largest) and largest >= 2**digits and labels.forms == {"whole"}:
+                raise DataError(
+                    f"{subject} holds floats as large as {largest:.0f}, which have lost digits, "
+                    "and the model is trained on categories there. Read it with the dtype Int64."
+                )
+        return own
 
     def _spelt_values(self, column: Column, is_declared: bool, subject: str) -> Column:
         """Return the values that text spells, where there can be no categories."""
@@ -333,7 +352,7 @@ class Converter:
         if not is_declared and (self.field != FEATURES or text.spell(names, kind)):
             with contextlib.suppress(text.NotSpelt):
                 values = np.append(text.parse(names, kind), np.nan)[as_indices(column.values)]
-                return Column(values.astype(np.float32), None, kind)
+                return from_float64(values, kind)
         if self.field != FEATURES:
             raise DataError(f"{subject} holds text or categories. Encode it as numbers.")
         raise DataError(
@@ -375,14 +394,26 @@ class Converter:
         return f"{self.field} ({where})"
 
 
-def _note_column(
-    column: Column, position: int, names: dict[int, list[str]], times: dict[int, Kind]
-) -> None:
-    """Enter a column in a block's ``category_names`` or ``times``, if it belongs in either."""
+def _note_column(column: Column, position: int, block: Block) -> None:
+    """Enter in a block what it must know of a column, besides its values."""
     if column.names is not None:
-        names[position] = column.names
+        block.category_names[position] = column.names
     elif column.kind != "numbers":
-        times[position] = column.kind
+        block.times[position] = column.kind
+    if column.exact is not None:
+        block.exact[position] = column.exact
+
+
+def _long_integers(block: Block, table: Table) -> dict[int, np.ndarray]:
+    """Return ``Block.exact`` for one column of labels, which may be the ids of classes."""
+    if np.abs(block.values).max(initial=0) < 2**24:
+        return {}
+    labels = only_column(table)
+    if not (is_numeric(labels.dtype) or block.times):
+        labels = pd.to_numeric(labels.astype(object), errors="coerce")
+    labels = labels.to_numpy(getattr(labels.dtype, "numpy_dtype", None))
+    is_whole = labels.dtype.kind in "iu" or (labels.dtype == float and not (labels % 1).any())
+    return {0: labels} if is_whole else {}
 
 
 def only_column(table: Table) -> pd.Series:

@@ -5,9 +5,8 @@ A block keeps text as categories, so a worker need not know the decision when it
 
 from __future__ import annotations
 
-import itertools
 import re
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -18,18 +17,17 @@ from dask_boost._blocks import text
 from dask_boost._blocks.block import Block, Kind
 from dask_boost._input import columns
 from dask_boost._input.convert import Converter, Table
-from dask_boost._model.schema import Categories
+from dask_boost._input.moments import Moments
+from dask_boost._model.categories import Categories
 from dask_boost.errors import DataError
 
-_MOST_PLAIN_NAMES = 100
-"""A block with more distinct texts than this, which plainly spell values, keeps only the values."""
 _NEARLY_ALL, _LEAST_IDS = 0.9, 100
 _ID_NAME = re.compile(r"(^|[\W_])(id|Id|ID)$|[a-z]I[dD]$")
-_LIKE_A_NUMBER = re.compile(rf" *({text.NUMBER}|[-+]?[$€£]?\d[\d.,']* ?%?) *")
-_LIKE_A_DATE = re.compile(r"(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4})([ T].*)?")
-_LIKE_A_LIST = re.compile(r"[\[(][-+\d\s.,e]+,[-+\d\s.,e]+,[-+\d\s.,e]+[\])]|\[[-+\d\s.e]+\]")
-_LEAST_STEPS = 100
-"""Dates are worth a warning if float32 has fewer values than this between the first and last."""
+_AS_NUMBERS = "numbers", "convert it with `to_numeric`, after removing any units or separators"
+_AS_DATES = "dates or times", "convert it with `to_datetime` and their `format`"
+_AS_LISTS = "lists", "give them one length, and set `dataframe.convert-string` to False"
+_LOOKALIKES = {"date": _AS_DATES, "other_date": _AS_DATES, "duration": _AS_DATES, "list": _AS_LISTS}
+"""What text of a form looks like, and how to have it read as that. The default is numbers."""
 
 
 @dataclass(frozen=True)
@@ -38,13 +36,14 @@ class Contents:
 
     label: Hashable
     categories: Categories | None = None
-    """The texts that the blocks have kept, or the categories that the dtype declares."""
+    """The distinct texts, or the categories that the dtype declares."""
     is_declared: bool = False
-    parsed: frozenset[Kind] = frozenset()
-    """What the texts spelt that the blocks have not kept."""
+    is_sample: bool = False
+    """Whether some block holds values in place of its text, so that only some texts are known."""
     times: frozenset[Kind] = frozenset()
-    extremes: tuple[float, ...] = ()
-    """The first and the last of any dates."""
+    """The kinds of time that partitions held as such, and not as text."""
+    moments: Moments = field(default_factory=Moments)
+    """A sample of the dates that blocks hold as values."""
     values: int = 0
     distinct: int = 0
     """The sum over the blocks of how many of those values are distinct, if they may be ids."""
@@ -52,14 +51,19 @@ class Contents:
     @classmethod
     def union(cls, parts: Sequence[Contents]) -> Contents:
         named = [part.categories for part in parts if part.categories]
-        extremes = [value for part in parts for value in part.extremes]
+        categories = Categories.union(named) if named else None
+        is_sample = any(part.is_sample for part in parts)
+        moments = [part.moments for part in parts]
+        if categories and is_sample:
+            moments.append(Moments(text.parse_or_nan(categories.names, "dates")))
+            categories = _sample_of(categories.names)
         return cls(
             parts[0].label,
-            Categories.union(named) if named else None,
+            categories,
             any(part.is_declared for part in parts),
-            frozenset[Kind]().union(*(part.parsed for part in parts)),
+            is_sample,
             frozenset[Kind]().union(*(part.times for part in parts)),
-            (min(extremes), max(extremes)) if extremes else (),
+            Moments.union(moments),
             sum(part.values for part in parts),
             sum(part.distinct for part in parts),
         )
@@ -68,66 +72,63 @@ class Contents:
     def names(self) -> tuple[str, ...]:
         return self.categories.names if self.categories else ()
 
+    @property
+    def has_empty_text(self) -> bool:
+        return not self.is_declared and self.names[:1] == ("",)
+
+    @cached_property
+    def labels(self) -> Categories:
+        """The categories for a model. Empty text is none, as only some CSV readers keep it."""
+        assert self.categories is not None
+        return Categories(self.names[1:]) if self.has_empty_text else self.categories
+
     def kind(self, has_numbers: bool) -> Kind | None:
         """Return what the column is read as, or None for categories."""
-        typed = self.times | frozenset[Kind](["numbers"] if has_numbers else [])
-        if not (kinds := sorted(typed | self.parsed)):
+        typed = sorted(self.times | frozenset[Kind](["numbers"] if has_numbers else []))
+        if not typed:
             if not self.categories:
                 return "numbers"
             return None if self.is_declared else text.plain_kind(self.names)
-        agrees = not self.names or (not self.is_declared and text.spell(self.names, kinds[0]))
-        if len(kinds) == 1 and agrees:
-            return kinds[0]
-        if not typed:
-            return None
-        one, other = kinds[:2] if agrees else ("text or categories", min(typed))
+        agrees = not self.names or (not self.is_declared and text.spell(self.names, typed[0]))
+        if len(typed) == 1 and agrees:
+            return typed[0]
+        one, other = typed[:2] if agrees else ("text or categories", typed[0])
         raise DataError(
             f"Column {self.label!r} holds {one} in some partitions and {other} in others. Give it "
             "one dtype, with `astype`."
         )
 
-    def doubt(self, is_categorical: bool, is_believed: bool) -> str | None:
-        """Return a warning if the column may not be read as the user means it."""
-        names, column = [name for name in self.names if name not in text.BLANKS], repr(self.label)
-        if is_categorical and names and not (self.is_declared or is_believed):
-            others = list(itertools.filterfalse(_LIKE_A_NUMBER.fullmatch, names))
-            if len(others) <= (1 - _NEARLY_ALL) * len(names):
-                return (
-                    f"Column {column} is read as {len(names):,} categories, though its text looks "
-                    f"like numbers{f', apart from {others[0]!r}' if others else ''}. If they are "
-                    "quantities, convert it with `astype(float)` or `to_numeric`. If they are "
-                    "codes, say so with `astype('category')`."
-                )
-            if sum(map(bool, map(_LIKE_A_DATE.fullmatch, names))) >= _NEARLY_ALL * len(names):
-                odd = next((name for name in names if not text.spell([name], "dates")), names[0])
-                return (
-                    f"Column {column} is read as {len(names):,} categories, though its text looks "
-                    f"like dates, because {odd!r} is no ISO date. Convert it with `to_datetime`, "
-                    "or if they are codes, say so with `astype('category')`."
-                )
-            if _LIKE_A_LIST.fullmatch(names[len(names) // 2]):
-                return (
-                    f"Column {column} is read as {len(names):,} categories, because its text does "
-                    "not spell whole lists of one length. If Dask has turned lists into text, set "
-                    "`dataframe.convert-string` to False. If they are codes, say so with "
-                    "`astype('category')`."
-                )
+    def check_is_words(self) -> None:
+        """Raise if the text, which is to be read as categories, looks too much like values."""
+        groups = text.by_form(() if self.is_declared else self.names)
+        words = groups.pop("word", []) + groups.pop("flag", [])
+        if sum(map(len, groups.values())) <= min(len(words), text.MOST_CATEGORIES_LIKE_VALUES):
+            return
+        # The cause is in the forms that cannot be read, if there are any.
+        unreadable = groups.keys() & {"code", "list", "other_date", "quantity"}
+        form = min(unreadable or groups)
+        kind, conversion = _LOOKALIKES.get(form, _AS_NUMBERS)
+        apart = f" (beside other text, such as {min(words)!r})" if words else ""
+        raise DataError(
+            f"Column {self.label!r} holds text that looks like {kind}, such as "
+            f"{min(groups[form])!r}{apart}, and cannot be read as those without a guess. If it "
+            f"holds {kind}, {conversion}. If it holds categories, say so with "
+            "`astype('category')`, or on the command line with --categorical."
+        )
+
+    def is_like_ids(self, is_categorical: bool) -> bool:
+        """Whether nearly every row has another value, and those are not quantities in text."""
         distinct = min(self.distinct, len(self.names)) if self.names else self.distinct
-        may_be_ids = is_categorical or not (self.categories or self.parsed)
-        if may_be_ids and distinct >= max(_LEAST_IDS, _NEARLY_ALL * self.values):
-            return (
-                f"Column {column} has another value in nearly every row, as an id has. A model "
-                "can learn nothing from that which holds for new rows. Drop the column."
-            )
-        if self.extremes:
-            (first, last), step = self.extremes, np.spacing(np.float32(abs(self.extremes[1])))
-            if 0 < last - first < _LEAST_STEPS * step:
-                return (
-                    f"The dates in column {column} span only {last - first:,.0f} seconds, and "
-                    f"XGBoost's float32 rounds them to {step:g} seconds. Subtract a fixed date, "
-                    "which makes them durations."
-                )
-        return None
+        may_be_ids = is_categorical or not self.categories
+        return may_be_ids and distinct >= max(_LEAST_IDS, _NEARLY_ALL * self.values)
+
+    def origin(self) -> int | None:
+        """Return the second that this column of dates must count from, if not from 1970."""
+        return Moments.union([self.moments, Moments(text.parse(self.names, "dates"))]).origin()
+
+
+def _sample_of(names: Iterable[str]) -> Categories:
+    return Categories(tuple(sorted(text.sample(names))))
 
 
 @dataclass(frozen=True)
@@ -160,7 +161,7 @@ class ColumnKinds:
         contents = {
             p: replace(own, categories=replace(own.categories, names=tuple(shared(p, own.names))))
             for p, own in self.contents.items()
-            if own.categories
+            if own.categories and not own.is_sample
         }
         return replace(self, contents=self.contents | contents)
 
@@ -169,25 +170,26 @@ class ColumnKinds:
         """What each of ``contents`` is read as, with None for categories."""
         return {p: own.kind(p in self.numeric) for p, own in self.contents.items()}
 
+    @cached_property
+    def origins(self) -> dict[int, int]:
+        """The second that each column of dates counts from, if 1970 would lose it bins."""
+        found = {
+            p: self.contents[p].origin() for p, kind in self.decided.items() if kind == "dates"
+        }
+        return {position: origin for position, origin in found.items() if origin}
+
     @property
-    def lacks_names(self) -> list[int]:
-        """The positions of categories whose names some block has not kept."""
-        return [p for p, kind in self.decided.items() if not kind and self.contents[p].parsed]
+    def held_as_values(self) -> set[int]:
+        """The positions at which some block has numbers or times, and no names."""
+        return {
+            *self.numeric,
+            *(p for p, own in self.contents.items() if own.is_sample or own.times),
+        }
 
     @property
     def partly_text(self) -> dict[int, Kind]:
         """The kind of each position that only some blocks hold as text."""
-        return {
-            p: kind
-            for p, own in self.contents.items()
-            if (kind := self.decided[p]) and (p in self.numeric or own.parsed or own.times)
-        }
-
-    def doubts(self, categorical: Sequence[int], believed: Sequence[int]) -> Iterator[str]:
-        """Yield the warnings about all columns. The user has said that ``believed`` are codes."""
-        for position, own in self.contents.items():
-            if doubt := own.doubt(position in categorical, position in believed):
-                yield doubt
+        return {p: kind for p in self.held_as_values if (kind := self.decided.get(p))}
 
 
 def survey(
@@ -203,21 +205,19 @@ def survey(
         return block, ColumnKinds(times)
     dtypes, contents, plain = list(table.dtypes), {}, {}
 
-    def values_at(position: int) -> np.ndarray:
-        rows = block.values
-        values = rows.data[rows.indices == position] if block.is_sparse else rows[:, position]
-        return values[~np.isnan(values)]
-
     for position, names in block.category_names.items():
         origin = converter.origins[position]
         label, is_declared = table.columns[origin], columns.is_categorical(dtypes[origin])
         keeps_names = is_declared or origin in converter.categorical or block.is_sparse
-        if len(names) > _MOST_PLAIN_NAMES and not keeps_names and (kind := text.plain_kind(names)):
+        are_many = len(set(names) - text.BLANKS) > text.MOST_CATEGORIES_LIKE_VALUES
+        if are_many and not keeps_names and (kind := text.plain_kind(names)):
             plain[position] = kind
+            contents[position] = Contents(label, _sample_of(names), is_sample=True)
         else:
             categories = Categories.of_column(dtypes[origin], names)
+            values = int(np.count_nonzero(~np.isnan(block.column(position))))
             contents[position] = Contents(
-                label, categories, is_declared, values=len(values_at(position)), distinct=len(names)
+                label, categories, is_declared, values=values, distinct=len(names)
             )
     numeric = frozenset(filled.tolist()) - block.category_names.keys() - block.times.keys()
     try:
@@ -228,14 +228,12 @@ def survey(
             f"Column {label!r} has the value {error.text!r}, which is infinite or too large for "
             "float32. Clip it or make it NaN."
         ) from None
-    for position in plain.keys() | block.times.keys():
-        if len(values := values_at(position)):
-            own = frozenset([kind := plain.get(position) or block.times[position]])
-            contents[position] = Contents(
-                table.columns[converter.origins[position]],
-                parsed=own if position in plain else frozenset(),
-                times=frozenset() if position in plain else own,
-                extremes=(float(values.min()), float(values.max())) if kind == "dates" else (),
+    for position, kind in block.times.items():
+        if not np.isnan(seconds := block.exact_column(position)).all():
+            label = table.columns[converter.origins[position]]
+            own = contents.get(position) or Contents(label, times=frozenset([kind]))
+            contents[position] = (
+                replace(own, moments=Moments.sample(seconds)) if kind == "dates" else own
             )
     return block, ColumnKinds(contents, numeric)
 

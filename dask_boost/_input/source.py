@@ -24,6 +24,7 @@ from dask_boost._input.columns import (
     is_text,
     may_hold_lists,
     unequal_lists,
+    usual_dtype,
 )
 from dask_boost._input.convert import Converter, column_name
 from dask_boost._input.kinds import ColumnKinds
@@ -125,7 +126,8 @@ class Field:
     def dtypes(self) -> list[Any]:
         """The dtypes of the columns, as pandas has them: cuDF has its own for categories."""
         meta: Any = gpu.to_host(self.meta) if self.is_frame else self.collection
-        return list(meta.dtypes) if isinstance(self.collection, dd.DataFrame) else [meta.dtype]
+        dtypes = meta.dtypes if isinstance(self.collection, dd.DataFrame) else [meta.dtype]
+        return list(map(usual_dtype, dtypes))
 
     @cached_property
     def names(self) -> tuple[str, ...] | None:
@@ -253,8 +255,8 @@ class Field:
     def as_found(self, kinds: ColumnKinds) -> tuple[Field, bool]:
         """Return the field with what loading has found out, and whether the blocks agree with it.
 
-        They do not if a partition had no list to tell the length by, or text looked like values or
-        lists in only some partitions.
+        They do not if a partition had no list to tell the length by, or text looked like lists in
+        only some partitions.
         """
         lengths: dict[int, list[int]] = {}
         for column, length in sorted(kinds.list_lengths):
@@ -268,10 +270,7 @@ class Field:
         agreed = {column: own[0] for column, own in lengths.items() if column not in mixed}
         field = replace(self, converter=self.converter.with_lists(agreed)).keeping_text(mixed)
         field.check_columns()
-        if kinds.layouts - {tuple(field.converter.lists.items())}:
-            return field, False
-        unnamed = [field.converter.origins[position] for position in kinds.lacks_names]
-        return field.keeping_text(unnamed), not unnamed
+        return field, kinds.layouts <= {tuple(field.converter.lists.items())}
 
     def gives(self, wanted: Field, numeric: Iterable[int]) -> bool:
         """Return whether blocks of this field will do for ``wanted``, a view of the same frame.

@@ -14,8 +14,8 @@ import xgboost
 from pandas.api import types
 
 from dask_boost._blocks.block import Block
+from dask_boost._model.categories import is_whole_number
 from dask_boost._model.model_json import learner_config
-from dask_boost._model.schema import is_whole_number
 from dask_boost.errors import DataError
 
 MOST_CLASSES = 10_000
@@ -50,6 +50,8 @@ def _json_label(label: Any, subject: str) -> bool | int | str:
         return bool(label)
     if isinstance(label, str):
         return str(label)
+    if isinstance(label, bytes):
+        return label.decode(errors="backslashreplace")
     if is_whole_number(label):
         return int(label)
     raise DataError(
@@ -128,7 +130,8 @@ class Classes:
         """Return the class number of each row in a block of labels, which may be plain numbers."""
         if block.category_names:
             return self.numbers(block.category_names[0])[block.values.astype(np.intp)]
-        labels, codes = np.unique(block.values, return_inverse=True)
+        given = block.exact[0][:, None] if block.exact else block.values
+        labels, codes = np.unique(given, return_inverse=True)
         return self.numbers(list(map(json.dumps, labels.tolist())))[codes]
 
     @cached_property

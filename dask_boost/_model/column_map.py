@@ -6,6 +6,7 @@ predicts.
 
 from __future__ import annotations
 
+import itertools
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from dask_boost._blocks.block import Values
 from dask_boost._model.model_json import (
     NO_CATEGORIES,
     Document,
+    from_document,
     model_document,
     tree_model,
     tree_params,
@@ -100,6 +102,28 @@ class ColumnMap:
         if self.kept is None:
             return booster
         return _renumbered(booster, self.width, self._columns_of, NO_CATEGORIES)
+
+    def with_new_categories(self, booster: xgboost.Booster) -> xgboost.Booster:
+        """Return a full-width model that has all of the schema's categories.
+
+        To its trees, those that it lacked were missing values. They still go where those do.
+        """
+        known, wanted = Schema.from_booster(booster).categories, self.schema.categories
+        added = {
+            position: range(len(own.names), len(wanted[position].names))
+            for position, own in known.items()
+            if len(wanted[position].names) > len(own.names)
+        }
+        if not added:
+            return booster
+        document = model_document(booster)
+        if "trees" in (model := tree_model(document)):
+            model["cats"] = self.stored_categories
+        for tree in model.get("trees", ()):
+            _send_with_missing(tree, added)
+        result = from_document(document, like=booster)
+        self.schema.record_on(result)
+        return result
 
     def used_by(self, booster: xgboost.Booster) -> tuple[ColumnMap, xgboost.Booster]:
         """Return a map of only the columns that a narrow model splits on, and the model for it."""
@@ -205,6 +229,18 @@ def _renumbered(
     tree_params(config).update(NO_CONSTRAINTS)
     result.load_config(json.dumps(config))
     return result
+
+
+def _send_with_missing(tree: Document, codes: Mapping[int, range]) -> None:
+    """Have each column's ``codes`` take the default branch. A split lists those that go right."""
+    rights = []
+    splits = (tree[f"categories_{name}"] for name in ("nodes", "segments", "sizes"))
+    for node, start, size in zip(*splits, strict=True):
+        added = () if tree["default_left"][node] else codes.get(tree["split_indices"][node], ())
+        rights.append([*tree["categories"][start : start + size], *added])
+    tree["categories"] = list(itertools.chain(*rights))
+    tree["categories_sizes"] = list(map(len, rights))
+    tree["categories_segments"] = [0, *itertools.accumulate(map(len, rights))][:-1]
 
 
 def _is_split(tree: Document) -> np.ndarray:

@@ -43,7 +43,7 @@ class Encoder:
 
         A sparse block comes in several parts if encoding makes it larger than a full block.
         """
-        block = self._with_values_of_text(block)
+        block = self._counted_from_origins(self._with_values_of_text(block))
         if not block.is_sparse:
             values = self._encode_dense(block)
             yield sparse.from_dense(values) if as_sparse else values
@@ -81,9 +81,18 @@ class Encoder:
         return columns if self.positions is None else np.array(self.positions)[columns]
 
     @cached_property
-    def _zero_is_missing(self) -> np.ndarray:
-        """A mask of XGBoost's columns in which the model reads zero as missing."""
-        return (self.column_map.schema.missing_zeros or ColumnSet()).holds(self.column_map.columns)
+    def _missing_values(self) -> list[tuple[np.float32, np.ndarray]]:
+        """Each value that the model reads as missing, with a mask of the columns in which it does.
+
+        A category's code and a date's distance from its origin are not the user's values.
+        """
+        schema, columns = self.column_map.schema, self.column_map.columns
+        derived = ColumnSet.from_positions(schema.categories.keys() | schema.origins.keys())
+        in_columns = {0.0: schema.missing_zeros or ColumnSet()}
+        if schema.missing is not None:
+            in_columns[schema.missing] = ColumnSet.first(schema.width)
+        masks = {value: (own - derived).holds(columns) for value, own in in_columns.items()}
+        return [(np.float32(value), mask) for value, mask in masks.items() if mask.any()]
 
     def _columns_for(self, table_positions: Any) -> np.ndarray:
         """Return XGBoost's column for each of these positions in the table, or -1 if unused."""
@@ -116,6 +125,16 @@ class Encoder:
             found = f"text or categories, such as {error.text!r}"
             raise self._mismatch(positions[error.position], found) from None
 
+    def _counted_from_origins(self, block: Block) -> Block:
+        """Return a block whose dates are in seconds since the model's origins, where it has any."""
+        origins = self.column_map.schema.origins
+        positions = self._positions_of(block.times) if origins else {}
+        shifted = {own: origins[at] for own, at in positions.items() if at in origins}
+        block = block.copy() if shifted else block
+        for own, origin in shifted.items():
+            block.set_column(own, block.exact_column(own) - origin)
+        return block
+
     def _positions_of(self, table_positions: Collection[int]) -> dict[int, int]:
         """Return the schema's position for each of these in the table that XGBoost sees."""
         if not table_positions:
@@ -128,11 +147,11 @@ class Encoder:
         values = block.values
         if self.positions is not None or self.column_map.kept is not None:
             values = values[:, self.sources]
-        elif block.category_names or self._zero_is_missing.any():
+        elif block.category_names or self._missing_values:
             values = values.copy(order="K")
         self._recode(values, lambda column: (slice(None), column), block)
-        if self._zero_is_missing.any():
-            values[(values == 0) & gpu.to_device_of(values, self._zero_is_missing)] = np.nan
+        for value, in_columns in self._missing_values:
+            values[(values == value) & gpu.to_device_of(values, in_columns)] = np.nan
         return values
 
     def _encode_sparse(self, block: Block) -> Values:
@@ -142,8 +161,9 @@ class Encoder:
         """
         data, columns = block.values.data.copy(), self._columns_for(block.values.indices)
         self._recode(data, lambda column: columns == column, block)
-        zeros = np.flatnonzero(data == 0)
-        data[zeros[self._zero_is_missing[columns[zeros]]]] = np.nan
+        for value, in_columns in self._missing_values:
+            entries = np.flatnonzero(data == value)
+            data[entries[in_columns[columns[entries]]]] = np.nan
         values = sparse.select(block.values, columns >= 0, self.column_map.width, columns, data)
         if self.positions is not None:
             values.sort_indices()
@@ -160,11 +180,15 @@ class Encoder:
         for own, position in named.items():
             if position in schema.categories:
                 index, names = entries(column_of(position)), block.category_names[own]
-                data[index] = schema.categories[position].recode(data[index], names)
+                try:
+                    data[index] = schema.categories[position].recode(data[index], names)
+                except text.NotSpelt as error:
+                    raise schema.ambiguous_date(position, error.text) from None
             elif block.category_names[own]:
                 raise self._mismatch(position, "text or categories")
         times = {p: block.times[own] for own, p in self._positions_of(block.times).items()}
-        expected = schema.categories.keys() | schema.times.keys() if self.from_frame else set()
+        # An array may hold codes and seconds, but does not say from when it counts those.
+        expected = {*schema.categories, *schema.times} if self.from_frame else set(schema.origins)
         for position in (expected | times.keys()) - set(named.values()):
             found, column = times.get(position, "numbers"), column_of(position)
             is_seen = column < self.column_map.width and self.column_map.columns[column] == position

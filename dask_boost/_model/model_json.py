@@ -24,6 +24,12 @@ def model_document(booster: xgboost.Booster) -> Document:
     return json.loads(bare.save_raw("json"))
 
 
+def from_document(document: Document, like: xgboost.Booster) -> xgboost.Booster:
+    """Return the model that ``model_document`` gave, with the names and settings of another."""
+    booster = xgboost.Booster(model_file=bytearray(_compact_json(document), "ascii"))
+    return _with_settings_of(like, booster)
+
+
 def learner_config(booster: xgboost.Booster) -> Document:
     """Return a model's settings, such as its objective, its device and its kind of booster."""
     return json.loads(booster.save_config())["learner"]

@@ -4,145 +4,31 @@ from __future__ import annotations
 
 import itertools
 import json
-import re
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 import xgboost
-from packaging.version import Version
-from pandas.api import types
 
-from dask_boost._blocks.block import Kind, Values, as_indices
+from dask_boost._blocks import text
+from dask_boost._blocks.block import Kind, Values
 from dask_boost._blocks.column_set import ColumnSet
+from dask_boost._model.categories import Categories
 from dask_boost.errors import DataError
 
 CATEGORICAL = "c"
 """XGBoost's feature type for a categorical column."""
 RECORD_ATTRIBUTE = "dask_boost"
 """The Booster attribute in which ``Schema.record_on`` stores its JSON."""
-RECORD_VERSION = 2
-"""Version 2 adds dates, durations and renamed columns. A model with none stays at version 1."""
+RECORD_VERSION = 3
+"""Version 2 adds dates, durations and renamed columns, and 3 adds ``missing`` and the origins of
+dates. A model has the lowest version that holds its record, so that earlier releases open it."""
 _TIMES: tuple[Kind, ...] = ("dates", "durations")
-_UNSAVABLE = ("uint16", "uint32", "uint64") if Version(xgboost.__version__) < Version("3.4") else ()
-"""XGBoost cannot read back a model whose categories have one of these types."""
 _FORBIDDEN = str.maketrans({"[": "(", "]": ")", "<": "_lt_"})
-_WHOLE_NUMBER, _FLAG = re.compile("0|-?[1-9][0-9]*"), re.compile("False|True")
-_DAY, _TIME = re.compile(r"\d{4}-\d\d-\d\d"), re.compile(r"\d{4}-\d\d-\d\d( 00:00:00)?")
-_REDUNDANT_ENDING = re.compile(r"(\.0+| 00:00:00)$")
-
-
-class LabelValues(NamedTuple):
-    """What a column that is not categorical must be like, to be taken for a model's labels."""
-
-    kind: Kind
-    pattern: re.Pattern[str]
-    """What the name of each of its values must match."""
-    codes_only: frozenset[str] = frozenset()
-    """The numbers that are a category's code, but the label of none."""
-    may_be_codes: bool = False
-    """Whether some number is the code of one category, and the label of another."""
-
-    def objection(self, names: Sequence[str], dtype: Any) -> str | None:
-        """Return why a column with these distinct values is not taken for labels, if it is not."""
-        if odd := [n for n in names if n in self.codes_only or not self.pattern.fullmatch(n)]:
-            return f"{odd[0]} is none of their labels"
-        if self.may_be_codes and names and dtype in (np.int8, np.int16):
-            return f"its dtype, {dtype}, is that of .cat.codes"
-        return None
-
-
-@dataclass(frozen=True)
-class Categories:
-    """The category names of one column, in the order of their codes."""
-
-    names: tuple[str, ...]
-    integer: bool = False
-    """Whether the names spell integers. If so, they are sorted and given to XGBoost as such."""
-    dtype: str = "int64"
-    """The type of those integers. XGBoost refuses a frame whose categories have another."""
-
-    @classmethod
-    def declared(cls, categories: pd.Index) -> Categories:
-        """Return the categories that a categorical dtype declares, in its order."""
-        integer = len(categories) > 0 and all(map(is_whole_number, categories))
-        names = tuple(dict.fromkeys(to_category_names(categories)))
-        dtype = getattr(categories.dtype, "numpy_dtype", categories.dtype)
-        return cls(names, integer, dtype.name if dtype.kind in "iu" else cls.dtype)
-
-    @classmethod
-    def of_column(cls, dtype: Any, names: Sequence[str]) -> Categories:
-        """Return the categories that a column's dtype declares, or else its names, sorted."""
-        if isinstance(dtype, pd.CategoricalDtype):
-            return cls.declared(dtype.categories)
-        labels = getattr(getattr(dtype, "pyarrow_dtype", None), "value_type", pa.null())
-        if pa.types.is_integer(labels):
-            return cls(tuple(sorted(names, key=int)), True, str(labels))
-        return cls(tuple(sorted(set(names))))
-
-    @classmethod
-    def union(cls, parts: Sequence[Categories]) -> Categories:
-        """Combine the categories that several partitions have for one column.
-
-        If all that have any agree, their order is kept. Otherwise the names are sorted. Neither
-        result depends on the partitioning.
-        """
-        distinct = list({part for part in parts if part.names})
-        if len(distinct) <= 1:
-            return (distinct or parts)[0]
-        integer = all(part.integer for part in distinct)
-        names = set().union(*(part.names for part in distinct))
-        dtypes = {part.dtype for part in distinct}
-        dtype = dtypes.pop() if len(dtypes) == 1 else cls.dtype
-        return cls(tuple(sorted(names, key=int) if integer else sorted(names)), integer, dtype)
-
-    @cached_property
-    def as_values(self) -> LabelValues | None:
-        """How a column of plain values can hold these labels, or None if it cannot."""
-        if not self.names:
-            return None
-        if all(map(_FLAG.fullmatch, self.names)):
-            return LabelValues("numbers", _FLAG)
-        if all(map(_DAY.fullmatch, self.names)):
-            return LabelValues("dates", _TIME)
-        if not all(map(_WHOLE_NUMBER.fullmatch, self.names)):
-            return None
-        codes = tuple(map(str, range(len(self.names))))
-        may_be_codes = self.names != codes and not set(codes).isdisjoint(self.names)
-        return LabelValues(
-            "numbers", _WHOLE_NUMBER, frozenset(codes) - set(self.names), may_be_codes
-        )
-
-    def recode(self, codes: np.ndarray, category_names: list[str]) -> np.ndarray:
-        """Convert indices into ``category_names`` to our codes. Unknown names become NaN."""
-        found = (self._codes.get(name, self._other_spelling(name)) for name in category_names)
-        return np.array([*found, np.nan], "f4")[as_indices(codes)]
-
-    def _other_spelling(self, name: str) -> float:
-        """Return the code of a label that another reader spells 3.0, true, or with a midnight."""
-        if name in self._codes or self.as_values is None:
-            return np.nan
-        return self._codes.get(_REDUNDANT_ENDING.sub("", name).capitalize(), np.nan)
-
-    def as_pandas(self, codes: np.ndarray) -> pd.Categorical:
-        """Convert float codes, with NaN for missing, to a pandas ``Categorical``."""
-        return pd.Categorical.from_codes(as_indices(codes), dtype=self._dtype)
-
-    @cached_property
-    def _codes(self) -> dict[str, int]:
-        return {name: code for code, name in enumerate(self.names)}
-
-    @cached_property
-    def _dtype(self) -> pd.CategoricalDtype:
-        if self.integer:
-            dtype = "int64" if self.dtype in _UNSAVABLE else self.dtype
-            return pd.CategoricalDtype(pd.Index(list(map(int, self.names)), dtype))
-        # XGBoost refuses a categorical column with no categories.
-        return pd.CategoricalDtype(pd.Index(self.names or ("",), dtype=object))
 
 
 @dataclass(frozen=True)
@@ -159,11 +45,19 @@ class Schema:
     """The columns in which zero counts as missing, or None for a model with no record of that."""
     times: dict[int, Kind] = field(default_factory=dict)
     """The columns that are dates or durations in seconds, by position."""
+    origins: dict[int, int] = field(default_factory=dict)
+    """The second that each column of dates counts from, by position, if that is not 1970."""
+    missing: float | None = None
+    """The value that stands for missing, if there is one besides NaN and zero."""
 
     @classmethod
     def from_booster(cls, booster: xgboost.Booster) -> Schema:
         """Read the schema of a model, whether dask_boost or plain XGBoost trained it."""
-        names, types, record = booster.feature_names, booster.feature_types, _read_record(booster)
+        names, types, record = (
+            booster.feature_names,
+            booster.feature_types,
+            _read_record(booster.attributes()),
+        )
         runs = record.get("missing_zeros")
         originals = {allowed: name for name, allowed in record.get("renamed", {}).items()}
         return cls(
@@ -172,7 +66,25 @@ class Schema:
             tuple(types) if types else None,
             _read_categories(booster, record),
             None if runs is None else ColumnSet(tuple(itertools.chain(*runs))),
-            {position: kind for kind in _TIMES for position in record.get(kind, ())},
+            _times_in(record),
+            dict(record.get("origins", ())),
+            float(record["missing"]) if "missing" in record else None,
+        )
+
+    def as_recorded(self, attributes: Mapping[str, str]) -> Schema:
+        """Return these columns, read as they were for the model that has these attributes."""
+        record = _read_record(attributes)
+        categories, types = _categories_in(record), self.types and list(self.types)
+        for position in categories if types else ():
+            types[position] = CATEGORICAL  # type: ignore[index]
+        return replace(
+            self,
+            types=tuple(types) if types else None,
+            categories=categories,
+            missing_zeros=self.missing_zeros
+            and self.missing_zeros - ColumnSet.from_positions(categories),
+            times=_times_in(record),
+            origins=dict(record.get("origins", ())),
         )
 
     def record_on(self, booster: xgboost.Booster) -> None:
@@ -181,7 +93,7 @@ class Schema:
         XGBoost keeps category names too, but version 3.2 garbles those that are not ASCII.
         """
         record: dict[str, Any] = {
-            "version": RECORD_VERSION if self.times or self.renamed else 1,
+            "version": 2 if self.times or self.renamed else 1,
             "missing_zeros": None if self.missing_zeros is None else self.missing_zeros.runs,
             "categories": [
                 {"column": position, "labels": column.names, "integer": column.integer}
@@ -192,6 +104,13 @@ class Schema:
         record |= {"renamed": self.renamed} if self.renamed else {}
         for position, kind in sorted(self.times.items()):
             record.setdefault(kind, []).append(position)
+        if self.origins:
+            record |= {"version": RECORD_VERSION, "origins": sorted(self.origins.items())}
+        if missing := self.missing:  # Zero is in `missing_zeros`, and JSON has no infinity.
+            record |= {
+                "version": RECORD_VERSION,
+                "missing": missing if math.isfinite(missing) else str(missing),
+            }
         booster.set_attr(**{RECORD_ATTRIBUTE: json.dumps(record)})
 
     def continued_on(self, data: Schema) -> Schema:
@@ -207,6 +126,39 @@ class Schema:
             if positions[ours] in data.categories
         }
         return replace(self, names=self.names or data.names, types=types, categories=categories)
+
+    def with_new_categories(self, data: Schema, labels: Mapping[int, Categories]) -> Schema:
+        """Return this with the categories added that only the ``labels`` of ``data`` have."""
+        positions = self.positions_in(data.names, data.width) or range(self.width)
+        categories = dict(self.categories)
+        for position, known in self.categories.items():
+            if found := labels.get(positions[position]):
+                try:
+                    categories[position] = known.followed_by(found)
+                except text.NotSpelt as error:
+                    raise self.ambiguous_date(position, error.text) from None
+        return replace(self, categories=categories)
+
+    def ambiguous_date(self, position: int, spelling: str) -> DataError:
+        """Return the error for a text that may be any of a column's categories, which are dates."""
+        return DataError(
+            f"{self.describe(position)} has the text {spelling!r}, and the model's categories are "
+            "dates there. Convert it with `to_datetime`."
+        )
+
+    def trained_with_missing(self, missing: float) -> Schema:
+        """Return this for a model that learns from rows in which a value stands for missing."""
+        if math.isnan(missing) or missing == self.missing:
+            return self
+        if self.missing is not None:
+            raise DataError(
+                f"The matrix has missing={missing:g}, and xgb_model or ref has "
+                f"missing={self.missing:g}. Replace the matrix's gaps by that value, or by NaN."
+            )
+        if missing:
+            return replace(self, missing=missing)
+        zeros = ColumnSet.first(self.width) - ColumnSet.from_positions(self.categories)
+        return replace(self, missing_zeros=zeros)
 
     @property
     def categorical_positions(self) -> list[int]:
@@ -284,23 +236,31 @@ def _is_faster_as_frame(values: np.ndarray) -> bool:
     return len(values) >= 2**14 and values.strides[0] == values.itemsize
 
 
-def _read_record(booster: xgboost.Booster) -> dict[str, Any]:
-    """Return what ``Schema.record_on`` stored on a model, or an empty dict."""
-    record = json.loads(booster.attr(RECORD_ATTRIBUTE) or "{}")
+def _read_record(attributes: Mapping[str, str | None]) -> dict[str, Any]:
+    """Return what ``Schema.record_on`` stored in a model's attributes, or an empty dict."""
+    record = json.loads(attributes.get(RECORD_ATTRIBUTE) or "{}")
     if record.get("version", 0) > RECORD_VERSION:
         raise DataError("The model was written by a newer dask_boost. Upgrade to read it.")
     return record
 
 
+def _times_in(record: dict[str, Any]) -> dict[int, Kind]:
+    return {position: kind for kind in _TIMES for position in record.get(kind, ())}
+
+
+def _categories_in(record: dict[str, Any]) -> dict[int, Categories]:
+    return {
+        column["column"]: Categories(
+            tuple(column["labels"]), column["integer"], column.get("dtype", Categories.dtype)
+        )
+        for column in record.get("categories", ())
+    }
+
+
 def _read_categories(booster: xgboost.Booster, record: dict[str, Any]) -> dict[int, Categories]:
     """Return a model's categories by position: from our record, or else from XGBoost's own."""
-    if record.get("categories"):
-        return {
-            column["column"]: Categories(
-                tuple(column["labels"]), column["integer"], column.get("dtype", Categories.dtype)
-            )
-            for column in record["categories"]
-        }
+    if recorded := _categories_in(record):
+        return recorded
     if CATEGORICAL not in (booster.feature_types or ()):
         return {}
     stored = booster.get_categories(export_to_arrow=True)
@@ -311,19 +271,3 @@ def _read_categories(booster: xgboost.Booster, record: dict[str, Any]) -> dict[i
         for position, (_, names) in enumerate(stored.to_arrow())
         if names is not None
     }
-
-
-def to_category_names(values: Iterable[Any]) -> list[str]:
-    """Convert categories to their names, with one spelling for 3, 3.0 and "3".
-
-    Different partitions may hold the same category in any of those forms.
-    """
-    return [
-        value if type(value) is str else str(int(value) if is_whole_number(value) else value)
-        for value in list(values)
-    ]
-
-
-def is_whole_number(value: Any) -> bool:
-    """Return whether ``value`` is an integer, or a float with no fractional part."""
-    return types.is_integer(value) or (types.is_float(value) and float(value).is_integer())

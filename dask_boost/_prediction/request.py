@@ -26,11 +26,12 @@ from dask_boost._config import Limits
 from dask_boost._input import in_memory
 from dask_boost._input.row_order import unplaceable_predictions
 from dask_boost._input.source import Collection, Field
+from dask_boost._model.categories import Categories
 from dask_boost._model.classes import Classes
 from dask_boost._model.column_map import ColumnMap, split_positions
 from dask_boost._model.encoder import Encoder
 from dask_boost._model.model_json import is_linear, learner_config, predicts_in_place
-from dask_boost._model.schema import Categories, Schema
+from dask_boost._model.schema import Schema
 from dask_boost._planning.devices import DeviceRequest, is_cuda, normalize_device
 from dask_boost._planning.resources import WorkerResources
 from dask_boost._prediction.from_blocks import HeldBlocks, Part
@@ -139,9 +140,10 @@ class Prediction:
         return held if held.are_complete and held.can_be_placed(self.as_frame) else None
 
     def _field(self, data: Any) -> Field:
-        return Field.from_collection(
-            FEATURES, data, missing=np.nan if self.missing is None else self.missing
-        )
+        missing = self.missing
+        if missing is None or np.isnan(missing):
+            missing = Schema.from_booster(self.booster).missing or np.nan
+        return Field.from_collection(FEATURES, data, missing=missing)
 
     def _send(
         self,

@@ -34,6 +34,15 @@ class Fold(NamedTuple):
     test: Selection
 
 
+class Resumed(NamedTuple):
+    """How the fit that wrote a checkpoint read its columns, which resuming must keep to."""
+
+    attributes: dict[str, str]
+    """Those of its model, which has a record of the columns."""
+    as_version_1: bool
+    """Whether it read all columns and all text as categories, and merged thin sparse bins."""
+
+
 @dataclass
 class FitContext:
     """The matrices of an attempt, what is to be trained on them, and how far it has got."""
@@ -51,6 +60,7 @@ class FitContext:
     """Whether ``storage="auto"`` is to mean disk."""
     seconds: dict[str, float] = field(default_factory=dict)
     """The wall time of each phase, to which every attempt of the fit adds."""
+    resumed: Resumed | None = None
     limits: Limits = field(default_factory=Limits.from_config)
 
     folds: Sequence[Fold] = field(default=(), init=False)
@@ -101,7 +111,9 @@ class FitContext:
         if matrix in self.trained or matrix.dataset is owner or not owner.is_read:
             return False
         blocks, schema = owner.catalog.blocks[FEATURES], encoding.column_map.schema
-        has_missing = schema.missing_zeros or any(block.emptiest < 1 for block in blocks)
+        has_missing = (
+            schema.missing_zeros or schema.missing or any(block.emptiest < 1 for block in blocks)
+        )
         return self.is_binned(matrix, encoding) and bool(
             has_missing or schema.categorical_positions
         )
@@ -137,7 +149,9 @@ class FitContext:
         if self.ref is None or self.has_shard_format():
             return None
         rows, spec = Selection(self.ref), self.model_spec
-        return FitContext(self.session, rows, [], spec, self.model, working_set=self.working_set)
+        return FitContext(
+            self.session, rows, [], spec, self.model, None, self.working_set, resumed=self.resumed
+        )
 
     def has_shard_format(self) -> bool:
         """Whether an earlier fit or attempt has left the cuts and encoding that this one needs."""
@@ -164,8 +178,20 @@ class FitContext:
 
     def schema(self) -> Schema:
         """Return the columns of the model that is to be trained, as far as they are known."""
-        schema = self.cuts_owner.schema()
-        return Schema.from_booster(self.model).continued_on(schema) if self.model else schema
+        schema = data = self.cuts_owner.schema()
+        is_training = self.model_spec.rounds > 0
+        if self.model:
+            schema = Schema.from_booster(self.model).continued_on(data)
+        if self.model and is_training:
+            schema = schema.with_new_categories(data, self.cuts_owner.labels())
+        if self.resumed and self.cuts_owner.is_read:
+            schema = schema.as_recorded(self.resumed.attributes)
+        missing = self.train.dataset.features.converter.missing
+        return schema.trained_with_missing(missing) if is_training else schema
+
+    @property
+    def as_version_1(self) -> bool:
+        return self.resumed is not None and self.resumed.as_version_1
 
     def encoding(self) -> FeatureEncoding:
         """Work out how the rows are handed to XGBoost, from what is known of the data so far."""
@@ -177,7 +203,9 @@ class FitContext:
         elif on_gpu and schema.categories:
             # A GPU is given bare codes, and `ColumnMap.widen` puts their names into the model.
             column_map = ColumnMap.keeping(schema, column_map.columns)
-        return FeatureEncoding(column_map, owner.is_sparse, self.classes(), on_gpu)
+        return FeatureEncoding(
+            column_map, owner.is_sparse, self.classes(), on_gpu, self.as_version_1
+        )
 
     def classes(self) -> Classes | None:
         """Return a classifier's classes once its labels are read, and otherwise None."""

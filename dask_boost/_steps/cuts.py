@@ -98,7 +98,7 @@ def _summarise(
     """Have each worker summarise its range of whole windows, and draw the cuts from them all."""
     session, dataset, max_bin = context.session, context.train.dataset, context.model_spec.max_bin
     size, window = summary_size(max_bin), window_rows(dataset, encoding)
-    least = _least_values(dataset, encoding.column_map)
+    least = _least_values(dataset, encoding)
     merges_bins = bool((least > 1).any())
     planned = planned_ranges(plan, Selection(dataset))
 
@@ -133,10 +133,11 @@ def _summarise(
     return ShardFormat(encoding, cuts, cuts_for if merges_bins else None, drawn_for)
 
 
-def _least_values(dataset: Dataset, column_map: ColumnMap) -> np.ndarray:
+def _least_values(dataset: Dataset, encoding: FeatureEncoding) -> np.ndarray:
     """Return how many values a bin of each column must hold."""
+    column_map = encoding.column_map
     least = np.full(column_map.width, dataset.min_values_per_bin or 1)
-    is_wide = column_map.width > _MOST_NARROW_COLUMNS or dataset.as_version_1
+    is_wide = column_map.width > _MOST_NARROW_COLUMNS or encoding.as_version_1
     if dataset.binned and dataset.min_values_per_bin is None and is_wide:
         sources = dataset.encoder(column_map).sources
         least[dataset.column_stats.sparse_columns.holds(sources)] = _SPARSE_VALUES_PER_BIN

@@ -308,6 +308,10 @@ def _stacked(blocks: Sequence[Block]) -> Block:
         ColumnSet.union(block.sparse_columns for block in blocks),
         ColumnSet.union(block.absent_zeros for block in blocks),
         times={position: kind for block in blocks for position, kind in block.times.items()},
+        exact={
+            position: np.concatenate([block.exact_column(position) for block in blocks])
+            for position in set[int]().union(*(block.exact for block in blocks))
+        },
     )
 
 

@@ -158,8 +158,11 @@ def load(context: FitContext, columns: Sequence[RowColumn] = ()) -> None:
 def _choose_features(context: FitContext, columns: Sequence[RowColumn]) -> None:
     """Have each matrix read the features that the fit needs, or raise if it lacks some."""
     owner, model = context.cuts_owner, Schema.from_booster(context.model) if context.model else None
+    if context.resumed and owner.is_read:
+        model = context.schema()
     for dataset in dict.fromkeys([owner, *context.datasets]):
-        if dataset.read_for(model if dataset is owner else context.schema()):
+        schema = model if dataset is owner else context.schema()
+        if dataset.read_for(schema, as_version_1=context.as_version_1):
             for column in [*dataset.masks, *columns]:
                 column.reading = None
             if QID in dataset.fields:

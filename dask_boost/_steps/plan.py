@@ -241,8 +241,13 @@ def _source_stats(context: FitContext, dataset: Dataset, encoding: FeatureEncodi
     blocks = dataset.catalog.blocks[FEATURES] if dataset.is_read else []
     zeros = dataset.written_zeros(encoding.column_map)
     absent = max(0, sum(block.rows * (features.width - zeros) - block.stored for block in blocks))
-    loses_zeros = bool(encoding.column_map.schema.missing_zeros) and features.converter.missing != 0
-    uncounted = encoding.is_sparse or loses_zeros or (dataset.is_read and dataset.is_sparse)
+    schema, missing = encoding.column_map.schema, features.converter.missing
+    loses_values = (
+        (bool(schema.missing_zeros) and missing != 0)
+        or schema.missing not in (None, missing)
+        or dataset.has_empty_text
+    )
+    uncounted = encoding.is_sparse or loses_values or (dataset.is_read and dataset.is_sparse)
     nnz = None
     if encoding.is_sparse:
         stored = [min(b.rows * width, b.stored + b.rows * zeros) for b in blocks]

@@ -227,7 +227,7 @@ def test_the_line_that_converts_a_csv_does(command, name, data):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("train t.csv --target y", "t.csv is not Parquet, or is cut short.\nConvert it"),
+        ("train t.csv --target y", "t.csv is not Parquet.\nConvert it"),
         ("train . --target y", "is not Parquet"),
         ("train nowhere --target y", "nowhere has no files"),
         ("train table --target Y", "no column 'Y'"),
@@ -244,7 +244,7 @@ def test_the_line_that_converts_a_csv_does(command, name, data):
         ("train odd.parquet --target text --drop when", "numbers as text"),
         ("train table --target y --report table", "is a folder"),
         ("train table --target y --report odd.parquet", "would be lost"),
-        ("train delta --target y", "is a Delta table"),
+        ("train delta --target y", "is a table of Delta"),
         ("train table --target y --scheduler-file none", "none has not appeared"),
         ("plan table --target y -p max_depth=20 -p num_parallel_tree=9999999", "What would work"),
         ("predict table --model t.csv --output out", "not an XGBoost model"),

@@ -294,5 +294,5 @@ def test_bad_folds(client):
     }.items():
         with pytest.raises(ValueError, match=message):
             dask_boost.cv(client, {}, dtrain, 1, **options)
-    with pytest.warns(UserWarning, match="tested on 5 rows that it is also trained on"):
+    with pytest.raises(DataError, match="tested on 5 rows that it is also trained on"):
         dask_boost.cv(client, {}, dtrain, 1, folds=[(rows, rows[:5])])

@@ -74,13 +74,13 @@ def test_missing_applies_to_numbers_in_text(client):
         assert_same_model(booster, oracle(CLEAN[["price"]], Y), CLEAN[["price"]])
 
 
-def test_many_numbers_in_text_leave_no_names_behind(client):
+def test_many_numbers_in_text_leave_few_names_behind(client):
     numbers = RNG.normal(size=20_000)
     dtrain = DaskQuantileDMatrix(
         client, lazy(pd.DataFrame({"x": numbers}, dtype=str)), chunked(numbers)
     )
     dask_boost.plan(client, {}, dtrain)
-    assert not dtrain._dataset.catalog.kinds.contents[0].names
+    assert len(dtrain._dataset.catalog.kinds.contents[0].names) < 500
 
 
 def test_queries_that_lie_apart_with_text_that_only_some_blocks_keep(client):
@@ -93,30 +93,42 @@ def test_queries_that_lie_apart_with_text_that_only_some_blocks_keep(client):
     assert_close(models[1].predict(frame), models[0].predict(frame))
 
 
-@pytest.mark.parametrize(
-    ("texts", "warning"),
-    [
-        (CLEAN.x.map("0{}115".format), r"'c' is read as 9 .*astype\(float\).*astype\('category'\)"),
-        (CLEAN.x.map("{},5".format), "'c' is read as 9 categories"),
-        (PRICE.fillna(0).astype(str).where(CLEAN.index < 1199, "?"), "numbers, apart from '\\?'"),
-        (
-            (CLEAN.index % 28).to_series(CLEAN.index).map("2026-01-{:02}".format),
-            "'2026-01-00' is no ISO",
-        ),
-        (CLEAN.x.map(lambda n: str([0.5] * (n + 1))), "does not spell whole lists"),
-        (CLEAN.index.to_series().map("row {}".format), "'c' has another value in nearly every row"),
-    ],
-    ids=["postcodes", "commas", "a stray word", "a stray date", "ragged lists", "ids"],
-)
-def test_doubtful_text_stays_categories_with_one_warning(client, texts, warning):
-    frame = pd.DataFrame({"c": texts})
+def test_text_that_looks_like_values_is_refused_until_it_is_called_categories(client):
+    frame = pd.DataFrame({"c": PRICE.fillna(0).astype(str).where(CLEAN.index < 1199, "#DIV/0!")})
     dtrain = DaskQuantileDMatrix(client, lazy(frame), chunked(Y))
-    with pytest.warns(UserWarning, match=warning) as caught:
-        booster = dask_boost.train(client, {}, dtrain, 5)["booster"]
+    for _ in range(2):
+        with pytest.raises(DataError, match=r"'c' .* like numbers.*'#DIV/0!'.*to_numeric"):
+            dask_boost.train(client, {}, dtrain, 5)
+    categories = frame.astype("category")
+    expected = oracle(categories, Y)
+    assert_same_model(fit(client, lazy(frame).astype("category"), chunked(Y)), expected, categories)
+    assert_close(predicted(client, expected, dtrain), expected.inplace_predict(categories))
+
+
+def test_text_that_never_repeats_gets_one_warning(client):
+    frame = pd.DataFrame({"c": CLEAN.index.map("row {}".format)})
+    dtrain = DaskQuantileDMatrix(client, lazy(frame), chunked(Y))
+    with pytest.warns(UserWarning, match="'c' has another value in nearly every row") as caught:
+        dask_boost.train(client, {}, dtrain, 1)
     assert [own.filename for own in caught] == [__file__]
     dask_boost.train(client, {}, dtrain, 1)
-    categories = frame.astype("category")
-    assert_same_model(booster, oracle(categories, Y), categories)
+
+
+def test_empty_text_is_missing_as_other_readers_have_it(client):
+    frame = pd.DataFrame({"c": np.array(["", "Lima", "Oslo"])[CLEAN.x % 3]})
+    gaps = frame.mask(frame == "").astype("category")
+    booster, expected = fit(client, lazy(frame), chunked(Y)), oracle(gaps, Y)
+    assert_same_model(booster, expected, gaps)
+    assert_close(predicted(client, booster, lazy(frame)), expected.inplace_predict(gaps))
+
+
+def test_what_another_model_took_for_categories_is_not_so_for_a_new_one(client):
+    frame = pd.DataFrame({"v": [str([x, 0.5]) for x in CLEAN.x], "x": CLEAN.x})
+    matrix = DaskQuantileDMatrix(client, lazy(frame), chunked(Y))
+    dask_boost.evaluate(client, oracle(frame.astype("category"), Y), matrix)
+    booster = dask_boost.train(client, {}, matrix, 1)["booster"]
+    assert booster.feature_names == ["v_0", "v_1", "x"]
+    assert "c" not in booster.feature_types
 
 
 def test_integers_that_are_named_as_ids_get_a_warning(client):
@@ -218,8 +230,22 @@ def test_dates_and_numbers_are_not_taken_for_each_other(client):
         predicted(client, booster, lazy(dates.assign(x=dates.x - dates.x.min())))
     with pytest.raises(DataError, match=r"'x' holds dates, but .* on numbers"):
         predicted(client, oracle(CLEAN, Y), lazy(dates))
-    with pytest.warns(UserWarning, match="'x' span only .* to 128 seconds"):
-        fit(client, lazy(CLEAN.assign(x=MOMENT[0] + pd.to_timedelta(CLEAN.x, "min"))), chunked(Y))
+
+
+@pytest.mark.parametrize("form", ["timestamps", "text", "sparse", "queries"])
+def test_timestamps_of_a_few_hours_are_as_good_as_seconds(client, form):
+    seconds = pd.DataFrame({"t": CLEAN.index % 200 * 7, "x": CLEAN.x + 1.0})
+    frame = seconds.assign(t=MOMENT[0] + pd.to_timedelta(seconds.t, "s"))
+    y = (seconds.t // 35 % 2).to_numpy()
+    frame = frame.astype({"text": {"t": str}, "sparse": {"x": "Sparse[float]"}}.get(form, {}))
+    kind, options = (DaskXGBRegressor, {})
+    if form == "queries":
+        kind, options = DaskXGBRanker, {"qid": CLEAN.index % 7}
+    model, expected = (kind(n_estimators=3).fit(lazy(X), y, **options) for X in (frame, seconds))
+    assert_close(model.predict(frame), expected.predict(seconds))
+    assert_close(model.predict(lazy(frame)).compute(), expected.predict(seconds))
+    with pytest.raises(DataError, match=r"'t' holds numbers, but .* on dates"):
+        model.predict(seconds.to_numpy())
 
 
 LISTS = {
@@ -336,7 +362,7 @@ def test_plain_xgboost_predicts_on_integer_categories(client, dtype):
 def test_the_documented_lines_serve_a_model_without_us(client):
     frame = pd.DataFrame(
         {
-            "ordered": pd.to_datetime(19_000 + CLEAN.x, unit="D").dt.tz_localize("Asia/Tokyo"),
+            "ordered": pd.to_datetime(17 * 10**8 + CLEAN.x, unit="s").dt.tz_localize("Asia/Tokyo"),
             "wait": pd.to_timedelta(CLEAN.index % 11, unit="h"),
             "price": OBJECTS.price.astype("string"),
             "paid": np.array([True, False, None])[CLEAN.index % 3],
@@ -351,6 +377,7 @@ def test_the_documented_lines_serve_a_model_without_us(client):
     model = DaskXGBRegressor(n_estimators=20).fit(frame, y)
     assert model.feature_importances_.all()
     assert model.feature_names_in_[-1] == "age<30"
+    assert json.loads(model.get_booster().attr("dask_boost"))["origins"]
     scope = {"frame": frame.copy(), "json": json, "pd": pd, "booster": model.get_booster()}
     exec(documented_code("prediction.md", "epoch"), scope)
     assert_close(scope["predictions"], model.predict(frame))

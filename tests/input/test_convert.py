@@ -8,7 +8,7 @@ import pytest
 from dask_boost import DataError
 from dask_boost._input.convert import Converter
 from dask_boost._input.row_order import RowOrder
-from dask_boost._model.schema import Categories
+from dask_boost._model.categories import Categories
 
 
 def convert(partition, field="data", **options):
@@ -70,7 +70,7 @@ def test_missing_spares_categories_and_the_users_array():
         ([1, 1e300], "data", "too large for float32"),
         ([1, "a"], "data", "Python objects"),
         ([[1], [2]], "label", "holds lists"),
-        ([b"a", b"b"], "data", "Python objects"),
+        ([{}, {}], "data", "Python objects"),
         ([1j, 2], "data", "unsupported dtype"),
         ([1, np.nan], "label", "NaN"),
         (pd.to_datetime(["2020-01-01"]), "label", "holds dates"),
@@ -94,7 +94,7 @@ def test_row_order_ignores_partitioning_and_notices_permutation():
     def order(*indexes):
         return sum((RowOrder.from_partition(pd.Series(0, index)) for index in indexes), RowOrder())
 
-    assert order([5, 6], [7]) == order([5], [6, 7])
+    assert order([5, 6], [7]).index == order([5], [6, 7]).index
     with pytest.raises(DataError, match="data and label have the same index"):
         order([5, 6], [7]).check_against(order([7], [5, 6]), "label")
     order([5, 6], [7]).check_against(order([0, 1, 2]), "label")

@@ -62,3 +62,16 @@ def test_text_that_was_read_as_categories_stays_so(client, tmp_path):
     assert out["booster"].feature_types == ["c", "c", "c"]
     errors = (dask_boost.predict(client, out, frame := table("text")) - frame.y).compute()
     assert_close(out["history"]["train"]["rmse"][-1], np.sqrt(np.mean(errors**2)))
+
+
+def test_resuming_does_not_change_how_a_later_fit_reads_the_matrix(client, tmp_path):
+    frame = table("text")
+    dtrain = dask_boost.DaskQuantileDMatrix(client, frame.drop(columns="y"), frame["y"])
+    options = {
+        "evals": [(dask_boost.DaskQuantileDMatrix(client, frame, frame["y"]), "train")],
+        "early_stopping_rounds": 5,
+        "checkpoint": shutil.copytree(STORED / "1-text", tmp_path / "run"),
+    }
+    dask_boost.train(client, {"max_depth": 3}, dtrain, 5, **options)
+    later = dask_boost.train(client, {}, dtrain, 1)["booster"]
+    assert later.feature_types == ["float", "float", "c"]
