@@ -49,11 +49,14 @@ def test_optuna_prunes(client, dtrain, argument, function):
 def test_a_callback_that_takes_a_trial_to_the_workers_gets_a_warning(client, dtrain):
     import optuna
 
-    (
-        own := type("Own", (xgboost.callback.TrainingCallback,), {})()
-    ).trial = optuna.create_study().ask()
-    with pytest.warns(UserWarning, match="Own is in callbacks.*Give it in client_callbacks"):
-        dask_boost.train(client, {}, dtrain, 1, callbacks=[own])
+    class Own(xgboost.callback.TrainingCallback):
+        def after_iteration(self, model, epoch, evals_log):
+            self.trial.report(0.5, epoch)
+
+    own, study = Own(), optuna.create_study()
+    own.trial = study.ask()
+    dask_boost.train(client, {}, dtrain, 2, callbacks=[own])
+    assert study.trials[0].intermediate_values == {0: 0.5, 1: 0.5}
 
 
 @pytest.mark.faults

@@ -17,7 +17,6 @@ from xgboost.callback import EarlyStopping, TrainingCallback
 
 from dask_boost._protocol.events import CallbackChanges
 from dask_boost._worker.boosting.snapshots import assign, by_name
-from dask_boost.errors import warn
 
 Callbacks = Sequence[TrainingCallback] | None
 _NOTE = "_before_dask_boost"
@@ -37,19 +36,18 @@ def split_callbacks(
     for callback in [*for_workers, *for_client]:
         if not isinstance(callback, TrainingCallback):
             raise TypeError(f"{callback!r} is not an xgboost.callback.TrainingCallback.")
-    on_workers = [own for own in for_workers if not is_from_optuna(own)]
+    on_workers = [own for own in for_workers if not reports_to_optuna(own)]
     on_workers += [own for own in for_client if type(own) is EarlyStopping]
-    for callback in on_workers:
-        if any(map(is_from_optuna, vars(callback).values())):
-            warn(
-                f"{type(callback).__name__} is in callbacks, so each worker has a copy of its "
-                "Optuna trial. Give it in client_callbacks."
-            )
     on_client = [own for own in for_client if type(own) is not EarlyStopping]
-    return on_workers, [*filter(is_from_optuna, for_workers), *on_client]
+    return on_workers, [*filter(reports_to_optuna, for_workers), *on_client]
 
 
-def is_from_optuna(value: Any) -> bool:
+def reports_to_optuna(callback: TrainingCallback) -> bool:
+    """Whether a callback is Optuna's, or holds a trial or a study."""
+    return any(map(_is_from_optuna, [callback, *vars(callback).values()]))
+
+
+def _is_from_optuna(value: Any) -> bool:
     packages = (kind.__module__.partition(".")[0] for kind in type(value).__mro__)
     return not {"optuna", "optuna_integration"}.isdisjoint(packages)
 

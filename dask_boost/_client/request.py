@@ -29,7 +29,7 @@ from dask_boost._planning.devices import DeviceRequest, is_cuda
 from dask_boost._planning.job import ModelSpec
 from dask_boost._planning.working_set import WorkingSet
 from dask_boost._steps.folds import Folds
-from dask_boost._worker.boosting.allreduce import AVERAGED_BEFORE, XGBOOST
+from dask_boost._worker.boosting.allreduce import XGBOOST
 from dask_boost._worker.boosting.fold_scores import FOLD_SETS
 from dask_boost._worker.boosting.metrics import Metrics
 from dask_boost._worker.boosting.objective import has_split_gradients
@@ -323,9 +323,9 @@ def _reason_for_one_rank(
         return "process_type='update' is not reliable on several workers"
     if objective == "survival:cox":
         return "survival:cox needs the risk sets of all rows"
-    if objective in AVERAGED_BEFORE:
-        if params.has_vector_leaves and XGBOOST < (3, 4):
-            return f"before 3.4, {objective} with multi_output_tree gives NaN on several workers"
+    if objective in ("reg:absoluteerror", "reg:quantileerror"):
+        if XGBOOST < (3, 4):
+            return f"before 3.4, a leaf of {objective} is the mean of the workers' own quantiles"
         if folds and QID in train.fields and XGBOOST < (3, 5):
             return f"before 3.5, {objective} goes wrong if a fold leaves a worker no rows"
     if objective.startswith("rank:"):

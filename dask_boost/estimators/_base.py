@@ -22,7 +22,7 @@ from xgboost.collective import Config
 from dask_boost import _internals
 from dask_boost._blocks import gpu
 from dask_boost._blocks.block import FEATURES
-from dask_boost._client.callback_copies import is_from_optuna
+from dask_boost._client.callback_copies import reports_to_optuna
 from dask_boost._client.connection import client_or_default, run_blocking
 from dask_boost._client.display.listeners import RoundPrinter
 from dask_boost._client.fit import Fit
@@ -302,9 +302,9 @@ class Estimator(xgboost.XGBModel):
             self.client_callbacks,
             self._has_lost_callbacks,
         )
-        if self.callbacks and any(map(is_from_optuna, self.callbacks)):
+        if self.callbacks and any(map(reports_to_optuna, self.callbacks)):
             pairs = zip(self.callbacks, clone.callbacks, strict=True)
-            clone.callbacks = [own if is_from_optuna(own) else copied for own, copied in pairs]
+            clone.callbacks = [own if reports_to_optuna(own) else copied for own, copied in pairs]
         return clone
 
     def _fit(

@@ -11,7 +11,6 @@ import dask_boost
 from dask_boost import DaskDMatrix, DaskQuantileDMatrix, DataError
 from dask_boost._client import cross_validation
 from dask_boost._steps.folds import RandomFolds, _buckets, _group_codes
-from dask_boost._worker.boosting.allreduce import XGBOOST
 from tests.containers import held_in, sparse_data
 from tests.support import Tally, assert_close, assert_same_model, chunked, coarse_data, counted
 
@@ -147,9 +146,8 @@ def test_categories_in_unshuffled_folds(client, kind):
 def test_absolute_error_on_unshuffled_folds(client):
     params, options = {"objective": "reg:absoluteerror", "max_depth": 2}, {"nfold": 2, "shuffle": 0}
     table = dask_boost.cv(client, params, DaskDMatrix(client, chunked(X), chunked(Y)), 2, **options)
-    # Before 3.4, XGBoost averages the ranks' medians in a leaf.
     expected = xgboost.cv(params, xgboost.DMatrix(X, Y), 2, **options)
-    pd.testing.assert_frame_equal(table, expected, atol=0.02 if XGBOOST < (3, 4) else 1e-4)
+    pd.testing.assert_frame_equal(table, expected, atol=1e-4)
 
 
 def test_bad_calls(client):

@@ -73,9 +73,8 @@ def test_the_last_score_is_that_of_the_predictions(client, objective, start):
     out = train(client, params, dtrain, evals=[(dtrain, "train"), (dvalid, "all")], xgb_model=old)
     booster = out["booster"]
     local = xgboost.DMatrix(X[is_new], y[is_new], **new)
-    if objective != "reg:quantileerror":  # Its leaves are averages over the ranks.
-        expected = xgboost.train(params, local, 3, xgb_model=old)
-        assert_close(booster.predict(local), expected.predict(local))
+    expected = xgboost.train(params, local, 3, xgb_model=old)
+    assert_close(booster.predict(local), expected.predict(local))
     real = xgboost_scores(booster, X, y, **fields)
     assert last_scores(out, "all") == pytest.approx(real, abs=1e-4)
     assert dask_boost.evaluate(client, out, dvalid) == pytest.approx(real, abs=1e-4)

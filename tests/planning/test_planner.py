@@ -150,6 +150,11 @@ def test_workers_on_one_file_system_share_its_free_space():
         (job(10**7, 100), replace(IDLE, disk_allowance=GIB), "boost.disk.limit"),
         (job(10**7, 100), replace(IDLE, disk_is_memory=True), "tmpfs"),
         (job(10**8, 500), replace(IDLE, disk_free=GIB), r"\d\.\d+ GiB of memory a worker and \d+"),
+        (
+            job(10**7, 5, ModelSpec(custom_metric=True), evaluated=True),
+            IDLE,
+            "largest term is custom metric.*XGBoost's own metrics",
+        ),
         (job(10**7, 50, partition_bytes=GIB), IDLE, "smaller partitions"),
         (job(10**6, 50), Usage(held=760 * MIB), "already held.*freeing"),
     ],

@@ -25,8 +25,6 @@ KEYS = 2**32
 _SIGN = np.uint32(2**31)
 XGBOOST = Version(xgboost.__version__).release[:2]
 """The major and minor version of the installed XGBoost."""
-AVERAGED_BEFORE = {"reg:absoluteerror": (3, 4), "reg:quantileerror": (3, 5)}
-"""By objective, the XGBoost version before which the intercept averages the ranks' quantiles."""
 
 
 def allreduce_sum(values: Any) -> np.ndarray:
@@ -140,13 +138,12 @@ def parse_alphas(alphas: Any) -> np.ndarray:
 def intercept(params: Mapping[str, Any], shard: xgboost.DMatrix) -> dict[str, str]:
     """Return a ``base_score`` parameter with the labels' quantiles over all ranks, if needed.
 
-    For absolute and quantile error, older XGBoost averages each rank's own quantile. The result is
-    empty where XGBoost gets the intercept right, or the user has set it.
+    For quantile error, XGBoost before 3.5 averages each rank's own quantile. The result is empty
+    where XGBoost gets the intercept right, or the user has set it.
     """
-    objective = params.get("objective", "")
-    is_averaged = AVERAGED_BEFORE.get(objective, ()) > XGBOOST
+    is_averaged = params.get("objective") == "reg:quantileerror" and XGBOOST < (3, 5)
     is_estimated = "base_score" not in params and int(params.get("boost_from_average", 1))
-    levels = parse_alphas(params.get("quantile_alpha", ()) if "quantile" in objective else 0.5)
+    levels = parse_alphas(params.get("quantile_alpha", ()))
     if not (is_averaged and is_estimated and len(levels) and collective.is_distributed()):
         return {}
     rows, labels, weights = shard.num_row(), shard.get_label(), shard.get_weight()
