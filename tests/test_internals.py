@@ -2,6 +2,7 @@
 
 What takes a worker's coming, going or pause is in ``tests/recovery`` and ``tests/scheduler``, the
 handlers are in ``tests/protocol``, and ``add_to_dashboard`` is in ``tests/client/display``.
+What tells from a graph how rows are ordered is in ``tests/input/test_pairing.py``.
 """
 
 import socket

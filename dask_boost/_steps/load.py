@@ -8,43 +8,30 @@ from __future__ import annotations
 import uuid
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from dask.task_spec import List, Task, TaskRef
 from dask.typing import Key
 
-from dask_boost._blocks import gpu
 from dask_boost._blocks.block import FEATURES, BlockKey
 from dask_boost._blocks.checksum import Checksum
-from dask_boost._blocks.queries import QID, Queries
+from dask_boost._blocks.queries import QID
 from dask_boost._client.dataset import Dataset, Loaded
 from dask_boost._client.session import FitSession
 from dask_boost._config import Limits
-from dask_boost._fault_points import fault_point
-from dask_boost._input.catalog import BlockInfo, Catalog, ColumnStats, LoadResult
-from dask_boost._input.convert import Converter, is_view_of
+from dask_boost._input.catalog import Catalog
 from dask_boost._input.graph import (
-    InlinedSubgraph,
     inlined_subgraphs,
     is_persisted,
     needed_keys,
     partition_graph,
 )
-from dask_boost._input.kinds import ColumnKinds, survey, survey_partition
 from dask_boost._input.lineage import Lineage
-from dask_boost._input.row_column import Reading, Reducer, RowColumn, reduced
-from dask_boost._input.row_order import RowOrder, check_may_pair
+from dask_boost._input.row_column import Reading, RowColumn
+from dask_boost._input.row_order import check_may_pair
 from dask_boost._input.source import Field
 from dask_boost._model.schema import Schema
-from dask_boost._planning.memory import (
-    CONVERSION_BYTES,
-    MIB,
-    STAGING_SHARE,
-    UNKNOWN_PARTITION,
-    names_bytes,
-    reading_bytes,
-)
 from dask_boost._protocol.events import Notice
 from dask_boost._protocol.leases import TASK_PREFIX
 from dask_boost._protocol.rpc import Call
@@ -53,12 +40,8 @@ from dask_boost._scheduler.retirement import HandoverTerms
 from dask_boost._steps.context import FitContext
 from dask_boost._steps.pairing import trace
 from dask_boost._steps.plan import make_room_to_load, provisional_plan
-from dask_boost._worker import process
-from dask_boost._worker.memory import WorkerMemory
-from dask_boost._worker.plugin import BoostWorkerPlugin
-from dask_boost._worker.store import CategoryNames
+from dask_boost._worker.loading import LoadResults, LoadSpec, Target, load_task, merge_task
 from dask_boost._worker.task import call_with_plugin
-from dask_boost._worker.threads import parallel_map
 from dask_boost.errors import DataError
 
 _FAN_IN, _FAN_IN_WITH_NAMES = 32, 8
@@ -68,8 +51,6 @@ _READING_AGAIN = (
     "same row order only if they are computed together. To avoid that, make all subsets before the "
     "first fit, or write the data to Parquet."
 )
-LoadResults = dict[str, LoadResult]
-"""What some tasks have loaded, by the id of the matrix or of the ``RowColumn``."""
 _Columns = Mapping[RowColumn, Dataset]
 """Columns to load, each with the matrix whose rows it chooses."""
 
@@ -106,32 +87,6 @@ class _Source:
     @property
     def result_id(self) -> str:
         return self.column.id if self.column else self.dataset.state.id
-
-
-@dataclass(frozen=True)
-class _Target:
-    """What a task does with the partition of one source."""
-
-    matrix: str
-    result_id: str
-    converter: Converter
-    reducer: Reducer | None
-    """Set for a ``RowColumn``, whose partitions are reduced and returned instead of stored."""
-    to_disk: bool
-    check_order: bool
-    """Whether to checksum the index, to notice frames whose rows are in different orders."""
-
-
-@dataclass(frozen=True)
-class _LoadSpec:
-    """What the tasks for a group of fields have in common."""
-
-    targets: tuple[_Target, ...]
-    limits: Limits
-    partition_bytes: int
-    """The size of the largest partition, or 0 if that is unknown."""
-    from_frames: bool
-    may_be_sparse: bool
 
 
 def load(context: FitContext, columns: Sequence[RowColumn] = ()) -> None:
@@ -345,7 +300,7 @@ def _compute(
     for i, ((spec, partition, place, _), subgraph) in enumerate(zip(loads, planned, strict=True)):
         inputs = map(TaskRef, subgraph.inputs)
         graph[name, i] = Task(
-            (name, i), call_with_plugin, _load_task, spec, partition, subgraph, *inputs
+            (name, i), call_with_plugin, load_task, spec, partition, subgraph, *inputs
         )
         if not subgraph.inputs:
             places[name, i] = place
@@ -376,9 +331,9 @@ def _groups(graph: Mapping[Key, Any], sources: Sequence[_Source]) -> list[list[_
     return [group for group, _ in groups]
 
 
-def _load_spec(group: Sequence[_Source], limits: Limits) -> _LoadSpec:
+def _load_spec(group: Sequence[_Source], limits: Limits) -> LoadSpec:
     targets = [
-        _Target(
+        Target(
             source.dataset.state.id,
             source.result_id,
             source.field.converter,
@@ -390,7 +345,7 @@ def _load_spec(group: Sequence[_Source], limits: Limits) -> _LoadSpec:
     ]
     fields = [source.field for source in group]
     sizes = [field.largest_partition for field in fields]
-    return _LoadSpec(
+    return LoadSpec(
         tuple(targets),
         limits,
         sum(sizes) if all(sizes) else 0,
@@ -406,118 +361,5 @@ def _add_merge_tree(graph: dict[Key, Any], keys: list[Key], fan_in: int, limits:
         groups = [keys[start : start + fan_in] for start in range(0, len(keys), fan_in)]
         keys = [(name, i) for i in range(len(groups))]
         for key, group in zip(keys, groups, strict=True):
-            graph[key] = Task(
-                key, call_with_plugin, _merge_task, limits, List(*map(TaskRef, group))
-            )
+            graph[key] = Task(key, call_with_plugin, merge_task, limits, List(*map(TaskRef, group)))
     return keys[0]
-
-
-# On the workers
-
-
-def _load_task(
-    plugin: BoostWorkerPlugin, spec: _LoadSpec, index: int, subgraph: InlinedSubgraph, *inputs: Any
-) -> LoadResults:
-    """Compute partition ``index`` of some fields once there is room, and store it as blocks."""
-    memory, held = plugin.memory(spec.limits), plugin.store[spec.targets[0].matrix]
-
-    def known_size() -> int:
-        return max(held.largest_partition, spec.partition_bytes)
-
-    def needed() -> int:
-        size = known_size() or UNKNOWN_PARTITION
-        # A sparse partition is converted whole, which takes as much as computing one.
-        whole = subgraph.tasks or spec.may_be_sparse
-        return reading_bytes(size if whole else 0, size, spec.from_frames)
-
-    with plugin.threads.acquire_one(needed, memory.loading_room):
-        if known_size():
-            memory.make_room(needed(), held.blocks)
-        partitions, size = subgraph.run(inputs)
-        held.largest_partition = max(held.largest_partition, size)
-        results = [
-            {t.result_id: _store(plugin, memory, t, index, partition, key in subgraph.persisted)}
-            for t, key, partition in zip(spec.targets, subgraph.outputs, partitions, strict=True)
-        ]
-        del partitions
-        if size > MIB:
-            process.trim()
-    plugin.advance("loading", 1)
-    return {m: replace(own, largest_partition=size) for m, own in _merge_results(results).items()}
-
-
-def _merge_task(
-    plugin: BoostWorkerPlugin, limits: Limits, parts: Sequence[LoadResults]
-) -> LoadResults:
-    """Merge results. Category names that fitted on each worker may be too many together."""
-    merged = _merge_results(parts)
-    for result in merged.values():
-        contents = result.kinds.contents.values()
-        found = {own.label: (len(own.names), names_bytes(own.names)) for own in contents}
-        plugin.memory(limits).check_category_names(found)
-    return merged
-
-
-def _merge_results(parts: Sequence[LoadResults]) -> LoadResults:
-    matrices = {matrix for part in parts for matrix in part}
-    return {m: LoadResult.join(*(part[m] for part in parts if m in part)) for m in matrices}
-
-
-def _store(
-    plugin: BoostWorkerPlugin,
-    memory: WorkerMemory,
-    target: _Target,
-    index: int,
-    partition: Any,
-    persisted: bool,
-) -> LoadResult:
-    """Convert one field's partition to blocks, on any idle threads, and keep them."""
-    converter, where = target.converter, f"partition {index}"
-    orders = {converter.field: RowOrder.from_partition(partition, target.check_order)}
-    if target.reducer:
-        return LoadResult(
-            orders=orders, pieces=reduced(converter, target.reducer, partition, where)
-        )
-    blocks, share = plugin.store[target.matrix].blocks, 0 if target.to_disk else STAGING_SHARE
-    # Blocks wait in host memory, which can spill and leaves the GPU's to XGBoost.
-    persisted, partition = persisted and not gpu.is_on_gpu(partition), gpu.to_host(partition)
-    table = converter.table(partition, where)
-    lengths = converter.list_lengths(table, where)
-    converter = converter.with_lists(lengths)
-    makers = converter.pieces(table, where)
-
-    def shared(position: int, names: Sequence[str]) -> list[str]:
-        """Return the worker's one copy of these names, as most come up in every partition."""
-        label = table.columns[converter.origins[position]]
-        return blocks.category_names.setdefault(label, CategoryNames()).shared(names)
-
-    def store_piece(piece: int) -> LoadResult:
-        block = makers[piece]()
-        is_view = is_view_of(block, table)
-        if is_view and not persisted:
-            # A view would keep all of its partition alive.
-            block = replace(block, values=block.values.copy(order="K"))
-        columns, counts = block.value_counts()
-        result = LoadResult(
-            [BlockInfo.from_block(BlockKey(converter.field, index, piece), block, counts)],
-            classes=frozenset(block.category_names[0] if converter.as_classes else ()),
-            queries=Queries.from_values(block.values) if converter.field == QID else None,
-        )
-        if converter.field == FEATURES:
-            stats = ColumnStats.from_block(block, columns, counts)
-            block, kinds = survey(converter, table, block, stats.filled)
-            names = {p: shared(p, own) for p, own in block.category_names.items()}
-            block = replace(block, category_names=names)
-            result = replace(result, kinds=kinds.with_names(shared), column_stats=stats)
-        memory.keep(blocks, result.blocks[0].key, block, share, borrowed=is_view and persisted)
-        fault_point("loading")
-        return result
-
-    most = memory.loading_room() // (2 * CONVERSION_BYTES)
-    with plugin.threads.borrow_idle(min(len(makers), most)) as threads:
-        pieces = list(parallel_map(store_piece, range(len(makers)), threads))
-    has_features = converter.field == FEATURES and makers
-    kinds = survey_partition(converter, table, lengths) if has_features else ColumnKinds()
-    found = {label: (len(own), own.nbytes) for label, own in list(blocks.category_names.items())}
-    memory.check_category_names(found)
-    return LoadResult.join(LoadResult(kinds=kinds, orders=orders), *pieces)

@@ -114,15 +114,18 @@ def test_evaluate_keeps_the_parameters_of_the_models_metrics(client, params):
     assert dask_boost.evaluate(client, out, data) == pytest.approx(last_scores(out, "x"))
 
 
-def test_evaluate_repeats_an_estimators_functions_and_needs_its_missing(client):
+def test_evaluate_repeats_an_estimators_functions_and_its_missing(client):
     model = dask_boost.DaskXGBRegressor(n_estimators=2, eval_metric=mean_absolute_error, missing=1)
     history = model.fit(X, Y, eval_set=[(X, Y)], verbose=False).evals_result()["validation_0"]
     scores = dask_boost.evaluate(
         client, model, DaskDMatrix(client, chunked(X), chunked(Y), missing=1)
     )
     assert scores == pytest.approx({name: values[-1] for name, values in history.items()})
+    plain = DaskDMatrix(client, chunked(X), chunked(Y))
+    assert dask_boost.evaluate(client, model, plain) == pytest.approx(scores)
+    model.get_booster().set_attr(dask_boost=None)  # As in a model of plain XGBoost.
     with pytest.raises(DataError, match="The estimator has missing=1"):
-        dask_boost.evaluate(client, model, DaskDMatrix(client, chunked(X), chunked(Y)))
+        dask_boost.evaluate(client, model, plain)
 
 
 def test_evaluate_gives_a_function_margins_if_asked(client):
