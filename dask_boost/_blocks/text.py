@@ -58,6 +58,11 @@ _FORMS_OF_KINDS: dict[Kind, set[str]] = {
     "dates": {"date"},
     "durations": {"duration"},
 }
+_VALUES = {
+    "numbers": re.compile(f"{_FORMS['fraction']}|{_FORMS['flag']}", re.ASCII),
+    "dates": re.compile(_FORMS["date"], re.ASCII),
+    "durations": re.compile(_FORMS["duration"], re.ASCII),
+}
 _INTERVAL = re.compile(rf"\({NUMBER}, {NUMBER}\]")
 
 
@@ -137,8 +142,8 @@ def parse(texts: Sequence[str], kind: Kind) -> np.ndarray:
 
 def parse_or_nan(texts: Sequence[str], kind: Kind) -> np.ndarray:
     """Do as ``parse``, with NaN for any text that spells no value of the kind."""
-    forms = _FORMS_OF_KINDS[kind]
-    return _values([text if form_of(text) in forms else None for text in texts], kind)
+    matches = _VALUES[kind].fullmatch
+    return _values([text if matches(text) else None for text in texts], kind)
 
 
 def _values(texts: Sequence[str | None], kind: Kind) -> np.ndarray:
