@@ -13,6 +13,7 @@ import dask
 import xgboost
 import yaml
 from dask.utils import parse_bytes, parse_timedelta
+from distributed.utils import parse_ports
 
 dask.config.update_defaults(yaml.safe_load(files(__package__).joinpath("boost.yaml").read_text()))
 
@@ -47,6 +48,20 @@ def flag(key: str) -> bool:
     if not isinstance(value := dask.config.get(f"boost.{key}"), int):
         raise ValueError(f"boost.{key} is {value!r}. Give True or False.")
     return bool(value)
+
+
+def worker_ports() -> list[int]:
+    """Return the ports that ``boost.worker-port`` names, or else 0, which is any free port."""
+    value = dask.config.get("boost.worker-port")
+    if value is None:
+        return [0]
+    if not hasattr(xgboost.collective.Config, "worker_port"):
+        raise ValueError("boost.worker-port needs XGBoost 3.3 or later. Upgrade it, or unset this.")
+    with contextlib.suppress(ValueError, TypeError):
+        ports = [port or 0 for port in parse_ports(str(value))]
+        if all(0 < port < 2**16 for port in ports):
+            return ports
+    raise ValueError(f"boost.worker-port is {value!r}. Give a port, or a range like '9092:9099'.")
 
 
 def xgboost_config() -> dict[str, Any]:

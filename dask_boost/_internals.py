@@ -10,13 +10,15 @@ import asyncio
 import contextlib
 import ctypes
 import functools
+import json
 import operator
 import os
 import re
 import stat
+import struct
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
@@ -32,8 +34,6 @@ from distributed import Client, Scheduler, SpecCluster, Worker, WorkerPlugin
 from distributed.scheduler import TaskState, WorkerState
 from xgboost import Booster, XGBModel
 from xgboost.callback import EarlyStopping
-from xgboost.core import XGBoostError
-from xgboost.tracker import RabitTracker
 
 from dask_boost import _config
 
@@ -251,9 +251,11 @@ def graph_behind(scheduler: Scheduler, keys: Iterable[Key]) -> dict[Key, GraphNo
     return _unfused(graph)
 
 
-def address_reached_by(scheduler: Scheduler, worker: str) -> str:
-    """Return the scheduler's end of a worker's connection, which that worker is known to reach."""
-    return scheduler.stream_comms[worker].comm.local_address
+def heartbeat_seconds(scheduler: Scheduler) -> float:
+    """Return the time between two heartbeats of a worker, which grows with the cluster."""
+    from distributed.scheduler import heartbeat_interval
+
+    return heartbeat_interval(len(scheduler.workers))
 
 
 def waits_to_start(scheduler: Scheduler, worker: WorkerState, prefix: str) -> bool:
@@ -400,7 +402,6 @@ LOST_PEER = re.compile(rf"\[{_COLLECTIVE_SOURCES}")
 """Matches an error from the communicator, by the C++ files that raise such errors."""
 FAILED_TO_CONNECT = re.compile(r"Failed to connect to (\S+:\d+)")
 """Matches an error in joining the communicator, and captures the address that was tried."""
-FAILED_TO_REACH_TRACKER = re.compile("connect to the tracker")
 FAILED_TO_LISTEN = re.compile("bind")
 NCCL_FAILED = re.compile(".*NCCL.*")
 """Matches the line of an error in which XGBoost quotes NCCL."""
@@ -408,7 +409,7 @@ GPU_IS_FULL = re.compile("Memory allocation error|out_of_memory")
 """Matches XGBoost's error, and that of RMM, which allocates for CuPy once cuDF is imported."""
 LOGGED_WARNING = re.compile(r"WARNING: \S+:\d+:(.*)", re.DOTALL)
 """Matches a warning in XGBoost's log, and captures its text."""
-LOGGED_NOISE = re.compile(rf"\] (Task \d+ got rank|Rank) \d+$|Empty dataset|/{_COLLECTIVE_SOURCES}")
+LOGGED_NOISE = re.compile(rf"\] (Task \w+ got rank|Rank) \d+$|Empty dataset|/{_COLLECTIVE_SOURCES}")
 """Matches what a user need not see: rank numbers, a rank with no rows of an eval set, and lost
 peers, which a fit reports in its own words."""
 
@@ -435,11 +436,39 @@ def xgboost_sockets() -> set[Descriptor]:
     return found
 
 
-def stop_tracker(tracker: RabitTracker) -> None:
-    """Close the tracker's port, which releases any rank that is still waiting for its peers."""
-    # It raises if the ranks did not sign off, but they report their own errors.
-    with contextlib.suppress(XGBoostError):
-        tracker.free()
+async def answer_as_tracker(
+    reader: asyncio.StreamReader,
+    writer: asyncio.StreamWriter,
+    task_id: str,
+    start: Callable[[int, int], Awaitable[tuple[int, list[tuple[str, int]]]]],
+) -> None:
+    """Answer one call of the rank with this task id, as in XGBoost's ``collective/protocol.h``.
+
+    ``start`` is given the rank's port and its error port. It returns the rank's number, and the
+    addresses of all ranks.
+    """
+    length = struct.Struct("i")
+
+    async def receive(most_bytes: int) -> Any:
+        (nbytes,) = length.unpack(await reader.readexactly(length.size))
+        return json.loads(await reader.readexactly(min(nbytes, most_bytes)))
+
+    def send(**message: Any) -> None:
+        text = json.dumps(message).encode()
+        writer.write(length.pack(len(text)) + text)
+
+    writer.write(await reader.readexactly(length.size))  # Both sides send one magic number.
+    if (await receive(most_bytes=1000))["task_id"] != task_id:
+        return
+    command = await receive(most_bytes=sys.maxsize)
+    if "port" in command:
+        rank, addresses = await start(command["port"], command["error_port"])
+        next_rank = (rank + 1) % len(addresses)
+        host, port = addresses[next_rank]
+        send(world_size=len(addresses))
+        send(rank=next_rank, host=host, port=port)
+    elif "msg" in command:
+        print(command["msg"], flush=True)
 
 
 @contextlib.contextmanager

@@ -12,6 +12,8 @@ boost:
   wait-for-replacement: 8 seconds
   # How long a worker may be frozen, paused or cut off before a fit gives up on it.
   worker-timeout: 60 seconds
+  # The port on which a worker accepts other ranks, or a range such as "9092:9099". Null is any.
+  worker-port: null
 
   memory:
     # The share of a worker's memory limit that its process may reach. Dask pauses at 0.8.
@@ -22,6 +24,8 @@ boost:
     fraction: 0.9
     # Whether XGBoost and CuPy allocate from CUDA's asynchronous pool, which speeds up paging.
     async-pool: false
+    # Whether GPUs of several hosts may train together on a TLS cluster. NCCL cannot be encrypted.
+    allow-unencrypted: false
 
   disk:
     # Where workers spill. Null is each worker's local directory. $VARIABLES expand on the worker.

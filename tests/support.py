@@ -39,9 +39,8 @@ def start_cluster(n_workers, threads_per_worker=1, spawn=False, **options):
         LocalCluster(
             n_workers=n_workers,
             threads_per_worker=threads_per_worker,
-            host="127.0.0.1",
             dashboard_address="127.0.0.1:0",
-            **options,
+            **{"host": "127.0.0.1"} | options,
         ) as cluster,
         Client(cluster, set_as_default=False) as client,
     ):
@@ -86,6 +85,24 @@ def free_port():
         return server.getsockname()[1]
 
 
+def free_ports(count):
+    """Consecutive ones, below those that the kernel hands out."""
+    used = {connection.laddr.port for connection in psutil.net_connections("tcp")}
+    starts = range(20_000 + os.getpid() % 10_000, 32_000)
+    first = next(start for start in starts if used.isdisjoint(range(start, start + count)))
+    return list(range(first, first + count))
+
+
+def listeners(client):
+    """The addresses on which the workers' processes listen."""
+    return {
+        tuple(connection.laddr)
+        for pid in client.run(os.getpid).values()
+        for connection in psutil.Process(pid).net_connections("tcp")
+        if connection.status == psutil.CONN_LISTEN
+    }
+
+
 def wait_until(condition, describe=lambda: "", seconds=20):
     deadline = time.monotonic() + seconds
     while not condition():
@@ -123,7 +140,6 @@ def on_scheduler(client):
 def leftovers(client):
     def on_server(dask_worker=None, dask_scheduler=None):
         held = [item for item in debug_state(dask_worker, dask_scheduler).items() if item[1]]
-        # A tracker and a communicator's threads each have a socket.
         return [*held, *xgboost_ports()]
 
     def on_worker(dask_worker):

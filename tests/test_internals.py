@@ -5,9 +5,12 @@ handlers are in ``tests/protocol``, and ``add_to_dashboard`` is in ``tests/clien
 What tells from a graph how rows are ordered is in ``tests/input/test_pairing.py``.
 """
 
+import asyncio
+import contextlib
 import socket
 import subprocess
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import dask.core
@@ -16,6 +19,7 @@ import numpy as np
 import pytest
 import xgboost
 from distributed import get_worker, wait
+from xgboost import collective
 from xgboost.callback import EarlyStopping
 from xgboost.tracker import RabitTracker
 
@@ -76,7 +80,8 @@ def test_xgboosts_sockets_are_told_from_pythons():
         tracker.start()
         tracker.worker_args()  # Waits until it runs, and so can be stopped.
         assert len(_internals.xgboost_sockets() - before) == 1
-    _internals.stop_tracker(tracker)
+    with contextlib.suppress(xgboost.core.XGBoostError):  # No rank has signed off.
+        tracker.free()
     assert _internals.xgboost_sockets() == before
 
 
@@ -112,13 +117,32 @@ def test_min_delta():
     assert _internals.min_delta(EarlyStopping(rounds=1, min_delta=0.5)) == 0.5
 
 
-def test_stopping_a_tracker_that_no_rank_has_joined_frees_its_port():
-    tracker = RabitTracker(2, "127.0.0.1")
-    tracker.start()
-    port = tracker.worker_args()["dmlc_tracker_port"]
-    _internals.stop_tracker(tracker)
-    with pytest.raises(ConnectionRefusedError):
-        socket.create_connection(("127.0.0.1", port))
+def test_xgboost_takes_our_answers_for_its_trackers(capfd):
+    async def serve():
+        async def start(rank, port, error_port):
+            addresses[rank] = ("127.0.0.1", port)
+            await both.wait()
+            return rank, addresses
+
+        async def run(rank):
+            async def answer(reader, writer):
+                with contextlib.closing(writer):
+                    await _internals.answer_as_tracker(reader, writer, "id", partial(start, rank))
+
+            async with await asyncio.start_server(answer, "127.0.0.1") as server:
+                return await asyncio.to_thread(member, server.sockets[0].getsockname()[1])
+
+        addresses, both = [None, None], asyncio.Barrier(2)
+        return await asyncio.gather(run(0), run(1))
+
+    def member(port):
+        where = {"dmlc_tracker_uri": "127.0.0.1", "dmlc_tracker_port": port}
+        with collective.CommunicatorContext(**where, dmlc_task_id="id"):
+            collective.communicator_print(f"said by {collective.get_rank()}")
+            return collective.get_rank(), collective.allreduce(np.ones(1), collective.Op.SUM)[0]
+
+    assert asyncio.run(serve()) == [(0, 2), (1, 2)]
+    assert {"said by 0", "said by 1"} <= set(capfd.readouterr().out.splitlines())
 
 
 def test_an_estimator_is_given_its_booster():

@@ -9,6 +9,7 @@ import asyncio
 import contextlib
 import contextvars
 import functools
+import math
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,7 +18,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import xgboost
 from distributed import Client, get_client, get_worker, worker_client
 
-from dask_boost import _internals
+from dask_boost import _config, _internals
 from dask_boost._protocol import rpc
 from dask_boost._protocol.rpc import SAME_VERSION, Call
 from dask_boost._scheduler.plugin import BoostSchedulerPlugin
@@ -27,7 +28,6 @@ from dask_boost.errors import DaskBoostError
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_RETRY_SECONDS = 1
 _cancelled = contextvars.ContextVar[threading.Event | None]("cancelled", default=None)
 
 
@@ -51,8 +51,12 @@ def register_plugin(client: Client) -> None:
 
 
 def call(client: Client, request: Call[BoostSchedulerPlugin, T]) -> T:
-    """Make a call on the scheduler plugin, and wait for its result."""
-    reply: rpc.Reply[T] = client.sync(rpc.send, client, None, request)
+    """Make a call on the scheduler plugin, and wait for its result.
+
+    If the connection fails, the call is repeated for ``boost.worker-timeout``.
+    """
+    seconds = _config.seconds("worker-timeout")
+    reply: rpc.Reply[T] = client.sync(rpc.send_to_scheduler, client, request, seconds)
     return reply.result()
 
 
@@ -71,13 +75,8 @@ def call_soon(
 
     async def send() -> None:
         with contextlib.suppress(Exception):
-            while client.status == "running":
-                try:
-                    return on_result((await rpc.send(client, None, request)).result())
-                except OSError:
-                    if not until_delivered:
-                        return
-                    await asyncio.sleep(_RETRY_SECONDS)
+            seconds = math.inf if until_delivered else 0
+            on_result((await rpc.send_to_scheduler(client, request, seconds)).result())
 
     if client.status == "running":
         asyncio.run_coroutine_threadsafe(send(), _internals.event_loop(client))

@@ -151,6 +151,7 @@ class Fit:
                 raise callbacks.error
             if is_overtaken and callbacks.stop_at is not None:
                 callbacks.is_redoing = True
+                self._runner.resizes.keep_workers()
                 self._snapshots.go_back(callbacks.stop_at)
                 self._request = replace(self._request, rounds=callbacks.stop_at)
                 work()

@@ -186,7 +186,7 @@ class Restarts:
         self.finish_timing()
         lost = self._session.lost
         cause = describe(lost) or str(error)
-        if isinstance(error, Unreachable) and not (lost or self.recoveries):
+        if isinstance(error, Unreachable) and error.is_lasting and not (lost or self.recoveries):
             raise TrainingError(cause) from None  # It never worked, so the set-up is at fault.
         if killed := [worker for worker in lost if worker.reason is LossReason.OUT_OF_MEMORY]:
             if not all(self._would_spill(worker, context) for worker in killed):

@@ -174,8 +174,8 @@ class Request:
         self._check_early_stopping(self._dry_run.metrics)
         if dask.config.get("xgboost.scheduler_address", None):
             warn(
-                "The setting xgboost.scheduler_address is ignored. XGBoost's tracker runs on a "
-                "worker, unless coll_cfg has a tracker_host_ip or a tracker_port."
+                "The setting xgboost.scheduler_address is ignored. The workers find each other "
+                "through Dask's connections, and need no tracker."
             )
 
     def check_for_gpus(self) -> None:

@@ -13,7 +13,13 @@ from dask_boost._client.recovery import Restarts, SnapshotChains
 from dask_boost._client.report import Resize
 from dask_boost._client.session import FitSession
 from dask_boost._protocol.events import Notice
-from dask_boost._protocol.leases import Interrupted, LossReason, WorkersChange, describe
+from dask_boost._protocol.leases import (
+    Interrupted,
+    LossReason,
+    Unreachable,
+    WorkersChange,
+    describe,
+)
 from dask_boost._protocol.rpc import Call
 from dask_boost._scheduler.plugin import BoostSchedulerPlugin
 from dask_boost._steps.context import FitContext
@@ -33,6 +39,8 @@ class Resizes:
         """The names of the latest attempt's workers, by address."""
         self._ever_used: set[str] = set()
         """The names of the workers of all attempts."""
+        self._proven: set[str] = set()
+        """The addresses of the workers that the fit began with, or has done a round with."""
         self._restarts_seen = 0
         self._stopped_at = time.monotonic()
         """When the latest round or attempt ended, from which a change is timed."""
@@ -47,6 +55,7 @@ class Resizes:
         is_restart = self._restarts_seen < len(self._restarts.recoveries)
         self._names, self._restarts_seen = now, len(self._restarts.recoveries)
         self._ever_used.update(now.values())
+        self._proven = self._proven or set(now)
         if before and before.keys() != now.keys() and not is_restart:
             joined = tuple(name for address, name in now.items() if address not in before)
             left = tuple(name for address, name in before.items() if address not in now)
@@ -58,6 +67,7 @@ class Resizes:
 
     def on_round(self, number: int) -> None:
         self.finish_timing()
+        self._proven.update(self._names)
         if self._newcomers:
             self._newcomers.on_round(number)
 
@@ -100,8 +110,13 @@ class Resizes:
 
     def keep_workers_if_fixed(self) -> None:
         """Keep a further attempt, such as the next fold's, off new workers if it is not to grow."""
-        session = self._session
-        session.next_workers = None if self._uses_new_workers else frozenset(self._names.values())
+        self._session.next_workers = None
+        if not self._uses_new_workers:
+            self.keep_workers()
+
+    def keep_workers(self) -> None:
+        """Keep the next attempt off the workers that the latest one did not have."""
+        self._session.next_workers = frozenset(self._names.values())
 
     def goes_on_after(self, error: Exception) -> bool:
         """Return whether another attempt can start without a restart, once it can."""
@@ -112,6 +127,8 @@ class Resizes:
             return bool(needed) and self._wait_for_more_workers(needed)
         if isinstance(error, WorkersChange) and error.are_joining:
             return True
+        if isinstance(error, Unreachable) and not session.lost:
+            return self._leave_out_newcomers(error)
         are_retired = {worker.reason for worker in session.lost} == {LossReason.RETIRED}
         is_retirement = isinstance(error, Interrupted if are_retired else WorkersChange)
         # If workers keep ending before the model gains a round, `max_restarts` has to end the fit.
@@ -125,6 +142,17 @@ class Resizes:
         if seconds and is_short and self._on_the_way(gone=set()) != 0:
             session.emit(Notice(f"A worker was retired. Waiting up to {seconds:g} s for another."))
             session.wait_for_replacements(seconds)
+        return True
+
+    def _leave_out_newcomers(self, error: Unreachable) -> bool:
+        """Go on without those of the workers at fault that are new. Returns whether any are."""
+        session, newcomers = self._session, error.workers - self._proven
+        # If all earlier workers have been replaced, the new ones are all that the fit has.
+        if not (newcomers and self._proven & self._names.keys()):
+            return False
+        session.call(Call(BoostSchedulerPlugin.leave_out, session.fit_id, newcomers))
+        names = ", ".join(self._names.get(address, address) for address in sorted(newcomers))
+        session.emit(Notice(f"{error} The fit leaves out what has joined: {names}."))
         return True
 
     def _wait_for_more_workers(self, needed: int) -> bool:

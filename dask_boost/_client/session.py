@@ -29,6 +29,7 @@ from dask_boost._client.connection import check_not_cancelled
 from dask_boost._planning.devices import DeviceRequest
 from dask_boost._planning.memory import MOST_GATHERED
 from dask_boost._planning.resources import WorkerResources
+from dask_boost._protocol import rpc
 from dask_boost._protocol.events import (
     Event,
     Notice,
@@ -46,6 +47,7 @@ from dask_boost._protocol.leases import (
     LostWorker,
     PollResult,
     SpillLost,
+    Unreachable,
     WorkersChange,
     describe,
 )
@@ -91,8 +93,10 @@ class FitSession:
         self.emit = emit
         self.fit_id = uuid.uuid4().hex
         self.timeout = _config.seconds("worker-timeout", least=2)
+        self.ports = _config.worker_ports()
         self.is_cut_off = False
-        """Whether a call has failed to reach the scheduler."""
+        """Whether a call has failed to reach the scheduler for all of ``timeout``."""
+        self._call_numbers = itertools.count(1)
         tunes_process = _config.flag("tune-process")
         self._request = LeaseRequest(
             client.id,
@@ -206,8 +210,9 @@ class FitSession:
         """Make a call on the scheduler plugin."""
         cause = None
         if self.client.status == "running" and not self.is_cut_off:
+            once = Call(BoostSchedulerPlugin.call_once, self.fit_id, next(self._call_numbers), call)
             try:
-                return connection.call(self.client, call)
+                return connection.call(self.client, once)
             except OSError as error:
                 # Each further call would wait for Dask's connection timeout.
                 self.is_cut_off, cause = True, error
@@ -281,7 +286,8 @@ class FitSession:
 
     def _gather(self, futures: Sequence[Future], *, can_move: bool) -> list[Any]:
         async def gather() -> list[Any]:
-            return await self.client.gather(futures, asynchronous=True)
+            ask = functools.partial(self.client.gather, futures, asynchronous=True)
+            return await rpc.retrying(self.client, ask, self.timeout)
 
         try:
             self._wait_for_tasks(futures, can_move)
@@ -320,8 +326,9 @@ class FitSession:
         for future in futures:
             try:
                 _raise_failures([future])
-            except SpillLost as error:
-                interruption = error
+            except (SpillLost, Unreachable) as error:
+                if not getattr(interruption, "is_lasting", False):
+                    interruption = error
             except (Interrupted, _Cancelled):
                 pass
         raise interruption

@@ -1,1 +1,1 @@
-"""XGBoost's tracker and communicator, and all that it takes to interrupt them."""
+"""XGBoost's communicator: how ranks join it, and how their links are encrypted and interrupted."""

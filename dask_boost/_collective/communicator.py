@@ -3,28 +3,28 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import math
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import psutil
-from distributed import get_worker
-from distributed.comm import get_address_host
+from distributed import Worker, get_worker
+from distributed.comm import get_address_host, resolve_address
 from xgboost import collective, config_context
 from xgboost.core import XGBoostError
 
 from dask_boost import _internals
-from dask_boost._collective import interrupt
+from dask_boost._collective import sockets
 from dask_boost._collective.interrupt import DeadlockRule, SocketWatcher
-from dask_boost._collective.tracker import TrackerArgs
+from dask_boost._collective.sockets import Address
+from dask_boost._collective.tls import TlsRelay
+from dask_boost._collective.tracker import LocalTracker
 from dask_boost._fault_points import fault_point
 from dask_boost._internals import Descriptor, cause_in
+from dask_boost._protocol import rpc
 from dask_boost._protocol.leases import Interrupted, Unreachable
-from dask_boost.errors import TrainingError
 
 _CONNECT_SECONDS = 10
 _LEAVE_SECONDS = 1
@@ -48,116 +48,198 @@ class CommunicatorContext(collective.CommunicatorContext):
 class CommunicatorSpec:
     """What every rank of an attempt needs in order to join the communicator."""
 
-    tracker: TrackerArgs
+    attempt_id: str
+    workers: Sequence[str]
+    """The ranks' Dask addresses, in order."""
     config: collective.Config
+    ports: Sequence[int]
+    """Those of ``boost.worker-port``, of which a rank takes the first that is free. 0 is any."""
     timeout: float
     """``boost.worker-timeout``, in seconds."""
+    meet: Callable[[Any, str, str, int, Any], Awaitable[list[Any]]]
+    """``BoostSchedulerPlugin.meet``, which is passed in as workers do not import it."""
 
-    @contextlib.contextmanager
-    def joined(
+
+def uses_tls(workers: Sequence[str]) -> bool:
+    """Whether Dask encrypts its connections to workers with these addresses."""
+    return any(address.startswith(("tls://", "wss://")) for address in workers)
+
+
+class Communicator:
+    """One worker's part in a communicator.
+
+    Its waits end with ``Interrupted`` when ``ended`` is set or a link dies. If one cannot be ended,
+    ``on_deadlock`` is called.
+    """
+
+    def __init__(
         self,
-        rank: int,
-        worker: str,
+        spec: CommunicatorSpec,
+        worker: Worker,
         ended: threading.Event,
         on_deadlock: Callable[[], None],
         *,
         on_gpu: bool,
-    ) -> Iterator[None]:
-        """Make the calling thread a rank, whose waits end when ``ended`` is set or a link dies.
+    ) -> None:
+        self._spec, self._worker, self._ended, self._on_gpu = spec, worker, ended, on_gpu
+        self._rank = spec.workers.index(worker.address)
+        self._deadlock = DeadlockRule(spec.timeout / 2, on_gpu, on_deadlock)
+        self._loop = _internals.event_loop(worker)
 
-        Such a wait raises ``Interrupted``. If it cannot be ended, ``on_deadlock`` is called.
-        ``worker`` is the name to use in messages.
-        """
-        deadlock = DeadlockRule(self.timeout / 2, on_gpu, on_deadlock)
-        watching = functools.partial(SocketWatcher, ended=ended, deadlock=deadlock)
+    @contextlib.contextmanager
+    def joined(self) -> Iterator[None]:
+        """Make the calling thread a rank."""
+        # A rank's port is open only while it joins, so none starts before all are ready.
+        self._wait_for_all("ready")
         fault_point("joining")
-        context = collective.CommunicatorContext(**self._arguments(rank))
-        ours = functools.partial(interrupt.used_in_joining, self.tracker["dmlc_tracker_port"])
-        with interrupt.one_attempt_joining(self.tracker["dmlc_tracker_port"]):
-            links, listeners = self._join(context, worker, watching, ours)
-        watcher = watching(lambda: links, self.timeout)
-        interrupt.reset_on_close(links, True)
+        with contextlib.ExitStack() as stack:
+            tracker = self._join(stack)
+            self._wait_for_all("joined")
+            links, relay = sockets.with_an_end_at(tracker.ranks), None
+            sockets.reset_on_close(links)
+            if uses_tls(self._spec.workers):
+                relay = TlsRelay(self._worker.security, tracker.ranks)
+                links = stack.enter_context(relay).descriptors
+                self._wait_for_all("encrypted")
+            with self._watching(links, relay):
+                yield
+            self._wait_for_all("done")  # Or else a reset could overtake the last message.
+
+    def _join(self, stack: contextlib.ExitStack) -> LocalTracker:
+        """Connect to the other ranks, until ``stack`` is closed."""
+
+        async def exchange(address: Address) -> list[Address]:
+            addresses = await self._meet("listening", address)
+            # XGBoost may take a stray connection for a rank's, and wait for it to speak.
+            watcher.give_up_in(self._spec.timeout + 1)
+            return addresses
+
+        def waited_on() -> set[Descriptor]:
+            addresses = [tracker.address, *tracker.ranks]
+            return sockets.with_an_end_at(addresses) | sockets.connecting_to(addresses)
+
+        host = _ip_address(self._worker.address)
+        tracker = stack.enter_context(LocalTracker(self._loop, self._rank, host, exchange))
+        silence = min(self._spec.timeout, _CONNECT_SECONDS)
+        watcher = SocketWatcher(waited_on, silence, self._ended, self._deadlock)
+        try:
+            # The threads that this starts keep the verbosity. They would log each lost peer.
+            with watcher, config_context(verbosity=0):
+                self._init_on_a_free_port(tracker)
+        except XGBoostError as error:
+            raise self._failure_to_join(error, tracker, watcher) from None
+        stack.callback(self._leave, tracker)
+        return tracker
+
+    def _init_on_a_free_port(self, tracker: LocalTracker) -> None:
+        config, ports = self._spec.config, self._spec.ports
+        # XGBoost's retries would only delay a restart.
+        arguments = config.get_comm_config(tracker.arguments | {"dmlc_retry": 1})
+        if getattr(config, "worker_port", None) is not None:  # XGBoost 3.2 has none.
+            ports = [int(config.update_worker_args({})["dmlc_worker_port"] or 0)]
+        for port in ports:
+            try:
+                collective.CommunicatorContext(**arguments, dmlc_worker_port=port).__enter__()
+                return
+            except XGBoostError as error:
+                if not (port and _internals.FAILED_TO_LISTEN.search(str(error))):
+                    raise
+                cause = cause_in(error)
+        which = f"port {ports[0]}" if len(ports) == 1 else f"ports {ports[0]} to {ports[-1]}"
+        raise Unreachable(
+            f"Worker {self._worker.name} cannot listen on {which}: {cause} Each worker on a host "
+            "needs a free port of its own. Give boost.worker-port a range, such as '9092:9099', "
+            "or worker_port in coll_cfg a function.",
+            [self._worker.address],
+        )
+
+    def _failure_to_join(
+        self, error: XGBoostError, tracker: LocalTracker, watcher: SocketWatcher
+    ) -> Interrupted:
+        name, target = self._worker.name, _internals.FAILED_TO_CONNECT.search(str(error))
+        for worker, (host, port) in zip(self._spec.workers, tracker.ranks, strict=False):
+            if target and target[1] == f"{host}:{port}" and not self._ended.is_set():
+                return Unreachable(
+                    f"Worker {name} cannot reach XGBoost's port of another worker at {target[1]}. "
+                    "Allow TCP between the workers, or set boost.worker-port to an open port.",
+                    [self._worker.address, worker],
+                    # A refusal may only mean that the other rank has just failed.
+                    is_lasting=watcher.has_severed,
+                )
+        cause = tracker.error or cause_in(error)
+        return Interrupted(f"Worker {name} could not join the others: {cause}")
+
+    @contextlib.contextmanager
+    def _watching(self, links: set[Descriptor], relay: TlsRelay | None) -> Iterator[None]:
+        """End any wait on the links that would last for ever, and explain XGBoost's error."""
+        watcher = SocketWatcher(lambda: links, self._spec.timeout, self._ended, self._deadlock)
+        name = self._worker.name
         try:
             with watcher, contextlib.ExitStack() as on_failure:
-                if on_gpu:  # NCCL lets no rank leave alone, so the others must fail too.
-                    on_failure.callback(interrupt.sever, links)
+                if self._on_gpu:  # NCCL lets no rank leave alone, so the others must fail too.
+                    on_failure.callback(sockets.sever, links)
                 yield
                 on_failure.pop_all()
-            interrupt.reset_on_close(links, False)  # The last message may still be on its way.
         except XGBoostError as error:
             if watcher.silent_peer:
                 raise Interrupted(
-                    f"The link from worker {worker} to {watcher.silent_peer} was silent for "
+                    f"The link from worker {name} to {watcher.silent_peer} was silent for "
                     "boost.worker-timeout."
                 ) from None
-            if _internals.NCCL_FAILED.search(str(error)) and not ended.is_set():
-                raise nccl_failure(error, worker) from None
-            if ended.is_set() or _internals.LOST_PEER.search(str(error)):
+            if relay and relay.error:
+                raise Unreachable(
+                    f"TLS failed between worker {name} and another: {relay.error}. Each worker's "
+                    "certificate must be signed by the cluster's authority.",
+                    [self._worker.address],
+                    is_lasting=False,
+                ) from None
+            if _internals.NCCL_FAILED.search(str(error)) and not self._ended.is_set():
+                raise _nccl_failure(error, self._worker) from None
+            if self._ended.is_set() or _internals.LOST_PEER.search(str(error)):
                 raise Interrupted(
-                    f"Worker {worker} lost a peer, so this attempt ends: {cause_in(error)}"
+                    f"Worker {name} lost a peer, so this attempt ends: {cause_in(error)}"
                 ) from None
             raise
-        finally:
-            fault_point("leaving")
-            try:
-                # Leaving opens a new connection to the tracker, which may be gone.
-                opened = interrupt.opened_from_now()
-                # On a GPU it also waits in NCCL for all ranks, which may be waiting for this one.
-                deadline = self.timeout / 2 if on_gpu else math.inf
-                with watching(
-                    opened, self.timeout, grace=_LEAVE_SECONDS, surely_ours=ours, deadline=deadline
-                ):
-                    context.__exit__()
-            except XGBoostError:
-                # That must hide no error of the user's, nor leave a thread of XGBoost's listening.
-                interrupt.sever(links | listeners)
 
-    def _arguments(self, rank: int) -> dict[str, Any]:
-        # Ranks follow the task ids, sorted as text. XGBoost's retries would only delay a restart.
-        own: dict[str, Any] = {"dmlc_task_id": f"{rank:08}", "dmlc_retry": 1}
-        arguments = self.config.get_comm_config(self.tracker | own)
-        if getattr(self.config, "worker_port", None) is not None:  # XGBoost 3.2 has none.
-            arguments = self.config.update_worker_args(arguments)
-        return arguments
-
-    def _join(
-        self,
-        context: collective.CommunicatorContext,
-        worker: str,
-        watching: Callable[..., SocketWatcher],
-        ours: Callable[[set[Descriptor]], set[Descriptor]],
-    ) -> tuple[set[Descriptor], set[Descriptor]]:
-        """Enter the context. Returns the links to other ranks, and XGBoost's other sockets."""
-        port = int(context.args.get("dmlc_worker_port") or 0)
-        interrupt.wait_for_port(port)
-        opened = interrupt.opened_from_now()
-        with watching(opened, min(self.timeout, _CONNECT_SECONDS), surely_ours=ours):
-            try:
-                # The threads that this starts keep the verbosity. They would log each lost peer.
-                with config_context(verbosity=0), contextlib.ExitStack() as on_failure:
-                    on_failure.enter_context(context)
-                    links = interrupt.links_between_ranks(opened())
-                    on_failure.pop_all()
-            except XGBoostError as error:
-                interrupt.sever(ours(opened()))
-                raise _failure_to_join(error, worker, port) from None
-        return links, ours(opened()) - links
-
-
-def _failure_to_join(error: XGBoostError, worker: str, port: int) -> TrainingError:
-    if target := _internals.FAILED_TO_CONNECT.search(str(error)):
-        is_tracker = _internals.FAILED_TO_REACH_TRACKER.search(str(error))
-        what = "tracker" if is_tracker else "port of another worker"
-        return Unreachable(
-            f"Worker {worker} cannot reach XGBoost's {what} at {target[1]}. Allow TCP between "
-            "the workers, or name open ports in coll_cfg."
+    def _leave(self, tracker: LocalTracker) -> None:
+        fault_point("leaving")
+        watcher = SocketWatcher(
+            lambda: sockets.with_an_end_at([tracker.address]),
+            self._spec.timeout,
+            self._ended,
+            self._deadlock,
+            grace=_LEAVE_SECONDS,
         )
-    if port and _internals.FAILED_TO_LISTEN.search(str(error)):
-        return TrainingError(
-            f"Worker {worker} cannot listen on port {port}: {cause_in(error)} Give worker_port "
-            "in coll_cfg a free port, and another for each worker on a host."
-        )
-    return Interrupted(f"Worker {worker} could not join the others: {cause_in(error)}")
+        if self._on_gpu:  # Leaving waits in NCCL for all ranks, which may be waiting for this one.
+            watcher.give_up_in(self._spec.timeout / 2)
+        # XGBoost's last step is to call its own error port, and fails because that is closed.
+        with watcher, config_context(verbosity=0), contextlib.suppress(XGBoostError):
+            collective.finalize()
+
+    def _wait_for_all(self, stage: str) -> None:
+        """Return once every rank has come to this stage."""
+
+        def check_not_ended() -> None:
+            if self._ended.is_set():
+                raise Interrupted(f"The fit no longer holds worker {self._worker.name}.")
+
+        rpc.wait_for(self._meet(stage, None), self._worker, check_not_ended)
+
+    async def _meet(self, stage: str, value: Any) -> list[Any]:
+        """Return the value of every rank, once all have come to this stage."""
+        spec = self._spec
+        call = rpc.Call(spec.meet, spec.attempt_id, stage, self._rank, value)
+        try:
+            return (await rpc.send_to_scheduler(self._worker, call, spec.timeout)).result()
+        except OSError as error:
+            name = self._worker.name
+            raise Interrupted(f"Worker {name} cannot reach the scheduler: {error}.") from None
+
+
+def _ip_address(dask_address: str) -> str:
+    if dask_address.startswith("inproc://"):
+        return "127.0.0.1"
+    return get_address_host(resolve_address(dask_address))
 
 
 def use_dask_interface_for_nccl(address: str) -> None:
@@ -171,13 +253,14 @@ def use_dask_interface_for_nccl(address: str) -> None:
             os.environ.setdefault(_NCCL_INTERFACE, f"={name}")
 
 
-def nccl_failure(error: Exception, worker: str) -> Unreachable:
+def _nccl_failure(error: Exception, worker: Worker) -> Unreachable:
     """Return the error to raise when NCCL fails. If a peer proves lost, the fit still restarts."""
     line = _internals.NCCL_FAILED.search(str(error))
     return Unreachable(
-        f"NCCL failed on worker {worker}, with "
+        f"NCCL failed on worker {worker.name}, with "
         f"{_NCCL_INTERFACE}={os.environ.get(_NCCL_INTERFACE, '')}: "
         f"{cause_in(line[0] if line else error)} Start the workers with NCCL_DEBUG=INFO to see "
         f"why. The usual causes are another interface in {_NCCL_INTERFACE}, closed ports between "
-        "hosts, and a container with too small a /dev/shm."
+        "hosts, and a container with too small a /dev/shm.",
+        [],
     )

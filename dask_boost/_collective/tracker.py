@@ -1,74 +1,92 @@
-"""XGBoost's tracker, through which the ranks of one attempt find each other."""
+"""A rank's own stand-in for XGBoost's tracker, on loopback.
+
+XGBoost's tracker has to stay open to the network for the whole fit, in plain text, and one idle
+connection blocks it. All that a rank needs of it is the address of the next rank, which the ranks
+can exchange over Dask's connections.
+"""
 
 from __future__ import annotations
 
 import asyncio
-import time
+import contextlib
+import secrets
+import socket
+from collections.abc import Awaitable, Callable
 from typing import Any
 
-from distributed.comm import get_address_host
-from xgboost import config_context
-from xgboost.collective import Config
-from xgboost.core import XGBoostError
-from xgboost.tracker import RabitTracker
-
 from dask_boost import _internals
-from dask_boost._collective import interrupt
-from dask_boost.errors import TrainingError
-
-TrackerArgs = dict[str, Any]
-"""The tracker's address, as the arguments that XGBoost's communicator takes."""
+from dask_boost._collective import sockets
+from dask_boost._collective.sockets import Address
 
 
-class Tracker:
-    """The tracker of one attempt, started and stopped from an event loop without blocking it.
+class LocalTracker:
+    """Answers one rank's calls to its tracker from an event loop, for as long as it is entered.
 
-    It runs on rank 0's worker, or on the scheduler if ``coll_cfg`` names a host or a port.
+    ``host`` is the IP address at which other ranks reach this one. ``exchange`` is given this
+    rank's address, and returns those of all ranks in order.
     """
 
-    def __init__(self) -> None:
-        self._running: tuple[RabitTracker, TrackerArgs] | None = None
-        self._is_stopped = False
-
-    async def start(self, ranks: int, dask_address: str, config: Config) -> TrackerArgs:
-        """Start listening. ``dask_address`` is one at which the ranks reach this process."""
-        _, args = self._running = await asyncio.to_thread(_start, ranks, dask_address, config)
-        if self._is_stopped:  # The attempt ended, say by Ctrl-C, while we waited for the port.
-            await self.stop()
-        return args
-
-    async def stop(self) -> None:
-        """Close the port. If ``start`` is still under way, that closes it when it is done."""
-        running, self._running, self._is_stopped = self._running, None, True
-        if running:
-            await asyncio.to_thread(_stop, *running)
-
-
-def _start(ranks: int, dask_address: str, config: Config) -> tuple[RabitTracker, TrackerArgs]:
-    in_process = dask_address.startswith("inproc://")
-    host = config.tracker_host_ip or ("127.0.0.1" if in_process else get_address_host(dask_address))
-    port = config.tracker_port or 0
-    interrupt.wait_for_port(port)
-    try:
-        tracker = RabitTracker(
-            ranks, host, port, sortby="task", timeout=config.tracker_timeout or 0
+    def __init__(
+        self,
+        loop: asyncio.AbstractEventLoop,
+        rank: int,
+        host: str,
+        exchange: Callable[[Address], Awaitable[list[Address]]],
+    ) -> None:
+        self.ranks: list[Address] = []
+        """Where each rank listens, once that is known."""
+        self.error: Exception | None = None
+        """Why the rank was not told of the others. XGBoost sees only a closed connection."""
+        self._loop, self._rank, self._host, self._exchange = loop, rank, host, exchange
+        self._task_id = secrets.token_hex()
+        """Tells the rank's calls from those of anything else on this host."""
+        self._resources = contextlib.ExitStack()
+        # XGBoost takes the version of IP for all its sockets from the tracker's address.
+        family, loopback = (
+            (socket.AF_INET6, "::1") if ":" in host else (socket.AF_INET, "127.0.0.1")
         )
-        # The tracker's thread keeps this verbosity. The ranks report whatever goes wrong.
-        with config_context(verbosity=0):
-            tracker.start()
-    except (XGBoostError, OSError) as error:
-        raise TrainingError(
-            f"XGBoost's tracker cannot listen on {host}:{port}. Set tracker_host_ip and "
-            "tracker_port in coll_cfg to an address of the scheduler's host and a free port, "
-            f"or leave both unset. The cause: {_internals.cause_in(error)}"
-        ) from None
-    # `worker_args` sleeps for 100 ms if the tracker's thread is not listening yet. Giving that
-    # thread 2 ms to start saves nearly every fit the 100.
-    time.sleep(0.002)
-    return tracker, dict(tracker.worker_args())
+        self._listener = socket.create_server((loopback, 0), family=family)
+        self.address: Address = self._listener.getsockname()[:2]
 
+    def __enter__(self) -> LocalTracker:
+        serving = asyncio.run_coroutine_threadsafe(self._serve(), self._loop)
+        self._resources.callback(serving.cancel)
+        return self
 
-def _stop(tracker: RabitTracker, args: TrackerArgs) -> None:
-    # The tracker would wait for ever on a rank that froze in the middle of a message.
-    interrupt.sever(interrupt.accepted_on(args["dmlc_tracker_port"]))
-    _internals.stop_tracker(tracker)
+    def __exit__(self, *exception: object) -> None:
+        self._resources.close()
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """What XGBoost's communicator needs in order to call this tracker."""
+        host, port = self.address
+        return {"dmlc_tracker_uri": host, "dmlc_tracker_port": port, "dmlc_task_id": self._task_id}
+
+    async def _serve(self) -> None:
+        callers: set[asyncio.StreamWriter] = set()
+
+        async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            callers.add(writer)
+            with contextlib.closing(writer), contextlib.suppress(Exception):
+                await _internals.answer_as_tracker(reader, writer, self._task_id, self._start)
+            callers.remove(writer)
+
+        server = await asyncio.start_server(answer, sock=self._listener)
+        try:
+            await asyncio.Future()
+        finally:
+            server.close()
+            for writer in callers:
+                writer.close()
+
+    async def _start(self, port: int, error_port: int) -> tuple[int, list[Address]]:
+        """Return the rank's number and all ranks' addresses. XGBoost waits meanwhile."""
+        try:
+            # A signal on the error port would end the process. XGBoost calls it when it leaves.
+            self._resources.enter_context(sockets.close_listener(self.address[0], error_port))
+            sockets.narrow_listener(self._host, port)
+            self.ranks = await self._exchange((self._host, port))
+        except Exception as error:
+            self.error = error
+            raise
+        return self._rank, self.ranks

@@ -217,6 +217,16 @@ class Snapshot:
 
 
 @dataclass(frozen=True)
+class Batch:
+    """Some of a worker's events, on their way to the scheduler. They may be sent more than once."""
+
+    worker: str
+    start: int
+    """How many events the worker has sent in this attempt before these."""
+    events: list[Event | Snapshot]
+
+
+@dataclass(frozen=True)
 class Title:
     """What tells a call from others on the dashboard: the function, and its numeric parameters."""
 

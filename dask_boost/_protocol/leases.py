@@ -93,7 +93,14 @@ class Interrupted(TrainingError):
 
 
 class Unreachable(Interrupted):
-    """A rank could not connect to the tracker or to a peer."""
+    """Some workers, given by their addresses, could not connect to each other.
+
+    If that ``is_lasting``, another attempt on the same workers would fare no better.
+    """
+
+    def __init__(self, message: str, workers: Iterable[str] = (), is_lasting: bool = True) -> None:
+        super().__init__(message)
+        self.workers, self.is_lasting = frozenset(workers), is_lasting
 
 
 class SpillLost(Interrupted):

@@ -11,8 +11,11 @@ These calls run on an event loop, which they must not block. Heavy work runs as 
 
 from __future__ import annotations
 
+import asyncio
+import concurrent.futures
 import pickle
-from collections.abc import Awaitable, Callable
+import time
+from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
@@ -30,6 +33,7 @@ T = TypeVar("T")
 
 SAME_VERSION = "Install the same dask_boost and XGBoost on the client, scheduler and workers."
 _HANDLER = "dask_boost"
+_MOST_PAUSE_SECONDS = 1
 
 
 class Call(Generic[Plugin, T]):
@@ -45,6 +49,10 @@ class Call(Generic[Plugin, T]):
         self.method: Callable[..., Awaitable[T]] = method
         self.args: tuple[Any, ...] = args
         self.kwargs: dict[str, Any] = kwargs
+
+    async def on(self, plugin: Plugin) -> T:
+        """Make the call on a plugin in this process."""
+        return await self.method(plugin, *self.args, **self.kwargs)
 
 
 @dataclass(frozen=True)
@@ -90,10 +98,45 @@ async def send(
     return Reply(answer["reply"])
 
 
+async def send_to_scheduler(
+    caller: Client | Worker, call: Call[Any, T], seconds: float
+) -> Reply[T]:
+    """Do as ``send``, with ``retrying``. The call must be harmless if it arrives twice."""
+    return await retrying(caller, lambda: send(caller, None, call), seconds)
+
+
+async def retrying(caller: Client | Worker, ask: Callable[[], Awaitable[T]], seconds: float) -> T:
+    """Return what ``ask`` gets from the scheduler. If the connection fails, retry for so long."""
+    deadline, pause = None, 0.01
+    while True:
+        try:
+            return await ask()
+        except OSError:
+            deadline = deadline or time.monotonic() + seconds
+            is_closed = isinstance(caller, Client) and caller.status != "running"
+            if is_closed or time.monotonic() >= deadline:
+                raise
+        await asyncio.sleep(pause)
+        pause = min(2 * pause, _MOST_PAUSE_SECONDS)
+
+
+def wait_for(
+    call: Coroutine[Any, Any, T], caller: Client | Worker, keep_waiting: Callable[[], object]
+) -> T:
+    """Run a call on the caller's event loop, from a thread. ``keep_waiting`` raises to give up."""
+    reply = asyncio.run_coroutine_threadsafe(call, _internals.event_loop(caller))
+    try:
+        while not concurrent.futures.wait([reply], timeout=0.1).done:
+            keep_waiting()
+        return reply.result()
+    finally:
+        reply.cancel()
+
+
 async def _run(plugin: object, request: bytes) -> bytes:
     try:
         call: Call[Any, Any] = pickle.loads(request)
-        return pickle.dumps((await call.method(plugin, *call.args, **call.kwargs), None))
+        return pickle.dumps((await call.on(plugin), None))
     except Exception as error:
         # The error is the caller's to handle. If the handler raised it, Dask would log it here.
         return cloudpickle.dumps((error, tblib.Traceback(error.__traceback__)))

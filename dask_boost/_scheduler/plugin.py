@@ -2,7 +2,7 @@
 
 A fit calls it in this order::
 
-    acquire -> (begin_attempt -> start_boosting -> poll ... -> end_attempt) ... -> release
+    acquire -> (begin_attempt -> set_ranks -> poll ... -> end_attempt) ... -> release
 """
 
 from __future__ import annotations
@@ -11,20 +11,17 @@ import asyncio
 import contextlib
 import itertools
 import time
-from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from dask.typing import Key
 from dask.utils import format_time
 from distributed import Scheduler, SchedulerPlugin, Status
 from distributed.scheduler import WorkerState
-from xgboost.collective import Config
 
 from dask_boost import _internals
 from dask_boost._blocks.block import BlockKey
-from dask_boost._collective.tracker import Tracker, TrackerArgs
 from dask_boost._input.lineage import Lineage
 from dask_boost._planning.devices import (
     DeviceRequest,
@@ -34,18 +31,18 @@ from dask_boost._planning.devices import (
 )
 from dask_boost._planning.resources import WorkerResources, keep_rank_order
 from dask_boost._protocol import rpc
-from dask_boost._protocol.events import Event, Snapshot
+from dask_boost._protocol.events import Batch
 from dask_boost._protocol.leases import (
     Claim,
     EndedIds,
     Interrupted,
     LeaseRequest,
     LossReason,
-    LostWorker,
     PollResult,
 )
 from dask_boost._protocol.rpc import Call, Reply
 from dask_boost._scheduler.dashboard import Dashboard, FitCard
+from dask_boost._scheduler.lease import Attempt, Lease
 from dask_boost._scheduler.retirement import HandoverTerms, Retirements
 from dask_boost._scheduler.workers import Watchdog, WorkerRegistry
 from dask_boost._worker.attempt import AttemptSpec
@@ -68,90 +65,6 @@ _RELEASED = "It has given up its workers."
 """What the dashboard says of a fit whose last card is lost, as it may be after Ctrl-C."""
 
 
-@dataclass
-class _Attempt:
-    """The scheduler's record of one attempt of a fit."""
-
-    id: str = ""
-    workers: dict[str, WorkerState] = field(default_factory=dict)
-    available: frozenset[str] = frozenset()
-    """The workers that it could choose from. Any other has arrived since."""
-    newcomers: set[str] = field(default_factory=set)
-    """The arrivals that take its tasks, to get ready for the next. It does not depend on them."""
-    ranks: list[str] | None = None
-    """The workers that boost, once they are chosen. Losing another then no longer matters."""
-    lost: dict[str, LostWorker] = field(default_factory=dict)
-    events: list[Event | Snapshot] = field(default_factory=list)
-    """What the workers have sent since the client last polled."""
-    snapshot_rounds: Counter[int] = field(default_factory=Counter)
-    """The rounds of the latest snapshot of each model."""
-    peaks: dict[str, dict[str, int]] = field(default_factory=dict)
-    tracker: Tracker = field(default_factory=Tracker)
-    """Started only if the tracker is to run on the scheduler."""
-    ended: bool = False
-    is_over: asyncio.Event = field(default_factory=asyncio.Event)
-    """Set once it has ended on its workers too, and their last events have come."""
-
-    def add(self, events: list[Event | Snapshot]) -> None:
-        """Keep events for the next poll. Snapshots merge, as each repeats the whole history."""
-        for event in events:
-            if isinstance(event, Snapshot):
-                if event.state.rounds <= self.snapshot_rounds[event.model]:
-                    continue  # Its batch was sent twice.
-                self.snapshot_rounds[event.model] = event.state.rounds
-                waiting = [own for own in self.events if isinstance(own, Snapshot)]
-                for earlier in [own for own in waiting if own.model == event.model]:
-                    self.events.remove(earlier)
-                    event = event.after(earlier)
-            self.events.append(event)
-
-
-@dataclass
-class _Lease:
-    """The scheduler's record of a fit, from when it queues for workers until it releases them."""
-
-    request: LeaseRequest
-    has_whole_claim: bool = False
-    """False until the GPUs of the claimed workers are known."""
-    since: float = field(default_factory=time.monotonic)
-    granted: asyncio.Event = field(default_factory=asyncio.Event)
-    watchdog: asyncio.Task[None] | None = None
-    attempt: _Attempt = field(default_factory=_Attempt)
-    stalled: set[str] = field(default_factory=set)
-    """Workers that the fit leaves out for as long as they stay paused."""
-
-    @property
-    def claim(self) -> Claim:
-        return self.request.claim
-
-    @property
-    def ranks(self) -> list[str] | None:
-        return self.attempt.ranks
-
-    def begin_calls(
-        self, workers: Sequence[WorkerResources]
-    ) -> dict[str, Call[BoostWorkerPlugin, None]]:
-        """Return the call that begins the attempt on each of some workers."""
-        count = len(self.attempt.workers)
-        seconds = max(_LEAST_PROGRESS_SECONDS, count / _PROGRESS_REPORTS_A_SECOND)
-        tunes, receiver = self.request.tunes_process, BoostSchedulerPlugin.add_events
-        return {
-            w.address: Call(
-                BoostWorkerPlugin.begin_attempt,
-                AttemptSpec(self.attempt.id, w.nthread, w.device, tunes, seconds, receiver),
-            )
-            for w in workers
-        }
-
-    def lose(self, worker: WorkerState, reason: LossReason) -> None:
-        """Record a lost worker for the client's next poll, if the attempt depends on it."""
-        attempt, address = self.attempt, worker.address
-        if reason is LossReason.PAUSED:
-            self.stalled.add(address)
-        if reason is LossReason.PAUSED or address in (attempt.ranks or attempt.workers):
-            attempt.lost[address] = LostWorker(address, str(worker.name), reason)
-
-
 class BoostSchedulerPlugin(SchedulerPlugin):
     """Queues fits for the workers, relays their calls and events, and tracks their matrices.
 
@@ -170,7 +83,7 @@ class BoostSchedulerPlugin(SchedulerPlugin):
         self._retirements = Retirements(scheduler, self._registry, self._release_worker)
         self._is_in_use = False
         """False until a client needs workers, so a preload does not make them import XGBoost."""
-        self._leases: dict[str, _Lease] = {}
+        self._leases: dict[str, Lease] = {}
         """By the fit's id, in order of arrival."""
         self._ended = EndedIds()
         """The fits that have been released, and the owners that have dropped their matrix."""
@@ -184,8 +97,6 @@ class BoostSchedulerPlugin(SchedulerPlugin):
 
     async def close(self) -> None:
         self._registry.close()
-        for lease in list(self._leases.values()):
-            await lease.attempt.tracker.stop()
 
     def add_worker(self, scheduler: Scheduler, worker: str) -> None:
         if self._is_in_use:
@@ -263,6 +174,7 @@ class BoostSchedulerPlugin(SchedulerPlugin):
         return [
             replace(worker, nthread=min(worker.nthread, request.nthread or worker.nthread))
             for worker in workers
+            if worker.address not in lease.unreachable
             if worker.address not in lease.stalled
             or self._scheduler.workers[worker.address].status == Status.running
         ]
@@ -297,6 +209,19 @@ class BoostSchedulerPlugin(SchedulerPlugin):
 
     # Leases and attempts
 
+    async def call_once(self, fit_id: str, number: int, call: Call[BoostSchedulerPlugin, T]) -> T:
+        """Make a fit's call of this number, or if it has been made, give its result again.
+
+        A client whose connection fails can thus repeat any call, even a poll, and lose nothing.
+        """
+        if (lease := self._leases.get(fit_id)) is None:
+            return await call.on(self)
+        if number < lease.calls:
+            raise TrainingError("The call was overtaken by a later one.")
+        if number > lease.calls or lease.reply is None:
+            lease.calls, lease.reply = number, self._registry.spawn(call.on(self))
+        return await asyncio.shield(lease.reply)
+
     async def acquire(self, request: LeaseRequest) -> str | None:
         """Queue a fit for its workers, and return None once it has them.
 
@@ -305,7 +230,7 @@ class BoostSchedulerPlugin(SchedulerPlugin):
         self._check_not_ended(request.client_id, request.fit_id)
         # The lease is recorded before anything is awaited, so that a release always finds it.
         if (lease := self._leases.get(request.fit_id)) is None:
-            lease = self._leases[request.fit_id] = _Lease(request)
+            lease = self._leases[request.fit_id] = Lease(request)
             self._registry.spawn(self._complete_claim(lease))
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(lease.granted.wait(), _ACQUIRE_SECONDS)
@@ -320,7 +245,7 @@ class BoostSchedulerPlugin(SchedulerPlugin):
         Returns them in rank order, and whether the cluster has others that the fit must keep off.
         """
         lease = self._lease(fit_id)
-        attempt = lease.attempt = _Attempt(attempt_id)
+        attempt = lease.attempt = Attempt(attempt_id)
         available = await self.available_workers(fit_id, only)
         # Or else the attempt would read again the rows that they are handing over.
         while await self._retirements.wait(lease.claim, until_gone=not available):
@@ -330,7 +255,7 @@ class BoostSchedulerPlugin(SchedulerPlugin):
         workers = self._choose_workers(lease, available)
         attempt.workers = {w.address: self._scheduler.workers[w.address] for w in workers}
         attempt.available = frozenset(worker.address for worker in available)
-        for reply in (await self._registry.call(lease.begin_calls(workers))).values():
+        for reply in (await self._registry.call(self._begin_calls(lease, workers))).values():
             reply.result()
         has_others = lease.claim.workers or len(available) < len(self._scheduler.workers)
         return workers, bool(has_others)
@@ -340,38 +265,37 @@ class BoostSchedulerPlugin(SchedulerPlugin):
         lease = self._lease(fit_id)
         if not lease.attempt.ended:
             lease.attempt.newcomers.update(worker.address for worker in newcomers)
-            await self._registry.try_call(lease.begin_calls(newcomers))
+            await self._registry.try_call(self._begin_calls(lease, newcomers))
 
-    async def start_boosting(
-        self, fit_id: str, ranks: list[str], config: Config
-    ) -> TrackerArgs | None:
-        """Record the attempt's ranks, and start its tracker. A lone rank needs none."""
-        attempt, first = self._lease(fit_id).attempt, ranks[0]
-        attempt.ranks = ranks
-        if len(ranks) == 1:
-            return None
-        if not (config.tracker_host_ip or config.tracker_port):
-            # Workers can reach each other, but perhaps the scheduler only through a proxy.
-            call = Call(BoostWorkerPlugin.start_tracker, attempt.id, len(ranks), config)
-            return (await self._registry.call({first: call}))[first].result()
-        # These settings name the scheduler's host, where xgboost.dask has its tracker.
-        if first not in self._scheduler.workers:
-            raise Interrupted(f"Worker {first} left the cluster.")
-        address = _internals.address_reached_by(self._scheduler, first)
-        return await attempt.tracker.start(len(ranks), address, config)
+    async def leave_out(self, fit_id: str, workers: frozenset[str]) -> None:
+        """Keep a fit's further attempts off some workers."""
+        self._lease(fit_id).unreachable |= workers
 
-    async def add_events(self, attempt_id: str, events: list[Event | Snapshot]) -> None:
+    async def set_ranks(self, fit_id: str, ranks: list[str]) -> None:
+        """Record the workers that boost in a fit's attempt."""
+        self._lease(fit_id).attempt.ranks = ranks
+
+    async def meet(self, attempt_id: str, stage: str, rank: int, value: Any) -> list[Any]:
+        """Return the values of all ranks of an attempt, once each has given its own."""
+        for lease in self._granted:
+            if lease.attempt.id == attempt_id:
+                return await lease.attempt.meet(stage, rank, value)
+        raise Interrupted("The attempt has ended.")
+
+    async def add_events(self, attempt_id: str, batch: Batch) -> None:
         """Keep a worker's events for the client's next poll, unless their attempt is stale."""
         for lease in self._granted:
             if lease.attempt.id == attempt_id:
-                lease.attempt.add(events)
+                lease.attempt.add(batch)
 
     async def poll(self, fit_id: str) -> PollResult:
         """Return the new events of a fit's latest attempt, and the workers that went and came."""
         lease = self._lease(fit_id)
         attempt, states = lease.attempt, self._scheduler.workers
         events, attempt.events = attempt.events, []
-        others = filter(self._registry.is_ready, states.keys() - attempt.available)
+        others = filter(
+            self._registry.is_ready, states.keys() - attempt.available - lease.unreachable
+        )
         arrivals = frozenset(w for w in others if lease.claim.covers(states[w].name))
         return PollResult(events, list(attempt.lost.values()), attempt.peaks, arrivals)
 
@@ -384,17 +308,13 @@ class BoostSchedulerPlugin(SchedulerPlugin):
         attempt = lease.attempt
         if attempt.ended:
             return await self.poll(fit_id)
-        attempt.ended = True
+        attempt.end()
         seconds = lease.request.timeout if interrupted else _STOPPING_SECONDS
         call = Call(BoostWorkerPlugin.end_attempt, attempt.id, seconds)
         answers = await self._registry.clean_up({*attempt.workers, *attempt.newcomers}, call)
         for worker, answer in answers.items():
             attempt.peaks[worker], self._held[worker] = answer.result()
         attempt.is_over.set()
-        # Only now, because XGBoost complains if a rank cannot sign off from the tracker.
-        await attempt.tracker.stop()
-        if attempt.ranks and attempt.ranks[0] in answers:
-            await self._registry.try_call({attempt.ranks[0]: Call(BoostWorkerPlugin.stop_tracker)})
         if interrupted:
             used = set(attempt.ranks or attempt.workers)
             await self._registry.wait_for_heartbeats(used - answers.keys())
@@ -470,13 +390,35 @@ class BoostSchedulerPlugin(SchedulerPlugin):
         return self._dashboard.obstacle
 
     @property
-    def _granted(self) -> list[_Lease]:
+    def _granted(self) -> list[Lease]:
         return [lease for lease in self._leases.values() if lease.granted.is_set()]
 
-    def _lease(self, fit_id: str) -> _Lease:
+    def _lease(self, fit_id: str) -> Lease:
         if fit_id not in self._leases:
             raise TrainingError("The scheduler no longer knows this fit. Was it restarted?")
         return self._leases[fit_id]
+
+    def _begin_calls(
+        self, lease: Lease, workers: Sequence[WorkerResources]
+    ) -> dict[str, Call[BoostWorkerPlugin, None]]:
+        """Return the call that begins a fit's attempt on each of some workers."""
+        count, request = len(lease.attempt.workers), lease.request
+        seconds = max(_LEAST_PROGRESS_SECONDS, count / _PROGRESS_REPORTS_A_SECOND)
+        return {
+            worker.address: Call(
+                BoostWorkerPlugin.begin_attempt,
+                AttemptSpec(
+                    lease.attempt.id,
+                    worker.nthread,
+                    worker.device,
+                    request.tunes_process,
+                    seconds,
+                    request.timeout,
+                    BoostSchedulerPlugin.add_events,
+                ),
+            )
+            for worker in workers
+        }
 
     def _why_gone(self, worker: str) -> LossReason:
         return LossReason.RETIRED if worker in self._registry.retiring else LossReason.LEFT
@@ -495,7 +437,7 @@ class BoostSchedulerPlugin(SchedulerPlugin):
             if not attempt.ended:
                 lease.lose(worker, LossReason.RETIRED)
 
-    async def _complete_claim(self, lease: _Lease) -> None:
+    async def _complete_claim(self, lease: Lease) -> None:
         """Add the GPUs of its workers to a claim, and then let it be granted."""
         request = lease.request
         # Any error comes up again when the attempt begins, where the client hears of it.
@@ -512,13 +454,13 @@ class BoostSchedulerPlugin(SchedulerPlugin):
         if own_id in self._ended or client_id not in self._scheduler.clients:
             raise TrainingError("The fit has ended, or its client has left the cluster.")
 
-    def _in_the_way_of(self, lease: _Lease) -> list[_Lease]:
+    def _in_the_way_of(self, lease: Lease) -> list[Lease]:
         """Return the conflicting leases that are granted or came earlier, the granted first."""
         earlier = itertools.takewhile(lambda other: other is not lease, self._leases.values())
         others = [*self._granted, *(other for other in earlier if not other.granted.is_set())]
         return [other for other in others if lease.claim.conflict_with(other.claim)]
 
-    def _reason_to_wait(self, lease: _Lease) -> str:
+    def _reason_to_wait(self, lease: Lease) -> str:
         if not (others := self._in_the_way_of(lease)):
             return "The fit is waiting for its workers to import dask_boost."
         first = others[0]
@@ -539,7 +481,7 @@ class BoostSchedulerPlugin(SchedulerPlugin):
                 lease.watchdog = self._registry.spawn(watchdog.run())
 
     def _choose_workers(
-        self, lease: _Lease, available: list[WorkerResources]
+        self, lease: Lease, available: list[WorkerResources]
     ) -> list[WorkerResources]:
         """Return the workers of a new attempt in rank order, each with its device and threads."""
         device = lease.request.device.for_training(available)

@@ -30,6 +30,8 @@ T = TypeVar("T")
 _UP = (Status.init, Status.running, Status.paused)
 _QUIET_SECONDS = 3
 """Cleaning up stops waiting for a worker that has sent no heartbeat for this long."""
+_LEAST_MISSED_HEARTBEATS = 3
+"""No worker counts as silent sooner. In a large cluster, heartbeats are seconds apart."""
 _TICK_SECONDS = 0.25
 
 
@@ -188,7 +190,9 @@ class WorkerRegistry:
         waiting, silent = dict(tasks), []
         while waiting:
             before = self._heartbeats(waiting)
-            await asyncio.wait(waiting.values(), timeout=quiet_seconds)
+            await asyncio.wait(
+                waiting.values(), timeout=_at_least_heartbeats(self._scheduler, quiet_seconds)
+            )
             now = self._heartbeats(w for w in waiting if not waiting[w].done())
             silent += [worker for worker in now if now[worker] == before.get(worker)]
             waiting = {worker: waiting[worker] for worker in now if worker not in silent}
@@ -267,6 +271,10 @@ class WorkerRegistry:
         raise Interrupted(f"Worker {worker} {what}.")
 
 
+def _at_least_heartbeats(scheduler: Scheduler, seconds: float) -> float:
+    return max(seconds, _LEAST_MISSED_HEARTBEATS * _internals.heartbeat_seconds(scheduler))
+
+
 def _check_xgboost(workers: Mapping[str, str], client: str) -> None:
     """Raise unless the versions go together. ``workers`` names a worker that has each version."""
     found = ", ".join(f"{version} on {worker}" for version, worker in workers.items())
@@ -307,10 +315,10 @@ class Watchdog:
         heartbeats: dict[str, float] = {}
         silent: Counter[str] = Counter()
         paused: Counter[str] = Counter()
-        # Ticks, not the clock: a scheduler that was itself held up must not blame every worker.
-        most = self._timeout / _TICK_SECONDS
         while True:
             await asyncio.sleep(_TICK_SECONDS)
+            # Ticks, not the clock: a scheduler that was itself held up must not blame every worker.
+            most = _at_least_heartbeats(self._scheduler, self._timeout) / _TICK_SECONDS
             for address, worker in list(self._scheduler.workers.items()):
                 if not self._fit.claim.covers(worker.name):
                     continue

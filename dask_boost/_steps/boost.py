@@ -1,14 +1,12 @@
-"""The last step: starts the tracker, and runs the boosting loop on every rank.
+"""The last step: runs the boosting loop on every rank.
 
 The ranks' part is large enough for a package of its own, ``_worker.boosting``.
 """
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Mapping
 
-from distributed import Client
 from xgboost.collective import Config
 
 from dask_boost._collective.communicator import CommunicatorSpec
@@ -26,10 +24,8 @@ from dask_boost._worker.device import try_device
 from dask_boost._worker.plugin import BoostWorkerPlugin
 from dask_boost._worker.store import ShardKey
 from dask_boost._worker.working_set.spec import WorkingSetSpec
-from dask_boost.errors import warn
 
 _VARYING_TERMS = ("model", "Dask's data")
-_warned_of_plain_tcp: weakref.WeakSet[Client] = weakref.WeakSet()
 
 
 def boost(context: FitContext, plan: Plan, shards: ShardKeys, spec: BoostSpec) -> BoostResult:
@@ -63,7 +59,7 @@ def _run_ranks(
 ) -> BoostResult:
     session = context.session
     with context.timed("boosting"):
-        communicator = start_tracker(
+        communicator = choose_ranks(
             context, [w.address for w in plan.workers], spec.collective_config
         )
         ranks = {
@@ -95,19 +91,18 @@ def try_devices(context: FitContext) -> None:
         context.session.run("loading", _try_device_task, devices)
 
 
-def start_tracker(context: FitContext, ranks: list[str], config: Config) -> CommunicatorSpec | None:
-    """Return what the ranks need in order to find each other, or None for a lone rank."""
+def choose_ranks(
+    context: FitContext, workers: list[str], config: Config
+) -> CommunicatorSpec | None:
+    """Make some workers the attempt's ranks. Returns what they need in order to find each other."""
     session = context.session
-    tracker = session.call(Call(BoostSchedulerPlugin.start_boosting, session.fit_id, ranks, config))
-    if tracker is None:
+    session.call(Call(BoostSchedulerPlugin.set_ranks, session.fit_id, workers))
+    if len(workers) == 1:
         return None
-    if ranks[0].startswith(("tls://", "wss://")) and session.client not in _warned_of_plain_tcp:
-        _warned_of_plain_tcp.add(session.client)
-        warn(
-            "This cluster uses TLS, but XGBoost's own traffic between the workers is plain "
-            "TCP, neither encrypted nor authenticated. Keep the workers on a private network."
-        )
-    return CommunicatorSpec(tracker, config, session.timeout)
+    meet = BoostSchedulerPlugin.meet
+    return CommunicatorSpec(
+        session.attempt_id, workers, config, session.ports, session.timeout, meet
+    )
 
 
 def _projected_without_model(worker: WorkerPlan) -> int:

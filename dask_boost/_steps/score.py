@@ -16,7 +16,7 @@ from xgboost.collective import Config
 from dask_boost._blocks.block import FEATURES
 from dask_boost._collective.communicator import CommunicatorSpec
 from dask_boost._config import Limits
-from dask_boost._steps.boost import start_tracker
+from dask_boost._steps.boost import choose_ranks
 from dask_boost._steps.context import FitContext
 from dask_boost._steps.margins import MarginModel
 from dask_boost._steps.transfer import finish_with_blocks, rows_by_worker
@@ -47,7 +47,6 @@ class _RankSpec:
     """What one rank is asked to do."""
 
     score: ScoreSpec
-    number: int
     rows: Rows
     total_rows: int
     limits: Limits
@@ -60,10 +59,10 @@ def score(context: FitContext, spec: ScoreSpec) -> dict[str, float]:
     workers = session.workers[: 1 if context.model_spec.one_rank else None]
     shares = {w: rows for w, rows in rows_by_worker(context, workers).items() if rows.count}
     with context.timed("scoring"), session.progress("scoring", context.train.count, "rows"):
-        communicator = start_tracker(context, list(shares), Config())
+        communicator = choose_ranks(context, list(shares), Config())
         ranks = {
-            worker: _RankSpec(spec, number, rows, context.train.count, context.limits, communicator)
-            for number, (worker, rows) in enumerate(shares.items())
+            worker: _RankSpec(spec, rows, context.train.count, context.limits, communicator)
+            for worker, rows in shares.items()
         }
         scores = session.run("scoring", _score_task, ranks)[0]
     finish_with_blocks(context, None)
@@ -92,12 +91,7 @@ def _score_task(plugin: BoostWorkerPlugin, rank: _RankSpec) -> dict[str, float]:
     with contextlib.ExitStack() as stack:
         # The ranks join first, as they would time out while one is still predicting.
         if rank.communicator:
-            name, on_deadlock = str(plugin.worker.name), plugin.close_deadlocked_worker
-            stack.enter_context(
-                rank.communicator.joined(
-                    rank.number, name, attempt.ended, on_deadlock, on_gpu=False
-                )
-            )
+            stack.enter_context(plugin.joined(rank.communicator, on_gpu=False))
         matrix.set_info(base_margin=spec.model.margins(plugin, rows, "scoring"))
         evaluator = Evaluator(spec.metrics, as_given)
         built_in, custom = evaluator.scores(scorer, matrix, SCORED)

@@ -7,7 +7,7 @@ import contextlib
 import logging
 import threading
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +16,7 @@ import numpy as np
 from distributed import Worker
 
 from dask_boost._protocol import rpc
-from dask_boost._protocol.events import Advanced, DiskUsed, Event, Snapshot
+from dask_boost._protocol.events import Advanced, Batch, DiskUsed, Event, Snapshot
 from dask_boost._worker import process
 from dask_boost._worker.disk import Disk
 from dask_boost._worker.store import ShardKey
@@ -37,7 +37,9 @@ class AttemptSpec:
     tunes_process: bool
     progress_seconds: float
     """The time between two reports of the worker's progress."""
-    receiver: Callable[[Any, str, list[Event | Snapshot]], Awaitable[None]]
+    timeout: float
+    """``boost.worker-timeout``, in seconds."""
+    receiver: Callable[[Any, str, Batch], Awaitable[None]]
     """``BoostSchedulerPlugin.add_events``, which is passed in as workers do not import it."""
 
 
@@ -78,11 +80,11 @@ class EventSender:
 
     def __init__(self, worker: Worker, spec: AttemptSpec, disk: Disk) -> None:
         self._worker, self._spec, self._disk = worker, spec, disk
-        self._queue: deque[Event | Snapshot] = deque()
+        self._queue: list[Event | Snapshot] = []
         self._progress: Counter[str] = Counter()
         self._progress_lock = threading.Lock()
         self._progress_due = time.monotonic() + spec.progress_seconds
-        self._reported_disk = 0
+        self._reported_disk = self._sent = 0
         self._sending = asyncio.Lock()
         self._wake = asyncio.Event()
         self._is_stopped = False
@@ -134,12 +136,16 @@ class EventSender:
 
     async def _send(self) -> None:
         async with self._sending:
-            if batch := [self._queue.popleft() for _ in range(len(self._queue))]:
-                call = rpc.Call(self._spec.receiver, self._spec.id, batch)
-                try:
-                    (await rpc.send(self._worker, None, call)).result()
-                except Exception:
-                    logger.warning(
-                        "Events did not reach the scheduler. Trying again.", exc_info=True
-                    )
-                    self._queue.extendleft(reversed(batch))
+            # Events stay in the queue until they are known to have arrived.
+            events = self._queue.copy()
+            if not events:
+                return
+            batch = Batch(self._worker.address, self._sent, events)
+            call = rpc.Call(self._spec.receiver, self._spec.id, batch)
+            try:
+                (await rpc.send_to_scheduler(self._worker, call, self._spec.timeout)).result()
+            except Exception:
+                logger.warning("Events did not reach the scheduler. Trying again.", exc_info=True)
+                return
+            self._sent += len(events)
+            del self._queue[: len(events)]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import concurrent.futures
 import faulthandler
 import functools
 import gc
@@ -11,17 +10,17 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Coroutine, Sequence, Set
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
 from distributed import Worker, WorkerPlugin, get_worker
 from distributed.protocol import to_serialize
-from xgboost.collective import Config
 
 from dask_boost import _internals
 from dask_boost._blocks.block import Block, BlockKey
-from dask_boost._collective.tracker import Tracker, TrackerArgs
+from dask_boost._collective.communicator import Communicator, CommunicatorSpec
 from dask_boost._config import Limits
 from dask_boost._planning.devices import is_cuda
 from dask_boost._planning.gpu_memory import GPU_RESERVED
@@ -30,7 +29,7 @@ from dask_boost._planning.job import Usage
 from dask_boost._planning.resources import Probe, WorkerResources, assign_resources
 from dask_boost._protocol import rpc
 from dask_boost._protocol.events import Event, Snapshot
-from dask_boost._protocol.leases import EndedIds, Interrupted, SpillLost
+from dask_boost._protocol.leases import EndedIds, Interrupted, SpillLost, Unreachable
 from dask_boost._worker import process
 from dask_boost._worker.attempt import AttemptSpec, WorkerAttempt
 from dask_boost._worker.device import gpu_usage
@@ -95,7 +94,6 @@ class BoostWorkerPlugin(WorkerPlugin):
         """The GPU memory that stayed taken after boosting. The next fit reuses such caches."""
         self._attempt: WorkerAttempt | None = None
         self._ended_attempts = EndedIds()
-        self._tracker = Tracker()
         process.find_thread_pools()
         rpc.serve(worker, self)
         _internals.add_handler(worker, _BLOCKS_HANDLER, self._send_blocks)
@@ -103,7 +101,6 @@ class BoostWorkerPlugin(WorkerPlugin):
 
     async def teardown(self, worker: Worker) -> None:
         self._abandon_attempt()
-        await self._tracker.stop()
         await self.store.drop(list(self.store.held()))
 
     def debug_state(self) -> dict[str, Any]:
@@ -177,17 +174,6 @@ class BoostWorkerPlugin(WorkerPlugin):
             return key, self.fetch_blocks(keep_waiting, peer, matrix, [key])[0]
 
         await asyncio.to_thread(self.store[matrix].blocks.take_over, map(fetched, keys), limits)
-
-    async def start_tracker(self, attempt_id: str, ranks: int, config: Config) -> TrackerArgs:
-        """Start the attempt's tracker on this worker, which is rank 0."""
-        self.check_attempt(attempt_id)
-        earlier, tracker = self._tracker, Tracker()
-        self._tracker = tracker
-        await earlier.stop()
-        return await tracker.start(ranks, self.worker.address, config)
-
-    async def stop_tracker(self) -> None:
-        await self._tracker.stop()
 
     async def drop_matrix(self, matrix: str) -> None:
         """Free a matrix that has been closed."""
@@ -279,6 +265,11 @@ class BoostWorkerPlugin(WorkerPlugin):
         if attempt := self._attempt:
             attempt.events.advance(phase, amount)
 
+    def joined(self, spec: CommunicatorSpec, *, on_gpu: bool) -> AbstractContextManager[None]:
+        """Return a context in which the calling thread is a rank."""
+        ended, on_deadlock = self.check_attempt(spec.attempt_id).ended, self.close_deadlocked_worker
+        return Communicator(spec, self.worker, ended, on_deadlock, on_gpu=on_gpu).joined()
+
     def close_deadlocked_worker(self) -> None:
         """Close the worker, whose stuck thread would keep its slot and its memory for good."""
         logger.error("XGBoost has deadlocked after losing a peer. Closing this worker.")
@@ -344,15 +335,11 @@ class BoostWorkerPlugin(WorkerPlugin):
         self, keep_waiting: Callable[[], object], peer: str, call: Coroutine[Any, Any, T]
     ) -> T:
         """Run a call on the event loop. A frozen peer never answers, hence ``keep_waiting``."""
-        reply = asyncio.run_coroutine_threadsafe(call, _internals.event_loop(self.worker))
         try:
-            while not concurrent.futures.wait([reply], timeout=0.1).done:
-                keep_waiting()
-            return reply.result()
+            return rpc.wait_for(call, self.worker, keep_waiting)
         except OSError as error:
-            raise Interrupted(f"Worker {self.worker.name} cannot reach {peer}: {error}.") from None
-        finally:
-            reply.cancel()
+            message = f"Worker {self.worker.name} cannot reach {peer}: {error}."
+            raise Unreachable(message, [self.worker.address, peer], is_lasting=False) from None
 
     async def _send_blocks(self, matrix: str, keys: list[tuple[Any, ...]]) -> dict[str, Any]:
         """Answer another worker's ``fetch_blocks``."""

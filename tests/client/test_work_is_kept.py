@@ -6,6 +6,7 @@ import os
 import random
 import shutil
 import sys
+import threading
 from pathlib import Path
 
 import dask
@@ -19,7 +20,7 @@ import dask_boost
 from dask_boost import BudgetError, DaskDMatrix, DaskQuantileDMatrix, TrainingError
 from dask_boost._client import session
 from dask_boost._protocol import rpc
-from tests.recovery.faults import At, Paced, Trap, die, kill
+from tests.recovery.faults import IMPATIENT, At, Paced, Trap, die, kill
 from tests.support import (
     Tally,
     assert_same_model,
@@ -127,23 +128,69 @@ def test_ctrl_c_at_any_line_blocks_no_later_fit_and_wastes_no_read(client, tmp_p
         run(rng.choice(by_function[function]))
 
 
-@pytest.mark.parametrize("failing", [["poll"], ["end_attempt", "release"], ["release", "release"]])
-def test_calls_that_fail_leave_no_lease(client, monkeypatch, failing):
-    send, failing = rpc.send, list(failing)
+def flaky(send, seed):
+    """Two in five calls to the scheduler fail: on their way there, or on their way back."""
+    rng = random.Random(seed)
 
     async def unreliable(caller, address, call):
-        if caller is client and failing[:1] == [call.method.__name__]:
-            raise OSError(failing.pop(0))
+        fate = rng.random() if address is None else 1
+        if fate < 0.2:
+            raise OSError("The call was lost.")
+        reply = await send(caller, address, call)
+        if fate < 0.4:
+            raise OSError("The reply was lost.")
+        return reply
+
+    return unreliable
+
+
+class Epochs(TrainingCallback):
+    def __init__(self):
+        self.seen = []
+
+    def after_iteration(self, model, epoch, evals_log):
+        self.seen.append(epoch)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_calls_that_fail_cost_no_event_and_no_restart(new_cluster, monkeypatch, tmp_path, seed):
+    monkeypatch.setattr(rpc, "send", flaky(rpc.send, seed))
+    epochs, options = Epochs(), {"callbacks": [Paced(0.05)], "checkpoint": tmp_path}
+    # The workers are threads, so that their calls fail too.
+    with new_cluster(n_workers=2, processes=False, protocol="tcp") as client:
+        dtrain = DaskQuantileDMatrix(client, chunked(X), chunked(Y))
+        out = dask_boost.train(client, {}, dtrain, 30, client_callbacks=[epochs], **options)
+        assert not on_scheduler(client)["leases"]
+        # The checkpoint is made of the snapshots, so it has no round after one that was lost.
+        again = dask_boost.train(
+            client, {}, dtrain, 30, callbacks=[At(tmp_path, range(30), 0, int)], checkpoint=tmp_path
+        )
+    assert epochs.seen == list(range(30))
+    assert not out["report"].recoveries
+    assert not list(tmp_path.glob("at-*"))
+    for result in (out, again):
+        assert_same_model(result["booster"], oracle(X, Y, rounds=30), X)
+
+
+@pytest.mark.faults
+def test_a_client_that_stays_cut_off_says_so_and_leaves_no_lease(client, monkeypatch):
+    send, cut = rpc.send, threading.Event()
+
+    async def cut_off(caller, address, call):
+        if cut.is_set():
+            raise OSError("The network is down.")
         return await send(caller, address, call)
 
-    monkeypatch.setattr(rpc, "send", unreliable)
+    class Cut(TrainingCallback):
+        def after_iteration(self, model, epoch, evals_log):
+            cut.set()
+
+    monkeypatch.setattr(rpc, "send", cut_off)
     dtrain = DaskQuantileDMatrix(client, chunked(X), chunked(Y))
-    try:
-        dask_boost.train(client, {}, dtrain, 5, callbacks=[Paced(0.1)])
-    except TrainingError as error:
-        assert "lost its connection" in str(error)  # noqa: PT017
+    with dask.config.set(IMPATIENT), pytest.raises(TrainingError, match="lost its connection"):
+        dask_boost.train(client, {}, dtrain, 99, callbacks=[Paced(0.1)], client_callbacks=[Cut()])
+    cut.clear()
     assert_trains(client, dtrain)
-    assert not failing
 
 
 def test_a_fit_that_waits_says_for_whom(client, monkeypatch, caplog):

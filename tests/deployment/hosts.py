@@ -19,6 +19,7 @@ from tests.support import running, wait_until
 
 NETWORKS = {"front": "198.18.1", "fast": "198.18.2"}
 HUB = 100
+DASK_PORTS = range(7000, 7100)
 PROXY = f"{NETWORKS['front']}.{HUB}:8000"
 _CLONE_NEWNET = 0x40000000
 
@@ -31,6 +32,7 @@ class Hosts(contextlib.ExitStack):
     def __init__(self, count, directory):
         super().__init__()
         self.numbers, self._directory, self._workers = range(1, count + 1), directory, {}
+        self._ports = iter(DASK_PORTS)
 
     def connect(self):
         for host in (HUB, *self.numbers):
@@ -73,7 +75,7 @@ class Hosts(contextlib.ExitStack):
             self._workers[host] = self._start(
                 host,
                 f"-m distributed.cli.dask_worker {PROXY} --name {host} {options} "
-                f"--local-directory {self._directory}",
+                f"--worker-port {next(self._ports)} --local-directory {self._directory}",
             )
         wait_until(lambda: self.in_cluster() == set(self.numbers), seconds=60)
 
@@ -94,6 +96,15 @@ class Hosts(contextlib.ExitStack):
 
     def cut_from_peers(self, host):
         self._drop(host, "cut", f"iif fast ip saddr != {ip_of(HUB)}")
+
+    def open_only(self, host, *ports):
+        """Leaves Dask's port open too, until the host is mended."""
+        listed = ", ".join(map(str, (f"{DASK_PORTS[0]}-{DASK_PORTS[-1]}", *ports)))
+        self._drop(host, "cut", f"iif fast tcp flags == syn tcp dport != {{ {listed} }}")
+
+    def retire(self, host):
+        self.client.retire_workers(names=[host])
+        self._workers[host].wait()
 
     def mend(self, host):
         self.run(host, "nft add table inet cut ; delete table inet cut")

@@ -1,6 +1,7 @@
 """Three hosts, two networks, a firewall and a scheduler behind a proxy."""
 
 import subprocess
+import time
 
 import dask
 import pytest
@@ -8,7 +9,8 @@ from xgboost.collective import Config
 
 import dask_boost
 from dask_boost import DaskQuantileDMatrix, TrainingError
-from tests.deployment.hosts import HUB, Hosts, ip_of
+from dask_boost._prediction.request import cluster_workers
+from tests.deployment.hosts import Hosts
 from tests.recovery.faults import IMPATIENT, NO_REPLACEMENT, Trap
 from tests.support import (
     assert_same_model,
@@ -54,10 +56,32 @@ def test_training(hosts):
     assert_same_model(out["booster"], EXPECTED, X)
 
 
-def test_an_unreachable_tracker_is_named(hosts):
-    config = Config(tracker_host_ip=ip_of(HUB), tracker_port=9091)
-    with pytest.raises(TrainingError, match=f"cannot reach XGBoost's tracker at {ip_of(HUB)}:9091"):
-        dask_boost.train(hosts.client, {}, matrix(hosts), coll_cfg=config)
+@pytest.mark.skipif(not hasattr(Config, "worker_port"), reason="XGBoost 3.2")
+def test_behind_a_firewall_every_call_uses_the_open_port(hosts):
+    for host in hosts.numbers:
+        hosts.open_only(host, 9092)
+    with pytest.raises(TrainingError, match=r"cannot reach .* at 198\.18\.2\..*boost.worker-port"):
+        dask_boost.train(hosts.client, {}, matrix(hosts))
+    with dask.config.set({"boost.worker-port": 9092}), matrix(hosts) as dtrain:
+        for _ in range(2):
+            out = dask_boost.train(hosts.client, {}, dtrain, 12, max_restarts=0)
+        assert dask_boost.evaluate(hosts.client, out, dtrain)["rmse"] < Y.std()
+        assert len(dask_boost.cv(hosts.client, {}, dtrain, 2, max_restarts=0)) == 2
+    assert_same_model(out["booster"], EXPECTED, X)
+
+
+def test_a_newcomer_behind_a_firewall_is_left_out(hosts, tmp_path, caplog):
+    def join(trap):
+        hosts.revive()
+        hosts.open_only(3)
+        wait_until(lambda: len(cluster_workers(hosts.client)) == 3)
+        time.sleep(1)  # For the client to poll.
+
+    hosts.retire(3)
+    out = Trap(hosts.client, tmp_path, "loading").train(join, {}, matrix(hosts), 12, max_restarts=0)
+    assert "The fit leaves out what has joined: 3." in caplog.text
+    assert {hosts.host_of(worker.address) for worker in out["report"].plan.workers} == {1, 2}
+    assert_same_model(out["booster"], EXPECTED, X)
 
 
 def test_a_link_between_workers_that_is_cut_for_a_while(hosts, tmp_path, caplog):

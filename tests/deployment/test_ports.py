@@ -1,73 +1,115 @@
-"""``coll_cfg``, and TLS."""
+"""The ports that a fit opens, fixed ones, and stray connections to them."""
 
+import contextlib
 import socket
-import warnings
 
+import dask
+import psutil
 import pytest
-from distributed import get_client
+from xgboost import collective
 from xgboost.collective import Config
 
 import dask_boost
 from dask_boost import DaskQuantileDMatrix, TrainingError
-from tests.recovery.faults import At
+from dask_boost._collective import sockets
+from tests.recovery.faults import IMPATIENT, At, Trap
 from tests.support import (
     assert_same_model,
     chunked,
     coarse_data,
-    fit,
-    free_port,
+    free_ports,
+    listeners,
     oracle,
-    xgboost_ports,
+    wait_until,
 )
 
 X, Y = coarse_data()
 has_worker_port = pytest.mark.skipif(not hasattr(Config, "worker_port"), reason="XGBoost 3.2")
 
 
-def train(client, config, **options):
-    dtrain = DaskQuantileDMatrix(client, chunked(X), chunked(Y))
-    return dask_boost.train(client, {}, dtrain, 5, coll_cfg=config, **options)["booster"]
+def matrix(client):
+    return DaskQuantileDMatrix(client, chunked(X), chunked(Y))
 
 
-def test_the_tracker_listens_where_it_is_told(client, tmp_path):
-    port = free_port()
+def test_ranks_that_have_joined_listen_only_on_loopback_and_ignore_strays(client, tmp_path):
+    def connect(trap):
+        opened = listeners(client) - before
+        assert [host for host, _ in opened] == ["127.0.0.1"] * 2
+        for address in opened:
+            for message in (b"", b"GET / HTTP/1.1\r\n\r\n", b"\xff" * 100):
+                strays.enter_context(socket.create_connection(address)).sendall(message)
 
-    def check():
-        assert ("127.0.0.2", port) in get_client().run_on_scheduler(xgboost_ports)
-
-    config = Config(tracker_host_ip="127.0.0.2", tracker_port=port)
-    booster = train(client, config, callbacks=[At(tmp_path, [1], 0, check)])
-    assert (tmp_path / "at-1").exists()
-    assert_same_model(booster, oracle(X, Y), X)
+    before = listeners(client)
+    with contextlib.ExitStack() as strays:
+        out = Trap(client, tmp_path, "boosting").train(connect, {}, matrix(client), 9)
+        assert listeners(client) == before
+    assert not out["report"].recoveries
+    assert_same_model(out["booster"], oracle(X, Y, rounds=9), X)
 
 
 @pytest.mark.faults
-def test_a_fixed_port_serves_one_fit_after_another(client):
-    config = Config(tracker_port=free_port())
-    assert train(client, config).save_raw() == train(client, config).save_raw()
+@pytest.mark.parametrize("message", [b"", b"GET / HTTP/1.1\r\n\r\n" * 20, None])
+def test_a_stray_connection_to_a_rank_that_is_joining_costs_a_restart(client, tmp_path, message):
+    def connect(trap):
+        # The other rank has its tracker and its own port, and waits for the one that is held.
+        wait_until(lambda: [host for host, _ in listeners(client) - before] == ["127.0.0.1"] * 2)
+        for address in listeners(client) - before:
+            stray = strays.enter_context(socket.create_connection(address))
+            stray.close() if message is None else stray.sendall(message)
+
+    before = listeners(client)
+    with contextlib.ExitStack() as strays, dask.config.set(IMPATIENT):
+        out = Trap(client, tmp_path, "joining", 1).train(connect, {}, matrix(client), 5)
+    assert len(out["report"].recoveries) == 1
+    assert_same_model(out["booster"], oracle(X, Y), X)
 
 
-def test_a_taken_tracker_port_is_named(client):
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        port = taken.getsockname()[1]
-        with pytest.raises(TrainingError, match=f"cannot listen on 127.0.0.1:{port}.*in use"):
-            train(client, Config(tracker_port=port))
+def test_what_a_rank_prints_through_xgboost_appears_on_its_worker(new_cluster, tmp_path, capfd):
+    say = At(tmp_path, [1], 1, lambda: collective.communicator_print("from rank 1"))
+    with new_cluster(n_workers=2, processes=False, protocol="tcp") as client:
+        dask_boost.train(client, {}, matrix(client), 3, callbacks=[say])
+    assert capfd.readouterr().out == "from rank 1\n"
 
 
 @has_worker_port
-def test_a_taken_worker_port_is_named(client):
-    port = free_port()  # Both workers are on this host, so one takes it from the other.
-    with pytest.raises(TrainingError, match=f"cannot listen on port {port}"):
-        train(client, Config(worker_port=port))
+def test_fixed_ports_serve_one_call_after_another(client, tmp_path):
+    def check_ports():
+        assert sockets.with_an_end_at([("127.0.0.1", port) for port in ports])
+
+    ports, dtrain = free_ports(2), matrix(client)
+    with dask.config.set({"boost.worker-port": f"{ports[0]}:{ports[1]}"}):
+        for rank in (0, 1):
+            check = At(tmp_path, [rank], rank, check_ports)
+            out = dask_boost.train(client, {}, dtrain, 5, callbacks=[check], max_restarts=0)
+        assert dask_boost.evaluate(client, out, dtrain)["rmse"] < Y.std()
+    assert (tmp_path / "at-1").exists()
+    assert_same_model(out["booster"], oracle(X, Y), X)
+    assert not [c for c in psutil.net_connections("tcp") if c.laddr.port in ports]
 
 
-def test_a_tls_cluster_warns_once(new_cluster):
-    with (
-        new_cluster(n_workers=2, processes=False, security=True, protocol="tls") as client,
-        warnings.catch_warnings(record=True) as caught,
-    ):
-        warnings.simplefilter("always")
-        for _ in range(2):
-            assert_same_model(fit(client, chunked(X), chunked(Y)), oracle(X, Y), X)
-    (warning,) = [warning for warning in caught if "TLS" in str(warning.message)]
-    assert warning.filename.endswith("support.py")
+@has_worker_port
+def test_a_taken_port_is_named_and_coll_cfg_overrides_it(client):
+    (port,) = free_ports(1)  # Both workers are on this host, so one takes it from the other.
+    with dask.config.set({"boost.worker-port": port}):
+        with pytest.raises(TrainingError, match=f"cannot listen on port {port}.*in use"):
+            dask_boost.train(client, {}, matrix(client))
+        config = Config(worker_port=lambda: 0, tracker_host_ip="127.0.0.2", tracker_port=port)
+        out = dask_boost.train(client, {}, matrix(client), 5, coll_cfg=config)
+    assert_same_model(out["booster"], oracle(X, Y), X)
+
+
+@pytest.mark.parametrize("setting", ["high", "9:8", 0, 70_000, [9092]])
+def test_a_setting_that_is_no_port_is_refused(client, setting):
+    refused = pytest.raises(ValueError, match=r"boost\.worker-port")
+    with dask.config.set({"boost.worker-port": setting}), refused:
+        dask_boost.train(client, {}, matrix(client))
+
+
+def test_ipv6(new_cluster):
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        pytest.skip("needs IPv6 on loopback")
+    with new_cluster(n_workers=2, host="[::1]") as client:
+        out = dask_boost.train(client, {}, matrix(client), 5, max_restarts=0)
+    assert_same_model(out["booster"], oracle(X, Y), X)

@@ -34,7 +34,7 @@ MANNERS = {
 def cases():
     for phase in PHASES:
         for manner in MANNERS:
-            # Rank 0 has the tracker, the snapshots and the result.
+            # Rank 0 has the snapshots and the result.
             for number in (0, 1) if phase in ("summarising", "joining", "boosting") else (0,):
                 is_everyday = manner is kill and phase == "boosting"
                 yield pytest.param(

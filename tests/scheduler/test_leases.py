@@ -7,10 +7,9 @@ import random
 import pytest
 import xgboost
 from distributed import Client, Worker
-from xgboost.collective import Config
 
 from dask_boost import DaskBoostError, TrainingError
-from dask_boost._protocol.events import Ended, Snapshot, Title, TrainingState
+from dask_boost._protocol.events import Batch, Ended, Snapshot, Title, TrainingState
 from dask_boost._protocol.leases import LossReason
 from dask_boost._scheduler.dashboard import FitCard
 from dask_boost._scheduler.plugin import BoostSchedulerPlugin as Plugin
@@ -135,16 +134,27 @@ async def test_snapshots_merge_while_the_client_stalls(c, s, a, b):
         return Snapshot(since, [b"%d" % rounds], TrainingState(rounds, {}, "", b"", {}))
 
     await begin(c)
-    for batch in ([(0, 1), (1, 4)], [(1, 4), (4, 6)]):  # One is sent twice.
-        await call(c, Plugin.add_events, "first", [snapshot(*rounds) for rounds in batch])
+    for start, batch in enumerate([[(0, 1), (1, 4)], [(1, 4), (4, 6)]]):  # One is sent twice.
+        events = [snapshot(*rounds) for rounds in batch]
+        await call(c, Plugin.add_events, "first", Batch(a.address, start, events))
     (merged,) = (await call(c, Plugin.poll, "fit")).events
     assert (merged.since, merged.pieces, merged.state.rounds) == (0, [b"1", b"4", b"6"], 6)
+
+
+@gen_cluster()
+async def test_a_slow_worker_is_waited_for_where_heartbeats_are_rare(c, s, a, b, monkeypatch):
+    monkeypatch.setattr("dask_boost._scheduler.workers._QUIET_SECONDS", 0.05)
+    monkeypatch.setattr("distributed.scheduler.heartbeat_interval", lambda workers: 5)
+    await begin(c)
+    stop_heartbeats(a)
+    asyncio.get_running_loop().call_later(0.5, hold_calls(a).set)
+    assert (await call(c, Plugin.block_holders, "matrix")).keys() == {a.address, b.address}
 
 
 @gen_cluster(workers=3)
 async def test_of_the_silent_workers_only_a_rank_is_removed(c, s, rank, other, idle):
     await begin(c, timeout=1.5)
-    await call(c, Plugin.start_boosting, "fit", [rank.address, other.address], Config())
+    await call(c, Plugin.set_ranks, "fit", [rank.address, other.address])
     stop_heartbeats(idle)
     await asyncio.sleep(0.6)  # So that the idle worker's time is up first.
     stop_heartbeats(rank)

@@ -1,15 +1,11 @@
 """The orders in which calls, events and departures can reach the scheduler plugin."""
 
 import asyncio
-import socket
-import threading
 
 import pytest
 from distributed import Client, Status, Worker
-from xgboost.collective import Config
 
 from dask_boost import TrainingError, _internals
-from dask_boost._collective import tracker
 from dask_boost._protocol.events import Advanced, Round
 from dask_boost._protocol.leases import Interrupted, LossReason
 from dask_boost._protocol.rpc import Call
@@ -110,7 +106,7 @@ async def test_events_arrive_once_in_order_and_all_before_the_attempt_has_ended(
 @gen_cluster(workers=3)
 async def test_once_the_ranks_are_chosen_only_they_can_be_lost(c, s, rank, idle, other):
     await begin(c)
-    await call(c, Plugin.start_boosting, "fit", [rank.address, other.address], Config())
+    await call(c, Plugin.set_ranks, "fit", [rank.address, other.address])
     await idle.close()
     assert await lost(c) == {}
     await rank.close()
@@ -161,23 +157,19 @@ async def test_a_replacement_takes_the_rank_of_the_worker_that_left(c, s, a, b):
         assert await begin(c, attempt_id="second") == [new.address, b.address]
 
 
-@pytest.mark.parametrize("config", [Config(), Config(tracker_host_ip="127.0.0.1")])
 @gen_cluster()
-async def test_a_tracker_that_starts_after_its_attempt_has_ended_is_stopped(
-    c, s, a, b, config, monkeypatch
-):
-    waiting, port_is_free = threading.Event(), threading.Event()
-    monkeypatch.setattr(
-        tracker.interrupt, "wait_for_port", lambda port: (waiting.set(), port_is_free.wait(20))
-    )
-    ranks = await begin(c)
-    starting = asyncio.create_task(call(c, Plugin.start_boosting, "fit", ranks, config))
-    await until(waiting.is_set)
-    await call(c, Plugin.release, "fit")
-    port_is_free.set()
-    port = (await starting)["dmlc_tracker_port"]
-    with pytest.raises(ConnectionRefusedError):
-        socket.create_connection(("127.0.0.1", port))
+async def test_ranks_that_meet_get_all_values_or_hear_that_the_attempt_has_ended(c, s, a, b):
+    def meet(stage, rank):
+        return asyncio.create_task(call(c, Plugin.meet, "first", stage, rank, f"of {rank}"))
+
+    await call(c, Plugin.set_ranks, "fit", await begin(c))
+    alone = meet("joined", 0)
+    answers = await asyncio.gather(meet("ready", 1), meet("ready", 1), meet("ready", 0))
+    assert answers == [["of 0", "of 1"]] * 3
+    await call(c, Plugin.end_attempt, "fit", False)
+    for waiting in (alone, meet("done", 0)):
+        with pytest.raises(Interrupted, match="has ended"):
+            await waiting
 
 
 @gen_cluster(config={"distributed.worker.memory.pause": False})

@@ -81,7 +81,7 @@ def use_and_close(dask_worker):
 def test_sockets_that_another_library_opens_while_a_rank_joins(mortal, tmp_path, point):
     def open_then_go_on(trap):
         # Rank 1 is held, so rank 0 waits inside its join, connected to its own tracker.
-        wait_until(lambda: len(on_survivor(_internals.xgboost_sockets)) >= 3)
+        wait_until(lambda: len(on_survivor(_internals.xgboost_sockets)) >= 2)
         on_survivor(open_as_a_c_library_would, server.getsockname()[1])
         if later:
             trap.release()

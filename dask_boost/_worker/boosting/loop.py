@@ -138,12 +138,7 @@ def _as_rank(plugin: BoostWorkerPlugin, rank: RankSpec) -> Iterator[None]:
         if rank.communicator:
             if on_gpu and attempt.spec.tunes_process:
                 use_dask_interface_for_nccl(plugin.worker.address)
-            name, on_deadlock = str(plugin.worker.name), plugin.close_deadlocked_worker
-            stack.enter_context(
-                rank.communicator.joined(
-                    rank.number, name, attempt.ended, on_deadlock, on_gpu=on_gpu
-                )
-            )
+            stack.enter_context(plugin.joined(rank.communicator, on_gpu=on_gpu))
         try:
             yield
         except Exception as error:
