@@ -41,6 +41,7 @@ from dask_boost import _config
 
 _REORDERING_LAYERS = re.compile(
     "(shuffle|hash.join).transfer|(task|simple|disk)shuffle|broadcastjoin|^sample-"
+    "|^n(largest|smallest)"
 )
 _SORTING_FUNCTIONS = re.compile(r"Sort(Values|Index)Blockwise\.")
 
@@ -72,10 +73,9 @@ def _unfused(graph: Mapping[Key, GraphNode]) -> dict[Key, GraphNode]:
         if not (isinstance(task, Task) and task.has_subgraph()):
             continue
         inner, result, names, *inputs = task.args
+        input_keys = tuple(getattr(given, "key", None) for given in inputs)
         # A blockwise layer of arrays gives its inner tasks the same names in every chunk.
-        if all(isinstance(name, tuple) for name in inner) and names == tuple(
-            getattr(given, "key", None) for given in inputs
-        ):
+        if isinstance(result, tuple) and names == input_keys:
             flat |= {key: Alias(key, result)} | inner
             pending += inner
     return flat
@@ -104,6 +104,16 @@ def row_inputs(task: GraphNode) -> list[Key] | None:
         return list(task.dependencies)
     rows = task.args[side]
     return [rows.key] if isinstance(rows, TaskRef) else list(task.dependencies)
+
+
+def needs_the_scheduler(task: GraphNode) -> bool:
+    """Whether a task takes its rows from a P2P shuffle, and so works only if Dask runs it."""
+    return any(layer_of(key).startswith("shuffle-barrier") for key in task.dependencies)
+
+
+def is_constant(keys: Iterable[Key]) -> bool:
+    """Whether these are chunks of an array such as ``ones``, whose order cannot matter."""
+    return all(re.match("(ones|zeros|full)_like-", layer_of(key)) for key in keys)
 
 
 def shuffles_repeat(keys: Iterable[Key]) -> bool:

@@ -29,7 +29,13 @@ _MONTH = (
     r"(?i:jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t|tember)?"
     r"|oct(ober)?|nov(ember)?|dec(ember)?)\.?"
 )
-_AMOUNT = r"[-+(]?([$€£¥] ?|[A-Z]{3} )?-?\d([\d.,' ]*\d)?\)?"
+_SPACE = r"[ \u00a0\u202f]"
+_CURRENCY = r"([A-Z]{0,2}\$|[£¥\u20a0-\u20bf])"
+_AMOUNT = rf"[-+(]?({_CURRENCY}{_SPACE}?|[A-Z]{{3}} )?-?\d(([\d.,']|{_SPACE})*\d)?\)?"
+_UNIT = (
+    rf"{_SPACE}?(%|°[CF]?|{_CURRENCY})|{_SPACE}(sq )?[^\s\d]+[23]?|[KMGT]i?B|[KM]"
+    r"|(?!st|nd|rd|th)[a-z]{1,3}( ?\d+[a-z]{1,3})*"
+)
 NUMBER = r"[-+]?((\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|inf)"
 _FORMS = {
     "flag": "|".join(_FLAGS),
@@ -42,12 +48,12 @@ _FORMS = {
     "date": r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d(:\d\d(\.\d+)?)?(Z| UTC|[-+]\d\d(:?\d\d)?)?)?",
     "duration": rf"-?\d+ days(,? \+?{_CLOCK})?|(-?1 day, )?{_CLOCK}",
     "other_date": (
-        r" *(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?[-/]\d\d?[-/]\d\d"
-        r"|(19|20)\d\d[-/][01]\d|\d\d?:\d\d"
+        r" *\[?(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?[-/]\d\d?[-/]\d\d"
+        r"|(19|20)\d\d[-/][01]\d|\d{8}T\d{4,6}Z?|\d\d?:\d\d"
         rf"|([A-Z][a-z]+,? )?(\d\d?(st|nd|rd|th|\.)?[-/ ]?)?{_MONTH}[-/ ]?\d\d?\w*([-/, ]+\d+)?"
-        r")([ T:].*)?"
+        r")([ T:,].*)?"
     ),
-    "quantity": rf" *{_AMOUNT}( ?[%$€£¥]| [^\s\d]+|(?!st|nd|rd|th)[a-z]{{1,3}})? *",
+    "quantity": rf" *{_AMOUNT}({_UNIT})? *",
     "list": r"[\[(][-+\d\s.,e]*\d[-+\d\s.,e]*\]|\(([-+\d\s.e]+,)+[-+\d\s.e]*\)",
 }
 """The patterns by name. A text has the form of the first that it matches, or else is a word."""

@@ -125,7 +125,8 @@ def _subgraph(
     while pending:
         key = pending.pop()
         own_users[key] += 1
-        if own_users[key] == users[key] and is_computed(graph, key):
+        is_ours_alone = own_users[key] == users[key] and is_computed(graph, key)
+        if is_ours_alone and not _internals.needs_the_scheduler(graph[key]):
             tasks[key] = graph[key]
             pending.extend(graph[key].dependencies)
         if len(tasks) > _MOST_INLINED:

@@ -10,6 +10,7 @@ import dask.array as da
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from dask.sizeof import sizeof
 from dask.task_spec import DataNode
 
@@ -20,6 +21,8 @@ from dask_boost._input.lineage import IN_MEMORY
 from dask_boost._input.source import Collection
 
 _PARTITION_BYTES = 4 * BLOCK_WORDS
+_LONG_INTEGERS = {pa.int64(): pd.Int64Dtype(), pa.uint64(): pd.UInt64Dtype()}
+"""With a null among them, Arrow would give floats, which lose the last digits of ids."""
 
 
 def table(data: Any, argument: str) -> Any:
@@ -27,6 +30,8 @@ def table(data: Any, argument: str) -> Any:
 
     ``argument`` names the data in errors.
     """
+    if type(data).__module__.startswith(("pyarrow", "polars")):
+        data = data.to_pandas(types_mapper=_LONG_INTEGERS.get)
     data = data.to_pandas() if hasattr(data, "to_pandas") else gpu.to_host(data)
     if isinstance(data, pd.Index | pd.api.extensions.ExtensionArray):
         return pd.Series(data)

@@ -27,6 +27,8 @@ class UserCall(NamedTuple):
 
     layer: str
     function: str
+    code: int
+    """A hash that tells apart functions of one name, such as lambdas."""
     transforms: bool
     """Whether it is mapped over the partitions of another collection."""
     reads: str | None
@@ -46,6 +48,7 @@ class Lineage:
     user_calls: frozenset[UserCall] = frozenset()
     is_frame: bool = False
     is_in_memory: bool = False
+    is_constant: bool = False
     is_repeatable: bool = True
     """False if Dask orders the rows of a frame otherwise for each selection of its columns."""
 
@@ -70,12 +73,15 @@ class Lineage:
             user_calls=frozenset(filter(None, calls.values())),
             is_frame=is_frame,
             is_in_memory=any(layer.startswith(IN_MEMORY) for layer in calls),
+            is_constant=_internals.is_constant(keys),
             is_repeatable=not is_planned_anew
             or _internals.shuffles_repeat(needed_keys(graph, keys)),
         )
 
     def is_one_run_with(self, other: Lineage) -> bool:
         """Whether both have their rows in the same order, if one graph computes them."""
+        if self.is_constant or other.is_constant:
+            return True
         ours = self.reorderings | self.past_reorderings
         theirs = other.reorderings | other.past_reorderings
         return ours == theirs and not self.function_run_twice(other)
@@ -86,10 +92,14 @@ class Lineage:
         # Dask plans an array when it is taken from a frame, and the frame anew.
         planned_apart = self.is_frame != other.is_frame
         suspects = [
-            {(c.function, c.reads) for c in calls if c.reads or (c.transforms and planned_apart)}
+            {
+                (call.function, call.code, call.reads)
+                for call in calls
+                if call.reads or (call.transforms and planned_apart)
+            }
             for calls in (ours, theirs)
         ]
-        return min((function for function, _ in suspects[0] & suspects[1]), default=None)
+        return min((function for function, *_ in suspects[0] & suspects[1]), default=None)
 
     def was_reordered_like(self, other: Lineage) -> bool:
         """Whether both were persisted after the same kinds of shuffle, which repeat their order."""
@@ -133,6 +143,7 @@ def _user_call(key: Key, task: GraphNode) -> UserCall | None:
     return UserCall(
         _internals.layer_of(key),
         funcname(call.func),
+        hash(getattr(call.func, "__code__", None)),
         transforms=isinstance(key, tuple) and bool(task.dependencies),
         reads=tokenize(call.args) if selects_columns else None,
     )

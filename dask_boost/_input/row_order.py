@@ -17,7 +17,7 @@ from dask_boost.errors import DataError
 
 _FROM_ONE_FRAME = (
     "Select both from one frame, after any merge, sort or shuffle, and pass them without .values "
-    "or .to_dask_array(). Or persist that frame first."
+    "or .to_dask_array(). If that frame is persisted, you may also take arrays from it."
 )
 _PREDICT_THE_FRAME = (
     "The data comes from a merge, sort or shuffle, whose rows Dask orders anew for each result, so "

@@ -135,6 +135,8 @@ class Prediction:
             return held
         if margin or not is_ready or dataset.is_persisted:
             return None
+        if self.as_frame and dataset.catalog.order.lineage.user_calls:
+            return None  # The source's next run, to which this is assigned, may differ in order.
         connection.register_plugin(client)
         held = HeldBlocks(client, matrix)
         return held if held.are_complete and held.can_be_placed(self.as_frame) else None

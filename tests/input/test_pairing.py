@@ -3,6 +3,7 @@
 import random
 
 import dask
+import dask.array as da
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
@@ -178,6 +179,21 @@ def frame_and_array_of_an_unstable_source(table):
     return frame[["x"]], frame.y.values
 
 
+def frame_and_array_of_delayed_queries(table):
+    frame = dd.from_delayed([dask.delayed(query)(i) for i in range(FILES)], meta=TABLE[:0])
+    return frame[["x"]], frame.y.values
+
+
+def frame_and_array_through_lambdas_of_their_own(table):
+    X = table[["x"]].map_partitions(lambda rows: rows + 1)
+    return X, table.y.map_partitions(lambda rows: rows * 2).values
+
+
+def one_partition_of_a_shuffle(table):
+    after = merged(table, FILES).repartition(npartitions=1)
+    return after[["x"]], after.y
+
+
 @pytest.mark.parametrize(
     "pair",
     [
@@ -190,10 +206,41 @@ def frame_and_array_of_an_unstable_source(table):
         arrays_of_files,
         arrays_of_an_unstable_source,
         frame_and_array_of_an_unstable_source,
+        frame_and_array_of_delayed_queries,
+        frame_and_array_through_lambdas_of_their_own,
+        one_partition_of_a_shuffle,
     ],
 )
 def test_what_is_paired_rightly_is_not_refused(client, folder, pair):
     assert error_of(client, *pair(dd.read_parquet(folder))) < 1e-3
+
+
+def test_constant_weights_go_with_any_order(client, folder):
+    assert error_of(client, *one_frame(dd.read_parquet(folder)), weight=da.ones(ROWS)) < 1e-3
+
+
+def test_the_largest_rows_do_not_go_with_the_labels_of_all(client, folder):
+    table = dd.read_parquet(folder)
+    with pytest.raises(DataError, match="and label does not"):
+        error_of(client, table[["x", "id"]].nlargest(ROWS, "id").values, table.y.values)
+
+
+def test_a_matrixs_predictions_assign_to_an_unstable_source(client):
+    frame = dd.from_map(query, range(FILES), meta=TABLE[:0])
+    with DaskQuantileDMatrix(client, frame[["x"]], frame.y) as matrix:
+        out = dask_boost.train(client, PARAMS, matrix, 1)
+        both = frame.assign(p=dask_boost.predict(client, out, matrix, as_frame=True)).compute()
+    assert both.p.to_numpy() == pytest.approx(both.y, abs=1e-3)
+
+
+def test_without_tuning_a_merges_folds_are_predicted_after_the_matrix_has_gone(client, folder):
+    with dask.config.set({"optimization.tune.active": False}):
+        after = merged(dd.read_parquet(folder), FILES)
+        with DaskQuantileDMatrix(client, after[["x"]], after.y) as matrix:
+            found = dask_boost.cv(client, PARAMS, matrix, 1, return_details=True)
+        assert found["predictions"].compute().to_numpy() == pytest.approx(
+            after.y.compute(), abs=1e-3
+        )
 
 
 def test_a_source_that_is_asked_twice_for_columns_is_refused(client):
