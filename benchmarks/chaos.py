@@ -1,4 +1,8 @@
-"""Fits whose workers join, are retired, die or freeze at random. Each must give the same model."""
+"""Fits whose workers join, are retired, die or freeze at random. Each must give the same model.
+
+The cluster uses TLS. All along, strays connect to the ports that a fit opens, and some of the
+client's calls to the scheduler fail.
+"""
 
 import argparse
 import collections
@@ -7,16 +11,20 @@ import faulthandler
 import logging
 import os
 import signal
+import socket
 import threading
 import time
 
 import dask
 import numpy as np
+import psutil
 import xgboost
+from distributed import Client
 from harness import cluster, describe_machine, lazy_table, partition
 from xgboost.callback import LearningRateScheduler, TrainingCallback
 
 import dask_boost
+from dask_boost._protocol import rpc
 
 WORKERS, ROWS, COLUMNS, ROUNDS = 3, 300_000, 20, 40
 HANG_SECONDS = 180
@@ -75,13 +83,54 @@ def strike(client, address, pid, manner):
             os.kill(pid, getattr(signal, manner))
 
 
+def fail_some_calls(rng, counts):
+    """One call in ten fails, half of them after the scheduler has acted on them."""
+    send = rpc.send
+
+    async def unreliable(caller, address, call):
+        fate = rng.random() if isinstance(caller, Client) else 1
+        if fate >= 0.05:
+            reply = await send(caller, address, call)
+        if fate < 0.1:
+            counts["failed call"] += 1
+            raise OSError("The connection has failed.")
+        return reply
+
+    rpc.send = unreliable
+
+
+@contextlib.contextmanager
+def strays(pids, rng, counts):
+    """Connect once to each port that these processes open, and say nothing or nonsense."""
+
+    def listening():
+        connections = psutil.net_connections("tcp")
+        return {c.laddr for c in connections if c.status == psutil.CONN_LISTEN and c.pid in pids}
+
+    def knock():
+        while not stopped.wait(0.05):
+            for address in listening() - seen:
+                seen.add(address)
+                with contextlib.suppress(OSError):
+                    stray = opened.enter_context(socket.create_connection(address, 1))
+                    counts["stray"] += 1
+                    stray.sendall(rng.bytes(rng.choice([0, 4, 300])))
+
+    seen, stopped, thread = listening(), threading.Event(), threading.Thread(target=knock)
+    with contextlib.ExitStack() as opened:
+        thread.start()
+        opened.callback(thread.join)
+        opened.callback(stopped.set)
+        yield
+
+
 def resize(client, count):
     client.cluster.scale(count)
     while len(client.nthreads()) != count:
         time.sleep(0.05)
 
 
-def disturbed_fit(client, rng, seconds):
+def disturbed_fit(client, rng, seconds, counts):
     is_growing = rng.random() < 0.4
     resize(client, WORKERS - is_growing)
     workers = sorted(client.run(os.getpid, on_error="ignore").items(), key=lambda item: item[1])
@@ -99,7 +148,8 @@ def disturbed_fit(client, rng, seconds):
         timers.append(threading.Timer(rng.uniform(0, seconds / 2), client.cluster.scale, [WORKERS]))
     for timer in timers:
         timer.start()
-    out = fit(client, str(rng.choice(["memory", "disk"])), [SlowOnFewer()] * is_growing)
+    with strays({pid for _, pid in workers}, rng.spawn(1)[0], counts):
+        out = fit(client, str(rng.choice(["memory", "disk"])), [SlowOnFewer()] * is_growing)
     for timer in timers:
         timer.cancel()
         timer.join()
@@ -119,14 +169,15 @@ def main():
     # Left alone, Dask closes a Nanny whose worker is down again 15 s after an earlier loss.
     dask.config.set({"distributed.deploy.lost-worker-timeout": "1h", "boost.worker-timeout": "5s"})
     rng, counts, right, disturbed = np.random.default_rng(args.seed), collections.Counter(), 0, 0
-    with cluster(WORKERS) as client:
+    with cluster(WORKERS, tls=True) as client:
         fit(client, "memory")
         start = time.monotonic()
         expected = fit(client, "memory")
         seconds = time.monotonic() - start
+        fail_some_calls(rng.spawn(1)[0], counts)
         for number in range(args.fits):
             faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
-            out, manners = disturbed_fit(client, rng, seconds)
+            out, manners = disturbed_fit(client, rng, seconds, counts)
             recoveries, same = out["report"].recoveries, is_same(out, expected)
             resizes = out["report"].resizes
             right, disturbed = right + same, disturbed + bool(recoveries or resizes)

@@ -37,7 +37,7 @@ def warm_up():
 
 
 @contextlib.contextmanager
-def cluster(workers=2, threads=1, memory_limit="auto"):
+def cluster(workers=2, threads=1, memory_limit="auto", tls=False):
     with (
         LocalCluster(
             n_workers=workers,
@@ -46,6 +46,8 @@ def cluster(workers=2, threads=1, memory_limit="auto"):
             host="127.0.0.1",
             dashboard_address="127.0.0.1:0",
             silence_logs=logging.ERROR,
+            security=tls or None,
+            protocol="tls" if tls else None,
         ) as local,
         Client(local) as client,
     ):

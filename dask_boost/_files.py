@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 import posixpath
+import time
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -19,6 +20,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from dask_boost.errors import DataError, warn
 
+_COPY_SECONDS = 600
 _MODEL_SUFFIXES = (".json", ".ubj")
 
 
@@ -134,11 +136,24 @@ class Location:
             self.system.mv(draft.path, self.path, recursive=True)
             return
         files = self.system.find(draft.path)
+        copies = [(self / posixpath.basename(file)).path for file in files]
         try:
-            self.system.copy(files, [(self / posixpath.basename(file)).path for file in files])
+            self.system.copy(files, copies)
+            self._wait_for_sizes(copies, self.system.sizes(files))
         except BaseException:
             self._remove()
             raise
+
+    def _wait_for_sizes(self, files: list[str], sizes: list[int]) -> None:
+        """Wait until copies are complete. Azure finishes them after it has answered."""
+        deadline = time.monotonic() + _COPY_SECONDS
+        while True:
+            self.system.invalidate_cache()
+            if self.system.sizes(files) == sizes:
+                return
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"Its copy was incomplete after {_COPY_SECONDS} s.")
+            time.sleep(1)
 
     def _draft(self) -> Location:
         """Return a hidden name beside this one, in a folder that exists."""

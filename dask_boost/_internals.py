@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import copy
 import ctypes
 import functools
 import json
@@ -19,12 +20,15 @@ import struct
 import sys
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence, Set
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Any
 
 import cloudpickle
 import dask.array as da
 import dask.config
+import pandas as pd
+import pyarrow as pa
+import pyarrow.dataset as ds
 import xgboost.core
 from dask.core import flatten
 from dask.sizeof import sizeof
@@ -43,6 +47,13 @@ _REORDERING_LAYERS = re.compile(
     "(shuffle|hash.join).transfer|(task|simple|disk)shuffle|broadcastjoin|^sample-"
     "|^n(largest|smallest)"
 )
+_ROW_WISE_LAYERS = re.compile(
+    "(getitem|assign|drop_by_shallow_copy|to_frame|values|astype|to_numeric|to_timedelta"
+    "|to_pyarrow_string|fillna|dropna|isna|notnull|isin|between|where|mask|clip|round|abs|replace"
+    "|map|add|sub|mul|truediv|floordiv|mod|pow|neg|inv|and_|or_|xor|eq|ne|lt|le|gt|ge|log|log1p"
+    "|sqrt|exp)-[0-9a-f]+$"
+)
+_ROW_WISE_FUNCTIONS = re.compile(r"(PropertyMap|FunctionMap|Rename(Frame|Series)|ToDatetime)\.")
 _SORTING_FUNCTIONS = re.compile(r"Sort(Values|Index)Blockwise\.")
 
 
@@ -138,6 +149,73 @@ def call_in(task: GraphNode) -> functools.partial[Any] | None:
     return functools.partial(task.kwargs.get("_func", task.func), *task.args, **task.kwargs)
 
 
+def is_row_wise(task: GraphNode) -> bool:
+    """Whether each row that a frame's task gives depends on one row of its inputs alone."""
+    function = getattr(getattr(task, "func", None), "__qualname__", "")
+    is_known = _ROW_WISE_FUNCTIONS.match(function) or _ROW_WISE_LAYERS.match(layer_of(task.key))
+    return isinstance(task, Alias) or bool(is_known)
+
+
+def is_literal(task: GraphNode | None) -> bool:
+    """Whether a task is an argument that the user has given, such as the values of ``isin``."""
+    return task is not None and layer_of(task.key).startswith("delayed-")
+
+
+def parquet_reads(task: GraphNode) -> list[tuple[Any, ...]]:
+    """Return the fields of a ``ParquetRead`` for each file that a task of ``read_parquet`` reads.
+
+    The list is empty for another engine or file system than the default, or with filters on rows.
+    """
+    from dask.dataframe.io.parquet.arrow import ArrowDatasetEngine, _need_filtering
+    from dask.dataframe.io.parquet.core import ParquetFunctionWrapper
+
+    if not (isinstance(task, Task) and layer_of(task.key).startswith("read_parquet")):
+        return []
+    reads = []
+    joined = task.args[0].args if getattr(task.func, "__name__", "") == "concat" else [task]
+    for inner in joined:
+        reader = inner.func
+        if not (isinstance(reader, ParquetFunctionWrapper) and reader.engine is ArrowDatasetEngine):
+            return []
+        parts = inner.args[0] if isinstance(inner.args[0], list) else [inner.args[0]]
+        path, groups, _ = parts[0]["piece"]
+        folders = [(folder.name, None) for folder in reader.common_kwargs.get("partitions") or ()]
+        if len(parts) > 1 or _need_filtering(reader.common_kwargs.get("filters"), folders):
+            return []
+        groups = None if groups in (None, [None]) else list(flatten([groups]))
+        as_frame = functools.partial(_as_dask_reads, reader, path)
+        columns = [*reader.columns, *(reader.index or ())]
+        reads.append((functools.partial(reader.fs.open, path), groups, columns, as_frame))
+    return reads
+
+
+def _as_dask_reads(reader: Any, path: str, table: pa.Table, start: int) -> pd.DataFrame:
+    """Return the frame that ``read_parquet`` makes of some rows, with its dtypes and folders."""
+
+    if folders := reader.common_kwargs.get("partitions"):
+        partitioning = reader.common_kwargs["dataset"]["partitioning"]
+        (file,) = ds.dataset(path, filesystem=reader.fs, partitioning=partitioning).get_fragments()
+        values = ds.get_partition_keys(file.partition_expression)
+        for name in {folder.name for folder in folders} - set(table.column_names):
+            table = table.append_column(name, pa.repeat(values.get(name), len(table)))
+
+    class GivenRows(reader.engine):
+        @classmethod
+        def _read_table(cls, *args: Any, **options: Any) -> pa.Table:
+            return table
+
+    reader = copy.copy(reader)
+    reader.engine = GivenRows
+    frame = reader({"piece": (path, None, None)})
+    # Rows that no stored index describes are numbered through the whole file.
+    if isinstance(frame.index, pd.RangeIndex) and (frame.index.name, frame.index.start) == (
+        None,
+        0,
+    ):
+        frame.index += start
+    return frame
+
+
 def share_partitions(one: Any, other: Any) -> bool:
     """Whether Dask pairs these frames partition by partition, without looking at their indexes."""
     from dask.dataframe.dask_expr._expr import are_co_aligned
@@ -191,6 +269,7 @@ def requested_workers(client: Client, gone: Set[str]) -> set[str] | None:
 
 # The scheduler
 
+_SPAN = "dask-boost"
 MEMORY_KILL_TOPIC = "worker-restart-memory"
 """The topic of a Nanny's event when it kills a worker for memory. "worker" has the address."""
 
@@ -216,10 +295,56 @@ async def restart_worker(scheduler: Scheduler, nanny: str) -> None:
     await call_handler(scheduler, nanny, "kill", timeout=1, reason="dask-boost-timeout")
 
 
-def wrap_retirement(
+@contextlib.contextmanager
+def _replacing(scheduler: Scheduler, method: Callable[..., Any]) -> Iterator[None]:
+    """Put a function in place of the scheduler's method and handler of its name, for a while."""
+    name = method.__name__
+    places = [vars(scheduler), *([scheduler.handlers] if name in scheduler.handlers else [])]
+    originals = [place.get(name) for place in places]
+    for place in places:
+        place[name] = method
+    try:
+        yield
+    finally:
+        for place, original in zip(places, originals, strict=True):
+            del place[name]
+            if original:
+                place[name] = original
+
+
+def on_removal(
+    scheduler: Scheduler, plugin: str, close: Callable[[], None]
+) -> AbstractContextManager[None]:
+    """Return a context in which removing a plugin calls ``close``. Dask would not tell it."""
+    remove = scheduler.remove_plugin
+
+    def remove_plugin(name: str | None = None) -> None:
+        remove(name)
+        if name == plugin:
+            close()
+
+    return _replacing(scheduler, remove_plugin)
+
+
+def least_adaptive_target(
+    scheduler: Scheduler, least: Callable[[], int]
+) -> AbstractContextManager[None]:
+    """Return a context in which an adaptive cluster is told to keep at least so many workers.
+
+    A plugin's veto on closing workers would also hold against a user who scales down.
+    """
+    target = scheduler.adaptive_target
+
+    def adaptive_target(*args: Any, **options: Any) -> int:
+        return max(target(*args, **options), least())
+
+    return _replacing(scheduler, adaptive_target)
+
+
+def wrapped_retirement(
     scheduler: Scheduler, around: Callable[[list[WorkerState]], AbstractAsyncContextManager[None]]
-) -> None:
-    """Have each call of ``retire_workers`` run inside a context that is given its workers.
+) -> AbstractContextManager[None]:
+    """Return a context in which ``retire_workers`` runs inside ``around``, given its workers.
 
     A plugin hears of a retirement only once the worker is gone.
     """
@@ -245,8 +370,24 @@ def wrap_retirement(
         async with around(states):
             return await retire(workers, names=names, **options)  # type: ignore[call-overload]
 
-    scheduler.handlers["retire_workers"] = retire_workers
-    scheduler.retire_workers = retire_workers  # type: ignore[method-assign]
+    return _replacing(scheduler, retire_workers)
+
+
+def in_our_span() -> AbstractContextManager[None]:
+    """Return a context whose tasks join one span of ours, unless the user has opened a span.
+
+    By default Dask starts a span whenever the cluster has been idle, and never forgets one.
+    """
+    span = dask.get_annotations().get("span") or {"name": (_SPAN,), "ids": (_SPAN,)}
+    return dask.annotate(span=span)
+
+
+def prune_our_span(scheduler: Scheduler) -> None:
+    """Have our span forget its finished groups of tasks. Workers may still report to the span."""
+    if span := getattr(scheduler.extensions.get("spans"), "spans", {}).get(_SPAN):
+        finished = sorted((group for group in span.groups if group.done), key=lambda g: g.stop)
+        span.groups.difference_update(finished[:-1])  # Dask expects a span to have a group.
+        span._metadata = None
 
 
 def graph_behind(scheduler: Scheduler, keys: Iterable[Key]) -> dict[Key, GraphNode]:
@@ -415,8 +556,8 @@ FAILED_TO_CONNECT = re.compile(r"Failed to connect to (\S+:\d+)")
 FAILED_TO_LISTEN = re.compile("bind")
 NCCL_FAILED = re.compile(".*NCCL.*")
 """Matches the line of an error in which XGBoost quotes NCCL."""
-GPU_IS_FULL = re.compile("Memory allocation error|out_of_memory")
-"""Matches XGBoost's error, and that of RMM, which allocates for CuPy once cuDF is imported."""
+GPU_IS_FULL = re.compile("Memory allocation error|cudaErrorMemoryAllocation|out_of_memory")
+"""Matches XGBoost's error, CUDA's, and that of RMM, which CuPy uses once cuDF is imported."""
 LOGGED_WARNING = re.compile(r"WARNING: \S+:\d+:(.*)", re.DOTALL)
 """Matches a warning in XGBoost's log, and captures its text."""
 LOGGED_NOISE = re.compile(rf"\] (Task \w+ got rank|Rank) \d+$|Empty dataset|/{_COLLECTIVE_SOURCES}")

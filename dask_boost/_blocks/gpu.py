@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Hashable, Iterator, Sequence
+import contextvars
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import scipy.sparse
 
 _FRAMES, _SPARSE, _DENSE = "cudf", "cupyx", "cupy"
+_device = contextvars.ContextVar[int | None]("device", default=None)
 
 
 def package_of(data: Any) -> str:
@@ -70,11 +72,30 @@ def using(device: str) -> Iterator[None]:
     before = cupy.cuda.runtime.getDevice()  # It loads the driver, for the next call.
     had_gpu = cupy.cuda.driver.ctxGetCurrent()
     cupy.cuda.runtime.setDevice(number)
+    token = _device.set(number)
     try:
         yield
     finally:
+        _device.reset(token)
         if had_gpu:
             cupy.cuda.runtime.setDevice(before)
+
+
+def thread_initializer() -> Callable[[], None]:
+    """Return a function that puts a new thread on the GPU that this one is ``using``, if any.
+
+    Each call to XGBoost ends by setting the thread's GPU, which would otherwise start GPU 0.
+    """
+    number = _device.get()
+
+    def initialize() -> None:
+        if number is not None:
+            import cupy
+
+            cupy.cuda.runtime.setDevice(number)
+            _device.set(number)
+
+    return initialize
 
 
 def run_kernels() -> None:
@@ -104,10 +125,16 @@ def upload(values: Any) -> Any:
     """
     import cupy
 
+    def copied(array: np.ndarray) -> Any:
+        # `cupy.asarray` would go by way of pinned host memory, which its pool then keeps.
+        copy = cupy.empty(array.shape, array.dtype, "F" if array.flags.f_contiguous else "C")
+        copy.set(array)
+        return copy
+
     if not scipy.sparse.issparse(values):
-        return cupy.asarray(values)
+        return copied(values) if isinstance(values, np.ndarray) else cupy.asarray(values)
     entries, dense = values.tocoo(), cupy.full(values.shape, np.nan, np.float32)
-    dense[cupy.asarray(entries.row), cupy.asarray(entries.col)] = cupy.asarray(entries.data)
+    dense[copied(entries.row), copied(entries.col)] = copied(entries.data)
     return dense
 
 

@@ -33,6 +33,7 @@ from dask.utils import natural_sort_key
 from dask_boost import _config
 from dask_boost._blocks.text import plain_kind
 from dask_boost._files import Location
+from dask_boost._input.parquet import ParquetRead
 
 _PARTITION_VALUES = 2**23
 """Row groups are joined into partitions of about this many values."""
@@ -62,6 +63,22 @@ class _Part:
     """The values of each named ``RangeIndex``, which pandas stores only as start, stop and step."""
     constants: dict[str, pa.Scalar]
     """The values of the columns that come from folder names, such as ``city=Oslo``."""
+
+    def as_parquet_read(
+        self, schema: pa.Schema, categorical: list[str], columns: list[str] | None = None
+    ) -> ParquetRead:
+        """Describe what ``_read_part`` reads, so that a large part can be read in batches."""
+        fragment = self.fragment
+
+        def as_frame(rows: pa.Table, start: int) -> pd.DataFrame:
+            stored = pa.schema([field for field in schema if field.name in rows.column_names])
+            table = rows.select(stored.names).cast(stored)
+            frame = _completed(self, table, columns or schema.names, categorical, start)
+            frame.index += start
+            return frame
+
+        groups = [group.id for group in fragment.row_groups]
+        return ParquetRead(fragment.open, groups, columns or schema.names, as_frame, "us")
 
 
 def read(
@@ -142,7 +159,7 @@ def matching(table: dd.DataFrame, option: str, conditions: Sequence[str]) -> dd.
             raise ClickException(
                 f"{option} has the value {value!r}, and the column {name!r} holds {kind}."
             ) from None
-        masks.append(table[name].map_partitions(_equals, wanted, meta=(name, bool)))
+        masks.append(table[name].map_partitions(_equals, wanted, meta=(name, bool), token="eq"))
     return functools.reduce(operator.or_, masks)
 
 
@@ -245,14 +262,24 @@ def _read_part(
     part: _Part, schema: pa.Schema, categorical: list[str], columns: list[str] | None = None
 ) -> pd.DataFrame:
     """Read one partition on a worker. Dask passes ``columns`` if only some are needed."""
-    table = part.fragment.to_table(schema=schema, columns=columns, use_threads=False)
-    for name in set(table.column_names) - set(part.fragment.physical_schema.names):
+    names = schema.names if columns is None else columns
+    stored = [name for name in names if name in part.fragment.physical_schema.names]
+    table = part.fragment.to_table(schema=schema, columns=stored, use_threads=False)
+    return _completed(part, table, names, categorical, start=0)
+
+
+def _completed(
+    part: _Part, table: pa.Table, names: list[str], categorical: list[str], start: int
+) -> pd.DataFrame:
+    """Return a part's rows from ``start`` on, with the columns that the file lacks."""
+    count = len(table)
+    for name in [name for name in names if name not in table.column_names]:
         if name in part.constants:
-            values = pa.repeat(part.constants[name], len(table))
+            values = pa.repeat(part.constants[name], count)
         else:
-            values = pa.array(part.ranges[name], pa.int64())
-        table = table.set_column(table.column_names.index(name), name, values)
-    return _as_frame(table, categorical)
+            values = pa.array(part.ranges[name][start : start + count], pa.int64())
+        table = table.append_column(name, values)
+    return _as_frame(table.select(names), categorical)
 
 
 def _as_frame(table: pa.Table, categorical: Collection[str]) -> pd.DataFrame:

@@ -91,6 +91,8 @@ class Loaded:
     keys: dict[str, list[Key]] = field(default_factory=dict)
     """The keys in ``graph`` of each field's partitions."""
     is_persisted: bool = False
+    largest_whole: int = 0
+    """The size above which Parquet is read in batches. Reading again must give the same blocks."""
     catalog: Catalog | None = None
     shard_format: ShardFormat | None = None
     built: dict[str, ShardRecord] = field(default_factory=dict)

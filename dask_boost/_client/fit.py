@@ -241,12 +241,15 @@ class Fit:
                     "threads."
                 )
         if context.session.has_gpus:
-            request.check_for_gpus()
+            request.check_for_gpus(workers, has_categories=False)
         try_devices(context)
 
     def _match_request_with_data(self, context: FitContext, folds: Sequence[Fold]) -> None:
         """Complete the request with the classes that were read, and match any checkpoint."""
         check_constraints(self._request.constraints, context.schema())
+        if context.session.has_gpus:
+            has_categories = bool(context.schema().categorical_positions)
+            self._request.check_for_gpus(context.session.workers, has_categories)
         if classes := context.classes():
             for dataset in context.datasets:
                 classes.numbers(dataset.catalog.classes)  # This refuses any other class.

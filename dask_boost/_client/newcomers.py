@@ -13,6 +13,7 @@ import cloudpickle
 import xgboost
 
 from dask_boost._client.recovery import SnapshotChains
+from dask_boost._collective.communicator import check_nccl_is_private
 from dask_boost._planning.growth import Forecast, Link, Pace, forecast
 from dask_boost._planning.plan import Plan
 from dask_boost._planning.resources import WorkerResources, keep_rank_order
@@ -130,6 +131,7 @@ class Newcomers:
         ranks = session.possible_ranks()
         if not (newcomers := [w for w in ranks if w.address in session.arrivals]):
             return None
+        check_nccl_is_private(ranks)
         session.call(Call(BoostSchedulerPlugin.admit, session.fit_id, newcomers))
         uses_rmm, peers = xgboost.get_config()["use_rmm"], self._plan.workers
         spec = self._spec

@@ -22,11 +22,13 @@ from dask_boost._client.given_model import Model, load_booster
 from dask_boost._client.matrix import DaskDMatrix, selection_of
 from dask_boost._client.params import Parameters, Params, check_constraints, needing_raw_values
 from dask_boost._client.selection import Selection
+from dask_boost._collective.communicator import check_nccl_is_private
 from dask_boost._model.classes import Classes
 from dask_boost._model.column_map import NO_CONSTRAINTS, constraints_in
 from dask_boost._model.schema import Schema
 from dask_boost._planning.devices import DeviceRequest, is_cuda
 from dask_boost._planning.job import ModelSpec
+from dask_boost._planning.resources import WorkerResources
 from dask_boost._planning.working_set import WorkingSet
 from dask_boost._steps.folds import Folds
 from dask_boost._worker.boosting.allreduce import XGBOOST
@@ -178,8 +180,21 @@ class Request:
                 "through Dask's connections, and need no tracker."
             )
 
-    def check_for_gpus(self) -> None:
-        """Raise if the request cannot be trained on GPUs."""
+    def check_for_gpus(self, workers: Sequence[WorkerResources], has_categories: bool) -> None:
+        """Raise if the request cannot be trained on the GPUs of these workers."""
+        ranks = workers[:1] if self.reason_for_one_rank else workers
+        check_nccl_is_private(ranks)
+        lacking = {
+            "categories": XGBOOST < (3, 4) and has_categories,
+            "constraints": XGBOOST < (3, 4) and any(self.constraints.values()),
+            "several workers": XGBOOST < (3, 3) and len(ranks) > 1,
+        }
+        for feature, is_lacking in lacking.items():
+            if is_lacking and self.params.has_vector_leaves:
+                raise DeviceError(
+                    f"On GPUs, XGBoost {xgboost.__version__} cannot grow multi_output_tree with "
+                    f"{feature}. Upgrade it to 3.4, unset multi_strategy, or set device='cpu'."
+                )
         for dataset in (matrix.dataset for matrix in (self.train, *self.eval_sets)):
             if dataset.storage == "disk" and not (dataset.binned and self.train.dataset.binned):
                 raise DeviceError(

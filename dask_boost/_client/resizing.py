@@ -12,6 +12,7 @@ from dask_boost._client.newcomers import Newcomers
 from dask_boost._client.recovery import Restarts, SnapshotChains
 from dask_boost._client.report import Resize
 from dask_boost._client.session import FitSession
+from dask_boost._collective.communicator import check_nccl_is_private
 from dask_boost._protocol.events import Notice
 from dask_boost._protocol.leases import (
     Interrupted,
@@ -84,7 +85,9 @@ class Resizes:
         ranks = []
         if self._uses_new_workers and is_free and session.arrivals:
             with contextlib.suppress(DaskBoostError):  # `Newcomers` reports an unusable worker.
-                ranks = session.possible_ranks()
+                possible = session.possible_ranks()
+                check_nccl_is_private(possible)
+                ranks = possible
         if session.arrivals & {worker.address for worker in ranks}:
             raise WorkersChange(are_joining=True)
 
@@ -186,4 +189,7 @@ class Resizes:
         if (requested := _internals.requested_workers(session.client, gone)) is None:
             return None
         present = session.call(Call(BoostSchedulerPlugin.available_workers, session.fit_id))
-        return sum(map(session.claim.covers, requested - {worker.name for worker in present}))
+        names = {worker.name for worker in present}
+        absent = sum(map(session.claim.covers, requested - names))
+        # An SSHCluster does not pass the names on to its workers, so only their number tells.
+        return absent if requested & names else max(0, absent - len(names))

@@ -267,22 +267,32 @@ class FitSession:
         """Start the tasks of ``run``. The caller has to release their futures."""
         name = f"{TASK_PREFIX}{task_name or phase}-{uuid.uuid4().hex}"
         tasks = {w: WorkerTask(self.attempt_id, phase, function, spec) for w, spec in specs.items()}
-        return _submit_pinned(self.client, name, tasks, combine)
+        with _internals.in_our_span():
+            return _submit_pinned(self.client, name, tasks, combine)
 
     def compute(
-        self, graph: Mapping[Key, Any], keys: list[Key], places: Mapping[Key, float]
+        self,
+        graph: Mapping[Key, Any],
+        keys: list[Key],
+        places: Mapping[Key, float],
+        workers: Sequence[WorkerResources],
     ) -> list[Any]:
-        """Compute keys of a graph whose tasks Dask may move off a worker that leaves.
+        """Compute keys of a graph on some workers. Dask may move tasks off one that leaves.
 
         ``places`` gives, for tasks with no dependencies, how far into the rows (0 to 1) each is.
         """
-        # Other workers may lack what it takes to read a GPU's data, or a GPU to read it onto.
-        if self._keeps_to_own_workers or self.has_gpus:
-            workers = [worker.address for worker in self.workers]
-            futures = self.client.get(graph, keys, workers=workers, sync=False)
-        else:
-            futures = _submit_near_rows(self.client, graph, keys, places, self.workers)
+        with _internals.in_our_span():
+            # Other workers may lack what it takes to read a GPU's data, or a GPU to read it onto.
+            if self._keeps_to_own_workers or self.has_gpus or len(workers) < len(self.workers):
+                addresses = [worker.address for worker in workers]
+                futures = self.client.get(graph, keys, workers=addresses, sync=False)
+            else:
+                futures = _submit_near_rows(self.client, graph, keys, places, workers)
         return self._gather(futures, can_move=True)
+
+    def keep_off_other_workers(self) -> None:
+        """Have ``compute`` use no worker that has joined since the attempt began."""
+        self._keeps_to_own_workers = True
 
     def _gather(self, futures: Sequence[Future], *, can_move: bool) -> list[Any]:
         async def gather() -> list[Any]:

@@ -15,7 +15,7 @@ from distributed.comm import get_address_host, resolve_address
 from xgboost import collective, config_context
 from xgboost.core import XGBoostError
 
-from dask_boost import _internals
+from dask_boost import _config, _internals
 from dask_boost._collective import sockets
 from dask_boost._collective.interrupt import DeadlockRule, SocketWatcher
 from dask_boost._collective.sockets import Address
@@ -23,8 +23,10 @@ from dask_boost._collective.tls import TlsRelay
 from dask_boost._collective.tracker import LocalTracker
 from dask_boost._fault_points import fault_point
 from dask_boost._internals import Descriptor, cause_in
+from dask_boost._planning.resources import WorkerResources
 from dask_boost._protocol import rpc
 from dask_boost._protocol.leases import Interrupted, Unreachable
+from dask_boost.errors import DeviceError
 
 _CONNECT_SECONDS = 10
 _LEAVE_SECONDS = 1
@@ -194,7 +196,7 @@ class Communicator:
                     is_lasting=False,
                 ) from None
             if _internals.NCCL_FAILED.search(str(error)) and not self._ended.is_set():
-                raise _nccl_failure(error, self._worker) from None
+                raise nccl_failure(error, str(name)) from None
             if self._ended.is_set() or _internals.LOST_PEER.search(str(error)):
                 raise Interrupted(
                     f"Worker {name} lost a peer, so this attempt ends: {cause_in(error)}"
@@ -242,6 +244,18 @@ def _ip_address(dask_address: str) -> str:
     return get_address_host(resolve_address(dask_address))
 
 
+def check_nccl_is_private(ranks: Sequence[WorkerResources]) -> None:
+    """Raise if ranks on GPUs would exchange in plain text what their cluster keeps encrypted."""
+    addresses = [rank.address for rank in ranks if rank.gpu]
+    is_exposed = uses_tls(addresses) and len(set(map(get_address_host, addresses))) > 1
+    if is_exposed and not _config.flag("gpu.allow-unencrypted"):
+        raise DeviceError(
+            "This cluster uses TLS, but GPUs on several hosts exchange histograms and labels "
+            "through NCCL, which cannot be encrypted. Give the matrix the workers of one host, "
+            "set device='cpu', or accept that with the setting boost.gpu.allow-unencrypted."
+        )
+
+
 def use_dask_interface_for_nccl(address: str) -> None:
     """Point NCCL at the network interface of a worker's address, unless the user has chosen one.
 
@@ -253,14 +267,13 @@ def use_dask_interface_for_nccl(address: str) -> None:
             os.environ.setdefault(_NCCL_INTERFACE, f"={name}")
 
 
-def _nccl_failure(error: Exception, worker: Worker) -> Unreachable:
+def nccl_failure(error: Exception, worker: str) -> Unreachable:
     """Return the error to raise when NCCL fails. If a peer proves lost, the fit still restarts."""
     line = _internals.NCCL_FAILED.search(str(error))
     return Unreachable(
-        f"NCCL failed on worker {worker.name}, with "
+        f"NCCL failed on worker {worker}, with "
         f"{_NCCL_INTERFACE}={os.environ.get(_NCCL_INTERFACE, '')}: "
         f"{cause_in(line[0] if line else error)} Start the workers with NCCL_DEBUG=INFO to see "
         f"why. The usual causes are another interface in {_NCCL_INTERFACE}, closed ports between "
-        "hosts, and a container with too small a /dev/shm.",
-        [],
+        "hosts, and a container with too small a /dev/shm."
     )

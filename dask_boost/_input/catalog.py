@@ -26,6 +26,8 @@ from dask_boost._input.row_order import RowOrder
 from dask_boost._input.source import check_equal_rows
 from dask_boost._model.classes import check_class_count
 
+_FIRST_ROWS = 256
+
 
 def _no_columns() -> np.ndarray:
     return np.empty(0, np.int32)
@@ -86,6 +88,8 @@ class BlockInfo(NamedTuple):
     longest_row: int
     """The most entries that any row stores. For a dense block this is the width."""
     checksum: Checksum
+    has_complete_row: bool = False
+    """Whether one of a dense block's first rows has no missing value."""
 
     @classmethod
     def from_block(cls, key: BlockKey, block: Block, counts: np.ndarray) -> BlockInfo:
@@ -103,6 +107,7 @@ class BlockInfo(NamedTuple):
             float(counts.min() / rows) if len(counts) == width else 0,
             int(np.diff(block.values.indptr).max()) if block.is_sparse else width,
             checksum,
+            not block.is_sparse and not np.isnan(block.values[:_FIRST_ROWS]).any(axis=1).all(),
         )
 
 

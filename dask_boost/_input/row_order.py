@@ -10,7 +10,6 @@ from typing import Any
 
 import pandas as pd
 
-from dask_boost._blocks import gpu
 from dask_boost._blocks.checksum import Checksum
 from dask_boost._input.lineage import Lineage
 from dask_boost.errors import DataError
@@ -45,13 +44,15 @@ class RowOrder:
     lineage: Lineage = field(default_factory=Lineage)
 
     @classmethod
-    def from_partition(cls, partition: Any, with_index: bool = True) -> RowOrder:
+    def from_partition(cls, partition: Any) -> RowOrder:
         """Return the row order of a partition. Only a frame's has an index."""
-        lengths = tuple(getattr(partition, "shape", ())[:1])
-        partition = gpu.to_host(partition) if with_index else None
-        if not isinstance(partition, pd.DataFrame | pd.Series):
+        return cls.from_index(tuple(getattr(partition, "shape", ())[:1]), index_of(partition))
+
+    @classmethod
+    def from_index(cls, lengths: tuple[int, ...], index: pd.Index | None) -> RowOrder:
+        """Return the row order of a partition that has this index, if any."""
+        if index is None:
             return cls(lengths)
-        index = partition.index
         hashes = pd.util.hash_pandas_object(index, categorize=False).to_numpy()
         could_be_numbering = index.dtype.kind == "i" and index.is_monotonic_increasing
         return cls(
@@ -106,6 +107,13 @@ class RowOrder:
 
 IN_MEMORY_ORDER = RowOrder(lineage=Lineage(is_in_memory=True))
 """The order of an array in the client's memory."""
+
+
+def index_of(partition: Any) -> pd.Index | None:
+    """Return a frame's index, on the host, or None for an array."""
+    index: Any = getattr(partition, "index", None)
+    index = index.to_pandas() if hasattr(index, "to_pandas") else index
+    return index if isinstance(index, pd.Index) else None
 
 
 def check_may_pair(data: Lineage, other: Lineage, name: str) -> None:

@@ -86,11 +86,13 @@ class GpuProjection(Projection):
     def _packed_bytes(self, matrix: MatrixStats, rows: int) -> float:
         """Return the size of ``rows`` rows in XGBoost's bit-packed GPU format (ELLPACK).
 
-        Every row is padded to the longest. If values are missing, each code must identify its
+        Every row is padded to the longest. If no row is complete, each code must identify its
         column as well as its bin, which takes more bits.
         """
         longest = min(matrix.longest_row or matrix.width, matrix.width)
-        codes = self.job.bins + 1 if matrix.has_missing else self.job.widest_column
+        codes = self.job.widest_column + matrix.has_missing
+        if matrix.has_missing and (longest < matrix.width or matrix.may_lack_complete_rows):
+            codes = self.job.bins + 1
         return rows * longest * math.ceil(math.log2(max(2, codes))) / 8
 
     def _gpu_page_bytes(self, matrix: MatrixStats) -> float:

@@ -68,6 +68,8 @@ class MatrixStats:
     longest_row: int | None = None
     """The most values that one sparse row stores."""
     has_missing: bool = False
+    may_lack_complete_rows: bool = False
+    """Whether every row of some shard may have a missing value."""
     has_sparse_column: bool = False
     """Whether some column may be so empty that XGBoost stores it sparsely."""
     block_words: int | None = None

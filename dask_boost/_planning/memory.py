@@ -25,6 +25,10 @@ STAGING_SHARE = 0.5
 """Blocks stay in RAM while the process is below this share of what it is allowed."""
 UNKNOWN_PARTITION = 256 * MIB
 """The size that is assumed for a partition until a worker has seen one."""
+SIMILAR_LIMITS = 1.25
+"""Workers whose memory limits are within this factor are taken to have room for the same work."""
+WHOLE_SHARE = 1 / 16
+"""Parquet is read in batches if a partition takes over this share of what a worker is allowed."""
 CONVERSION_BYTES = 4 * BLOCK_WORDS * 3
 """What one thread needs to convert, store or send a block."""
 MOST_GATHERED = 8

@@ -10,7 +10,7 @@ import asyncio
 import contextlib
 import time
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
@@ -30,7 +30,7 @@ from dask_boost._blocks.row_set import RowSet
 from dask_boost._client import connection
 from dask_boost._client.selection import Selection
 from dask_boost._input.catalog import BlockInfo
-from dask_boost._input.convert import Converter
+from dask_boost._input.convert import Converter, row_slice
 from dask_boost._input.graph import inlined_subgraphs, is_persisted
 from dask_boost._prediction.predictor import BlockRows, Model, Predictor
 from dask_boost._protocol import rpc
@@ -82,6 +82,7 @@ class HeldBlocks:
         graph, sources = self._sources(
             [span.key for _, own in pieces for s in own.values() for span in s]
         )
+        block_rows = self._block_rows()
         for rows, spans in pieces:
             own = {span.key for field in spans.values() for span in field}
             selected = _within(self._matrix, rows)
@@ -90,6 +91,7 @@ class HeldBlocks:
                 matrix=dataset.state.id,
                 spans=spans,
                 holders={key: self._holders[key] for key in own if key in self._holders},
+                block_rows={key: block_rows[key] for key in own},
                 converters={name: dataset.fields[name].converter for name in spans},
                 selected=selected,
                 parts=[_within(part.rows, rows) for part in parts],
@@ -127,6 +129,16 @@ class HeldBlocks:
             for first, length in zip(accumulate(lengths, initial=0), lengths, strict=False)
             for start, stop in even_slices(length, most) or [(0, 0)]
         ]
+
+    def _block_rows(self) -> dict[BlockKey, tuple[int, int]]:
+        """Return the rows of its partition at which each block starts and stops."""
+        found, start = {}, 0
+        for name in self._fields:
+            for block in self._matrix.dataset.catalog.source.blocks[name]:
+                start = start if block.key.piece else 0
+                found[block.key] = (start, start + block.rows)
+                start += block.rows
+        return found
 
     def _spans(self, rows: range) -> dict[str, list[Span]]:
         """Return the blocks of a range of the source's rows, or none if no row is selected."""
@@ -189,6 +201,8 @@ class _TaskSpec:
     matrix: str
     spans: dict[str, list[Span]]
     holders: dict[BlockKey, str]
+    block_rows: dict[BlockKey, tuple[int, int]]
+    """Where each block starts and stops in its partition."""
     converters: dict[str, Converter]
     selected: RowSet | None
     parts: list[RowSet | None]
@@ -226,7 +240,7 @@ class _BlockReader:
 
     def __init__(self, spec: _TaskSpec, sources: Mapping[_Partition, Any]) -> None:
         self._spec, self._sources, self._plugin = spec, sources, get_plugin()
-        self._pieces: dict[_Partition, list[Callable[[], Block]]] = {}
+        self._tables: dict[_Partition, Any] = {}
 
     def read(self, field: str) -> list[Block]:
         spans = self._spec.spans.get(field, [])
@@ -254,11 +268,13 @@ class _BlockReader:
 
     def _converted(self, span: Span) -> Block:
         key, where = span.key, f"partition {span.key.partition}"
-        if (partition := (key.field, key.partition)) not in self._pieces:
+        if (partition := (key.field, key.partition)) not in self._tables:
             source, converter = self._sources[partition], self._spec.converters[key.field]
             source = source.compute() if isinstance(source, _Recipe) else source
-            self._pieces[partition] = converter.pieces(converter.table(source, where), where)
-        for make in self._pieces[partition][key.piece : key.piece + 1]:
+            self._tables[partition] = converter.table(source, where)
+        # Loading may have cut the partition into blocks at other rows, if it read it in batches.
+        rows = row_slice(self._tables[partition], *self._spec.block_rows[key])
+        for make in self._spec.converters[key.field].pieces(rows, where)[:1]:
             block = make()
             if BlockInfo.from_block(key, block, block.value_counts()[1]).key == key:
                 return block

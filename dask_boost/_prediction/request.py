@@ -42,6 +42,7 @@ from dask_boost._protocol.leases import Claim
 from dask_boost._protocol.rpc import Call
 from dask_boost._scheduler.plugin import BoostSchedulerPlugin
 from dask_boost._steps.pairing import check_paired
+from dask_boost._worker.boosting.allreduce import XGBOOST
 from dask_boost.errors import BudgetError, DataError, DeviceError, warn
 
 _MOST_INTERACTING_COLUMNS = 8000
@@ -208,7 +209,7 @@ class Prediction:
             probe.shape[1:],
             probe.dtype,
             Limits.from_config(),
-            DeviceRequest(_device(self.device, linear, options), features.is_on_gpu),
+            DeviceRequest(_device(self.device, booster, options), features.is_on_gpu),
             names=column_names(self.booster, options, probe.shape[1:]) if self.as_frame else None,
         )
         return predictor, booster, features
@@ -229,13 +230,23 @@ def best_rounds(booster: xgboost.Booster) -> tuple[int, int]:
     return 0, int(best) + 1 if best and not is_linear(booster) else 0
 
 
-def _device(given: str | None, linear: bool, options: dict[str, Any]) -> str | None:
+def _device(given: str | None, booster: xgboost.Booster, options: dict[str, Any]) -> str | None:
     device = None if given is None else normalize_device(given)
-    if not (linear or options.get("approx_contribs")):
+    explains = options.get("pred_contribs") or options.get("pred_interactions")
+    if is_linear(booster):
+        only_on_cpus = "gblinear"
+    elif options.get("approx_contribs"):
+        only_on_cpus = "approx_contribs"
+    elif (
+        explains
+        and XGBOOST < (3, 3)
+        and learner_config(booster)["gradient_booster"]["name"] == "dart"
+    ):
+        only_on_cpus = "dart's SHAP values"
+    else:
         return device
     if is_cuda(device):
-        what = "gblinear" if linear else "approx_contribs"
-        raise DeviceError(f"XGBoost predicts with {what} only on CPUs. Set device='cpu'.")
+        raise DeviceError(f"XGBoost predicts with {only_on_cpus} only on CPUs. Set device='cpu'.")
     return "cpu"
 
 

@@ -94,9 +94,17 @@ class BoostSchedulerPlugin(SchedulerPlugin):
         self._previous_ranks: dict[tuple[frozenset[str] | None, str], list[str]] = {}
         """The workers of the latest attempt in rank order, by the claimed workers and device."""
         rpc.serve(scheduler, self)
+        self._changes = changes = contextlib.ExitStack()
+        """Undoes what the plugin has changed in the scheduler."""
+        changes.callback(self._registry.close)
+        changes.enter_context(self._retirements.installed())
+        changes.enter_context(
+            _internals.least_adaptive_target(scheduler, lambda: len(self._needed))
+        )
+        changes.enter_context(_internals.on_removal(scheduler, self.name, changes.close))
 
     async def close(self) -> None:
-        self._registry.close()
+        self._changes.close()
 
     def add_worker(self, scheduler: Scheduler, worker: str) -> None:
         if self._is_in_use:
@@ -128,14 +136,9 @@ class BoostSchedulerPlugin(SchedulerPlugin):
     def valid_workers_downscaling(
         self, scheduler: Scheduler, workers: list[WorkerState]
     ) -> list[WorkerState]:
-        """Keep an adaptive cluster from retiring workers that train, or hold an open matrix."""
-        needed = {worker for worker, held in self._held.items() if self._owners.keys() & held}
-        for lease in self._granted:
-            # Until the ranks are chosen, Dask may load partitions on any worker.
-            ranks = None if lease.attempt.ended else lease.attempt.ranks
-            needed.update(lease.attempt.newcomers)
-            needed.update(ranks or (w.address for w in workers if lease.claim.covers(w.name)))
-        return [worker for worker in workers if worker.address not in needed]
+        """Let any worker be retired. Of equally idle ones, Dask takes the last of this list."""
+        needed = self._needed
+        return sorted(workers, key=lambda worker: worker.address not in needed)
 
     def debug_state(self) -> dict[str, Any]:
         """Return what the plugin holds, for tests and for debugging."""
@@ -337,6 +340,7 @@ class BoostSchedulerPlugin(SchedulerPlugin):
             if lease.watchdog:
                 lease.watchdog.cancel()
             self._leases.pop(fit_id, None)
+            _internals.prune_our_span(self._scheduler)
             self._grant()
 
     # Matrices
@@ -392,6 +396,18 @@ class BoostSchedulerPlugin(SchedulerPlugin):
     @property
     def _granted(self) -> list[Lease]:
         return [lease for lease in self._leases.values() if lease.granted.is_set()]
+
+    @property
+    def _needed(self) -> set[str]:
+        """The workers that train or hold an open matrix, which an adaptive cluster is to keep."""
+        needed = {worker for worker, held in self._held.items() if self._owners.keys() & held}
+        workers = self._scheduler.workers
+        for lease in self._granted:
+            # Until the ranks are chosen, Dask may load partitions on any worker.
+            ranks = None if lease.attempt.ended else lease.attempt.ranks
+            needed.update(lease.attempt.newcomers)
+            needed.update(ranks or (w for w in workers if lease.claim.covers(workers[w].name)))
+        return needed & workers.keys()
 
     def _lease(self, fit_id: str) -> Lease:
         if fit_id not in self._leases:

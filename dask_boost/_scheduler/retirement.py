@@ -52,7 +52,10 @@ class Retirements:
         self._under_way: dict[WorkerState, asyncio.Task[None]] = {}
         self._handing_over = asyncio.Lock()
         """One at a time, or a worker could be given blocks after it has passed on its own."""
-        _internals.wrap_retirement(scheduler, self._retiring)
+
+    def installed(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which the scheduler's retirements are held back."""
+        return _internals.wrapped_retirement(self._scheduler, self._retiring)
 
     async def wait(self, claim: Claim, *, until_gone: bool) -> bool:
         """Wait until the claimed workers have handed over. Returns whether it had to wait."""

@@ -169,10 +169,9 @@ def _summarise_task(plugin: BoostWorkerPlugin, spec: _SummarySpec) -> _Summaries
 
     def summarise_batch(batch: _Batch) -> tuple[int, Summary]:
         number, values, weights = batch
-        with gpu.using(spec.device):
-            uploads = is_cuda(spec.device) and not spec.rows.as_sparse
-            values = gpu.upload(values) if uploads else values
-            return number, summarise(values, weights, spec.size, spec.stride)
+        if is_cuda(spec.device) and not spec.rows.as_sparse:
+            values = gpu.upload(values)
+        return number, summarise(values, weights, spec.size, spec.stride)
 
     summaries = parallel_map(summarise_batch, _batches(plugin, spec, counts), spec.threads)
     join = functools.partial(merge, size=spec.size)

@@ -5,13 +5,10 @@ A task returns only a description of its blocks, so Dask never holds raw rows fo
 
 from __future__ import annotations
 
-import uuid
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from dask.task_spec import List, Task, TaskRef
 from dask.typing import Key
 
 from dask_boost._blocks.block import FEATURES, BlockKey
@@ -22,30 +19,24 @@ from dask_boost._client.session import FitSession
 from dask_boost._config import Limits
 from dask_boost._input.catalog import Catalog
 from dask_boost._input.graph import (
-    inlined_subgraphs,
     is_persisted,
-    needed_keys,
     partition_graph,
 )
 from dask_boost._input.lineage import Lineage
 from dask_boost._input.row_column import Reading, RowColumn
 from dask_boost._input.row_order import check_may_pair
-from dask_boost._input.source import Field
 from dask_boost._model.schema import Schema
+from dask_boost._planning.memory import WHOLE_SHARE
 from dask_boost._protocol.events import Notice
-from dask_boost._protocol.leases import TASK_PREFIX
 from dask_boost._protocol.rpc import Call
 from dask_boost._scheduler.plugin import BoostSchedulerPlugin
 from dask_boost._scheduler.retirement import HandoverTerms
 from dask_boost._steps.context import FitContext
+from dask_boost._steps.load_tasks import Source, load_partitions
 from dask_boost._steps.pairing import trace
 from dask_boost._steps.plan import make_room_to_load, provisional_plan
-from dask_boost._worker.loading import LoadResults, LoadSpec, Target, load_task, merge_task
-from dask_boost._worker.task import call_with_plugin
 from dask_boost.errors import DataError
 
-_FAN_IN, _FAN_IN_WITH_NAMES = 32, 8
-"""The results that one task merges. Those of frames may each hold many category names."""
 _READING_AGAIN = (
     "The data is read again, because it and {} come from a merge, sort or shuffle, and have the "
     "same row order only if they are computed together. To avoid that, make all subsets before the "
@@ -68,25 +59,6 @@ class SourceChanged(DataError):
 
 class ReloadNeeded(Exception):
     """Blocks that were sorted by query are gone, so their matrix has to be read whole."""
-
-
-@dataclass(frozen=True)
-class _Source:
-    """The partitions to load of one field of a matrix, or of a column that chooses its rows."""
-
-    dataset: Dataset
-    field: Field
-    keys: list[Key]
-    partitions: Collection[int]
-    column: RowColumn | None = None
-
-    @property
-    def name(self) -> str:
-        return self.field.converter.field
-
-    @property
-    def result_id(self) -> str:
-        return self.column.id if self.column else self.dataset.state.id
 
 
 def load(context: FitContext, columns: Sequence[RowColumn] = ()) -> None:
@@ -183,7 +155,7 @@ def _read(
     wanted = [*owners, *((dataset, column.source, column) for column, dataset in columns.items())]
     graph, keys = partition_graph([field for _, field, _ in wanted])
     sources = [
-        _Source(dataset, field, own, range(len(own)), column)
+        Source(dataset, field, own, range(len(own)), column)
         for (dataset, field, column), own in zip(wanted, keys, strict=True)
     ]
     for dataset in datasets:
@@ -197,7 +169,7 @@ def _read(
             check_may_pair(lineages[source.result_id][FEATURES], lineage, source.name)
     for column in columns:
         column.has_failed = True
-    results = _compute(session, graph, sources, limits)
+    results = load_partitions(session, graph, sources, limits)
     results = {owner: result.with_lineages(lineages[owner]) for owner, result in results.items()}
     are_usable = [dataset.adopt(results[dataset.state.id].kinds) for dataset in datasets]
     if not all(are_usable):  # Each time settles some column for good.
@@ -225,10 +197,12 @@ def _start_loading(
     """Free what the workers hold of a matrix, and give it a new id to be loaded under."""
     earlier = dataset.loaded or Loaded()
     dataset.free(wait=True)
+    least_limit = min(worker.memory_limit for worker in session.workers)
     loaded = dataset.loaded = Loaded(
         graph=graph,
         keys=keys,
         is_persisted=is_persisted(graph, keys[FEATURES]),
+        largest_whole=int(WHOLE_SHARE * limits.memory_fraction * least_limit),
         shard_format=earlier.shard_format,
         earlier_checksums=earlier.earlier_checksums,
     )
@@ -267,11 +241,11 @@ def read_again(
     for source in {id(dataset.state.graph): dataset.state.graph for dataset in blocks}.values():
         graph |= source
     sources = [
-        _Source(dataset, dataset.fields[name], own, {k.partition for k in keys if k.field == name})
+        Source(dataset, dataset.fields[name], own, {k.partition for k in keys if k.field == name})
         for dataset, keys in blocks.items()
         for name, own in dataset.state.keys.items()
     ]
-    changed, results = [], _compute(session, graph, sources, limits)
+    changed, results = [], load_partitions(session, graph, sources, limits)
     for dataset, keys in blocks.items():
         if missing := set(keys) - {block.key for block in results[dataset.state.id].blocks}:
             _mark_unread(dataset)
@@ -282,84 +256,3 @@ def read_again(
 
 def _mark_unread(dataset: Dataset) -> None:
     dataset.state.earlier_checksums, dataset.state.catalog = dataset.catalog.checksums, None
-
-
-def _compute(
-    session: FitSession, graph: dict[Key, Any], sources: Sequence[_Source], limits: Limits
-) -> LoadResults:
-    """Run a task for each of the partitions that are to be loaded."""
-    loads = []
-    for group in _groups(graph, sources):
-        spec, count = _load_spec(group, limits), len(group[0].keys)
-        for i in sorted(set[int]().union(*(source.partitions for source in group))):
-            loads.append((spec, i, (i + 0.5) / count, [source.keys[i] for source in group]))
-    name = f"{TASK_PREFIX}loading-{uuid.uuid4().hex}"
-    planned = inlined_subgraphs(graph, [keys for *_, keys in loads])
-    places: dict[Key, float] = {}
-    graph = dict(graph) if any(subgraph.inputs for subgraph in planned) else {}
-    for i, ((spec, partition, place, _), subgraph) in enumerate(zip(loads, planned, strict=True)):
-        inputs = map(TaskRef, subgraph.inputs)
-        graph[name, i] = Task(
-            (name, i), call_with_plugin, load_task, spec, partition, subgraph, *inputs
-        )
-        if not subgraph.inputs:
-            places[name, i] = place
-    fan_in = _FAN_IN_WITH_NAMES if any(s.dataset.features.is_frame for s in sources) else _FAN_IN
-    root = _add_merge_tree(graph, [(name, i) for i in range(len(loads))], fan_in, limits)
-    with session.progress("loading", len(loads), "partitions"):
-        (results,) = session.compute(graph, [root], places)
-    return results
-
-
-def _groups(graph: Mapping[Key, Any], sources: Sequence[_Source]) -> list[list[_Source]]:
-    """Group the sources that can be loaded by one task for each partition.
-
-    Those with a common task should be together. If two of our tasks needed the same read, Dask
-    would run it for them, outside our limits on threads and memory.
-    """
-    groups: list[tuple[list[_Source], set[Key]]] = []
-    for source in sources:
-        tasks = set(needed_keys(graph, source.keys[:1]))
-        for group, group_tasks in groups:
-            is_related = group[-1].result_id == source.result_id or tasks & group_tasks
-            if is_related and len(group[0].keys) == len(source.keys):
-                group.append(source)
-                group_tasks |= tasks
-                break
-        else:
-            groups.append(([source], tasks))
-    return [group for group, _ in groups]
-
-
-def _load_spec(group: Sequence[_Source], limits: Limits) -> LoadSpec:
-    targets = [
-        Target(
-            source.dataset.state.id,
-            source.result_id,
-            source.field.converter,
-            source.column.reducer if source.column else None,
-            source.dataset.storage == "disk",
-            source.field.is_frame and source.dataset.features.is_frame,
-        )
-        for source in group
-    ]
-    fields = [source.field for source in group]
-    sizes = [field.largest_partition for field in fields]
-    return LoadSpec(
-        tuple(targets),
-        limits,
-        sum(sizes) if all(sizes) else 0,
-        any(field.is_frame for field in fields),
-        any(field.may_be_sparse for field in fields),
-    )
-
-
-def _add_merge_tree(graph: dict[Key, Any], keys: list[Key], fan_in: int, limits: Limits) -> Key:
-    """Add a tree of tasks that merges these tasks' results in order, and return its root."""
-    while len(keys) > 1:
-        name = f"{TASK_PREFIX}tallying-{uuid.uuid4().hex}"
-        groups = [keys[start : start + fan_in] for start in range(0, len(keys), fan_in)]
-        keys = [(name, i) for i in range(len(groups))]
-        for key, group in zip(keys, groups, strict=True):
-            graph[key] = Task(key, call_with_plugin, merge_task, limits, List(*map(TaskRef, group)))
-    return keys[0]

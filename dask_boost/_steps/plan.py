@@ -269,6 +269,7 @@ def _source_stats(context: FitContext, dataset: Dataset, encoding: FeatureEncodi
             (block.longest_row + zeros for block in blocks), default=1 if nnz else None
         ),
         has_missing=absent > 0 or may_lose_categories or uncounted,
+        may_lack_complete_rows=uncounted or not all(block.has_complete_row for block in blocks),
         has_sparse_column=uncounted or any(block.emptiest < _SPARSE_COLUMN for block in blocks),
         block_words=sum(block.words for block in blocks) or unread_words,
         partition_bytes=(

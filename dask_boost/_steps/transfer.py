@@ -164,12 +164,12 @@ def rows_by_worker(
 
 def finish_with_blocks(context: FitContext, plan: Plan | None) -> None:
     """Have the workers keep their blocks on disk where there is room, and free the rest."""
-    keepable = [d.state.id for d in context.datasets if not d.is_persisted]
+    datasets = [d for d in dict.fromkeys([*context.datasets, context.cuts_owner]) if d.loaded]
+    matrices = [dataset.state.id for dataset in datasets]
+    keepable = [dataset.state.id for dataset in datasets if not dataset.is_persisted]
     full = {worker.address for worker in plan.workers if not worker.kept_blocks} if plan else set()
     context.session.call_claimed_workers(
-        Call(
-            BoostWorkerPlugin.finish_with_blocks, context.loaded_ids, keepable, full, context.limits
-        )
+        Call(BoostWorkerPlugin.finish_with_blocks, matrices, keepable, full, context.limits)
     )
 
 

@@ -140,22 +140,32 @@ class _PageDirectory:
         with plugin.store.disk.writing(limits):
             self.claim.path.mkdir(mode=0o700)
 
-    def measure(self) -> None:
-        """Count the files against the worker's limit."""
-        with self._disk.writing(self._limits):
-            self.claim.nbytes = sum(file.stat().st_size for file in self.claim.files())
-
     def finish(self) -> DiskClaim:
         """Return the claim on the pages, which are now complete."""
-        self.measure()
         with self._disk.writing(self._limits):
+            self._measure()
             self.claim.seal()
         return self.claim
 
-    def check(self, headroom: int) -> None:
-        """Raise unless the disk has room for so many more bytes."""
-        self.measure()
-        self._disk.check(headroom, self._limits)
+    def prepare_for_page(self, headroom: int) -> None:
+        """Reserve room for the next page, as XGBoost aborts its process if a write fails."""
+        with self._disk.writing(self._limits):
+            self._measure()
+            self._disk.check(headroom, self._limits)
+            self.claim.reserve(headroom // 2)
+
+    def _measure(self) -> None:
+        """Count the files against the worker's limit, without what was reserved."""
+        self.claim.reserve(0)
+        self.claim.nbytes = sum(file.stat().st_size for file in self.claim.files())
+
+
+def _with_first_row_apart(batches: Iterator[Values]) -> Iterator[Values]:
+    """Yield the same rows. Room can be reserved in a file only once a first page has made it."""
+    if (first := next(batches, None)) is not None:
+        yield from [first[:1], first[1:]] if first.shape[0] > 1 else [first]
+        del first
+        yield from batches
 
 
 def _features(
@@ -181,9 +191,12 @@ def _features(
         bins = len(binning.cuts.values) if binning.cuts else 0
         # Of XGBoost's passes over a quantile matrix, the second bins, and takes most of the time.
         is_counted = next(passes) == int(spec.binned)
-        for batch in spec.rows.batches(plugin, FEATURES, words, period, enough):
+        rows = spec.rows.batches(plugin, FEATURES, words, period, enough)
+        for batch in _with_first_row_apart(rows) if cache else rows:
             if cache:
-                cache.check(page_headroom(batch.shape[0], batch.shape[1], batch.size, bins))
+                cache.prepare_for_page(
+                    page_headroom(batch.shape[0], batch.shape[1], batch.size, bins)
+                )
             yield gpu.upload(batch) if uploads else batch
             plugin.advance("binning", batch.shape[0] * is_counted)
             if is_counted and batch.size > MIB // 2:

@@ -48,6 +48,7 @@ def first_use(device: str, where: str) -> Iterator[None]:
         with xgboost.config_context(verbosity=0):
             yield
     except XGBoostError as error:
+        _check_not_full(error, device, where)
         raise DeviceError(
             f"The XGBoost on {where} cannot use {device}: {cause_in(error)} Install an XGBoost "
             "that is built for this device, or set device='cpu'."
@@ -67,6 +68,7 @@ def try_device(device: str, where: str) -> None:
         if is_cuda(device):
             gpu.run_kernels()
     except Exception as error:  # CuPy's errors have no common base.
+        _check_not_full(error, device, where)
         raise DeviceError(
             f"CuPy cannot run a kernel on {where}: {error}. It needs NVRTC and CUDA's headers, "
             "which cupy-cuda12x[ctk] and cupy-cuda13x[ctk] install. Or set device='cpu'."
@@ -94,6 +96,7 @@ def working_on(device: str, where: str) -> Iterator[None]:
         try:
             stack.enter_context(gpu.using(device))
         except (ImportError, RuntimeError) as error:
+            _check_not_full(error, device, where)
             raise DeviceError(
                 f"CuPy cannot use {device} on {where}: {error}. Install the CuPy for a CUDA "
                 "version that nvidia-smi shows there, or an earlier one. Or set device='cpu'."
@@ -101,14 +104,20 @@ def working_on(device: str, where: str) -> Iterator[None]:
         stack.callback(gpu.release_cache, device)
         try:
             yield
-        except (XGBoostError, MemoryError) as error:
-            is_full = gpu.package_of(error) == "cupy" or _internals.GPU_IS_FULL.search(str(error))
-            if not (is_cuda(device) and is_full):
-                raise
-            raise BudgetError(
-                f"The GPU of {where} ran out of memory: other work on it, or XGBoost, takes more "
-                "than was planned. Lower boost.gpu.fraction, so that more is paged from the host."
-            ) from None
+        except (RuntimeError, XGBoostError, MemoryError) as error:
+            _check_not_full(error, device, where)
+            raise
+
+
+def _check_not_full(error: Exception, device: str, where: str) -> None:
+    """Raise ``BudgetError`` if an error says that a GPU has run out of memory."""
+    is_cupys = isinstance(error, MemoryError) and gpu.package_of(error) == "cupy"
+    if is_cuda(device) and (is_cupys or _internals.GPU_IS_FULL.search(str(error))):
+        raise BudgetError(
+            f"The GPU of {where} ran out of memory: other work on it, or XGBoost, takes more than "
+            "was planned. Free what nvidia-smi shows on it, or lower boost.gpu.fraction, so that "
+            "more is paged from the host."
+        ) from None
 
 
 def gpu_usage(worker: Worker, device: str, own_bytes: int, uses_pool: bool) -> GpuUsage:

@@ -7,6 +7,7 @@ that own them are garbage collected.
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import errno
 import fcntl
 import os
@@ -29,6 +30,9 @@ from dask_boost._protocol.leases import SpillLost
 from dask_boost.errors import BudgetError, DaskBoostError
 
 DISK_REMEDY = "Point boost.disk.directory at a larger disk, raise boost.disk.limit, or add workers."
+_FULL = (errno.ENOSPC, errno.EDQUOT)
+_KEEP_SIZE = 1
+"""Linux's ``FALLOC_FL_KEEP_SIZE``."""
 
 
 class _Folder:
@@ -109,6 +113,20 @@ class DiskClaim:
         Without a checksum this is quicker, but a file that is only touched counts as changed.
         """
         self._seals = {p: _Seal.from_file(p, with_checksum=with_checksum) for p in self.files()}
+
+    def reserve(self, nbytes: int) -> None:
+        """Have the file system set aside so many bytes past each file's end, and free any others.
+
+        A write there then succeeds whatever else fills the disk. Not every file system can do it.
+        """
+        libc = ctypes.CDLL(None, use_errno=True)
+        for path in self.files() if hasattr(libc, "fallocate") else ():
+            with path.open("r+b") as file:
+                size = file.truncate(file.seek(0, os.SEEK_END))
+                span = ctypes.c_int64(size), ctypes.c_int64(nbytes)
+                has_failed = nbytes and libc.fallocate(file.fileno(), _KEEP_SIZE, *span)
+                if has_failed and (code := ctypes.get_errno()) in _FULL:
+                    raise OSError(code, os.strerror(code))
 
     def is_intact(self) -> bool:
         """Whether the sealed files are unchanged. One is read only if its time has changed."""
@@ -220,7 +238,7 @@ class Disk:
         except FileNotFoundError:
             raise self.lost() from None
         except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            if error.errno in _FULL:
                 raise self._full(limits) from error
             raise
 

@@ -6,19 +6,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import pandas as pd
+
 from dask_boost._blocks import gpu
 from dask_boost._blocks.block import FEATURES, BlockKey
 from dask_boost._blocks.queries import QID, Queries
 from dask_boost._config import Limits
 from dask_boost._fault_points import fault_point
+from dask_boost._input.batches import ParquetSubgraph
 from dask_boost._input.catalog import BlockInfo, ColumnStats, LoadResult
 from dask_boost._input.convert import Converter, is_view_of
-from dask_boost._input.graph import (
-    InlinedSubgraph,
-)
+from dask_boost._input.graph import InlinedSubgraph
 from dask_boost._input.kinds import ColumnKinds, survey, survey_partition
 from dask_boost._input.row_column import Reducer, reduced
-from dask_boost._input.row_order import RowOrder
+from dask_boost._input.row_order import RowOrder, index_of
 from dask_boost._planning.memory import (
     CONVERSION_BYTES,
     MIB,
@@ -33,6 +34,7 @@ from dask_boost._worker.plugin import BoostWorkerPlugin
 from dask_boost._worker.store import CategoryNames
 from dask_boost._worker.threads import parallel_map
 
+_MOST_BATCH_BYTES = 64 * MIB
 LoadResults = dict[str, LoadResult]
 """What some tasks have loaded, by the id of the matrix or of the ``RowColumn``."""
 
@@ -59,46 +61,74 @@ class LoadSpec:
     limits: Limits
     partition_bytes: int
     """The size of the largest partition, or 0 if that is unknown."""
+    largest_whole: int
+    """The size above which a partition of Parquet is read in batches."""
     from_frames: bool
     may_be_sparse: bool
 
 
 def load_task(
-    plugin: BoostWorkerPlugin, spec: LoadSpec, index: int, subgraph: InlinedSubgraph, *inputs: Any
+    plugin: BoostWorkerPlugin,
+    spec: LoadSpec,
+    least_limit: int,
+    index: int,
+    subgraph: InlinedSubgraph,
+    *inputs: Any,
 ) -> LoadResults:
-    """Compute partition ``index`` of some fields once there is room, and store it as blocks."""
+    """Compute partition ``index`` of some fields once there is room, and store it as blocks.
+
+    ``least_limit`` is the memory of the smallest worker that the client has found to have room.
+    """
     memory, held = plugin.memory(spec.limits), plugin.store[spec.targets[0].matrix]
+    parquet = ParquetSubgraph(subgraph, inputs)
+    is_large = parquet.nbytes > spec.largest_whole
+    is_batched = is_large and not parquet.obstacle
+    batch_bytes = min(spec.largest_whole // 2, _MOST_BATCH_BYTES)
+    reader_bytes = 2 * spec.largest_whole if is_batched else 0
+    expected = batch_bytes if is_batched else parquet.nbytes or spec.partition_bytes
 
-    def known_size() -> int:
-        return max(held.largest_partition, spec.partition_bytes)
-
-    def needed() -> int:
-        size = known_size() or UNKNOWN_PARTITION
+    def needed(size: int) -> int:
         # A sparse partition is converted whole, which takes as much as computing one.
         whole = subgraph.tasks or spec.may_be_sparse
-        return reading_bytes(size if whole else 0, size, spec.from_frames)
+        return reading_bytes(size if whole else 0, size, spec.from_frames) + reader_bytes
 
-    with plugin.threads.acquire_one(needed, memory.loading_room):
-        if known_size():
-            memory.make_room(needed(), held.blocks)
-        partitions, size = subgraph.run(inputs)
-        held.largest_partition = max(held.largest_partition, size)
-        results = [
-            {t.result_id: _store(plugin, memory, t, index, partition, key in subgraph.persisted)}
-            for t, key, partition in zip(spec.targets, subgraph.outputs, partitions, strict=True)
+    def likely_needed() -> int:
+        return needed(max(held.largest_partition, expected) or UNKNOWN_PARTITION)
+
+    with plugin.threads.acquire_one(likely_needed, memory.loading_room):
+        if held.largest_partition or expected:
+            memory.make_room(likely_needed(), held.blocks)
+        if is_large and not is_batched:
+            memory.check_whole_read(index, parquet.nbytes, needed(expected), parquet.obstacle)
+        memory.check_not_smaller(least_limit)
+        if is_batched:
+            batches = parquet.batches(batch_bytes, reader_bytes, memory.scratch_file)
+        else:
+            batches = map(subgraph.run, [inputs])
+        stores = [
+            _PartitionStore(plugin, memory, target, index, key in subgraph.persisted)
+            for target, key in zip(spec.targets, subgraph.outputs, strict=True)
         ]
-        del partitions
-        if size > MIB:
-            process.trim()
+        largest = 0
+        for partitions, size in batches:
+            largest = max(largest, size)
+            held.largest_partition = max(held.largest_partition, size)
+            for i, store in enumerate(stores):
+                if not is_batched or partitions[i] is not None:
+                    store.add(partitions[i])
+            del partitions
+            if size > MIB:
+                process.trim()
     plugin.advance("loading", 1)
-    return {m: replace(own, largest_partition=size) for m, own in _merge_results(results).items()}
+    results = merge_results([{store.target.result_id: store.result()} for store in stores])
+    return {m: replace(result, largest_partition=largest) for m, result in results.items()}
 
 
 def merge_task(
     plugin: BoostWorkerPlugin, limits: Limits, parts: Sequence[LoadResults]
 ) -> LoadResults:
     """Merge results. Category names that fitted on each worker may be too many together."""
-    merged = _merge_results(parts)
+    merged = merge_results(parts)
     for result in merged.values():
         contents = result.kinds.contents.values()
         found = {own.label: (len(own.names), names_bytes(own.names)) for own in contents}
@@ -106,26 +136,61 @@ def merge_task(
     return merged
 
 
-def _merge_results(parts: Sequence[LoadResults]) -> LoadResults:
+def merge_results(parts: Sequence[LoadResults]) -> LoadResults:
+    """Join the results of consecutive partitions."""
     matrices = {matrix for part in parts for matrix in part}
     return {m: LoadResult.join(*(part[m] for part in parts if m in part)) for m in matrices}
+
+
+class _PartitionStore:
+    """Takes one field's partition, whole or batch by batch, and sums up what it held."""
+
+    def __init__(
+        self,
+        plugin: BoostWorkerPlugin,
+        memory: WorkerMemory,
+        target: Target,
+        index: int,
+        is_persisted: bool,
+    ) -> None:
+        self.target = target
+        self._plugin, self._memory, self._index = plugin, memory, index
+        self._is_persisted = is_persisted
+        self._results: list[LoadResult] = []
+        self._indexes: list[pd.Index] = []
+        self._rows = 0
+
+    def add(self, batch: Any) -> None:
+        target, index = self.target, self._index
+        if target.reducer:
+            pieces = reduced(target.converter, target.reducer, batch, f"partition {index}")
+            result = LoadResult(pieces=pieces)
+        else:
+            first = BlockKey(
+                target.converter.field, index, sum(len(r.blocks) for r in self._results)
+            )
+            result = _store(self._plugin, self._memory, target, first, batch, self._is_persisted)
+        self._results.append(result)
+        self._rows += sum(getattr(batch, "shape", ())[:1])
+        if target.check_order and (labels := index_of(batch)) is not None:
+            self._indexes.append(labels)
+
+    def result(self) -> LoadResult:
+        index = self._indexes[0].append(self._indexes[1:]) if self._indexes else None
+        orders = {self.target.converter.field: RowOrder.from_index((self._rows,), index)}
+        return LoadResult.join(LoadResult(orders=orders), *self._results)
 
 
 def _store(
     plugin: BoostWorkerPlugin,
     memory: WorkerMemory,
     target: Target,
-    index: int,
+    first: BlockKey,
     partition: Any,
     persisted: bool,
 ) -> LoadResult:
-    """Convert one field's partition to blocks, on any idle threads, and keep them."""
-    converter, where = target.converter, f"partition {index}"
-    orders = {converter.field: RowOrder.from_partition(partition, target.check_order)}
-    if target.reducer:
-        return LoadResult(
-            orders=orders, pieces=reduced(converter, target.reducer, partition, where)
-        )
+    """Convert rows to blocks on any idle threads, and keep them under keys from ``first`` on."""
+    converter, where = target.converter, f"partition {first.partition}"
     blocks, share = plugin.store[target.matrix].blocks, 0 if target.to_disk else STAGING_SHARE
     # Blocks wait in host memory, which can spill and leaves the GPU's to XGBoost.
     persisted, partition = persisted and not gpu.is_on_gpu(partition), gpu.to_host(partition)
@@ -147,7 +212,7 @@ def _store(
             block = replace(block, values=block.values.copy(order="K"))
         columns, counts = block.value_counts()
         result = LoadResult(
-            [BlockInfo.from_block(BlockKey(converter.field, index, piece), block, counts)],
+            [BlockInfo.from_block(first._replace(piece=first.piece + piece), block, counts)],
             classes=frozenset(block.category_names[0] if converter.as_classes else ()),
             queries=Queries.from_values(block.values) if converter.field == QID else None,
         )
@@ -168,4 +233,4 @@ def _store(
     kinds = survey_partition(converter, table, lengths) if has_features else ColumnKinds()
     found = {label: (len(own), own.nbytes) for label, own in list(blocks.category_names.items())}
     memory.check_category_names(found)
-    return LoadResult.join(LoadResult(kinds=kinds, orders=orders), *pieces)
+    return LoadResult.join(LoadResult(kinds=kinds), *pieces)

@@ -10,8 +10,10 @@ The plan projects what a job will take, and this checks what it does take. The t
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import shutil
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from pathlib import Path
 
 from dask.utils import format_bytes
 from distributed import Worker
@@ -24,6 +26,7 @@ from dask_boost._planning.memory import (
     BUILT_IN_METRICS,
     MODEL_COPIES,
     NAME_COPIES,
+    SIMILAR_LIMITS,
     STAGING_SHARE,
     custom_metric_bytes,
     scoring_bytes,
@@ -35,6 +38,14 @@ from dask_boost._worker.store import BlockStore, WorkerStore
 from dask_boost.errors import BudgetError
 
 _UNSPILLING_SHARE = 0.1
+
+
+class NoRoomToLoad(BudgetError):
+    """A worker with this memory limit cannot load a partition, but a larger one may."""
+
+    def __init__(self, message: str, limit: int = 0) -> None:
+        super().__init__(message)
+        self.limit = limit
 
 
 class WorkerMemory:
@@ -118,6 +129,31 @@ class WorkerMemory:
                 f"memory it is allowed, and cannot spill. {obstacle}"
             )
 
+    def check_whole_read(self, partition: int, size: int, needed: int, step: str | None) -> None:
+        """Raise unless a partition of Parquet fits, which ``step`` keeps from being batched."""
+        if not self.has_room(needed):
+            raise NoRoomToLoad(
+                f"Partition {partition} has {format_bytes(size)} as a frame, and reading it takes "
+                f"{format_bytes(needed)}. Worker {self._worker.name} is allowed "
+                f"{format_bytes(self._allowed)} in all. It cannot be read in batches because of "
+                f"the step {step!r}, which may need all rows at once. Do without that step, write "
+                "the files with a smaller row_group_size and read them with split_row_groups=True, "
+                "or give the workers more memory.",
+                self._limit,
+            )
+
+    def check_not_smaller(self, least_limit: int) -> None:
+        """Raise if this worker has far less memory than those that are known to have room."""
+        if SIMILAR_LIMITS * self._limit < least_limit:
+            raise NoRoomToLoad(f"Worker {self._worker.name} may lack room to load.", self._limit)
+
+    @contextlib.contextmanager
+    def scratch_file(self, nbytes: int) -> Iterator[Path]:
+        """Give the path for a temporary file, which counts against the limits of the disk."""
+        claim = self._store.disk.claim(nbytes, self._limits)
+        with self._store.disk.writing(self._limits):
+            yield claim.path
+
     def check_category_names(self, columns: Mapping[Hashable, tuple[int, int]]) -> None:
         """Raise unless a fit could hold the category names that have been found so far.
 
@@ -139,7 +175,10 @@ class WorkerMemory:
 
         The plan cannot know their size, as it depends on how many distinct values there are.
         """
-        if nbytes > self._allowed // 10 and not self._stays_below_ceiling(lambda: 2 * nbytes):
+        if nbytes <= self._allowed // 10:
+            return
+        self._spill_dask_data(process.resident() + 2 * nbytes - self._allowed)
+        if process.resident() + 2 * nbytes > self._allowed:
             raise BudgetError(
                 f"The columns have so many distinct values that summarising them takes over "
                 f"{format_bytes(nbytes)} on worker {self._worker.name}, which is allowed "

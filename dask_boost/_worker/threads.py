@@ -9,6 +9,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TypeVar
 
+from dask_boost._blocks import gpu
+
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -95,7 +97,7 @@ def parallel_map(function: Callable[[T], R], items: Iterable[T], threads: int) -
     if threads == 1:
         yield from map(function, items)
         return
-    with ThreadPoolExecutor(threads, "dask-boost") as pool:
+    with ThreadPoolExecutor(threads, "dask-boost", gpu.thread_initializer()) as pool:
         running: deque[Future[R]] = deque()
         for item in items:
             running.append(pool.submit(function, item))

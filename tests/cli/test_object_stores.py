@@ -1,9 +1,12 @@
 """The command line and the library on an S3 server, which moto runs on loopback."""
 
+import contextlib
 import json
 import logging
 import os
 import pickle
+import time
+from types import SimpleNamespace
 
 import dask.dataframe as dd
 import fsspec
@@ -151,3 +154,25 @@ def test_the_workers_get_an_outputs_host_and_user():
     with Location.of("remote://me@127.0.0.1:2121/out").new_folder() as folder:
         sent = pickle.loads(pickle.dumps(folder / "part"))
     assert sent.system.storage_options == {"host": "127.0.0.1", "port": 2121, "username": "me"}
+
+
+@pytest.mark.parametrize("is_finished_later", [True, False])
+def test_a_draft_stays_until_its_copy_is_complete(s3, monkeypatch, is_finished_later):
+    """Azure answers a request to copy before it has copied."""
+
+    def start_copying(sources, targets):
+        s3.pipe_file(targets[0], b"")
+        clock = SimpleNamespace(
+            monotonic=time.monotonic, sleep=lambda _: s3.cp_file(sources[0], targets[0])
+        )
+        monkeypatch.setattr("dask_boost._files.time", clock)
+
+    output = Location.of("s3://bucket/out")
+    monkeypatch.setattr(output.system, "copy", start_copying)
+    monkeypatch.setattr("dask_boost._files._COPY_SECONDS", 60 if is_finished_later else 0)
+    failure = pytest.raises(DataError, match="is still in")
+    with contextlib.nullcontext() if is_finished_later else failure, output.new_folder() as draft:
+        s3.pipe_file((draft / "part").path, b"rows")
+    kept = (output if is_finished_later else draft) / "part"
+    assert s3.cat_file(kept.path) == b"rows"
+    s3.rm_file(kept.path)

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import dask
 import pytest
@@ -19,6 +20,8 @@ from dask_boost._collective import communicator
 from dask_boost._config import xgboost_config
 from dask_boost._worker import device
 from dask_boost._worker import probe as gpu_probe
+from dask_boost._worker.boosting.allreduce import outside_communicator
+from dask_boost._worker.threads import parallel_map
 from tests.support import Tally, chunked, coarse_data, counted, oracle
 
 STAND_INS = Path(__file__).parent / "stand_ins"
@@ -168,6 +171,8 @@ def test_what_cupy_raises_gets_a_remedy(monkeypatch):
         raise full
     with pytest.raises(BudgetError), device.working_on("cuda:0", "worker 3"):
         raise MemoryError("std::bad_alloc: out_of_memory: CUDA error")
+    with pytest.raises(BudgetError), device.first_use("cuda:0", "worker 3"):
+        raise xgboost.core.XGBoostError("common.cu: 16: cudaErrorMemoryAllocation: out of memory")
     monkeypatch.setattr(cupy.runtime, "setDevice", too_old)
     with pytest.raises(DeviceError, match=r"cuda:0 on worker 3: cudaErrorInsufficientDriver\. "):
         device.working_on("cuda:0", "worker 3").__enter__()
@@ -177,6 +182,8 @@ def test_a_thread_takes_no_memory_of_a_gpu_that_it_has_not_used(monkeypatch):
     cupy = stand_in(monkeypatch, "cupy")
     with device.working_on("cuda:1", "worker 3"):
         gpu.to_device_of(gpu.upload(X), Y)
+        assert outside_communicator(cupy.runtime.getDevice) == 1
+        assert list(parallel_map(lambda _: cupy.runtime.getDevice(), range(2), 2)) == [1, 1]
     gpu.free_bytes("cuda:1")
     assert cupy.contexts == {1}
     with gpu.using("cuda:2"):
@@ -228,3 +235,15 @@ def test_nccl_follows_dask_unless_told_otherwise_and_its_errors_get_a_hint(monke
     )
     message = str(communicator.nccl_failure(error, "3"))
     assert "worker 3, with NCCL_SOCKET_IFNAME=ib0: NCCL failure: unhandled system error." in message
+
+
+def test_gpus_of_several_hosts_are_refused_under_tls_unless_that_is_accepted():
+    def check(*addresses):
+        communicator.check_nccl_is_private([SimpleNamespace(address=a, gpu="0") for a in addresses])
+
+    check("tcp://10.0.0.1:1", "tcp://10.0.0.2:1")
+    check("tls://10.0.0.1:1", "tls://10.0.0.1:2")
+    with pytest.raises(DeviceError, match=r"NCCL.*boost\.gpu\.allow-unencrypted"):
+        check("tls://10.0.0.1:1", "tls://10.0.0.2:1")
+    with dask.config.set({"boost.gpu.allow-unencrypted": True}):
+        check("tls://10.0.0.1:1", "tls://10.0.0.2:1")

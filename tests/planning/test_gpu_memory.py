@@ -101,3 +101,11 @@ def test_a_larger_gpu_is_never_planned_a_slower_storage(seed):
     places = [order.index(plan.workers[0].storage if plan.fits else None) for plan in plans]
     assert places == sorted(places, reverse=True)
     assert plans[-1].fits
+
+
+def test_a_missing_value_costs_a_bit_unless_no_row_is_complete():
+    """As in XGBoost's ``CalcNumSymbols``: 257 codes, or one for each of 400 * 256 bins."""
+    for lacks_complete_rows, bits in [(False, 9), (True, 17)]:
+        gaps = job(10**6, 400, has_missing=True, may_lack_complete_rows=lacks_complete_rows)
+        (worker,) = plan_or_refuse(gaps, cluster(ROOMY)).workers
+        assert worker.gpu_phases["boosting"]["bins"] == 10**6 * 400 * bits / 8

@@ -17,7 +17,6 @@ from dask_boost import BudgetError, DaskDMatrix, DaskQuantileDMatrix, TrainingEr
 from tests.recovery.faults import (
     IMPATIENT,
     NO_REPLACEMENT,
-    QUERY_POINTS,
     At,
     Paced,
     Trap,
@@ -316,31 +315,30 @@ def test_all_workers_die_and_their_files_are_removed(mortal, tmp_path):
 
 
 def test_adapt_spares_the_workers_of_a_fit_and_of_its_shards(mortal, tmp_path):
-    def retirable():
-        return set(mortal.sync(mortal.scheduler.workers_to_close, target=0))
+    def target():
+        return mortal.sync(mortal.scheduler.adaptive_target)
 
     def check(trap):
-        assert not retirable()
+        assert target() == 2
 
     dtrain = matrix(mortal)
     Trap(mortal, tmp_path, "boosting").train(check, {}, dtrain, 9)
-    assert not retirable()
+    assert target() == 2
     dtrain.close()
-    assert retirable() == set(mortal.nthreads())
+    wait_until(lambda: target() == 0)
 
 
-@pytest.mark.parametrize("phase", [*QUERY_POINTS, "boosting"])
-def test_scattered_queries_after_a_death(mortal, tmp_path, phase):
-    grades, qid, params = (
-        np.digitize(Y, [0, 5]),
-        np.arange(len(Y)) % 300,
-        {"objective": "rank:ndcg"},
-    )
-    dtrain = DaskQuantileDMatrix(mortal, chunked(X), chunked(grades), qid=chunked(qid))
-    out = Trap(mortal, tmp_path, phase).train(kill, params, dtrain, 9)
-    order = np.argsort(qid, kind="stable")
-    assert len(out["report"].recoveries) == 1
-    assert_same_model(out["booster"], oracle(X[order], grades[order], params, 9, qid=qid[order]), X)
+def test_scaling_down_by_number_retires_a_worker_that_holds_a_matrix(mortal, tmp_path):
+    """That is how dask-kubernetes and dask-gateway scale down."""
+    reads = Tally(tmp_path)
+    dtrain = DaskQuantileDMatrix(mortal, counted(X, reads), chunked(Y))
+    dask_boost.train(mortal, {}, dtrain, 1)
+    before = reads.items()
+    assert len(mortal.sync(mortal.scheduler.workers_to_close, target=1, attribute="name")) == 1
+    assert len(mortal.retire_workers(n=1)) == 1
+    out = dask_boost.train(mortal, {}, dtrain, 9)
+    assert (len(out["report"].plan.workers), reads.items()) == (1, before)
+    assert_same_model(out["booster"], oracle(X, Y, rounds=9), X)
 
 
 def test_cross_validation_after_a_death(mortal, tmp_path):

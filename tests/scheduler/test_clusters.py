@@ -139,3 +139,43 @@ def test_a_scheduler_without_dask_boost(tmp_path):
         pytest.raises(DaskBoostError, match="scheduler cannot load dask_boost"),
     ):
         fit(client, chunked(X), chunked(Y))
+
+
+def test_the_scheduler_keeps_nothing_for_each_call(client):
+    def sizes(dask_scheduler):
+        spans = dask_scheduler.extensions["spans"].spans.values()
+        assert all(span.start <= span.stop for span in spans)  # The dashboard asks for these.
+        groups = sum(len(span.groups) for span in spans)
+        collections = sum(len((span.metadata or {}).get("collections", ())) for span in spans)
+        return np.array([len(spans), groups, collections, len(dask_scheduler.task_prefixes)])
+
+    def calls():
+        with DaskQuantileDMatrix(client, chunked(X), chunked(Y)) as dtrain:
+            dask_boost.evaluate(client, dask_boost.train(client, {}, dtrain, 1), dtrain)
+        return client.run_on_scheduler(sizes)
+
+    first, *_, last = (calls() for _ in range(4))
+    # A call's last group of tasks may still be ending when it returns.
+    assert ((last - first) <= [0, 1, 0, 0]).all()
+
+
+@pytest.mark.faults
+def test_workers_that_are_named_otherwise_than_their_specs_are_not_waited_for(new_cluster, caplog):
+    """An SSHCluster's are."""
+    features, labels = coarse_data(200_000)
+    with new_cluster(n_workers=0) as client:
+        spec = client.cluster.new_spec
+        client.cluster.worker_spec[0] = spec | {"options": spec["options"] | {"name": "other"}}
+        client.cluster.scale(1)
+        client.wait_for_workers(1)
+        dtrain = DaskQuantileDMatrix(
+            client, chunked(features, 10**4), chunked(labels), storage="disk"
+        )
+        limit = 0.8 * dask_boost.plan(client, {}, dtrain).workers[0].disk
+        settings = {"boost.disk.limit": limit, "boost.wait-for-workers": "5s"}
+        with (
+            dask.config.set(settings),
+            pytest.raises(dask_boost.BudgetError, match="2 such workers"),
+        ):
+            dask_boost.train(client, {}, dtrain, 1)
+    assert "Waiting" not in caplog.text

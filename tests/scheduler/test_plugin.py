@@ -186,3 +186,27 @@ async def test_a_paused_worker_is_lost_only_if_a_task_of_the_fit_waits_for_it(c,
     a.status = Status.running
     await ours
     assert len(await begin(c, attempt_id="third")) == 2
+
+
+@pytest.mark.parametrize("manner", ["unregistered", "closed"])
+@gen_cluster()
+async def test_the_scheduler_gets_its_own_methods_back(c, s, a, b, manner):
+    def are_own():
+        names = ["retire_workers", "adaptive_target"]
+        methods = [*(getattr(s, name) for name in names), *(s.handlers[name] for name in names)]
+        return [getattr(method, "__self__", None) is s for method in [*methods, s.remove_plugin]]
+
+    assert not any(are_own())
+    await (
+        plugin_of(s).close() if manner == "closed" else c.unregister_scheduler_plugin("dask-boost")
+    )
+    assert all(are_own())
+
+
+@gen_cluster(workers=3)
+async def test_scaling_down_takes_an_unused_worker_before_a_rank(c, s, a, unused, b):
+    await begin(c)
+    await call(c, Plugin.set_ranks, "fit", [a.address, b.address])
+    assert s.adaptive_target() == 2
+    assert s.workers_to_close(n=1) == [unused.address]
+    assert len(s.workers_to_close(n=2)) == 2

@@ -78,3 +78,42 @@ def test_a_killed_workers_files_are_removed_and_a_live_ones_are_not(tmp_path):
 def test_tmpfs_is_memory():
     assert is_in_memory(Path("/dev/shm/spill"))
     assert not is_in_memory(Path("/proc"))
+
+
+FILLING = """
+import contextlib, os, shutil, sys
+import dask, dask.array as da, dask_boost
+from dask_boost._worker import binning
+from distributed import Client
+
+prepare = binning._PageDirectory.prepare_for_page
+
+def fill_after_the_check(self, headroom):
+    prepare(self, headroom)
+    if self.claim.files():
+        with open(f"{sys.argv[1]}/other", "ab") as file, contextlib.suppress(OSError):
+            os.posix_fallocate(file.fileno(), file.tell(), shutil.disk_usage(sys.argv[1]).free)
+
+binning._PageDirectory.prepare_for_page = fill_after_the_check
+dask.config.set({"boost.disk.directory": sys.argv[1]})
+with Client(processes=False, n_workers=1, dashboard_address=None) as client:
+    X = da.random.default_rng(0).random((50_000, 20), dtype="f4")
+    matrix = dask_boost.DaskQuantileDMatrix(client, X, X[:, 0], storage="disk")
+    dask_boost.train(client, {}, matrix, 1)
+"""
+
+
+@pytest.mark.faults
+def test_a_page_is_written_although_another_program_has_just_filled_the_disk(tmp_path):
+    """Without its reservation, XGBoost would abort the process."""
+    image, folder = tmp_path / "image", tmp_path / "disk"
+    folder.mkdir()
+    mount = (
+        f"truncate -s 200M {image} && mkfs.ext4 -q -m 0 {image} && mount -o loop {image} {folder}"
+    )
+    if subprocess.run(["unshare", "-m", "sh", "-c", mount]).returncode:
+        pytest.skip("needs root and loop devices")
+    run = f'mount -o loop {image} {folder} && exec "$@"'
+    command = ["unshare", "-m", "sh", "-c", run, "sh", sys.executable, "-c", FILLING, folder]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

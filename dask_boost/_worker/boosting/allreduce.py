@@ -16,6 +16,7 @@ import xgboost
 from packaging.version import Version
 from xgboost import collective
 
+from dask_boost._blocks import gpu
 from dask_boost._blocks.block import BLOCK_WORDS
 from dask_boost._worker import process
 
@@ -78,7 +79,7 @@ def outside_communicator(function: Callable[[], T]) -> T:
         with process.openmp_threads(threads), xgboost.config_context(verbosity=0):
             return function()
 
-    with ThreadPoolExecutor(1, "dask-boost-alone") as thread:
+    with ThreadPoolExecutor(1, "dask-boost-alone", gpu.thread_initializer()) as thread:
         return thread.submit(quietly).result()
 
 

@@ -73,6 +73,9 @@ class ndarray(NDArrayOperatorsMixin):
     def get(self, order="C"):
         return self._values.copy(order)
 
+    def set(self, values):
+        self._values[...] = values
+
     def __array__(self, *args, **options):
         raise TypeError("Implicit conversion to a NumPy array is not allowed.")
 
