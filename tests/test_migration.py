@@ -77,7 +77,7 @@ def test_an_objective_of_xgboosts_classes(client, base):
 def test_the_setting_for_the_trackers_address_says_that_it_is_ignored(client):
     with (
         dask.config.set({"xgboost.scheduler_address": "127.0.0.1"}),
-        pytest.warns(UserWarning, match="scheduler_address is ignored.*coll_cfg"),
+        pytest.warns(UserWarning, match="scheduler_address is ignored.*need no tracker"),
     ):
         fit(client, chunked(X), chunked(Y))
 

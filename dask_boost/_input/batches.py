@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import graphlib
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-import dask.core
 import pandas as pd
 from dask.task_spec import GraphNode
 from dask.typing import Key
@@ -27,9 +27,11 @@ class ParquetSubgraph:
         self._reads = {key: reads for key, reads in found.items() if reads}
         self._derived: dict[Key, GraphNode] = {}
         """The tasks that take their rows from the reads."""
-        for key in dask.core.toposort(subgraph.tasks):
-            sources = subgraph.tasks[key].dependencies
-            if any(source in self._reads or source in self._derived for source in sources):
+        sources = {
+            key: task.dependencies - set(subgraph.inputs) for key, task in subgraph.tasks.items()
+        }
+        for key in graphlib.TopologicalSorter(sources).static_order():
+            if any(source in self._reads or source in self._derived for source in sources[key]):
                 self._derived[key] = subgraph.tasks[key]
 
     @property

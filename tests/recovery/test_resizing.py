@@ -17,10 +17,12 @@ from xgboost.callback import TrainingCallback
 import dask_boost
 from dask_boost import BudgetError, DaskDMatrix, DaskQuantileDMatrix, TrainingError
 from dask_boost._client import newcomers
+from dask_boost._prediction.request import cluster_workers
 from dask_boost._worker.boosting.margins import Margins
 from tests.recovery.faults import (
     NO_REPLACEMENT,
     At,
+    Paced,
     Trap,
     close,
     die,
@@ -233,6 +235,21 @@ def test_a_worker_is_left_alone(lone, rounds, caplog, reason, warning):
     assert not out["report"].resizes
     assert not out["report"].recoveries
     assert warning in caplog.text if warning else not caplog.text.count("joined")
+
+
+def test_a_client_callbacks_stop_is_redone_on_the_fits_own_workers(lone):
+    class GrowAndStop(TrainingCallback):
+        def after_iteration(self, model, epoch, evals_log):
+            if epoch == 3:
+                refill(lone, 2)
+                wait_until(lambda: len(cluster_workers(lone)) == 2)
+            return epoch == 3
+
+    dtrain, options = DaskDMatrix(lone, chunked(X), chunked(Y)), {"callbacks": [Paced(0.05)]}
+    with dask.config.set({"boost.use-new-workers": False}):
+        out = dask_boost.train(lone, {}, dtrain, 10**4, client_callbacks=[GrowAndStop()], **options)
+    assert (len(out["report"].plan.workers), out["report"].resizes) == (1, ())
+    assert_same_model(out["booster"], oracle(X, Y, rounds=4), X)
 
 
 def test_a_worker_is_not_taken_in_if_the_allreduce_would_cost_more(
