@@ -26,7 +26,7 @@ from distributed import Client
 from harness import MIB, cluster, describe_machine, lazy_table, partition
 
 import dask_boost
-from dask_boost import _internals
+from dask_boost._internals import xgboost_native
 from dask_boost._worker import process
 
 WORKERS, MOST_WORKERS, ROWS, COLUMNS, ROUNDS = 2, 3, 60_000, 10, 20
@@ -154,7 +154,7 @@ def held(dask_worker=None, dask_scheduler=None):
     plugin = (dask_worker or dask_scheduler).plugins.get("dask-boost")
     found = [item for item in plugin.debug_state().items() if item[1]] if plugin else []
     found += [thread.name for thread in threading.enumerate() if "dask-boost" in thread.name]
-    numbers = {number for number, _ in _internals.xgboost_sockets()}
+    numbers = {number for number, _ in xgboost_native.xgboost_sockets()}
     found += [c.laddr for c in psutil.Process().net_connections("tcp") if c.fd in numbers]
     return found + (
         list(Path(dask_worker.local_directory).glob("dask-boost-*")) if dask_worker else []

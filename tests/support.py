@@ -21,7 +21,7 @@ import xgboost
 from distributed import Client, LocalCluster
 
 import dask_boost
-from dask_boost import _internals
+from dask_boost._internals import xgboost_native
 
 ROUNDS = 5
 START_METHOD = "distributed.worker.multiprocessing-method"
@@ -118,7 +118,7 @@ def spill_files(client):
 
 
 def xgboost_ports():
-    numbers = {number for number, _ in _internals.xgboost_sockets()}
+    numbers = {number for number, _ in xgboost_native.xgboost_sockets()}
     connections = psutil.Process().net_connections("tcp") if numbers else []  # It is slow.
     return [c.laddr for c in connections if c.fd in numbers]
 

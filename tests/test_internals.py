@@ -23,7 +23,7 @@ from xgboost import collective
 from xgboost.callback import EarlyStopping
 from xgboost.tracker import RabitTracker
 
-from dask_boost import _internals
+from dask_boost._internals import dask_graphs, dask_scheduling, dask_servers, xgboost_native
 from tests.support import coarse_data, coarse_frame, in_background, oracle
 
 
@@ -31,7 +31,7 @@ def test_joint_graph_reads_each_file_once_and_keeps_the_partitions(tmp_path):
     frame = coarse_frame()
     dd.from_pandas(frame, 6).to_parquet(tmp_path)
     table = dd.read_parquet(tmp_path)
-    graph, (features, labels) = _internals.joint_graph([table[["a"]], table["y"]])
+    graph, (features, labels) = dask_graphs.joint_graph([table[["a"]], table["y"]])
     assert (
         len(features) == len(labels) == sum(not task.dependencies for task in graph.values()) == 6
     )
@@ -42,8 +42,8 @@ def test_the_scheduler_reaches_a_worker(client):
     worker = min(client.nthreads())
 
     async def run(dask_scheduler, call):
-        await _internals.run_on_worker(dask_scheduler, worker, call)
-        return _internals.heartbeat_seconds(dask_scheduler)
+        await dask_scheduling.run_on_worker(dask_scheduler, worker, call)
+        return dask_scheduling.heartbeat_seconds(dask_scheduler)
 
     assert client.run_on_scheduler(run, call=np.geterr) == 0.5
     with pytest.raises(RuntimeError, match="TypeError"):
@@ -51,19 +51,19 @@ def test_the_scheduler_reaches_a_worker(client):
 
 
 def test_a_workers_tasks_and_results(client):
-    assert client.submit(lambda: _internals.running_tasks(get_worker())).result() == 1
+    assert client.submit(lambda: dask_servers.running_tasks(get_worker())).result() == 1
     worker = min(client.nthreads())
     result = client.submit(np.ones, 10**6, workers=[worker])
     wait(result)
 
     def spill(dask_worker):
-        before = _internals.spillable_bytes(dask_worker)
-        while _internals.spill_one(dask_worker) >= 0:
+        before = dask_servers.spillable_bytes(dask_worker)
+        while dask_servers.spill_one(dask_worker) >= 0:
             pass
         return (
             before,
-            _internals.spillable_bytes(dask_worker),
-            _internals.spilled_bytes(dask_worker),
+            dask_servers.spillable_bytes(dask_worker),
+            dask_servers.spilled_bytes(dask_worker),
         )
 
     before, after, spilled = client.run(spill, workers=[worker])[worker]
@@ -73,16 +73,16 @@ def test_a_workers_tasks_and_results(client):
 
 
 def test_xgboosts_sockets_are_told_from_pythons():
-    before = _internals.xgboost_sockets()
+    before = xgboost_native.xgboost_sockets()
     with socket.create_server(("127.0.0.1", 0)):
-        assert _internals.xgboost_sockets() == before
+        assert xgboost_native.xgboost_sockets() == before
         tracker = RabitTracker(2, "127.0.0.1")
         tracker.start()
         tracker.worker_args()  # Waits until it runs, and so can be stopped.
-        assert len(_internals.xgboost_sockets() - before) == 1
+        assert len(xgboost_native.xgboost_sockets() - before) == 1
     with contextlib.suppress(xgboost.core.XGBoostError):  # No rank has signed off.
         tracker.free()
-    assert _internals.xgboost_sockets() == before
+    assert xgboost_native.xgboost_sockets() == before
 
 
 WITHOUT_PRIVATE_NAMES = """
@@ -114,7 +114,7 @@ def test_a_renamed_dashboard_class_costs_only_the_page():
 
 
 def test_min_delta():
-    assert _internals.min_delta(EarlyStopping(rounds=1, min_delta=0.5)) == 0.5
+    assert xgboost_native.min_delta(EarlyStopping(rounds=1, min_delta=0.5)) == 0.5
 
 
 def test_xgboost_takes_our_answers_for_its_trackers(capfd):
@@ -127,7 +127,9 @@ def test_xgboost_takes_our_answers_for_its_trackers(capfd):
         async def run(rank):
             async def answer(reader, writer):
                 with contextlib.closing(writer):
-                    await _internals.answer_as_tracker(reader, writer, "id", partial(start, rank))
+                    await xgboost_native.answer_as_tracker(
+                        reader, writer, "id", partial(start, rank)
+                    )
 
             async with await asyncio.start_server(answer, "127.0.0.1") as server:
                 return await asyncio.to_thread(member, server.sockets[0].getsockname()[1])
@@ -147,7 +149,7 @@ def test_xgboost_takes_our_answers_for_its_trackers(capfd):
 
 def test_an_estimator_is_given_its_booster():
     estimator, booster = xgboost.XGBRegressor(), oracle(*coarse_data(100))
-    _internals.set_booster(estimator, booster)
+    xgboost_native.set_booster(estimator, booster)
     assert estimator.get_booster() is booster
 
 
@@ -161,12 +163,12 @@ def test_what_is_read_from_dask_cuda(tmp_path):
     data["host"], data.device["gpu"] = np.zeros(100), np.zeros(10)
     pool = RMMSetup(4096, None, False, False, None, None, False, None)
     worker = SimpleNamespace(data=data, plugins={"pool": pool})
-    assert _internals.is_cuda_worker(worker)
-    assert _internals.rmm_pool_bytes(worker) == 4096
-    assert _internals.device_memory_limit(worker) == 5000
-    assert _internals.gpu_result_bytes(worker) == 80
-    assert _internals.spillable_bytes(worker) == _internals.spill_one(worker) == 800
-    assert _internals.spill_one(worker) == -1
+    assert dask_servers.is_cuda_worker(worker)
+    assert dask_servers.rmm_pool_bytes(worker) == 4096
+    assert dask_servers.device_memory_limit(worker) == 5000
+    assert dask_servers.gpu_result_bytes(worker) == 80
+    assert dask_servers.spillable_bytes(worker) == dask_servers.spill_one(worker) == 800
+    assert dask_servers.spill_one(worker) == -1
 
 
 def test_xgboost_logs_to_the_receiver_of_its_own_thread():
@@ -174,7 +176,7 @@ def test_xgboost_logs_to_the_receiver_of_its_own_thread():
         xgboost.train({name: 1}, xgboost.DMatrix([[0]], [0]), 1)
 
     messages = []
-    with _internals.xgboost_logging_to(messages.append):
+    with xgboost_native.xgboost_logging_to(messages.append):
         train("ours")
         in_background(train, "theirs").result()
     with pytest.warns(UserWarning, match="later"):
@@ -193,5 +195,7 @@ def test_a_seed_stands_in_for_earlier_rounds(seed):
         return booster.get_dump(with_stats=True)[-1]
 
     expected = fourth_tree(params, xgboost.train(params, data, 3))
-    assert fourth_tree(params | {"seed": _internals.seed_after_rounds(seed, 3)}, None) == expected
+    assert (
+        fourth_tree(params | {"seed": xgboost_native.seed_after_rounds(seed, 3)}, None) == expected
+    )
     assert fourth_tree(params | {"seed": seed + 1}, None) != expected

@@ -40,6 +40,7 @@ MODULES = {
     ".".join(path.relative_to(PACKAGE).with_suffix("").parts): path
     for path in sorted(PACKAGE.rglob("*.py"))
 }
+OUTSIDE_INTERNALS = [module for module in MODULES if not module.startswith("_internals.")]
 
 
 @functools.cache
@@ -50,7 +51,7 @@ def nodes_of(module):
 @functools.cache
 def own_names():
     """What the package defines or assigns to, outside ``_internals``."""
-    nodes = [node for module in MODULES.keys() - {"_internals"} for node in nodes_of(module)]
+    nodes = [node for module in OUTSIDE_INTERNALS for node in nodes_of(module)]
     stored = [node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)]
     return {
         node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
@@ -90,7 +91,7 @@ UNDOCUMENTED = {
 """Attributes of Dask's objects that look public, but are not in its documentation."""
 
 
-@pytest.mark.parametrize("module", sorted(MODULES.keys() - {"_internals"}))
+@pytest.mark.parametrize("module", OUTSIDE_INTERNALS)
 def test_other_libraries_private_parts_are_used_only_in_internals(module):
     for name in imported_by(module):
         package, *parts = name.split(".")

@@ -18,7 +18,6 @@ from fsspec.implementations.local import LocalFileSystem
 from xgboost.callback import EarlyStopping
 from xgboost.core import XGBoostError
 
-from dask_boost import _internals
 from dask_boost._client import checkpoint_format
 from dask_boost._client.callback_copies import as_given
 from dask_boost._client.checkpoint_format import LAYOUT, DamagedCheckpoint, Identity, Saved
@@ -26,6 +25,7 @@ from dask_boost._client.recovery import SnapshotChains
 from dask_boost._client.request import Request
 from dask_boost._client.selection import Selection
 from dask_boost._files import Location
+from dask_boost._internals import xgboost_native
 from dask_boost._planning.job import ModelSpec
 from dask_boost._steps.context import Fold
 from dask_boost.errors import DataError
@@ -137,7 +137,7 @@ class Checkpoints:
         except XGBoostError as error:
             raise DataError(
                 f"XGBoost {xgboost.__version__} cannot load the trees of the checkpoint in "
-                f"{self._location}: {_internals.cause_in(error)} Resume with the version that "
+                f"{self._location}: {xgboost_native.cause_in(error)} Resume with the version that "
                 "wrote it, or give another directory."
             ) from None
 
@@ -235,7 +235,7 @@ def _settings(stopper: EarlyStopping) -> dict[str, Any]:
         "data_name": stopper.data,
         "metric_name": stopper.metric_name,
         "maximize": stopper.maximize,
-        "min_delta": _internals.min_delta(stopper),
+        "min_delta": xgboost_native.min_delta(stopper),
     }
 
 

@@ -18,7 +18,8 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import xgboost
 from distributed import Client, get_client, get_worker, worker_client
 
-from dask_boost import _config, _internals
+from dask_boost import _config
+from dask_boost._internals import dask_servers
 from dask_boost._protocol import rpc
 from dask_boost._protocol.rpc import SAME_VERSION, Call
 from dask_boost._scheduler.plugin import BoostSchedulerPlugin
@@ -79,7 +80,7 @@ def call_soon(
             on_result((await rpc.send_to_scheduler(client, request, seconds)).result())
 
     if client.status == "running":
-        asyncio.run_coroutine_threadsafe(send(), _internals.event_loop(client))
+        asyncio.run_coroutine_threadsafe(send(), dask_servers.event_loop(client))
 
 
 def for_any_client(

@@ -13,8 +13,8 @@ import numpy as np
 import xgboost
 from xgboost.core import XGBoostError
 
-from dask_boost import _internals
 from dask_boost._blocks.queries import QID
+from dask_boost._internals import xgboost_native
 from dask_boost._model.column_map import NO_CONSTRAINTS, first_round_on_one_column
 from dask_boost._model.model_json import is_linear
 from dask_boost._worker.boosting.metrics import scores_of
@@ -50,7 +50,7 @@ class DryRun:
 
     def check_settings(self) -> None:
         """Raise if XGBoost does not know a name or a value. Nothing is trained."""
-        with xgboost.config_context(), _internals.xgboost_logging_to(lambda message: None):
+        with xgboost.config_context(), xgboost_native.xgboost_logging_to(lambda message: None):
             try:
                 booster, _matrix = self._booster(_LABELS[0])  # XGBoost 3.2 needs it kept alive.
                 booster.save_config()
@@ -68,7 +68,7 @@ class DryRun:
             return Findings(outputs)
         errors = []
         # The ranks give any warnings. A `verbosity` in the parameters must not outlast this.
-        with xgboost.config_context(), _internals.xgboost_logging_to(lambda message: None):
+        with xgboost.config_context(), xgboost_native.xgboost_logging_to(lambda message: None):
             for labels in _LABELS:
                 try:
                     return self._train(labels)

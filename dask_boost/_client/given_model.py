@@ -11,7 +11,7 @@ from distributed import Future
 from xgboost.core import XGBoostError
 
 from dask_boost._files import Location, is_url
-from dask_boost._internals import cause_in
+from dask_boost._internals.xgboost_native import cause_in
 
 Trained = Mapping[str, Any] | xgboost.Booster | Future
 """A model in memory: the result of ``train``, a booster, or a future of either."""

@@ -7,12 +7,13 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 
-from dask_boost import _config, _internals
+from dask_boost import _config
 from dask_boost._client.newcomers import Newcomers
 from dask_boost._client.recovery import Restarts, SnapshotChains
 from dask_boost._client.report import Resize
 from dask_boost._client.session import FitSession
 from dask_boost._collective.communicator import check_nccl_is_private
+from dask_boost._internals import dask_servers
 from dask_boost._protocol.events import Notice
 from dask_boost._protocol.leases import (
     Interrupted,
@@ -186,7 +187,7 @@ class Resizes:
     def _on_the_way(self, *, gone: set[str]) -> int | None:
         """Return how many workers that the fit may use are yet to arrive, or None if unknown."""
         session = self._session
-        if (requested := _internals.requested_workers(session.client, gone)) is None:
+        if (requested := dask_servers.requested_workers(session.client, gone)) is None:
             return None
         present = session.call(Call(BoostSchedulerPlugin.available_workers, session.fit_id))
         names = {worker.name for worker in present}

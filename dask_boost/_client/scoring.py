@@ -11,7 +11,6 @@ import xgboost
 from distributed import Client
 from xgboost.core import XGBoostError
 
-from dask_boost import _internals
 from dask_boost._blocks.queries import QID
 from dask_boost._client.display.listeners import RoundPrinter
 from dask_boost._client.params import Params, settings_of
@@ -19,6 +18,7 @@ from dask_boost._client.recovery import SnapshotChains
 from dask_boost._client.request import DEFAULT_RESTARTS, reason_to_score_on_one_rank
 from dask_boost._client.runner import Runner, read
 from dask_boost._client.selection import Selection
+from dask_boost._internals import xgboost_native
 from dask_boost._model.classes import Classes
 from dask_boost._model.model_json import is_linear, learner_config, without_rounds
 from dask_boost._planning.devices import DeviceRequest
@@ -146,4 +146,4 @@ def _outputs(scorer: xgboost.Booster, params: dict[str, Any]) -> int:
             booster = xgboost.Booster(params, model_file=scorer)
             return booster.predict(xgboost.DMatrix(np.zeros((1, 1))), output_margin=True).size
         except XGBoostError as error:
-            raise ValueError(f"metrics cannot be used: {_internals.cause_in(error)}") from None
+            raise ValueError(f"metrics cannot be used: {xgboost_native.cause_in(error)}") from None

@@ -23,9 +23,10 @@ import xgboost
 from dask.typing import Key
 from distributed import Client, Future, KilledWorker
 
-from dask_boost import _config, _internals
+from dask_boost import _config
 from dask_boost._client import connection
 from dask_boost._client.connection import check_not_cancelled
+from dask_boost._internals import dask_scheduling, dask_servers
 from dask_boost._planning.devices import DeviceRequest
 from dask_boost._planning.memory import MOST_GATHERED
 from dask_boost._planning.resources import WorkerResources
@@ -267,7 +268,7 @@ class FitSession:
         """Start the tasks of ``run``. The caller has to release their futures."""
         name = f"{TASK_PREFIX}{task_name or phase}-{uuid.uuid4().hex}"
         tasks = {w: WorkerTask(self.attempt_id, phase, function, spec) for w, spec in specs.items()}
-        with _internals.in_our_span():
+        with dask_scheduling.in_our_span():
             return _submit_pinned(self.client, name, tasks, combine)
 
     def compute(
@@ -281,7 +282,7 @@ class FitSession:
 
         ``places`` gives, for tasks with no dependencies, how far into the rows (0 to 1) each is.
         """
-        with _internals.in_our_span():
+        with dask_scheduling.in_our_span():
             # Other workers may lack what it takes to read a GPU's data, or a GPU to read it onto.
             if self._keeps_to_own_workers or self.has_gpus or len(workers) < len(self.workers):
                 addresses = [worker.address for worker in workers]
@@ -302,7 +303,7 @@ class FitSession:
         try:
             self._wait_for_tasks(futures, can_move)
             # A result can be lost with its worker too, so the polling goes on.
-            loop = _internals.event_loop(self.client)
+            loop = dask_servers.event_loop(self.client)
             gathering = asyncio.run_coroutine_threadsafe(gather(), loop)
             try:
                 for _ in self._as_completed([gathering], can_move):

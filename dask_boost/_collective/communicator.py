@@ -15,14 +15,15 @@ from distributed.comm import get_address_host, resolve_address
 from xgboost import collective, config_context
 from xgboost.core import XGBoostError
 
-from dask_boost import _config, _internals
+from dask_boost import _config
 from dask_boost._collective import sockets
 from dask_boost._collective.interrupt import DeadlockRule, SocketWatcher
 from dask_boost._collective.sockets import Address
 from dask_boost._collective.tls import TlsRelay
 from dask_boost._collective.tracker import LocalTracker
 from dask_boost._fault_points import fault_point
-from dask_boost._internals import Descriptor, cause_in
+from dask_boost._internals import dask_servers, xgboost_native
+from dask_boost._internals.xgboost_native import Descriptor, cause_in
 from dask_boost._planning.resources import WorkerResources
 from dask_boost._protocol import rpc
 from dask_boost._protocol.leases import Interrupted, Unreachable
@@ -86,7 +87,7 @@ class Communicator:
         self._spec, self._worker, self._ended, self._on_gpu = spec, worker, ended, on_gpu
         self._rank = spec.workers.index(worker.address)
         self._deadlock = DeadlockRule(spec.timeout / 2, on_gpu, on_deadlock)
-        self._loop = _internals.event_loop(worker)
+        self._loop = dask_servers.event_loop(worker)
 
     @contextlib.contextmanager
     def joined(self) -> Iterator[None]:
@@ -144,7 +145,7 @@ class Communicator:
                 collective.CommunicatorContext(**arguments, dmlc_worker_port=port).__enter__()
                 return
             except XGBoostError as error:
-                if not (port and _internals.FAILED_TO_LISTEN.search(str(error))):
+                if not (port and xgboost_native.FAILED_TO_LISTEN.search(str(error))):
                     raise
                 cause = cause_in(error)
         which = f"port {ports[0]}" if len(ports) == 1 else f"ports {ports[0]} to {ports[-1]}"
@@ -158,7 +159,7 @@ class Communicator:
     def _failure_to_join(
         self, error: XGBoostError, tracker: LocalTracker, watcher: SocketWatcher
     ) -> Interrupted:
-        name, target = self._worker.name, _internals.FAILED_TO_CONNECT.search(str(error))
+        name, target = self._worker.name, xgboost_native.FAILED_TO_CONNECT.search(str(error))
         for worker, (host, port) in zip(self._spec.workers, tracker.ranks, strict=False):
             if target and target[1] == f"{host}:{port}" and not self._ended.is_set():
                 return Unreachable(
@@ -195,9 +196,9 @@ class Communicator:
                     [self._worker.address],
                     is_lasting=False,
                 ) from None
-            if _internals.NCCL_FAILED.search(str(error)) and not self._ended.is_set():
+            if xgboost_native.NCCL_FAILED.search(str(error)) and not self._ended.is_set():
                 raise nccl_failure(error, str(name)) from None
-            if self._ended.is_set() or _internals.LOST_PEER.search(str(error)):
+            if self._ended.is_set() or xgboost_native.LOST_PEER.search(str(error)):
                 raise Interrupted(
                     f"Worker {name} lost a peer, so this attempt ends: {cause_in(error)}"
                 ) from None
@@ -269,7 +270,7 @@ def use_dask_interface_for_nccl(address: str) -> None:
 
 def nccl_failure(error: Exception, worker: str) -> Unreachable:
     """Return the error to raise when NCCL fails. If a peer proves lost, the fit still restarts."""
-    line = _internals.NCCL_FAILED.search(str(error))
+    line = xgboost_native.NCCL_FAILED.search(str(error))
     return Unreachable(
         f"NCCL failed on worker {worker}, with "
         f"{_NCCL_INTERFACE}={os.environ.get(_NCCL_INTERFACE, '')}: "

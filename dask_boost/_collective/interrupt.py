@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import psutil
 
 from dask_boost._collective import sockets
-from dask_boost._internals import Descriptor
+from dask_boost._internals.xgboost_native import Descriptor
 
 _TICK_SECONDS = 0.1
 

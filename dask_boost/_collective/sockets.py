@@ -14,7 +14,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 import psutil
 
-from dask_boost._internals import Descriptor, xgboost_sockets
+from dask_boost._internals.xgboost_native import Descriptor, xgboost_sockets
 
 Address = tuple[str, int]
 """An IP address and a port."""

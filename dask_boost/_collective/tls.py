@@ -19,7 +19,7 @@ from distributed import Security
 
 from dask_boost._collective import sockets
 from dask_boost._collective.sockets import Address
-from dask_boost._internals import Descriptor
+from dask_boost._internals.xgboost_native import Descriptor
 
 _CHUNK_BYTES = 2**18
 _taking_over = threading.Lock()

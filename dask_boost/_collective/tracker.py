@@ -14,9 +14,9 @@ import socket
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from dask_boost import _internals
 from dask_boost._collective import sockets
 from dask_boost._collective.sockets import Address
+from dask_boost._internals import xgboost_native
 
 
 class LocalTracker:
@@ -68,7 +68,7 @@ class LocalTracker:
         async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
             callers.add(writer)
             with contextlib.closing(writer), contextlib.suppress(Exception):
-                await _internals.answer_as_tracker(reader, writer, self._task_id, self._start)
+                await xgboost_native.answer_as_tracker(reader, writer, self._task_id, self._start)
             callers.remove(writer)
 
         server = await asyncio.start_server(answer, sock=self._listener)

@@ -13,9 +13,9 @@ from dask.task_spec import GraphNode
 from dask.typing import Key
 from dask.utils import key_split
 
-from dask_boost import _internals
 from dask_boost._input.graph import InlinedSubgraph
 from dask_boost._input.parquet import ParquetRead, Scratch
+from dask_boost._internals import dask_graphs, dask_parquet
 
 
 class ParquetSubgraph:
@@ -42,6 +42,8 @@ class ParquetSubgraph:
     @property
     def obstacle(self) -> str | None:
         """The name of a step that could give other rows if it ran on batches, if there is one."""
+        if not all(read.as_frame for reads in self._reads.values() for read in reads):
+            return "read_parquet with aggregate_files or Arrow's file system"
         lengths = {tuple(read.rows for read in reads) for reads in self._reads.values()}
         if len(lengths) > 1:
             return "reading several files side by side"
@@ -51,9 +53,9 @@ class ParquetSubgraph:
                 other not in self._inputs
                 or isinstance(self._inputs[other], pd.DataFrame | pd.Series)
                 for other in others
-                if not _internals.is_literal(self._subgraph.tasks.get(other))
+                if not dask_parquet.is_literal(self._subgraph.tasks.get(other))
             )
-            if takes_other_rows or not _internals.is_row_wise(task):
+            if takes_other_rows or not dask_parquet.is_row_wise(task):
                 return key_split(key)
         return None
 
@@ -83,7 +85,7 @@ class ParquetSubgraph:
 
 def _reads_in(task: GraphNode) -> list[ParquetRead]:
     """Return the reads whose frames a task joins end to end, or none if it is no such task."""
-    call = _internals.call_in(task)
+    call = dask_graphs.call_in(task)
     if call and call.args and hasattr(call.args[0], "as_parquet_read"):  # The command line's
         return [call.args[0].as_parquet_read(**call.keywords)]
-    return list(itertools.starmap(ParquetRead, _internals.parquet_reads(task)))
+    return list(itertools.starmap(ParquetRead, dask_parquet.parquet_reads(task)))

@@ -14,8 +14,8 @@ from dask.task_spec import DataNode, GraphNode, Task, TaskRef
 from dask.typing import Key
 from distributed import Client
 
-from dask_boost import _internals
 from dask_boost._input.source import Field
+from dask_boost._internals import dask_graphs
 
 T = TypeVar("T")
 
@@ -30,7 +30,7 @@ def partition_graph(fields: Sequence[Field]) -> tuple[dict[Key, GraphNode], list
     for is_frame in (True, False):  # Dask cannot optimise frames and arrays together.
         chosen = [i for i, field in enumerate(fields) if field.is_frame == is_frame]
         if chosen:
-            part, part_keys = _internals.joint_graph([fields[i].collection for i in chosen])
+            part, part_keys = dask_graphs.joint_graph([fields[i].collection for i in chosen])
             graph |= part
             keys |= dict(zip(chosen, part_keys, strict=True))
     return graph, [keys[i] for i in range(len(fields))]
@@ -126,7 +126,7 @@ def _subgraph(
         key = pending.pop()
         own_users[key] += 1
         is_ours_alone = own_users[key] == users[key] and is_computed(graph, key)
-        if is_ours_alone and not _internals.needs_the_scheduler(graph[key]):
+        if is_ours_alone and not dask_graphs.needs_the_scheduler(graph[key]):
             tasks[key] = graph[key]
             pending.extend(graph[key].dependencies)
         if len(tasks) > _MOST_INLINED:

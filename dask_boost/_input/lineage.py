@@ -12,8 +12,8 @@ from dask.tokenize import tokenize
 from dask.typing import Key
 from dask.utils import funcname, key_split
 
-from dask_boost import _internals
 from dask_boost._input.graph import is_computed, needed_keys
+from dask_boost._internals import dask_graphs
 
 IN_MEMORY = "boost-in-memory"
 """How the keys begin of data that the user has given in memory."""
@@ -59,7 +59,7 @@ class Lineage:
         """Return the lineage of these partitions, as far as ``graph`` has the tasks behind them."""
         reorderings, persisted, calls = set[str](), list[Key](), dict[str, UserCall | None]()
         for key, is_reordering in _row_ancestors(graph, keys):
-            layer = _internals.layer_of(key)
+            layer = dask_graphs.layer_of(key)
             if not is_computed(graph, key):
                 persisted.append(key)
             elif is_reordering:
@@ -73,9 +73,9 @@ class Lineage:
             user_calls=frozenset(filter(None, calls.values())),
             is_frame=is_frame,
             is_in_memory=any(layer.startswith(IN_MEMORY) for layer in calls),
-            is_constant=_internals.is_constant(keys),
+            is_constant=dask_graphs.is_constant(keys),
             is_repeatable=not is_planned_anew
-            or _internals.shuffles_repeat(needed_keys(graph, keys)),
+            or dask_graphs.shuffles_repeat(needed_keys(graph, keys)),
         )
 
     def is_one_run_with(self, other: Lineage) -> bool:
@@ -104,7 +104,7 @@ class Lineage:
     def was_reordered_like(self, other: Lineage) -> bool:
         """Whether both were persisted after the same kinds of shuffle, which repeat their order."""
         kinds = [set(map(key_split, side.past_reorderings)) for side in (self, other)]
-        return kinds[0] == kinds[1] and _internals.shuffles_repeat(self.past_reorderings)
+        return kinds[0] == kinds[1] and dask_graphs.shuffles_repeat(self.past_reorderings)
 
     def needs_one_run_with(self, other: Lineage) -> bool:
         """Whether the two may have their rows in different orders, if they are computed apart."""
@@ -116,15 +116,15 @@ def _row_ancestors(
     graph: Mapping[Key, GraphNode], keys: Sequence[Key]
 ) -> Iterator[tuple[Key, bool]]:
     """Yield the keys that the rows pass through, back to any that reorders them, which says so."""
-    partitions = Counter(map(_internals.layer_of, graph))
+    partitions = Counter(map(dask_graphs.layer_of, graph))
 
     def is_broadcast(key: Key) -> bool:
-        return is_computed(graph, key) and partitions[_internals.layer_of(key)] == 1
+        return is_computed(graph, key) and partitions[dask_graphs.layer_of(key)] == 1
 
     pending, seen = list(keys), set(keys)
     while pending:
         key = pending.pop()
-        inputs = _internals.row_inputs(graph[key]) if is_computed(graph, key) else []
+        inputs = dask_graphs.row_inputs(graph[key]) if is_computed(graph, key) else []
         # A mean or a lookup table goes to every partition, and gives it no rows.
         if inputs and not all(map(is_broadcast, graph[key].dependencies)):
             inputs = [own for own in inputs if not is_broadcast(own)] or None
@@ -134,14 +134,14 @@ def _row_ancestors(
 
 
 def _user_call(key: Key, task: GraphNode) -> UserCall | None:
-    if (call := _internals.call_in(task)) is None:
+    if (call := dask_graphs.call_in(task)) is None:
         return None
     package = (getattr(call.func, "__module__", None) or "builtins").partition(".")[0]
     if package in _KEEP_ORDER and "sql" not in funcname(call.func):
         return None
     selects_columns = "columns" in call.keywords and not task.dependencies
     return UserCall(
-        _internals.layer_of(key),
+        dask_graphs.layer_of(key),
         funcname(call.func),
         hash(getattr(call.func, "__code__", None)),
         transforms=isinstance(key, tuple) and bool(task.dependencies),

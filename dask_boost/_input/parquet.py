@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
@@ -24,6 +24,8 @@ _PAGE_BYTES = 7 * 2**19
 """What Arrow holds of a column that it reads: a page and a dictionary, each packed and decoded."""
 _VALUE_BYTES = {"BOOLEAN": 1, "FLOAT": 4, "BYTE_ARRAY": 24}
 """What a value takes in a frame, if not 8 bytes. Integers become floats if one is null."""
+_TEXTS = (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary())
+_SAMPLE_ROWS, _SAMPLED_ABOVE = 2048, 50_000
 Scratch = Callable[[int], AbstractContextManager[Path]]
 """Gives the path for a temporary file of so many bytes."""
 
@@ -36,8 +38,8 @@ class ParquetRead:
     row_groups: Sequence[int] | None
     """None is all of them."""
     columns: Sequence[str]
-    as_frame: Callable[[pa.Table, int], pd.DataFrame]
-    """Is given some rows, and how many rows of this read came before them."""
+    as_frame: Callable[[pa.Table, int], pd.DataFrame] | None
+    """Is given some rows, and how many it has returned so far. None if they must be read whole."""
     int96_unit: str | None = None
 
     @cached_property
@@ -57,19 +59,28 @@ class ParquetRead:
         index = (schema.pandas_metadata or {}).get("index_columns", [])
         wanted = {*self.columns, *(name for name in index if isinstance(name, str))}
         sizes = {name: (0, 0) for name in schema.names if name in wanted}
+        texts = [f.name for f in schema if f.name in sizes and f.type in _TEXTS]
+        row_bytes = {name: self._row_bytes(name) for name in texts if self.rows > _SAMPLED_ABOVE}
         for group in map(self._metadata.row_group, self._groups):
             for chunk in map(group.column, range(group.num_columns)):
                 path = chunk.path_in_schema
                 name = path if path in sizes else path.partition(".")[0]  # A list's values
                 if name in sizes:
                     stored = chunk.total_uncompressed_size
-                    decoded = chunk.num_values * _VALUE_BYTES.get(chunk.physical_type, 8)
+                    value_bytes = row_bytes.get(name) or _VALUE_BYTES.get(chunk.physical_type, 8)
+                    decoded = chunk.num_values * value_bytes
                     in_frame, in_reader = sizes[name]
                     sizes[name] = (
                         in_frame + max(stored, decoded),
                         max(in_reader, min(_PAGE_BYTES, 3 * stored)),
                     )
         return sizes
+
+    def _row_bytes(self, column: str) -> int:
+        """Measure a column of text on its first rows. The footer counts repeated text only once."""
+        with contextlib.closing(self._tables([column], _SAMPLE_ROWS)) as tables:
+            sample = next(tables)
+        return max(_VALUE_BYTES["BYTE_ARRAY"], sample.nbytes // len(sample))
 
     @property
     def rows(self) -> int:
@@ -85,21 +96,27 @@ class ParquetRead:
 
         If the pages of all columns take more, they are read a few at a time, by way of files.
         """
+        assert self.as_frame is not None
         ends = itertools.accumulate(in_reader for _, in_reader in self._sizes.values())
         runs = itertools.groupby(zip(self._sizes, ends, strict=True), lambda c: c[1] // most_bytes)
         column_sets = [[name for name, _ in run] for _, run in runs] or [[]]
         with contextlib.ExitStack() as files:
-            readers = [self._tables(columns, rows) for columns in column_sets]
+            readers: list[Iterator[pa.Table]] = [
+                self._tables(columns, rows) for columns in column_sets
+            ]
             for i, columns in enumerate(column_sets[:-1]):
                 nbytes = sum(self._sizes[name][0] for name in columns)
                 readers[i] = _by_way_of(files.enter_context(scratch(nbytes)), readers[i])
-            start = 0
+            start = returned = 0
             for tables in zip(*readers, strict=True):
                 table = _with_range_index(_side_by_side(tables), start, self.rows)
-                yield self.as_frame(table, start)
-                start += len(table)
+                frame = self.as_frame(table, returned)
+                start, returned = start + len(table), returned + len(frame)
+                del table, tables
+                yield frame
+                del frame
 
-    def _tables(self, columns: list[str], rows: int) -> Iterator[pa.Table]:
+    def _tables(self, columns: list[str], rows: int) -> Generator[pa.Table, None, None]:
         with self.open() as file:
             reader = pq.ParquetFile(
                 file,

@@ -24,7 +24,7 @@ from dask.task_spec import DataNode, List, Task, TaskRef
 from dask.typing import Key
 from distributed import Client, Future, worker_client
 
-from dask_boost import _config, _internals
+from dask_boost import _config
 from dask_boost._blocks.block import BLOCK_WORDS, FEATURES, Block, BlockKey, Span, even_slices
 from dask_boost._blocks.row_set import RowSet
 from dask_boost._client import connection
@@ -32,6 +32,7 @@ from dask_boost._client.selection import Selection
 from dask_boost._input.catalog import BlockInfo
 from dask_boost._input.convert import Converter, row_slice
 from dask_boost._input.graph import inlined_subgraphs, is_persisted
+from dask_boost._internals import dask_servers
 from dask_boost._prediction.predictor import BlockRows, Model, Predictor
 from dask_boost._protocol import rpc
 from dask_boost._protocol.leases import Interrupted
@@ -260,7 +261,9 @@ class _BlockReader:
         def keep_waiting() -> None:
             # Dask would go on trying to connect to a worker that has left.
             asking = rpc.send(worker, None, Call(BoostSchedulerPlugin.has_worker, peer))
-            reply = asyncio.run_coroutine_threadsafe(asking, _internals.event_loop(worker)).result()
+            reply = asyncio.run_coroutine_threadsafe(
+                asking, dask_servers.event_loop(worker)
+            ).result()
             if not reply.result() or time.monotonic() > deadline:
                 raise Interrupted(f"{peer} does not answer.")
 

@@ -19,7 +19,7 @@ from dask.task_spec import List, Task, TaskRef
 from dask.typing import Key
 from distributed import Client, Future
 
-from dask_boost import _config, _internals
+from dask_boost import _config
 from dask_boost._blocks import gpu
 from dask_boost._blocks.block import BLOCK_WORDS
 from dask_boost._input.convert import row_slice
@@ -27,6 +27,7 @@ from dask_boost._input.graph import inlined_subgraphs, map_over_partitions, part
 from dask_boost._input.lineage import Lineage
 from dask_boost._input.row_order import unplaceable_predictions
 from dask_boost._input.source import Field, check_equal_rows
+from dask_boost._internals import dask_graphs
 from dask_boost._planning.memory import predicting_bytes, reading_bytes, room_on_a_fresh_worker
 from dask_boost._planning.resources import WorkerResources
 from dask_boost._prediction.predictor import Predictor, read_partition
@@ -62,7 +63,7 @@ def map_predictor(
     if (
         predictor.as_frame
         and tight_lengths is None
-        and (not margin or (margin.is_frame and _internals.share_partitions(*frames)))
+        and (not margin or (margin.is_frame and dask_graphs.share_partitions(*frames)))
     ):
         # This way the result stays aligned with its frame, and can be assigned to it.
         return dd.map_partitions(

@@ -23,7 +23,7 @@ import cloudpickle
 import tblib
 from distributed import Client, Scheduler, Worker
 
-from dask_boost import _internals
+from dask_boost._internals import dask_servers
 from dask_boost._version import __version__
 from dask_boost.errors import DaskBoostError
 
@@ -77,14 +77,14 @@ def serve(server: Scheduler | Worker, plugin: object) -> None:
         reply = await _run(plugin, request) if version == __version__ else None
         return {"version": __version__, "reply": reply}
 
-    _internals.add_handler(server, _HANDLER, handle)
+    dask_servers.add_handler(server, _HANDLER, handle)
 
 
 async def send(
     caller: Client | Scheduler | Worker, address: str | None, call: Call[Any, T]
 ) -> Reply[T]:
     """Send a call to the worker at ``address``, or to the scheduler if that is None."""
-    answer = await _internals.call_handler(
+    answer = await dask_servers.call_handler(
         caller, address, _HANDLER, version=__version__, request=cloudpickle.dumps(call)
     )
     peer = "The scheduler" if address is None else f"Worker {address}"
@@ -124,7 +124,7 @@ def wait_for(
     call: Coroutine[Any, Any, T], caller: Client | Worker, keep_waiting: Callable[[], object]
 ) -> T:
     """Run a call on the caller's event loop, from a thread. ``keep_waiting`` raises to give up."""
-    reply = asyncio.run_coroutine_threadsafe(call, _internals.event_loop(caller))
+    reply = asyncio.run_coroutine_threadsafe(call, dask_servers.event_loop(caller))
     try:
         while not concurrent.futures.wait([reply], timeout=0.1).done:
             keep_waiting()

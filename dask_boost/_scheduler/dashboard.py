@@ -11,7 +11,8 @@ from dataclasses import dataclass, replace
 from distributed import Scheduler
 from tornado.web import RequestHandler
 
-from dask_boost import _internals, _views
+from dask_boost import _views
+from dask_boost._internals import dask_scheduling
 from dask_boost._protocol.events import Ended, Outcome, PhaseProgress, Title
 from dask_boost._views.charts import Curves
 
@@ -89,7 +90,7 @@ class Dashboard:
             for path, template in [(_PAGE_PATH, "dashboard"), (_FITS_PATH, "fits")]
         ]
         try:
-            _internals.add_to_dashboard(scheduler, "XGBoost", routes)
+            dask_scheduling.add_to_dashboard(scheduler, "XGBoost", routes)
         except Exception as error:  # Dask has no public way to add a page, and may change its own.
             self.obstacle = (
                 "The dashboard has no XGBoost page, because dask_boost cannot add one to this "

@@ -20,9 +20,9 @@ from dask.utils import format_time
 from distributed import Scheduler, SchedulerPlugin, Status
 from distributed.scheduler import WorkerState
 
-from dask_boost import _internals
 from dask_boost._blocks.block import BlockKey
 from dask_boost._input.lineage import Lineage
+from dask_boost._internals import dask_scheduling
 from dask_boost._planning.devices import (
     DeviceRequest,
     assign_devices,
@@ -99,9 +99,9 @@ class BoostSchedulerPlugin(SchedulerPlugin):
         changes.callback(self._registry.close)
         changes.enter_context(self._retirements.installed())
         changes.enter_context(
-            _internals.least_adaptive_target(scheduler, lambda: len(self._needed))
+            dask_scheduling.least_adaptive_target(scheduler, lambda: len(self._needed))
         )
-        changes.enter_context(_internals.on_removal(scheduler, self.name, changes.close))
+        changes.enter_context(dask_scheduling.on_removal(scheduler, self.name, changes.close))
 
     async def close(self) -> None:
         self._changes.close()
@@ -120,7 +120,7 @@ class BoostSchedulerPlugin(SchedulerPlugin):
         self._registry.remove(worker)
 
     def log_event(self, topic: str, msg: Any) -> None:
-        for lease in self._granted if topic == _internals.MEMORY_KILL_TOPIC else ():
+        for lease in self._granted if topic == dask_scheduling.MEMORY_KILL_TOPIC else ():
             if state := lease.attempt.workers.get(msg["worker"]):
                 lease.lose(state, LossReason.OUT_OF_MEMORY)
 
@@ -340,7 +340,7 @@ class BoostSchedulerPlugin(SchedulerPlugin):
             if lease.watchdog:
                 lease.watchdog.cancel()
             self._leases.pop(fit_id, None)
-            _internals.prune_our_span(self._scheduler)
+            dask_scheduling.prune_our_span(self._scheduler)
             self._grant()
 
     # Matrices
@@ -382,7 +382,7 @@ class BoostSchedulerPlugin(SchedulerPlugin):
 
     async def reorderings(self, keys: Sequence[Key]) -> frozenset[str]:
         """Return the merges, sorts and shuffles that some persisted partitions came through."""
-        return Lineage.trace(_internals.graph_behind(self._scheduler, keys), keys).reorderings
+        return Lineage.trace(dask_scheduling.graph_behind(self._scheduler, keys), keys).reorderings
 
     # The dashboard
 

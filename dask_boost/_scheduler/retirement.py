@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from distributed import Scheduler
 from distributed.scheduler import WorkerState
 
-from dask_boost import _internals
 from dask_boost._blocks.block import BlockKey, even_slices
 from dask_boost._config import Limits
+from dask_boost._internals import dask_scheduling
 from dask_boost._protocol.leases import Claim
 from dask_boost._protocol.rpc import Call
 from dask_boost._scheduler.workers import WorkerRegistry
@@ -55,7 +55,7 @@ class Retirements:
 
     def installed(self) -> contextlib.AbstractContextManager[None]:
         """Return a context in which the scheduler's retirements are held back."""
-        return _internals.wrapped_retirement(self._scheduler, self._retiring)
+        return dask_scheduling.wrapped_retirement(self._scheduler, self._retiring)
 
     async def wait(self, claim: Claim, *, until_gone: bool) -> bool:
         """Wait until the claimed workers have handed over. Returns whether it had to wait."""

@@ -14,8 +14,8 @@ from distributed import Scheduler, Status, Worker
 from distributed.scheduler import WorkerState
 from packaging.version import Version
 
-from dask_boost import _internals
 from dask_boost._blocks.block import BlockKey
+from dask_boost._internals import dask_scheduling
 from dask_boost._planning.resources import Probe, WorkerResources, assign_resources, in_rank_order
 from dask_boost._protocol import rpc
 from dask_boost._protocol.leases import TASK_PREFIX, Claim, Interrupted, LossReason
@@ -231,7 +231,7 @@ class WorkerRegistry:
 
         try:
             await self._unless_it_leaves(
-                worker, lambda: _internals.run_on_worker(self._scheduler, worker, install)
+                worker, lambda: dask_scheduling.run_on_worker(self._scheduler, worker, install)
             )
         except Interrupted:
             raise
@@ -272,7 +272,7 @@ class WorkerRegistry:
 
 
 def _at_least_heartbeats(scheduler: Scheduler, seconds: float) -> float:
-    return max(seconds, _LEAST_MISSED_HEARTBEATS * _internals.heartbeat_seconds(scheduler))
+    return max(seconds, _LEAST_MISSED_HEARTBEATS * dask_scheduling.heartbeat_seconds(scheduler))
 
 
 def _check_xgboost(workers: Mapping[str, str], client: str) -> None:
@@ -335,7 +335,7 @@ class Watchdog:
     async def _on_silence(self, worker: WorkerState) -> None:
         """Remove a worker that the fit is using. Any other may only be busy with others' work."""
         ranks = self._fit.ranks
-        if worker.address in ranks if ranks else _internals.depends_on(worker, TASK_PREFIX):
+        if worker.address in ranks if ranks else dask_scheduling.depends_on(worker, TASK_PREFIX):
             self._fit.lose(worker, LossReason.SILENT)
             await self._remove(worker)
         elif self._registry.is_up(worker.address):
@@ -345,16 +345,16 @@ class Watchdog:
     def _on_pause(self, worker: WorkerState) -> None:
         """Leave out a worker that keeps a task from starting. A running rank is not affected."""
         may_be_used = self._fit.ranks is None or worker.address in self._fit.ranks
-        if may_be_used and _internals.waits_to_start(self._scheduler, worker, TASK_PREFIX):
+        if may_be_used and dask_scheduling.waits_to_start(self._scheduler, worker, TASK_PREFIX):
             self._fit.lose(worker, LossReason.PAUSED)
 
     async def _remove(self, worker: WorkerState) -> None:
         """Remove a silent worker. Until ``worker-ttl``, Dask would send tasks there and wait."""
         logger.warning("Removing %s, which was silent for boost.worker-timeout.", worker.address)
-        await _internals.remove_worker(self._scheduler, worker)
+        await dask_scheduling.remove_worker(self._scheduler, worker)
         if worker.nanny:
             self._registry.spawn(self._restart(worker.nanny))
 
     async def _restart(self, nanny: str) -> None:
         with contextlib.suppress(Exception):  # Its host may be gone, or the kill slow.
-            await _internals.restart_worker(self._scheduler, nanny)
+            await dask_scheduling.restart_worker(self._scheduler, nanny)

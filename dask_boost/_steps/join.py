@@ -11,10 +11,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from dask_boost import _internals
 from dask_boost._blocks.block import BlockKey
 from dask_boost._client.session import FitSession
 from dask_boost._config import Limits
+from dask_boost._internals import dask_servers
 from dask_boost._planning.growth import Link
 from dask_boost._planning.job import Usage
 from dask_boost._planning.plan import Plan
@@ -117,7 +117,7 @@ def survey_task(plugin: BoostWorkerPlugin, spec: SurveySpec) -> tuple[Usage, Lin
         pickle.loads(spec.user_code)
 
     # On the event loop, as Dask does it. Some modules can be imported only on the main thread.
-    asyncio.run_coroutine_threadsafe(unpickle(), _internals.event_loop(plugin.worker)).result()
+    asyncio.run_coroutine_threadsafe(unpickle(), dask_servers.event_loop(plugin.worker)).result()
     link = plugin.measure_link(spec.attempt_id, spec.peer)
     return plugin.measure_usage(spec.matrices, spec.limits, spec.uses_rmm), link
 

@@ -9,12 +9,12 @@ from dask.task_spec import GraphNode
 from dask.typing import Key
 from distributed import Client
 
-from dask_boost import _internals
 from dask_boost._client import connection
 from dask_boost._input.graph import map_over_partitions, partition_graph
 from dask_boost._input.lineage import Lineage
 from dask_boost._input.row_order import RowOrder, check_may_pair
 from dask_boost._input.source import Field
+from dask_boost._internals import dask_graphs
 from dask_boost._protocol.rpc import Call
 from dask_boost._scheduler.plugin import BoostSchedulerPlugin
 
@@ -43,7 +43,7 @@ def check_paired(client: Client, data: Field, other: Field) -> None:
     may_differ_in_index = (
         data.is_frame
         and other.is_frame
-        and not _internals.share_partitions(data.collection, other.collection)
+        and not dask_graphs.share_partitions(data.collection, other.collection)
     )
     if may_differ_in_index or not lineages[0].is_one_run_with(lineages[1]):
         partitions = map_over_partitions(client, RowOrder.from_partition, graph, keys)

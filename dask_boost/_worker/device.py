@@ -14,10 +14,10 @@ import xgboost
 from distributed import Worker
 from xgboost.core import XGBoostError
 
-from dask_boost import _internals
 from dask_boost._blocks import gpu
 from dask_boost._config import ASYNC_POOL
-from dask_boost._internals import cause_in
+from dask_boost._internals import dask_servers, xgboost_native
+from dask_boost._internals.xgboost_native import cause_in
 from dask_boost._model.model_json import learner_config
 from dask_boost._planning.devices import is_cuda
 from dask_boost._planning.job import GpuUsage
@@ -112,7 +112,7 @@ def working_on(device: str, where: str) -> Iterator[None]:
 def _check_not_full(error: Exception, device: str, where: str) -> None:
     """Raise ``BudgetError`` if an error says that a GPU has run out of memory."""
     is_cupys = isinstance(error, MemoryError) and gpu.package_of(error) == "cupy"
-    if is_cuda(device) and (is_cupys or _internals.GPU_IS_FULL.search(str(error))):
+    if is_cuda(device) and (is_cupys or xgboost_native.GPU_IS_FULL.search(str(error))):
         raise BudgetError(
             f"The GPU of {where} ran out of memory: other work on it, or XGBoost, takes more than "
             "was planned. Free what nvidia-smi shows on it, or lower boost.gpu.fraction, so that "
@@ -125,8 +125,8 @@ def gpu_usage(worker: Worker, device: str, own_bytes: int, uses_pool: bool) -> G
 
     XGBoost cannot use an RMM pool, unless it is built with RMM and ``uses_pool`` is set.
     """
-    pool, results = _internals.rmm_pool_bytes(worker), _internals.gpu_result_bytes(worker)
+    pool, results = dask_servers.rmm_pool_bytes(worker), dask_servers.gpu_result_bytes(worker)
     free = gpu.free_bytes(device) + own_bytes
     if uses_pool and xgboost.build_info().get("USE_RMM"):
         free, pool = free + max(0, pool - results), 0
-    return GpuUsage(free, _internals.device_memory_limit(worker), pool, results)
+    return GpuUsage(free, dask_servers.device_memory_limit(worker), pool, results)

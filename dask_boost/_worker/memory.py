@@ -18,9 +18,9 @@ from pathlib import Path
 from dask.utils import format_bytes
 from distributed import Worker
 
-from dask_boost import _internals
 from dask_boost._blocks.block import Block, BlockKey
 from dask_boost._config import Limits
+from dask_boost._internals import dask_servers
 from dask_boost._planning.job import Usage
 from dask_boost._planning.memory import (
     BUILT_IN_METRICS,
@@ -77,7 +77,7 @@ class WorkerMemory:
         files += sum(
             b.disk_bytes for m, b in self._store.spare_blocks().items() if m not in matrices
         )
-        spillable = _internals.spillable_bytes(self._worker)
+        spillable = dask_servers.spillable_bytes(self._worker)
         directory = self._store.disk.directory(self._limits)
         remove_abandoned(directory)
         in_memory = is_in_memory(directory)
@@ -88,7 +88,7 @@ class WorkerMemory:
             held=max(0, process.resident() - memory - spillable) + in_memory * other_files,
             spillable=spillable,
             shards=sum(shard.memory_bytes for shard in shards),
-            dask_data=spillable + _internals.spilled_bytes(self._worker),
+            dask_data=spillable + dask_servers.spilled_bytes(self._worker),
             disk_free=shutil.disk_usage(directory).free,
             own_files=files,
             disk_allowance=max(0, disk_limit - other_files),
@@ -198,7 +198,7 @@ class WorkerMemory:
         def copies_of_model() -> int:
             if not most_model_bytes:
                 return 0
-            others = projected_without_model + _internals.spillable_bytes(self._worker)
+            others = projected_without_model + dask_servers.spillable_bytes(self._worker)
             return (MODEL_COPIES - 1) * int(
                 min(max(0, process.resident() - others), most_model_bytes)
             )
@@ -253,10 +253,10 @@ class WorkerMemory:
         if process.resident() > most:
             process.trim()
         # Spilling a result that a running task uses frees nothing, so measure again each time.
-        while process.resident() > most and _internals.spillable_bytes(self._worker):
-            before = _internals.spillable_bytes(self._worker)
+        while process.resident() > most and dask_servers.spillable_bytes(self._worker):
+            before = dask_servers.spillable_bytes(self._worker)
             self._spill_dask_data(int(process.resident() - most) + 1)
-            if _internals.spillable_bytes(self._worker) >= before:
+            if dask_servers.spillable_bytes(self._worker) >= before:
                 return  # Dask cannot spill, or results arrive as fast.
 
     def _stays_below_ceiling(self, still_needed: Callable[[], int]) -> bool:
@@ -269,7 +269,9 @@ class WorkerMemory:
     def _spill_dask_data(self, nbytes: int) -> None:
         if nbytes > 0:
             spilling = spill_dask_data(self._worker, nbytes)
-            asyncio.run_coroutine_threadsafe(spilling, _internals.event_loop(self._worker)).result()
+            asyncio.run_coroutine_threadsafe(
+                spilling, dask_servers.event_loop(self._worker)
+            ).result()
 
     def _spill_blocks(self, blocks: BlockStore) -> str | None:
         """Move all matrices' blocks to disk. If that cannot be done, return the reason."""
@@ -294,7 +296,7 @@ async def spill_dask_data(worker: Worker, nbytes: int) -> None:
 
     Dask would do it too, but only once the process is already too large.
     """
-    while nbytes > 0 and (spilled := _internals.spill_one(worker)) >= 0:
+    while nbytes > 0 and (spilled := dask_servers.spill_one(worker)) >= 0:
         nbytes -= spilled
         await asyncio.sleep(0)
     await asyncio.to_thread(process.trim)

@@ -18,10 +18,10 @@ import numpy as np
 from distributed import Worker, WorkerPlugin, get_worker
 from distributed.protocol import to_serialize
 
-from dask_boost import _internals
 from dask_boost._blocks.block import Block, BlockKey
 from dask_boost._collective.communicator import Communicator, CommunicatorSpec
 from dask_boost._config import Limits
+from dask_boost._internals import dask_servers
 from dask_boost._planning.devices import is_cuda
 from dask_boost._planning.gpu_memory import GPU_RESERVED
 from dask_boost._planning.growth import Link
@@ -55,7 +55,7 @@ def install(dask_worker: Worker) -> None:
         if BoostWorkerPlugin.name not in dask_worker.plugins:
             plugin = BoostWorkerPlugin()
             plugin.setup(dask_worker)
-            _internals.attach_plugin(dask_worker, plugin.name, plugin)
+            dask_servers.attach_plugin(dask_worker, plugin.name, plugin)
 
 
 def get_plugin() -> BoostWorkerPlugin:
@@ -83,7 +83,7 @@ class BoostWorkerPlugin(WorkerPlugin):
         self.title = f"worker {worker.name}"
         self.resources = assign_resources([probe(worker)])[0]
         """Until the scheduler sends its share, the worker assumes that the host is its own."""
-        running = functools.partial(_internals.running_tasks, worker)
+        running = functools.partial(dask_servers.running_tasks, worker)
         self.threads = ThreadBudget(self.resources.nthread, running)
         self.store = WorkerStore(Disk(str(worker.name), worker.local_directory))
         self.task_lock = threading.Lock()
@@ -96,8 +96,8 @@ class BoostWorkerPlugin(WorkerPlugin):
         self._ended_attempts = EndedIds()
         process.find_thread_pools()
         rpc.serve(worker, self)
-        _internals.add_handler(worker, _BLOCKS_HANDLER, self._send_blocks)
-        _internals.add_handler(worker, _BYTES_HANDLER, _send_bytes)
+        dask_servers.add_handler(worker, _BLOCKS_HANDLER, self._send_blocks)
+        dask_servers.add_handler(worker, _BYTES_HANDLER, _send_bytes)
 
     async def teardown(self, worker: Worker) -> None:
         self._abandon_attempt()
@@ -276,7 +276,7 @@ class BoostWorkerPlugin(WorkerPlugin):
         if self.worker.nanny:  # Then the process is the worker's alone.
             # While NCCL waits, so may any call that frees GPU memory. This timer needs no GIL.
             faulthandler.dump_traceback_later(_CLOSING_SECONDS, exit=True, file=_STDERR)
-        _internals.close_worker(self.worker, "xgboost-deadlock")
+        dask_servers.close_worker(self.worker, "xgboost-deadlock")
 
     def fetch_blocks(
         self, keep_waiting: Callable[[], object], peer: str, matrix: str, keys: Sequence[BlockKey]
@@ -286,7 +286,7 @@ class BoostWorkerPlugin(WorkerPlugin):
         This does not use ``rpc``, because Dask's own serialisation sends arrays without a copy.
         """
         message = {"matrix": matrix, "keys": list(map(tuple, keys))}
-        fetching = _internals.call_handler(self.worker, peer, _BLOCKS_HANDLER, **message)
+        fetching = dask_servers.call_handler(self.worker, peer, _BLOCKS_HANDLER, **message)
         reply = self._wait_for_peer(keep_waiting, peer, fetching)
         if "error" in reply:
             raise SpillLost(reply["error"])
@@ -310,7 +310,7 @@ class BoostWorkerPlugin(WorkerPlugin):
 
         def seconds(nbytes: int) -> float:
             start = time.perf_counter()
-            sending = _internals.call_handler(self.worker, peer, _BYTES_HANDLER, nbytes=nbytes)
+            sending = dask_servers.call_handler(self.worker, peer, _BYTES_HANDLER, nbytes=nbytes)
             self._wait_for_peer(self.during(attempt_id), peer, sending)
             return time.perf_counter() - start
 

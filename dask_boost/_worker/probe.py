@@ -17,7 +17,7 @@ import distributed.system
 import xgboost
 from distributed import Worker
 
-from dask_boost import _internals
+from dask_boost._internals import dask_servers
 from dask_boost._planning.resources import Cuda, Gpu, Probe
 
 _INSTALL = "Install dask-boost[cuda12] or dask-boost[cuda13] there"
@@ -36,11 +36,11 @@ def probe(worker: Worker) -> Probe:
         address=worker.address,
         name=str(worker.name),
         host=worker.ip,
-        nthreads=_internals.thread_count(worker),
+        nthreads=dask_servers.thread_count(worker),
         cores=dask.system.cpu_count(),
         affinity=affinity,
         cgroup=cgroup,
-        memory_limit=_internals.memory_limit(worker),
+        memory_limit=dask_servers.memory_limit(worker),
         host_memory=distributed.system.memory_limit(),
         xgboost_version=xgboost.__version__,
         cuda=probe_cuda(worker),
@@ -54,7 +54,7 @@ def probe_cuda(worker: Worker) -> Cuda:
         obstacle = "XGBoost is built without CUDA. Install xgboost in place of xgboost-cpu"
     elif not (obstacle or importlib.util.find_spec("cupy")):
         obstacle = f"CuPy is missing. {_INSTALL}"
-    return Cuda(gpus, obstacle, _internals.is_cuda_worker(worker), bool(build.get("USE_NCCL")))
+    return Cuda(gpus, obstacle, dask_servers.is_cuda_worker(worker), bool(build.get("USE_NCCL")))
 
 
 def _look() -> tuple[tuple[Gpu, ...], str | None]:

@@ -11,8 +11,8 @@ from typing import Any, Generic, TypeVar
 
 import tblib
 
-from dask_boost import _internals
 from dask_boost._blocks import gpu
+from dask_boost._internals import xgboost_native
 from dask_boost._protocol.events import Warned
 from dask_boost._worker import process
 from dask_boost._worker.device import working_on
@@ -92,12 +92,12 @@ def _forwarding_warnings(plugin: BoostWorkerPlugin) -> contextlib.AbstractContex
     sent: set[str] = set()
 
     def receive(message: str) -> None:
-        if _internals.LOGGED_NOISE.search(message):
+        if xgboost_native.LOGGED_NOISE.search(message):
             logger.debug(message)
-        elif not (warning := _internals.LOGGED_WARNING.search(message)):
+        elif not (warning := xgboost_native.LOGGED_WARNING.search(message)):
             print(message, flush=True)
         elif (text := " ".join(warning[1].split())) not in sent:
             sent.add(text)
             plugin.emit(Warned(f"XGBoost: {text}"))
 
-    return _internals.xgboost_logging_to(receive)
+    return xgboost_native.xgboost_logging_to(receive)

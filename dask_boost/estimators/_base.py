@@ -19,7 +19,6 @@ from distributed import Client
 from xgboost.callback import TrainingCallback
 from xgboost.collective import Config
 
-from dask_boost import _internals
 from dask_boost._blocks import gpu
 from dask_boost._blocks.block import FEATURES
 from dask_boost._client.callback_copies import reports_to_optuna
@@ -33,6 +32,7 @@ from dask_boost._client.request import DEFAULT_RESTARTS, Request
 from dask_boost._files import Location, is_url
 from dask_boost._input import in_memory
 from dask_boost._input.source import Field
+from dask_boost._internals import xgboost_native
 from dask_boost._model.schema import Schema
 from dask_boost._planning.working_set import WorkingSet, checked_working_set
 from dask_boost._positional import also_by_position
@@ -339,7 +339,7 @@ class Estimator(xgboost.XGBModel):
                 request = self._request(client, dtrain, matrices, booster)
                 request = replace(request, came_from_gpu=gpu.is_on_gpu(train.X))
                 result = Fit(request, RoundPrinter(verbose)).train()
-            _internals.set_booster(self, result["booster"])
+            xgboost_native.set_booster(self, result["booster"])
             self.evals_result_ = result["history"] or None  # type: ignore[assignment]
             self.report_ = result["report"]
             return self

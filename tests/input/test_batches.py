@@ -48,6 +48,10 @@ STEPS = {
 }
 
 
+def fillna(partition):
+    return partition.fillna(partition.mean())
+
+
 def subgraphs(*collections):
     graph, keys = partition_graph([Field.from_collection("data", c) for c in collections])
     return inlined_subgraphs(graph, list(zip(*keys, strict=True)))
@@ -95,7 +99,12 @@ def test_the_commands_reader_with_few_columns_at_a_time(tmp_path, writer):
     ("step", "name"),
     [
         (lambda df: df.map_partitions(pd.DataFrame.rank), "rank"),
+        (lambda df: df.map_partitions(fillna), "fillna"),
         (lambda df: df - df.mean(), "chunk"),
+        (lambda df: df.to_dask_array(lengths=[ROWS])[:900], "getitem"),
+        (lambda df: df.to_dask_array(lengths=[ROWS])[::-1, 0], "getitem"),
+        (lambda df: df.astype({"x": str}), "astype"),
+        (lambda df: dd.to_datetime(df.x), "operation"),
         (lambda df: df.assign(z=dd.from_pandas(TABLE.x, 1)), "assign"),
     ],
 )
@@ -103,6 +112,28 @@ def test_a_step_that_needs_all_rows_is_an_obstacle(tmp_path, step, name):
     TABLE[["x", "y"]].to_parquet(path := tmp_path / "table.parquet")
     (subgraph,) = subgraphs(step(dd.read_parquet(path)))
     assert ParquetSubgraph(subgraph, []).obstacle == name
+
+
+@pytest.mark.parametrize("writer", ["pandas", "folders", "stored index"])
+def test_filters(tmp_path, writer):
+    WRITERS[writer](path := tmp_path / "table.parquet")
+    df = dd.read_parquet(path, filters=[("year", "==", 1), ("x", "<", 0.5)])
+    assert_batches_add_up([df[["y", "city"]]], 2**30, tmp_path)
+
+
+@pytest.mark.parametrize("take", [lambda df: df, lambda df: df.values])
+def test_what_arrows_file_system_reads_has_a_size_but_no_batches(tmp_path, take):
+    TABLE.to_parquet(path := tmp_path / "table.parquet")
+    (subgraph,) = subgraphs(take(dd.read_parquet(path, filesystem="arrow")[["x"]]))
+    parquet = ParquetSubgraph(subgraph, [])
+    assert parquet.nbytes >= 8 * ROWS
+    assert "Arrow's file system" in parquet.obstacle
+
+
+def test_repeated_text_counts_at_its_length(tmp_path):
+    pd.DataFrame({"agent": ["x" * 700] * 60_000}).to_parquet(path := tmp_path / "table.parquet")
+    (subgraph,) = subgraphs(dd.read_parquet(path))
+    assert ParquetSubgraph(subgraph, []).nbytes == pytest.approx(700 * 60_000, rel=0.02)
 
 
 def test_the_footer_tells_the_size_of_the_columns_that_are_read(tmp_path):

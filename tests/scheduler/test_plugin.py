@@ -5,7 +5,8 @@ import asyncio
 import pytest
 from distributed import Client, Status, Worker
 
-from dask_boost import TrainingError, _internals
+from dask_boost import TrainingError
+from dask_boost._internals import dask_scheduling
 from dask_boost._protocol.events import Advanced, Round
 from dask_boost._protocol.leases import Interrupted, LossReason
 from dask_boost._protocol.rpc import Call
@@ -121,7 +122,7 @@ async def test_a_kill_for_memory_is_known_whichever_message_is_first(c, s, a, b,
     if not nanny_is_first:
         await a.close()
         await until(lambda: a.address not in s.workers)
-    s.log_event(_internals.MEMORY_KILL_TOPIC, {"worker": a.address})
+    s.log_event(dask_scheduling.MEMORY_KILL_TOPIC, {"worker": a.address})
     await a.close()
     await until(lambda: a.address not in s.workers)
     assert await lost(c) == {a.address: LossReason.OUT_OF_MEMORY}

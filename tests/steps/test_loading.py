@@ -5,12 +5,14 @@ import os
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from distributed import Nanny
 
 import dask_boost
 from dask_boost import BudgetError, DaskQuantileDMatrix
-from tests.support import assert_close, assert_same_model, coarse_frame, oracle
+from tests.support import assert_close, assert_same_model, coarse_frame, fit, oracle
 
 ROWS, COLUMNS = 700_000, 100
 
@@ -75,6 +77,16 @@ def test_batches_give_the_model_and_predictions_of_whole_partitions(client, tmp_
     predicted = lazy.compute(scheduler=client)  # The matrix has gone, so its blocks are made again.
     assert predicted.index.equals(X.index[X.a > 0])
     assert_close(predicted, booster.inplace_predict(X[X.a > 0]))
+
+
+def test_a_null_in_one_batch_does_not_split_categories(client, tmp_path, monkeypatch):
+    monkeypatch.setattr("dask_boost._steps.load.WHOLE_SHARE", 1e-5)
+    codes = np.arange(3000) % 5
+    table = pa.table({"zip": pa.array(codes, mask=np.arange(3000) == 2999), "y": codes})
+    pq.write_table(table, tmp_path / "table.parquet")
+    df = dd.read_parquet(tmp_path / "table.parquet").astype({"zip": "category"})
+    booster = fit(client, df[["zip"]], df.y, {"eta": 1, "lambda": 0}, 1)
+    assert_close(dask_boost.predict(client, booster, df).compute(scheduler=client)[:-1], codes[:-1])
 
 
 def test_the_rows_of_a_ref_go_to_disk(client):

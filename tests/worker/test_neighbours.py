@@ -14,8 +14,9 @@ import pytest
 from distributed import Client
 
 import dask_boost
-from dask_boost import DaskQuantileDMatrix, _internals
+from dask_boost import DaskQuantileDMatrix
 from dask_boost._input import in_memory
+from dask_boost._internals import dask_graphs, xgboost_native
 from dask_boost._worker import memory
 from tests.recovery.faults import IMPATIENT, NO_REPLACEMENT, Trap, in_rank_order, kill
 from tests.support import (
@@ -33,7 +34,7 @@ X, Y = coarse_data()
 
 def test_threads_leave_dasks_configuration_as_it_was():
     def convert(_):
-        _internals.joint_graph([in_memory.collection(frame, "X")])
+        dask_graphs.joint_graph([in_memory.collection(frame, "X")])
 
     frame, before, interval = (
         coarse_frame(50),
@@ -81,7 +82,7 @@ def use_and_close(dask_worker):
 def test_sockets_that_another_library_opens_while_a_rank_joins(mortal, tmp_path, point):
     def open_then_go_on(trap):
         # Rank 1 is held, so rank 0 waits inside its join, connected to its own tracker.
-        wait_until(lambda: len(on_survivor(_internals.xgboost_sockets)) >= 2)
+        wait_until(lambda: len(on_survivor(xgboost_native.xgboost_sockets)) >= 2)
         on_survivor(open_as_a_c_library_would, server.getsockname()[1])
         if later:
             trap.release()

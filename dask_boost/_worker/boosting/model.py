@@ -10,7 +10,7 @@ import numpy as np
 import xgboost
 from xgboost.callback import TrainingCallback
 
-from dask_boost import _internals
+from dask_boost._internals import xgboost_native
 from dask_boost._model.model_json import learner_config, without_rounds
 from dask_boost._protocol.events import Scores, Snapshot
 from dask_boost._worker import device
@@ -160,7 +160,7 @@ class Model:
         elif rounds:
             self._margins.absorb(self._split(rounds))
         if self._is_seeded_by_round:  # The booster now counts its rounds from another start.
-            self.booster.set_param({"seed": _internals.seed_after_rounds(self._seed, rounds)})
+            self.booster.set_param({"seed": xgboost_native.seed_after_rounds(self._seed, rounds)})
 
     @property
     def _is_seeded_by_round(self) -> bool:
