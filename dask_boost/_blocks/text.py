@@ -33,7 +33,7 @@ _SPACE = r"[ \u00a0\u202f]"
 _CURRENCY = r"([A-Z]{0,2}\$|[£¥\u20a0-\u20bf])"
 _AMOUNT = rf"[-+(]?({_CURRENCY}{_SPACE}?|[A-Z]{{3}} )?-?\d(([\d.,']|{_SPACE})*\d)?\)?"
 _UNIT = (
-    rf"{_SPACE}?(%|°[CF]?|{_CURRENCY})|{_SPACE}(sq )?[^\s\d]+[23]?|[KMGT]i?B|[KM]"
+    rf"{_SPACE}?(%|°[CF]?|{_CURRENCY})|{_SPACE}(sq )?[^\s\d]{{1,12}}[23]?|[KMGT]i?B|[KM]"
     r"|(?!st|nd|rd|th)[a-z]{1,3}( ?\d+[a-z]{1,3})*"
 )
 NUMBER = r"[-+]?((\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|inf)"

@@ -38,7 +38,10 @@ def test_what_is_plain(texts, kind):
         ("quantity", ["512KB", "$1.2M", "21.5°C", "850 sq ft", "85 m2", "1h 5m", "12 kg"]),
         ("quantity", ["₹500", "R$ 5.00", "5.00\u00a0€", "1\u202f234,5", "12%"]),
         ("other_date", ["01/31/2020, 14:00", "20200131T140000", "[31/Jan/2020:14:00:00 +0000]"]),
-        ("word", ["N123AB", "SKU-17", "shop 12", "3rd", "12A", "221 Baker Street"]),
+        (
+            "word",
+            ["N123AB", "SKU-17", "shop 12", "3rd", "12A", "221 Baker Street", "7 " + "x" * 50],
+        ),
     ],
 )
 def test_what_looks_like_a_value(form, texts):
