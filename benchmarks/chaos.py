@@ -57,6 +57,7 @@ def fit(client, storage, callbacks=()):
             early_stopping_rounds=10,
             callbacks=[LearningRateScheduler(lambda epoch: 0.5 * 0.98**epoch), *callbacks],
             verbose_eval=False,
+            max_restarts=10,  # A stray may hit several attempts in a row.
         )
 
 

@@ -25,9 +25,6 @@ from dask_boost._binning import summary
 from dask_boost._binning.summary import summarise
 from dask_boost._blocks.block import BlockKey
 from dask_boost._blocks.checksum import Checksum
-from dask_boost._client.dataset import Dataset
-from dask_boost._client.selection import Selection
-from dask_boost._client.session import FitSession
 from dask_boost._input.catalog import BlockInfo, LoadResult
 from dask_boost._input.source import Field
 from dask_boost._planning.devices import DeviceRequest
@@ -36,10 +33,13 @@ from dask_boost._planning.resources import Probe
 from dask_boost._protocol import rpc
 from dask_boost._protocol.leases import Claim
 from dask_boost._scheduler.plugin import BoostSchedulerPlugin
+from dask_boost._session.session import FitSession
 from dask_boost._steps import load, plan
 from dask_boost._steps.context import FitContext
 from dask_boost._steps.cuts import find_cuts
 from dask_boost._steps.shards import build_shards
+from dask_boost._table.dataset import Dataset
+from dask_boost._table.selection import Selection
 
 ROWS, COLUMNS, CORES = 80_000, 50, 16
 EVERY_WORKER = Claim(None, frozenset())

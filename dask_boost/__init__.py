@@ -1,6 +1,6 @@
 """Train XGBoost on a Dask cluster, out of core."""
 
-from dask_boost import _moved
+from dask_boost import _stored
 from dask_boost._client.matrix import DaskDMatrix, DaskQuantileDMatrix
 from dask_boost._client.report import Report
 from dask_boost._client.training import plan, train
@@ -44,4 +44,4 @@ __all__ = [
     "train",
 ]
 
-_moved.keep_old_pickles_loading()
+_stored.register()

@@ -15,6 +15,8 @@ import yaml
 from dask.utils import parse_bytes, parse_timedelta
 from distributed.utils import parse_ports
 
+from dask_boost import _xgboost_version
+
 dask.config.update_defaults(yaml.safe_load(files(__package__).joinpath("boost.yaml").read_text()))
 
 ASYNC_POOL = "use_cuda_async_pool"
@@ -55,7 +57,7 @@ def worker_ports() -> list[int]:
     value = dask.config.get("boost.worker-port")
     if value is None:
         return [0]
-    if not hasattr(xgboost.collective.Config, "worker_port"):
+    if not _xgboost_version.HAS_WORKER_PORT:
         raise ValueError("boost.worker-port needs XGBoost 3.3 or later. Upgrade it, or unset this.")
     with contextlib.suppress(ValueError, TypeError):
         ports = [port or 0 for port in parse_ports(str(value))]

@@ -94,13 +94,22 @@ class Location:
     def write(self, content: bytes) -> None:
         """Write a file, in place of any model or report."""
         self.check_replaceable()
+        self.overwrite(content)
+
+    def overwrite(self, content: bytes) -> None:
+        """Write a file whole or not at all, in place of whatever has its name."""
         with self._explaining_failure():
             if self.is_in_bucket:  # An object appears only once it is complete.
                 self.system.pipe_file(self.path, content)
                 return
             draft = self._draft()
             try:
-                self.system.pipe_file(draft.path, content)
+                with self.system.open(draft.path, "wb") as file:
+                    file.write(content)
+                    if isinstance(self.system, LocalFileSystem):
+                        # Or else a crash of the host could empty the file after it is renamed.
+                        file.flush()
+                        os.fsync(file.fileno())
                 self.system.mv(draft.path, self.path)
             finally:
                 draft._remove()

@@ -15,7 +15,6 @@ from xgboost.callback import TrainingCallback
 from xgboost.collective import Config
 
 from dask_boost._blocks.queries import QID
-from dask_boost._client.connection import for_any_client
 from dask_boost._client.cross_validation import CrossValidation
 from dask_boost._client.display.listeners import RoundPrinter
 from dask_boost._client.given_model import Trained, booster_of
@@ -29,6 +28,7 @@ from dask_boost._input.source import Collection
 from dask_boost._model.schema import Schema
 from dask_boost._prediction.from_blocks import HeldBlocks
 from dask_boost._prediction.request import Prediction, best_rounds
+from dask_boost._session.connection import for_any_client
 from dask_boost._steps.folds import Folds
 from dask_boost._worker.boosting.fold_scores import Table
 from dask_boost.errors import DataError
@@ -81,17 +81,59 @@ def cv(
 ) -> pd.DataFrame | Table | Details:
     """Cross-validate across the cluster, with the arguments and the table of ``xgboost.cv``.
 
-    By default a row's fold follows from its number, the seed and, if ``stratified``, the labels. If
-    the matrix has ``qid``, each query goes to one fold. Either of these decides otherwise:
+    By default a row's fold follows from its number and the seed. If the matrix has ``qid``, each
+    query goes to one fold.
 
-    - ``groups``: a column with each row's group, such as its customer. No group is on both sides
-      of a fold.
-    - ``folds``: a column with each row's fold (-1 for never tested), a list of ``(train, test)``
-      pairs of boolean masks or of row numbers, or a scikit-learn splitter.
+    Parameters
+    ----------
+    client : distributed.Client or None
+        The cluster's client. None is Dask's default one.
+    params : dict
+        XGBoost's parameters.
+    dtrain : DaskDMatrix
+        The rows to train on.
+    num_boost_round : int
+        The most rounds to train.
+    nfold : int
+        The number of folds.
+    stratified : bool
+        Whether each fold gets an equal share of each class.
+    groups : Series or array, optional
+        Each row's group, such as its customer. No group is on both sides of a fold.
+    folds : Series, array, list or splitter, optional
+        Each row's fold (-1 for never tested), a list of ``(train, test)`` pairs of boolean masks or
+        of row numbers, or a scikit-learn splitter.
+    metrics : str or list of str
+        XGBoost's metrics, in place of ``eval_metric``.
+    maximize : bool, optional
+        Whether early stopping takes a higher score to be better.
+    early_stopping_rounds : int, optional
+        Stop once the mean of the last test metric has not improved for so many rounds.
+    as_pandas : bool
+        Whether the table is a DataFrame, or a dict of lists.
+    verbose_eval, show_stdv : bool or int, optional
+        Whether and how often to print the scores, and whether with their deviations.
+    seed, shuffle : int, bool
+        The seed for dividing the rows, and whether they are divided at random or in order.
+    return_details : bool
+        Whether to return more than the table.
+    obj, callbacks, custom_metric, coll_cfg, checkpoint, max_restarts, client_callbacks : optional
+        As in ``train``.
 
-    With ``return_details`` the result is a dict of the ``table``, each fold's model as
-    ``boosters``, the lazy out-of-fold ``predictions`` in row order, and a ``report``.
-    ``checkpoint``, ``max_restarts`` and ``client_callbacks`` are as in ``train``.
+    Returns
+    -------
+    DataFrame or dict
+        The mean and deviation of each score after each round. With ``return_details``, a dict of
+        that ``table``, each fold's model as ``boosters``, the lazy out-of-fold ``predictions`` in
+        row order, and a ``report``.
+
+    Examples
+    --------
+    >>> import dask.array as da
+    >>> X = da.random.default_rng(0).random((1000, 4), chunks=(250, 4))
+    >>> dtrain = dask_boost.DaskQuantileDMatrix(client, X, X[:, 0])
+    >>> list(dask_boost.cv(client, {}, dtrain, 5, nfold=2).columns)
+    ['train-rmse-mean', 'train-rmse-std', 'test-rmse-mean', 'test-rmse-std']
     """
     values = as_dict(params) | ({"eval_metric": metrics} if len(metrics) else {})
     request = Request.from_arguments(client, values, dtrain, num_boost_round, None, obj, None)
@@ -133,14 +175,39 @@ def evaluate(
     output_margin: bool = False,
     iteration_range: tuple[int, int] | None = None,
 ) -> dict[str, float]:
-    """Return a model's scores over all rows of a matrix or subset, by the name of the metric.
+    """Return a model's scores over all rows of a matrix or subset.
 
-    ``model`` is what ``predict`` takes, or a fitted estimator. ``metrics`` are names of XGBoost's
-    metrics, and by default the model's own. ``custom_metric`` is as in ``train``, and is given
-    margins with ``output_margin``, as it is there if the objective is a function.
+    Parameters
+    ----------
+    client : distributed.Client or None
+        The cluster's client. None is Dask's default one.
+    model : Booster, dict or estimator
+        What ``predict`` takes, or a fitted estimator.
+    data : DaskDMatrix
+        The rows to score, with their labels.
+    metrics : str or list of str
+        XGBoost's metrics. By default they are the model's own.
+    custom_metric : callable, optional
+        As in ``train``.
+    output_margin : bool
+        Whether ``custom_metric`` is given margins, as it is in a fit whose objective is a function.
+    iteration_range : (int, int), optional
+        The rounds to use. By default they are those that the model predicts with: all of a
+        booster's, and an estimator's up to its ``best_iteration``.
 
-    ``iteration_range`` selects the rounds. By default they are those that the model predicts with:
-    all of a booster's, and an estimator's up to its ``best_iteration``.
+    Returns
+    -------
+    dict
+        The scores by the name of the metric.
+
+    Examples
+    --------
+    >>> import dask.array as da
+    >>> X = da.random.default_rng(0).random((1000, 4), chunks=(250, 4))
+    >>> dtrain = dask_boost.DaskQuantileDMatrix(client, X, X[:, 0])
+    >>> out = dask_boost.train(client, {}, dtrain, 10)
+    >>> dask_boost.evaluate(client, out, dtrain.subset(X[:, 1] > 0.5), metrics="mae")
+    {'mae': 0.00...}
     """
     matrix, names = (
         selection_of(data, "data"),

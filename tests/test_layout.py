@@ -12,15 +12,12 @@ LAYERS = [
     "_cli",
     "__init__",
     "_validation",
-    "estimators _moved",
+    "estimators _stored",
     "_prediction",
     "_client",
     "_steps",
-    # What the steps need of the client: its record of a matrix, and its line to the cluster.
-    "_client.selection",
-    "_client.dataset",
-    "_client.session",
-    "_client.connection",
+    "_table",
+    "_session",
     "_scheduler",
     "_worker",
     "_collective",
@@ -32,6 +29,7 @@ LAYERS = [
     "_views",
     "_files _internals _positional",
     "errors _config _fault_points _version",
+    "_xgboost_version",
 ]
 """A module may import those of its own entry, and those of the lines below."""
 DEPTHS = {name: depth for depth, names in enumerate(LAYERS) for name in names.split()}

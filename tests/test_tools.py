@@ -67,7 +67,7 @@ def test_mlflow_gets_live_metrics_and_models_that_load(client, dtrain, tmp_path,
     monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
     mlflow.set_tracking_uri((tmp_path / "runs").as_uri())
     scope = {"client": client, "params": {"eta": 0.1}, "dtrain": dtrain, "dvalid": dtrain}
-    exec(documented_code("tuning.md", "mlflow"), scope)
+    exec(documented_code("callbacks.md", "mlflow"), scope)
     (run,) = mlflow.search_runs(output_format="list")
     logged = mlflow.MlflowClient().get_metric_history(run.info.run_id, "valid-rmse")
     scores = scope["out"]["history"]["valid"]["rmse"]

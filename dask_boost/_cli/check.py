@@ -24,11 +24,11 @@ from distributed.exceptions import WorkerStartTimeoutError
 
 import dask_boost
 from dask_boost._cli.cluster import Cluster
-from dask_boost._client import connection
 from dask_boost._config import Limits
 from dask_boost._planning.memory import MIB, RESERVED
 from dask_boost._planning.resources import WorkerResources
 from dask_boost._prediction.request import cluster_workers
+from dask_boost._session import connection
 from dask_boost._worker import inspection
 
 OK, WARNING, FAILED = "ok", "warning", "FAILED"

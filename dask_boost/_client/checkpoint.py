@@ -8,13 +8,11 @@ import logging
 import os
 import re
 import time
-import uuid
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import xgboost
-from fsspec.implementations.local import LocalFileSystem
 from xgboost.callback import EarlyStopping
 from xgboost.core import XGBoostError
 
@@ -23,16 +21,17 @@ from dask_boost._client.callback_copies import as_given
 from dask_boost._client.checkpoint_format import LAYOUT, DamagedCheckpoint, Identity, Saved
 from dask_boost._client.recovery import SnapshotChains
 from dask_boost._client.request import Request
-from dask_boost._client.selection import Selection
 from dask_boost._files import Location
 from dask_boost._internals import xgboost_native
 from dask_boost._planning.job import ModelSpec
 from dask_boost._steps.context import Fold
+from dask_boost._table.selection import Selection
 from dask_boost.errors import DataError
 
 logger = logging.getLogger(__name__)
 _FINISHED = re.compile(r"checkpoint-(\d+)\.zip")
-_UNFINISHED = re.compile(r"checkpoint-[0-9a-f]{32}\.partial")
+_UNFINISHED = re.compile(r"\.?checkpoint-.*\.partial")
+"""What a client that was killed while writing leaves behind."""
 _TIME_SHARE = 0.01
 _LEAST_SECONDS = 1
 _MOST_DIFFERENCES = 5
@@ -45,7 +44,7 @@ class Checkpoints:
     def __init__(self, location: str | os.PathLike[str]) -> None:
         if not isinstance(location, str | os.PathLike) or not os.fspath(location):
             raise TypeError(f"checkpoint is {location!r}. Give the path or URL of a directory.")
-        folder = Location.of(location)
+        folder = self._folder = Location.of(location)
         self._location, self._files, self._directory = folder.url, folder.system, folder.path
         self._identity: Identity = {}
         self._newest: str | None = None
@@ -53,11 +52,12 @@ class Checkpoints:
         self._due = 0.0
         try:
             folder.make_folder()
-            self._files.mv(self._write_partial(b""), self._partial_path())
+            (folder / "checkpoint-trial.partial").overwrite(b"")
             self._remove(_UNFINISHED)
-        except OSError as error:
+        except (OSError, DataError) as error:
+            cause = error.__cause__ or error
             raise DataError(
-                f"Checkpoints cannot be written to {self._location}: {error!r}. Give a directory "
+                f"Checkpoints cannot be written to {self._location}: {cause!r}. Give a directory "
                 "that the client can write to. A URL must name an existing bucket, and have no *, "
                 "? or [."
             ) from error
@@ -143,21 +143,9 @@ class Checkpoints:
 
     def _save(self, snapshots: SnapshotChains) -> None:
         name = f"checkpoint-{snapshots.total_rounds:08}.zip"
-        self._remove(_UNFINISHED)
-        partial = self._write_partial(checkpoint_format.dump(Saved(self._identity, snapshots)))
-        self._files.mv(partial, self._path(name))
+        (self._folder / name).overwrite(checkpoint_format.dump(Saved(self._identity, snapshots)))
         kept, self._newest, self._saved_rounds = (self._newest, name), name, snapshots.total_rounds
         self._remove(_FINISHED, *kept)
-
-    def _write_partial(self, content: bytes) -> str:
-        path = self._partial_path()
-        with self._files.open(path, "wb") as file:
-            file.write(content)
-            if isinstance(self._files, LocalFileSystem):
-                # Or else a crash of the host could empty the file after it is renamed.
-                file.flush()
-                os.fsync(file.fileno())
-        return path
 
     def _remove(self, pattern: re.Pattern[str], *kept: str | None) -> None:
         for name in self._names():
@@ -173,9 +161,6 @@ class Checkpoints:
         self._files.invalidate_cache(self._directory)
         found = self._files.find(self._directory, maxdepth=1)
         return [path.rpartition("/")[2] for path in found]
-
-    def _partial_path(self) -> str:
-        return self._path(f"checkpoint-{uuid.uuid4().hex}.partial")
 
     def _path(self, name: str) -> str:
         return f"{self._directory.rstrip('/')}/{name}"

@@ -18,12 +18,12 @@ from typing import Any, TypeVar
 import xgboost
 from xgboost.callback import TrainingCallback
 
-from dask_boost._client import connection
 from dask_boost._client.runner import Runner
-from dask_boost._client.session import in_client_callback
 from dask_boost._protocol.events import Polled, Round
 from dask_boost._protocol.leases import WorkersChange
 from dask_boost._protocol.rpc import Call
+from dask_boost._session import connection
+from dask_boost._session.session import in_client_callback
 from dask_boost._worker.boosting.metrics import History, record
 from dask_boost._worker.plugin import BoostWorkerPlugin
 

@@ -19,7 +19,6 @@ from dask_boost._client.recovery import SnapshotChains
 from dask_boost._client.report import Report, best_round
 from dask_boost._client.request import Request
 from dask_boost._client.runner import Runner, read
-from dask_boost._client.selection import Selection
 from dask_boost._config import xgboost_config
 from dask_boost._model.column_map import NO_CONSTRAINTS, ColumnMap
 from dask_boost._model.schema import RECORD_ATTRIBUTE
@@ -44,6 +43,7 @@ from dask_boost._steps.plan import final_plan
 from dask_boost._steps.rows import row_words
 from dask_boost._steps.shards import build_shards, drop_sketched_shards
 from dask_boost._steps.working_set import prepare_working_set
+from dask_boost._table.selection import Selection
 from dask_boost._worker.boosting.metrics import History
 from dask_boost._worker.boosting.spec import BoostResult, BoostSpec
 from dask_boost.errors import BudgetError, DataError, warn

@@ -15,11 +15,11 @@ from distributed import Client
 
 from dask_boost import _views
 from dask_boost._blocks.block import FEATURES
-from dask_boost._client import connection
-from dask_boost._client.dataset import Dataset
-from dask_boost._client.selection import Selection
 from dask_boost._input.source import Collection, Field, check_equal_rows, check_one_per_column
 from dask_boost._positional import also_by_position
+from dask_boost._session import connection
+from dask_boost._table.dataset import Dataset
+from dask_boost._table.selection import Selection
 from dask_boost.errors import DataError, check_at_least
 
 Workers = str | int | Iterable[str | int]
@@ -33,19 +33,42 @@ class DaskDMatrix:
     Use it for ``tree_method="approx"`` and ``booster="gblinear"``, which need raw values. For
     ``hist``, the default, a ``DaskQuantileDMatrix`` is faster and smaller.
 
-    ``data`` is a Dask array or DataFrame. ``label``, ``weight``, ``base_margin``, ``qid`` and the
-    label bounds are Dask collections with the same rows. ``client`` may be None for the default
-    client. The arguments are those of ``xgboost.dask.DaskDMatrix``, except that ``group`` is not
-    supported and ``silent`` has no effect. There are two more:
-
-    - ``storage``: where workers keep their rows. It is ``"memory"``, ``"disk"``, or by default
-      ``"auto"``, for memory where they fit.
-    - ``workers``: the names or addresses of the only workers that fits on this matrix may use.
-
     Making a matrix computes nothing. The first fit or ``plan`` computes the collections, and the
     result stays on the workers for later fits, until ``close()``, the end of a ``with`` block or
     garbage collection. Keep the source readable until then: it is read again if the workers' disks
     had no room for its rows, or a worker is lost.
+
+    Parameters
+    ----------
+    client : distributed.Client or None
+        The cluster's client. None is Dask's default one.
+    data : Dask array or DataFrame
+        The features.
+    label, weight, base_margin, label_lower_bound, label_upper_bound : Dask collection, optional
+        Values for the same rows, in the same order.
+    qid : Dask Series or array, optional
+        Each row's query, for ranking.
+    missing : float, optional
+        A value that marks a missing entry, beside NaN.
+    feature_names, feature_types, feature_weights : sequence, optional
+        An entry for each column, as in ``xgboost.DMatrix``.
+    enable_categorical : bool
+        Whether columns may be categorical.
+    storage : {"auto", "memory", "disk"}
+        Where workers keep their rows. ``"auto"`` is memory where they fit.
+    workers : list of str, optional
+        The names or addresses of the only workers that fits on this matrix may use.
+    group, silent : optional
+        The first is not supported, and the second has no effect.
+
+    Examples
+    --------
+    >>> import dask.array as da
+    >>> X = da.random.default_rng(0).random((1000, 4), chunks=(250, 4))
+    >>> with dask_boost.DaskDMatrix(client, X, X[:, 0]) as dtrain:
+    ...     out = dask_boost.train(client, {"tree_method": "approx"}, dtrain, 3)
+    >>> out["booster"].num_features()
+    4
     """
 
     @also_by_position
@@ -199,14 +222,29 @@ class DaskDMatrix:
 class DaskQuantileDMatrix(DaskDMatrix):
     """A training or evaluation set that is kept only as bins: the fast, small choice for ``hist``.
 
-    It takes the arguments of ``DaskDMatrix``, is computed and freed in the same way, and adds:
+    It takes the arguments of ``DaskDMatrix``, is computed and freed alike, and adds these.
 
-    - ``max_bin``: the most bins in a column. The default is the fit's ``max_bin``.
-    - ``ref``: another quantile matrix whose cuts (bin edges) to use. An eval set always takes the
-      training matrix's cuts, so this matters only on a matrix that is trained on.
-    - ``min_values_per_bin``: the fewest values that a bin of a numeric column may hold. The default
-      is 16 in the sparse columns of a table of over 256 columns, and otherwise 1.
-    - ``max_quantile_batches``: accepted for compatibility with XGBoost, and has no effect.
+    Parameters
+    ----------
+    max_bin : int, optional
+        The most bins in a column. The default is the fit's ``max_bin``.
+    ref : DaskQuantileDMatrix, optional
+        Another matrix whose cuts (bin edges) to use. An eval set always takes the training matrix's
+        cuts, so this matters only on a matrix that is trained on.
+    min_values_per_bin : int, optional
+        The fewest values that a bin of a numeric column may hold. The default is 16 in the sparse
+        columns of a table of over 256 columns, and otherwise 1.
+    max_quantile_batches : int, optional
+        Accepted for compatibility with XGBoost, and has no effect.
+
+    Examples
+    --------
+    >>> import dask.array as da
+    >>> X = da.random.default_rng(0).random((1000, 4), chunks=(250, 4))
+    >>> dtrain = dask_boost.DaskQuantileDMatrix(client, X, X[:, 0])
+    >>> dvalid = dtrain.subset(X[:, 1] > 0.8)
+    >>> dvalid.num_col()
+    4
     """
 
     @also_by_position

@@ -11,13 +11,13 @@ import numpy as np
 import xgboost
 
 from dask_boost._blocks.sparse import MOST_COLUMNS
-from dask_boost._client.dataset import Dataset
 from dask_boost._model.classes import Classes
 from dask_boost._model.column_map import ColumnMap
 from dask_boost._model.model_json import learner_config
 from dask_boost._model.schema import Schema
 from dask_boost._planning.devices import read_device
 from dask_boost._planning.job import ModelSpec
+from dask_boost._table.dataset import Dataset
 from dask_boost._worker.boosting.auc import MEASURES
 from dask_boost.errors import DataError, warn
 

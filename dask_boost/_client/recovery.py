@@ -11,11 +11,11 @@ import xgboost
 
 from dask_boost import _config
 from dask_boost._client.report import Recovery
-from dask_boost._client.session import FitSession
 from dask_boost._model.column_map import ColumnMap
 from dask_boost._model.model_json import concatenate_models, is_linear, last_round_sizes
 from dask_boost._protocol.events import Notice, Snapshot, TrainingState
 from dask_boost._protocol.leases import Interrupted, LossReason, LostWorker, Unreachable, describe
+from dask_boost._session.session import FitSession
 from dask_boost._steps.context import FitContext
 from dask_boost._steps.load import ReloadNeeded, SourceChanged
 from dask_boost._worker.boosting.metrics import History

@@ -83,17 +83,37 @@ class Report:
     """The memory, time, restarts and scores of a finished fit.
 
     ``train`` returns one under the key ``"report"``. Print it for a table of each worker's allowed,
-    projected and measured memory, or save it with ``to_json``. Its attributes are:
+    projected and measured memory, or save it with ``to_json``.
 
-    - ``rounds_asked``, ``rounds_done`` and ``stopped_early``: how far the fit went.
-    - ``best_iteration`` and ``best_score``: what early stopping chose, or None without it.
-    - ``plan``: the ``Plan`` that the fit followed, in its last attempt if it had several.
-    - ``measured[address][phase]``: the peak resident bytes of each worker in that attempt.
-    - ``seconds[phase]``: the wall time of loading, summarising, binning and boosting.
-    - ``recoveries``: the cause, phase, round and duration of each restart.
-    - ``resizes``: the round and duration of each time that workers joined or were retired.
-    - ``history[eval_set][metric]``: the score after each round.
-    - ``draws``: the first round, the rows and the time of each sample of a working set.
+    Attributes
+    ----------
+    rounds_asked, rounds_done, stopped_early : int, int, bool
+        How far the fit went.
+    best_iteration, best_score : int, float or None
+        What early stopping chose.
+    plan : Plan
+        The plan that the fit followed, in its last attempt if it had several.
+    measured : dict
+        The peak resident bytes in that attempt, by the worker's address and the phase.
+    seconds : dict
+        The wall time of loading, summarising, binning and boosting.
+    recoveries : tuple
+        The cause, phase, round and duration of each restart.
+    resizes : tuple
+        The round and duration of each time that workers joined or were retired.
+    history : dict
+        The score after each round, by eval set and metric.
+    draws : tuple
+        The first round, the rows and the time of each sample of a working set.
+
+    Examples
+    --------
+    >>> import dask.array as da
+    >>> X = da.random.default_rng(0).random((1000, 4), chunks=(250, 4))
+    >>> dtrain = dask_boost.DaskQuantileDMatrix(client, X, X[:, 0])
+    >>> out = dask_boost.train(client, {}, dtrain, 10)
+    >>> out["report"].rounds_done, out["report"].recoveries
+    (10, ())
     """
 
     plan: Plan

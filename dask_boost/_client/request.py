@@ -14,14 +14,13 @@ from distributed import Client
 from xgboost.callback import EarlyStopping, TrainingCallback
 from xgboost.collective import Config
 
+from dask_boost import _xgboost_version
 from dask_boost._blocks.queries import QID
 from dask_boost._client.callback_copies import Callbacks, split_callbacks
-from dask_boost._client.dataset import Dataset
 from dask_boost._client.dry_run import DryRun, Findings
 from dask_boost._client.given_model import Model, load_booster
 from dask_boost._client.matrix import DaskDMatrix, selection_of
 from dask_boost._client.params import Parameters, Params, check_constraints, needing_raw_values
-from dask_boost._client.selection import Selection
 from dask_boost._collective.communicator import check_nccl_is_private
 from dask_boost._model.classes import Classes
 from dask_boost._model.column_map import NO_CONSTRAINTS, constraints_in
@@ -31,7 +30,8 @@ from dask_boost._planning.job import ModelSpec
 from dask_boost._planning.resources import WorkerResources
 from dask_boost._planning.working_set import WorkingSet
 from dask_boost._steps.folds import Folds
-from dask_boost._worker.boosting.allreduce import XGBOOST
+from dask_boost._table.dataset import Dataset
+from dask_boost._table.selection import Selection
 from dask_boost._worker.boosting.fold_scores import FOLD_SETS
 from dask_boost._worker.boosting.metrics import Metrics
 from dask_boost._worker.boosting.objective import has_split_gradients
@@ -184,13 +184,13 @@ class Request:
         """Raise if the request cannot be trained on the GPUs of these workers."""
         ranks = workers[:1] if self.reason_for_one_rank else workers
         check_nccl_is_private(ranks)
-        lacking = {
-            "categories": XGBOOST < (3, 4) and has_categories,
-            "constraints": XGBOOST < (3, 4) and any(self.constraints.values()),
-            "several workers": XGBOOST < (3, 3) and len(ranks) > 1,
-        }
-        for feature, is_lacking in lacking.items():
-            if is_lacking and self.params.has_vector_leaves:
+        lacking = {}
+        if not _xgboost_version.CONSTRAINS_VECTOR_LEAVES_ON_GPUS:
+            lacking = {"categories": has_categories, "constraints": any(self.constraints.values())}
+        if not _xgboost_version.SHARES_VECTOR_LEAVES_AMONG_GPUS:
+            lacking["several workers"] = len(ranks) > 1
+        for feature, is_used in lacking.items():
+            if is_used and self.params.has_vector_leaves:
                 raise DeviceError(
                     f"On GPUs, XGBoost {xgboost.__version__} cannot grow multi_output_tree with "
                     f"{feature}. Upgrade it to 3.4, unset multi_strategy, or set device='cpu'."
@@ -339,9 +339,9 @@ def _reason_for_one_rank(
     if objective == "survival:cox":
         return "survival:cox needs the risk sets of all rows"
     if objective in ("reg:absoluteerror", "reg:quantileerror"):
-        if XGBOOST < (3, 4):
+        if not _xgboost_version.HAS_EXACT_QUANTILE_LEAVES:
             return f"before 3.4, a leaf of {objective} is the mean of the workers' own quantiles"
-        if folds and QID in train.fields and XGBOOST < (3, 5):
+        if folds and QID in train.fields and not _xgboost_version.FITS_QUANTILES_WITH_AN_EMPTY_RANK:
             return f"before 3.5, {objective} goes wrong if a fold leaves a worker no rows"
     if objective.startswith("rank:"):
         if QID not in train.fields:

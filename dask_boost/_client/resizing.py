@@ -11,7 +11,6 @@ from dask_boost import _config
 from dask_boost._client.newcomers import Newcomers
 from dask_boost._client.recovery import Restarts, SnapshotChains
 from dask_boost._client.report import Resize
-from dask_boost._client.session import FitSession
 from dask_boost._collective.communicator import check_nccl_is_private
 from dask_boost._internals import dask_servers
 from dask_boost._protocol.events import Notice
@@ -24,6 +23,7 @@ from dask_boost._protocol.leases import (
 )
 from dask_boost._protocol.rpc import Call
 from dask_boost._scheduler.plugin import BoostSchedulerPlugin
+from dask_boost._session.session import FitSession
 from dask_boost._steps.context import FitContext
 from dask_boost._worker.boosting.spec import BoostSpec
 from dask_boost.errors import BudgetError, DaskBoostError

@@ -8,21 +8,21 @@ from typing import TypeVar
 
 from distributed import Client
 
-from dask_boost._client import connection
-from dask_boost._client.dataset import Dataset
 from dask_boost._client.display.listeners import Listeners, RoundPrinter
 from dask_boost._client.recovery import RECOVERABLE, Restarts, SnapshotChains
 from dask_boost._client.resizing import Resizes
-from dask_boost._client.session import FitSession
 from dask_boost._input.row_column import RowColumn
 from dask_boost._planning.devices import DeviceRequest
 from dask_boost._protocol.events import Draw, Ended, Event, Refused, Round, Snapshot, Title
 from dask_boost._protocol.leases import Claim, LossReason
 from dask_boost._protocol.rpc import Call
 from dask_boost._scheduler.plugin import BoostSchedulerPlugin
+from dask_boost._session import connection
+from dask_boost._session.session import FitSession
 from dask_boost._steps.context import FitContext
 from dask_boost._steps.group_queries import group_queries
 from dask_boost._steps.load import load, select_rows
+from dask_boost._table.dataset import Dataset
 from dask_boost.errors import BudgetError, TrainingError
 
 T = TypeVar("T")

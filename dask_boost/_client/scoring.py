@@ -17,7 +17,6 @@ from dask_boost._client.params import Params, settings_of
 from dask_boost._client.recovery import SnapshotChains
 from dask_boost._client.request import DEFAULT_RESTARTS, reason_to_score_on_one_rank
 from dask_boost._client.runner import Runner, read
-from dask_boost._client.selection import Selection
 from dask_boost._internals import xgboost_native
 from dask_boost._model.classes import Classes
 from dask_boost._model.model_json import is_linear, learner_config, without_rounds
@@ -28,6 +27,7 @@ from dask_boost._steps.context import FitContext
 from dask_boost._steps.margins import MarginModel
 from dask_boost._steps.score import SCORED, ScoreSpec, score
 from dask_boost._steps.transfer import finish_with_blocks
+from dask_boost._table.selection import Selection
 from dask_boost._worker.boosting.metrics import Metrics
 from dask_boost.errors import DataError
 

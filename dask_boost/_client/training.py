@@ -11,7 +11,6 @@ from distributed import Client
 from xgboost.callback import TrainingCallback
 from xgboost.collective import Config
 
-from dask_boost._client.connection import for_any_client
 from dask_boost._client.display.listeners import RoundPrinter
 from dask_boost._client.fit import Fit, TrainResult
 from dask_boost._client.given_model import Model
@@ -21,6 +20,7 @@ from dask_boost._client.request import DEFAULT_RESTARTS, Evals, Request
 from dask_boost._planning.plan import Plan
 from dask_boost._planning.working_set import WorkingSet, checked_working_set
 from dask_boost._positional import also_by_position
+from dask_boost._session.connection import for_any_client
 
 
 @also_by_position
@@ -46,20 +46,64 @@ def train(
 ) -> TrainResult:
     """Train a model across the cluster, as ``xgboost.dask.train`` does.
 
-    Returns a dict of the ``booster``, the ``history`` of its scores, and a ``report``. Raises
-    ``BudgetError`` if the job does not fit on the workers, and ``DataError`` if the data cannot be
-    used.
+    Parameters
+    ----------
+    client : distributed.Client or None
+        The cluster's client. None is Dask's default one.
+    params : dict
+        XGBoost's parameters.
+    dtrain : DaskDMatrix
+        The rows to train on.
+    num_boost_round : int
+        The most rounds to train.
+    evals : list of (DaskDMatrix, str), optional
+        The matrices to score after each round, with their names.
+    obj : callable, optional
+        A custom objective, which is given one worker's rows at a time.
+    early_stopping_rounds : int, optional
+        Stop once the last metric of the last eval set has not improved for so many rounds.
+    xgb_model : Booster, dict, estimator, str or path, optional
+        A model to add rounds to.
+    verbose_eval : bool or int
+        Whether to print the scores, or after how many rounds each time.
+    callbacks : list of TrainingCallback, optional
+        Callbacks that run on every worker, and get their state back at the end.
+    custom_metric : callable, optional
+        A metric, which is given all rows of an eval set at once.
+    coll_cfg : xgboost.collective.Config, optional
+        The port, timeout and retries for the connections between workers.
+    checkpoint : str or path, optional
+        A directory or fsspec URL in which to save progress. The same call then resumes from there.
+    max_restarts : int
+        How many restarts in a row may add no round, before the fit gives up.
+    working_set : float, int or "auto", optional
+        Boost on a sample that is drawn anew every few rounds, and favours large gradients. Give a
+        share of the rows, a number of rows, or ``"auto"`` for as many as train in RAM.
+    client_callbacks : list of TrainingCallback, optional
+        Callbacks that run in this thread, once for each round and in order, as Optuna's need to.
 
-    If a worker is lost, the fit restarts from its last snapshot. It gives up after ``max_restarts``
-    restarts in a row that add no round. ``checkpoint`` is a directory or fsspec URL in which the
-    client saves the fit's progress. The same call then resumes from there.
+    Returns
+    -------
+    dict
+        The ``booster``, the ``history`` of its scores, and a ``Report`` as ``report``.
 
-    With ``working_set``, the rounds use a sample that is drawn anew every few rounds and favours
-    the rows with large gradients. Give a share of the rows, a number of rows, or ``"auto"`` for as
-    many as train in RAM. Scores are still computed on all rows of the eval sets.
+    Raises
+    ------
+    BudgetError
+        If the job does not fit on the workers.
+    DataError
+        If the data cannot be used.
+    TrainingError
+        If the cluster fails, and the fit cannot recover.
 
-    ``callbacks`` run on every worker, and get their state back at the end. ``client_callbacks`` run
-    in this thread, once for each round and in order, which suits tools such as Optuna and MLflow.
+    Examples
+    --------
+    >>> import dask.array as da
+    >>> X = da.random.default_rng(0).random((1000, 4), chunks=(250, 4))
+    >>> dtrain = dask_boost.DaskQuantileDMatrix(client, X, X[:, 0])
+    >>> out = dask_boost.train(client, {}, dtrain, 10)
+    >>> out["booster"].num_boosted_rounds()
+    10
     """
     if early_stopping_rounds and not evals:
         raise ValueError("early_stopping_rounds needs data to evaluate on. Pass evals.")
@@ -86,9 +130,35 @@ def plan(
     xgb_model: Model | None = None,
     working_set: WorkingSet = None,
 ) -> Plan:
-    """Return the ``Plan`` that ``train`` would follow, or one that says why the job does not fit.
+    """Return the plan that ``train`` would follow, without training.
 
     It reads the data, unless the shape alone rules the job out. ``train`` does not read it again.
+
+    Parameters
+    ----------
+    client : distributed.Client or None
+        The cluster's client. None is Dask's default one.
+    params : dict
+        XGBoost's parameters.
+    dtrain : DaskDMatrix
+        The rows to train on.
+    num_boost_round : int
+        The most rounds to train.
+    evals, obj, xgb_model, working_set : optional
+        As in ``train``.
+
+    Returns
+    -------
+    Plan
+        Each worker's rows and memory. If the job does not fit, its ``refusal`` says what would.
+
+    Examples
+    --------
+    >>> import dask.array as da
+    >>> X = da.random.default_rng(0).random((1000, 4), chunks=(250, 4))
+    >>> dtrain = dask_boost.DaskQuantileDMatrix(client, X, X[:, 0])
+    >>> dask_boost.plan(client, {"max_depth": 8}, dtrain, 100).fits
+    True
     """
     request = Request.from_arguments(client, params, dtrain, num_boost_round, evals, obj, xgb_model)
     request = replace(request, working_set=checked_working_set(working_set))

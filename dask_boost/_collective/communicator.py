@@ -15,7 +15,7 @@ from distributed.comm import get_address_host, resolve_address
 from xgboost import collective, config_context
 from xgboost.core import XGBoostError
 
-from dask_boost import _config
+from dask_boost import _config, _xgboost_version
 from dask_boost._collective import sockets
 from dask_boost._collective.interrupt import DeadlockRule, SocketWatcher
 from dask_boost._collective.sockets import Address
@@ -35,9 +35,29 @@ _NCCL_INTERFACE = "NCCL_SOCKET_IFNAME"
 
 
 class CommunicatorContext(collective.CommunicatorContext):
-    """Joins XGBoost's communicator from a Dask task of your own, with a tracker's ``worker_args``.
+    """A context in which a Dask task of your own is a rank of XGBoost's communicator.
 
-    With ``sortby="task"`` on the tracker, ranks follow the workers' names.
+    Parameters
+    ----------
+    **args
+        The ``worker_args()`` of a tracker that you run. If that has ``sortby="task"``, ranks follow
+        the workers' names.
+
+    Examples
+    --------
+    >>> import xgboost
+    >>> def rank_of_this_worker(args):
+    ...     with dask_boost.CommunicatorContext(**args):
+    ...         return xgboost.collective.get_rank()
+    >>> workers = list(client.nthreads())
+    >>> tracker = xgboost.RabitTracker(len(workers), "127.0.0.1", sortby="task")
+    >>> tracker.start()
+    >>> args = tracker.worker_args()
+    >>> tasks = [client.submit(rank_of_this_worker, args, workers=w, pure=False) for w in workers]
+    >>> sorted(client.gather(tasks))
+    [0, 1]
+    >>> tracker.wait_for()
+    >>> tracker.free()
     """
 
     def __init__(self, **args: Any) -> None:
@@ -138,7 +158,7 @@ class Communicator:
         config, ports = self._spec.config, self._spec.ports
         # XGBoost's retries would only delay a restart.
         arguments = config.get_comm_config(tracker.arguments | {"dmlc_retry": 1})
-        if getattr(config, "worker_port", None) is not None:  # XGBoost 3.2 has none.
+        if _xgboost_version.HAS_WORKER_PORT and config.worker_port is not None:
             ports = [int(config.update_worker_args({})["dmlc_worker_port"] or 0)]
         for port in ports:
             try:

@@ -42,20 +42,35 @@ def connecting_to(addresses: Collection[Address]) -> set[Descriptor]:
 
 def narrow_listener(host: str, port: int) -> None:
     """Have XGBoost's listener on a port, which is on all interfaces, listen only on ``host``."""
-    (number, _), theirs = _listener_on(port)
-    with theirs, _bound_beside(theirs, host) as ours:
-        # Accepted connections inherit this. None then lingers on the port once it is closed.
-        _reset_on_close(ours)
-        ours.listen(socket.SOMAXCONN)
-        os.dup2(ours.fileno(), number)
+    for (number, _), theirs in _on_port(port):
+        with socket.socket(theirs.family) as ours:
+            # Accepted connections inherit this. None then lingers on the port once it is closed.
+            _reset_on_close(ours)
+            theirs.setblocking(False)
+            with contextlib.suppress(OSError):  # No rank knows the port yet, so these are strays.
+                while True:
+                    with theirs.accept()[0] as stray:
+                        _reset_on_close(stray)
+            # The port is thus never free for another process to take.
+            for sharing in (theirs, ours):
+                sharing.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, True)
+            ours.bind((host, port))
+            ours.listen(socket.SOMAXCONN)
+            os.dup2(ours.fileno(), number)
+            return
+    raise ConnectionError(f"XGBoost's socket on port {port} was not found.")
 
 
-def close_listener(host: str, port: int) -> socket.socket:
-    """End XGBoost's listener on a port. Returns a socket that keeps others off the port."""
-    _, theirs = _listener_on(port)
-    with theirs:
-        placeholder = _bound_beside(theirs, host)
+def close_port(host: str, port: int) -> socket.socket:
+    """End XGBoost's listener on a port, and any stray connection that it has accepted.
+
+    Returns a socket that keeps other processes off the port.
+    """
+    for _, theirs in _on_port(port):
         _sever(theirs)
+    placeholder = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    with contextlib.suppress(OSError):  # A stray's closed connection may be lingering there.
+        placeholder.bind((host, port))
     return placeholder
 
 
@@ -115,20 +130,10 @@ def duplicates(descriptors: Iterable[Descriptor]) -> Iterator[tuple[Descriptor, 
                 yield (number, inode), connection
 
 
-def _listener_on(port: int) -> tuple[Descriptor, socket.socket]:
+def _on_port(port: int) -> Iterator[tuple[Descriptor, socket.socket]]:
     for descriptor, connection in duplicates(xgboost_sockets()):
-        if connection.getsockname()[:2] in (("0.0.0.0", port), ("::", port)):
-            return descriptor, connection.dup()
-    raise ConnectionError(f"XGBoost no longer listens on port {port}.")
-
-
-def _bound_beside(listener: socket.socket, host: str) -> socket.socket:
-    """Return a socket on a listener's port, which is thus never free for another to take."""
-    ours = socket.socket(listener.family)
-    for sharing in (listener, ours):
-        sharing.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, True)
-    ours.bind((host, listener.getsockname()[1]))
-    return ours
+        if connection.getsockname()[1] == port:
+            yield descriptor, connection
 
 
 def _sever(connection: socket.socket) -> None:

@@ -83,7 +83,7 @@ class LocalTracker:
         """Return the rank's number and all ranks' addresses. XGBoost waits meanwhile."""
         try:
             # A signal on the error port would end the process. XGBoost calls it when it leaves.
-            self._resources.enter_context(sockets.close_listener(self.address[0], error_port))
+            self._resources.enter_context(sockets.close_port(self.address[0], error_port))
             sockets.narrow_listener(self._host, port)
             self.ranks = await self._exchange((self._host, port))
         except Exception as error:

@@ -18,6 +18,8 @@ import xgboost.core
 from xgboost import Booster, XGBModel
 from xgboost.callback import EarlyStopping
 
+from dask_boost import _xgboost_version
+
 # XGBoost's messages. It has one class of error, so only the text tells what went wrong.
 
 _COLLECTIVE_SOURCES = r"(socket|comm|loop|allreduce|allgather|broadcast|poll_utils)\.(cc|h):"
@@ -130,6 +132,6 @@ def seed_after_rounds(seed: int, rounds: int) -> int:
     With ``seed_per_iteration``, XGBoost seeds 32 bits with 127 times ``seed`` plus the booster's
     rounds. XGBoost 3.2 adds the number that is given to ``update`` instead.
     """
-    if not rounds or xgboost.__version__.startswith("3.2."):
+    if not rounds or not _xgboost_version.SEEDS_BY_OWN_ROUNDS:
         return seed
     return (seed + rounds * pow(127, -1, 2**32)) % 2**32

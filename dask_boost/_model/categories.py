@@ -11,14 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import xgboost
-from packaging.version import Version
 from pandas.api import types
 
+from dask_boost import _xgboost_version
 from dask_boost._blocks import text
 from dask_boost._blocks.block import Kind, as_indices
 
-_UNSAVABLE = ("uint16", "uint32", "uint64") if Version(xgboost.__version__) < Version("3.4") else ()
+_UNSAVABLE = () if _xgboost_version.SAVES_UNSIGNED_CATEGORIES else ("uint16", "uint32", "uint64")
 """XGBoost cannot read back a model whose categories have one of these types."""
 _INTEGER = re.compile("0|-?[1-9][0-9]*")
 _KINDS: tuple[Kind, ...] = ("numbers", "dates", "durations")

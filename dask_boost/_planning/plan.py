@@ -47,14 +47,14 @@ class WorkerPlan:
     """The projected disk space for spilled blocks and XGBoost's cache files."""
     disk_allowed: int
     """The worker's share of the free disk space, capped by ``boost.disk.limit``."""
-    _layout: Layout = field(repr=False)
-    _sorting_threads: int = field(repr=False)
+    _layout: Layout = field(repr=False, compare=False)
+    _sorting_threads: int = field(repr=False, compare=False)
     """How many windows the worker has room to summarise at once."""
-    _dask_bytes_to_spill: int = field(repr=False)
+    _dask_bytes_to_spill: int = field(repr=False, compare=False)
     """How much of Dask's own results must move to disk to make room for the fit."""
     kept_blocks: int = 0
     """The disk space of the raw rows that the worker keeps for later fits."""
-    _pass_threads: int = field(default=1, repr=False)
+    _pass_threads: int = field(default=1, repr=False, compare=False)
     """How many chunks the worker has room to compute at once, with a working set."""
 
     @property
@@ -81,10 +81,26 @@ class Plan:
     ``dask_boost.plan`` returns one without training, and ``Report.plan`` is the one that a fit
     followed. Print it for a table of the workers.
 
-    ``workers`` has a ``WorkerPlan`` for each worker that trains. If ``fits`` is false, ``refusal``
-    says why and what would work, and ``train`` would raise that as a ``BudgetError``.
-    ``max_cached_hist_node`` is the number of histograms that XGBoost may keep.
-    ``working_set`` is the most rows in a sample, or None if every round uses all rows.
+    Attributes
+    ----------
+    workers : tuple of WorkerPlan
+        The rows, threads, storage and memory of each worker that trains.
+    fits : bool
+        Whether the job fits. If not, ``train`` would raise the ``refusal`` as a ``BudgetError``.
+    refusal : str or None
+        Why the job does not fit, and what would work.
+    max_cached_hist_node : int
+        The number of histograms that XGBoost may keep.
+    working_set : int or None
+        The most rows in a sample, or None if every round uses all rows.
+
+    Examples
+    --------
+    >>> import dask.array as da
+    >>> X = da.random.default_rng(0).random((1000, 4), chunks=(250, 4))
+    >>> dtrain = dask_boost.DaskQuantileDMatrix(client, X, X[:, 0])
+    >>> sum(worker.rows for worker in dask_boost.plan(client, {}, dtrain).workers)
+    1000
     """
 
     workers: tuple[WorkerPlan, ...]

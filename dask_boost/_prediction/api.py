@@ -9,12 +9,12 @@ import dask.dataframe as dd
 import numpy as np
 from distributed import Client
 
-from dask_boost._client.connection import for_any_client
 from dask_boost._client.given_model import Trained, booster_of
 from dask_boost._client.matrix import DaskDMatrix
 from dask_boost._input.source import Collection
 from dask_boost._positional import also_by_position
 from dask_boost._prediction.request import Prediction
+from dask_boost._session.connection import for_any_client
 
 
 @also_by_position
@@ -36,20 +36,44 @@ def predict(
     device: str | None = None,
     as_frame: bool = False,
 ) -> Collection:
-    """Return a model's predictions for ``data`` as a lazy Dask collection, keeping row order.
+    """Return a model's predictions as a lazy Dask collection, in the order of the rows.
 
-    ``model`` is a ``Booster``, the dict that ``train`` returns, or a future of either. ``client``
-    may be None for the default client.
+    Parameters
+    ----------
+    client : distributed.Client or None
+        The cluster's client. None is Dask's default one.
+    model : Booster or dict
+        A model, the dict that ``train`` returns, or a future of either.
+    data : DaskDMatrix, Dask array or Dask DataFrame
+        The rows. A frame's columns are matched to the model's by name, and any others are not read.
+    missing : float
+        The value that marks a missing entry, if not the one that the model remembers. A matrix uses
+        its own, and its own ``base_margin``.
+    device : str, optional
+        Where to predict, which need not be where the model was trained. By default it is a GPU if
+        all workers are dask-cuda's or the data is on a GPU, and otherwise the CPU.
+    as_frame : bool
+        Whether a frame, or a matrix of one, always gives a Series or a frame, whose columns are
+        named for the classes, outputs or features.
+    output_margin, pred_leaf, pred_contribs, approx_contribs, pred_interactions : bool
+        As in ``xgboost.Booster.predict``.
+    validate_features, iteration_range, strict_shape : optional
+        As in ``xgboost.Booster.predict``.
 
-    A DataFrame gives a Series or DataFrame with the same index. Its columns are matched to the
-    model's by name, and any others are not read. An array or a matrix gives an array, and so does
-    any result of more than two dimensions. With ``as_frame``, a DataFrame or a matrix of one always
-    gives a Series or a frame, whose columns are named for the classes, outputs or features.
+    Returns
+    -------
+    Dask array, Series or DataFrame
+        A frame gives a Series or a frame with the same index. An array or a matrix gives an array,
+        and so does any result of more than two dimensions.
 
-    ``missing`` is the value that marks a missing entry; a matrix uses its own, and its own
-    ``base_margin``. ``device`` says where to predict, and need not be the one that trained. By
-    default it is a GPU if all workers are dask-cuda's or the data is on a GPU, and otherwise the
-    CPU. The other options are those of ``xgboost.Booster.predict``.
+    Examples
+    --------
+    >>> import dask.array as da
+    >>> X = da.random.default_rng(0).random((1000, 4), chunks=(250, 4))
+    >>> dtrain = dask_boost.DaskQuantileDMatrix(client, X, X[:, 0])
+    >>> out = dask_boost.train(client, {}, dtrain, 10)
+    >>> dask_boost.predict(client, out, X).compute().shape
+    (1000,)
     """
     options = {
         "output_margin": output_margin,
@@ -80,11 +104,36 @@ def inplace_predict(
     device: str | None = None,
     as_frame: bool = False,
 ) -> Collection:
-    """Return a model's values or margins for ``data`` as a lazy Dask collection.
+    """Return a model's values or margins as a lazy Dask collection.
 
-    ``predict_type`` is ``"value"``, or ``"margin"`` for untransformed scores. ``base_margin`` is a
-    Dask collection of initial margins, which is paired with ``data`` by row number. The other
-    arguments and the type of the result are as in ``predict``.
+    Parameters
+    ----------
+    client : distributed.Client or None
+        The cluster's client. None is Dask's default one.
+    model : Booster or dict
+        A model, the dict that ``train`` returns, or a future of either.
+    data : Dask array or DataFrame
+        The rows.
+    predict_type : {"value", "margin"}
+        Whether to transform the scores, say to probabilities, or to leave them as margins.
+    base_margin : Dask array, Series or DataFrame, optional
+        Initial margins, which are paired with ``data`` by row number.
+    iteration_range, missing, validate_features, strict_shape, device, as_frame : optional
+        As in ``predict``.
+
+    Returns
+    -------
+    Dask array, Series or DataFrame
+        As in ``predict``.
+
+    Examples
+    --------
+    >>> import dask.array as da
+    >>> X = da.random.default_rng(0).random((1000, 4), chunks=(250, 4))
+    >>> dtrain = dask_boost.DaskQuantileDMatrix(client, X, X[:, 0])
+    >>> out = dask_boost.train(client, {}, dtrain, 10)
+    >>> dask_boost.inplace_predict(client, out, X, predict_type="margin").compute().shape
+    (1000,)
     """
     if predict_type not in ("value", "margin"):
         raise ValueError(f"predict_type is {predict_type!r}. Choose 'value' or 'margin'.")

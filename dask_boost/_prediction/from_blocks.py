@@ -27,8 +27,6 @@ from distributed import Client, Future, worker_client
 from dask_boost import _config
 from dask_boost._blocks.block import BLOCK_WORDS, FEATURES, Block, BlockKey, Span, even_slices
 from dask_boost._blocks.row_set import RowSet
-from dask_boost._client import connection
-from dask_boost._client.selection import Selection
 from dask_boost._input.catalog import BlockInfo
 from dask_boost._input.convert import Converter, row_slice
 from dask_boost._input.graph import inlined_subgraphs, is_persisted
@@ -38,7 +36,9 @@ from dask_boost._protocol import rpc
 from dask_boost._protocol.leases import Interrupted
 from dask_boost._protocol.rpc import Call
 from dask_boost._scheduler.plugin import BoostSchedulerPlugin
+from dask_boost._session import connection
 from dask_boost._steps.load import SourceChanged
+from dask_boost._table.selection import Selection
 from dask_boost._worker.plugin import get_plugin
 
 _Partition = tuple[str, int]

@@ -15,13 +15,11 @@ import xgboost
 from dask.utils import format_bytes
 from distributed import Client, Future
 
-from dask_boost import _config
+from dask_boost import _config, _xgboost_version
 from dask_boost._blocks import gpu
 from dask_boost._blocks.block import FEATURES
-from dask_boost._client import connection
 from dask_boost._client.matrix import DaskDMatrix, selection_of
 from dask_boost._client.scoring import find_rows
-from dask_boost._client.selection import Selection
 from dask_boost._config import Limits
 from dask_boost._input import in_memory
 from dask_boost._input.row_order import unplaceable_predictions
@@ -41,8 +39,9 @@ from dask_boost._prediction.predictor import Mode, Model, Predictor
 from dask_boost._protocol.leases import Claim
 from dask_boost._protocol.rpc import Call
 from dask_boost._scheduler.plugin import BoostSchedulerPlugin
+from dask_boost._session import connection
 from dask_boost._steps.pairing import check_paired
-from dask_boost._worker.boosting.allreduce import XGBOOST
+from dask_boost._table.selection import Selection
 from dask_boost.errors import BudgetError, DataError, DeviceError, warn
 
 _MOST_INTERACTING_COLUMNS = 8000
@@ -239,7 +238,7 @@ def _device(given: str | None, booster: xgboost.Booster, options: dict[str, Any]
         only_on_cpus = "approx_contribs"
     elif (
         explains
-        and XGBOOST < (3, 3)
+        and not _xgboost_version.EXPLAINS_DART_ON_GPUS
         and learner_config(booster)["gradient_booster"]["name"] == "dart"
     ):
         only_on_cpus = "dart's SHAP values"

@@ -13,9 +13,6 @@ import xgboost
 
 from dask_boost._binning.cuts import NO_THRESHOLDS, Thresholds
 from dask_boost._blocks.block import FEATURES
-from dask_boost._client.dataset import Dataset, FeatureEncoding, ShardFormat
-from dask_boost._client.selection import Selection
-from dask_boost._client.session import FitSession
 from dask_boost._config import Limits
 from dask_boost._model.classes import Classes
 from dask_boost._model.column_map import ColumnMap, thresholds
@@ -24,7 +21,10 @@ from dask_boost._planning.budget import Budget
 from dask_boost._planning.job import Job, ModelSpec
 from dask_boost._planning.plan import Plan
 from dask_boost._planning.working_set import WorkingSet
+from dask_boost._session.session import FitSession
 from dask_boost._steps.margins import MarginModel
+from dask_boost._table.dataset import Dataset, FeatureEncoding, ShardFormat
+from dask_boost._table.selection import Selection
 
 
 class Fold(NamedTuple):

@@ -17,8 +17,6 @@ from dask_boost._binning.cuts import NO_THRESHOLDS, Cuts, summary_size
 from dask_boost._binning.summary import Node, Summary, merge, merge_all, merge_siblings, summarise
 from dask_boost._blocks import gpu
 from dask_boost._blocks.block import FEATURES, BlockKey, Values, column_counts
-from dask_boost._client.dataset import Dataset, FeatureEncoding, ShardFormat
-from dask_boost._client.selection import Selection
 from dask_boost._config import Limits
 from dask_boost._fault_points import fault_point
 from dask_boost._model.column_map import ColumnMap
@@ -28,6 +26,8 @@ from dask_boost._steps.context import FitContext
 from dask_boost._steps.plan import drop_shards, provisional_plan, spill_dask_data
 from dask_boost._steps.rows import SORTED_WORDS, rows_for_worker, window_rows
 from dask_boost._steps.transfer import Needs, planned_ranges, transfer_blocks
+from dask_boost._table.dataset import Dataset, FeatureEncoding, ShardFormat
+from dask_boost._table.selection import Selection
 from dask_boost._worker.plugin import BoostWorkerPlugin
 from dask_boost._worker.rows import Rows
 from dask_boost._worker.threads import parallel_map

@@ -20,12 +20,12 @@ from dask.tokenize import tokenize
 
 from dask_boost._blocks.block import mix
 from dask_boost._blocks.queries import QID, hash_ids
-from dask_boost._client.selection import Selection
 from dask_boost._input.row_column import RowColumn
 from dask_boost._input.row_order import IN_MEMORY_ORDER
 from dask_boost._model.classes import MOST_CLASSES
 from dask_boost._steps.context import FitContext, Fold
 from dask_boost._steps.transfer import rows_by_worker
+from dask_boost._table.selection import Selection
 from dask_boost._worker.plugin import BoostWorkerPlugin
 from dask_boost._worker.rows import Rows
 from dask_boost.errors import DataError, check_at_least

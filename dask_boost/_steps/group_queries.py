@@ -29,8 +29,6 @@ from dask_boost._blocks.block import (
 from dask_boost._blocks.column_set import ColumnSet
 from dask_boost._blocks.queries import QID, Queries, hashes_in
 from dask_boost._blocks.text import parse_columns
-from dask_boost._client.dataset import Dataset
-from dask_boost._client.selection import Selection
 from dask_boost._config import Limits
 from dask_boost._fault_points import fault_point
 from dask_boost._input.catalog import BlockInfo, LoadResult
@@ -40,6 +38,8 @@ from dask_boost._planning.spread import row_ranges
 from dask_boost._steps.context import FitContext
 from dask_boost._steps.plan import make_room_to_load, provisional_plan
 from dask_boost._steps.transfer import Needs, planned_ranges, transfer_blocks
+from dask_boost._table.dataset import Dataset
+from dask_boost._table.selection import Selection
 from dask_boost._worker.plugin import BoostWorkerPlugin
 
 RowBatch = dict[str, Block]

@@ -12,7 +12,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from dask_boost._blocks.block import BlockKey
-from dask_boost._client.session import FitSession
 from dask_boost._config import Limits
 from dask_boost._internals import dask_servers
 from dask_boost._planning.growth import Link
@@ -20,6 +19,7 @@ from dask_boost._planning.job import Usage
 from dask_boost._planning.plan import Plan
 from dask_boost._planning.resources import WorkerResources
 from dask_boost._protocol.rpc import Call
+from dask_boost._session.session import FitSession
 from dask_boost._steps.context import FitContext
 from dask_boost._steps.shards import BuildSpec, build_task, shard_specs_for_newcomers
 from dask_boost._steps.transfer import (

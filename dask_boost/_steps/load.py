@@ -14,8 +14,6 @@ from dask.typing import Key
 from dask_boost._blocks.block import FEATURES, BlockKey
 from dask_boost._blocks.checksum import Checksum
 from dask_boost._blocks.queries import QID
-from dask_boost._client.dataset import Dataset, Loaded
-from dask_boost._client.session import FitSession
 from dask_boost._config import Limits
 from dask_boost._input.catalog import Catalog
 from dask_boost._input.graph import (
@@ -31,10 +29,12 @@ from dask_boost._protocol.events import Notice
 from dask_boost._protocol.rpc import Call
 from dask_boost._scheduler.plugin import BoostSchedulerPlugin
 from dask_boost._scheduler.retirement import HandoverTerms
+from dask_boost._session.session import FitSession
 from dask_boost._steps.context import FitContext
 from dask_boost._steps.load_tasks import Source, load_partitions
 from dask_boost._steps.pairing import trace
 from dask_boost._steps.plan import make_room_to_load, provisional_plan
+from dask_boost._table.dataset import Dataset, Loaded
 from dask_boost.errors import DataError
 
 _READING_AGAIN = (

@@ -11,8 +11,6 @@ from typing import Any, NamedTuple
 from dask.task_spec import List, Task, TaskRef
 from dask.typing import Key
 
-from dask_boost._client.dataset import Dataset
-from dask_boost._client.session import FitSession
 from dask_boost._config import Limits
 from dask_boost._input.graph import (
     InlinedSubgraph,
@@ -28,6 +26,8 @@ from dask_boost._planning.memory import (
 )
 from dask_boost._planning.resources import WorkerResources
 from dask_boost._protocol.leases import TASK_PREFIX
+from dask_boost._session.session import FitSession
+from dask_boost._table.dataset import Dataset
 from dask_boost._worker.loading import (
     LoadResults,
     LoadSpec,

@@ -9,7 +9,6 @@ from dask.task_spec import GraphNode
 from dask.typing import Key
 from distributed import Client
 
-from dask_boost._client import connection
 from dask_boost._input.graph import map_over_partitions, partition_graph
 from dask_boost._input.lineage import Lineage
 from dask_boost._input.row_order import RowOrder, check_may_pair
@@ -17,6 +16,7 @@ from dask_boost._input.source import Field
 from dask_boost._internals import dask_graphs
 from dask_boost._protocol.rpc import Call
 from dask_boost._scheduler.plugin import BoostSchedulerPlugin
+from dask_boost._session import connection
 
 
 def trace(

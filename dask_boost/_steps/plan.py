@@ -13,8 +13,6 @@ import numpy as np
 import xgboost
 
 from dask_boost._blocks.block import FEATURES
-from dask_boost._client.dataset import Dataset, FeatureEncoding
-from dask_boost._client.selection import Selection
 from dask_boost._planning.budget import Budget, budgets
 from dask_boost._planning.job import Job, MatrixStats, NnzProfile, Usage
 from dask_boost._planning.memory import names_bytes
@@ -27,6 +25,8 @@ from dask_boost._protocol.events import Planned, Warned
 from dask_boost._protocol.rpc import Call
 from dask_boost._steps.context import FitContext
 from dask_boost._steps.rows import window_rows
+from dask_boost._table.dataset import Dataset, FeatureEncoding
+from dask_boost._table.selection import Selection
 from dask_boost._worker.plugin import BoostWorkerPlugin
 from dask_boost.errors import BudgetError
 

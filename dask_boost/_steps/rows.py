@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 
 from dask_boost._blocks.block import FEATURES, BlockKey, rows_that_fit
-from dask_boost._client.dataset import Dataset, FeatureEncoding
-from dask_boost._client.selection import Selection
+from dask_boost._table.dataset import Dataset, FeatureEncoding
+from dask_boost._table.selection import Selection
 from dask_boost._worker.rows import Piece, Rows
 
 SORTED_WORDS = 2**22

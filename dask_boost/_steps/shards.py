@@ -13,8 +13,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from dask_boost._binning.cuts import Cuts
-from dask_boost._client.dataset import Dataset, ShardRecord
-from dask_boost._client.selection import Selection
 from dask_boost._config import xgboost_config
 from dask_boost._model.column_map import ColumnMap
 from dask_boost._planning.growth import load
@@ -34,6 +32,8 @@ from dask_boost._steps.transfer import (
     planned_ranges,
     transfer_blocks,
 )
+from dask_boost._table.dataset import Dataset, ShardRecord
+from dask_boost._table.selection import Selection
 from dask_boost._worker.binning import BinningSpec, ShardBuilder, ShardSpec
 from dask_boost._worker.plugin import BoostWorkerPlugin
 from dask_boost._worker.rows import Rows

@@ -12,18 +12,18 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from dask_boost._blocks.block import BLOCK_WORDS, BlockKey
-from dask_boost._client.dataset import Dataset
-from dask_boost._client.selection import Selection
-from dask_boost._client.session import FitSession
 from dask_boost._config import Limits
 from dask_boost._fault_points import fault_point
 from dask_boost._planning.plan import Plan
 from dask_boost._planning.resources import WorkerResources
 from dask_boost._protocol.leases import Interrupted
 from dask_boost._protocol.rpc import Call
+from dask_boost._session.session import FitSession
 from dask_boost._steps.context import FitContext
 from dask_boost._steps.load import read_again
 from dask_boost._steps.rows import rows_for_worker
+from dask_boost._table.dataset import Dataset
+from dask_boost._table.selection import Selection
 from dask_boost._worker.plugin import BoostWorkerPlugin
 from dask_boost._worker.rows import Rows
 

@@ -10,8 +10,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from dask_boost._blocks.block import BLOCK_WORDS, FEATURES, even_slices, rows_that_fit
-from dask_boost._client.dataset import Dataset
-from dask_boost._client.selection import Selection
 from dask_boost._planning.memory import CHUNK_VALUES
 from dask_boost._planning.plan import Plan
 from dask_boost._planning.working_set import rounds_per_draw
@@ -24,6 +22,8 @@ from dask_boost._steps.transfer import (
     planned_ranges,
     transfer_blocks,
 )
+from dask_boost._table.dataset import Dataset
+from dask_boost._table.selection import Selection
 from dask_boost._worker.store import ShardKey
 from dask_boost._worker.working_set.spec import StreamSpec, WorkingSetSpec
 

@@ -22,7 +22,6 @@ from xgboost.collective import Config
 from dask_boost._blocks import gpu
 from dask_boost._blocks.block import FEATURES
 from dask_boost._client.callback_copies import reports_to_optuna
-from dask_boost._client.connection import client_or_default, run_blocking
 from dask_boost._client.display.listeners import RoundPrinter
 from dask_boost._client.fit import Fit
 from dask_boost._client.given_model import Model, load_booster, loadable
@@ -37,6 +36,7 @@ from dask_boost._model.schema import Schema
 from dask_boost._planning.working_set import WorkingSet, checked_working_set
 from dask_boost._positional import also_by_position
 from dask_boost._prediction.request import Prediction, best_rounds
+from dask_boost._session.connection import client_or_default, run_blocking
 from dask_boost._steps.pairing import check_paired
 from dask_boost.errors import DataError, warn
 from dask_boost.estimators._metrics import as_objective, split_metrics

@@ -29,21 +29,32 @@ from dask_boost.estimators._score import R2, Accuracy, Ranking
 class DaskXGBRegressor(Estimator, xgboost.XGBRegressor):  # type: ignore[misc]
     """A scikit-learn regressor that trains XGBoost across a Dask cluster, out of core.
 
-    It takes the parameters of ``xgboost.XGBRegressor``, and these:
+    It takes the parameters of ``xgboost.XGBRegressor``, and adds these.
 
-    - ``storage``: where workers keep their rows. It is ``"memory"``, ``"disk"``, or by default
-      ``"auto"``, for memory where they fit.
-    - ``checkpoint``: a directory or fsspec URL where progress is saved, and from which the same fit
-      resumes.
-    - ``max_restarts``: how often the fit may restart from its last snapshot after losing a worker.
-    - ``working_set``: boost on samples of this share or number of rows, or with ``"auto"`` of as
-      many as train in RAM.
-    - ``client_callbacks``: XGBoost callbacks that run in this process, once for each round. A clone
-      shares them, and a pickle leaves them out.
-    - ``coll_cfg``: an ``xgboost.collective.Config`` for the communication between workers.
+    Parameters
+    ----------
+    storage : {"auto", "memory", "disk"}
+        Where workers keep their rows. ``"auto"`` is memory where they fit.
+    checkpoint, max_restarts, working_set, coll_cfg : optional
+        As in ``train``.
+    client_callbacks : list of TrainingCallback, optional
+        Callbacks that run in this process, once for each round. A clone shares them, and a pickle
+        leaves them out.
 
-    It uses Dask's default client, unless another is assigned to its ``client`` attribute. After
-    ``fit``, ``report_`` is the fit's ``Report``.
+    Attributes
+    ----------
+    client : distributed.Client
+        Dask's default client, unless another is assigned.
+    report_ : Report
+        The report of the latest fit.
+
+    Examples
+    --------
+    >>> import dask.array as da
+    >>> X = da.random.default_rng(0).random((1000, 4), chunks=(250, 4))
+    >>> model = dask_boost.DaskXGBRegressor(n_estimators=10).fit(X, X[:, 0])
+    >>> model.score(X, X[:, 0])
+    0.99...
     """
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
@@ -62,6 +73,14 @@ class DaskXGBClassifier(Estimator, xgboost.XGBClassifier):  # type: ignore[misc]
 
     Labels may be strings, booleans or any integers, and are saved with the model. Unless an
     ``objective`` is given, two classes get ``binary:logistic`` and more get ``multi:softprob``.
+
+    Examples
+    --------
+    >>> import dask.array as da
+    >>> X = da.random.default_rng(0).random((1000, 4), chunks=(250, 4))
+    >>> model = dask_boost.DaskXGBClassifier(n_estimators=3).fit(X, X[:, 0] > 0.5)
+    >>> model.predict_proba(X).compute().shape
+    (1000, 2)
     """
 
     @property
@@ -133,6 +152,15 @@ class DaskXGBRanker(Estimator, xgboost.XGBRanker):  # type: ignore[misc]
     describes. ``objective`` must be a name, not a function.
 
     No query is ever split between workers, so ``allow_group_split`` has no effect.
+
+    Examples
+    --------
+    >>> import dask.array as da
+    >>> X = da.random.default_rng(0).random((1000, 4), chunks=(250, 4))
+    >>> grades, queries = (3 * X[:, 0]).astype(int), da.arange(1000, chunks=250) // 10
+    >>> model = dask_boost.DaskXGBRanker(n_estimators=3).fit(X, grades, qid=queries)
+    >>> model.score(X, grades, qid=queries) > 0.99
+    True
     """
 
     _ranks_queries = True
@@ -270,6 +298,14 @@ class DaskXGBRFRegressor(_RandomForest, DaskXGBRegressor):  # type: ignore[misc]
     It grows ``n_estimators`` trees in one round, so it takes no ``early_stopping_rounds`` or
     ``callbacks``. Its other parameters are those of ``DaskXGBRegressor``, with the defaults of
     ``xgboost.XGBRFRegressor``.
+
+    Examples
+    --------
+    >>> import dask.array as da
+    >>> X = da.random.default_rng(0).random((1000, 4), chunks=(250, 4))
+    >>> forest = dask_boost.DaskXGBRFRegressor(n_estimators=5).fit(X, X[:, 0])
+    >>> len(forest.get_booster().get_dump())
+    5
     """
 
 
@@ -279,4 +315,12 @@ class DaskXGBRFClassifier(_RandomForest, DaskXGBClassifier):  # type: ignore[mis
     It grows ``n_estimators`` trees in one round, so it takes no ``early_stopping_rounds`` or
     ``callbacks``. Its labels and other parameters are those of ``DaskXGBClassifier``, with the
     defaults of ``xgboost.XGBRFClassifier``.
+
+    Examples
+    --------
+    >>> import dask.array as da
+    >>> X = da.random.default_rng(0).random((1000, 4), chunks=(250, 4))
+    >>> forest = dask_boost.DaskXGBRFClassifier(n_estimators=5).fit(X, X[:, 0] > 0.5)
+    >>> forest.classes_.tolist()
+    [False, True]
     """

@@ -13,7 +13,8 @@ from xgboost.callback import EarlyStopping, LearningRateScheduler, TrainingCallb
 
 import dask_boost
 from dask_boost import DaskDMatrix, DaskQuantileDMatrix, DaskXGBRegressor
-from dask_boost._client import cross_validation, session
+from dask_boost._client import cross_validation
+from dask_boost._session import session
 from tests.recovery.faults import At, Paced, die
 from tests.support import (
     Tally,

@@ -5,9 +5,9 @@ import time
 
 import pytest
 
-from dask_boost._client.session import FitSession
 from dask_boost._planning.devices import DeviceRequest
 from dask_boost._protocol.leases import Claim, Interrupted
+from dask_boost._session.session import FitSession
 from tests.one_loop import gen_cluster, leases, plugin_of, until
 
 

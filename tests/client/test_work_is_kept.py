@@ -18,8 +18,8 @@ from xgboost.callback import TrainingCallback
 
 import dask_boost
 from dask_boost import BudgetError, DaskDMatrix, DaskQuantileDMatrix, TrainingError
-from dask_boost._client import session
 from dask_boost._protocol import rpc
+from dask_boost._session import session
 from tests.recovery.faults import IMPATIENT, At, Paced, Trap, die, kill
 from tests.support import (
     Tally,

@@ -12,6 +12,7 @@ from xgboost.collective import Config
 import dask_boost
 from dask_boost import DaskQuantileDMatrix, TrainingError
 from dask_boost._collective import sockets
+from dask_boost._collective.tracker import LocalTracker
 from tests.recovery.faults import IMPATIENT, At, Trap
 from tests.support import (
     assert_same_model,
@@ -21,6 +22,7 @@ from tests.support import (
     listeners,
     oracle,
     wait_until,
+    wait_until_clean,
 )
 
 X, Y = coarse_data()
@@ -62,6 +64,22 @@ def test_a_stray_connection_to_a_rank_that_is_joining_costs_a_restart(client, tm
         out = Trap(client, tmp_path, "joining", 1).train(connect, {}, matrix(client), 5)
     assert len(out["report"].recoveries) == 1
     assert_same_model(out["booster"], oracle(X, Y), X)
+
+
+def test_strays_that_come_before_a_rank_has_told_its_ports_cost_nothing(new_cluster, monkeypatch):
+    async def start_after_strays(tracker, *ports):
+        for port in ports:
+            strays.enter_context(socket.create_connection(("127.0.0.1", port)))
+        socket.create_connection(("127.0.0.1", ports[0])).close()
+        return await start(tracker, *ports)
+
+    start = LocalTracker._start
+    monkeypatch.setattr(LocalTracker, "_start", start_after_strays)
+    options = {"processes": False, "protocol": "tcp"}
+    with contextlib.ExitStack() as strays, new_cluster(n_workers=2, **options) as client:
+        booster = dask_boost.train(client, {}, matrix(client), 5, max_restarts=0)["booster"]
+        wait_until_clean(client)
+    assert_same_model(booster, oracle(X, Y), X)
 
 
 def test_what_a_rank_prints_through_xgboost_appears_on_its_worker(new_cluster, tmp_path, capfd):

@@ -12,10 +12,10 @@ from xgboost.callback import TrainingCallback
 
 import dask_boost
 from dask_boost import _fault_points
-from dask_boost._client import connection
-from dask_boost._client.session import FitSession
 from dask_boost._planning.devices import DeviceRequest
 from dask_boost._protocol.leases import Claim
+from dask_boost._session import connection
+from dask_boost._session.session import FitSession
 from tests.support import in_background, wait_until
 
 QUERY_POINTS = ("partitioning-queries", "sorting-queries")

@@ -10,8 +10,8 @@ from xgboost import collective
 
 import dask_boost
 from dask_boost import DaskBoostError, DaskQuantileDMatrix, TrainingError
-from dask_boost._client import session
 from dask_boost._protocol import rpc
+from dask_boost._session import session
 from tests.support import (
     Tally,
     assert_close,

@@ -11,12 +11,12 @@ import weakref
 from distributed import Client
 
 from dask_boost import _views
-from dask_boost._client import connection
 from dask_boost._client.display.status import Status
 from dask_boost._protocol.events import Ended, Event, Title
 from dask_boost._protocol.rpc import Call
 from dask_boost._scheduler.dashboard import FitCard, RankRow
 from dask_boost._scheduler.plugin import BoostSchedulerPlugin
+from dask_boost._session import connection
 from dask_boost._views.charts import thinned
 
 logger = logging.getLogger(__name__)

@@ -12,8 +12,8 @@ from dask_boost import _config
 from dask_boost._client.display.bars import Bars
 from dask_boost._client.display.dashboard import DashboardPublisher
 from dask_boost._client.display.status import Status
-from dask_boost._client.session import FitSession
 from dask_boost._protocol.events import Ended, Event, Notice, Round, Title, Warned
+from dask_boost._session.session import FitSession
 from dask_boost.errors import warn
 
 logger = logging.getLogger(__name__)

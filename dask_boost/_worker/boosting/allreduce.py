@@ -13,9 +13,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 import xgboost
-from packaging.version import Version
 from xgboost import collective
 
+from dask_boost import _xgboost_version
 from dask_boost._blocks import gpu
 from dask_boost._blocks.block import BLOCK_WORDS
 from dask_boost._worker import process
@@ -24,8 +24,6 @@ T = TypeVar("T")
 KEYS = 2**32
 """The number of possible sort keys: one for each bit pattern of a float32."""
 _SIGN = np.uint32(2**31)
-XGBOOST = Version(xgboost.__version__).release[:2]
-"""The major and minor version of the installed XGBoost."""
 
 
 def allreduce_sum(values: Any) -> np.ndarray:
@@ -142,7 +140,8 @@ def intercept(params: Mapping[str, Any], shard: xgboost.DMatrix) -> dict[str, st
     For quantile error, XGBoost before 3.5 averages each rank's own quantile. The result is empty
     where XGBoost gets the intercept right, or the user has set it.
     """
-    is_averaged = params.get("objective") == "reg:quantileerror" and XGBOOST < (3, 5)
+    is_quantile_error = params.get("objective") == "reg:quantileerror"
+    is_averaged = is_quantile_error and not _xgboost_version.HAS_EXACT_QUANTILE_INTERCEPT
     is_estimated = "base_score" not in params and int(params.get("boost_from_average", 1))
     levels = parse_alphas(params.get("quantile_alpha", ()))
     if not (is_averaged and is_estimated and len(levels) and collective.is_distributed()):

@@ -22,8 +22,9 @@ from typing import Any
 import numpy as np
 import xgboost
 
+from dask_boost import _xgboost_version
 from dask_boost._model.model_json import leaf_values, without_rounds
-from dask_boost._worker.boosting.allreduce import XGBOOST, outside_communicator
+from dask_boost._worker.boosting.allreduce import outside_communicator
 from dask_boost._worker.store import Shard
 
 _NONE = np.empty(0, np.float32)
@@ -155,7 +156,7 @@ class Margins:
 
     def _leave_to_cache(self, booster: xgboost.Booster) -> None:
         """Take the base margin off the training shard, if XGBoost's cache proves to have it."""
-        if XGBOOST < (3, 5) or len(self._all) > _MOST_CACHED:
+        if not _xgboost_version.FORGETS_PREDICTIONS_WITH_MARGINS or len(self._all) > _MOST_CACHED:
             return
         self._train.set(_NONE)
         if not self._trusts_cache:

@@ -11,11 +11,11 @@ import numpy as np
 
 from dask_boost._blocks.block import Span
 from dask_boost._blocks.row_set import RowSet
-from dask_boost._client.dataset import Dataset
 from dask_boost._input.catalog import Catalog
 from dask_boost._input.row_column import RowColumn
 from dask_boost._planning.plan import Plan
 from dask_boost._planning.spread import row_ranges
+from dask_boost._table.dataset import Dataset
 from dask_boost.errors import DataError
 
 _ALL = "all"

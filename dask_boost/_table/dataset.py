@@ -21,8 +21,6 @@ from dask_boost._blocks.block import FEATURES, Kind
 from dask_boost._blocks.checksum import Checksum
 from dask_boost._blocks.column_set import ColumnSet
 from dask_boost._blocks.queries import QID, QID_WORDS, hash_runs
-from dask_boost._client import connection
-from dask_boost._client.session import FitSession
 from dask_boost._input.catalog import Catalog, ColumnStats
 from dask_boost._input.columns import is_text
 from dask_boost._input.kinds import ColumnKinds
@@ -36,6 +34,8 @@ from dask_boost._model.schema import CATEGORICAL, Schema
 from dask_boost._planning.job import Layout
 from dask_boost._protocol.rpc import Call
 from dask_boost._scheduler.plugin import BoostSchedulerPlugin
+from dask_boost._session import connection
+from dask_boost._session.session import FitSession
 from dask_boost.errors import DataError, warn
 
 

@@ -24,8 +24,6 @@ from dask.typing import Key
 from distributed import Client, Future, KilledWorker
 
 from dask_boost import _config
-from dask_boost._client import connection
-from dask_boost._client.connection import check_not_cancelled
 from dask_boost._internals import dask_scheduling, dask_servers
 from dask_boost._planning.devices import DeviceRequest
 from dask_boost._planning.memory import MOST_GATHERED
@@ -54,6 +52,8 @@ from dask_boost._protocol.leases import (
 )
 from dask_boost._protocol.rpc import Call
 from dask_boost._scheduler.plugin import BoostSchedulerPlugin
+from dask_boost._session import connection
+from dask_boost._session.connection import check_not_cancelled
 from dask_boost._worker.plugin import BoostWorkerPlugin
 from dask_boost._worker.task import WorkerTask, run_task
 from dask_boost.errors import TrainingError
