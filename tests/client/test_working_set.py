@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 import scipy.sparse
 import xgboost
+from packaging.version import Version
 from sklearn.base import clone
 from sklearn.metrics import mean_absolute_error, roc_auc_score
 from xgboost.callback import EarlyStopping, LearningRateScheduler, TrainingCallback
@@ -19,7 +20,6 @@ import dask_boost
 from dask_boost import DaskDMatrix, DaskQuantileDMatrix, DataError
 from dask_boost._model.model_json import learner_config
 from dask_boost._steps import working_set as step
-from dask_boost._worker.boosting.allreduce import XGBOOST
 from tests.client.test_scores import last_scores, xgboost_scores
 from tests.support import (
     Tally,
@@ -306,7 +306,10 @@ def test_a_metric_as_function_is_exact(client):
         assert history[function.__name__][-1] == pytest.approx(expected, abs=1e-6)
 
 
-@pytest.mark.skipif(XGBOOST < (3, 5), reason="Earlier versions have no multi_projection_ratio.")
+@pytest.mark.skipif(
+    Version(xgboost.__version__) < Version("3.5"),
+    reason="Earlier versions have no multi_projection_ratio.",
+)
 def test_the_intercept_ignores_how_targets_are_projected(client):
     params = {"multi_strategy": "multi_output_tree", "multi_projection_ratio": 0.4}
     data = dask_boost.DaskQuantileDMatrix(client, chunked(X), chunked(X))

@@ -71,7 +71,7 @@ def texts(partitions, rows, length):
 
     def make(number):
         values = np.random.default_rng(number).random(rows)
-        notes = [f"{number} {i} ".ljust(length, "x") for i in range(rows)]
+        notes = [f"n{number} {i} ".ljust(length, "x") for i in range(rows)]
         return pd.DataFrame({"a": values, "notes": notes, "y": values})
 
     frame = dd.from_map(make, range(partitions), meta=make(0)[:0])
