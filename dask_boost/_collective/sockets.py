@@ -42,7 +42,7 @@ def connecting_to(addresses: Collection[Address]) -> set[Descriptor]:
 
 def narrow_listener(host: str, port: int) -> None:
     """Have XGBoost's listener on a port, which is on all interfaces, listen only on ``host``."""
-    for (number, _), theirs in _on_port(port):
+    for (number, _), theirs in duplicates(on_port(port)):
         with socket.socket(theirs.family) as ours:
             # Accepted connections inherit this. None then lingers on the port once it is closed.
             _reset_on_close(ours)
@@ -61,13 +61,17 @@ def narrow_listener(host: str, port: int) -> None:
     raise ConnectionError(f"XGBoost's socket on port {port} was not found.")
 
 
-def close_port(host: str, port: int) -> socket.socket:
-    """End XGBoost's listener on a port, and any stray connection that it has accepted.
+def on_port(port: int) -> set[Descriptor]:
+    """Return XGBoost's listener on a port, and the connections that it has accepted."""
+    return {
+        descriptor
+        for descriptor, connection in duplicates(xgboost_sockets())
+        if connection.getsockname()[1] == port
+    }
 
-    Returns a socket that keeps other processes off the port.
-    """
-    for _, theirs in _on_port(port):
-        _sever(theirs)
+
+def placeholder_on(host: str, port: int) -> socket.socket:
+    """Return a socket that keeps other processes off a port, and refuses connections."""
     placeholder = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
     with contextlib.suppress(OSError):  # A stray's closed connection may be lingering there.
         placeholder.bind((host, port))
@@ -128,12 +132,6 @@ def duplicates(descriptors: Iterable[Descriptor]) -> Iterator[tuple[Descriptor, 
             )
             if is_stream and connection.family in (socket.AF_INET, socket.AF_INET6):
                 yield (number, inode), connection
-
-
-def _on_port(port: int) -> Iterator[tuple[Descriptor, socket.socket]]:
-    for descriptor, connection in duplicates(xgboost_sockets()):
-        if connection.getsockname()[1] == port:
-            yield descriptor, connection
 
 
 def _sever(connection: socket.socket) -> None:

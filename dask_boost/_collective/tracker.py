@@ -83,9 +83,11 @@ class LocalTracker:
         """Return the rank's number and all ranks' addresses. XGBoost waits meanwhile."""
         try:
             # A signal on the error port would end the process. XGBoost calls it when it leaves.
-            self._resources.enter_context(sockets.close_port(self.address[0], error_port))
+            sockets.sever(sockets.on_port(error_port))
+            self._resources.enter_context(sockets.placeholder_on(self.address[0], error_port))
             sockets.narrow_listener(self._host, port)
             self.ranks = await self._exchange((self._host, port))
+            sockets.sever(sockets.on_port(error_port))  # It may just have been accepting a stray.
         except Exception as error:
             self.error = error
             raise
