@@ -159,6 +159,7 @@ def matching(table: dd.DataFrame, option: str, conditions: Sequence[str]) -> dd.
             raise ClickException(
                 f"{option} has the value {value!r}, and the column {name!r} holds {kind}."
             ) from None
+        # Under the name of Dask's own comparison, this is known to work on batches of rows.
         masks.append(table[name].map_partitions(_equals, wanted, meta=(name, bool), token="eq"))
     return functools.reduce(operator.or_, masks)
 

@@ -30,7 +30,9 @@ from dask_boost.errors import DataError
 
 logger = logging.getLogger(__name__)
 _FINISHED = re.compile(r"checkpoint-(\d+)\.zip")
-_UNFINISHED = re.compile(r"\.?checkpoint-.*\.partial")
+_UNFINISHED = re.compile(
+    r"checkpoint-([0-9a-f]{32}|trial)\.partial|\.checkpoint-.+\.[0-9a-f]{8}\.partial"
+)
 """What a client that was killed while writing leaves behind."""
 _TIME_SHARE = 0.01
 _LEAST_SECONDS = 1

@@ -28,7 +28,7 @@ class ParquetSubgraph:
         self._derived: dict[Key, GraphNode] = {}
         """The tasks that take their rows from the reads."""
         sources = {
-            key: task.dependencies - set(subgraph.inputs) for key, task in subgraph.tasks.items()
+            key: task.dependencies - self._inputs.keys() for key, task in subgraph.tasks.items()
         }
         for key in graphlib.TopologicalSorter(sources).static_order():
             if any(source in self._reads or source in self._derived for source in sources[key]):

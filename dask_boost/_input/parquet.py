@@ -82,7 +82,7 @@ class ParquetRead:
             sample = next(tables)
         return max(_VALUE_BYTES["BYTE_ARRAY"], sample.nbytes // len(sample))
 
-    @property
+    @cached_property
     def rows(self) -> int:
         return sum(self._metadata.row_group(number).num_rows for number in self._groups)
 

@@ -6,7 +6,6 @@ computes its partition again.
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import time
 import uuid
@@ -30,7 +29,6 @@ from dask_boost._blocks.row_set import RowSet
 from dask_boost._input.catalog import BlockInfo
 from dask_boost._input.convert import Converter, row_slice
 from dask_boost._input.graph import inlined_subgraphs, is_persisted
-from dask_boost._internals import dask_servers
 from dask_boost._prediction.predictor import BlockRows, Model, Predictor
 from dask_boost._protocol import rpc
 from dask_boost._protocol.leases import Interrupted
@@ -260,10 +258,9 @@ class _BlockReader:
 
         def keep_waiting() -> None:
             # Dask would go on trying to connect to a worker that has left.
-            asking = rpc.send(worker, None, Call(BoostSchedulerPlugin.has_worker, peer))
-            reply = asyncio.run_coroutine_threadsafe(
-                asking, dask_servers.event_loop(worker)
-            ).result()
+            call = Call(BoostSchedulerPlugin.has_worker, peer)
+            asking = rpc.send_to_scheduler(worker, call, self._spec.timeout)
+            reply = rpc.wait_for(asking, worker, keep_waiting=lambda: None)
             if not reply.result() or time.monotonic() > deadline:
                 raise Interrupted(f"{peer} does not answer.")
 

@@ -130,10 +130,8 @@ def _run(
     workers: Sequence[WorkerResources],
     fan_in: int,
 ) -> LoadResults:
-    name, least_limit = (
-        f"{TASK_PREFIX}loading-{uuid.uuid4().hex}",
-        min(w.memory_limit for w in workers),
-    )
+    name = f"{TASK_PREFIX}loading-{uuid.uuid4().hex}"
+    least_limit = min(worker.memory_limit for worker in workers)
     places: dict[Key, float] = {}
     graph = dict(graph) if any(load.subgraph.inputs for load in loads) else {}
     for i, (spec, partition, place, subgraph) in enumerate(loads):
