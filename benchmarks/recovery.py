@@ -15,12 +15,12 @@ from xgboost.callback import TrainingCallback
 
 import dask_boost
 from dask_boost._worker.boosting import snapshots
-from dask_boost._worker.boosting.snapshots import Snapshots
+from dask_boost._worker.boosting.snapshots import Snapshotter
 
 
 def set_snapshots(taken):
     """On a worker. Returns the times and durations of those taken since the last call."""
-    take, is_due = vars(snapshots).setdefault("real", (Snapshots.take, Snapshots.is_due))
+    take, is_due = vars(snapshots).setdefault("real", (Snapshotter.take, Snapshotter.is_due))
     earlier, snapshots.log = getattr(snapshots, "log", []), []
 
     def timed(*args):
@@ -29,7 +29,7 @@ def set_snapshots(taken):
         snapshots.log.append((start, time.perf_counter() - start))
         return snapshot
 
-    Snapshots.take, Snapshots.is_due = timed, is_due if taken else False
+    Snapshotter.take, Snapshotter.is_due = timed, is_due if taken else False
     return earlier
 
 

@@ -15,22 +15,26 @@ from xgboost.callback import TrainingCallback
 from xgboost.collective import Config
 
 from dask_boost._blocks.queries import QID
-from dask_boost._client.cross_validation import CrossValidation
 from dask_boost._client.display.listeners import RoundPrinter
+from dask_boost._client.fit import Fit
 from dask_boost._client.given_model import Trained, booster_of
-from dask_boost._client.matrix import DaskDMatrix, selection_of
+from dask_boost._client.matrix import DaskDMatrix, view_of
 from dask_boost._client.params import Parameters, as_dict
 from dask_boost._client.report import Report
-from dask_boost._client.request import DEFAULT_RESTARTS, Request
+from dask_boost._client.request import Request
+from dask_boost._client.runner import DEFAULT_RESTARTS
 from dask_boost._client.scoring import score_model
 from dask_boost._input.row_order import unplaceable_predictions
 from dask_boost._input.source import Collection
+from dask_boost._model.model_json import is_linear
 from dask_boost._model.schema import Schema
 from dask_boost._prediction.from_blocks import HeldBlocks
 from dask_boost._prediction.request import Prediction, best_rounds
+from dask_boost._protocol.events import History
 from dask_boost._session.connection import for_any_client
 from dask_boost._steps.folds import Folds
-from dask_boost._worker.boosting.fold_scores import Table
+from dask_boost._worker.boosting import fold_scores
+from dask_boost._worker.boosting.fold_scores import ScoreTable
 from dask_boost.errors import DataError
 from dask_boost.estimators._metrics import split_metrics
 
@@ -38,7 +42,7 @@ from dask_boost.estimators._metrics import split_metrics
 class Details(TypedDict):
     """What ``cv`` returns with ``return_details``."""
 
-    table: pd.DataFrame | Table
+    table: pd.DataFrame | ScoreTable
     boosters: list[xgboost.Booster]
     predictions: Collection
     report: Report
@@ -78,7 +82,7 @@ def cv(
     max_restarts: int = DEFAULT_RESTARTS,
     return_details: bool = False,
     client_callbacks: Sequence[TrainingCallback] | None = None,
-) -> pd.DataFrame | Table | Details:
+) -> pd.DataFrame | ScoreTable | Details:
     """Cross-validate across the cluster, with the arguments and the table of ``xgboost.cv``.
 
     By default a row's fold follows from its number and the seed. If the matrix has ``qid``, each
@@ -145,23 +149,57 @@ def cv(
         max_restarts=max_restarts,
         folds=Folds.from_arguments(request.train, nfold, stratified, shuffle, seed, groups, folds),
     ).with_callbacks(callbacks, client_callbacks, early_stopping_rounds, maximize)
-    fit = CrossValidation(request, RoundPrinter(verbose_eval, show_stdv))
-    found = fit.run()
-    table = pd.DataFrame(found.table) if as_pandas else found.table
+    fit = Fit(request, RoundPrinter(verbose_eval, show_stdv))
+    trained, report = fit.run()
+    fit.callbacks.after_training(fit.callbacks.model)
+    models = [trained.result.models[number] for number in range(len(trained.folds))]
+    histories = [model.history for model in models]
+    rounds = min(map(fold_scores.rounds_in, histories))
+    best = models[0].grown.booster.attr("best_iteration")
+    if best and (trained.result.stopped_early or fit.callbacks.stop_at is not None):
+        rounds = min(rounds, int(best) + 1)
+    columns = fold_scores.table(histories, rounds)
+    table = pd.DataFrame(columns) if as_pandas else columns
     if not return_details:
         return table
-    boosters, as_frame = fit.boosters(found), request.train.dataset.features.is_frame
+    boosters = [
+        trained.translation.for_user(_first_rounds(model.grown.joined(), rounds))
+        for model in models
+    ]
+    as_frame = request.train.table.features.is_frame
     options = {"output_margin": False, "iteration_range": (0, 0), "strict_shape": False}
     parts = [
         Prediction(booster, options, None, True, request.params.device).part(
             client, fold.test, as_frame=as_frame
         )
-        for booster, fold in zip(boosters, found.folds, strict=True)
+        for booster, fold in zip(boosters, trained.folds, strict=True)
     ]
-    details = _Details(table=table, boosters=boosters, report=found.report)
-    if (held := HeldBlocks(client, request.train)).can_be_placed(as_frame):
+    details = _Details(
+        table=table, boosters=boosters, report=replace(report, history=_means(columns))
+    )
+    held = HeldBlocks(client, request.train)
+    if held.can_be_placed(as_frame):
         details["predictions"] = held.predict(parts)
     return cast(Details, details)
+
+
+def _first_rounds(booster: xgboost.Booster, rounds: int) -> xgboost.Booster:
+    """Return a fold's model with only the rounds of the table."""
+    if is_linear(booster) or not 0 < rounds < booster.num_boosted_rounds():
+        return booster
+    part = booster[:rounds]
+    part.set_attr(**booster.attributes())
+    return part
+
+
+def _means(table: ScoreTable) -> History:
+    """Return the means of a table as a history, for the report."""
+    history: History = {}
+    for column, values in table.items():
+        name, _, metric = column.removesuffix("-mean").partition("-")
+        if column.endswith("-mean"):
+            history.setdefault(name, {})[metric] = values
+    return history
 
 
 @for_any_client
@@ -209,21 +247,20 @@ def evaluate(
     >>> dask_boost.evaluate(client, out, dtrain.subset(X[:, 1] > 0.5), metrics="mae")
     {'mae': 0.00...}
     """
-    matrix, names = (
-        selection_of(data, "data"),
-        [metrics] if isinstance(metrics, str) else list(metrics),
-    )
-    if functions := [name for name in names if not isinstance(name, str)]:
+    matrix = view_of(data, "data")
+    names = [metrics] if isinstance(metrics, str) else list(metrics)
+    functions = [name for name in names if not isinstance(name, str)]
+    if functions:
         raise TypeError(
             f"metrics has {functions[0]!r}. Give names, and a function as custom_metric."
         )
     if isinstance(model, xgboost.XGBModel):
         booster = model.get_booster()
         if Schema.from_booster(booster).missing != model.missing:
-            _check_same_missing(model.missing, matrix.dataset.features.converter.missing)
+            _check_same_missing(model.missing, matrix.table.features.converter.missing)
         iteration_range = iteration_range or best_rounds(booster)
         if not (names or custom_metric):
-            _, custom_metric = split_metrics(model.eval_metric, QID in matrix.dataset.fields)
+            _, custom_metric = split_metrics(model.eval_metric, QID in matrix.table.fields)
             output_margin = callable(model.objective)
     else:
         booster = booster_of(model)

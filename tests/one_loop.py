@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+from dataclasses import replace
 from unittest import mock
 
 import xgboost
@@ -10,7 +11,7 @@ from distributed import utils_test
 
 from dask_boost._planning.devices import DeviceRequest
 from dask_boost._protocol import rpc
-from dask_boost._protocol.leases import Claim, LeaseRequest
+from dask_boost._protocol.leases import Claim, FitSettings, LeaseRequest
 from dask_boost._scheduler.plugin import BoostSchedulerPlugin
 
 
@@ -54,8 +55,7 @@ def lease_request(client, fit_id, workers=None, matrices=None, timeout=60):
         claim,
         DeviceRequest(None),
         None,
-        timeout,
-        True,
+        replace(FitSettings.from_config(), timeout=timeout),
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import dask.dataframe as dd
 from click import ClickException
 
-from dask_boost._client.matrix import DaskDMatrix, selection_of
+from dask_boost._client.matrix import DaskDMatrix, view_of
 
 
 @dataclass(frozen=True)
@@ -35,4 +35,4 @@ class Roles:
 
 def subset(matrix: DaskDMatrix, mask: dd.Series, option: str) -> DaskDMatrix:
     """Return ``matrix.subset(mask)``, whose errors name an option in place of the mask."""
-    return matrix._with_rows(selection_of(matrix, "DATA").subset(mask, option))
+    return matrix._with_rows(view_of(matrix, "DATA").subset(mask, option))

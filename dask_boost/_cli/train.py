@@ -19,7 +19,7 @@ import dask_boost
 from dask_boost._cli import tables
 from dask_boost._cli.cluster import Cluster
 from dask_boost._cli.matrices import Roles, subset
-from dask_boost._client.matrix import selection_of
+from dask_boost._client.matrix import view_of
 from dask_boost._client.params import as_dict, needing_raw_values
 from dask_boost._files import Location
 from dask_boost._input.columns import is_categorical, is_text
@@ -100,7 +100,7 @@ class _Job:
         kind = dask_boost.DaskDMatrix if is_raw else dask_boost.DaskQuantileDMatrix
         matrix = kind(client, table[self._features], **self._roles.arguments(table))
         if self._task == "classification":
-            selection_of(matrix, "DATA").dataset.read_label_as_classes()
+            view_of(matrix, "DATA").dataset.read_label_as_classes()
         return matrix
 
 

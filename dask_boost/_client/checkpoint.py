@@ -8,24 +8,23 @@ import logging
 import os
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import xgboost
 from xgboost.callback import EarlyStopping
-from xgboost.core import XGBoostError
 
 from dask_boost._client import checkpoint_format
 from dask_boost._client.callback_copies import as_given
 from dask_boost._client.checkpoint_format import LAYOUT, DamagedCheckpoint, Identity, Saved
-from dask_boost._client.recovery import SnapshotChains
 from dask_boost._client.request import Request
+from dask_boost._client.snapshots import Snapshots
 from dask_boost._files import Location
 from dask_boost._internals import xgboost_native
 from dask_boost._planning.job import ModelSpec
-from dask_boost._steps.context import Fold
-from dask_boost._table.selection import Selection
+from dask_boost._protocol.events import Notice
+from dask_boost._steps.context import Fold, Resumed
+from dask_boost._table.view import View
 from dask_boost.errors import DataError
 
 logger = logging.getLogger(__name__)
@@ -41,9 +40,13 @@ _WITHOUT_EFFECT = {"device", "max_cached_hist_node", "validate_parameters", "ver
 
 
 class Checkpoints:
-    """A directory that holds a fit's newest checkpoint, and the one before it to fall back on."""
+    """A directory that holds a fit's newest checkpoint, and the one before it to fall back on.
 
-    def __init__(self, location: str | os.PathLike[str]) -> None:
+    Opening it raises if the checkpoint is from a fit with other parameters.
+    """
+
+    def __init__(self, request: Request) -> None:
+        location = request.checkpoint
         if not isinstance(location, str | os.PathLike) or not os.fspath(location):
             raise TypeError(f"checkpoint is {location!r}. Give the path or URL of a directory.")
         folder = self._folder = Location.of(location)
@@ -63,8 +66,53 @@ class Checkpoints:
                 "that the client can write to. A URL must name an existing bucket, and have no *, "
                 "? or [."
             ) from error
+        self.snapshots = self._resume(request.rounds)
+        """The models that the checkpoint has, to which the fit goes on adding."""
+        self._require("parameters", _parameter_identity(request))
+        self._chosen = self._identity.setdefault("chosen", {})
+        """What the fit has chosen by itself, and has to keep to when it resumes."""
+        first = next(iter(self.snapshots.by_model.values()), None)
+        # A checkpoint of version 1 records no such choice.
+        as_version_1 = self._chosen.setdefault("as_version_1", first is not None)
+        self.resumed = Resumed(first.state.attributes, as_version_1) if first else None
+        self._has_matched_data = False
 
-    def resume(self, rounds: int) -> SnapshotChains:
+    @property
+    def working_set(self) -> int | None:
+        """The rows in each sample of the fit that wrote the checkpoint."""
+        return self._chosen["working_set"]
+
+    def record_working_set(self, rows: int | None) -> None:
+        self._chosen["working_set"] = rows
+
+    def match_data(
+        self, request: Request, folds: Sequence[Fold], emit: Callable[[Notice], None]
+    ) -> None:
+        """Raise if the checkpoint is of other data, and otherwise say where the fit resumes."""
+        if self._has_matched_data:
+            return  # A recovery may read the same rows again in another order.
+        self._require("data", _data_identity(request, folds))
+        self._has_matched_data = True
+        if self.snapshots.rounds:
+            emit(Notice(f"Resuming from round {self.snapshots.rounds} of the checkpoint."))
+
+    def save_if_due(self, snapshots: Snapshots) -> None:
+        """Save, unless that would take more than 1% of the time or the last save is too recent."""
+        if time.monotonic() >= self._due:
+            self.save(snapshots)
+
+    def save(self, snapshots: Snapshots) -> None:
+        """Write a checkpoint if there are new rounds. A failure is only logged."""
+        if snapshots.total_rounds <= self._saved_rounds:
+            return
+        start = time.monotonic()
+        try:
+            self._save(snapshots)
+        except Exception as error:  # Each file system has errors of its own.
+            logger.warning("No checkpoint could be written to %s: %s", self._location, repr(error))
+        self._due = start + max(_LEAST_SECONDS, (time.monotonic() - start) / _TIME_SHARE)
+
+    def _resume(self, rounds: int) -> Snapshots:
         """Return the rounds in the newest undamaged checkpoint, or none if there is no file."""
         damage = []
         for name in self._finished():
@@ -74,13 +122,13 @@ class Checkpoints:
             except DamagedCheckpoint as error:
                 damage.append(str(error))
                 continue
-            if (most := saved.snapshots.most_rounds) > rounds:
+            most = saved.snapshots.most_rounds
+            if most > rounds:
                 raise DataError(
                     f"The checkpoint in {self._location} has {most} rounds, and "
                     f"num_boost_round is {rounds}. Ask for at least as many, or give another "
                     "directory."
                 )
-            self._check_readable(saved.snapshots)
             if damage:
                 logger.warning("%s Falling back to %s.", " ".join(damage), name)
             self._identity, self._newest = saved.identity, name
@@ -88,17 +136,18 @@ class Checkpoints:
             return saved.snapshots
         if damage:
             raise DataError(f"{' '.join(damage)} Delete it to train from the start.")
-        return SnapshotChains()
+        return Snapshots()
 
-    def require(self, section: str, ours: dict[str, Any]) -> None:
+    def _require(self, section: str, ours: dict[str, Any]) -> None:
         """Raise if the checkpoint has other values for a section. Later ones will record these."""
         layouts = {name: digest for name, digest in ours.items() if name.startswith(LAYOUT)}
         theirs = self._identity[section] = layouts | self._identity.get(section, ours)
-        differences = [
-            f"{name} differs" if section == "data" else f"{name} was {was}, and is now {now}"
-            for name in dict.fromkeys([*ours, *theirs])
-            if (was := theirs.get(name, "unset")) != (now := ours.get(name, "unset"))
-        ]
+        differences = []
+        for name in dict.fromkeys([*ours, *theirs]):
+            was, now = theirs.get(name, "unset"), ours.get(name, "unset")
+            if was != now:
+                how = "differs" if section == "data" else f"was {was}, and is now {now}"
+                differences.append(f"{name} {how}")
         if differences:
             advice = (
                 " The rows must come in the same order, which a merge or shuffle does not ensure; "
@@ -110,40 +159,7 @@ class Checkpoints:
                 f"this one to start again.{advice if section == 'data' else ''}"
             )
 
-    def recorded(self, section: str) -> dict[str, Any]:
-        """Return a section's values, which the caller may change for later checkpoints."""
-        return self._identity.setdefault(section, {})
-
-    def save_if_due(self, snapshots: SnapshotChains) -> None:
-        """Save, unless that would take more than 1% of the time or the last save is too recent."""
-        if time.monotonic() >= self._due:
-            self.save(snapshots)
-
-    def save(self, snapshots: SnapshotChains) -> None:
-        """Write a checkpoint if there are new rounds. A failure is only logged."""
-        if snapshots.total_rounds <= self._saved_rounds:
-            return
-        start = time.monotonic()
-        try:
-            self._save(snapshots)
-        except Exception as error:  # Each file system has errors of its own.
-            logger.warning("No checkpoint could be written to %s: %s", self._location, repr(error))
-        self._due = start + max(_LEAST_SECONDS, (time.monotonic() - start) / _TIME_SHARE)
-
-    def _check_readable(self, snapshots: SnapshotChains) -> None:
-        """Raise unless this XGBoost can load the trees, which another may have written."""
-        try:
-            with xgboost.config_context(verbosity=0):
-                for chain in snapshots.by_model.values():
-                    xgboost.Booster(model_file=bytearray(chain.pieces[-1]))
-        except XGBoostError as error:
-            raise DataError(
-                f"XGBoost {xgboost.__version__} cannot load the trees of the checkpoint in "
-                f"{self._location}: {xgboost_native.cause_in(error)} Resume with the version that "
-                "wrote it, or give another directory."
-            ) from None
-
-    def _save(self, snapshots: SnapshotChains) -> None:
+    def _save(self, snapshots: Snapshots) -> None:
         name = f"checkpoint-{snapshots.total_rounds:08}.zip"
         (self._folder / name).overwrite(checkpoint_format.dump(Saved(self._identity, snapshots)))
         kept, self._newest, self._saved_rounds = (self._newest, name), name, snapshots.total_rounds
@@ -168,7 +184,7 @@ class Checkpoints:
         return f"{self._directory.rstrip('/')}/{name}"
 
 
-def parameter_identity(request: Request) -> dict[str, Any]:
+def _parameter_identity(request: Request) -> dict[str, Any]:
     """Return the settings that decide the model, which must match for a fit to resume.
 
     Of a function only the name counts, and of the callbacks only early stopping.
@@ -193,22 +209,21 @@ def parameter_identity(request: Request) -> dict[str, Any]:
     return json.loads(_text({name: value for name, value in given.items() if value is not None}))
 
 
-def data_identity(request: Request, folds: Sequence[Fold]) -> dict[str, str]:
+def _data_identity(request: Request, folds: Sequence[Fold]) -> dict[str, str]:
     """Return digests of the rows and columns of each matrix and of any folds, to match too."""
     roles = {"dtrain": request.train}
     roles |= {f"the eval set {name!r}": matrix for matrix, name in request.evals}
     if (ref := request.train.dataset.ref) is not None:
-        roles["ref"] = Selection(ref)
+        roles["ref"] = View(ref)
     identity = {}
     if folds:
         identity["the division into folds"] = _digest([side.key for fold in folds for side in fold])
     for role, matrix in roles.items():
-        dataset = matrix.dataset
         if matrix.rows:
             identity[f"the mask of {role}"] = matrix.rows.digest
-        for field, sums in dataset.catalog.checksums.items():
+        for field, sums in matrix.table.catalog.checksums.items():
             identity[f"the {field} of {role}"] = _digest([sums.rows, sums.unordered, sums.ordered])
-        schema = dataset.schema()
+        schema = matrix.table.schema
         names = [[position, column.names] for position, column in schema.categories.items()]
         zeros = schema.missing_zeros.runs if schema.missing_zeros else []
         columns = [schema.width, schema.names, schema.types, names, zeros]

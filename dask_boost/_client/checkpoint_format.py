@@ -19,8 +19,11 @@ from typing import Any
 
 import numpy as np
 import xgboost
+from xgboost.core import XGBoostError
 
-from dask_boost._client.recovery import SnapshotChain, SnapshotChains
+from dask_boost._client.snapshots import Snapshots
+from dask_boost._internals.xgboost_native import cause_in
+from dask_boost._model.rounds import Rounds
 from dask_boost._protocol.events import Snapshot, TrainingState
 from dask_boost.errors import DataError
 
@@ -43,41 +46,41 @@ class Saved:
     """The content of a checkpoint: which fit it belongs to, and how far that fit has come."""
 
     identity: Identity
-    snapshots: SnapshotChains
+    snapshots: Snapshots
 
 
 def dump(saved: Saved) -> bytes:
     """Return a checkpoint as the bytes of a ZIP archive. There must be at least one snapshot."""
-    chains = {number: own for number, own in saved.snapshots.by_model.items() if own.state}
+    snapshots = saved.snapshots.by_model.values()
     record = {
         "version": VERSION,
         "xgboost": xgboost.__version__,
         "identity": saved.identity,
-        "models": [{"number": number} | _model_record(own) for number, own in chains.items()],
+        "models": list(map(_model_record, snapshots)),
     }
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         archive.writestr("state.json", json.dumps(record))
         with archive.open("pieces.bin", "w", force_zip64=True) as file:
-            file.writelines(piece for chain in chains.values() for piece in chain.pieces)
+            file.writelines(piece for snapshot in snapshots for piece in snapshot.trees.pieces)
     return buffer.getvalue()
 
 
-def _model_record(chain: SnapshotChain) -> dict[str, Any]:
-    state = chain.state
-    assert state is not None
+def _model_record(snapshot: Snapshot) -> dict[str, Any]:
+    state = snapshot.state
     return {
+        "number": snapshot.model,
         "rounds": state.rounds,
         "attributes": state.attributes,
         "config": state.config,
-        "history": _encode_or_skip(chain.history(), "the history"),
+        "history": _encode_or_skip(snapshot.history(), "the history"),
         "callbacks": {
             name: _encode_or_skip(
                 {key: pickle.loads(v) for key, v in values.items()}, f"callback {name}"
             )
             for name, values in state.callbacks.items()
         },
-        "pieces": list(map(len, chain.pieces)),
+        "pieces": list(map(len, snapshot.trees.pieces)),
     }
 
 
@@ -85,7 +88,7 @@ def load(content: bytes, name: str) -> Saved:
     """Parse the bytes of a checkpoint. ``name`` identifies the file in errors.
 
     Raises ``DamagedCheckpoint`` if they cannot be read, and ``DataError`` if the format is a newer
-    one.
+    one, or this XGBoost cannot load the trees.
     """
     try:
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
@@ -93,13 +96,18 @@ def load(content: bytes, name: str) -> Saved:
             is_newer = record["version"] > VERSION
             if not is_newer:
                 return _from_record(record, archive.read("pieces.bin"))
+    except XGBoostError as error:
+        raise DataError(
+            f"XGBoost {xgboost.__version__} cannot load the trees of the checkpoint in {name}: "
+            f"{cause_in(error)} Resume with the version that wrote it, or give another directory."
+        ) from None
     except Exception as error:  # A damaged archive can fail in a dozen ways.
         raise DamagedCheckpoint(f"{name} is truncated or damaged ({error}).") from error
     raise DataError(f"{name} was written by a newer dask_boost. Upgrade to resume from it.")
 
 
 def _from_record(record: dict[str, Any], pieces: bytes) -> Saved:
-    chains, file = SnapshotChains(), io.BytesIO(pieces)
+    snapshots, file = [], io.BytesIO(pieces)
     models: list[dict[str, Any]] = record["models"] if record["version"] > 1 else [record]
     for model in models:
         state = TrainingState(
@@ -113,13 +121,13 @@ def _from_record(record: dict[str, Any], pieces: bytes) -> Saved:
                 for name, values in model["callbacks"].items()
             },
         )
-        chains.add(
-            Snapshot(0, list(map(file.read, model["pieces"])), state, model.get("number", 0))
-        )
+        with xgboost.config_context(verbosity=0):
+            trees = Rounds.from_pieces(list(map(file.read, model["pieces"])))
+        snapshots.append(Snapshot(0, trees, state, model.get("number", 0)))
     identity = record["identity"]
     if record["version"] < 3 and "data" in identity:
-        identity["data"] = {n: own for n, own in identity["data"].items() if LAYOUT not in n}
-    return Saved(identity, chains)
+        identity["data"] = {n: digest for n, digest in identity["data"].items() if LAYOUT not in n}
+    return Saved(identity, Snapshots(snapshots))
 
 
 def _encode_or_skip(values: dict[str, Any], owner: str) -> dict[str, Any]:

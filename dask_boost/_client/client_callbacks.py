@@ -8,131 +8,121 @@ done again from the last snapshot before it.
 from __future__ import annotations
 
 import concurrent.futures
-import contextlib
-import pickle
+import functools
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
 
 import xgboost
-from xgboost.callback import TrainingCallback
 
-from dask_boost._client.runner import Runner
-from dask_boost._protocol.events import Polled, Round
-from dask_boost._protocol.leases import WorkersChange
-from dask_boost._protocol.rpc import Call
+from dask_boost._client.request import Request
+from dask_boost._model.views import CHANGING_METHODS, BoosterView, FoldsView
+from dask_boost._protocol.events import History, Polled, Round
 from dask_boost._session import connection
 from dask_boost._session.session import in_client_callback
-from dask_boost._worker.boosting.metrics import History, record
-from dask_boost._worker.plugin import BoostWorkerPlugin
+from dask_boost._worker.boosting.metrics import record
+from dask_boost.errors import TrainingError
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 _WAIT_SECONDS = 0.02
-_OWN = {"__class__", "__reduce_ex__", "_attributes", "_rounds", "_whole"}
-_CHANGING = {"boost", "load_config", "load_model", "set_param", "update"}
 
 
-class Overtaken(Exception):
-    """A client callback has stopped or raised, at a round that the ranks may be past."""
+class _ModelOnClient:
+    """What a ``BoosterView`` shows a client callback: the model as of the round that it is given.
 
-
-class Progress:
-    """What a client callback of ``cv`` is given as the model: its rounds and its attributes."""
-
-    def __init__(self, rounds: int, whole: Callable[[int], xgboost.Booster]) -> None:
-        self._rounds, self._whole = rounds, whole
-        self._attributes: dict[str, str] = {}
-
-    def num_boosted_rounds(self) -> int:
-        return self._rounds
-
-    def attributes(self) -> Any:
-        return dict(self._attributes)
-
-    def attr(self, key: str) -> str | None:
-        return self._attributes.get(key)
-
-    def set_attr(self, **attributes: Any) -> None:
-        given = self._attributes | attributes
-        self._attributes = {key: str(value) for key, value in given.items() if value is not None}
-
-    best_iteration, best_score = xgboost.Booster.best_iteration, xgboost.Booster.best_score
-
-
-class ModelSoFar(Progress, xgboost.Booster):
-    """What a client callback of ``train`` is given as the model.
-
-    For anything but its rounds and attributes, it puts the trees together from the snapshots.
+    ``model_so_far`` gives the model after so many rounds of the fit, once the client has them.
     """
 
-    def __getattribute__(self, name: str) -> Any:
-        if name in vars(Progress) or name in _OWN:
-            return object.__getattribute__(self, name)
-        if name in _CHANGING:
+    def __init__(
+        self,
+        request: Request,
+        model_so_far: Callable[[int], xgboost.Booster | None],
+        fit_is_over: threading.Event,
+    ) -> None:
+        self._request, self._model_so_far, self._fit_is_over = request, model_so_far, fit_is_over
+        self.booster = xgboost.Booster()
+        """It has no trees, and only keeps the attributes."""
+        self._rounds, self._earlier_rounds = 0, request.earlier_rounds
+
+    def move_to(self, rounds: int) -> None:
+        self._rounds = rounds
+
+    def count_rounds(self) -> int:
+        return self._earlier_rounds + self._rounds
+
+    def whole(self) -> xgboost.Booster:
+        if not (self._request.params.only_adds_trees and self._rounds):
+            raise NotImplementedError(
+                "A client callback cannot use the model's trees before the first round, or with "
+                "dart, gblinear or process_type='update'. Use them in after_training, or give "
+                "this callback in callbacks."
+            )
+        while (booster := self._model_so_far(self._rounds)) is None:
+            if self._fit_is_over.wait(_WAIT_SECONDS):
+                raise TrainingError("The fit has ended before this round's trees arrived.")
+            connection.check_not_cancelled()
+        booster.set_attr(**self.booster.attributes())
+        return booster
+
+    def part(self, rounds: Any) -> xgboost.Booster:
+        return self.whole()[rounds]
+
+    def check_change(self, name: str) -> None:
+        if name in {*CHANGING_METHODS, "set_param"}:
             raise NotImplementedError(
                 f"A client callback cannot call {name}, because the workers may be rounds ahead of "
                 "it. Give this callback in callbacks."
             )
-        (booster := self._whole(self._rounds)).set_attr(**self._attributes)
-        return getattr(booster, name)
-
-    def __getitem__(self, rounds: Any) -> xgboost.Booster:
-        return self._whole(self._rounds)[rounds]
-
-    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return pickle.loads, (pickle.dumps(self.copy()),)
-
-    def __del__(self) -> None:
-        """Skip ``Booster.__del__``, as there is no handle to free."""
 
 
 class ClientCallbacks:
     """The client callbacks of one fit, and the rounds that wait for them.
 
-    ``scores_before`` gives the history of the first so many rounds, which a checkpoint has had.
+    ``scores_so_far`` gives the history of the first so many rounds, which a checkpoint has had.
     """
 
     def __init__(
         self,
-        callbacks: Sequence[TrainingCallback],
-        runner: Runner,
-        model: Progress,
-        scores_before: Callable[[int], History],
+        request: Request,
+        model_so_far: Callable[[int], xgboost.Booster | None],
+        scores_so_far: Callable[[int], History],
     ) -> None:
-        self._callbacks, self._runner, self.model = callbacks, runner, model
-        self._scores_before, self._first_rounds = scores_before, model.num_boosted_rounds()
+        self._callbacks, self._scores_so_far = request.client_callbacks, scores_so_far
+        self._wake, self._fit_is_over = threading.Event(), threading.Event()
+        self._viewed = _ModelOnClient(request, model_so_far, self._fit_is_over)
+        view = BoosterView(self._viewed)
+        self.model = FoldsView([view], view.num_boosted_rounds) if request.folds else view
         self._history: History = {}
         self._offered: list[Round] = []
         """The rounds so far, each once. The fit's thread appends, and the caller's reads."""
         self._called = self._shown = 0
         """How many of those the callbacks have had, and the listeners."""
-        self._wake, self._is_over = threading.Event(), False
         self._deciding = threading.Lock()
         self.stop_at: int | None = None
         """The rounds that the fit is to end with, once a callback has stopped it or raised."""
-        self.error: Exception | None = None
+        self._error: Exception | None = None
         self.is_redoing = False
         """Whether the fit is going to ``stop_at`` once more, which needs no callback."""
 
     def __bool__(self) -> bool:
         return bool(self._callbacks)
 
-    @property
-    def rounds_passed(self) -> int:
-        """The rounds that the callbacks have let pass."""
-        return self._offered[0].number + self._called if self._offered else 0
+    def attributes(self) -> dict[str, str | None]:
+        """Return the attributes that the callbacks have set on the model."""
+        return self._viewed.booster.attributes() if self else {}
 
     # On the caller's thread
 
-    def serve(self, fit: Callable[[], T]) -> T:
+    def serve(self, fit: Callable[P, T], *args: P.args, **options: P.kwargs) -> T:
         """Return the result of ``fit``, and meanwhile call the callbacks for each of its rounds."""
         if not self:
-            return fit()
+            return fit(*args, **options)
         for callback in self._callbacks:
             callback.before_training(self.model)
-        running, cancelled = connection.start_thread(fit)
+        running, cancelled = connection.start_thread(functools.partial(fit, *args, **options))
         running.add_done_callback(self._on_end)
         token = in_client_callback.set(True)
         try:
@@ -151,15 +141,6 @@ class ClientCallbacks:
             in_client_callback.reset(token)
         return running.result()
 
-    def wait_for(self, get: Callable[[], T | None]) -> T:
-        """Return what ``get`` returns once that is not None. A callback may call this."""
-        while (found := get()) is None:
-            if self._is_over:
-                raise Overtaken
-            connection.check_not_cancelled()
-            time.sleep(_WAIT_SECONDS)
-        return found
-
     def after_training(self, model: Any) -> Any:
         """Call that hook with the finished model, and return the model that it leaves."""
         for callback in self._callbacks:
@@ -171,23 +152,25 @@ class ClientCallbacks:
         return model
 
     def _call(self, event: Round) -> None:
-        epoch, model, history = event.number, self.model, self._history
+        epoch, callbacks = event.number, self._callbacks
+        arguments = self.model, epoch, self._history
         try:
-            model._rounds = self._first_rounds + epoch
-            if any(own.before_iteration(model, epoch, history) for own in self._callbacks):
+            self._viewed.move_to(epoch)
+            if any(callback.before_iteration(*arguments) for callback in callbacks):
                 self.stop_at = epoch
                 return
-            record(history, event.scores)
-            model._rounds += 1
-            stops = any(own.after_iteration(model, epoch, history) for own in self._callbacks)
+            record(self._history, event.scores)
+            self._viewed.move_to(epoch + 1)
+            stops = any(callback.after_iteration(*arguments) for callback in callbacks)
         except Exception as error:
-            self.error, stops = error, True
+            self._error, stops = error, True
         # The fit's thread must never see the last round as passed without the stop.
         with self._deciding:
-            self._called, self.stop_at = self._called + 1, epoch + 1 if stops else None
+            self._called += 1
+            self.stop_at = epoch + 1 if stops else None
 
     def _on_end(self, running: object) -> None:
-        self._is_over = True
+        self._fit_is_over.set()
         self._wake.set()
 
     # On the fit's thread
@@ -195,54 +178,45 @@ class ClientCallbacks:
     def offer(self, event: Round) -> None:
         """Queue a finished round for the callbacks, unless a restart has only redone it."""
         if not self._offered and event.number:
-            self._history.update(self._scores_before(event.number))
+            self._history.update(self._scores_so_far(event.number))
         if not self._offered or event.number > self._offered[-1].number:
             self._offered.append(event)
             self._wake.set()
+
+    @property
+    def rounds_passed(self) -> int:
+        """The rounds that the callbacks have let pass."""
+        return self._offered[0].number + self._called if self._offered else 0
 
     def take_passed(self) -> list[Round]:
         """Return the rounds that the callbacks have had since this was last called."""
         start, self._shown = self._shown, self._called
         return self._offered[start : self._shown]
 
-    @contextlib.contextmanager
-    def watching(self, first_rank: str) -> Iterator[None]:
-        """While the ranks boost, stop them in good order if a callback asks for it."""
-        session = self._runner.session
-        others = session.meanwhile
-
-        def meanwhile() -> None:
-            others()
-            if self._is_overtaken:
-                stop = Call(BoostWorkerPlugin.stop_after_round, session.attempt_id)
-                session.call_each({first_rank: stop})
-
-        if self._is_overtaken:
-            raise Overtaken
-        session.meanwhile = meanwhile
-        try:
-            yield
-        except WorkersChange:
-            if self._is_overtaken:
-                raise Overtaken from None
-            raise
-        finally:
-            session.meanwhile = others
-
-    def catch_up(self) -> None:
-        """Wait until the callbacks have had all rounds so far. Raises if they ended before that."""
+    def catch_up(self, emit: Callable[[Polled], None]) -> None:
+        """Wait until the callbacks have had all rounds so far, or have stopped at one."""
         while self._has_rounds_to_go:
             connection.check_not_cancelled()
             time.sleep(_WAIT_SECONDS)
-            self._runner.emit(Polled())
-        if self._is_overtaken and (self.error or self.stop_at != self._offered[-1].number + 1):
-            raise Overtaken
+            emit(Polled())
+
+    @property
+    def have_stopped(self) -> bool:
+        """Whether a callback has stopped or raised, and the fit has yet to ``take_stop``."""
+        return self.stop_at is not None and not self.is_redoing
+
+    def take_stop(self, *, ranks_have_finished: bool) -> int | None:
+        """Return ``stop_at`` if the fit has to go back to it, but only once. Raises any error."""
+        if not self.have_stopped:
+            return None
+        if self._error:
+            raise self._error
+        if ranks_have_finished and self.stop_at == self._offered[-1].number + 1:
+            return None
+        self.is_redoing = True
+        return self.stop_at
 
     @property
     def _has_rounds_to_go(self) -> bool:
         with self._deciding:
             return self.stop_at is None and self._called < len(self._offered)
-
-    @property
-    def _is_overtaken(self) -> bool:
-        return self.stop_at is not None and not self.is_redoing

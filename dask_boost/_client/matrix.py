@@ -19,7 +19,8 @@ from dask_boost._input.source import Collection, Field, check_equal_rows, check_
 from dask_boost._positional import also_by_position
 from dask_boost._session import connection
 from dask_boost._table.dataset import Dataset
-from dask_boost._table.selection import Selection
+from dask_boost._table.table import Table
+from dask_boost._table.view import View
 from dask_boost.errors import DataError, check_at_least
 
 Workers = str | int | Iterable[str | int]
@@ -124,20 +125,13 @@ class DaskDMatrix:
         for field in sides.values():
             field.check_columns()
         fields = {FEATURES: features} | sides
-        check_equal_rows({n: sum(rows) for n, f in fields.items() if (rows := f.partition_rows)})
-        dataset = Dataset(
-            client,
-            fields,
-            features,
-            binned=False,
-            storage=storage,
-            feature_types=types,
-            feature_weights=feature_weights,
-            workers=_workers(workers),
-        )
+        lengths = {name: field.partition_rows for name, field in fields.items()}
+        check_equal_rows({name: sum(rows) for name, rows in lengths.items() if rows})
+        table = Table(fields, types)
+        dataset = Dataset(client, table, features, storage, feature_weights, _workers(workers))
         if not dask.is_dask_collection(feature_weights):
             dataset.feature_weights = dataset.column_weights
-        self._selection = Selection(dataset)
+        self._view = View(dataset)
         self.feature_names = feature_names
         self.feature_types = feature_types
         self.enable_categorical = enable_categorical
@@ -145,7 +139,7 @@ class DaskDMatrix:
 
     @property
     def _dataset(self) -> Dataset:
-        return self._selection.dataset
+        return self._view.dataset
 
     def subset(self, mask: Any) -> Self:
         """Return a matrix of the rows for which ``mask`` is true, without computing anything.
@@ -157,12 +151,12 @@ class DaskDMatrix:
         Raises ``DataError``, at the latest when the subset is first used, if the mask has another
         length or dtype, has missing values, selects nothing, or splits a query.
         """
-        return self._with_rows(selection_of(self, "The matrix").subset(mask, "mask"))
+        return self._with_rows(view_of(self, "The matrix").subset(mask, "mask"))
 
-    def _with_rows(self, selection: Selection) -> Self:
+    def _with_rows(self, view: View) -> Self:
         subset = object.__new__(type(self))
         # Referring to the parent keeps it from being collected.
-        subset.__setstate__(vars(self) | {"_selection": selection, "_parent": self})
+        subset.__setstate__(vars(self) | {"_view": view, "_parent": self})
         return subset
 
     def num_col(self) -> int:
@@ -175,21 +169,21 @@ class DaskDMatrix:
         The matrix and its subsets cannot be used afterwards. Closing a subset leaves its parent as
         it is. A matrix that is garbage collected is freed as well.
         """
-        self._selection.closed = True
-        self._dataset.closed |= self._selection.parent is None
-        self._selection.free(wait=True)
+        self._view.closed = True
+        self._dataset.closed |= self._view.parent is None
+        self._view.free(wait=True)
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__}: {_summary(self._selection)}>"
+        return f"<{type(self).__name__}: {_summary(self._view)}>"
 
     def _repr_html_(self) -> str:
         dataset = self._dataset
         return _views.render(
             "matrix",
             kind=type(self).__name__,
-            summary=_summary(self._selection),
-            names=dataset.names,
-            plan=self._selection.is_known and self._selection.plan,
+            summary=_summary(self._view),
+            names=dataset.source.names if dataset.closed else dataset.table.names,
+            plan=self._view.is_known and self._view.plan,
         )
 
     def __enter__(self) -> Self:
@@ -206,9 +200,9 @@ class DaskDMatrix:
     def __copy__(self) -> Self:
         """Return a copy that shares the workers' data as a pickled one does, and closes apart."""
         duplicate = object.__new__(type(self))
-        selection = copy.copy(self._selection)
-        selection.dataset = self._dataset if selection.parent else copy.copy(self._dataset)
-        duplicate.__setstate__(vars(self) | {"_selection": selection})
+        view = copy.copy(self._view)
+        view.dataset = self._dataset if view.parent else copy.copy(self._dataset)
+        duplicate.__setstate__(vars(self) | {"_view": view})
         return duplicate
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -216,7 +210,7 @@ class DaskDMatrix:
         self._free_when_collected()
 
     def _free_when_collected(self) -> None:
-        weakref.finalize(self, self._selection.free, wait=False).atexit = False
+        weakref.finalize(self, self._view.free, wait=False).atexit = False
 
 
 class DaskQuantileDMatrix(DaskDMatrix):
@@ -310,37 +304,43 @@ class DaskQuantileDMatrix(DaskDMatrix):
             self._dataset.min_values_per_bin = ref._dataset.min_values_per_bin
 
 
-def selection_of(matrix: Any, role: str) -> Selection:
+def view_of(matrix: Any, role: str) -> View:
     """Return the rows that an open matrix stands for. ``role`` names the argument in errors."""
     if not isinstance(matrix, DaskDMatrix):
         kind = f"{type(matrix).__module__}.{type(matrix).__name__}"
         raise TypeError(
             f"{role} must be dask_boost's DaskQuantileDMatrix or DaskDMatrix, not {kind}."
         )
-    if matrix._selection.closed:
+    if matrix._view.closed:
         raise DataError(f"{role} is closed. Make a new matrix.")
     if matrix._dataset.closed:
         raise DataError(f"{role} is a subset of a matrix that is closed. Make a new matrix.")
-    return matrix._selection
+    return matrix._view
 
 
-def _summary(selection: Selection) -> str:
+def _summary(view: View) -> str:
     """Describe a matrix's shape and state in one line, without computing anything."""
-    dataset = selection.dataset
-    features, loaded = dataset.features, dataset.loaded
-    declared_rows = 0 if selection.parent else sum(features.partition_rows or ())
-    rows = selection.count if selection.is_known else declared_rows
-    kind = "sparse columns" if dataset.is_read and dataset.is_sparse else "columns"
-    state = "on the workers" if loaded and loaded.has_shards else "read" if loaded else "not read"
-    return ", ".join(
-        [
-            ("subset of " if selection.parent else "")
-            + (f"{rows:,} rows" if rows else "uncounted rows"),
-            f"{features.width:,} {kind}",
-            *(f"with {name}" for name in dataset.side_widths),
-            "closed" if selection.closed or dataset.closed else state,
-        ]
-    )
+    dataset = view.dataset
+    if dataset.closed:
+        return f"{dataset.source.width:,} columns, closed"
+    table, held = view.table, dataset.held
+    declared_rows = 0 if view.parent else sum(table.features.partition_rows or ())
+    rows = view.count if view.is_known else declared_rows
+    shape = f"{rows:,} rows" if rows else "uncounted rows"
+    kind = "sparse columns" if table.is_read and table.is_sparse else "columns"
+    if view.closed:
+        state = "closed"
+    elif held:
+        state = "on the workers" if held.has_shards else "read"
+    else:
+        state = "not read"
+    parts = [
+        f"subset of {shape}" if view.parent else shape,
+        f"{table.features.width:,} {kind}",
+        *(f"with {name}" for name in table.side_widths),
+        state,
+    ]
+    return ", ".join(parts)
 
 
 def _names(given: Sequence[str], width: int) -> tuple[str, ...]:
@@ -360,7 +360,8 @@ def _types(given: Sequence[str] | None, width: int) -> tuple[str, ...] | None:
         return None
     types = (given,) * width if isinstance(given, str) else tuple(given)
     check_one_per_column("feature_types", types, width)
-    if unknown := set(types) - set(_FEATURE_TYPES):
+    unknown = set(types) - set(_FEATURE_TYPES)
+    if unknown:
         raise DataError(f"feature_types has {unknown.pop()!r}. Choose from {_FEATURE_TYPES}.")
     return types
 

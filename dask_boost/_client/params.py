@@ -226,7 +226,7 @@ class Params:
         ``min_child_weight`` gives such a bound only where a row's hessian is bounded.
         """
         hessian = _GREATEST_HESSIANS.get(self.objective)
-        if hessian is None or "weight" in train.fields:
+        if hessian is None or "weight" in train.table.fields:
             return 1
         hessian *= max(1, float(self._get("scale_pos_weight", 1)))
         return max(1, float(self._get("min_child_weight", 1)) / hessian)

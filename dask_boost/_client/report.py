@@ -16,8 +16,7 @@ from xgboost.callback import EarlyStopping, TrainingCallback
 
 from dask_boost import _views
 from dask_boost._planning.plan import Plan, WorkerPlan, worker_table, working_set_text
-from dask_boost._protocol.events import Best, Draw, Outcome
-from dask_boost._worker.boosting.metrics import History
+from dask_boost._protocol.events import Best, Draw, History, Outcome
 
 _JSON_VERSION = 1
 _MOST_NAMES = 5

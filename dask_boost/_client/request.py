@@ -19,8 +19,9 @@ from dask_boost._blocks.queries import QID
 from dask_boost._client.callback_copies import Callbacks, split_callbacks
 from dask_boost._client.dry_run import DryRun, Findings
 from dask_boost._client.given_model import Model, load_booster
-from dask_boost._client.matrix import DaskDMatrix, selection_of
+from dask_boost._client.matrix import DaskDMatrix, view_of
 from dask_boost._client.params import Parameters, Params, check_constraints, needing_raw_values
+from dask_boost._client.runner import DEFAULT_RESTARTS
 from dask_boost._collective.communicator import check_nccl_is_private
 from dask_boost._model.classes import Classes
 from dask_boost._model.column_map import NO_CONSTRAINTS, constraints_in
@@ -29,16 +30,17 @@ from dask_boost._planning.devices import DeviceRequest, is_cuda
 from dask_boost._planning.job import ModelSpec
 from dask_boost._planning.resources import WorkerResources
 from dask_boost._planning.working_set import WorkingSet
+from dask_boost._session.attempt import FitAttempt
+from dask_boost._steps.context import FitContext, GivenModel
 from dask_boost._steps.folds import Folds
 from dask_boost._table.dataset import Dataset
-from dask_boost._table.selection import Selection
+from dask_boost._table.view import View
 from dask_boost._worker.boosting.fold_scores import FOLD_SETS
 from dask_boost._worker.boosting.metrics import Metrics
 from dask_boost._worker.boosting.objective import has_split_gradients
-from dask_boost._worker.working_set.scores import is_exact_in_chunks
+from dask_boost._worker.boosting.scorer import is_exact_in_chunks
 from dask_boost.errors import DataError, DeviceError, check_at_least, warn
 
-DEFAULT_RESTARTS = 3
 Evals = Sequence[tuple[DaskDMatrix, str]]
 _OVER_ALL_ROWS = ("cox-nloglik", "ams@")
 
@@ -49,8 +51,8 @@ class Request:
 
     client: Client
     params: Params
-    train: Selection
-    evals: Sequence[tuple[Selection, str]]
+    train: View
+    evals: Sequence[tuple[View, str]]
     rounds: int
     objective: Callable[..., Any] | None = None
     model: xgboost.Booster | None = None
@@ -80,8 +82,8 @@ class Request:
         model: Model | None,
     ) -> Request:
         """Check the arguments that all kinds of fit have. The others are set with ``replace``."""
-        train = selection_of(dtrain, "dtrain")
-        if objective is None and not train.dataset.fields.keys() & {"label", "label_lower_bound"}:
+        train = view_of(dtrain, "dtrain")
+        if objective is None and not train.table.fields.keys() & {"label", "label_lower_bound"}:
             raise DataError("dtrain has no label. Pass one to the matrix.")
         booster = None if model is None else load_booster(model, "xgb_model")
         checked = _evals(evals or (), train)
@@ -101,11 +103,13 @@ class Request:
             raise TypeError(
                 f"coll_cfg is {self.collective_config!r}. Give an xgboost.collective.Config."
             )
-        if self.checkpoint is not None and (obstacle := self.params.obstacle_to_snapshots):
+        obstacle = self.params.obstacle_to_snapshots
+        if self.checkpoint is not None and obstacle:
             raise ValueError(
                 f"XGBoost cannot save a model half way through {obstacle}. Leave checkpoint unset."
             )
-        if self.working_set is not None and (obstacle := self._obstacle_to_working_set):
+        obstacle = self._obstacle_to_working_set if self.working_set is not None else None
+        if obstacle:
             raise ValueError(
                 f"working_set cannot be used here, because {obstacle}. Leave it unset."
             )
@@ -128,8 +132,25 @@ class Request:
         """Return the request with the objective and ``num_class`` that these classes call for."""
         return replace(self, params=self.params.with_classes(classes), classes=classes)
 
+    def context(self, attempt: FitAttempt) -> FitContext:
+        """Return what the steps of an attempt are given."""
+        return FitContext(
+            attempt,
+            self.train,
+            self.eval_sets,
+            self.model_spec,
+            GivenModel(self.model) if self.model else None,
+            self.train.dataset.ref,
+            self.working_set,
+        )
+
     @property
-    def eval_sets(self) -> list[Selection]:
+    def earlier_rounds(self) -> int:
+        """The rounds of any ``xgb_model``."""
+        return self.model.num_boosted_rounds() if self.model else 0
+
+    @property
+    def eval_sets(self) -> list[View]:
         return [matrix for matrix, _ in self.evals]
 
     @property
@@ -149,7 +170,7 @@ class Request:
     @property
     def device_request(self) -> DeviceRequest:
         """The device that the user has named, and whether the data is on a GPU."""
-        device, fields = self.params.device, self.train.dataset.fields.values()
+        device, fields = self.params.device, self.train.table.fields.values()
         if self.params.is_linear or self.params.updates_trees:
             if is_cuda(device):
                 raise DeviceError(
@@ -160,18 +181,17 @@ class Request:
 
     def check_early(self) -> None:
         """Raise for any mistake in the arguments that can be found without reading the data."""
-        columns = self.train.dataset.ref or self.train.dataset
+        columns = (self.train.dataset.ref or self.train.dataset).table
         names = (self.model and Schema.from_booster(self.model).names) or columns.names
         width = self.model.num_features() if self.model else columns.features.width
         # Constraints may be on the positions of a list, whose length is not yet known.
         if self.model or columns.is_read or not columns.features.may_have_lists:
             check_constraints(self.constraints, Schema(width, tuple(names) if names else None))
-        if self.params.updates_trees and self.rounds > (
-            most := self.model.num_boosted_rounds() if self.model else 0
-        ):
+        if self.params.updates_trees and self.rounds > self.earlier_rounds:
             raise ValueError(
-                f"process_type='update' changes the rounds of xgb_model, which has {most}, and "
-                f"num_boost_round is {self.rounds}. Pass a model with at least as many."
+                f"process_type='update' changes the rounds of xgb_model, which has "
+                f"{self.earlier_rounds}, and num_boost_round is {self.rounds}. Pass a model with "
+                "at least as many."
             )
         self._check_early_stopping(self._dry_run.metrics)
         if dask.config.get("xgboost.scheduler_address", None):
@@ -204,11 +224,13 @@ class Request:
 
     def _check_early_stopping(self, metrics: list[str] | None) -> None:
         """Raise if an ``EarlyStopping`` watches a score that will not exist."""
-        if any(type(own).__module__ != EarlyStopping.__module__ for own in self.callbacks):
+        if any(
+            type(callback).__module__ != EarlyStopping.__module__ for callback in self.callbacks
+        ):
             return  # A callback of the user's may add any score to the history.
         sets = [name for _, name in self.scored_sets]
         known = None if metrics is None or self.metrics.custom else metrics + self.metrics.withheld
-        for callback in (own for own in self.callbacks if isinstance(own, EarlyStopping)):
+        for callback in (c for c in self.callbacks if isinstance(c, EarlyStopping)):
             if callback.data and callback.data not in sets:
                 raise ValueError(
                     f"EarlyStopping has data_name={callback.data!r}. Choose from {sets}."
@@ -221,7 +243,9 @@ class Request:
 
     @property
     def metrics(self) -> Metrics:
-        by_query = frozenset(name for dataset, name in self.scored_sets if QID in dataset.fields)
+        by_query = frozenset(
+            name for dataset, name in self.scored_sets if QID in dataset.table.fields
+        )
         return Metrics(
             self.params.metrics,
             by_query,
@@ -244,7 +268,9 @@ class Request:
         """Why the fit cannot boost on samples, or None if it can."""
         params, datasets = self.params, [matrix.dataset for matrix in (self.train, *self.eval_sets)]
         objective = "" if self.objective else params.objective
-        if objective.startswith("rank:") or any(QID in dataset.fields for dataset in datasets):
+        if objective.startswith("rank:") or any(
+            QID in dataset.table.fields for dataset in datasets
+        ):
             return "it draws single rows, and ranking and qid need whole queries"
         if objective == "survival:cox":
             return "survival:cox needs the risk sets of all rows"
@@ -281,12 +307,12 @@ class Request:
         params = self.metrics.for_ranks(self.params.values) | {"max_bin": self.params.max_bin}
         if self.params.device != "cpu":  # The dry run is on a CPU, which may lack these.
             params = {name: value for name, value in params.items() if not _needs_gpu(name, value)}
-        widths, has_objective = self.train.dataset.side_widths, self.objective is not None
-        scored = self.scored_sets[0][0].side_widths if self.scored_sets else None
+        widths, has_objective = self.train.table.side_widths, self.objective is not None
+        scored = self.scored_sets[0][0].table.side_widths if self.scored_sets else None
         dry_run = DryRun(
             params, self.model, widths, self.train.dataset.binned, has_objective, scored
         )
-        if self.train.dataset.has_classes and self.classes is None:
+        if self.train.table.has_classes and self.classes is None:
             # The objective and its outputs depend on the labels, which have yet to be read.
             is_multiclass = self.params.objective.startswith("multi:")
             count = int(params.get("num_class", self.params.inherited.get("num_class", 0))) or 2
@@ -308,13 +334,13 @@ def _needs_gpu(name: str, value: Any) -> bool:
     )
 
 
-def _evals(evals: Evals, train: Selection) -> list[tuple[Selection, str]]:
-    checked: dict[str, Selection] = {}
+def _evals(evals: Evals, train: View) -> list[tuple[View, str]]:
+    checked: dict[str, View] = {}
     for matrix, name in evals:
         if name in checked:
             raise ValueError(f"Two eval sets are named {name!r}. Give each its own name.")
-        checked[name] = selection_of(matrix, f"The eval set {name!r}")
-        ours, theirs = (own.dataset.side_widths.get("label", 0) for own in (train, checked[name]))
+        checked[name] = view_of(matrix, f"The eval set {name!r}")
+        ours, theirs = (view.table.side_widths.get("label", 0) for view in (train, checked[name]))
         if ours and theirs != ours:
             raise DataError(
                 f"The eval set {name!r} has {theirs} label columns and dtrain has {ours}. "
@@ -341,12 +367,16 @@ def _reason_for_one_rank(
     if objective in ("reg:absoluteerror", "reg:quantileerror"):
         if not _xgboost_version.HAS_EXACT_QUANTILE_LEAVES:
             return f"before 3.4, a leaf of {objective} is the mean of the workers' own quantiles"
-        if folds and QID in train.fields and not _xgboost_version.FITS_QUANTILES_WITH_AN_EMPTY_RANK:
+        if (
+            folds
+            and QID in train.table.fields
+            and not _xgboost_version.FITS_QUANTILES_WITH_AN_EMPTY_RANK
+        ):
             return f"before 3.5, {objective} goes wrong if a fold leaves a worker no rows"
     if objective.startswith("rank:"):
-        if QID not in train.fields:
+        if QID not in train.table.fields:
             return f"{objective} without qid takes all rows for one query"
-        if "weight" in train.fields:
+        if "weight" in train.table.fields:
             return f"{objective} would scale each worker's weights by their own mean"
         if params.learns_position_bias:
             return "lambdarank_unbiased would learn another position bias on each worker"
@@ -358,14 +388,14 @@ def reason_to_score_on_one_rank(params: Params, scored: Sequence[Dataset]) -> st
     for metric in params.all_metrics if scored else ():
         if metric.startswith(_OVER_ALL_ROWS):
             return f"the metric {metric} needs all rows in order"
-    if params.query_metrics and any(QID not in dataset.fields for dataset in scored):
+    if params.query_metrics and any(QID not in dataset.table.fields for dataset in scored):
         return f"{params.query_metrics[0]} without qid takes all rows for one query"
     return None
 
 
 def _check_queries(params: Params, train: Dataset, scored: Sequence[tuple[Dataset, str]]) -> None:
     for dataset, name in scored:
-        if params.query_metrics and QID in train.fields and QID not in dataset.fields:
+        if params.query_metrics and QID in train.table.fields and QID not in dataset.table.fields:
             raise DataError(
                 f"dtrain has qid and the eval set {name!r} has none, so "
                 f"{params.query_metrics[0]} would take it for one query. Give it qid too."

@@ -1,164 +1,149 @@
-"""Runs steps on the workers under a lease, and after an interruption runs them again."""
+"""Runs a call's steps under a lease, in one attempt after another until they have a result."""
 
 from __future__ import annotations
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from distributed import Client
 
+from dask_boost._client.changes import Changes
 from dask_boost._client.display.listeners import Listeners, RoundPrinter
-from dask_boost._client.recovery import RECOVERABLE, Restarts, SnapshotChains
-from dask_boost._client.resizing import Resizes
-from dask_boost._input.row_column import RowColumn
+from dask_boost._client.endings import CLUSTER_ERRORS, Ending, Policy, Reason
+from dask_boost._client.snapshots import Snapshots
 from dask_boost._planning.devices import DeviceRequest
-from dask_boost._protocol.events import Draw, Ended, Event, Refused, Round, Snapshot, Title
+from dask_boost._protocol.events import Ended, Event, Notice, Refused, Snapshot, Title
 from dask_boost._protocol.leases import Claim, LossReason
-from dask_boost._protocol.rpc import Call
-from dask_boost._scheduler.plugin import BoostSchedulerPlugin
 from dask_boost._session import connection
+from dask_boost._session.attempt import FitAttempt, Terms
 from dask_boost._session.session import FitSession
-from dask_boost._steps.context import FitContext
-from dask_boost._steps.group_queries import group_queries
-from dask_boost._steps.load import load, select_rows
 from dask_boost._table.dataset import Dataset
 from dask_boost.errors import BudgetError, TrainingError
 
 T = TypeVar("T")
+Steps = Callable[[FitAttempt], T | Reason]
+"""Returns its result, or why it has stopped without one. It skips what the workers still hold."""
+
+DEFAULT_RESTARTS = 3
 
 
 class Runner:
-    """The lease, the attempts and the events of one call of ``train``, ``cv`` or ``evaluate``.
+    """The lease and the attempts of one call of ``train``, ``cv``, ``plan`` or ``evaluate``.
 
-    The workers are those of the first of ``datasets``. ``snapshots`` is where rank 0's are added.
+    The workers are those of the first of ``datasets``. Events go straight to the ``listeners``,
+    unless ``on_event`` takes them. ``snapshots`` tells how far the models have got.
     """
 
     def __init__(
         self,
         client: Client,
         datasets: Sequence[Dataset],
-        device: DeviceRequest,
-        nthread: int | None,
-        max_restarts: int,
-        snapshots: SnapshotChains,
-        printer: RoundPrinter,
         title: Title,
+        device: DeviceRequest,
+        nthread: int | None = None,
+        *,
+        max_restarts: int = DEFAULT_RESTARTS,
+        printer: RoundPrinter | None = None,
+        snapshots: Snapshots | None = None,
+        on_event: Callable[[Event | Snapshot], None] | None = None,
     ) -> None:
-        self._datasets, self._snapshots = datasets, snapshots
-        self.session = FitSession(client, _claim(client, datasets), device, nthread, self.emit)
-        self.restarts = Restarts(self.session, max_restarts, snapshots)
-        self.resizes = Resizes(self.session, self.restarts, snapshots)
-        self.on_snapshot: Callable[[], None] = lambda: None
-        self.for_listeners: Callable[[Event], Sequence[Event]] = lambda event: [event]
-        """Is told of each event, and returns what the listeners are to be told."""
-        self.listeners = Listeners.for_fit(self.session, printer, title)
-        self.draws: dict[int, Draw] = {}
-        """The samples of a working set, by their first round."""
-        self._context: FitContext | None = None
-        """The context of the latest attempt."""
-        self._binned_before = {d for d in datasets if d.loaded and d.loaded.has_shards}
-        self._has_finished_a_round = False
+        self._datasets, self._snapshots = datasets, snapshots or Snapshots()
+        claim = _claim(client, datasets)
+        self._session = FitSession(client, claim, device, nthread, on_event or self.show)
+        self._listeners = Listeners.for_fit(self._session, printer or RoundPrinter(False), title)
+        self.changes = Changes()
+        self._policy = Policy(
+            self._session, self._snapshots, self.changes, max_restarts, datasets[0].storage
+        )
+        self.attempts: list[FitAttempt] = []
+        self._binned_before = {d for d in datasets if d.held and d.held.has_shards}
 
-    def leased(self, work: Callable[[], T]) -> T:
-        """Return the result of ``work``, which runs while the workers are held.
+    def run(self, steps: Steps[T], review: Callable[[Ending[T]], Ending[T]] = lambda e: e) -> T:
+        """Return the result of the first attempt that finishes.
 
-        They are released whatever happens. A context manager could not ensure that after Ctrl-C.
+        ``review`` is given each ending once all of the attempt's events have come, and may know a
+        better reason for it.
         """
+        session = self._session
+        # A context manager could not ensure that the workers are released after Ctrl-C.
         try:
-            self.session.acquire()
+            session.acquire()
             for dataset in self._datasets:
-                dataset.share_original(self.session)
-            result = work()
-            self.restarts.finish_timing()
-            self.resizes.finish_timing()
-            self.emit(Ended(None))
-            self.session.release()
+                dataset.share_original(session)
+            ending = review(self._attempt(steps, self._policy.first_terms()))
+            while ending.reason is not Reason.FINISHED:
+                ending = review(self._attempt(steps, self._policy.what_follows(ending)))
+            session.emit(Ended(None))
+            session.release()
         except BaseException as error:
             if isinstance(error, BudgetError):
-                self.emit(Refused(str(error), error._plan))
+                session.emit(Refused(str(error), error._plan))
             # Only its kind: the dashboard is open to all, and a message may quote the data.
-            self.emit(Ended(f"It ended with {type(error).__name__}."))
+            session.emit(Ended(f"It ended with {type(error).__name__}."))
             self._free_what_is_useless(error)
             raise
         finally:
-            self.session.release()  # Also if Ctrl-C has cut the first call short.
-        return result
+            session.release()  # Also if Ctrl-C has cut the first call short.
+        assert ending.result is not None
+        return ending.result
 
-    def run(self, new_context: Callable[[], FitContext], steps: Callable[[FitContext], T]) -> T:
-        """Do as ``attempt``, under a lease of its own."""
-        return self.leased(lambda: self.attempt(new_context, steps))
+    def show(self, event: Event | Snapshot) -> None:
+        """Pass an event to the progress bars, the log and the dashboard."""
+        if not isinstance(event, Snapshot):
+            self._listeners.emit(event)
 
-    def attempt(self, new_context: Callable[[], FitContext], steps: Callable[[FitContext], T]) -> T:
-        """Return what ``steps`` does in the first attempt that is not interrupted.
+    @property
+    def seconds(self) -> dict[str, float]:
+        """The wall time of each phase, over all attempts."""
+        total: Counter[str] = Counter()
+        for attempt in self.attempts:
+            total.update(attempt.seconds)
+        return dict(total)
 
-        Each step skips what the workers still hold from an earlier attempt or fit.
-        """
-        while True:
-            context = self._context = new_context()
-            context.prefers_disk, self._has_finished_a_round = self.restarts.prefers_disk, False
-            try:
-                with self.session.attempt(may_restart=self.restarts.has_more):
-                    self.resizes.on_attempt()
-                    result = steps(context)
-                self.resizes.keep_workers_if_fixed()
-                return result
-            except RECOVERABLE as error:
-                if not self.resizes.goes_on_after(error):
-                    self.restarts.retry_or_raise(error, context)
-
-    def emit(self, event: Event | Snapshot) -> None:
-        """Take an event from a worker or from a step. All of a fit's events pass through here."""
-        if isinstance(event, Snapshot):
-            self._snapshots.add(event)
-            return self.on_snapshot()
-        if isinstance(event, Draw):
-            self.draws[event.round] = event
-        elif isinstance(event, Round):
-            self._has_finished_a_round = True
-            self.restarts.finish_timing()
-            self.resizes.on_round(event.number)
-        for shown in self.for_listeners(event):
-            self.listeners.emit(shown)
+    def _attempt(self, steps: Steps[T], terms: Terms) -> Ending[T]:
+        """Run the steps once, and return why they have ended."""
+        attempt = FitAttempt(self._session, terms)
+        self.attempts.append(attempt)
+        try:
+            with attempt.running():
+                resize = self.changes.add_beginning(attempt, self._snapshots.rounds)
+                if resize:
+                    attempt.emit(Notice(f"{resize.cause} The fit goes on {resize.outcome}."))
+                result = steps(attempt)
+        except CLUSTER_ERRORS as error:
+            return Ending.from_error(attempt, error)
+        finally:
+            self.changes.add_end(attempt)
+        if isinstance(result, Reason):
+            return Ending(attempt, result)
+        return Ending(attempt, Reason.FINISHED, result)
 
     def _free_what_is_useless(self, error: BaseException) -> None:
         """After a failure, free only what the next fit could not use or has no room for."""
-        if (context := self._context) is None:
+        if not self.attempts:
             return  # Another fit may be using the matrices.
+        attempt, train = self.attempts[-1], self._datasets[0]
         lacks_memory = isinstance(error, MemoryError) or isinstance(error.__cause__, MemoryError)
-        lacks_memory |= any(w.reason is LossReason.OUT_OF_MEMORY for w in self.session.lost)
+        lacks_memory |= any(worker.reason is LossReason.OUT_OF_MEMORY for worker in attempt.lost)
         # XGBoost sketches a DaskDMatrix with all ranks in the first round. If the connections were
         # broken just then, only some ranks may have the result, and would go on without the others.
         was_cut_short = isinstance(error, TrainingError) or not isinstance(error, Exception)
-        may_be_half_sketched = (
-            was_cut_short and context.phase == "boosting" and not self._has_finished_a_round
-        )
+        was_in_first_round = attempt.phase == "boosting" and not attempt.first_round
+        may_be_half_sketched = was_cut_short and was_in_first_round and not train.binned
         for dataset in self._datasets:
             if (
                 not dataset.is_read
                 or (lacks_memory and dataset not in self._binned_before)
-                or (
-                    may_be_half_sketched and dataset is context.train.dataset and not dataset.binned
-                )
+                or (may_be_half_sketched and dataset is train)
             ):
                 with contextlib.suppress(Exception):
-                    dataset.free(wait=not self.session.is_cut_off)
-
-
-def read(context: FitContext, columns: Sequence[RowColumn] = ()) -> None:
-    """Run the steps after which the rows of the context's matrices are known."""
-    load(context, columns)
-    group_queries(context)
-    select_rows(context, columns)
+                    dataset.free(wait=not self._session.is_cut_off)
 
 
 def _claim(client: Client, datasets: Sequence[Dataset]) -> Claim:
     """Return the workers and matrices that the fit needs to itself."""
     connection.register_plugin(client)
-    first = datasets[0]
-    if isinstance(first.workers, tuple):
-        first.workers = connection.call(
-            client, Call(BoostSchedulerPlugin.worker_names, first.workers)
-        )
-    workers = None if first.workers is None else frozenset(first.workers)
+    workers = datasets[0].worker_names(client)
     return Claim(workers, frozenset(dataset.claim_id for dataset in datasets))

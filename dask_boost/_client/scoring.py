@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import xgboost
@@ -12,47 +12,47 @@ from distributed import Client
 from xgboost.core import XGBoostError
 
 from dask_boost._blocks.queries import QID
-from dask_boost._client.display.listeners import RoundPrinter
 from dask_boost._client.params import Params, settings_of
-from dask_boost._client.recovery import SnapshotChains
-from dask_boost._client.request import DEFAULT_RESTARTS, reason_to_score_on_one_rank
-from dask_boost._client.runner import Runner, read
+from dask_boost._client.request import reason_to_score_on_one_rank
+from dask_boost._client.runner import Runner
 from dask_boost._internals import xgboost_native
 from dask_boost._model.classes import Classes
 from dask_boost._model.model_json import is_linear, learner_config, without_rounds
 from dask_boost._planning.devices import DeviceRequest
 from dask_boost._planning.job import ModelSpec
 from dask_boost._protocol.events import Title
-from dask_boost._steps.context import FitContext
+from dask_boost._session.attempt import FitAttempt
+from dask_boost._steps.context import FitContext, GivenModel
 from dask_boost._steps.margins import MarginModel
+from dask_boost._steps.read import read
 from dask_boost._steps.score import SCORED, ScoreSpec, score
 from dask_boost._steps.transfer import finish_with_blocks
-from dask_boost._table.selection import Selection
+from dask_boost._table.view import View
 from dask_boost._worker.boosting.metrics import Metrics
 from dask_boost.errors import DataError
-
-T = TypeVar("T")
 
 _NO_TRAINING = ModelSpec(max_bin=2, max_depth=1, rounds=0)
 """What the steps that read are planned for."""
 
 
-def find_rows(client: Client, matrix: Selection, model: xgboost.Booster | None) -> None:
+def find_rows(client: Client, matrix: View, model: xgboost.Booster | None) -> None:
     """Read a matrix and any masks, so that its rows are known, and can be predicted by a model."""
-    _run(
-        client,
-        matrix,
-        model,
-        _NO_TRAINING,
-        lambda context: finish_with_blocks(context, None),
-        "predict",
-    )
+
+    def steps(attempt: FitAttempt) -> View:
+        context = FitContext(
+            attempt, matrix, [], _NO_TRAINING, GivenModel(model) if model else None
+        )
+        read(context)
+        finish_with_blocks(context, None)
+        return matrix
+
+    Runner(client, [matrix.dataset], Title("predict"), DeviceRequest("cpu")).run(steps)
 
 
 def score_model(
     client: Client,
     model: xgboost.Booster,
-    matrix: Selection,
+    matrix: View,
     names: Sequence[str],
     custom: Callable[..., Any] | None,
     *,
@@ -65,7 +65,7 @@ def score_model(
     ``settings`` are any further parameters that the metrics read.
     """
     dataset, inherited = matrix.dataset, settings_of(model)
-    if not dataset.fields.keys() & {"label", "label_lower_bound"}:
+    if not dataset.table.fields.keys() & {"label", "label_lower_bound"}:
         raise DataError("The matrix has no label to compare the predictions with. Pass one to it.")
     (start, stop), rounds = iteration_range, model.num_boosted_rounds()
     if (start or stop) and not 0 <= start < (stop or rounds) <= rounds:
@@ -75,75 +75,53 @@ def score_model(
         )
     values = {"eval_metric": list(names or inherited["eval_metric"])}
     params = Params(values, None, "cpu", inherited | {"eval_metric": []})
-    by_query = frozenset({SCORED} if QID in dataset.fields else ())
+    by_query = frozenset({SCORED} if QID in dataset.table.fields else ())
     metrics = Metrics(params.metrics, by_query, custom, output_margin, params.metric_settings)
-    scorer = without_rounds(model, width=1)
+    treeless = without_rounds(model, width=1)
     for_ranks = metrics.for_ranks(_metric_parameters(model) | (settings or {}))
-    outputs = _outputs(scorer, for_ranks)
+    outputs = _outputs(treeless, for_ranks)
     is_on_one_rank = reason_to_score_on_one_rank(params, [dataset]) is not None
-    if classes := Classes.recorded_on(model):
-        classes = None if classes.labels == tuple(range(len(classes.labels))) else classes
-    label = dataset.fields.get("label")
+    classes = Classes.recorded_on(model)
+    if classes and classes.labels == tuple(range(len(classes.labels))):
+        classes = None
+    label = dataset.table.fields.get("label")
     if classes and label and not label.is_numeric and not dataset.is_read:
         dataset.read_label_as_classes()
 
-    def steps(context: FitContext) -> dict[str, float]:
-        context.label_classes = classes
+    model_spec = replace(_NO_TRAINING, linear=is_linear(model), one_rank=is_on_one_rank)
+
+    def steps(attempt: FitAttempt) -> dict[str, float]:
+        context = FitContext(
+            attempt, matrix, [], model_spec, GivenModel(model), label_classes=classes
+        )
+        read(context)
         column_map = context.encoding().column_map
         saved = bytes(column_map.narrow(model).save_raw())
         margins = MarginModel(saved, column_map, outputs, iteration_range)
-        return score(context, ScoreSpec(margins, bytes(scorer.save_raw()), for_ranks, metrics))
+        return score(context, ScoreSpec(margins, bytes(treeless.save_raw()), for_ranks, metrics))
 
-    model_spec = replace(_NO_TRAINING, linear=is_linear(model), one_rank=is_on_one_rank)
-    return _run(client, matrix, model, model_spec, steps, "evaluate")
-
-
-def _run(
-    client: Client,
-    matrix: Selection,
-    model: xgboost.Booster | None,
-    model_spec: ModelSpec,
-    step: Callable[[FitContext], T],
-    name: str,
-) -> T:
-    """Read a matrix under a lease on its workers' CPUs, and run a step of the call ``name``."""
-
-    def steps(context: FitContext) -> T:
-        read(context)
-        return step(context)
-
-    runner = Runner(
-        client,
-        [matrix.dataset],
-        DeviceRequest("cpu"),
-        None,
-        DEFAULT_RESTARTS,
-        SnapshotChains(),
-        RoundPrinter(False),
-        Title(name),
-    )
-    return runner.run(lambda: FitContext(runner.session, matrix, [], model_spec, model), steps)
+    return Runner(client, [dataset], Title("evaluate"), DeviceRequest("cpu")).run(steps)
 
 
 def _metric_parameters(model: xgboost.Booster) -> dict[str, Any]:
     """Return the parameters that a model's metrics may read, such as ``quantile_alpha``."""
 
     def values_in(part: dict[str, Any]) -> dict[str, Any]:
-        sections = (own for own in part.values() if isinstance(own, dict))
+        sections = (section for section in part.values() if isinstance(section, dict))
         return {name: value for section in sections for name, value in section.items()}
 
     learner = learner_config(model)
-    found = {n: own for metric in learner["metrics"] for n, own in values_in(metric).items()}
+    found = {n: value for metric in learner["metrics"] for n, value in values_in(metric).items()}
     # A ranking metric keeps its own cutoff in these, which is not for the other metrics.
     found = {name: value for name, value in found.items() if not name.startswith("lambdarank_")}
     return found | values_in(learner["objective"])
 
 
-def _outputs(scorer: xgboost.Booster, params: dict[str, Any]) -> int:
+def _outputs(treeless: xgboost.Booster, params: dict[str, Any]) -> int:
     """Return the number of margins in a row, and raise if XGBoost does not know a metric."""
     with xgboost.config_context(verbosity=0):
         try:
-            booster = xgboost.Booster(params, model_file=scorer)
+            booster = xgboost.Booster(params, model_file=treeless)
             return booster.predict(xgboost.DMatrix(np.zeros((1, 1))), output_margin=True).size
         except XGBoostError as error:
             raise ValueError(f"metrics cannot be used: {xgboost_native.cause_in(error)}") from None

@@ -1,26 +1,44 @@
-"""The public ``train`` and ``plan``. Each checks its arguments and starts a ``Fit``."""
+"""The public ``train`` and ``plan``."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypedDict
 
+import xgboost
 from distributed import Client
 from xgboost.callback import TrainingCallback
 from xgboost.collective import Config
 
+from dask_boost._client.checks import check_workers, matched_with_data
 from dask_boost._client.display.listeners import RoundPrinter
-from dask_boost._client.fit import Fit, TrainResult
+from dask_boost._client.fit import Fit
 from dask_boost._client.given_model import Model
 from dask_boost._client.matrix import DaskDMatrix
 from dask_boost._client.params import Parameters
-from dask_boost._client.request import DEFAULT_RESTARTS, Evals, Request
+from dask_boost._client.report import Report
+from dask_boost._client.request import Evals, Request
+from dask_boost._client.runner import DEFAULT_RESTARTS, Runner
 from dask_boost._planning.plan import Plan
 from dask_boost._planning.working_set import WorkingSet, checked_working_set
 from dask_boost._positional import also_by_position
+from dask_boost._protocol.events import History, Planned, Refused, Title
+from dask_boost._session.attempt import FitAttempt
 from dask_boost._session.connection import for_any_client
+from dask_boost._steps.cuts import find_cuts
+from dask_boost._steps.plan import final_plan
+from dask_boost._steps.read import read_to_train
+from dask_boost.errors import BudgetError
+
+
+class TrainResult(TypedDict):
+    """What ``train`` returns."""
+
+    booster: xgboost.Booster
+    history: History
+    report: Report
 
 
 @also_by_position
@@ -115,7 +133,16 @@ def train(
         max_restarts=max_restarts,
         working_set=checked_working_set(working_set),
     ).with_callbacks(callbacks, client_callbacks, early_stopping_rounds)
-    return Fit(request, RoundPrinter(verbose_eval)).train()
+    return train_model(request, verbose_eval)
+
+
+def train_model(request: Request, verbose_eval: int | bool | None) -> TrainResult:
+    """Do as ``train``, with arguments that have been checked."""
+    fit = Fit(request, RoundPrinter(verbose_eval))
+    trained, report = fit.run()
+    model = trained.result.models[0]
+    booster = fit.callbacks.after_training(trained.translation.for_user(model.grown.joined()))
+    return {"booster": booster, "history": model.history, "report": report}
 
 
 @for_any_client
@@ -162,4 +189,23 @@ def plan(
     """
     request = Request.from_arguments(client, params, dtrain, num_boost_round, evals, obj, xgb_model)
     request = replace(request, working_set=checked_working_set(working_set))
-    return Fit(request, RoundPrinter(False), "plan").plan()
+    request.check_early()
+
+    def steps(attempt: FitAttempt) -> Plan:
+        context = request.context(attempt)
+        try:
+            check_workers(request, attempt)
+            read_to_train(context)
+            context = replace(context, model_spec=matched_with_data(request, context).model_spec)
+            find_cuts(context)
+            chosen = final_plan(context)
+        except BudgetError as error:
+            if error._plan is None:
+                raise
+            attempt.emit(Refused(str(error), error._plan))
+            return error._plan
+        attempt.emit(Planned(chosen))
+        return chosen
+
+    title, nthread = Title("plan", request.params.summary), request.params.nthread
+    return Runner(client, request.datasets, title, request.device_request, nthread).run(steps)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,7 +26,7 @@ from dask_boost._internals import dask_servers, xgboost_native
 from dask_boost._internals.xgboost_native import Descriptor, cause_in
 from dask_boost._planning.resources import WorkerResources
 from dask_boost._protocol import rpc
-from dask_boost._protocol.leases import Interrupted, Unreachable
+from dask_boost._protocol.leases import CallsFromWorkers, FitSettings, Interrupted, Unreachable
 from dask_boost.errors import DeviceError
 
 _CONNECT_SECONDS = 10
@@ -71,16 +71,9 @@ class CommunicatorContext(collective.CommunicatorContext):
 class CommunicatorSpec:
     """What every rank of an attempt needs in order to join the communicator."""
 
-    attempt_id: str
     workers: Sequence[str]
     """The ranks' Dask addresses, in order."""
     config: collective.Config
-    ports: Sequence[int]
-    """Those of ``boost.worker-port``, of which a rank takes the first that is free. 0 is any."""
-    timeout: float
-    """``boost.worker-timeout``, in seconds."""
-    meet: Callable[[Any, str, str, int, Any], Awaitable[list[Any]]]
-    """``BoostSchedulerPlugin.meet``, which is passed in as workers do not import it."""
 
 
 def uses_tls(workers: Sequence[str]) -> bool:
@@ -98,6 +91,8 @@ class Communicator:
     def __init__(
         self,
         spec: CommunicatorSpec,
+        attempt_id: str,
+        settings: FitSettings,
         worker: Worker,
         ended: threading.Event,
         on_deadlock: Callable[[], None],
@@ -105,8 +100,9 @@ class Communicator:
         on_gpu: bool,
     ) -> None:
         self._spec, self._worker, self._ended, self._on_gpu = spec, worker, ended, on_gpu
+        self._attempt_id, self._timeout, self._ports = attempt_id, settings.timeout, settings.ports
         self._rank = spec.workers.index(worker.address)
-        self._deadlock = DeadlockRule(spec.timeout / 2, on_gpu, on_deadlock)
+        self._deadlock = DeadlockRule(self._timeout / 2, on_gpu, on_deadlock)
         self._loop = dask_servers.event_loop(worker)
 
     @contextlib.contextmanager
@@ -134,7 +130,7 @@ class Communicator:
         async def exchange(address: Address) -> list[Address]:
             addresses = await self._meet("listening", address)
             # XGBoost may take a stray connection for a rank's, and wait for it to speak.
-            watcher.give_up_in(self._spec.timeout + 1)
+            watcher.give_up_in(self._timeout + 1)
             return addresses
 
         def waited_on() -> set[Descriptor]:
@@ -143,7 +139,7 @@ class Communicator:
 
         host = _ip_address(self._worker.address)
         tracker = stack.enter_context(LocalTracker(self._loop, self._rank, host, exchange))
-        silence = min(self._spec.timeout, _CONNECT_SECONDS)
+        silence = min(self._timeout, _CONNECT_SECONDS)
         watcher = SocketWatcher(waited_on, silence, self._ended, self._deadlock)
         try:
             # The threads that this starts keep the verbosity. They would log each lost peer.
@@ -155,7 +151,7 @@ class Communicator:
         return tracker
 
     def _init_on_a_free_port(self, tracker: LocalTracker) -> None:
-        config, ports = self._spec.config, self._spec.ports
+        config, ports = self._spec.config, self._ports
         # XGBoost's retries would only delay a restart.
         arguments = config.get_comm_config(tracker.arguments | {"dmlc_retry": 1})
         if _xgboost_version.HAS_WORKER_PORT and config.worker_port is not None:
@@ -195,7 +191,7 @@ class Communicator:
     @contextlib.contextmanager
     def _watching(self, links: set[Descriptor], relay: TlsRelay | None) -> Iterator[None]:
         """End any wait on the links that would last for ever, and explain XGBoost's error."""
-        watcher = SocketWatcher(lambda: links, self._spec.timeout, self._ended, self._deadlock)
+        watcher = SocketWatcher(lambda: links, self._timeout, self._ended, self._deadlock)
         name = self._worker.name
         try:
             with watcher, contextlib.ExitStack() as on_failure:
@@ -228,13 +224,13 @@ class Communicator:
         fault_point("leaving")
         watcher = SocketWatcher(
             lambda: sockets.with_an_end_at([tracker.address]),
-            self._spec.timeout,
+            self._timeout,
             self._ended,
             self._deadlock,
             grace=_LEAVE_SECONDS,
         )
         if self._on_gpu:  # Leaving waits in NCCL for all ranks, which may be waiting for this one.
-            watcher.give_up_in(self._spec.timeout / 2)
+            watcher.give_up_in(self._timeout / 2)
         # XGBoost's last step is to call its own error port, and fails because that is closed.
         with watcher, config_context(verbosity=0), contextlib.suppress(XGBoostError):
             collective.finalize()
@@ -250,10 +246,9 @@ class Communicator:
 
     async def _meet(self, stage: str, value: Any) -> list[Any]:
         """Return the value of every rank, once all have come to this stage."""
-        spec = self._spec
-        call = rpc.Call(spec.meet, spec.attempt_id, stage, self._rank, value)
+        call = rpc.Call(CallsFromWorkers.meet, self._attempt_id, stage, self._rank, value)
         try:
-            return (await rpc.send_to_scheduler(self._worker, call, spec.timeout)).result()
+            return (await rpc.send_to_scheduler(self._worker, call, self._timeout)).result()
         except OSError as error:
             name = self._worker.name
             raise Interrupted(f"Worker {name} cannot reach the scheduler: {error}.") from None
@@ -284,7 +279,7 @@ def use_dask_interface_for_nccl(address: str) -> None:
     """
     host = get_address_host(address)
     for name, addresses in psutil.net_if_addrs().items():
-        if any(own.address == host for own in addresses):
+        if any(interface.address == host for interface in addresses):
             os.environ.setdefault(_NCCL_INTERFACE, f"={name}")
 
 

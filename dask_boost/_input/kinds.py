@@ -1,25 +1,29 @@
 """Decides what each column of a frame is, from what all of its partitions held.
 
-A block keeps text as categories, so a worker need not know the decision when it loads a partition.
+``survey`` notes what each block holds, and ``ColumnKinds.decide`` is the one place that decides.
+The model's ``Schema`` records the result, and an ``Encoder`` applies it. A block keeps text as
+categories, so a worker need not know the decision when it loads a partition.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from dask_boost._blocks import text
-from dask_boost._blocks.block import Block, Kind
+from dask_boost._blocks.block import FEATURES, Block, Kind
 from dask_boost._input import columns
 from dask_boost._input.convert import Converter, Table
 from dask_boost._input.moments import Moments
+from dask_boost._input.source import Field
 from dask_boost._model.categories import Categories
-from dask_boost.errors import DataError
+from dask_boost.errors import DataError, warn
 
 _NEARLY_ALL, _LEAST_IDS = 0.9, 100
 _ID_NAME = re.compile(r"(^|[\W_])(id|Id|ID)$|[a-z]I[dD]$")
@@ -131,6 +135,15 @@ def _sample_of(names: Iterable[str]) -> Categories:
     return Categories(tuple(sorted(text.sample(names))))
 
 
+class Decision(NamedTuple):
+    """What the columns are that are not plain numbers, by position."""
+
+    categories: dict[int, Categories]
+    times: dict[int, Kind]
+    origins: dict[int, int]
+    """The second that each column of dates counts from, if 1970 would lose it bins."""
+
+
 @dataclass(frozen=True)
 class ColumnKinds:
     """What the columns of a frame held in some partitions. Positions count spread lists."""
@@ -158,38 +171,95 @@ class ColumnKinds:
 
     def with_names(self, shared: Callable[[int, Sequence[str]], list[str]]) -> ColumnKinds:
         """Return this with each position's names replaced by the equal ones that ``shared`` has."""
-        contents = {
-            p: replace(own, categories=replace(own.categories, names=tuple(shared(p, own.names))))
-            for p, own in self.contents.items()
-            if own.categories and not own.is_sample
-        }
-        return replace(self, contents=self.contents | contents)
+        contents = dict(self.contents)
+        for position, found in self.contents.items():
+            if found.categories and not found.is_sample:
+                categories = replace(found.categories, names=tuple(shared(position, found.names)))
+                contents[position] = replace(found, categories=categories)
+        return replace(self, contents=contents)
 
-    @cached_property
-    def decided(self) -> dict[int, Kind | None]:
-        """What each of ``contents`` is read as, with None for categories."""
-        return {p: own.kind(p in self.numeric) for p, own in self.contents.items()}
+    def decide(self, said_to_be_categorical: Set[int]) -> Decision:
+        """Return what each column is. The user's ``feature_types`` overrule what text spells."""
+        kinds, labels = dict(self._spelt), self.labels
+        for position in labels.keys() & (said_to_be_categorical - self.numeric):
+            kinds[position] = None
+        origins = {p: self.contents[p].origin() for p, kind in kinds.items() if kind == "dates"}
+        return Decision(
+            {position: labels[position] for position, kind in kinds.items() if kind is None},
+            {position: kind for position, kind in kinds.items() if kind and kind != "numbers"},
+            {position: origin for position, origin in origins.items() if origin},
+        )
 
-    @cached_property
-    def origins(self) -> dict[int, int]:
-        """The second that each column of dates counts from, if 1970 would lose it bins."""
-        found = {
-            p: self.contents[p].origin() for p, kind in self.decided.items() if kind == "dates"
-        }
-        return {position: origin for position, origin in found.items() if origin}
+    def check_for_a_new_model(self, decision: Decision, said_to_be_categorical: Set[int]) -> None:
+        """Raise if some text would be misread as categories, and warn of ids."""
+        for position in sorted(decision.categories.keys() - said_to_be_categorical):
+            self.contents[position].check_is_words()
+        for position, found in self.contents.items():
+            if found.is_like_ids(position in decision.categories):
+                warn(
+                    f"Column {found.label!r} has another value in nearly every row, as an id has. "
+                    "A model can learn nothing from that which holds for new rows. Drop the column."
+                )
+
+    def with_lists_as_found(self, features: Field) -> tuple[Field, bool]:
+        """Return the features with their lists spread out, and whether the blocks agree with that.
+
+        They do not if a partition had no list to tell the length by, or text looked like lists in
+        only some partitions.
+        """
+        lengths: dict[int, list[int]] = {}
+        for column, length in sorted(self.list_lengths):
+            lengths.setdefault(column, []).append(length)
+        mixed = [column for column in lengths if len(lengths[column]) > 1]
+        for column in mixed:
+            if not columns.is_text(features.dtypes[column]):
+                assert features.converter.columns is not None
+                subject = f"Column {features.converter.columns[column]!r} of {FEATURES}"
+                one, other = (max(1, length) for length in lengths[column][-2:])
+                raise columns.unequal_lists(subject, one, other)
+        agreed = {column: lengths[column][0] for column in lengths if column not in mixed}
+        spread = replace(features, converter=features.converter.with_lists(agreed))
+        spread = spread.keeping_text(mixed)
+        spread.check_columns()
+        return spread, self.layouts <= {tuple(spread.converter.lists.items())}
+
+    def are_unbiased(self, features: Field) -> bool:
+        """Whether reading the features for no particular model would have found the same."""
+        converter = features.converter
+        for position, found in self.contents.items():
+            column = converter.origins[position]
+            is_named = found.is_declared or columns.is_text(features.dtypes[column])
+            took_values_for_labels = column in converter.labelled and not is_named
+            if took_values_for_labels or any(name.startswith("[") for name in found.names):
+                return False
+        return True
+
+    @property
+    def labels(self) -> dict[int, Categories]:
+        """The categories that each column has if it is read as such."""
+        return {p: found.labels for p, found in self.contents.items() if found.categories}
+
+    @property
+    def has_empty_text(self) -> bool:
+        """Whether some values that the blocks hold are missing to a model."""
+        return any(found.has_empty_text for found in self.contents.values())
 
     @property
     def held_as_values(self) -> set[int]:
         """The positions at which some block has numbers or times, and no names."""
-        return {
-            *self.numeric,
-            *(p for p, own in self.contents.items() if own.is_sample or own.times),
-        }
+        parsed = (p for p, found in self.contents.items() if found.is_sample or found.times)
+        return {*self.numeric, *parsed}
 
     @property
     def partly_text(self) -> dict[int, Kind]:
         """The kind of each position that only some blocks hold as text."""
-        return {p: kind for p in self.held_as_values if (kind := self.decided.get(p))}
+        positions = self.held_as_values
+        return {p: kind for p, kind in self._spelt.items() if kind and p in positions}
+
+    @cached_property
+    def _spelt(self) -> dict[int, Kind | None]:
+        """What each of ``contents`` plainly is, with None for categories."""
+        return {p: found.kind(p in self.numeric) for p, found in self.contents.items()}
 
 
 def survey(
@@ -210,8 +280,9 @@ def survey(
         label, is_declared = table.columns[origin], columns.is_categorical(dtypes[origin])
         keeps_names = is_declared or origin in converter.categorical or block.is_sparse
         are_many = len(set(names) - text.BLANKS) > text.MOST_CATEGORIES_LIKE_VALUES
-        if are_many and not keeps_names and (kind := text.plain_kind(names)):
-            plain[position] = kind
+        spelt = text.plain_kind(names) if are_many and not keeps_names else None
+        if spelt:
+            plain[position] = spelt
             contents[position] = Contents(label, _sample_of(names), is_sample=True)
         else:
             categories = Categories.of_column(dtypes[origin], names)
@@ -229,12 +300,12 @@ def survey(
             "float32. Clip it or make it NaN."
         ) from None
     for position, kind in block.times.items():
-        if not np.isnan(seconds := block.exact_column(position)).all():
+        seconds = block.exact_column(position)
+        if not np.isnan(seconds).all():
             label = table.columns[converter.origins[position]]
-            own = contents.get(position) or Contents(label, times=frozenset([kind]))
-            contents[position] = (
-                replace(own, moments=Moments.sample(seconds)) if kind == "dates" else own
-            )
+            contents.setdefault(position, Contents(label, times=frozenset([kind])))
+            if kind == "dates":
+                contents[position] = replace(contents[position], moments=Moments.sample(seconds))
     return block, ColumnKinds(contents, numeric)
 
 
@@ -245,9 +316,10 @@ def survey_partition(converter: Converter, table: Table, lengths: Mapping[int, i
     """
     contents = {}
     for origin, label in enumerate(converter.columns or ()):
-        if _ID_NAME.search(str(label)) and columns.is_numeric(
-            (column := table.iloc[:, origin]).dtype
-        ):
+        if not _ID_NAME.search(str(label)):
+            continue
+        column = table.iloc[:, origin]
+        if columns.is_numeric(column.dtype):
             counts = {"values": int(column.count()), "distinct": column.nunique()}
             contents[converter.origins.index(origin)] = Contents(label, **counts)
     layout = tuple(converter.lists.items())

@@ -73,13 +73,24 @@ class RowColumn:
     def mask(cls, name: str, given: Any) -> RowColumn:
         """Wrap a boolean column, whose pieces are of the class ``RowSet``."""
         column = cls.from_argument(name, given, functools.partial(_as_row_set, name))
-        if not types.is_object_dtype(dtype := column.source.collection.dtype):
+        dtype = column.source.collection.dtype
+        if not types.is_object_dtype(dtype):
             _check_boolean(name, dtype)
         return column
 
     @property
     def name(self) -> str:
         return self.source.converter.field
+
+    def start_loading(self) -> None:
+        """Count the load that begins as failed, until ``keep`` says otherwise."""
+        self.has_failed = True
+
+    def keep(self, reading: Reading) -> None:
+        self.reading, self.has_failed = reading, False
+
+    def forget(self) -> None:
+        self.reading = None
 
     def pieces(self, data: RowOrder) -> list[Any]:
         """Return the pieces in row order, or raise what is wrong with the column.
@@ -102,7 +113,8 @@ class RowColumn:
 def reduced(converter: Converter, reducer: Reducer, partition: Any, where: str) -> list[Any]:
     """Return a partition's entries in ``Reading.pieces``. This runs on a worker."""
     try:
-        if not len(column := only_column(converter.table(partition, where))):
+        column = only_column(converter.table(partition, where))
+        if not len(column):
             return []
         if column.isna().any():
             raise DataError(

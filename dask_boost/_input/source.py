@@ -21,13 +21,10 @@ from dask_boost._blocks.block import BLOCK_WORDS, FEATURES
 from dask_boost._input.columns import (
     check_dtype,
     is_numeric,
-    is_text,
     may_hold_lists,
-    unequal_lists,
     usual_dtype,
 )
 from dask_boost._input.convert import Converter, column_name
-from dask_boost._input.kinds import ColumnKinds
 from dask_boost._model.schema import Schema
 from dask_boost.errors import DataError
 
@@ -132,13 +129,13 @@ class Field:
     @cached_property
     def names(self) -> tuple[str, ...] | None:
         """XGBoost's feature names, or None if the columns have no names."""
-        if not (self.column_names and (lists := self.converter.lists)):
+        lists = self.converter.lists
+        if not (self.column_names and lists):
             return self.column_names
-        return tuple(
-            name
-            for column, own in enumerate(self.column_names)
-            for name in ([f"{own}_{i}" for i in range(lists[column])] if column in lists else [own])
-        )
+        names = []
+        for column, name in enumerate(self.column_names):
+            names += [f"{name}_{i}" for i in range(lists[column])] if column in lists else [name]
+        return tuple(names)
 
     def per_feature(self, values: Any) -> Any:
         """Turn a value for each of the user's columns into one for each feature."""
@@ -229,10 +226,9 @@ class Field:
         positions = schema.positions_in(field.names, field.width) or range(schema.width)
         if not field.is_frame:
             return field
-        categories = {
-            field.converter.origins[positions[p]]: own for p, own in schema.categories.items()
-        }
-        labelled = {column: own.as_values for column, own in categories.items() if own.as_values}
+        origins = field.converter.origins
+        categories = {origins[positions[p]]: known for p, known in schema.categories.items()}
+        labelled = {c: known.as_values for c, known in categories.items() if known.as_values}
         field = replace(field, converter=replace(field.converter, labelled=labelled))
         return field.keeping_text(categories)
 
@@ -251,26 +247,6 @@ class Field:
                 order[column] = places[f"{name}_0"]
         field = replace(self, converter=replace(self.converter, lists=lists))
         return field.select(sorted(order, key=order.__getitem__)) if order else field
-
-    def as_found(self, kinds: ColumnKinds) -> tuple[Field, bool]:
-        """Return the field with what loading has found out, and whether the blocks agree with it.
-
-        They do not if a partition had no list to tell the length by, or text looked like lists in
-        only some partitions.
-        """
-        lengths: dict[int, list[int]] = {}
-        for column, length in sorted(kinds.list_lengths):
-            lengths.setdefault(column, []).append(length)
-        mixed = [column for column, own in lengths.items() if len(own) > 1]
-        for column in mixed:
-            if not is_text(self.dtypes[column]):
-                assert self.converter.columns is not None
-                subject = f"Column {self.converter.columns[column]!r} of {FEATURES}"
-                raise unequal_lists(subject, *(max(1, length) for length in lengths[column][-2:]))
-        agreed = {column: own[0] for column, own in lengths.items() if column not in mixed}
-        field = replace(self, converter=self.converter.with_lists(agreed)).keeping_text(mixed)
-        field.check_columns()
-        return field, kinds.layouts <= {tuple(field.converter.lists.items())}
 
     def gives(self, wanted: Field, numeric: Iterable[int]) -> bool:
         """Return whether blocks of this field will do for ``wanted``, a view of the same frame.

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -27,7 +26,7 @@ def model_document(booster: xgboost.Booster) -> Document:
 def from_document(document: Document, like: xgboost.Booster) -> xgboost.Booster:
     """Return the model that ``model_document`` gave, with the names and settings of another."""
     booster = xgboost.Booster(model_file=bytearray(_compact_json(document), "ascii"))
-    return _with_settings_of(like, booster)
+    return with_settings_of(like, booster)
 
 
 def learner_config(booster: xgboost.Booster) -> Document:
@@ -88,11 +87,9 @@ def concatenate_models(
     return result
 
 
-def join_rounds(earlier: Iterator[xgboost.Booster], later: xgboost.Booster) -> xgboost.Booster:
-    """Return the rounds of all these models as one, which is otherwise like ``later``."""
-    categories = tree_model(model_document(_first_round(later))).get("cats")
-    joined = concatenate_models(next(earlier), itertools.chain(earlier, [later]), categories)
-    return _with_settings_of(later, joined)
+def stored_categories(booster: xgboost.Booster) -> Document | None:
+    """Return the names of a model's categories, in the form in which XGBoost stores them."""
+    return tree_model(model_document(_first_round(booster))).get("cats")
 
 
 def without_rounds(booster: xgboost.Booster, width: int | None = None) -> xgboost.Booster:
@@ -115,14 +112,15 @@ def without_rounds(booster: xgboost.Booster, width: int | None = None) -> xgboos
         shape["num_feature"] = str(width)
         model |= {"cats": NO_CATEGORIES} if "cats" in model else {}
     empty = xgboost.Booster(model_file=bytearray(_compact_json(document), "ascii"))
-    return empty if width else _with_settings_of(booster, empty)
+    return empty if width else with_settings_of(booster, empty)
 
 
 def _first_round(booster: xgboost.Booster) -> xgboost.Booster:
     return booster[:1] if booster.num_boosted_rounds() and not is_linear(booster) else booster
 
 
-def _with_settings_of(source: xgboost.Booster, booster: xgboost.Booster) -> xgboost.Booster:
+def with_settings_of(source: xgboost.Booster, booster: xgboost.Booster) -> xgboost.Booster:
+    """Give ``booster`` the names, attributes and configuration of ``source``, and return it."""
     booster.feature_names, booster.feature_types = source.feature_names, source.feature_types
     booster.set_attr(**source.attributes())
     booster.load_config(source.save_config())

@@ -6,8 +6,6 @@ computes its partition again.
 
 from __future__ import annotations
 
-import contextlib
-import time
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -30,13 +28,12 @@ from dask_boost._input.catalog import BlockInfo
 from dask_boost._input.convert import Converter, row_slice
 from dask_boost._input.graph import inlined_subgraphs, is_persisted
 from dask_boost._prediction.predictor import BlockRows, Model, Predictor
-from dask_boost._protocol import rpc
-from dask_boost._protocol.leases import Interrupted
 from dask_boost._protocol.rpc import Call
 from dask_boost._scheduler.plugin import BoostSchedulerPlugin
 from dask_boost._session import connection
 from dask_boost._steps.load import SourceChanged
-from dask_boost._table.selection import Selection
+from dask_boost._table.view import View
+from dask_boost._worker.peers import BlockFinder
 from dask_boost._worker.plugin import get_plugin
 
 _Partition = tuple[str, int]
@@ -50,27 +47,27 @@ class Part:
 
     predictor: Predictor
     model: Future
-    rows: Selection
+    rows: View
 
 
 class HeldBlocks:
     """Where the blocks are that predicting a matrix reads, at the time of asking."""
 
-    def __init__(self, client: Client, matrix: Selection) -> None:
+    def __init__(self, client: Client, matrix: View) -> None:
         self._matrix, dataset = matrix, matrix.dataset
-        self._fields = [name for name in _PREDICTED if name in dataset.fields]
-        held = connection.call(client, Call(BoostSchedulerPlugin.block_holders, dataset.state.id))
+        self._fields = [name for name in _PREDICTED if name in dataset.table.fields]
+        held = connection.call(client, Call(BoostSchedulerPlugin.block_holders, dataset.table.id))
         self._holders = {key: worker for worker, keys in held.items() for key in keys}
 
     @property
     def are_complete(self) -> bool:
         """Whether no partition has to be computed again."""
-        blocks = self._matrix.dataset.catalog.source.blocks
+        blocks = self._matrix.table.catalog.source.blocks
         return all(block.key in self._holders for name in self._fields for block in blocks[name])
 
     def can_be_placed(self, as_frame: bool) -> bool:
         """Whether the user could tell which row each prediction is for."""
-        order = self._matrix.dataset.catalog.order
+        order = self._matrix.table.catalog.order
         return order.lineage.is_repeatable or (as_frame and order.identifies_rows)
 
     def predict(self, parts: Sequence[Part]) -> da.Array | dd.Series | dd.DataFrame:
@@ -78,26 +75,23 @@ class HeldBlocks:
         dataset, first = self._matrix.dataset, parts[0].predictor
         name, keys, lengths = f"boost-predict-{uuid.uuid4().hex}", list[Key](), []
         pieces = [(rows, self._spans(rows)) for rows in self._ranges(first)]
-        graph, sources = self._sources(
-            [span.key for _, own in pieces for s in own.values() for span in s]
-        )
+        graph, sources = self._sources([key for _, spans in pieces for key in _keys_in(spans)])
         block_rows = self._block_rows()
         for rows, spans in pieces:
-            own = {span.key for field in spans.values() for span in field}
-            selected = _within(self._matrix, rows)
-            needed = sorted({(block.field, block.partition) for block in own})
+            blocks, selected = _keys_in(spans), _within(self._matrix, rows)
+            needed = sorted({(block.field, block.partition) for block in blocks})
             spec = _TaskSpec(
-                matrix=dataset.state.id,
+                matrix=dataset.table.id,
                 spans=spans,
-                holders={key: self._holders[key] for key in own if key in self._holders},
-                block_rows={key: block_rows[key] for key in own},
-                converters={name: dataset.fields[name].converter for name in spans},
+                holders={key: self._holders[key] for key in blocks if key in self._holders},
+                block_rows={key: block_rows[key] for key in blocks},
+                converters={name: dataset.table.fields[name].converter for name in spans},
                 selected=selected,
                 parts=[_within(part.rows, rows) for part in parts],
                 timeout=_config.seconds("worker-timeout", least=2),
                 predictors=[part.predictor for part in parts],
                 partitions=needed,
-                no_index=dataset.features.meta.index if first.as_frame else None,
+                no_index=dataset.table.features.meta.index if first.as_frame else None,
             )
             key: Any = (name, len(keys), *(() if first.as_frame else (0 for _ in first.row_shape)))
             inputs = List(*(sources[partition] for partition in needed))
@@ -106,8 +100,8 @@ class HeldBlocks:
             keys.append(key)
             lengths.append(selected.count if selected else len(rows))
         if first.as_frame:
-            meta = first.wrap(first.empty(0), dataset.features.meta.index)
-            divisions = dataset.features.collection.divisions  # type: ignore[union-attr]
+            meta = first.wrap(first.empty(0), dataset.table.features.meta.index)
+            divisions = dataset.table.features.collection.divisions  # type: ignore[union-attr]
             divisions = divisions if len(divisions) == len(keys) + 1 else [None] * (len(keys) + 1)
             return dd.from_graph(graph, meta, divisions, keys, "boost-predict")
         layers = HighLevelGraph.from_collections(name, graph, dependencies=())
@@ -118,7 +112,8 @@ class HeldBlocks:
         """Return the source's rows for each task: a partition, or a part if the result is wide."""
         dataset = self._matrix.dataset
         lengths = [
-            dataset.catalog.partition_rows[i] for i in range(len(dataset.state.keys[FEATURES]))
+            dataset.table.catalog.partition_rows[i]
+            for i in range(len(dataset.table.run.keys[FEATURES]))
         ]
         most = (
             max(1, BLOCK_WORDS // predictor.row_values) if predictor.mode.is_wide else max(lengths)
@@ -133,7 +128,7 @@ class HeldBlocks:
         """Return the rows of its partition at which each block starts and stops."""
         found, start = {}, 0
         for name in self._fields:
-            for block in self._matrix.dataset.catalog.source.blocks[name]:
+            for block in self._matrix.table.catalog.source.blocks[name]:
                 start = start if block.key.piece else 0
                 found[block.key] = (start, start + block.rows)
                 start += block.rows
@@ -141,7 +136,7 @@ class HeldBlocks:
 
     def _spans(self, rows: range) -> dict[str, list[Span]]:
         """Return the blocks of a range of the source's rows, or none if no row is selected."""
-        selected, catalog = _within(self._matrix, rows), self._matrix.dataset.catalog.source
+        selected, catalog = _within(self._matrix, rows), self._matrix.table.catalog.source
         rows = rows if selected is None or selected.count else range(0)
         return {name: catalog.spans(name, rows) for name in self._fields}
 
@@ -150,27 +145,33 @@ class HeldBlocks:
 
         That is the partition if a block of it is not held, and otherwise a way to compute it.
         """
-        state = self._matrix.dataset.state
-        keys = {(b.field, b.partition): state.keys[b.field][b.partition] for b in blocks}
+        run = self._matrix.table.run
+        keys = {(b.field, b.partition): run.keys[b.field][b.partition] for b in blocks}
         absent = {(block.field, block.partition) for block in blocks if block not in self._holders}
-        graph: dict[Key, Any] = dict(state.graph) if absent else {}
+        graph: dict[Key, Any] = dict(run.graph) if absent else {}
         sources: dict[_Partition, Any] = {}
         whole = f"boost-source-{uuid.uuid4().hex}"
         for partition, key in keys.items():
-            if partition in absent or is_persisted(state.graph, [key]):
+            if partition in absent or is_persisted(run.graph, [key]):
                 sources[partition] = TaskRef(key)
-                graph = graph or dict(state.graph)
-            elif not (subgraph := inlined_subgraphs(state.graph, [[key]])[0]).inputs:
+                graph = graph or dict(run.graph)
+                continue
+            (subgraph,) = inlined_subgraphs(run.graph, [[key]])
+            if not subgraph.inputs:
                 sources[partition] = DataNode(None, _Recipe(subgraph.tasks, key, is_local=True))
             else:
-                graph.setdefault(whole, DataNode(whole, _Recipe(state.graph, key, is_local=False)))
+                graph.setdefault(whole, DataNode(whole, _Recipe(run.graph, key, is_local=False)))
                 sources[partition] = Task(
                     None, _Recipe.for_key, TaskRef(whole), DataNode(None, key)
                 )
         return graph, sources
 
 
-def _within(matrix: Selection, rows: range) -> RowSet | None:
+def _keys_in(spans: Mapping[str, Sequence[Span]]) -> set[BlockKey]:
+    return {span.key for of_field in spans.values() for span in of_field}
+
+
+def _within(matrix: View, rows: range) -> RowSet | None:
     return matrix.source_rows and matrix.source_rows.within(rows)
 
 
@@ -225,50 +226,35 @@ def _predict(spec: _TaskSpec, models: list[Model], sources: list[Any]) -> Any:
     if result.dtype.kind == "f":
         result[:] = np.nan
     for predictor, model, rows in zip(spec.predictors, models, spec.parts, strict=True):
-        if features.blocks and (own := rows.mask() if rows else selected).any():
-            margin = np.concatenate(margins)[own] if margins else None
-            found = replace(predictor, as_frame=False)(features.take(own), model, margin)
-            result[own[selected]] = found
+        in_part = rows.mask() if rows else selected
+        if features.blocks and in_part.any():
+            margin = np.concatenate(margins)[in_part] if margins else None
+            found = replace(predictor, as_frame=False)(features.take(in_part), model, margin)
+            result[in_part[selected]] = found
     if not first.as_frame:
         return result
     return first.wrap(result, features.index[selected] if features.blocks else spec.no_index)
 
 
 class _BlockReader:
-    """Gets a task's blocks from this worker, from the one that held them, or from the source."""
+    """Gets a task's blocks, and makes from the source any that no worker has."""
 
     def __init__(self, spec: _TaskSpec, sources: Mapping[_Partition, Any]) -> None:
-        self._spec, self._sources, self._plugin = spec, sources, get_plugin()
+        plugin = get_plugin()
+        self._spec, self._sources = spec, sources
+        self._finder = BlockFinder(plugin.worker, plugin.store, spec.timeout)
         self._tables: dict[_Partition, Any] = {}
 
     def read(self, field: str) -> list[Block]:
-        spans = self._spec.spans.get(field, [])
-        return [self._block(span).slice(span.start, span.stop) for span in spans]
+        spec, blocks = self._spec, []
+        for key, start, stop in spec.spans.get(field, []):
+            (block,) = self._finder.get(spec.matrix, [key], spec.holders.get(key), self._converted)
+            blocks.append(block.slice(start, stop))
+        return blocks
 
-    def _block(self, span: Span) -> Block:
-        with contextlib.suppress(Interrupted):
-            return self._plugin.store.block(self._spec.matrix, span.key)
-        if peer := self._spec.holders.get(span.key):
-            with contextlib.suppress(Interrupted):
-                return self._fetched(peer, span.key)
-        return self._converted(span)
-
-    def _fetched(self, peer: str, key: BlockKey) -> Block:
-        worker, deadline = self._plugin.worker, time.monotonic() + self._spec.timeout
-
-        def keep_waiting() -> None:
-            # Dask would go on trying to connect to a worker that has left.
-            call = Call(BoostSchedulerPlugin.has_worker, peer)
-            asking = rpc.send_to_scheduler(worker, call, self._spec.timeout)
-            reply = rpc.wait_for(asking, worker, keep_waiting=lambda: None)
-            if not reply.result() or time.monotonic() > deadline:
-                raise Interrupted(f"{peer} does not answer.")
-
-        return self._plugin.fetch_blocks(keep_waiting, peer, self._spec.matrix, [key])[0]
-
-    def _converted(self, span: Span) -> Block:
-        key, where = span.key, f"partition {span.key.partition}"
-        if (partition := (key.field, key.partition)) not in self._tables:
+    def _converted(self, key: BlockKey) -> Block:
+        partition, where = (key.field, key.partition), f"partition {key.partition}"
+        if partition not in self._tables:
             source, converter = self._sources[partition], self._spec.converters[key.field]
             source = source.compute() if isinstance(source, _Recipe) else source
             self._tables[partition] = converter.table(source, where)

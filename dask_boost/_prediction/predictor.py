@@ -28,6 +28,7 @@ from dask_boost._input.convert import Converter, row_slice
 from dask_boost._input.graph import InlinedSubgraph
 from dask_boost._input.source import check_equal_rows
 from dask_boost._model.encoder import Encoder
+from dask_boost._model.predicting import predict_rows
 from dask_boost._planning.devices import DeviceRequest, is_cuda
 from dask_boost._planning.memory import predicting_bytes, reading_bytes
 from dask_boost._worker import process
@@ -92,30 +93,15 @@ class Mode:
     ) -> np.ndarray:
         """Predict some encoded rows, whose feature types are ``types``."""
         margin = None if margin is None else gpu.to_device_of(values, margin)
-        result = self._predict(booster, types, values, margin)
-        return self.finish(gpu.to_host(result)) if self.finish else result
-
-    def _predict(
-        self,
-        booster: xgboost.Booster,
-        types: list[str] | None,
-        values: Values,
-        margin: np.ndarray | None,
-    ) -> np.ndarray:
-        if self.needs_dmatrix:
-            matrix = xgboost.DMatrix(
-                values, base_margin=margin, feature_types=types, enable_categorical=True
-            )
-            return booster.predict(matrix, validate_features=False, **self.options)
-        return booster.inplace_predict(
-            # XGBoost 3.2 takes no `csr_array` here.
-            scipy.sparse.csr_matrix(values) if scipy.sparse.issparse(values) else values,
-            base_margin=margin,
-            predict_type="margin" if self.options["output_margin"] else "value",
-            iteration_range=self.options["iteration_range"],
-            strict_shape=self.options["strict_shape"],
-            validate_features=False,
+        result = predict_rows(
+            booster,
+            values,
+            margin,
+            self.options,
+            in_place=not self.needs_dmatrix,
+            feature_types=types,
         )
+        return self.finish(gpu.to_host(result)) if self.finish else result
 
 
 @dataclass(frozen=True)
@@ -136,8 +122,13 @@ class BlockRows:
     def take(self, mask: np.ndarray) -> BlockRows:
         """Return the rows for which a mask is true."""
         masks = np.split(mask, np.cumsum([block.rows for block in self.blocks[:-1]], dtype=int))
-        pairs = [(block, own) for block, own in zip(self.blocks, masks, strict=True) if own.any()]
-        return BlockRows([b if own.all() else b.take(np.flatnonzero(own)) for b, own in pairs])
+        return BlockRows(
+            [
+                block if chosen.all() else block.take(np.flatnonzero(chosen))
+                for block, chosen in zip(self.blocks, masks, strict=True)
+                if chosen.any()
+            ]
+        )
 
 
 @dataclass(frozen=True)
@@ -174,7 +165,8 @@ class Predictor:
                 yield
 
         memory, rows = plugin.memory(self.limits), partition.shape[0]
-        memory.check_prediction(rows, result_bytes := 4 * rows * self.row_values)
+        result_bytes = 4 * rows * self.row_values
+        memory.check_prediction(rows, result_bytes)
         # These are converted whole, and other partitions a block at a time.
         is_whole = gpu.is_on_gpu(partition) or self.converter.is_sparse(partition)
         needed = predicting_bytes(result_bytes) + (3 * sizeof(partition) if is_whole else 0)

@@ -18,7 +18,7 @@ from distributed import Client, Future
 from dask_boost import _config, _xgboost_version
 from dask_boost._blocks import gpu
 from dask_boost._blocks.block import FEATURES
-from dask_boost._client.matrix import DaskDMatrix, selection_of
+from dask_boost._client.matrix import DaskDMatrix, view_of
 from dask_boost._client.scoring import find_rows
 from dask_boost._config import Limits
 from dask_boost._input import in_memory
@@ -41,7 +41,7 @@ from dask_boost._protocol.rpc import Call
 from dask_boost._scheduler.plugin import BoostSchedulerPlugin
 from dask_boost._session import connection
 from dask_boost._steps.pairing import check_paired
-from dask_boost._table.selection import Selection
+from dask_boost._table.view import View
 from dask_boost.errors import BudgetError, DataError, DeviceError, warn
 
 _MOST_INTERACTING_COLUMNS = 8000
@@ -75,15 +75,16 @@ class Prediction:
         """
         margin = None if base_margin is None else Field.from_collection("base_margin", base_margin)
         if isinstance(data, DaskDMatrix):
-            matrix = selection_of(data, "data")
-            if (held := self._held_blocks(client, matrix, margin)) is not None:
+            matrix = view_of(data, "data")
+            held = self._held_blocks(client, matrix, margin)
+            if held is not None:
                 return held.predict([self.part(client, matrix, as_frame=self.as_frame)])
             dataset = matrix.dataset
             features, known_chunks = dataset.source, not self.as_frame
             if dataset.is_read:
-                rows, count = dataset.catalog.partition_rows, features.collection.npartitions
+                rows, count = dataset.table.catalog.partition_rows, features.collection.npartitions
                 features = replace(features, counted_rows=tuple(rows[i] for i in range(count)))
-            margin = margin or dataset.fields.get("base_margin")
+            margin = margin or dataset.table.fields.get("base_margin")
         else:
             features = self._field(data)
         if margin:
@@ -98,11 +99,11 @@ class Prediction:
             client, workers, predictor, model, features, margin, self.keeps_partitions
         )
 
-    def part(self, client: Client, rows: Selection, *, as_frame: bool = False) -> Part:
+    def part(self, client: Client, rows: View, *, as_frame: bool = False) -> Part:
         """Return what ``HeldBlocks`` needs in order to predict some rows with this model."""
         dataset = rows.dataset
         predictor, model, _ = self._send(
-            client, cluster_workers(client), dataset.source, dataset.features
+            client, cluster_workers(client), dataset.source, dataset.table.features
         )
         return Part(replace(predictor, as_frame=as_frame), model, rows)
 
@@ -115,13 +116,11 @@ class Prediction:
         result = predictor.predict_locally(table, booster, margin)
         return predictor.wrap(result, table.index) if self.as_frame else result
 
-    def _held_blocks(
-        self, client: Client, matrix: Selection, margin: Field | None
-    ) -> HeldBlocks | None:
+    def _held_blocks(self, client: Client, matrix: View, margin: Field | None) -> HeldBlocks | None:
         """Return the blocks to predict a matrix from, or None if its source will do as well."""
         dataset, schema = matrix.dataset, Schema.from_booster(self.booster)
         needed = dataset.source.for_model(schema, by_name=self.validate_features)
-        is_ready = matrix.is_known and dataset.suits(needed)
+        is_ready = matrix.is_known and dataset.table.suits(needed)
         if matrix.parent:
             if margin:
                 raise DataError(
@@ -130,12 +129,13 @@ class Prediction:
             if not is_ready:
                 is_by_position = dataset.source.names and not needed.names
                 find_rows(client, matrix, None if is_by_position else self.booster)
-            if not (held := HeldBlocks(client, matrix)).can_be_placed(self.as_frame):
+            held = HeldBlocks(client, matrix)
+            if not held.can_be_placed(self.as_frame):
                 raise unplaceable_predictions()
             return held
-        if margin or not is_ready or dataset.is_persisted:
+        if margin or not is_ready or dataset.table.is_persisted:
             return None
-        if self.as_frame and dataset.catalog.order.lineage.user_calls:
+        if self.as_frame and dataset.table.catalog.order.lineage.user_calls:
             return None  # The source's next run, to which this is assigned, may differ in order.
         connection.register_plugin(client)
         held = HeldBlocks(client, matrix)
@@ -271,8 +271,8 @@ def _with_declared_categories(schema: Schema, features: Field) -> Schema:
                     f"{schema.describe(position)} has unknown categories, and the model stores "
                     "none. Cast it to the CategoricalDtype it had in training."
                 )
-            own = declared[position] = Categories.declared(column.dtype.categories)
-            if own.integer and own.names != tuple(map(str, range(len(own.names)))):
+            known = declared[position] = Categories.declared(column.dtype.categories)
+            if known.integer and known.names != tuple(map(str, range(len(known.names)))):
                 raise DataError(
                     f"{schema.describe(position)} has integer categories, and the model stores "
                     "none, so it may be trained on their values or on their codes. Pass whichever "

@@ -6,13 +6,20 @@ client polls for them. The client adds events of its own, and passes all to its 
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import pickle
+from dataclasses import dataclass, replace
 from typing import Any
 
+import xgboost
+
+from dask_boost._model.column_map import ColumnMap
+from dask_boost._model.rounds import Rounds
 from dask_boost._planning.plan import Plan
 
 Scores = dict[str, dict[str, Any]]
 """A round's scores, by eval set and metric: numbers, or in ``cv`` pairs of mean and deviation."""
+History = dict[str, dict[str, list[Any]]]
+"""The score after each round, by eval set and metric."""
 CallbackChanges = dict[str, dict[str, bytes]]
 """What callbacks have changed in themselves, by callback and attribute.
 
@@ -196,24 +203,43 @@ class TrainingState:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """The newest trees and the state of rank 0, from which another attempt can resume.
+    """Rank 0's trees and state, from which another attempt can resume.
 
     It travels with the events, but the client keeps it from the listeners, which may fail.
     """
 
     since: int
-    """The rounds that earlier snapshots hold. If that is 0, ``pieces`` is the whole model."""
-    pieces: list[bytes]
-    """Models of consecutive rounds."""
+    """The rounds of the fit that earlier snapshots hold. If 0, ``trees`` is the whole model."""
+    trees: Rounds
     state: TrainingState
     model: int = 0
     """In ``cv``, the number of the fold."""
+
+    @property
+    def rounds(self) -> int:
+        """How many rounds the fit had done."""
+        return self.state.rounds
 
     def after(self, earlier: Snapshot) -> Snapshot:
         """Return one snapshot that stands for an earlier one and this one."""
         if self.since == 0:
             return self
-        return Snapshot(earlier.since, earlier.pieces + self.pieces, self.state, self.model)
+        return replace(self, since=earlier.since, trees=earlier.trees + self.trees)
+
+    def history(self) -> History:
+        return pickle.loads(self.state.history)
+
+    def booster(self, column_map: ColumnMap) -> xgboost.Booster:
+        """Return the whole model, with the columns that the ranks see."""
+        # The XGBoost that wrote a checkpoint may encode category names otherwise than this one.
+        has_names = column_map.kept is None and column_map.schema.categories
+        booster = self.trees.joined(column_map.stored_categories if has_names else None)
+        booster.set_attr(**dict.fromkeys(booster.attributes()) | self.state.attributes)
+        return booster
+
+    def in_one_piece(self, column_map: ColumnMap) -> Snapshot:
+        """Return this for the ranks to resume from, which may lack the memory to join it."""
+        return replace(self, trees=Rounds.from_booster(self.booster(column_map)))
 
 
 @dataclass(frozen=True)

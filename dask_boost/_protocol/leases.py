@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import enum
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any, Protocol
 
+from dask_boost import _config
+from dask_boost._config import Limits
 from dask_boost._planning.devices import DeviceRequest
-from dask_boost._protocol.events import Event, Snapshot
+from dask_boost._protocol.events import Batch, Event, Snapshot
 from dask_boost.errors import TrainingError
 
 TASK_PREFIX = "boost-"
@@ -47,8 +50,33 @@ class Claim:
 
 
 @dataclass(frozen=True)
+class FitSettings:
+    """The client's settings, which apply to all that the workers do for a fit."""
+
+    limits: Limits
+    xgboost_config: dict[str, Any]
+    timeout: float
+    """``boost.worker-timeout``, in seconds."""
+    ports: Sequence[int]
+    """Those of ``boost.worker-port``, of which a rank takes the first that is free. 0 is any."""
+    tunes_process: bool
+    """``boost.tune-process``."""
+
+    @classmethod
+    def from_config(cls) -> FitSettings:
+        """Read and check the settings of Dask and XGBoost."""
+        return cls(
+            Limits.from_config(),
+            _config.xgboost_config(),
+            _config.seconds("worker-timeout", least=2),
+            _config.worker_ports(),
+            _config.flag("tune-process"),
+        )
+
+
+@dataclass(frozen=True)
 class LeaseRequest:
-    """A fit's request for workers, and the client's settings that apply to them."""
+    """A fit's request for workers."""
 
     client_id: str
     fit_id: str
@@ -59,10 +87,17 @@ class LeaseRequest:
     device: DeviceRequest
     nthread: int | None
     """The most threads to use on a worker. None is all of its share."""
-    timeout: float
-    """``boost.worker-timeout``, in seconds."""
-    tunes_process: bool
-    """``boost.tune-process``."""
+    settings: FitSettings
+
+
+class CallsFromWorkers(Protocol):
+    """The methods of ``BoostSchedulerPlugin`` that workers call, which do not import it."""
+
+    async def meet(self, attempt_id: str, stage: str, rank: int, value: Any) -> list[Any]: ...
+
+    async def add_events(self, attempt_id: str, batch: Batch) -> None: ...
+
+    async def is_heard_from(self, worker: str, seconds: float) -> bool: ...
 
 
 class EndedIds:
@@ -105,14 +140,6 @@ class Unreachable(Interrupted):
 
 class SpillLost(Interrupted):
     """A spill file was deleted or damaged. The next attempt makes it again."""
-
-
-class WorkersChange(Interrupted):
-    """An attempt has stopped in good order, because workers are joining or else being retired."""
-
-    def __init__(self, *, are_joining: bool = False) -> None:
-        super().__init__("A worker has joined." if are_joining else "A worker was retired.")
-        self.are_joining = are_joining
 
 
 class LossReason(enum.Enum):

@@ -52,7 +52,8 @@ class Call(Generic[Plugin, T]):
 
     async def on(self, plugin: Plugin) -> T:
         """Make the call on a plugin in this process."""
-        return await self.method(plugin, *self.args, **self.kwargs)
+        # By name, as the method may be that of a protocol which the plugin follows.
+        return await getattr(plugin, self.method.__name__)(*self.args, **self.kwargs)
 
 
 @dataclass(frozen=True)

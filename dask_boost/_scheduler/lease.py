@@ -1,13 +1,15 @@
-"""The scheduler's records of a fit, and of its latest attempt."""
+"""The scheduler's records of a fit and of its latest attempt, and the queue of fits."""
 
 from __future__ import annotations
 
 import asyncio
+import itertools
 import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
+from dask.utils import format_time
 from distributed.scheduler import WorkerState
 
 from dask_boost._protocol.events import Batch, Event, Snapshot
@@ -37,8 +39,6 @@ class Attempt:
     workers: dict[str, WorkerState] = field(default_factory=dict)
     available: frozenset[str] = frozenset()
     """The workers that it could choose from. Any other has arrived since."""
-    newcomers: set[str] = field(default_factory=set)
-    """The arrivals that take its tasks, to get ready for the next. It does not depend on them."""
     ranks: list[str] | None = None
     """The workers that boost, once they are chosen. Losing another then no longer matters."""
     lost: dict[str, LostWorker] = field(default_factory=dict)
@@ -59,8 +59,8 @@ class Attempt:
         self.received[batch.worker] += len(new_events)
         for event in new_events:
             if isinstance(event, Snapshot):
-                waiting = [own for own in self.events if isinstance(own, Snapshot)]
-                for earlier in [own for own in waiting if own.model == event.model]:
+                waiting = [other for other in self.events if isinstance(other, Snapshot)]
+                for earlier in [other for other in waiting if other.model == event.model]:
                     self.events.remove(earlier)
                     event = event.after(earlier)
             self.events.append(event)
@@ -107,6 +107,10 @@ class Lease:
         return self.request.claim
 
     @property
+    def timeout(self) -> float:
+        return self.request.settings.timeout
+
+    @property
     def ranks(self) -> list[str] | None:
         return self.attempt.ranks
 
@@ -117,3 +121,39 @@ class Lease:
             self.stalled.add(address)
         if reason is LossReason.PAUSED or address in (attempt.ranks or attempt.workers):
             attempt.lost[address] = LostWorker(address, str(worker.name), reason)
+
+
+class LeaseQueue(dict[str, Lease]):
+    """The leases by their fit's id, in order of arrival. None overtakes, so none waits for ever."""
+
+    @property
+    def granted(self) -> list[Lease]:
+        return [lease for lease in self.values() if lease.granted.is_set()]
+
+    def grant(self) -> list[Lease]:
+        """Grant each waiting lease that none is in the way of, and return those."""
+        granted = []
+        for lease in self.values():
+            is_waiting = lease.has_whole_claim and not lease.granted.is_set()
+            if is_waiting and not self._in_the_way_of(lease):
+                lease.granted.set()
+                granted.append(lease)
+        return granted
+
+    def reason_to_wait(self, lease: Lease) -> str:
+        others = self._in_the_way_of(lease)
+        if not others:
+            return "The fit is waiting for its workers to import dask_boost."
+        first = others[0]
+        more = f", and for {len(others) - 1} more in the queue" if others[1:] else ""
+        return (
+            f"The fit is waiting for {lease.claim.conflict_with(first.claim)}, which a fit of "
+            f"{first.request.user} asked for {format_time(time.monotonic() - first.since)} "
+            f"ago{more}."
+        )
+
+    def _in_the_way_of(self, lease: Lease) -> list[Lease]:
+        """Return the conflicting leases that are granted or came earlier, the granted first."""
+        earlier = itertools.takewhile(lambda other: other is not lease, self.values())
+        others = [*self.granted, *(other for other in earlier if not other.granted.is_set())]
+        return [other for other in others if lease.claim.conflict_with(other.claim)]

@@ -9,14 +9,11 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import itertools
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from dask.typing import Key
-from dask.utils import format_time
 from distributed import Scheduler, SchedulerPlugin, Status
 from distributed.scheduler import WorkerState
 
@@ -42,7 +39,7 @@ from dask_boost._protocol.leases import (
 )
 from dask_boost._protocol.rpc import Call, Reply
 from dask_boost._scheduler.dashboard import Dashboard, FitCard
-from dask_boost._scheduler.lease import Attempt, Lease
+from dask_boost._scheduler.lease import Attempt, Lease, LeaseQueue
 from dask_boost._scheduler.retirement import HandoverTerms, Retirements
 from dask_boost._scheduler.workers import Watchdog, WorkerRegistry
 from dask_boost._worker.attempt import AttemptSpec
@@ -83,8 +80,7 @@ class BoostSchedulerPlugin(SchedulerPlugin):
         self._retirements = Retirements(scheduler, self._registry, self._release_worker)
         self._is_in_use = False
         """False until a client needs workers, so a preload does not make them import XGBoost."""
-        self._leases: dict[str, Lease] = {}
-        """By the fit's id, in order of arrival."""
+        self._leases = LeaseQueue()
         self._ended = EndedIds()
         """The fits that have been released, and the owners that have dropped their matrix."""
         self._owners: dict[str, dict[str, str]] = {}
@@ -112,16 +108,18 @@ class BoostSchedulerPlugin(SchedulerPlugin):
 
     def remove_worker(self, scheduler: Scheduler, worker: str, **kwargs: Any) -> None:
         self._held.pop(worker, None)
-        for lease in self._granted:
-            if (state := lease.attempt.workers.get(worker)) and worker not in lease.attempt.lost:
+        for lease in self._leases.granted:
+            state = lease.attempt.workers.get(worker)
+            if state and worker not in lease.attempt.lost:
                 # The kernel or a batch system kills for memory without telling anyone.
                 is_full = 0 < _NEARLY_FULL * state.memory_limit <= state.memory.process
                 lease.lose(state, LossReason.OUT_OF_MEMORY if is_full else self._why_gone(worker))
         self._registry.remove(worker)
 
     def log_event(self, topic: str, msg: Any) -> None:
-        for lease in self._granted if topic == dask_scheduling.MEMORY_KILL_TOPIC else ():
-            if state := lease.attempt.workers.get(msg["worker"]):
+        for lease in self._leases.granted if topic == dask_scheduling.MEMORY_KILL_TOPIC else ():
+            state = lease.attempt.workers.get(msg["worker"])
+            if state:
                 lease.lose(state, LossReason.OUT_OF_MEMORY)
 
     def remove_client(self, scheduler: Scheduler, client: str) -> None:
@@ -130,7 +128,7 @@ class BoostSchedulerPlugin(SchedulerPlugin):
                 self._dashboard.end(fit_id, "Its client has left.")
                 self._registry.spawn(self.release(fit_id))
         for matrix, owners in self._owners.items():
-            for owner in [owner for owner, own_client in owners.items() if own_client == client]:
+            for owner in [owner for owner in owners if owners[owner] == client]:
                 self._registry.spawn(self.drop_matrix(owner, matrix))
 
     def valid_workers_downscaling(
@@ -151,15 +149,17 @@ class BoostSchedulerPlugin(SchedulerPlugin):
         """Return the names of the workers that have these names or addresses."""
         states = self._scheduler.workers.values()
         names = {alias: str(w.name) for w in states for alias in (w.address, str(w.name))}
-        if unknown := [worker for worker in workers if worker not in names]:
+        unknown = [worker for worker in workers if worker not in names]
+        if unknown:
             raise ValueError(
                 f"workers has {unknown[0]!r}, and the cluster has no worker of that name or "
                 f"address. Choose from {sorted(set(names.values()))[:20]}, or wait for it to join."
             )
         return frozenset(names[worker] for worker in workers)
 
-    async def has_worker(self, address: str) -> bool:
-        return address in self._scheduler.workers
+    async def is_heard_from(self, worker: str, seconds: float) -> bool:
+        """Return whether a worker is in the cluster, and has not been silent for so long."""
+        return self._registry.is_heard_from(worker, seconds)
 
     async def workers(self, claim: Claim, xgboost: str, timeout: float) -> list[WorkerResources]:
         """Return each claimed worker's share of its host. Raises if versions do not go together."""
@@ -172,7 +172,7 @@ class BoostSchedulerPlugin(SchedulerPlugin):
         """Return the workers that a fit's next attempt could choose from, or ``only`` some."""
         request = self._lease(fit_id).request
         claim = replace(request.claim, workers=only) if only else request.claim
-        workers = await self.workers(claim, request.xgboost_version, request.timeout)
+        workers = await self.workers(claim, request.xgboost_version, request.settings.timeout)
         lease = self._lease(fit_id)  # It may have been released meanwhile.
         return [
             replace(worker, nthread=min(worker.nthread, request.nthread or worker.nthread))
@@ -201,7 +201,7 @@ class BoostSchedulerPlugin(SchedulerPlugin):
         The fit does not depend on those others, so one that fails to answer is left out.
         """
         lease = self._lease(fit_id)
-        claimed = await self._registry.probe_claimed(lease.claim, lease.request.timeout)
+        claimed = await self._registry.probe_claimed(lease.claim, lease.timeout)
         others = (
             w
             for w in set(claimed) - self._registry.retiring
@@ -217,7 +217,8 @@ class BoostSchedulerPlugin(SchedulerPlugin):
 
         A client whose connection fails can thus repeat any call, even a poll, and lose nothing.
         """
-        if (lease := self._leases.get(fit_id)) is None:
+        lease = self._leases.get(fit_id)
+        if lease is None:
             return await call.on(self)
         if number < lease.calls:
             raise TrainingError("The call was overtaken by a later one.")
@@ -232,13 +233,14 @@ class BoostSchedulerPlugin(SchedulerPlugin):
         """
         self._check_not_ended(request.client_id, request.fit_id)
         # The lease is recorded before anything is awaited, so that a release always finds it.
-        if (lease := self._leases.get(request.fit_id)) is None:
+        lease = self._leases.get(request.fit_id)
+        if lease is None:
             lease = self._leases[request.fit_id] = Lease(request)
             self._registry.spawn(self._complete_claim(lease))
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(lease.granted.wait(), _ACQUIRE_SECONDS)
         self._check_not_ended(request.client_id, request.fit_id)
-        return None if lease.granted.is_set() else self._reason_to_wait(lease)
+        return None if lease.granted.is_set() else self._leases.reason_to_wait(lease)
 
     async def begin_attempt(
         self, fit_id: str, attempt_id: str, only: frozenset[str] | None = None
@@ -263,13 +265,6 @@ class BoostSchedulerPlugin(SchedulerPlugin):
         has_others = lease.claim.workers or len(available) < len(self._scheduler.workers)
         return workers, bool(has_others)
 
-    async def admit(self, fit_id: str, newcomers: list[WorkerResources]) -> None:
-        """Let workers that have arrived take the tasks of a fit's running attempt."""
-        lease = self._lease(fit_id)
-        if not lease.attempt.ended:
-            lease.attempt.newcomers.update(worker.address for worker in newcomers)
-            await self._registry.try_call(self._begin_calls(lease, newcomers))
-
     async def leave_out(self, fit_id: str, workers: frozenset[str]) -> None:
         """Keep a fit's further attempts off some workers."""
         self._lease(fit_id).unreachable |= workers
@@ -280,14 +275,14 @@ class BoostSchedulerPlugin(SchedulerPlugin):
 
     async def meet(self, attempt_id: str, stage: str, rank: int, value: Any) -> list[Any]:
         """Return the values of all ranks of an attempt, once each has given its own."""
-        for lease in self._granted:
+        for lease in self._leases.granted:
             if lease.attempt.id == attempt_id:
                 return await lease.attempt.meet(stage, rank, value)
         raise Interrupted("The attempt has ended.")
 
     async def add_events(self, attempt_id: str, batch: Batch) -> None:
         """Keep a worker's events for the client's next poll, unless their attempt is stale."""
-        for lease in self._granted:
+        for lease in self._leases.granted:
             if lease.attempt.id == attempt_id:
                 lease.attempt.add(batch)
 
@@ -312,9 +307,9 @@ class BoostSchedulerPlugin(SchedulerPlugin):
         if attempt.ended:
             return await self.poll(fit_id)
         attempt.end()
-        seconds = lease.request.timeout if interrupted else _STOPPING_SECONDS
+        seconds = lease.timeout if interrupted else _STOPPING_SECONDS
         call = Call(BoostWorkerPlugin.end_attempt, attempt.id, seconds)
-        answers = await self._registry.clean_up({*attempt.workers, *attempt.newcomers}, call)
+        answers = await self._registry.clean_up(attempt.workers, call)
         for worker, answer in answers.items():
             attempt.peaks[worker], self._held[worker] = answer.result()
         attempt.is_over.set()
@@ -331,7 +326,8 @@ class BoostSchedulerPlugin(SchedulerPlugin):
         """End a fit's lease, or its place in the queue, and let the next fits run."""
         self._ended.add(fit_id)
         self._dashboard.end(fit_id, _RELEASED)
-        if (lease := self._leases.get(fit_id)) is None:
+        lease = self._leases.get(fit_id)
+        if lease is None:
             return
         try:
             with contextlib.suppress(TrainingError):  # It may be released twice at once.
@@ -371,9 +367,9 @@ class BoostSchedulerPlugin(SchedulerPlugin):
             call = Call(BoostWorkerPlugin.drop_matrix, matrix)
             await self._registry.clean_up(list(self._scheduler.workers), call)
 
-    async def drop_subset(self, matrix: str, selection: str) -> None:
+    async def drop_subset(self, matrix: str, view: str) -> None:
         """Free a subset's shards on the workers."""
-        call = Call(BoostWorkerPlugin.drop_subset, matrix, selection)
+        call = Call(BoostWorkerPlugin.drop_subset, matrix, view)
         await self._registry.clean_up(list(self._scheduler.workers), call)
 
     async def block_holders(self, matrix: str) -> dict[str, set[BlockKey]]:
@@ -394,18 +390,13 @@ class BoostSchedulerPlugin(SchedulerPlugin):
         return self._dashboard.obstacle
 
     @property
-    def _granted(self) -> list[Lease]:
-        return [lease for lease in self._leases.values() if lease.granted.is_set()]
-
-    @property
     def _needed(self) -> set[str]:
         """The workers that train or hold an open matrix, which an adaptive cluster is to keep."""
         needed = {worker for worker, held in self._held.items() if self._owners.keys() & held}
         workers = self._scheduler.workers
-        for lease in self._granted:
+        for lease in self._leases.granted:
             # Until the ranks are chosen, Dask may load partitions on any worker.
             ranks = None if lease.attempt.ended else lease.attempt.ranks
-            needed.update(lease.attempt.newcomers)
             needed.update(ranks or (w for w in workers if lease.claim.covers(workers[w].name)))
         return needed & workers.keys()
 
@@ -418,20 +409,12 @@ class BoostSchedulerPlugin(SchedulerPlugin):
         self, lease: Lease, workers: Sequence[WorkerResources]
     ) -> dict[str, Call[BoostWorkerPlugin, None]]:
         """Return the call that begins a fit's attempt on each of some workers."""
-        count, request = len(lease.attempt.workers), lease.request
-        seconds = max(_LEAST_PROGRESS_SECONDS, count / _PROGRESS_REPORTS_A_SECOND)
+        seconds = max(_LEAST_PROGRESS_SECONDS, len(workers) / _PROGRESS_REPORTS_A_SECOND)
+        attempt_id, settings = lease.attempt.id, lease.request.settings
         return {
             worker.address: Call(
                 BoostWorkerPlugin.begin_attempt,
-                AttemptSpec(
-                    lease.attempt.id,
-                    worker.nthread,
-                    worker.device,
-                    request.tunes_process,
-                    seconds,
-                    request.timeout,
-                    BoostSchedulerPlugin.add_events,
-                ),
+                AttemptSpec(attempt_id, worker.nthread, worker.device, settings, seconds),
             )
             for worker in workers
         }
@@ -441,7 +424,7 @@ class BoostSchedulerPlugin(SchedulerPlugin):
 
     async def _release_worker(self, worker: WorkerState) -> None:
         """End the attempt that uses a retiring worker. If it boosts, it may finish its round."""
-        for lease in self._granted:
+        for lease in self._leases.granted:
             attempt, address = lease.attempt, worker.address
             if attempt.ended or address not in (attempt.ranks or attempt.workers):
                 continue
@@ -449,7 +432,7 @@ class BoostSchedulerPlugin(SchedulerPlugin):
                 stop = Call(BoostWorkerPlugin.stop_after_round, attempt.id)
                 await self._registry.try_call({address: stop})
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(attempt.is_over.wait(), lease.request.timeout)
+                    await asyncio.wait_for(attempt.is_over.wait(), lease.timeout)
             if not attempt.ended:
                 lease.lose(worker, LossReason.RETIRED)
 
@@ -465,36 +448,15 @@ class BoostSchedulerPlugin(SchedulerPlugin):
         lease.has_whole_claim = True
         self._grant()
 
-    def _check_not_ended(self, client_id: str, own_id: str) -> None:
+    def _check_not_ended(self, client_id: str, fit_or_owner: str) -> None:
         """Refuse a call that was overtaken by the end of its fit or matrix, or of its client."""
-        if own_id in self._ended or client_id not in self._scheduler.clients:
+        if fit_or_owner in self._ended or client_id not in self._scheduler.clients:
             raise TrainingError("The fit has ended, or its client has left the cluster.")
 
-    def _in_the_way_of(self, lease: Lease) -> list[Lease]:
-        """Return the conflicting leases that are granted or came earlier, the granted first."""
-        earlier = itertools.takewhile(lambda other: other is not lease, self._leases.values())
-        others = [*self._granted, *(other for other in earlier if not other.granted.is_set())]
-        return [other for other in others if lease.claim.conflict_with(other.claim)]
-
-    def _reason_to_wait(self, lease: Lease) -> str:
-        if not (others := self._in_the_way_of(lease)):
-            return "The fit is waiting for its workers to import dask_boost."
-        first = others[0]
-        more = f", and for {len(others) - 1} more in the queue" if others[1:] else ""
-        return (
-            f"The fit is waiting for {lease.claim.conflict_with(first.claim)}, which a fit of "
-            f"{first.request.user} asked for {format_time(time.monotonic() - first.since)} "
-            f"ago{more}."
-        )
-
     def _grant(self) -> None:
-        """Grant each lease that none is in the way of. None overtakes, so none waits for ever."""
-        for lease in self._leases.values():
-            is_waiting = lease.has_whole_claim and not lease.granted.is_set()
-            if is_waiting and not self._in_the_way_of(lease):
-                lease.granted.set()
-                watchdog = Watchdog(self._scheduler, self._registry, lease, lease.request.timeout)
-                lease.watchdog = self._registry.spawn(watchdog.run())
+        for lease in self._leases.grant():
+            watchdog = Watchdog(self._scheduler, self._registry, lease, lease.timeout)
+            lease.watchdog = self._registry.spawn(watchdog.run())
 
     def _choose_workers(
         self, lease: Lease, available: list[WorkerResources]

@@ -12,9 +12,8 @@ from distributed import Scheduler
 from distributed.scheduler import WorkerState
 
 from dask_boost._blocks.block import BlockKey, even_slices
-from dask_boost._config import Limits
 from dask_boost._internals import dask_scheduling
-from dask_boost._protocol.leases import Claim
+from dask_boost._protocol.leases import Claim, FitSettings
 from dask_boost._protocol.rpc import Call
 from dask_boost._scheduler.workers import WorkerRegistry
 from dask_boost._worker.plugin import BoostWorkerPlugin
@@ -30,8 +29,7 @@ class HandoverTerms:
     """The workers that may take a matrix's blocks, and the settings of the fit that read it."""
 
     claim: Claim
-    limits: Limits
-    timeout: float
+    settings: FitSettings
 
 
 class Retirements:
@@ -98,21 +96,21 @@ class Retirements:
     async def _hand_over(self, leaving: str, matrix: str, terms: HandoverTerms) -> None:
         """Copy the blocks that only this worker has, to the workers that have the fewest."""
         registry, states = self._registry, self._scheduler.workers.values()
-        if not (own := (await registry.block_holders(matrix, [leaving])).get(leaving)):
+        to_pass_on = (await registry.block_holders(matrix, [leaving])).get(leaving)
+        if not to_pass_on:
             return
         others = [
             w.address for w in states if terms.claim.covers(w.name) and registry.is_ready(w.address)
         ]
         held = await registry.block_holders(matrix, others)
-        keys = sorted(own.difference(*held.values()), key=_in_row_order)
-        if keys and (recipients := sorted(held, key=lambda w: len(held[w]))[:_MOST_RECIPIENTS]):
+        keys = sorted(to_pass_on.difference(*held.values()), key=_in_row_order)
+        recipients = sorted(held, key=lambda w: len(held[w]))[:_MOST_RECIPIENTS]
+        if keys and recipients:
             runs = even_slices(len(keys), -(-len(keys) // len(recipients)))
             take_over = BoostWorkerPlugin.take_over_blocks
             await registry.try_call(
                 {
-                    worker: Call(
-                        take_over, leaving, matrix, keys[start:stop], terms.limits, terms.timeout
-                    )
+                    worker: Call(take_over, leaving, matrix, keys[start:stop], terms.settings)
                     for worker, (start, stop) in zip(recipients, runs, strict=False)
                 }
             )

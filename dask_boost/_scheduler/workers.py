@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import importlib
 import logging
+import time
 from collections import Counter
 from collections.abc import Callable, Collection, Coroutine, Iterable, Mapping
 from typing import Any, Protocol, TypeVar
@@ -77,14 +78,16 @@ class WorkerRegistry:
         self.retiring.discard(worker)
         for by_worker in (self._resources, self._failed_probes, self._silent):
             by_worker.pop(worker, None)
-        if probe := self.probes.pop(worker, None):
+        probe = self.probes.pop(worker, None)
+        if probe:
             self._changed_hosts.add(probe.host)
             self.spawn(self._divide_hosts())
 
     def give_up_on(self, worker: str) -> None:
         """End the calls that are waiting for a worker, and make none until its next heartbeat."""
         self._silent |= self._heartbeats([worker])
-        if departure := self._departures.pop(worker, None):
+        departure = self._departures.pop(worker, None)
+        if departure:
             departure.set_result(None)
 
     def is_up(self, worker: str) -> bool:
@@ -96,6 +99,13 @@ class WorkerRegistry:
         """Whether a worker is up, has been probed, and is not paused."""
         is_known = worker in self._resources and self.is_up(worker)
         return is_known and self._scheduler.workers[worker].status == Status.running
+
+    def is_heard_from(self, worker: str, seconds: float) -> bool:
+        """Whether a worker is in the cluster, and has not been silent for so long."""
+        if not self._answers(worker):
+            return False
+        silence = time.time() - self._scheduler.workers[worker].last_seen
+        return silence < _at_least_heartbeats(self._scheduler, seconds)
 
     async def workers(self, claim: Claim, xgboost: str, timeout: float) -> list[WorkerResources]:
         """Return the claimed workers that can take work, the largest first.
@@ -177,10 +187,8 @@ class WorkerRegistry:
 
     async def wait_for_heartbeats(self, workers: Iterable[str]) -> None:
         """Wait until each worker has sent a heartbeat, or has been removed or given up on."""
-        unknown = self._heartbeats(workers)
-        while unknown := dict(
-            unknown.items() & self._heartbeats(filter(self._answers, unknown)).items()
-        ):
+        before = self._heartbeats(workers)
+        while before.items() & self._heartbeats(filter(self._answers, before)).items():
             await asyncio.sleep(0.05)
 
     async def _wait_while_alive(
@@ -281,7 +289,7 @@ def _check_xgboost(workers: Mapping[str, str], client: str) -> None:
     if len(workers) > 1:
         raise DaskBoostError(f"The workers' XGBoost versions differ: {found}. {SAME_VERSION}")
     # Models travel both ways, and their format can change with the second number.
-    if any(Version(own).release[:2] != Version(client).release[:2] for own in workers):
+    if any(Version(theirs).release[:2] != Version(client).release[:2] for theirs in workers):
         raise DaskBoostError(
             f"The client has XGBoost {client}, and the workers have {found}, so they may misread "
             f"each other's models. {SAME_VERSION}"

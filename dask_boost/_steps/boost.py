@@ -5,19 +5,20 @@ The ranks' part is large enough for a package of its own, ``_worker.boosting``.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from xgboost.collective import Config
 
 from dask_boost._collective.communicator import CommunicatorSpec
 from dask_boost._planning.plan import Plan, WorkerPlan
 from dask_boost._protocol.events import PhaseStarted
-from dask_boost._protocol.leases import WorkersChange
 from dask_boost._protocol.rpc import Call
 from dask_boost._scheduler.plugin import BoostSchedulerPlugin
+from dask_boost._session.attempt import FitAttempt
 from dask_boost._steps.context import FitContext
-from dask_boost._steps.shards import ShardKeys
 from dask_boost._steps.transfer import finish_with_blocks
+from dask_boost._table.view import View
+from dask_boost._worker.attempt import WorkerAttempt
 from dask_boost._worker.boosting.loop import boost_task
 from dask_boost._worker.boosting.spec import BoostResult, BoostSpec, RankSpec
 from dask_boost._worker.device import try_device
@@ -26,83 +27,74 @@ from dask_boost._worker.store import ShardKey
 from dask_boost._worker.working_set.spec import WorkingSetSpec
 
 _VARYING_TERMS = ("model", "Dask's data")
+RankRows = Mapping[View, ShardKey] | WorkingSetSpec
+"""What a rank trains on: its shard of each matrix, or the rows to draw samples from."""
 
 
-def boost(context: FitContext, plan: Plan, shards: ShardKeys, spec: BoostSpec) -> BoostResult:
-    """Boost on the shards of the plan's workers, and return what rank 0 has at the end."""
-    # A fold is scored on its training rows too.
-    matrices = [[fold.train, *fold] for fold in context.folds] or [[context.train, *context.evals]]
-    by_model = dict(zip(spec.resumptions, matrices, strict=True))
-    keys = {
-        worker: {model: [own[matrix] for matrix in used] for model, used in by_model.items()}
-        for worker, own in shards.items()
-    }
-    return _run_ranks(context, plan, spec, keys, {})
-
-
-def boost_on_samples(
-    context: FitContext, plan: Plan, working_sets: Mapping[str, WorkingSetSpec], spec: BoostSpec
-) -> BoostResult:
-    """Do as ``boost`` with a working set, whose ranks read the blocks until the last round."""
-    keys = {worker: {0: [own.shard]} for worker, own in working_sets.items()}
-    result = _run_ranks(context, plan, spec, keys, working_sets)
-    finish_with_blocks(context, plan)
-    return result
-
-
-def _run_ranks(
+def boost(
     context: FitContext,
     plan: Plan,
+    rows: Mapping[str, RankRows],
     spec: BoostSpec,
-    shards: Mapping[str, dict[int, list[ShardKey]]],
-    working_sets: Mapping[str, WorkingSetSpec],
+    should_stop: Callable[[], bool],
 ) -> BoostResult:
-    session = context.session
-    with context.timed("boosting"):
-        communicator = choose_ranks(
-            context, [w.address for w in plan.workers], spec.collective_config
-        )
-        ranks = {
-            worker.address: RankSpec(
-                spec,
-                session.attempt_id,
-                number,
-                shards[worker.address],
-                worker.nthread,
-                worker.device,
-                _projected_without_model(worker),
-                communicator,
-                working_sets.get(worker.address),
+    """Boost on the plan's workers, and return what rank 0 has at the end.
+
+    Once ``should_stop`` says so, the ranks finish their round and the result ``is_unfinished``.
+    """
+    attempt, addresses = context.attempt, [worker.address for worker in plan.workers]
+
+    def stop_if_asked() -> None:
+        if should_stop():
+            stop = Call(BoostWorkerPlugin.stop_after_round, attempt.id)
+            attempt.session.call_each({addresses[0]: stop})
+
+    with attempt.timed("boosting"):
+        communicator = choose_ranks(attempt, addresses, spec.collective_config)
+        ranks = {}
+        for number, worker in enumerate(plan.workers):
+            shards, working_set = _shards_by_model(context, spec, rows[worker.address])
+            projected = _projected_without_model(worker)
+            ranks[worker.address] = RankSpec(
+                spec, number, shards, projected, communicator, working_set
             )
-            for number, worker in enumerate(plan.workers)
-        }
-        done = min(own.state.rounds if own else 0 for own in spec.resumptions.values())
-        session.emit(PhaseStarted("boosting", spec.rounds, "rounds", done))
+        attempt.emit(PhaseStarted("boosting", spec.rounds, "rounds", spec.first_round))
         # Dask's dashboard would take the word "boosting" for a hash, and leave it out.
-        result = session.run("boosting", boost_task, ranks, task_name="training")[0]
-    if result.is_unfinished:
-        raise WorkersChange
+        result, *_ = attempt.run(
+            "boosting", boost_task, ranks, task_name="training", after_poll=stop_if_asked
+        )
+    if plan.working_set is not None and not result.is_unfinished:
+        finish_with_blocks(context, plan)  # The samples were drawn from them until now.
     return result
 
 
-def try_devices(context: FitContext) -> None:
+def try_devices(attempt: FitAttempt) -> None:
     """Boost one row on each GPU, so that one which cannot be used fails before any data is read."""
-    if devices := {w.address: w.device for w in context.session.workers if w.device != "cpu"}:
-        context.session.run("loading", _try_device_task, devices)
+    devices = {
+        worker.address: worker.device for worker in attempt.workers if worker.device != "cpu"
+    }
+    if devices:
+        attempt.run("loading", _try_device_task, devices)
 
 
 def choose_ranks(
-    context: FitContext, workers: list[str], config: Config
+    attempt: FitAttempt, workers: list[str], config: Config
 ) -> CommunicatorSpec | None:
     """Make some workers the attempt's ranks. Returns what they need in order to find each other."""
-    session = context.session
-    session.call(Call(BoostSchedulerPlugin.set_ranks, session.fit_id, workers))
-    if len(workers) == 1:
-        return None
-    meet = BoostSchedulerPlugin.meet
-    return CommunicatorSpec(
-        session.attempt_id, workers, config, session.ports, session.timeout, meet
-    )
+    attempt.session.call(Call(BoostSchedulerPlugin.set_ranks, attempt.session.fit_id, workers))
+    return CommunicatorSpec(workers, config) if len(workers) > 1 else None
+
+
+def _shards_by_model(
+    context: FitContext, spec: BoostSpec, rows: RankRows
+) -> tuple[dict[int, list[ShardKey]], WorkingSetSpec | None]:
+    """Return a rank's ``shards`` and ``working_set``."""
+    if isinstance(rows, WorkingSetSpec):
+        return {0: [rows.shard]}, rows
+    # A fold is scored on its training rows too.
+    matrices = [[fold.train, *fold] for fold in context.folds] or [[context.train, *context.evals]]
+    keys = [[rows[matrix] for matrix in of_model] for of_model in matrices]
+    return dict(zip(spec.snapshots, keys, strict=True)), None
 
 
 def _projected_without_model(worker: WorkerPlan) -> int:
@@ -112,5 +104,5 @@ def _projected_without_model(worker: WorkerPlan) -> int:
 # On the workers
 
 
-def _try_device_task(plugin: BoostWorkerPlugin, device: str) -> None:
-    try_device(device, plugin.title)
+def _try_device_task(attempt: WorkerAttempt, device: str) -> None:
+    try_device(device, attempt.title)

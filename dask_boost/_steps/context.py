@@ -1,11 +1,9 @@
-"""What the steps of one attempt share. This runs on the client."""
+"""What the steps of one attempt are given. This runs on the client."""
 
 from __future__ import annotations
 
-import contextlib
-import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -17,21 +15,20 @@ from dask_boost._config import Limits
 from dask_boost._model.classes import Classes
 from dask_boost._model.column_map import ColumnMap, thresholds
 from dask_boost._model.schema import Schema
-from dask_boost._planning.budget import Budget
-from dask_boost._planning.job import Job, ModelSpec
-from dask_boost._planning.plan import Plan
+from dask_boost._planning.job import ModelSpec
 from dask_boost._planning.working_set import WorkingSet
+from dask_boost._session.attempt import FitAttempt
 from dask_boost._session.session import FitSession
-from dask_boost._steps.margins import MarginModel
-from dask_boost._table.dataset import Dataset, FeatureEncoding, ShardFormat
-from dask_boost._table.selection import Selection
+from dask_boost._table.cache import FeatureEncoding, ShardFormat
+from dask_boost._table.dataset import Dataset
+from dask_boost._table.view import View
 
 
 class Fold(NamedTuple):
     """The rows that one model of ``cv`` trains on, and those that it is tested on."""
 
-    train: Selection
-    test: Selection
+    train: View
+    test: View
 
 
 class Resumed(NamedTuple):
@@ -43,129 +40,136 @@ class Resumed(NamedTuple):
     """Whether it read all columns and all text as categories, and merged thin sparse bins."""
 
 
-@dataclass
-class FitContext:
-    """The matrices of an attempt, what is to be trained on them, and how far it has got."""
+@dataclass(frozen=True)
+class GivenModel:
+    """A model that is continued or scored, with what is slow to find out about it."""
 
-    session: FitSession
-    train: Selection
-    evals: Sequence[Selection]
+    booster: xgboost.Booster
+
+    @cached_property
+    def schema(self) -> Schema:
+        return Schema.from_booster(self.booster)
+
+    @cached_property
+    def splits(self) -> Thresholds:
+        return thresholds(self.booster)
+
+
+@dataclass(frozen=True)
+class FitContext:
+    """An attempt, its matrices, and what is to be trained on them."""
+
+    attempt: FitAttempt
+    train: View
+    evals: Sequence[View]
     model_spec: ModelSpec
-    model: xgboost.Booster | None
-    """The ``xgb_model`` that the fit continues."""
+    model: GivenModel | None = None
     ref: Dataset | None = None
     """The matrix to take the columns and cuts from, if that is not the training matrix."""
     working_set: WorkingSet = None
-    prefers_disk: bool = False
-    """Whether ``storage="auto"`` is to mean disk."""
-    seconds: dict[str, float] = field(default_factory=dict)
-    """The wall time of each phase, to which every attempt of the fit adds."""
     resumed: Resumed | None = None
-    limits: Limits = field(default_factory=Limits.from_config)
-
-    folds: Sequence[Fold] = field(default=(), init=False)
-    """The folds of ``train`` that the attempt trains side by side, once ``cv`` has chosen them."""
-    margin_models: dict[Selection, MarginModel] = field(default_factory=dict, init=False)
-    """The model so far, for each matrix whose margins must be predicted from its raw rows."""
-    label_classes: Classes | None = field(default=None, init=False)
+    folds: Sequence[Fold] = ()
+    """The folds of ``train`` that the attempt trains side by side."""
+    label_classes: Classes | None = None
     """The classes to number the labels by, if they are not found from the matrix."""
-    phase: str = field(default="loading", init=False)
-    """The latest phase that has started."""
-    has_summarised: bool = field(default=False, init=False)
-    plan: Plan | None = field(default=None, init=False)
-    """The plan that the attempt follows, once it has one."""
-    planned_for: tuple[Job, list[Budget]] | None = field(default=None, init=False)
-    """What the planner was told for ``plan``."""
-    _suits_model: dict[str, bool] = field(default_factory=dict, init=False)
 
     @property
-    def trained(self) -> list[Selection]:
+    def session(self) -> FitSession:
+        return self.attempt.session
+
+    @property
+    def limits(self) -> Limits:
+        return self.session.settings.limits
+
+    # The matrices
+
+    @property
+    def trained(self) -> list[View]:
         """The rows that each model trains on."""
         return [fold.train for fold in self.folds] or [self.train]
 
     @property
-    def matrices(self) -> list[Selection]:
+    def matrices(self) -> list[View]:
         """All that gets a shard, once: ``trained``, and then what is only evaluated."""
         return list(dict.fromkeys([*self.trained, *(f.test for f in self.folds), *self.evals]))
 
     @property
     def datasets(self) -> list[Dataset]:
-        """The data sets that the matrices select from, starting with that of ``train``."""
+        """What the matrices select from, starting with that of ``train``."""
         return list(dict.fromkeys(matrix.dataset for matrix in self.matrices))
 
-    def is_binned(self, matrix: Selection, encoding: FeatureEncoding) -> bool:
-        """Whether a matrix's shards hold bins, and not raw values."""
-        train = self.train.dataset
-        return (
-            train.binned
-            if matrix in self.trained
-            else matrix.dataset.is_binned_with(train, encoding)
-        )
-
-    def needs_extra_bins(self, matrix: Selection, encoding: FeatureEncoding) -> bool:
-        """Whether an eval set may have values that a split tells from all those in the cuts.
-
-        Those are new categories, and values above the split that parts present from missing.
-        """
-        owner = self.cuts_owner
-        if matrix in self.trained or matrix.dataset is owner or not owner.is_read:
-            return False
-        blocks, schema = owner.catalog.blocks[FEATURES], encoding.column_map.schema
-        has_missing = (
-            schema.missing_zeros or schema.missing or any(block.emptiest < 1 for block in blocks)
-        )
-        return self.is_binned(matrix, encoding) and bool(
-            has_missing or schema.categorical_positions
-        )
-
     @property
-    def loaded_ids(self) -> list[str]:
+    def held_ids(self) -> list[str]:
         """The ids under which the workers hold those of ``datasets`` that they know of."""
-        return [dataset.loaded.id for dataset in self.datasets if dataset.loaded]
+        return [dataset.held.id for dataset in self.datasets if dataset.held]
 
     @property
     def cuts_owner(self) -> Dataset:
         """The matrix whose columns and cuts the fit uses: ``ref``, or else the training matrix."""
         return self.ref or self.train.dataset
 
+    def for_reference(self) -> FitContext:
+        """Return a context in which ``ref`` is read and summarised, as if it were trained on."""
+        return replace(self, train=View(self.cuts_owner), evals=[], ref=None)
+
+    # The columns, as far as they are known
+
+    def schema(self) -> Schema:
+        """Return the columns of the model that is to be trained."""
+        table, is_training = self.cuts_owner.table, self.model_spec.rounds > 0
+        schema = self.model.schema.continued_on(table.schema) if self.model else table.schema
+        if self.model and is_training:
+            schema = schema.with_new_categories(table.schema, table.kinds.labels)
+        if self.resumed and table.is_read:
+            schema = schema.as_recorded(self.resumed.attributes)
+        missing = self.train.table.features.converter.missing
+        return schema.trained_with_missing(missing) if is_training else schema
+
     @property
-    def shard_format(self) -> ShardFormat:
-        """The cuts and the encoding, once ``find_cuts`` has run."""
-        known = self.cuts_owner.state.shard_format
-        assert known is not None
-        return known
+    def as_version_1(self) -> bool:
+        return self.resumed is not None and self.resumed.as_version_1
 
-    @contextlib.contextmanager
-    def timed(self, phase: str) -> Iterator[None]:
-        """Count the time inside towards a phase of the report."""
-        self.phase, start = phase, time.monotonic()
-        try:
-            yield
-        finally:
-            self.seconds[phase] = self.seconds.get(phase, 0) + time.monotonic() - start
+    def encoding(self) -> FeatureEncoding:
+        """Work out how the rows are handed to XGBoost."""
+        table, schema = self.cuts_owner.table, self.schema()
+        column_map, on_gpu = ColumnMap(schema), self.attempt.has_gpus
+        # A linear model has a weight for every column, and no histograms to save on.
+        if table.is_sparse and not self.model_spec.linear:
+            split_on, _ = self.model.splits if self.model else NO_THRESHOLDS
+            column_map = ColumnMap.keeping(schema, table.filled_positions(schema), split_on)
+        elif on_gpu and schema.categories:
+            # A GPU is given bare codes, and `ColumnMap.widen` puts their names into the model.
+            column_map = ColumnMap.keeping(schema, column_map.columns)
+        return FeatureEncoding(
+            column_map, table.is_sparse, self.classes(), on_gpu, self.as_version_1
+        )
 
-    def reference_without_cuts(self) -> FitContext | None:
-        """Return a context for finding the cuts of ``ref``, if there is one that lacks them."""
-        if self.ref is None or self.has_shard_format():
+    def classes(self) -> Classes | None:
+        """Return a classifier's classes once its labels are read, and otherwise None."""
+        table = self.train.table
+        if not (table.has_classes and table.is_read):
+            return self.label_classes
+        if self.model:
+            return Classes.from_booster(self.model.booster)
+        return Classes.from_labels(table.catalog.classes)
+
+    # The bins
+
+    def known_shard_format(self) -> ShardFormat | None:
+        """Return the cuts and encoding that the matrix has already, if they suit this fit."""
+        known = self.cuts_owner.cache.shard_format if self.cuts_owner.is_read else None
+        if known is None:
             return None
-        rows, spec = Selection(self.ref), self.model_spec
-        return FitContext(
-            self.session, rows, [], spec, self.model, None, self.working_set, resumed=self.resumed
-        )
-
-    def has_shard_format(self) -> bool:
-        """Whether an earlier fit or attempt has left the cuts and encoding that this one needs."""
-        if not self.cuts_owner.is_read or (known := self.cuts_owner.state.shard_format) is None:
-            return False
-        encoding, cuts = self.encoding(), known.cuts
-        same_bins = (
-            cuts.max_bin == self.model_spec.max_bin if cuts else not self.needs_cuts(encoding)
-        )
-        if not (same_bins and known.encoding == encoding):
-            return False
-        if known.cuts_for and known.token not in self._suits_model:
-            self._suits_model[known.token] = known.suits(self.model_thresholds())
-        return self._suits_model.get(known.token, True)
+        encoding = self.encoding()
+        if known.cuts:
+            has_same_bins = known.cuts.max_bin == self.model_spec.max_bin
+        else:
+            has_same_bins = not self.needs_cuts(encoding)
+        if not (has_same_bins and known.encoding == encoding):
+            return None
+        if known.cuts_for and not known.suits(self.model_thresholds(encoding.column_map)):
+            return None
+        return known
 
     def needs_cuts(self, encoding: FeatureEncoding) -> bool:
         """Whether we must find cuts ourselves.
@@ -176,51 +180,28 @@ class FitContext:
         is_binned = self.train.dataset.binned or self.working_set is not None
         return is_binned or (encoding.is_sparse and not self.model_spec.linear)
 
-    def schema(self) -> Schema:
-        """Return the columns of the model that is to be trained, as far as they are known."""
-        schema = data = self.cuts_owner.schema()
-        is_training = self.model_spec.rounds > 0
-        if self.model:
-            schema = Schema.from_booster(self.model).continued_on(data)
-        if self.model and is_training:
-            schema = schema.with_new_categories(data, self.cuts_owner.labels())
-        if self.resumed and self.cuts_owner.is_read:
-            schema = schema.as_recorded(self.resumed.attributes)
-        missing = self.train.dataset.features.converter.missing
-        return schema.trained_with_missing(missing) if is_training else schema
-
-    @property
-    def as_version_1(self) -> bool:
-        return self.resumed is not None and self.resumed.as_version_1
-
-    def encoding(self) -> FeatureEncoding:
-        """Work out how the rows are handed to XGBoost, from what is known of the data so far."""
-        owner, schema = self.cuts_owner, self.schema()
-        column_map, on_gpu = ColumnMap(schema), self.session.has_gpus
-        # A linear model has a weight for every column, and no histograms to save on.
-        if owner.is_sparse and not self.model_spec.linear:
-            column_map = ColumnMap.keeping(schema, owner.filled_positions(schema), self._splits[0])
-        elif on_gpu and schema.categories:
-            # A GPU is given bare codes, and `ColumnMap.widen` puts their names into the model.
-            column_map = ColumnMap.keeping(schema, column_map.columns)
-        return FeatureEncoding(
-            column_map, owner.is_sparse, self.classes(), on_gpu, self.as_version_1
-        )
-
-    def classes(self) -> Classes | None:
-        """Return a classifier's classes once its labels are read, and otherwise None."""
-        train = self.train.dataset
-        if not (train.has_classes and train.is_read):
-            return self.label_classes
-        if self.model:
-            return Classes.from_booster(self.model)
-        return Classes.from_labels(train.catalog.classes)
-
-    def model_thresholds(self) -> Thresholds:
+    def model_thresholds(self, column_map: ColumnMap) -> Thresholds:
         """Return the splits of ``model``, in the columns that XGBoost sees."""
-        positions, values = self._splits
-        return self.encoding().column_map.columns.searchsorted(positions), values
+        positions, values = self.model.splits if self.model else NO_THRESHOLDS
+        return column_map.columns.searchsorted(positions), values
 
-    @cached_property
-    def _splits(self) -> Thresholds:
-        return NO_THRESHOLDS if self.model is None else thresholds(self.model)
+    def is_binned(self, matrix: View, encoding: FeatureEncoding) -> bool:
+        """Whether a matrix's shards hold bins, and not raw values."""
+        if matrix in self.trained:
+            return self.train.dataset.binned
+        return matrix.dataset.is_binned_with(self.train.dataset, encoding)
+
+    def needs_extra_bins(self, matrix: View, encoding: FeatureEncoding) -> bool:
+        """Whether an eval set may have values that a split tells from all those in the cuts.
+
+        Those are new categories, and values above the split that parts present from missing.
+        """
+        owner = self.cuts_owner
+        if matrix in self.trained or matrix.dataset is owner or not owner.is_read:
+            return False
+        schema = encoding.column_map.schema
+        has_gaps = any(block.emptiest < 1 for block in owner.table.catalog.blocks[FEATURES])
+        has_missing = has_gaps or schema.missing_zeros or schema.missing
+        return self.is_binned(matrix, encoding) and bool(
+            has_missing or schema.categorical_positions
+        )

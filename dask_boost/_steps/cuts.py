@@ -17,7 +17,6 @@ from dask_boost._binning.cuts import NO_THRESHOLDS, Cuts, summary_size
 from dask_boost._binning.summary import Node, Summary, merge, merge_all, merge_siblings, summarise
 from dask_boost._blocks import gpu
 from dask_boost._blocks.block import FEATURES, BlockKey, Values, column_counts
-from dask_boost._config import Limits
 from dask_boost._fault_points import fault_point
 from dask_boost._model.column_map import ColumnMap
 from dask_boost._planning.devices import is_cuda
@@ -26,9 +25,10 @@ from dask_boost._steps.context import FitContext
 from dask_boost._steps.plan import drop_shards, provisional_plan, spill_dask_data
 from dask_boost._steps.rows import SORTED_WORDS, rows_for_worker, window_rows
 from dask_boost._steps.transfer import Needs, planned_ranges, transfer_blocks
-from dask_boost._table.dataset import Dataset, FeatureEncoding, ShardFormat
-from dask_boost._table.selection import Selection
-from dask_boost._worker.plugin import BoostWorkerPlugin
+from dask_boost._table.cache import FeatureEncoding, ShardFormat
+from dask_boost._table.dataset import Dataset
+from dask_boost._table.view import View
+from dask_boost._worker.attempt import WorkerAttempt
 from dask_boost._worker.rows import Rows
 from dask_boost._worker.threads import parallel_map
 from dask_boost.errors import DataError
@@ -58,32 +58,29 @@ class _SummarySpec:
     stride: int
     """One row in so many is sorted, in the columns where a sample will do."""
     threads: int
-    limits: Limits
     counts_values: bool
-    device: str
     copies: set[BlockKey]
     """The blocks that the worker has only for its last window, and frees afterwards."""
 
 
-def find_cuts(context: FitContext) -> None:
-    """Give the matrix its cuts and encoding, unless it has ones that suit this fit."""
-    if context.has_shard_format():
-        return
+def find_cuts(context: FitContext) -> ShardFormat:
+    """Return the cuts and encoding for a fit. The matrix keeps them for later ones."""
+    known = context.known_shard_format()
+    if known:
+        return known
     plan, train, encoding = provisional_plan(context), context.train.dataset, context.encoding()
     if not context.needs_cuts(encoding):
-        context.cuts_owner.state.shard_format = ShardFormat(encoding, None)
-        return
-    # New cuts make the shards useless.
-    drop_shards(context, [worker.address for worker in context.session.workers])
+        return context.cuts_owner.keep_shard_format(ShardFormat(encoding, None))
+    drop_shards(context, context.attempt.addresses)  # New cuts make them useless.
     spill_dask_data(context, plan)
-    ranges, window = planned_ranges(plan, Selection(train)), window_rows(train, encoding)
-    windows = {w: _whole_windows(rows, train.catalog.rows, window) for w, rows in ranges.items()}
+    ranges, window = planned_ranges(plan, View(train)), window_rows(train.table, encoding)
+    total = train.table.catalog.rows
+    windows = {w: _whole_windows(rows, total, window) for w, rows in ranges.items()}
     # Fetch the rows that the worker is to train on as well, so that blocks travel only once.
     wanted = {w: range(rows.start, max(rows.stop, windows[w].stop)) for w, rows in ranges.items()}
     transfer_blocks(context, plan, Needs.of_ranges(train, wanted))
-    with context.timed("summarising"):
-        context.cuts_owner.state.shard_format = _summarise(context, plan, encoding, windows)
-    context.has_summarised = True
+    with context.attempt.timed("summarising"):
+        return context.cuts_owner.keep_shard_format(_summarise(context, plan, encoding, windows))
 
 
 def _whole_windows(rows: range, total: int, window: int) -> range:
@@ -96,38 +93,40 @@ def _summarise(
     context: FitContext, plan: Plan, encoding: FeatureEncoding, ranges: Mapping[str, range]
 ) -> ShardFormat:
     """Have each worker summarise its range of whole windows, and draw the cuts from them all."""
-    session, dataset, max_bin = context.session, context.train.dataset, context.model_spec.max_bin
-    size, window = summary_size(max_bin), window_rows(dataset, encoding)
+    attempt, dataset, max_bin = context.attempt, context.train.dataset, context.model_spec.max_bin
+    size, window = summary_size(max_bin), window_rows(dataset.table, encoding)
     least = _least_values(dataset, encoding)
     merges_bins = bool((least > 1).any())
-    planned = planned_ranges(plan, Selection(dataset))
+    planned = planned_ranges(plan, View(dataset))
 
     def keys(rows: range) -> set[BlockKey]:
-        return {span.key for name in dataset.fields for span in dataset.catalog.spans(name, rows)}
+        return {
+            span.key
+            for name in dataset.table.fields
+            for span in dataset.table.catalog.spans(name, rows)
+        }
 
     specs = {
         worker.address: _SummarySpec(
-            rows_for_worker(session.attempt_id, Selection(dataset), rows, encoding),
+            rows_for_worker(View(dataset), ranges[worker.address], encoding),
             window,
-            rows.start // window,
+            ranges[worker.address].start // window,
             size,
-            min(_MOST_STRIDE, max(1, dataset.catalog.rows // _LEAST_SORTED)),
+            min(_MOST_STRIDE, max(1, dataset.table.catalog.rows // _LEAST_SORTED)),
             worker._sorting_threads,
-            context.limits,
             merges_bins,
-            worker.device,
-            keys(rows) - keys(planned[worker.address]),
+            keys(ranges[worker.address]) - keys(planned[worker.address]),
         )
         for worker in plan.workers
-        if (rows := ranges[worker.address])
+        if ranges[worker.address]
     }
-    with session.progress("summarising", dataset.catalog.rows, "rows"):
+    with attempt.progress("summarising", dataset.table.catalog.rows, "rows"):
         combine = functools.partial(_combine, size)
-        parts = session.run("summarising", _summarise_task, specs, combine=combine)
+        parts = attempt.run("summarising", _summarise_task, specs, combine=combine)
         nodes, counts = functools.reduce(combine, parts)
     least_shares = np.where(least > 1, least / np.maximum(1, counts), 0)
     cuts_for = functools.partial(Cuts.from_summary, merge_all(nodes, size), max_bin, least_shares)
-    drawn_for = context.model_thresholds() if merges_bins else NO_THRESHOLDS
+    drawn_for = context.model_thresholds(encoding.column_map) if merges_bins else NO_THRESHOLDS
     cuts = cuts_for(drawn_for)
     _check_codes(cuts, encoding.column_map)
     return ShardFormat(encoding, cuts, cuts_for if merges_bins else None, drawn_for)
@@ -139,8 +138,8 @@ def _least_values(dataset: Dataset, encoding: FeatureEncoding) -> np.ndarray:
     least = np.full(column_map.width, dataset.min_values_per_bin or 1)
     is_wide = column_map.width > _MOST_NARROW_COLUMNS or encoding.as_version_1
     if dataset.binned and dataset.min_values_per_bin is None and is_wide:
-        sources = dataset.encoder(column_map).sources
-        least[dataset.column_stats.sparse_columns.holds(sources)] = _SPARSE_VALUES_PER_BIN
+        sources = dataset.table.encoder(column_map).sources
+        least[dataset.table.column_stats.sparse_columns.holds(sources)] = _SPARSE_VALUES_PER_BIN
     least[column_map.categorical_columns] = 1
     return least
 
@@ -152,36 +151,34 @@ def _check_codes(cuts: Cuts, column_map: ColumnMap) -> None:
         if ((codes < 0) | (codes >= _MOST_CATEGORIES) | (codes % 1 != 0)).any():
             raise DataError(
                 f"{column_map.schema.describe(position)} has the feature type 'c', but holds "
-                f"values "
-                f"that are not whole numbers from 0 to {_MOST_CATEGORIES - 1}. "
-                "Make it a categorical column."
+                f"values that are not whole numbers from 0 to {_MOST_CATEGORIES - 1}. Make it a "
+                "categorical column."
             )
 
 
 # On the workers
 
 
-def _summarise_task(plugin: BoostWorkerPlugin, spec: _SummarySpec) -> _Summaries:
+def _summarise_task(attempt: WorkerAttempt, spec: _SummarySpec) -> _Summaries:
     """Summarise this worker's windows, and merge their summaries as far as the tree allows."""
-    attempt, memory = plugin.check_attempt(spec.rows.attempt_id), plugin.memory(spec.limits)
     counts = np.zeros(spec.rows.widths[FEATURES], np.int64)
     fault_point("summarising")
 
     def summarise_batch(batch: _Batch) -> tuple[int, Summary]:
         number, values, weights = batch
-        if is_cuda(spec.device) and not spec.rows.as_sparse:
+        if is_cuda(attempt.device) and not spec.rows.as_sparse:
             values = gpu.upload(values)
         return number, summarise(values, weights, spec.size, spec.stride)
 
-    summaries = parallel_map(summarise_batch, _batches(plugin, spec, counts), spec.threads)
+    summaries = parallel_map(summarise_batch, _batches(attempt, spec, counts), spec.threads)
     join = functools.partial(merge, size=spec.size)
     nodes: list[Node] = []
     with attempt.reusing_buffers():
         for number, parts in itertools.groupby(summaries, lambda item: item[0]):
             leaf = Node(number, 1, functools.reduce(join, (summary for _, summary in parts)))
             nodes = merge_siblings([*nodes, leaf], spec.size)
-            memory.check_summaries(sum(8 * len(node.summary.values) for node in nodes))
-    plugin.store[spec.rows.matrix].blocks.discard(*spec.copies)
+            attempt.memory.check_summaries(sum(8 * len(node.summary.values) for node in nodes))
+    attempt.store[spec.rows.matrix].blocks.discard(*spec.copies)
     return nodes, counts
 
 
@@ -190,18 +187,18 @@ def _combine(size: int, left: _Summaries, right: _Summaries) -> _Summaries:
     return merge_siblings([*left[0], *right[0]], size), left[1] + right[1]
 
 
-def _batches(plugin: BoostWorkerPlugin, spec: _SummarySpec, counts: np.ndarray) -> Iterator[_Batch]:
+def _batches(attempt: WorkerAttempt, spec: _SummarySpec, counts: np.ndarray) -> Iterator[_Batch]:
     """Yield the rows in batches that can be sorted, and add each column's values to ``counts``."""
     rows, done, weights = spec.rows, 0, None
-    weight_windows = rows.batches(plugin, "weight", spec.window)
-    for values in rows.batches(plugin, FEATURES, SORTED_WORDS, spec.window):
+    weight_windows = rows.batches(attempt, "weight", spec.window)
+    for values in rows.batches(attempt, FEATURES, SORTED_WORDS, spec.window):
         number, start = divmod(done, spec.window)
         done += values.shape[0]
         if "weight" in rows.pieces and not start:
             weights = next(weight_windows)[:, 0]
         if spec.counts_values:
             counts += column_counts(values)
-        own = None if weights is None else weights[start : start + values.shape[0]]
-        yield spec.first_window + number, values, own
-        plugin.advance("summarising", values.shape[0])
+        of_batch = None if weights is None else weights[start : start + values.shape[0]]
+        yield spec.first_window + number, values, of_batch
+        attempt.advance("summarising", values.shape[0])
         del values

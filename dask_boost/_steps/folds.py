@@ -1,6 +1,6 @@
 """The step that divides the rows of ``cv`` into folds, in each of the ways that it can be asked to.
 
-The client works out the folds, and holds each side of each as a ``Selection``. They depend on the
+The client works out the folds, and holds each side of each as a ``View``. They depend on the
 rows and the arguments alone, and not on the partitions or the workers.
 """
 
@@ -25,8 +25,8 @@ from dask_boost._input.row_order import IN_MEMORY_ORDER
 from dask_boost._model.classes import MOST_CLASSES
 from dask_boost._steps.context import FitContext, Fold
 from dask_boost._steps.transfer import rows_by_worker
-from dask_boost._table.selection import Selection
-from dask_boost._worker.plugin import BoostWorkerPlugin
+from dask_boost._table.view import View
+from dask_boost._worker.attempt import WorkerAttempt
 from dask_boost._worker.rows import Rows
 from dask_boost.errors import DataError, check_at_least
 
@@ -50,7 +50,7 @@ class Folds(abc.ABC):
 
     @staticmethod
     def from_arguments(
-        train: Selection,
+        train: View,
         nfold: int,
         stratified: bool,
         shuffle: bool,
@@ -66,24 +66,25 @@ class Folds(abc.ABC):
         check_at_least("nfold", nfold, 2)
         check_at_least("seed", seed, 0)
         _check_count("nfold is", nfold)
-        if stratified and QID in train.dataset.fields:
+        if stratified and QID in train.table.fields:
             raise DataError(
                 "dtrain has qid, so its folds are whole queries. Leave stratified unset."
             )
-        if stratified and train.dataset.side_widths.get("label") != 1:
+        if stratified and train.table.side_widths.get("label") != 1:
             raise DataError("Stratified folds need one column of labels. Leave stratified unset.")
         if groups is None:
             return RandomFolds(int(nfold), int(seed), bool(shuffle), bool(stratified))
         return _GroupFolds(int(nfold), int(seed), bool(stratified), groups)
 
-    def pending_columns(self, train: Selection) -> Sequence[RowColumn]:
+    def pending_columns(self, train: View) -> Sequence[RowColumn]:
         """Return ``columns``, or none if an earlier call or attempt has made these folds."""
         return () if self._made_before(train) else self.columns
 
     def split(self, context: FitContext) -> list[Fold]:
         """Return the folds of ``context.train``, once it and ``pending_columns`` are loaded."""
         train = context.train
-        if folds := self._made_before(train):
+        folds = self._made_before(train)
+        if folds:
             return folds
         folds = []
         for number, sides in enumerate(self._masks(context)):
@@ -92,14 +93,14 @@ class Folds(abc.ABC):
             folds.append(Fold(*map(train.part, sides, names)))
         if not folds:
             raise DataError("folds gives no fold to test on. Give at least one.")
-        train.latest_folds = self.token, folds
+        train.record_folds(self.token, folds)
         return folds
 
     @abc.abstractmethod
     def _masks(self, context: FitContext) -> _Masks:
         """Yield each fold's training and test mask, in the order of the source."""
 
-    def _made_before(self, train: Selection) -> list[Fold] | None:
+    def _made_before(self, train: View) -> list[Fold] | None:
         token, folds = train.latest_folds or (None, None)
         return folds if folds and token == self.token and folds[0].train.is_known else None
 
@@ -139,7 +140,8 @@ class RandomFolds(Folds):
             folds[np.argsort(strata, kind="stable")] = np.concatenate(
                 [self.assign(size, stratum) for stratum, size in enumerate(sizes)]
             )
-        elif (starts := train.query_starts) is not None:
+        elif train.query_starts is not None:
+            starts = train.query_starts
             self._check_enough(len(starts) - 1, "queries")
             folds = train.in_source_order(np.repeat(self.assign(len(starts) - 1), np.diff(starts)))
         else:
@@ -182,14 +184,15 @@ class _GroupFolds(Folds):
         self.token = "groups", count, seed, stratified, tokenize(groups)
 
     def _masks(self, context: FitContext) -> _Masks:
-        train, pieces = context.train, self.columns[0].pieces(context.train.dataset.catalog.order)
-        buckets = train.own_values(_buckets(pieces), "groups")
+        train, pieces = context.train, self.columns[0].pieces(context.train.table.catalog.order)
+        buckets = train.values_of_rows(_buckets(pieces), "groups")
         strata = _strata(context) if self._stratified else np.zeros(len(buckets), np.uint8)
         sizes = scipy.sparse.csr_array((_BUCKETS, int(strata.max()) + 1))
         for start in range(0, len(buckets), 16 * _STEP):
             cells = buckets[start : start + 16 * _STEP], strata[start : start + 16 * _STEP]
             sizes += scipy.sparse.csr_array((np.ones(len(cells[0])), cells), sizes.shape)
-        if (found := np.count_nonzero(np.diff(sizes.indptr))) < self._count:
+        found = np.count_nonzero(np.diff(sizes.indptr))
+        if found < self._count:
             raise DataError(
                 f"nfold is {self._count}, and groups has {found} values. Use fewer folds."
             )
@@ -204,7 +207,10 @@ def _buckets(pieces: Sequence[tuple[np.ndarray | None, np.ndarray]]) -> np.ndarr
             groups = np.union1d(groups, hashes)
     is_few = len(groups) <= _BUCKETS and all(hashes is not None for hashes, _ in pieces)
     bucket_of: Any = groups.searchsorted if is_few else _hashed
-    parts = [c if own is None else bucket_of(own).astype(np.uint16)[c] for own, c in pieces]
+    parts = [
+        codes if hashes is None else bucket_of(hashes).astype(np.uint16)[codes]
+        for hashes, codes in pieces
+    ]
     return np.concatenate([np.empty(0, np.uint16), *parts])
 
 
@@ -225,9 +231,9 @@ def deal_out(sizes: scipy.sparse.csr_array, count: int) -> np.ndarray:
     for bucket in filled[np.argsort(-np.floor(np.log2(totals[filled])), kind="stable")]:
         entries = slice(*sizes.indptr[bucket : bucket + 2])
         classes = sizes.indices[entries]
-        own = sizes.data[entries] / class_sizes[classes]
-        fold = folds[bucket] = np.lexsort([rows, shares[:, classes] @ own])[0]
-        shares[fold, classes] += own
+        added = sizes.data[entries] / class_sizes[classes]
+        fold = folds[bucket] = np.lexsort([rows, shares[:, classes] @ added])[0]
+        shares[fold, classes] += added
         rows[fold] += totals[bucket]
     return folds
 
@@ -240,12 +246,12 @@ class _ColumnFolds(Folds):
         self.token = "column", tokenize(column)
 
     def _masks(self, context: FitContext) -> _Masks:
-        train, pieces = context.train, self.columns[0].pieces(context.train.dataset.catalog.order)
-        names = list(dict.fromkeys(name for own, _ in pieces for name in own))
+        train, pieces = context.train, self.columns[0].pieces(context.train.table.catalog.order)
+        names = list(dict.fromkeys(name for used, _ in pieces for name in used))
         _check_count("The number of values in folds is at least", len(set(names) - {_NEVER_TESTED}))
         names.sort(key=lambda name: (isinstance(name, str), name))
-        parts = [np.array(list(map(names.index, own)), np.uint8)[codes] for own, codes in pieces]
-        folds = train.own_values(np.concatenate([np.empty(0, np.uint8), *parts]), "folds")
+        parts = [np.array(list(map(names.index, used)), np.uint8)[codes] for used, codes in pieces]
+        folds = train.values_of_rows(np.concatenate([np.empty(0, np.uint8), *parts]), "folds")
         tested = [code for code in np.unique(folds).tolist() if names[code] != _NEVER_TESTED]
         return _one_against_rest(folds, tested)
 
@@ -261,17 +267,20 @@ class _PairFolds(Folds):
                 raise DataError(
                     f"Entry {number} of folds is not a pair. Give (train, test) for each."
                 )
-            self._pairs.append([_side(f"A side of fold {number}", own) for own in pair])
-        self.columns = [own for pair in self._pairs for own in pair if isinstance(own, RowColumn)]
+            self._pairs.append([_side(f"A side of fold {number}", side) for side in pair])
+        self.columns = [
+            side for pair in self._pairs for side in pair if isinstance(side, RowColumn)
+        ]
         self.token = object()
 
     def _masks(self, context: FitContext) -> _Masks:
         for number, pair in enumerate(self._pairs):
             name = f"A side of fold {number}"
             if any(isinstance(side, np.ndarray) for side in pair):
-                IN_MEMORY_ORDER.check_against(context.train.dataset.catalog.order, "folds")
+                IN_MEMORY_ORDER.check_against(context.train.table.catalog.order, "folds")
             train, test = (_as_mask(context.train, name, side) for side in pair)
-            if shared := np.count_nonzero(train & test):
+            shared = np.count_nonzero(train & test)
+            if shared:
                 raise DataError(
                     f"Fold {number} would be tested on {shared:,} rows that it is also trained on. "
                     "Give each row to at most one of its sides."
@@ -287,10 +296,10 @@ class _SplitterFolds(Folds):
 
     def _masks(self, context: FitContext) -> _Masks:
         train, labels = context.train, None
-        if train.dataset.side_widths.get("label") == 1:
+        if train.table.side_widths.get("label") == 1:
             labels = train.in_source_order(np.concatenate(_on_labels(context, _labels_task)))
         for number, pair in enumerate(self._splitter.split(X=np.arange(train.count), y=labels)):
-            first, second = (_as_mask(train, f"A side of fold {number}", own) for own in pair)
+            first, second = (_as_mask(train, f"A side of fold {number}", side) for side in pair)
             yield first, second
 
 
@@ -298,7 +307,8 @@ def _given_folds(folds: Any) -> Folds:
     if isinstance(folds, int | np.integer):
         raise ValueError(f"folds is {folds}. Give the number of folds as nfold.")
     if hasattr(folds, "split") and not isinstance(folds, str) and not hasattr(folds, "ndim"):
-        if (kind := type(folds)).__module__.startswith("sklearn.") and "Group" in kind.__name__:
+        kind = type(folds)
+        if kind.__module__.startswith("sklearn.") and "Group" in kind.__name__:
             raise ValueError(f"{kind.__name__} would not be given the groups. {_FOR_GROUPS}")
         return _SplitterFolds(folds)
     if isinstance(folds, Iterator) or (
@@ -321,14 +331,14 @@ def _side(name: str, given: Any) -> RowColumn | np.ndarray:
     return values
 
 
-def _as_mask(train: Selection, name: str, side: RowColumn | np.ndarray) -> np.ndarray:
+def _as_mask(train: View, name: str, side: RowColumn | np.ndarray) -> np.ndarray:
     values = (
-        side.booleans(train.dataset.catalog.order)
+        side.booleans(train.table.catalog.order)
         if isinstance(side, RowColumn)
         else np.asarray(side)
     )
     if values.dtype == bool:
-        return train.own_values(values, name)
+        return train.values_of_rows(values, name)
     if values.size and not 0 <= values.min() <= values.max() < train.count:
         raise DataError(
             f"{name} has row numbers from {values.min():,} to {values.max():,}, and dtrain has "
@@ -357,16 +367,17 @@ def _check_count(subject: str, count: int) -> None:
 def _strata(context: FitContext) -> np.ndarray:
     """Return the number of each row's class, in the order of the labels."""
     pieces = _on_labels(context, _classes_task)
-    _check_strata(classes := np.unique(np.concatenate([own for own, _ in pieces])))
+    classes = np.unique(np.concatenate([labels for labels, _ in pieces]))
+    _check_strata(classes)
     return np.concatenate(
-        [classes.searchsorted(own).astype(np.uint16)[codes] for own, codes in pieces]
+        [classes.searchsorted(labels).astype(np.uint16)[codes] for labels, codes in pieces]
     )
 
 
 def _on_labels(context: FitContext, task: Any) -> list[Any]:
-    rows = rows_by_worker(context, context.session.workers, ["label"])
-    with context.timed("loading"):
-        return context.session.run("loading", task, rows)
+    rows = rows_by_worker(context, context.attempt.workers, ["label"])
+    with context.attempt.timed("loading"):
+        return context.attempt.run("loading", task, rows)
 
 
 def _check_strata(labels: np.ndarray) -> None:
@@ -380,12 +391,12 @@ def _check_strata(labels: np.ndarray) -> None:
 # On the workers
 
 
-def _labels_task(plugin: BoostWorkerPlugin, rows: Rows) -> np.ndarray:
-    return rows.whole(plugin, "label")[:, 0]
+def _labels_task(attempt: WorkerAttempt, rows: Rows) -> np.ndarray:
+    return rows.whole(attempt, "label")[:, 0]
 
 
-def _classes_task(plugin: BoostWorkerPlugin, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
-    classes, codes = np.unique(_labels_task(plugin, rows), return_inverse=True)
+def _classes_task(attempt: WorkerAttempt, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+    classes, codes = np.unique(_labels_task(attempt, rows), return_inverse=True)
     _check_strata(classes)
     return classes, codes.astype(np.uint16)
 

@@ -6,6 +6,7 @@ puts its rows into a bucket for each rank, and each rank then fetches and sorts 
 
 from __future__ import annotations
 
+import functools
 import itertools
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
@@ -29,7 +30,6 @@ from dask_boost._blocks.block import (
 from dask_boost._blocks.column_set import ColumnSet
 from dask_boost._blocks.queries import QID, Queries, hashes_in
 from dask_boost._blocks.text import parse_columns
-from dask_boost._config import Limits
 from dask_boost._fault_points import fault_point
 from dask_boost._input.catalog import BlockInfo, LoadResult
 from dask_boost._planning.memory import STAGING_SHARE
@@ -39,8 +39,8 @@ from dask_boost._steps.context import FitContext
 from dask_boost._steps.plan import make_room_to_load, provisional_plan
 from dask_boost._steps.transfer import Needs, planned_ranges, transfer_blocks
 from dask_boost._table.dataset import Dataset
-from dask_boost._table.selection import Selection
-from dask_boost._worker.plugin import BoostWorkerPlugin
+from dask_boost._table.view import View
+from dask_boost._worker.attempt import WorkerAttempt
 
 RowBatch = dict[str, Block]
 """The same rows of every field."""
@@ -72,10 +72,8 @@ class SpillArea(Protocol):
 class _SortSpec:
     """What every worker needs to know about one sort."""
 
-    attempt_id: str
     matrix: str
     fields: tuple[str, ...]
-    limits: Limits
     to_disk: bool
     run: int
     """A random number that tells this sort's blocks from those of one that was interrupted."""
@@ -87,57 +85,61 @@ class _SortSpec:
 def group_queries(context: FitContext) -> None:
     """Sort each matrix that has some query's rows apart, and give it a new catalog."""
     for dataset in context.datasets:
-        if dataset.catalog.is_scattered:
+        if dataset.table.catalog.is_scattered:
             plan = provisional_plan(context)
             make_room_to_load(context)
-            ranges = planned_ranges(plan, Selection(dataset))
+            ranges = planned_ranges(plan, View(dataset))
             transfer_blocks(context, plan, Needs.of_ranges(dataset, ranges))
-            with context.timed("loading"):
+            with context.attempt.timed("loading"):
                 _sort(context, plan, dataset, ranges)
 
 
 def _sort(context: FitContext, plan: Plan, dataset: Dataset, ranges: dict[str, range]) -> None:
-    session, catalog, fields = context.session, dataset.catalog, tuple(dataset.fields)
+    attempt, table = context.attempt, dataset.table
+    catalog, fields = table.catalog, tuple(table.fields)
     to_disk, run = dataset.storage == "disk", secrets.randbits(62)
-    parsed, missing = catalog.kinds.partly_text, dataset.features.converter.missing
-    spec = _SortSpec(
-        session.attempt_id, dataset.state.id, fields, context.limits, to_disk, run, parsed, missing
-    )
+    parsed, missing = catalog.kinds.partly_text, table.features.converter.missing
+    spec = _SortSpec(table.id, fields, to_disk, run, parsed, missing)
     shares = row_ranges(2**64, [worker._layout.parts for worker in plan.workers])
     edges = [share.start for share in shares[1:]]
     outgoing = {
-        worker: (spec, {name: catalog.spans(name, rows) for name in fields}, edges)
-        for worker, rows in ranges.items()
+        worker: (spec, rank, {name: catalog.spans(name, rows) for name in fields}, edges)
+        for rank, (worker, rows) in enumerate(ranges.items())
     }
-    buckets = session.run("loading", _partition_task, outgoing)
+    buckets = attempt.run("loading", _partition_task, outgoing)
     incoming = {
-        worker: (spec, rank, [(peer, own[rank]) for peer, own in zip(ranges, buckets, strict=True)])
+        worker: (
+            spec,
+            rank,
+            [(peer, by_rank[rank]) for peer, by_rank in zip(ranges, buckets, strict=True)],
+        )
         for rank, worker in enumerate(ranges)
     }
-    results = session.run("loading", _sort_task, incoming)
-    dataset.state.catalog = catalog.regrouped(LoadResult.join(*results))
+    results = attempt.run("loading", _sort_task, incoming)
+    dataset.use(table.as_read(table.run, catalog.regrouped(LoadResult.join(*results))))
 
 
 # On the workers
 
 
 def _partition_task(
-    plugin: BoostWorkerPlugin, work: tuple[_SortSpec, dict[str, list[Span]], list[int]]
+    attempt: WorkerAttempt, work: tuple[_SortSpec, int, dict[str, list[Span]], list[int]]
 ) -> list[list[StoredBatch]]:
     """Put this worker's rows into a bucket for each rank."""
-    spec, spans, edges = work
-    store = plugin.store[spec.matrix].blocks
-    for key in store.keys() - {span.key for own in spans.values() for span in own}:
+    spec, rank, spans, edges = work
+    store = attempt.store[spec.matrix].blocks
+    for key in store.keys() - {span.key for of_field in spans.values() for span in of_field}:
         store.discard(key)
     fault_point("partitioning-queries")
 
     def batches() -> Iterator[RowBatch]:
         """Yield the rows, and free each block once it is read, so that none is held twice."""
-        pending = {name: iter(own) for name, own in spans.items()}
+        pending = {name: iter(spans[name]) for name in spans}
         rest: RowBatch = {}
         while True:
             for name in pending.keys() - rest.keys():
-                if (span := next(pending[name], None)) is None:
+                span = next(pending[name], None)
+                if span is None:
                     return
                 (block,), parsed = store.read([span]), spec.parsed if name == FEATURES else {}
                 rest[name] = parse_columns(block, parsed, spec.missing)
@@ -147,34 +149,29 @@ def _partition_task(
             yield {name: block.slice(0, rows) for name, block in rest.items()}
             rest = {name: b.slice(rows, b.rows) for name, b in rest.items() if b.rows > rows}
 
-    return partition_by_hash(_BlockArea(plugin, spec, stage=1), batches(), edges)
+    return partition_by_hash(_BlockArea(attempt, spec, rank, stage=1), batches(), edges)
 
 
 def _sort_task(
-    plugin: BoostWorkerPlugin, work: tuple[_SortSpec, int, list[tuple[str, list[StoredBatch]]]]
+    attempt: WorkerAttempt, work: tuple[_SortSpec, int, list[tuple[str, list[StoredBatch]]]]
 ) -> LoadResult:
     """Fetch this rank's bucket from every worker, and store its rows as sorted blocks."""
     spec, rank, incoming = work
-    partitioned, area = _BlockArea(plugin, spec, stage=1), _BlockArea(plugin, spec, stage=2)
+    area = _BlockArea(attempt, spec, rank, stage=2)
     fault_point("sorting-queries")
 
     def arrivals() -> Iterator[RowBatch]:
-        for peer, bucket in incoming:
+        for peers_rank, (peer, bucket) in enumerate(incoming):
             for stored in bucket:
-                if peer == plugin.worker.address:
-                    yield partitioned.take(stored.number)
-                else:
-                    keys = partitioned.keys(stored.number)
-                    blocks = plugin.fetch_blocks(
-                        plugin.during(spec.attempt_id), peer, spec.matrix, keys
-                    )
-                    plugin.discard_on_peer(spec.attempt_id, peer, spec.matrix, keys)
-                    yield dict(zip(spec.fields, blocks, strict=True))
+                keys = _keys(spec, peers_rank, 1, stored.number)
+                blocks = attempt.blocks.get(spec.matrix, keys, peer)
+                attempt.blocks.discard_on(peer, spec.matrix, keys)
+                yield dict(zip(spec.fields, blocks, strict=True))
 
     (bucket,) = partition_by_hash(area, arrivals(), edges=[])
     infos, queries = [], []
     for piece, batch in enumerate(_coalesced(in_order(area, bucket))):
-        plugin.check_attempt(spec.attempt_id)
+        attempt.check()
         queries.append(Queries.from_values(batch[QID].values))
         for name, block in batch.items():
             info = BlockInfo.from_block(BlockKey(name, rank, piece), block, block.value_counts()[1])
@@ -183,29 +180,33 @@ def _sort_task(
     return LoadResult(infos, queries=Queries.join(queries) if queries else None)
 
 
-class _BlockArea:
-    """A ``SpillArea`` in the matrix's own block store, under negative partition numbers."""
+def _keys(spec: _SortSpec, rank: int, stage: int, number: int) -> list[BlockKey]:
+    """Return the keys of a batch that waits on a rank. Their partition is negative."""
+    return [BlockKey(name, -stage, number, spec.run + rank) for name in spec.fields]
 
-    def __init__(self, plugin: BoostWorkerPlugin, spec: _SortSpec, stage: int) -> None:
-        self._plugin, self._spec, self._stage = plugin, spec, stage
-        self._blocks, self._memory = plugin.store[spec.matrix].blocks, plugin.memory(spec.limits)
+
+class _BlockArea:
+    """A ``SpillArea`` in the matrix's own block store."""
+
+    def __init__(self, attempt: WorkerAttempt, spec: _SortSpec, rank: int, stage: int) -> None:
+        self._attempt, self._blocks = attempt, attempt.store[spec.matrix].blocks
+        self._keys = functools.partial(_keys, spec, rank, stage)
+        self._share = 0 if spec.to_disk else STAGING_SHARE
         self._numbers = itertools.count()
 
-    def keys(self, number: int) -> list[BlockKey]:
-        return [BlockKey(name, -self._stage, number, self._spec.run) for name in self._spec.fields]
-
     def keep(self, key: BlockKey, block: Block) -> None:
-        self._memory.keep(self._blocks, key, block, 0 if self._spec.to_disk else STAGING_SHARE)
+        self._attempt.memory.keep(self._blocks, key, block, self._share)
 
     def put(self, batch: RowBatch) -> int:
-        self._plugin.check_attempt(self._spec.attempt_id)
-        for key in self.keys(number := next(self._numbers)):
+        self._attempt.check()
+        number = next(self._numbers)
+        for key in self._keys(number):
             self.keep(key, batch[key.field])
         return number
 
     def take(self, number: int) -> RowBatch:
         batch = {}
-        for key in self.keys(number):
+        for key in self._keys(number):
             batch[key.field] = self._blocks.get(key)
             self._blocks.discard(key)
         return batch
@@ -225,11 +226,11 @@ def partition_by_hash(
         order = np.argsort(targets, kind="stable")
         ends = targets[order].searchsorted(np.arange(len(buckets) + 1))
         for bucket, (start, stop) in zip(buckets, pairwise(ends), strict=True):
-            if len(rows := order[start:stop]):
-                part, own = _take(batch, rows), hashes[rows]
-                bucket.append(
-                    StoredBatch(area.put(part), _words(part), int(own.min()), int(own.max()))
-                )
+            rows = order[start:stop]
+            if len(rows):
+                part = _take(batch, rows)
+                lowest, highest = int(hashes[rows].min()), int(hashes[rows].max())
+                bucket.append(StoredBatch(area.put(part), _words(part), lowest, highest))
     return buckets
 
 
@@ -298,10 +299,10 @@ def _stacked(blocks: Sequence[Block]) -> Block:
             table = np.array([*(known.setdefault(text, len(known)) for text in names), np.nan])
             if is_sparse:
                 entries = slice(values.indptr[start], values.indptr[stop])
-                data, own = values.data[entries], values.indices[entries] == position
+                data, in_column = values.data[entries], values.indices[entries] == position
             else:
-                data, own = values[start:stop, position], slice(None)
-            data[own] = table[as_indices(data[own])]
+                data, in_column = values[start:stop, position], slice(None)
+            data[in_column] = table[as_indices(data[in_column])]
     return Block(
         values,
         {position: list(known) for position, known in codes.items()},

@@ -14,8 +14,7 @@ from dask.typing import Key
 from dask_boost._blocks.block import FEATURES, BlockKey
 from dask_boost._blocks.checksum import Checksum
 from dask_boost._blocks.queries import QID
-from dask_boost._config import Limits
-from dask_boost._input.catalog import Catalog
+from dask_boost._input.catalog import Catalog, LoadResult
 from dask_boost._input.graph import (
     is_persisted,
     partition_graph,
@@ -23,18 +22,15 @@ from dask_boost._input.graph import (
 from dask_boost._input.lineage import Lineage
 from dask_boost._input.row_column import Reading, RowColumn
 from dask_boost._input.row_order import check_may_pair
-from dask_boost._model.schema import Schema
 from dask_boost._planning.memory import WHOLE_SHARE
 from dask_boost._protocol.events import Notice
-from dask_boost._protocol.rpc import Call
-from dask_boost._scheduler.plugin import BoostSchedulerPlugin
-from dask_boost._scheduler.retirement import HandoverTerms
-from dask_boost._session.session import FitSession
+from dask_boost._session.attempt import FitAttempt
 from dask_boost._steps.context import FitContext
 from dask_boost._steps.load_tasks import Source, load_partitions
 from dask_boost._steps.pairing import trace
 from dask_boost._steps.plan import make_room_to_load, provisional_plan
-from dask_boost._table.dataset import Dataset, Loaded
+from dask_boost._table.dataset import Dataset
+from dask_boost._table.table import SourceRun
 from dask_boost.errors import DataError
 
 _READING_AGAIN = (
@@ -73,33 +69,34 @@ def load(context: FitContext, columns: Sequence[RowColumn] = ()) -> None:
     while True:
         _choose_features(context, columns)
         pending = _pending_columns(context, columns)
-        if unread := [dataset for dataset in context.datasets if not dataset.is_read]:
+        unread = [dataset for dataset in context.datasets if not dataset.is_read]
+        if unread:
             provisional_plan(context)
             make_room_to_load(context)
         elif not pending:
             return
-        with context.timed("loading"):
-            _read(context.session, unread, pending, context.limits)
+        with context.attempt.timed("loading"):
+            _read(context.attempt, unread, pending)
 
 
 def _choose_features(context: FitContext, columns: Sequence[RowColumn]) -> None:
     """Have each matrix read the features that the fit needs, or raise if it lacks some."""
-    owner, model = context.cuts_owner, Schema.from_booster(context.model) if context.model else None
+    owner, model = context.cuts_owner, context.model.schema if context.model else None
     if context.resumed and owner.is_read:
         model = context.schema()
     for dataset in dict.fromkeys([owner, *context.datasets]):
         schema = model if dataset is owner else context.schema()
         if dataset.read_for(schema, as_version_1=context.as_version_1):
             for column in [*dataset.masks, *columns]:
-                column.reading = None
-            if QID in dataset.fields:
-                dataset.query_ids.reading = None
+                column.forget()
+            if QID in dataset.table.fields:
+                dataset.query_ids.forget()
 
 
 def select_rows(context: FitContext, columns: Sequence[RowColumn] = ()) -> None:
     """Find the rows of the subsets, once ``load`` and ``group_queries`` have run."""
     for column, dataset in _needed_columns(context, columns).items():
-        if column.reading and column.reading.features != dataset.catalog.checksums[FEATURES]:
+        if column.reading and column.reading.features != dataset.table.catalog.checksums[FEATURES]:
             raise DataError(
                 f"The data had to be computed again and came in another order, which {column.name} "
                 "does not follow. Write the data to Parquet, and make a new matrix."
@@ -113,7 +110,9 @@ def _needed_columns(context: FitContext, columns: Sequence[RowColumn]) -> dict[R
     for matrix in context.matrices:
         needed |= dict.fromkeys(matrix.masks, matrix.dataset)
     for dataset in set(needed.values()):
-        if QID in dataset.fields and (not dataset.is_read or dataset.catalog.source.is_scattered):
+        if QID in dataset.table.fields and (
+            not dataset.is_read or dataset.table.catalog.source.is_scattered
+        ):
             needed[dataset.query_ids] = dataset
     return needed
 
@@ -124,20 +123,23 @@ def _pending_columns(context: FitContext, columns: Sequence[RowColumn]) -> dict[
     def is_pending(column: RowColumn, dataset: Dataset) -> bool:
         if column.reading is None or not column.reading.is_tied:
             return column.reading is None
-        return not dataset.is_read or column.reading.features != dataset.catalog.checksums[FEATURES]
+        return (
+            not dataset.is_read
+            or column.reading.features != dataset.table.catalog.checksums[FEATURES]
+        )
 
     def needs_the_features(column: RowColumn, dataset: Dataset) -> bool:
         if not dataset.is_read:
             return False
         graph, (keys,) = partition_graph([column.source])
-        return Lineage.trace(graph, keys).needs_one_run_with(dataset.catalog.order.lineage)
+        return Lineage.trace(graph, keys).needs_one_run_with(dataset.table.catalog.order.lineage)
 
     needed = _needed_columns(context, columns)
     for column, dataset in needed.items():
         if is_pending(column, dataset) and needs_the_features(column, dataset):
-            if dataset.catalog.order.lineage.reorderings:
-                context.session.emit(Notice(_READING_AGAIN.format(column.name)))
-            _mark_unread(dataset)
+            if dataset.table.catalog.order.lineage.reorderings:
+                context.attempt.emit(Notice(_READING_AGAIN.format(column.name)))
+            dataset.use(dataset.table.to_read_again())
     reading = {d for c, d in needed.items() if is_pending(c, d)}
     # Other subsets are likely to be used next, and their masks to have the same source.
     for dataset in reading | {dataset for dataset in context.datasets if not dataset.is_read}:
@@ -147,71 +149,79 @@ def _pending_columns(context: FitContext, columns: Sequence[RowColumn]) -> dict[
     return {column: dataset for column, dataset in needed.items() if is_pending(column, dataset)}
 
 
-def _read(
-    session: FitSession, datasets: Sequence[Dataset], columns: _Columns, limits: Limits
-) -> None:
+def _read(attempt: FitAttempt, datasets: Sequence[Dataset], columns: _Columns) -> None:
     """Load whole matrices and columns, in one graph because they often come from one source."""
-    owners = [(dataset, field, None) for dataset in datasets for field in dataset.fields.values()]
-    wanted = [*owners, *((dataset, column.source, column) for column, dataset in columns.items())]
-    graph, keys = partition_graph([field for _, field, _ in wanted])
+    fields = [(dataset, field) for dataset in datasets for field in dataset.table.fields.values()]
+    graph, keys = partition_graph([*(field for _, field in fields), *(c.source for c in columns)])
+    field_keys, column_keys = keys[: len(fields)], keys[len(fields) :]
+    keys_by_name: dict[Dataset, dict[str, list[Key]]] = defaultdict(dict)
+    for (dataset, field), partitions in zip(fields, field_keys, strict=True):
+        keys_by_name[dataset][field.converter.field] = partitions
+    runs = {
+        dataset: _start_run(attempt, dataset, graph, keys_by_name[dataset]) for dataset in datasets
+    }
     sources = [
-        Source(dataset, field, own, range(len(own)), column)
-        for (dataset, field, column), own in zip(wanted, keys, strict=True)
+        Source(dataset, runs[dataset], field, partitions, range(len(partitions)))
+        for (dataset, field), partitions in zip(fields, field_keys, strict=True)
     ]
-    for dataset in datasets:
-        own_keys = {s.name: s.keys for s in sources if s.dataset is dataset and not s.column}
-        _start_loading(session, dataset, graph, own_keys, limits)
+    for (column, dataset), partitions in zip(columns.items(), column_keys, strict=True):
+        run = runs.get(dataset) or dataset.table.run
+        sources.append(
+            Source(dataset, run, column.source, partitions, range(len(partitions)), column)
+        )
+
+    lineages = _lineages(attempt, graph, sources)
+    for column in columns:
+        column.start_loading()
+    results = load_partitions(attempt, graph, sources)
+    results = {owner: result.with_lineages(lineages[owner]) for owner, result in results.items()}
+
+    are_usable = [_spread_lists(dataset, results[run.id]) for dataset, run in runs.items()]
+    if not all(are_usable):  # Each time settles some column for good.
+        return _read(attempt, datasets, columns)
+    for dataset, run in runs.items():
+        catalog = Catalog(list(dataset.table.fields), results[run.id])
+        _check_same_rows(dataset.table.expected, catalog)
+        dataset.use(dataset.table.as_read(run, catalog))
+    for column, dataset in columns.items():
+        result, catalog = results[column.id], dataset.table.catalog
+        order = result.orders[column.name]
+        is_tied = order.lineage.needs_one_run_with(catalog.order.lineage)
+        column.keep(Reading(result.pieces, order, is_tied, catalog.checksums[FEATURES]))
+
+
+def _start_run(
+    attempt: FitAttempt, dataset: Dataset, graph: dict[Key, Any], keys: dict[str, list[Key]]
+) -> SourceRun:
+    least_limit = min(worker.memory_limit for worker in attempt.workers)
+    allowed = attempt.session.settings.limits.memory_fraction * least_limit
+    return SourceRun(
+        dataset.hold_anew(attempt.session),
+        graph,
+        keys,
+        is_persisted(graph, keys[FEATURES]),
+        largest_whole=int(WHOLE_SHARE * allowed),
+    )
+
+
+def _lineages(
+    attempt: FitAttempt, graph: dict[Key, Any], sources: Sequence[Source]
+) -> dict[str, dict[str, Lineage]]:
+    """Return each source's lineage, by its ``result_id`` and name. Raises if fields cannot pair."""
     lineages: dict[str, dict[str, Lineage]] = defaultdict(dict)
     for source in sources:
-        lineage = trace(session.client, graph, source.keys, source.field)
+        lineage = trace(attempt.session.client, graph, source.keys, source.field)
         lineages[source.result_id][source.name] = lineage
         if not source.column:  # What is wrong with a column is said only if a fit uses it.
             check_may_pair(lineages[source.result_id][FEATURES], lineage, source.name)
-    for column in columns:
-        column.has_failed = True
-    results = load_partitions(session, graph, sources, limits)
-    results = {owner: result.with_lineages(lineages[owner]) for owner, result in results.items()}
-    are_usable = [dataset.adopt(results[dataset.state.id].kinds) for dataset in datasets]
-    if not all(are_usable):  # Each time settles some column for good.
-        return _read(session, datasets, columns, limits)
-    for dataset in datasets:
-        catalog = Catalog(list(dataset.fields), results[dataset.state.id])
-        if earlier_checksums := dataset.state.earlier_checksums:
-            _check_same_rows(earlier_checksums, catalog)
-        dataset.state.catalog = catalog
-    for column, dataset in columns.items():
-        result, catalog = results[column.id], dataset.catalog
-        order = result.orders[column.name]
-        is_tied = order.lineage.needs_one_run_with(catalog.order.lineage)
-        column.reading = Reading(result.pieces, order, is_tied, catalog.checksums[FEATURES])
-        column.has_failed = False
+    return lineages
 
 
-def _start_loading(
-    session: FitSession,
-    dataset: Dataset,
-    graph: dict[Key, Any],
-    keys: dict[str, list[Key]],
-    limits: Limits,
-) -> None:
-    """Free what the workers hold of a matrix, and give it a new id to be loaded under."""
-    earlier = dataset.loaded or Loaded()
-    dataset.free(wait=True)
-    least_limit = min(worker.memory_limit for worker in session.workers)
-    loaded = dataset.loaded = Loaded(
-        graph=graph,
-        keys=keys,
-        is_persisted=is_persisted(graph, keys[FEATURES]),
-        largest_whole=int(WHOLE_SHARE * limits.memory_fraction * least_limit),
-        shard_format=earlier.shard_format,
-        earlier_checksums=earlier.earlier_checksums,
-    )
-    dataset.client = dataset.client or session.client
-    assert loaded.owner is not None
-    terms = HandoverTerms(session.claim, limits, session.timeout)
-    session.call(
-        Call(BoostSchedulerPlugin.own_matrix, dataset.client.id, loaded.owner, loaded.id, terms)
-    )
+def _spread_lists(dataset: Dataset, result: LoadResult) -> bool:
+    """Give an unread table the lists that were found. Returns whether the blocks have them so."""
+    features, is_usable = result.kinds.with_lists_as_found(dataset.table.features)
+    dataset.use(dataset.table.with_field(FEATURES, features))
+    return is_usable
 
 
 def _check_same_rows(earlier: Mapping[str, Checksum], catalog: Catalog) -> None:
@@ -225,34 +235,30 @@ def _check_same_rows(earlier: Mapping[str, Checksum], catalog: Catalog) -> None:
             raise SourceChanged.in_field(name if has_moved[name] else FEATURES)
 
 
-def read_again(
-    session: FitSession, blocks: Mapping[Dataset, Collection[BlockKey]], limits: Limits
-) -> None:
+def read_again(attempt: FitAttempt, blocks: Mapping[Dataset, Collection[BlockKey]]) -> None:
     """Recompute the partitions behind blocks that were lost, or not kept.
 
     If the blocks differ, their matrix counts as unread again and ``SourceChanged`` is raised.
     Reading it whole then shows whether a shuffle has only reordered its rows.
     """
-    if regrouped := [dataset for dataset in blocks if dataset.catalog.is_regrouped]:
-        for dataset in regrouped:
-            _mark_unread(dataset)
+    regrouped = [dataset for dataset in blocks if dataset.table.catalog.is_regrouped]
+    for dataset in regrouped:
+        dataset.use(dataset.table.to_read_again())
+    if regrouped:
         raise ReloadNeeded
     graph: dict[Key, Any] = {}
-    for source in {id(dataset.state.graph): dataset.state.graph for dataset in blocks}.values():
-        graph |= source
-    sources = [
-        Source(dataset, dataset.fields[name], own, {k.partition for k in keys if k.field == name})
-        for dataset, keys in blocks.items()
-        for name, own in dataset.state.keys.items()
-    ]
-    changed, results = [], load_partitions(session, graph, sources, limits)
+    sources = []
     for dataset, keys in blocks.items():
-        if missing := set(keys) - {block.key for block in results[dataset.state.id].blocks}:
-            _mark_unread(dataset)
+        run = dataset.table.run
+        graph |= run.graph
+        for name, field in dataset.table.fields.items():
+            partitions = {key.partition for key in keys if key.field == name}
+            sources.append(Source(dataset, run, field, run.keys[name], partitions))
+    changed, results = [], load_partitions(attempt, graph, sources)
+    for dataset, keys in blocks.items():
+        missing = set(keys) - {block.key for block in results[dataset.table.id].blocks}
+        if missing:
+            dataset.use(dataset.table.to_read_again())
             changed.append(min(missing).field)
     if changed:
         raise SourceChanged.in_field(changed[0])
-
-
-def _mark_unread(dataset: Dataset) -> None:
-    dataset.state.earlier_checksums, dataset.state.catalog = dataset.catalog.checksums, None

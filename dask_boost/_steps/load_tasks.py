@@ -26,8 +26,9 @@ from dask_boost._planning.memory import (
 )
 from dask_boost._planning.resources import WorkerResources
 from dask_boost._protocol.leases import TASK_PREFIX
-from dask_boost._session.session import FitSession
+from dask_boost._session.attempt import FitAttempt
 from dask_boost._table.dataset import Dataset
+from dask_boost._table.table import SourceRun
 from dask_boost._worker.loading import (
     LoadResults,
     LoadSpec,
@@ -49,6 +50,7 @@ class Source:
     """The partitions to load of one field of a matrix, or of a column that chooses its rows."""
 
     dataset: Dataset
+    run: SourceRun
     field: Field
     keys: list[Key]
     partitions: Collection[int]
@@ -60,7 +62,7 @@ class Source:
 
     @property
     def result_id(self) -> str:
-        return self.column.id if self.column else self.dataset.state.id
+        return self.column.id if self.column else self.run.id
 
 
 class _Load(NamedTuple):
@@ -74,10 +76,10 @@ class _Load(NamedTuple):
 
 
 def load_partitions(
-    session: FitSession, graph: dict[Key, Any], sources: Sequence[Source], limits: Limits
+    attempt: FitAttempt, graph: dict[Key, Any], sources: Sequence[Source]
 ) -> LoadResults:
     """Run a task for each of the partitions that are to be loaded."""
-    tasks, keys = [], []
+    limits, tasks, keys = attempt.session.settings.limits, [], []
     for group in _groups(graph, sources):
         spec, count = _load_spec(group, limits), len(group[0].keys)
         for i in sorted(set[int]().union(*(source.partitions for source in group))):
@@ -85,28 +87,30 @@ def load_partitions(
             keys.append([source.keys[i] for source in group])
     subgraphs = inlined_subgraphs(graph, keys)
     loads = [_Load(*task, subgraph) for task, subgraph in zip(tasks, subgraphs, strict=True)]
-    fan_in = _FAN_IN_WITH_NAMES if any(s.dataset.features.is_frame for s in sources) else _FAN_IN
+    fan_in = (
+        _FAN_IN_WITH_NAMES if any(s.dataset.table.features.is_frame for s in sources) else _FAN_IN
+    )
 
     def run(loads: Sequence[_Load], workers: Sequence[WorkerResources]) -> LoadResults:
         while True:
             try:
-                return _run(session, graph, loads, workers, fan_in)
+                return _run(attempt, graph, loads, workers, fan_in)
             except NoRoomToLoad as error:
                 workers = [w for w in workers if w.memory_limit > SIMILAR_LIMITS * error.limit]
                 if not workers:
                     raise BudgetError(str(error)) from None
-                session.keep_off_other_workers()
+                attempt.keep_off_other_workers()
 
-    with session.progress("loading", len(loads), "partitions"):
+    with attempt.progress("loading", len(loads), "partitions"):
         size, results = max(load.spec.partition_bytes for load in loads), []
-        largest = _with_room(session.workers, math.inf, limits)
+        largest = _with_room(attempt.workers, math.inf, limits)
         # Results that Dask computes for several tasks must come from one run of the graph.
-        if len(largest) < len(session.workers) and not (size or any(s.inputs for s in subgraphs)):
+        if len(largest) < len(attempt.workers) and not (size or any(s.inputs for s in subgraphs)):
             results.append(run(loads[:1], largest))
             size, loads = max(r.largest_partition for r in results[0].values()), loads[1:]
         if loads:
             needed = reading_bytes(size, size, any(load.spec.from_frames for load in loads))
-            results.append(run(loads, _with_room(session.workers, needed, limits)))
+            results.append(run(loads, _with_room(attempt.workers, needed, limits)))
     return results[0] if len(results) == 1 else merge_results(results)
 
 
@@ -124,7 +128,7 @@ def _with_room(
 
 
 def _run(
-    session: FitSession,
+    attempt: FitAttempt,
     graph: dict[Key, Any],
     loads: Sequence[_Load],
     workers: Sequence[WorkerResources],
@@ -143,7 +147,7 @@ def _run(
             places[name, i] = place
     keys: list[Key] = [(name, i) for i in range(len(loads))]
     root = _add_merge_tree(graph, keys, fan_in, loads[0].spec.limits)
-    (results,) = session.compute(graph, [root], places, workers)
+    (results,) = attempt.compute(graph, [root], places, workers)
     return results
 
 
@@ -170,12 +174,12 @@ def _groups(graph: Mapping[Key, Any], sources: Sequence[Source]) -> list[list[So
 def _load_spec(group: Sequence[Source], limits: Limits) -> LoadSpec:
     targets = [
         Target(
-            source.dataset.state.id,
+            source.run.id,
             source.result_id,
             source.field.converter,
             source.column.reducer if source.column else None,
             source.dataset.storage == "disk",
-            source.field.is_frame and source.dataset.features.is_frame,
+            source.field.is_frame and source.dataset.table.features.is_frame,
         )
         for source in group
     ]
@@ -185,7 +189,7 @@ def _load_spec(group: Sequence[Source], limits: Limits) -> LoadSpec:
         tuple(targets),
         limits,
         sum(sizes) if all(sizes) else 0,
-        group[0].dataset.state.largest_whole,
+        group[0].run.largest_whole,
         any(field.is_frame for field in fields),
         any(field.may_be_sparse for field in fields),
     )

@@ -6,27 +6,26 @@ the job may still fit. This module runs on the client.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-import xgboost
 
 from dask_boost._blocks.block import FEATURES
 from dask_boost._planning.budget import Budget, budgets
-from dask_boost._planning.job import Job, MatrixStats, NnzProfile, Usage
+from dask_boost._planning.job import Job, MatrixStats, NnzProfile
 from dask_boost._planning.memory import names_bytes
 from dask_boost._planning.plan import Plan
 from dask_boost._planning.planner import keeps_shards_while_loading, make_plan, would_fit
 from dask_boost._planning.refusal import plan_or_refuse
-from dask_boost._planning.resources import WorkerResources
 from dask_boost._planning.working_set import on_least_sample, with_working_set
 from dask_boost._protocol.events import Planned, Warned
 from dask_boost._protocol.rpc import Call
 from dask_boost._steps.context import FitContext
 from dask_boost._steps.rows import window_rows
-from dask_boost._table.dataset import Dataset, FeatureEncoding
-from dask_boost._table.selection import Selection
+from dask_boost._table.cache import FeatureEncoding
+from dask_boost._table.dataset import Dataset
+from dask_boost._table.view import View
 from dask_boost._worker.plugin import BoostWorkerPlugin
 from dask_boost.errors import BudgetError
 
@@ -38,43 +37,26 @@ _SPARSE_COLUMN = 0.25
 """XGBoost stores a column sparsely below 0.2. Its pages are not our blocks, hence the margin."""
 
 
-def final_plan(context: FitContext, *, makes_room: bool) -> Plan:
-    """Return the plan for binning and boosting, now that the cuts are known, or raise its refusal.
-
-    With ``makes_room``, the attempt is to follow the plan, so Dask's own results are spilled as
-    far as the plan needs.
-    """
+def final_plan(context: FitContext) -> Plan:
+    """Return the plan for binning and boosting once the cuts are known, or raise its refusal."""
     cluster = _budgets(context)
-    job = with_working_set(_job(context), context.working_set, cluster)
-    plan = _unless_refused(plan_or_refuse(job, cluster))
-    if makes_room:
-        if spill_dask_data(context, plan):
-            plan = _unless_refused(plan_or_refuse(job, _budgets(context, spillable=False)))
-        context.plan, context.planned_for = plan, (job, cluster)
-        context.session.emit(Planned(plan))
-        if plan._warning:
-            context.session.emit(Warned(plan._warning))
-    return plan
+    return _planned(with_working_set(_job(context), context.working_set, cluster), cluster)
 
 
-def plan_with_newcomers(
-    context: FitContext, workers: Sequence[WorkerResources], newcomers: Mapping[str, Usage]
-) -> Plan:
-    """Return the plan that the attempt's job would get on more workers, while it is boosting.
+def plan_and_make_room(context: FitContext, *, predicts_margins: bool) -> Plan:
+    """Do as ``final_plan`` for an attempt that is to follow it, and spill what Dask has to.
 
-    What its own workers hold is taken from before they began.
+    ``predicts_margins`` says that the raw rows are needed even where the shards are there.
     """
-    assert context.plan is not None
-    assert context.planned_for is not None
-    (job, cluster), limits = context.planned_for, context.limits
-    kept = {worker.address: worker.kept_blocks for worker in context.plan.workers}
-    usages = dict(newcomers)
-    for address, usage in ((budget.worker.address, budget.usage) for budget in cluster):
-        usages[address] = replace(
-            usage, layout=None, has_all_shards=False, kept_blocks=kept.get(address, 0)
-        )
-    in_order = [usages[worker.address] for worker in workers]
-    return make_plan(job, budgets(workers, in_order, limits.memory_fraction, limits.gpu_fraction))
+    cluster = _budgets(context, predicts_margins=predicts_margins)
+    job = with_working_set(_job(context), context.working_set, cluster)
+    plan = _planned(job, cluster)
+    if spill_dask_data(context, plan):
+        plan = _planned(job, _budgets(context, spillable=False, predicts_margins=predicts_margins))
+    context.attempt.emit(Planned(plan))
+    if plan._warning:
+        context.attempt.emit(Warned(plan._warning))
+    return plan
 
 
 def may_fit(context: FitContext) -> bool:
@@ -95,21 +77,22 @@ def provisional_plan(context: FitContext) -> Plan:
             if is_sized
             else on_least_sample(job)
         )
-    if (likely := make_plan(job, cluster)).fits:
+    likely = make_plan(job, cluster)
+    if likely.fits:
         return likely
     train = job.matrices[0]
     fewest = replace(job, bins=train.width, widest_column=1, summary_points=train.width)
     if not train.nnz:
         least = make_plan(fewest, cluster)
-        return least if least.fits else _unless_refused(plan_or_refuse(job, cluster))
+        return least if least.fits else _planned(job, cluster)
     # Sparse columns may well have one bin, or hundreds. Only counting them gives a remedy.
     shallow = make_plan(replace(fewest, model_spec=replace(job.model_spec, max_depth=1)), cluster)
-    return shallow if shallow.fits else _unless_refused(plan_or_refuse(fewest, cluster))
+    return shallow if shallow.fits else _planned(fewest, cluster)
 
 
 def make_room_to_load(context: FitContext) -> None:
     """Drop an earlier fit's shards on the workers that have no room to read beside them."""
-    if context.loaded_ids:
+    if context.held_ids:
         job = _job(context, is_provisional=True)
         tight = [b for b in _budgets(context) if not keeps_shards_while_loading(job, b)]
         drop_shards(context, [budget.worker.address for budget in tight])
@@ -117,7 +100,7 @@ def make_room_to_load(context: FitContext) -> None:
 
 def drop_shards(context: FitContext, workers: Sequence[str]) -> None:
     """Free the shards of the fit's matrices on these workers."""
-    call = Call(BoostWorkerPlugin.drop_shards, context.loaded_ids)
+    call = Call(BoostWorkerPlugin.drop_shards, context.held_ids)
     context.session.call_each(dict.fromkeys(workers, call))
 
 
@@ -133,15 +116,13 @@ def spill_dask_data(context: FitContext, plan: Plan) -> bool:
     return bool(calls)
 
 
-def selection_keys(context: FitContext) -> list[str]:
+def view_keys(context: FitContext) -> list[str]:
     """Return keys that are equal for two fits if they need shards of the same rows."""
-    return [
-        f"{matrix.dataset.loaded and matrix.dataset.loaded.id} {matrix.key}"
-        for matrix in context.matrices
-    ]
+    return [f"{view.dataset.held and view.dataset.held.id} {view.key}" for view in context.matrices]
 
 
-def _unless_refused(plan: Plan) -> Plan:
+def _planned(job: Job, cluster: Sequence[Budget]) -> Plan:
+    plan = plan_or_refuse(job, cluster)
     if not plan.fits:
         error = BudgetError(plan.refusal)
         error._plan = plan
@@ -149,32 +130,34 @@ def _unless_refused(plan: Plan) -> Plan:
     return plan
 
 
-def _budgets(context: FitContext, *, spillable: bool = True) -> list[Budget]:
+def _budgets(
+    context: FitContext, *, spillable: bool = True, predicts_margins: bool = False
+) -> list[Budget]:
     """Ask each worker what it holds. Unless ``spillable``, Dask's results count as fixed in RAM."""
-    session, ids, limits = context.session, context.loaded_ids, context.limits
-    built = loaded.built if (loaded := context.train.dataset.loaded) else {}
-    selections, tokens = selection_keys(context), {}
-    if built and context.has_shard_format():
-        tokens = session.call_workers(Call(BoostWorkerPlugin.shard_tokens, ids))
-    measure = Call(BoostWorkerPlugin.usage, ids, limits, xgboost.get_config()["use_rmm"])
+    attempt, ids, limits = context.attempt, context.held_ids, context.limits
+    held = context.train.dataset.held
+    built, views, tokens = held.built if held else {}, view_keys(context), {}
+    if built and context.known_shard_format():
+        tokens = attempt.call_workers(Call(BoostWorkerPlugin.shard_tokens, ids))
     usages = []
-    for address, usage in session.call_workers(measure).items():
+    for address, usage in attempt.call_workers(
+        Call(BoostWorkerPlugin.usage, attempt.id, ids)
+    ).items():
         if not spillable:
             usage = replace(usage, held=usage.held + usage.spillable, spillable=0)
-        if (earlier := built.get(address)) and earlier.selections[0] == selections[0]:
+        earlier = built.get(address)
+        if earlier and earlier.views[0] == views[0]:
             is_held = earlier.tokens <= tokens.get(address, set())
-            is_complete = is_held and earlier.selections == selections and not context.margin_models
+            is_complete = is_held and earlier.views == views and not predicts_margins
             usage = replace(usage, layout=earlier.layout, has_all_shards=is_complete)
         usages.append(usage)
-    return budgets(session.workers, usages, limits.memory_fraction, limits.gpu_fraction)
+    return budgets(attempt.workers, usages, limits.memory_fraction, limits.gpu_fraction)
 
 
 def _job(context: FitContext, *, is_provisional: bool = False) -> Job:
     """Describe the fit to the planner. Until the cuts are known, each column has ``max_bin``."""
-    encoding, model_spec = (
-        context.encoding(),
-        replace(context.model_spec, folds=len(context.trained)),
-    )
+    encoding = context.encoding()
+    model_spec = replace(context.model_spec, folds=len(context.trained))
     column_map, categories = encoding.column_map, encoding.column_map.schema.categories
     sources = {dataset: _source_stats(context, dataset, encoding) for dataset in context.datasets}
     matrices = tuple(
@@ -188,26 +171,25 @@ def _job(context: FitContext, *, is_provisional: bool = False) -> Job:
     )
     parents: tuple[MatrixStats, ...] = ()
     if any(matrix.parent for matrix in context.matrices):
-        shares = [worker.share for worker in context.session.workers]
+        shares = [worker.share for worker in context.attempt.workers]
         moving = [m.dataset for m in context.matrices if is_provisional or not m.parent]
         parents = tuple(
             replace(stats, block_share=1 if dataset in moving else max(shares) / sum(shares))
             for dataset, stats in sources.items()
         )
-    cuts = context.shard_format.cuts if context.has_shard_format() else None
+    shard_format = context.known_shard_format()
+    cuts = shard_format.cuts if shard_format else None
     if cuts:
         bins = cuts.bins(column_map.categorical_columns)
     else:
-        most = (
-            1
-            if model_spec.linear
-            else max(1, min(model_spec.max_bin, sources[context.train.dataset].rows))
-        )
-        bins = np.full(column_map.width, most)
+        most = max(1, min(model_spec.max_bin, sources[context.train.dataset].rows))
+        bins = np.full(column_map.width, 1 if model_spec.linear else most)
         for position, column in categories.items():
             bins[column_map.column_of(position)] = len(column.names)
-    summarises = context.needs_cuts(encoding) and (not cuts or context.has_summarised)
-    window = window_rows(context.train.dataset, encoding) if summarises else 0
+    summarises = context.needs_cuts(encoding) and (
+        not cuts or "summarising" in context.attempt.seconds
+    )
+    window = window_rows(context.train.table, encoding) if summarises else 0
     points = cuts.summary_points if cuts else None
     names = {column_map.schema.describe(p): names_bytes(c.names) for p, c in categories.items()}
     return Job(
@@ -215,53 +197,54 @@ def _job(context: FitContext, *, is_provisional: bool = False) -> Job:
     )
 
 
-def _selected(source: MatrixStats, matrix: Selection, is_provisional: bool) -> MatrixStats:
-    """Describe some of a data set's rows, given the description of them all."""
+def _selected(source: MatrixStats, matrix: View, is_provisional: bool) -> MatrixStats:
+    """Describe some of a table's rows, given the description of them all."""
     if matrix.parent is None:
         return source
     rows = matrix.count if matrix.is_known else 0
     if is_provisional:
         return replace(source, rows=max(rows, min(source.rows, _LEAST_SUBSET)), query_starts=None)
     # The subset may have the fullest rows.
-    blocks = matrix.dataset.catalog.blocks[FEATURES]
-    fullest = max(block.stored / block.rows for block in blocks) / matrix.dataset.features.width
+    blocks = matrix.table.catalog.blocks[FEATURES]
+    fullest = max(block.stored / block.rows for block in blocks) / matrix.table.features.width
     filled = max(source.filled, fullest)
     return replace(source, rows=rows, filled=filled, query_starts=matrix.query_starts)
 
 
 def _source_stats(context: FitContext, dataset: Dataset, encoding: FeatureEncoding) -> MatrixStats:
-    """Describe all rows of a data set to the planner, from what is known about it so far."""
+    """Describe all rows of a table to the planner, from what is known about it so far."""
+    table = dataset.table
     may_lose_categories = bool(encoding.column_map.schema.categories) and (
         dataset is not context.cuts_owner or context.model is not None
     )
-    is_moved_to_disk = context.prefers_disk and dataset.storage == "auto"
-    features, width = dataset.features, encoding.column_map.width
-    known_rows = [sum(field.partition_rows or ()) for field in dataset.fields.values()]
-    rows = dataset.catalog.rows if dataset.is_read else max(known_rows)
-    blocks = dataset.catalog.blocks[FEATURES] if dataset.is_read else []
-    zeros = dataset.written_zeros(encoding.column_map)
+    is_moved_to_disk = context.attempt.terms.prefers_disk and dataset.storage == "auto"
+    features, width = table.features, encoding.column_map.width
+    known_rows = [sum(field.partition_rows or ()) for field in table.fields.values()]
+    rows = table.catalog.rows if table.is_read else max(known_rows)
+    blocks = table.catalog.blocks[FEATURES] if table.is_read else []
+    zeros = table.written_zeros(encoding.column_map)
     absent = max(0, sum(block.rows * (features.width - zeros) - block.stored for block in blocks))
     schema, missing = encoding.column_map.schema, features.converter.missing
     loses_values = (
         (bool(schema.missing_zeros) and missing != 0)
         or schema.missing not in (None, missing)
-        or dataset.has_empty_text
+        or table.kinds.has_empty_text
     )
-    uncounted = encoding.is_sparse or loses_values or (dataset.is_read and dataset.is_sparse)
+    uncounted = encoding.is_sparse or loses_values or (table.is_read and table.is_sparse)
     nnz = None
     if encoding.is_sparse:
         stored = [min(b.rows * width, b.stored + b.rows * zeros) for b in blocks]
         nnz = NnzProfile.from_blocks(
             [block.rows for block in blocks],
             stored,
-            len(dataset.column_stats.well_filled) + zeros,
+            len(table.column_stats.well_filled) + zeros,
             sum(block.rare for block in blocks),
         )
-    unread_words = 0 if dataset.is_sparse else rows * features.width
+    unread_words = 0 if table.is_sparse else rows * features.width
     return MatrixStats(
         rows=rows,
         width=width,
-        side_values=sum(dataset.side_widths.values()),
+        side_values=sum(table.side_widths.values()),
         storage="disk" if is_moved_to_disk else dataset.storage,
         filled=1 - absent / max(1, rows * features.width),
         nnz=nnz,
@@ -273,12 +256,12 @@ def _source_stats(context: FitContext, dataset: Dataset, encoding: FeatureEncodi
         has_sparse_column=uncounted or any(block.emptiest < _SPARSE_COLUMN for block in blocks),
         block_words=sum(block.words for block in blocks) or unread_words,
         partition_bytes=(
-            dataset.catalog.largest_partition if dataset.is_read else features.largest_partition
+            table.catalog.largest_partition if table.is_read else features.largest_partition
         ),
         is_frame=features.is_frame,
-        converted_whole=dataset.is_sparse,
-        is_read=dataset.is_read,
-        has_margins="base_margin" in dataset.fields or context.model is not None,
-        is_persisted=dataset.is_persisted,
-        query_starts=dataset.catalog.query_starts if dataset.is_read else None,
+        converted_whole=table.is_sparse,
+        is_read=table.is_read,
+        has_margins="base_margin" in table.fields or context.model is not None,
+        is_persisted=table.is_persisted,
+        query_starts=table.catalog.query_starts if table.is_read else None,
     )

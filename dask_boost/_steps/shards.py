@@ -5,23 +5,18 @@ No communicator is open meanwhile. The shards agree on their bins because all ta
 
 from __future__ import annotations
 
-import time
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dask_boost._binning.cuts import Cuts
-from dask_boost._config import xgboost_config
 from dask_boost._model.column_map import ColumnMap
-from dask_boost._planning.growth import load
 from dask_boost._planning.plan import Plan, WorkerPlan
-from dask_boost._planning.resources import WorkerResources
 from dask_boost._protocol.rpc import Call
 from dask_boost._steps.context import FitContext
 from dask_boost._steps.margins import MarginModel
-from dask_boost._steps.plan import selection_keys
+from dask_boost._steps.plan import view_keys
 from dask_boost._steps.rows import rows_for_worker
 from dask_boost._steps.transfer import (
     Holders,
@@ -32,8 +27,10 @@ from dask_boost._steps.transfer import (
     planned_ranges,
     transfer_blocks,
 )
-from dask_boost._table.dataset import Dataset, ShardRecord
-from dask_boost._table.selection import Selection
+from dask_boost._table.cache import ShardFormat, ShardRecord
+from dask_boost._table.dataset import Dataset
+from dask_boost._table.view import View
+from dask_boost._worker.attempt import WorkerAttempt
 from dask_boost._worker.binning import BinningSpec, ShardBuilder, ShardSpec
 from dask_boost._worker.plugin import BoostWorkerPlugin
 from dask_boost._worker.rows import Rows
@@ -44,16 +41,16 @@ from dask_boost._worker.store import ShardKey
 class _PlannedShard:
     """A shard that the plan wants on some worker."""
 
-    matrix: Selection
+    matrix: View
     rows: range
-    """The range of the data set's rows whose selected ones it has."""
+    """The range of the table's rows whose selected ones it has."""
     place: str
     """``"gpu"``, ``"memory"`` or ``"disk"``."""
     key: ShardKey
 
 
 _ByWorker = dict[str, list[_PlannedShard]]
-ShardKeys = dict[str, dict[Selection, ShardKey]]
+ShardKeys = dict[str, dict[View, ShardKey]]
 """Each worker's shard of each matrix."""
 
 
@@ -71,48 +68,41 @@ class BuildSpec:
     """The disk space that the plan needs on this worker, and on all workers of its host."""
 
 
-def build_shards(context: FitContext, plan: Plan) -> ShardKeys:
-    """Give each worker of the plan its shard of each matrix, and then keep or free the blocks."""
-    planned = _planned_shards(context, plan)
-    lacking = _lacking_shards(context, planned)
-    record_layout(context, plan)
-    _drop_other_shards(context, planned, lacking)  # The plan has no room for old and new.
-    read = {
-        w: [own for own in shards if own in lacking[w] or own.matrix in context.margin_models]
-        for w, shards in planned.items()
-    }
-    if any(read.values()):
-        transfer_blocks(context, plan, needs := _needs(read))
-        is_shared = any(own.matrix.parent for shards in read.values() for own in shards)
-        holders = find_or_read_blocks(context, needs) if is_shared else {}
-        specs = _build_specs(context, plan, lacking, read, holders, context.session.workers)
-        _build(context, plan, specs)
-    context.train.plan = plan
-    for dataset in context.datasets:
-        dataset.state.has_shards = True
-    return {worker: {own.matrix: own.key for own in shards} for worker, shards in planned.items()}
-
-
-def record_layout(context: FitContext, plan: Plan) -> None:
-    """Have later plans prefer this layout, so that they keep whatever gets built of it."""
-    planned, selections = _planned_shards(context, plan), selection_keys(context)
-    context.train.dataset.state.built = {
-        w.address: ShardRecord(w._layout, selections, {own.key.token for own in planned[w.address]})
-        for w in plan.workers
-    }
-
-
-def shard_specs_for_newcomers(
+def build_shards(
     context: FitContext,
     plan: Plan,
-    newcomers: Collection[str],
-    holders: Mapping[Dataset, Holders],
-    workers: Sequence[WorkerResources],
-) -> dict[str, BuildSpec]:
-    """Return what each newcomer has to build for a plan on ``workers``, once it has its blocks."""
-    planned = {w: own for w, own in _planned_shards(context, plan).items() if w in newcomers}
-    specs = _build_specs(context, plan, planned, planned, holders, workers)
-    return {worker: replace(spec, margins={}) for worker, spec in specs.items()}
+    shard_format: ShardFormat,
+    margin_models: Mapping[View, MarginModel],
+) -> ShardKeys:
+    """Give each worker of the plan its shard of each matrix, and then keep or free the blocks.
+
+    The matrices of ``margin_models`` also get the margins of that model, from their raw rows.
+    """
+    attempt, views = context.attempt, view_keys(context)
+    planned = _planned_shards(context, plan, shard_format)
+    lacking = _lacking_shards(context, planned)
+    tokens = {worker: {shard.key.token for shard in shards} for worker, shards in planned.items()}
+    context.train.dataset.cache.record_layout(
+        {w.address: ShardRecord(w._layout, views, tokens[w.address]) for w in plan.workers}
+    )
+    _drop_other_shards(context, planned, lacking)  # The plan has no room for old and new.
+    read = {
+        worker: [s for s in shards if s in lacking[worker] or s.matrix in margin_models]
+        for worker, shards in planned.items()
+    }
+    if any(read.values()):
+        needs = _needs(read)
+        transfer_blocks(context, plan, needs)
+        is_shared = any(shard.matrix.parent for shards in read.values() for shard in shards)
+        holders = find_or_read_blocks(attempt, needs) if is_shared else {}
+        specs = _build_specs(context, plan, shard_format, margin_models, lacking, read, holders)
+        _build(context, plan, specs)
+    context.train.record_plan(plan)
+    for dataset in context.datasets:
+        dataset.cache.record_shards(attempt.seconds.get("binning", 0))
+    return {
+        worker: {shard.matrix: shard.key for shard in shards} for worker, shards in planned.items()
+    }
 
 
 def drop_sketched_shards(context: FitContext) -> None:
@@ -120,39 +110,26 @@ def drop_sketched_shards(context: FitContext) -> None:
 
     XGBoost sketches those on all ranks together, and may have finished on only some.
     """
-    if not context.train.dataset.binned and (loaded := context.train.dataset.loaded):
-        context.session.call_workers(Call(BoostWorkerPlugin.drop_shards, [loaded.id]))
+    train = context.train.dataset
+    if train.held and not train.binned:
+        context.attempt.call_workers(Call(BoostWorkerPlugin.drop_shards, [train.held.id]))
 
 
-def binning_spec(context: FitContext, worker: WorkerPlan, cuts: Cuts | None) -> BinningSpec:
-    column_map = context.shard_format.encoding.column_map
-    return BinningSpec(
-        worker.nthread,
-        worker.device,
-        worker._layout,
-        context.limits,
-        column_map,
-        cuts,
-        xgboost_config(),
-    )
-
-
-def feature_weights(context: FitContext) -> np.ndarray | None:
-    """Return the training matrix's ``feature_weights``, for the columns that XGBoost sees."""
-    train, column_map = context.train.dataset, context.shard_format.encoding.column_map
-    weights = train.column_weights
+def feature_weights(train: Dataset, column_map: ColumnMap) -> np.ndarray | None:
+    """Return a matrix's ``feature_weights``, for the columns that XGBoost sees."""
+    weights, table = train.column_weights, train.table
     if weights is None:
         return None
-    return np.asarray(train.features.per_feature(weights))[train.encoder(column_map).sources]
+    return np.asarray(table.features.per_feature(weights))[table.encoder(column_map).sources]
 
 
-def _planned_shards(context: FitContext, plan: Plan) -> _ByWorker:
+def _planned_shards(context: FitContext, plan: Plan, shard_format: ShardFormat) -> _ByWorker:
     """Return each worker's shards, in the order of ``context.matrices``."""
     planned: _ByWorker = {worker.address: [] for worker in plan.workers}
-    common = context.shard_format.token
+    common = shard_format.token
     for i, matrix in enumerate(context.matrices):
-        matrix_id, ranges = matrix.dataset.state.id, planned_ranges(plan, matrix)
-        # Two folds may have the same rows, and each model needs a DMatrix of its own.
+        matrix_id, ranges = matrix.table.id, planned_ranges(plan, matrix)
+        # Two folds may have the same rows, and each model needs a DMatrix of its shard.
         role = f"{matrix in context.trained} {i if context.folds else ''}"
         for worker in plan.workers:
             rows, place = ranges[worker.address], worker._layout.places[i]
@@ -166,23 +143,25 @@ def _planned_shards(context: FitContext, plan: Plan) -> _ByWorker:
 
 def _lacking_shards(context: FitContext, planned: _ByWorker) -> _ByWorker:
     """Return those of the planned shards that have to be built."""
-    held = context.session.call_workers(Call(BoostWorkerPlugin.shard_tokens, context.loaded_ids))
-    absent = {w: [own for own in planned[w] if own.key.token not in held[w]] for w in planned}
+    held = context.attempt.call_workers(Call(BoostWorkerPlugin.shard_tokens, context.held_ids))
+    absent = {w: [shard for shard in planned[w] if shard.key.token not in held[w]] for w in planned}
     # XGBoost sketches a raw training matrix on all ranks together, and only once.
     sketched = set() if context.train.dataset.binned else set(context.trained)
     sketched &= {shard.matrix for shards in absent.values() for shard in shards}
     return {
-        w: [own for own in planned[w] if own in absent[w] or own.matrix in sketched]
+        w: [shard for shard in planned[w] if shard in absent[w] or shard.matrix in sketched]
         for w in planned
     }
 
 
 def _drop_other_shards(context: FitContext, planned: _ByWorker, lacking: _ByWorker) -> None:
-    """Free each shard of the fit's data sets that is not going to be used as it is."""
+    """Free each shard of the fit's tables that is not going to be used as it is."""
     calls = {}
-    for address in (worker.address for worker in context.session.workers):
-        keep = [own.key.token for own in planned.get(address, ()) if own not in lacking[address]]
-        calls[address] = Call(BoostWorkerPlugin.drop_shards, context.loaded_ids, keep)
+    for address in context.attempt.addresses:
+        keep = [
+            shard.key.token for shard in planned.get(address, ()) if shard not in lacking[address]
+        ]
+        calls[address] = Call(BoostWorkerPlugin.drop_shards, context.held_ids, keep)
     context.session.call_each(calls)
 
 
@@ -197,20 +176,24 @@ def _needs(read: _ByWorker) -> Needs:
 def _build_specs(
     context: FitContext,
     plan: Plan,
+    shard_format: ShardFormat,
+    margin_models: Mapping[View, MarginModel],
     lacking: _ByWorker,
     read: _ByWorker,
     holders: Mapping[Dataset, Holders],
-    workers: Sequence[WorkerResources],
 ) -> dict[str, BuildSpec]:
     """Say what each worker is to do. ``read`` is ``lacking`` and the shards that need margins."""
-    session, train, encoding = context.session, context.train.dataset, context.shard_format.encoding
-    shared = {own.matrix.dataset for shards in read.values() for own in shards if own.matrix.parent}
-    weights, cuts = feature_weights(context), context.shard_format.cuts if train.binned else None
+    train, encoding = context.train.dataset, shard_format.encoding
+    shared = {
+        shard.matrix.dataset for shards in read.values() for shard in shards if shard.matrix.parent
+    }
+    weights = feature_weights(train, encoding.column_map)
+    cuts = shard_format.cuts if train.binned else None
 
     def rows(worker: WorkerPlan, shard: _PlannedShard, column_map: ColumnMap) -> Rows:
-        matrix, own_encoding = shard.matrix, replace(encoding, column_map=column_map)
+        matrix, for_model = shard.matrix, replace(encoding, column_map=column_map)
         peers = peers_of(worker.address, holders[matrix.dataset]) if matrix.parent else None
-        return rows_for_worker(session.attempt_id, matrix, shard.rows, own_encoding, peers)
+        return rows_for_worker(matrix, shard.rows, for_model, peers)
 
     def shard_spec(worker: WorkerPlan, shard: _PlannedShard) -> ShardSpec:
         matrix = shard.matrix
@@ -224,20 +207,24 @@ def _build_specs(
             weights if matrix in context.trained else None,
         )
 
-    hosts, host_disk = {w.address: w.host for w in workers}, Counter[str]()
+    def margins(worker: WorkerPlan, shard: _PlannedShard) -> tuple[MarginModel, Rows]:
+        model = margin_models[shard.matrix]
+        return model, rows(worker, shard, model.column_map)
+
+    hosts, host_disk = {w.address: w.host for w in context.attempt.workers}, Counter[str]()
     for worker in plan.workers:
         host_disk[hosts[worker.address]] += worker.disk
     return {
         worker.address: BuildSpec(
-            binning_spec(context, worker, cuts),
+            BinningSpec(worker._layout, encoding.column_map, cuts),
             [shard_spec(worker, shard) for shard in lacking[worker.address]],
             {
-                shard.key: (model, rows(worker, shard, model.column_map))
+                shard.key: margins(worker, shard)
                 for shard in read[worker.address]
-                if (model := context.margin_models.get(shard.matrix))
+                if shard.matrix in margin_models
             },
             {
-                dataset.state.id: worker.kept_blocks > 0 and not dataset.is_persisted
+                dataset.table.id: worker.kept_blocks > 0 and not dataset.table.is_persisted
                 for dataset in context.datasets
                 if dataset not in shared
             },
@@ -250,40 +237,36 @@ def _build_specs(
 
 def _build(context: FitContext, plan: Plan, specs: Mapping[str, BuildSpec]) -> None:
     """Have the workers build shards from the blocks that they and their peers hold."""
-    session = context.session
+    attempt = context.attempt
     if not any(spec.shards for spec in specs.values()):  # There are only margins to predict.
-        with context.timed("boosting"):
-            session.run("boosting", build_task, specs, task_name="predicting")
+        with attempt.timed("boosting"):
+            attempt.run("boosting", _build_task, specs, task_name="predicting")
             finish_with_blocks(context, plan)
         return
     count = sum(shard.rows.count for spec in specs.values() for shard in spec.shards)
-    with context.timed("binning"):
-        with session.progress("binning", count, "rows"):
-            start = time.monotonic()
-            session.run("binning", build_task, specs)
-        # The most, as a step that builds only some of the shards is quicker than a change would be.
-        loaded, seconds = context.train.dataset.state, (time.monotonic() - start) / load(plan)
-        loaded.binning_seconds = max(loaded.binning_seconds, seconds)
+    with attempt.timed("binning"):
+        with attempt.progress("binning", count, "rows"):
+            attempt.run("binning", _build_task, specs)
         finish_with_blocks(context, plan)
 
 
 # On the workers
 
 
-def build_task(plugin: BoostWorkerPlugin, build: BuildSpec) -> None:
+def _build_task(attempt: WorkerAttempt, build: BuildSpec) -> None:
     """Predict this worker's margins, and build its shards."""
-    layout, limits = build.binning.layout, build.binning.limits
+    layout, store = build.binning.layout, attempt.store
     if "disk" in layout.places:
         # XGBoost does not ask before it writes, so other matrices' kept blocks must go first.
-        held = plugin.store.held(spec.key.matrix for spec in build.shards).values()
-        written = sum(own.blocks.disk_bytes for own in held) if layout.blocks_on_disk else 0
-        own_bytes, host_bytes = (nbytes - written for nbytes in build.disk)
-        plugin.store.disk.make_room(own_bytes, host_bytes, limits)
+        matrices = store.held(spec.key.matrix for spec in build.shards).values()
+        written = sum(held.blocks.disk_bytes for held in matrices) if layout.blocks_on_disk else 0
+        worker_bytes, host_bytes = (nbytes - written for nbytes in build.disk)
+        store.disk.make_room(worker_bytes, host_bytes, attempt.limits)
     for key, (model, rows) in build.margins.items():
-        plugin.check_attempt(rows.attempt_id).margins[key] = model.margins(plugin, rows)
-    builder = ShardBuilder(plugin, build.binning)
+        attempt.margins[key] = model.margins(attempt, rows)
+    builder = ShardBuilder(attempt, build.binning)
     for spec in build.shards:
-        own = plugin.store[spec.key.matrix]
-        own.shards = own.shards | {spec.key.token: builder.build(spec)}
+        held = store[spec.key.matrix]
+        held.add_shard(spec.key.token, builder.build(spec))
         if spec.key.matrix in build.keeps_blocks:
-            own.blocks.finish(build.keeps_blocks[spec.key.matrix], limits)
+            held.blocks.finish(build.keeps_blocks[spec.key.matrix], attempt.limits)

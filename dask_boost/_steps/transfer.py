@@ -9,21 +9,21 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from dask_boost._blocks.block import BLOCK_WORDS, BlockKey
-from dask_boost._config import Limits
 from dask_boost._fault_points import fault_point
 from dask_boost._planning.plan import Plan
 from dask_boost._planning.resources import WorkerResources
 from dask_boost._protocol.leases import Interrupted
 from dask_boost._protocol.rpc import Call
-from dask_boost._session.session import FitSession
+from dask_boost._session.attempt import FitAttempt
 from dask_boost._steps.context import FitContext
 from dask_boost._steps.load import read_again
 from dask_boost._steps.rows import rows_for_worker
 from dask_boost._table.dataset import Dataset
-from dask_boost._table.selection import Selection
+from dask_boost._table.view import View
+from dask_boost._worker.attempt import WorkerAttempt
 from dask_boost._worker.plugin import BoostWorkerPlugin
 from dask_boost._worker.rows import Rows
 
@@ -38,7 +38,7 @@ Holders = dict[BlockKey, list[str]]
 
 @dataclass
 class Needs:
-    """The blocks that a step reads, by data set."""
+    """The blocks that a step reads, by table."""
 
     at_worker: dict[Dataset, dict[str, list[BlockKey]]] = field(default_factory=dict)
     """The blocks that each worker must hold."""
@@ -47,22 +47,24 @@ class Needs:
 
     @classmethod
     def of_ranges(cls, dataset: Dataset, ranges: Mapping[str, range]) -> Needs:
-        """Return the need of each worker for a range of a data set's rows."""
+        """Return the need of each worker for a range of a table's rows."""
         needs = cls()
         for worker, rows in ranges.items():
-            needs.add(Selection(dataset), rows, worker)
+            needs.add(View(dataset), rows, worker)
         return needs
 
     def add(
         self,
-        matrix: Selection,
+        matrix: View,
         rows: range,
         worker: str | None,
         fields: Iterable[str] | None = None,
     ) -> None:
         """Add the blocks of the selected rows in a range, for one worker or for None to hold."""
         dataset = matrix.dataset
-        keys = [span.key for name in fields or dataset.fields for span in matrix.spans(name, rows)]
+        keys = [
+            span.key for name in fields or dataset.table.fields for span in matrix.spans(name, rows)
+        ]
         self.anywhere.setdefault(dataset, set()).update(keys)
         if worker:
             self.at_worker.setdefault(dataset, {}).setdefault(worker, []).extend(keys)
@@ -83,54 +85,38 @@ class _Pull:
 class TransferSpec:
     """The blocks that one worker is to spill and to fetch."""
 
-    attempt_id: str
-    limits: Limits
     spill: list[str]
     """The matrices whose blocks the plan puts on this worker's disk."""
     pulls: list[_Pull] = field(default_factory=list)
 
-    def as_copies(self) -> TransferSpec:
-        """Return the same, except that the peers keep their blocks."""
-        return replace(self, pulls=[replace(pull, moved=[]) for pull in self.pulls])
-
 
 def transfer_blocks(context: FitContext, plan: Plan, needs: Needs) -> None:
     """Put the blocks where they are needed, in RAM or on disk as planned."""
-    session, matrices = context.session, [dataset.state.id for dataset in needs.anywhere]
+    matrices = [dataset.table.id for dataset in needs.anywhere]
     in_memory = [w.address for w in plan.workers if not (w._layout.blocks_on_disk or w.kept_blocks)]
-    session.call_each(dict.fromkeys(in_memory, Call(BoostWorkerPlugin.drop_kept_blocks, matrices)))
-    specs = transfer_specs(context, plan, needs, find_or_read_blocks(context, needs))
-    with context.timed("loading"):
-        session.run("loading", transfer_task, specs)
-
-
-def transfer_specs(
-    context: FitContext, plan: Plan, needs: Needs, holders: Mapping[Dataset, Holders]
-) -> dict[str, TransferSpec]:
-    """Return what each worker of a plan has to do for ``transfer_blocks``, if anything."""
-    matrices = [dataset.state.id for dataset in needs.anywhere]
+    drop_kept = Call(BoostWorkerPlugin.drop_kept_blocks, matrices)
+    context.session.call_each(dict.fromkeys(in_memory, drop_kept))
+    holders = find_or_read_blocks(context.attempt, needs)
     specs = {
-        worker.address: TransferSpec(
-            context.session.attempt_id,
-            context.limits,
-            matrices if worker._layout.blocks_on_disk else [],
-        )
+        worker.address: TransferSpec(spill=matrices if worker._layout.blocks_on_disk else [])
         for worker in plan.workers
     }
     for dataset, by_worker in needs.at_worker.items():
         for address, pull in _pulls(dataset, by_worker, holders[dataset]):
             specs[address].pulls.append(pull)
-    return {address: spec for address, spec in specs.items() if spec.spill or spec.pulls}
+    with_work = {address: spec for address, spec in specs.items() if spec.spill or spec.pulls}
+    with context.attempt.timed("loading"):
+        context.attempt.run("loading", _transfer_task, with_work)
 
 
-def find_or_read_blocks(context: FitContext, needs: Needs) -> dict[Dataset, Holders]:
+def find_or_read_blocks(attempt: FitAttempt, needs: Needs) -> dict[Dataset, Holders]:
     """Return who holds each block, after reading from the source those that no worker has."""
-    session = context.session
-    holders = block_holders(session, list(needs.anywhere))
-    if absent := absent_blocks(needs, holders):
-        with context.timed("loading"):
-            read_again(session, absent, context.limits)
-        holders = block_holders(session, list(needs.anywhere))
+    holders = block_holders(attempt, list(needs.anywhere))
+    absent = absent_blocks(needs, holders)
+    if absent:
+        with attempt.timed("loading"):
+            read_again(attempt, absent)
+        holders = block_holders(attempt, list(needs.anywhere))
         if absent_blocks(needs, holders):
             raise Interrupted("A worker left with partitions that it had just loaded.")
     return holders
@@ -146,12 +132,11 @@ def rows_by_worker(
 ) -> dict[str, Rows]:
     """Divide the rows of ``context.train`` by threads, for a step that reads them once."""
     matrix, encoding, needs = context.train, context.encoding(), Needs()
-    needs.add(matrix, range(matrix.dataset.catalog.rows), None, fields)
-    holders = find_or_read_blocks(context, needs)[matrix.dataset]
+    needs.add(matrix, range(matrix.table.catalog.rows), None, fields)
+    holders = find_or_read_blocks(context.attempt, needs)[matrix.dataset]
     ranges = matrix.ranges([worker.share for worker in workers])
     return {
         worker.address: rows_for_worker(
-            context.session.attempt_id,
             matrix,
             rows,
             encoding,
@@ -164,11 +149,11 @@ def rows_by_worker(
 
 def finish_with_blocks(context: FitContext, plan: Plan | None) -> None:
     """Have the workers keep their blocks on disk where there is room, and free the rest."""
-    datasets = [d for d in dict.fromkeys([*context.datasets, context.cuts_owner]) if d.loaded]
-    matrices = [dataset.state.id for dataset in datasets]
-    keepable = [dataset.state.id for dataset in datasets if not dataset.is_persisted]
+    datasets = [d for d in dict.fromkeys([*context.datasets, context.cuts_owner]) if d.held]
+    matrices = [dataset.cache.id for dataset in datasets]
+    keepable = [dataset.cache.id for dataset in datasets if not dataset.table.is_persisted]
     full = {worker.address for worker in plan.workers if not worker.kept_blocks} if plan else set()
-    context.session.call_claimed_workers(
+    context.attempt.call_claimed_workers(
         Call(BoostWorkerPlugin.finish_with_blocks, matrices, keepable, full, context.limits)
     )
 
@@ -183,16 +168,16 @@ def planned_needs(context: FitContext, plan: Plan) -> Needs:
     return needs
 
 
-def planned_ranges(plan: Plan, matrix: Selection) -> dict[str, range]:
-    """Return the range of the data set's rows from which the plan gives each worker its share."""
+def planned_ranges(plan: Plan, matrix: View) -> dict[str, range]:
+    """Return the range of the table's rows from which the plan gives each worker its share."""
     ranges = matrix.ranges([worker._layout.parts for worker in plan.workers])
     return {worker.address: rows for worker, rows in zip(plan.workers, ranges, strict=True)}
 
 
-def block_holders(session: FitSession, datasets: list[Dataset]) -> dict[Dataset, Holders]:
+def block_holders(attempt: FitAttempt, datasets: list[Dataset]) -> dict[Dataset, Holders]:
     """Return who holds each block. None of them is dropped for room before the attempt ends."""
-    by_id = {dataset.state.id: dataset for dataset in datasets}
-    held = session.call_claimed_workers(Call(BoostWorkerPlugin.use_blocks, list(by_id)))
+    by_id = {dataset.table.id: dataset for dataset in datasets}
+    held = attempt.call_claimed_workers(Call(BoostWorkerPlugin.use_blocks, list(by_id)))
     holders: dict[Dataset, Holders] = {dataset: {} for dataset in datasets}
     for worker, by_matrix in held.items():
         for matrix, keys in by_matrix.items():
@@ -214,7 +199,7 @@ def _pulls(
     # Two subsets of a matrix may need the same block.
     needs = {worker: list(dict.fromkeys(keys)) for worker, keys in needs.items()}
     takers = Counter(key for keys in needs.values() for key in keys)
-    words = {b.key: b.words for blocks in dataset.catalog.blocks.values() for b in blocks}
+    words = {b.key: b.words for blocks in dataset.table.catalog.blocks.values() for b in blocks}
     pulls = []
     for worker, keys in needs.items():
         latest: dict[str, _Pull] = {}
@@ -224,7 +209,7 @@ def _pulls(
                 continue
             peer = holders[key][0]
             if words[key] > room[peer]:
-                latest[peer], room[peer] = _Pull(dataset.state.id, peer), BLOCK_WORDS
+                latest[peer], room[peer] = _Pull(dataset.table.id, peer), BLOCK_WORDS
                 pulls.append((worker, latest[peer]))
             latest[peer].keys.append(key)
             if takers[key] == 1:
@@ -236,19 +221,17 @@ def _pulls(
 # On the workers
 
 
-def transfer_task(plugin: BoostWorkerPlugin, spec: TransferSpec) -> None:
+def _transfer_task(attempt: WorkerAttempt, spec: TransferSpec) -> None:
     """Spill this worker's blocks if the plan says so, and fetch those that it lacks."""
     fault_point("transferring")
-    memory = plugin.memory(spec.limits)
     for matrix in spec.spill:
-        if not (own := plugin.store[matrix].blocks).is_kept:
-            own.spill(spec.limits)
+        store = attempt.store[matrix].blocks
+        if not store.is_kept:
+            store.spill(attempt.limits)
     for pull in spec.pulls:
-        store = plugin.store[pull.matrix].blocks
-        blocks = plugin.fetch_blocks(
-            plugin.during(spec.attempt_id), pull.peer, pull.matrix, pull.keys
-        )
+        store = attempt.store[pull.matrix].blocks
+        blocks = attempt.blocks.get(pull.matrix, pull.keys, pull.peer)
         for key, block in zip(pull.keys, blocks, strict=True):
-            memory.keep(store, key, block, _TRANSFER_SHARE)
+            attempt.memory.keep(store, key, block, _TRANSFER_SHARE)
         if pull.moved:
-            plugin.discard_on_peer(spec.attempt_id, pull.peer, pull.matrix, pull.moved)
+            attempt.blocks.discard_on(pull.peer, pull.matrix, pull.moved)

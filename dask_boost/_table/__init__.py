@@ -1,1 +1,1 @@
-"""The client's record of a matrix, and of the rows that a subset or a fold selects from it."""
+"""The client's side of a matrix: the table that was read, the views of it, and who owns them."""

@@ -4,71 +4,120 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import faulthandler
 import logging
 import threading
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from distributed import Worker
 
+from dask_boost._collective.communicator import Communicator, CommunicatorSpec
+from dask_boost._internals import dask_servers
 from dask_boost._protocol import rpc
 from dask_boost._protocol.events import Advanced, Batch, DiskUsed, Event, Snapshot
+from dask_boost._protocol.leases import CallsFromWorkers, FitSettings, Interrupted
 from dask_boost._worker import process
 from dask_boost._worker.disk import Disk
-from dask_boost._worker.store import ShardKey
+from dask_boost._worker.memory import WorkerMemory
+from dask_boost._worker.peers import BlockFinder
+from dask_boost._worker.store import ShardKey, WorkerStore
 
 logger = logging.getLogger(__name__)
 
+_CLOSING_SECONDS, _STDERR = 5, 2
 _BATCH_SECONDS = 0.2
 """The least time between two batches of events."""
 
 
 @dataclass(frozen=True)
 class AttemptSpec:
-    """What the scheduler tells a worker when an attempt begins."""
+    """What a worker is told once, when an attempt begins, and its tasks therefore are not."""
 
     id: str
     nthread: int
     device: str
-    tunes_process: bool
+    settings: FitSettings
     progress_seconds: float
     """The time between two reports of the worker's progress."""
-    timeout: float
-    """``boost.worker-timeout``, in seconds."""
-    receiver: Callable[[Any, str, Batch], Awaitable[None]]
-    """``BoostSchedulerPlugin.add_events``, which is passed in as workers do not import it."""
 
 
 class WorkerAttempt:
-    """The state that a worker keeps from the beginning of an attempt until its end."""
+    """A worker as the tasks of one attempt see it, from when that begins until it ends."""
 
-    def __init__(self, worker: Worker, spec: AttemptSpec, disk: Disk) -> None:
-        self.spec = spec
+    def __init__(
+        self, spec: AttemptSpec, worker: Worker, store: WorkerStore, memory_limit: int
+    ) -> None:
+        self.id, self.nthread, self.device = spec.id, spec.nthread, spec.device
+        self.settings, self.limits = spec.settings, spec.settings.limits
+        self.worker, self.store = worker, store
+        self.title = f"worker {worker.name}"
+        self.memory = WorkerMemory(worker, store, memory_limit, self.limits, self.emit)
+        self.blocks = BlockFinder(worker, store, self.settings.timeout, self.check)
         self.ended = threading.Event()
         self.is_asked_to_stop = False
         """Whether the ranks are to stop after their round, for another attempt to go on."""
         self.margins: dict[ShardKey, np.ndarray] = {}
         """What the model so far predicts from the raw rows of shards, until boosting takes it."""
-        self.events = EventSender(worker, spec, disk)
+        self.events = EventSender(worker, spec, store.disk)
         self.sampler = process.PeakSampler("loading")
-        self._settings = contextlib.ExitStack()
-        if spec.tunes_process:
-            self._settings.enter_context(process.limited_pools(spec.nthread))
+        self._process_changes = contextlib.ExitStack()
+        if self.settings.tunes_process:
+            self._process_changes.enter_context(process.limited_pools(spec.nthread))
+
+    def check(self) -> None:
+        """Raise ``Interrupted`` if the attempt has ended. Long work calls this now and then."""
+        if self.ended.is_set():
+            raise Interrupted(f"The fit no longer holds {self.title}.")
+
+    def ask_to_stop(self) -> None:
+        self.is_asked_to_stop = True
+
+    def emit(self, event: Event | Snapshot) -> None:
+        """Send an event to the client."""
+        self.events.emit(event)
+
+    def advance(self, phase: str, amount: int) -> None:
+        """Add to the progress bar that the client started with ``FitAttempt.progress``."""
+        self.events.advance(phase, amount)
+
+    def joined(
+        self, spec: CommunicatorSpec, *, on_gpu: bool
+    ) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which the calling thread is a rank."""
+        return Communicator(
+            spec,
+            self.id,
+            self.settings,
+            self.worker,
+            self.ended,
+            self._close_deadlocked_worker,
+            on_gpu=on_gpu,
+        ).joined()
 
     def reusing_buffers(self) -> contextlib.AbstractContextManager[None]:
         """Return ``process.reusing_buffers()``, if this attempt may change the process."""
-        return process.reusing_buffers() if self.spec.tunes_process else contextlib.nullcontext()
+        if self.settings.tunes_process:
+            return process.reusing_buffers()
+        return contextlib.nullcontext()
 
     def end(self) -> None:
         """Tell the attempt's tasks to stop, and restore the settings of the process."""
         self.ended.set()
         self.events.stop()
         self.sampler.stop()
-        self._settings.close()
+        self._process_changes.close()
+        self.margins.clear()
+
+    def _close_deadlocked_worker(self) -> None:
+        """Close the worker, whose stuck thread would keep its slot and its memory for good."""
+        logger.error("XGBoost has deadlocked after losing a peer. Closing this worker.")
+        if self.worker.nanny:  # Then the process is the worker's alone.
+            # While NCCL waits, so may any call that frees GPU memory. This timer needs no GIL.
+            faulthandler.dump_traceback_later(_CLOSING_SECONDS, exit=True, file=_STDERR)
+        dask_servers.close_worker(self.worker, "xgboost-deadlock")
 
 
 class EventSender:
@@ -129,7 +178,8 @@ class EventSender:
         with self._progress_lock:
             progress, self._progress = self._progress, Counter()
         self._queue += [Advanced(address, phase, amount) for phase, amount in progress.items()]
-        if (used := self._disk.used) != self._reported_disk:
+        used = self._disk.used
+        if used != self._reported_disk:
             self._queue.append(DiskUsed(address, used))
         self._reported_disk = used
         self._progress_due = time.monotonic() + self._spec.progress_seconds
@@ -141,9 +191,10 @@ class EventSender:
             if not events:
                 return
             batch = Batch(self._worker.address, self._sent, events)
-            call = rpc.Call(self._spec.receiver, self._spec.id, batch)
+            call = rpc.Call(CallsFromWorkers.add_events, self._spec.id, batch)
+            timeout = self._spec.settings.timeout
             try:
-                (await rpc.send_to_scheduler(self._worker, call, self._spec.timeout)).result()
+                (await rpc.send_to_scheduler(self._worker, call, timeout)).result()
             except Exception:
                 logger.warning("Events did not reach the scheduler. Trying again.", exc_info=True)
                 return

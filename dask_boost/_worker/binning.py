@@ -15,16 +15,15 @@ import xgboost
 from dask_boost._binning.cuts import Cuts
 from dask_boost._blocks import gpu
 from dask_boost._blocks.block import FEATURES, Values, rows_that_fit
-from dask_boost._config import Limits
 from dask_boost._fault_points import fault_point
 from dask_boost._model.column_map import ColumnMap
 from dask_boost._planning.devices import is_cuda
 from dask_boost._planning.job import Layout
 from dask_boost._planning.memory import MIB, page_headroom
 from dask_boost._worker import process
+from dask_boost._worker.attempt import WorkerAttempt
 from dask_boost._worker.device import configured
 from dask_boost._worker.disk import DiskClaim
-from dask_boost._worker.plugin import BoostWorkerPlugin
 from dask_boost._worker.rows import Rows
 from dask_boost._worker.store import Shard, ShardKey
 
@@ -34,7 +33,7 @@ class ShardSpec:
     """What a worker needs in order to build one shard."""
 
     key: ShardKey
-    selection: str
+    view: str
     rows: Rows
     binned: bool
     has_extra_bins: bool
@@ -46,47 +45,44 @@ class ShardSpec:
 class BinningSpec:
     """What all shards of one worker have in common."""
 
-    nthread: int
-    device: str
     layout: Layout
-    limits: Limits
     column_map: ColumnMap
     cuts: Cuts | None
-    xgboost_config: dict[str, Any]
 
 
 class ShardBuilder:
     """Builds the shards of one worker. They agree on their bins, as all take the same cuts."""
 
-    def __init__(self, plugin: BoostWorkerPlugin, binning: BinningSpec) -> None:
-        self._plugin, self._binning = plugin, binning
+    def __init__(self, attempt: WorkerAttempt, binning: BinningSpec) -> None:
+        self._attempt, self._binning = attempt, binning
         self._references: dict[bool, _Reference] = {}
 
     def build(self, spec: ShardSpec) -> Shard:
         """Build one shard, and measure what it takes."""
-        plugin, binning = self._plugin, self._binning
+        attempt, binning = self._attempt, self._binning
         fault_point("binning")
-        with configured(binning.xgboost_config, binning.device):
+        with configured(attempt.settings.xgboost_config, attempt.device):
             reference = self._reference(spec.has_extra_bins)
-            before, free = process.resident(), gpu.free_bytes(binning.device)
-            cache = _PageDirectory(plugin, binning.limits) if spec.place == "disk" else None
-            dmatrix = _features(plugin, binning, spec, reference, cache)
-            spec.rows.set_info(plugin, dmatrix)
+            before, free = process.resident(), gpu.free_bytes(attempt.device)
+            cache = _PageDirectory(attempt) if spec.place == "disk" else None
+            dmatrix = _features(attempt, binning, spec, reference, cache)
+            spec.rows.set_info(attempt, dmatrix)
             if spec.feature_weights is not None:
                 dmatrix.set_info(feature_weights=spec.feature_weights)
-        if pages := cache.finish() if cache else None:
+        pages = cache.finish() if cache else None
+        if pages:
             # XGBoost deletes its own files, so their directory has to outlive the matrix.
             weakref.finalize(dmatrix, lambda claim: None, pages)
         process.trim()
         return Shard(
             dmatrix=dmatrix,
-            selection=spec.selection,
+            view=spec.view,
             has_base_margin="base_margin" in spec.rows.pieces,
             model_margins=None,
             memory_bytes=max(0, process.resident() - before),
             pages=pages,
-            device=binning.device,
-            gpu_bytes=max(0, free - gpu.free_bytes(binning.device)),
+            device=attempt.device,
+            gpu_bytes=max(0, free - gpu.free_bytes(attempt.device)),
         )
 
     def _reference(self, has_extra_bins: bool) -> _Reference | None:
@@ -125,7 +121,8 @@ class _Batches(xgboost.DataIter):
 
     def next(self, input_data: Callable[..., None]) -> bool:
         self._pass = self._pass or self._batches()
-        if (batch := next(self._pass, None)) is None:
+        batch = next(self._pass, None)
+        if batch is None:
             return False
         input_data(**self._column_map.for_xgboost(batch))
         return True
@@ -134,10 +131,10 @@ class _Batches(xgboost.DataIter):
 class _PageDirectory:
     """The directory for XGBoost's pages, which it writes with no regard for any limit."""
 
-    def __init__(self, plugin: BoostWorkerPlugin, limits: Limits) -> None:
-        self._disk, self._limits = plugin.store.disk, limits
-        self.claim: DiskClaim = plugin.store.disk.claim(0, limits)
-        with plugin.store.disk.writing(limits):
+    def __init__(self, attempt: WorkerAttempt) -> None:
+        self._disk, self._limits = attempt.store.disk, attempt.limits
+        self.claim: DiskClaim = self._disk.claim(0, self._limits)
+        with self._disk.writing(self._limits):
             self.claim.path.mkdir(mode=0o700)
 
     def finish(self) -> DiskClaim:
@@ -162,23 +159,24 @@ class _PageDirectory:
 
 def _with_first_row_apart(batches: Iterator[Values]) -> Iterator[Values]:
     """Yield the same rows. Room can be reserved in a file only once a first page has made it."""
-    if (first := next(batches, None)) is not None:
+    first = next(batches, None)
+    if first is not None:
         yield from [first[:1], first[1:]] if first.shape[0] > 1 else [first]
         del first
         yield from batches
 
 
 def _features(
-    plugin: BoostWorkerPlugin,
+    attempt: WorkerAttempt,
     binning: BinningSpec,
     spec: ShardSpec,
     reference: _Reference | None,
     cache: _PageDirectory | None,
 ) -> xgboost.DMatrix:
     """Return a DMatrix of the features, of whichever class suits their place and device."""
-    pages_to_gpu = is_cuda(binning.device) and spec.place != "gpu" and spec.rows.count > 0
+    pages_to_gpu = is_cuda(attempt.device) and spec.place != "gpu" and spec.rows.count > 0
     # Sparse rows are binned on the host, from where XGBoost moves bins but cannot page them.
-    uploads = pages_to_gpu or (is_cuda(binning.device) and not spec.rows.as_sparse)
+    uploads = pages_to_gpu or (is_cuda(attempt.device) and not spec.rows.as_sparse)
     words = binning.layout.batch_words
     period = rows_that_fit(words, binning.column_map.width) if uploads else sys.maxsize
 
@@ -191,26 +189,26 @@ def _features(
         bins = len(binning.cuts.values) if binning.cuts else 0
         # Of XGBoost's passes over a quantile matrix, the second bins, and takes most of the time.
         is_counted = next(passes) == int(spec.binned)
-        rows = spec.rows.batches(plugin, FEATURES, words, period, enough)
+        rows = spec.rows.batches(attempt, FEATURES, words, period, enough)
         for batch in _with_first_row_apart(rows) if cache else rows:
             if cache:
                 cache.prepare_for_page(
                     page_headroom(batch.shape[0], batch.shape[1], batch.size, bins)
                 )
             yield gpu.upload(batch) if uploads else batch
-            plugin.advance("binning", batch.shape[0] * is_counted)
+            attempt.advance("binning", batch.shape[0] * is_counted)
             if is_counted and batch.size > MIB // 2:
                 # XGBoost reallocates its bins for each batch. In a used heap the old copies linger.
                 process.trim()
             del batch
 
-    options: dict[str, Any] = {"nthread": binning.nthread, "enable_categorical": True}
+    options: dict[str, Any] = {"nthread": attempt.nthread, "enable_categorical": True}
     if not (spec.binned or cache):
-        arguments = binning.column_map.for_xgboost(spec.rows.whole(plugin, FEATURES))
-        plugin.advance("binning", arguments["data"].shape[0])
+        arguments = binning.column_map.for_xgboost(spec.rows.whole(attempt, FEATURES))
+        attempt.advance("binning", arguments["data"].shape[0])
         return xgboost.DMatrix(**arguments, **options)
     paging: dict[str, Any] = {}
-    if cache and (pages_to_gpu or not is_cuda(binning.device)):
+    if cache and (pages_to_gpu or not is_cuda(attempt.device)):
         paging = {"cache_prefix": str(cache.claim.path / "page")}
     elif pages_to_gpu:
         paging = {

@@ -3,49 +3,37 @@
 from __future__ import annotations
 
 import asyncio
-import faulthandler
 import functools
 import gc
-import logging
+import pickle
 import threading
 import time
-from collections.abc import Callable, Coroutine, Sequence, Set
-from contextlib import AbstractContextManager
+from collections.abc import Sequence, Set
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
-import numpy as np
 from distributed import Worker, WorkerPlugin, get_worker
-from distributed.protocol import to_serialize
 
-from dask_boost._blocks.block import Block, BlockKey
-from dask_boost._collective.communicator import Communicator, CommunicatorSpec
+from dask_boost._blocks.block import BlockKey
 from dask_boost._config import Limits
 from dask_boost._internals import dask_servers
 from dask_boost._planning.devices import is_cuda
 from dask_boost._planning.gpu_memory import GPU_RESERVED
-from dask_boost._planning.growth import Link
 from dask_boost._planning.job import Usage
 from dask_boost._planning.resources import Probe, WorkerResources, assign_resources
 from dask_boost._protocol import rpc
 from dask_boost._protocol.events import Event, Snapshot
-from dask_boost._protocol.leases import EndedIds, Interrupted, SpillLost, Unreachable
+from dask_boost._protocol.leases import EndedIds, FitSettings, Interrupted
 from dask_boost._worker import process
 from dask_boost._worker.attempt import AttemptSpec, WorkerAttempt
 from dask_boost._worker.device import gpu_usage
 from dask_boost._worker.disk import Disk
 from dask_boost._worker.memory import WorkerMemory, spill_dask_data
+from dask_boost._worker.peers import BlockFinder, serve_blocks
 from dask_boost._worker.probe import probe
 from dask_boost._worker.store import WorkerStore
 from dask_boost._worker.threads import ThreadBudget
 
-logger = logging.getLogger(__name__)
-
-T = TypeVar("T")
-
-_BLOCKS_HANDLER, _BYTES_HANDLER = "dask_boost_blocks", "dask_boost_bytes"
-_LINK_BYTES = 2**22
-_CLOSING_SECONDS, _STDERR = 5, 2
 _installing = threading.Lock()
 
 
@@ -63,7 +51,8 @@ def get_plugin() -> BoostWorkerPlugin:
 
     Dask may start one of our tasks on a new worker before the scheduler has installed it there.
     """
-    install(worker := get_worker())
+    worker = get_worker()
+    install(worker)
     plugin = worker.plugins[BoostWorkerPlugin.name]
     assert isinstance(plugin, BoostWorkerPlugin)
     return plugin
@@ -96,8 +85,7 @@ class BoostWorkerPlugin(WorkerPlugin):
         self._ended_attempts = EndedIds()
         process.find_thread_pools()
         rpc.serve(worker, self)
-        dask_servers.add_handler(worker, _BLOCKS_HANDLER, self._send_blocks)
-        dask_servers.add_handler(worker, _BYTES_HANDLER, _send_bytes)
+        serve_blocks(worker, self.store)
 
     async def teardown(self, worker: Worker) -> None:
         self._abandon_attempt()
@@ -107,11 +95,11 @@ class BoostWorkerPlugin(WorkerPlugin):
         """Return what the plugin holds, for tests and for debugging."""
         held = self.store.held()
         return {
-            "attempt": self._attempt and self._attempt.spec.id,
+            "attempt": self._attempt and self._attempt.id,
             "matrices": list(held),
             # Two shards with the same token are alike, but only the same object is not rebuilt.
             "shards": [id(shard.dmatrix) for shard in self.store.shards()],
-            "kept": [matrix for matrix, own in held.items() if own.blocks.is_kept],
+            "kept": [matrix for matrix in held if held[matrix].blocks.is_kept],
         }
 
     # Called by the scheduler plugin
@@ -132,7 +120,7 @@ class BoostWorkerPlugin(WorkerPlugin):
             return
         self._abandon_attempt()
         self.threads.resize(spec.nthread)
-        self._attempt = WorkerAttempt(self.worker, spec, self.store.disk)
+        self._attempt = WorkerAttempt(spec, self.worker, self.store, self.resources.memory_limit)
 
     async def end_attempt(
         self, attempt_id: str, seconds: float
@@ -143,53 +131,50 @@ class BoostWorkerPlugin(WorkerPlugin):
         """
         peaks = {}
         self._ended_attempts.add(attempt_id)
-        if (attempt := self._attempt) and attempt.spec.id == attempt_id:
+        attempt = self._attempt
+        if attempt and attempt.id == attempt_id:
             self._abandon_attempt()
             deadline = time.monotonic() + seconds
             while self.task_lock.locked() and time.monotonic() < deadline:
                 await asyncio.sleep(0.02)
             await attempt.events.flush()
             peaks = attempt.sampler.peaks
-        return peaks, [
-            m for m, held in self.store.held().items() if held.shards or held.blocks.keys()
-        ]
+        matrices = self.store.held().items()
+        return peaks, [matrix for matrix, held in matrices if held.shards or held.blocks.keys()]
 
     async def stop_after_round(self, attempt_id: str) -> None:
         """Have all ranks of an attempt stop once they have finished their round."""
-        if (attempt := self._attempt) and attempt.spec.id == attempt_id:
-            attempt.is_asked_to_stop = True
+        if self._attempt and self._attempt.id == attempt_id:
+            self._attempt.ask_to_stop()
 
     async def take_over_blocks(
-        self, peer: str, matrix: str, keys: Sequence[BlockKey], limits: Limits, timeout: float
+        self, peer: str, matrix: str, keys: Sequence[BlockKey], settings: FitSettings
     ) -> None:
-        """Copy blocks from a worker that is about to leave. Each may take ``timeout`` seconds."""
-
-        def fetched(key: BlockKey) -> tuple[BlockKey, Block]:
-            deadline = time.monotonic() + timeout
-
-            def keep_waiting() -> None:
-                if time.monotonic() > deadline:
-                    raise Interrupted(f"Worker {peer} does not answer.")
-
-            return key, self.fetch_blocks(keep_waiting, peer, matrix, [key])[0]
-
-        await asyncio.to_thread(self.store[matrix].blocks.take_over, map(fetched, keys), limits)
+        """Copy blocks from a worker that is about to leave."""
+        finder = BlockFinder(self.worker, self.store, settings.timeout)
+        blocks = ((key, finder.get(matrix, [key], peer)[0]) for key in keys)
+        await asyncio.to_thread(self.store[matrix].blocks.take_over, blocks, settings.limits)
 
     async def drop_matrix(self, matrix: str) -> None:
         """Free a matrix that has been closed."""
         await self.store.drop([matrix])
 
-    async def drop_subset(self, matrix: str, selection: str) -> None:
+    async def drop_subset(self, matrix: str, view: str) -> None:
         """Free the shards of a subset that has been closed."""
         for held in self.store.held([matrix]).values():
-            await asyncio.to_thread(held.keep_shards, lambda _, own: own.selection != selection)
+            await asyncio.to_thread(held.keep_shards, lambda _, shard: shard.view != view)
             await asyncio.to_thread(process.trim)
 
     # Called by the client, through the scheduler plugin
 
-    async def usage(self, matrices: Sequence[str], limits: Limits, uses_rmm: bool) -> Usage:
+    async def usage(self, attempt_id: str, matrices: Sequence[str]) -> Usage:
         """Measure the memory, disk and GPU memory that a fit on these matrices would find."""
-        return await asyncio.to_thread(self.measure_usage, matrices, limits, uses_rmm)
+        return await asyncio.to_thread(self._usage, self.current_attempt(attempt_id), matrices)
+
+    async def check_code(self, pickled: bytes) -> None:
+        """Raise if the user's code cannot be loaded here. In a task, that would end the worker."""
+        # On the event loop, as Dask does it. Some modules can be imported only on the main thread.
+        pickle.loads(pickled)
 
     async def spill_dask_data(self, nbytes: int) -> None:
         """Move about so many bytes of Dask's own results to disk."""
@@ -232,24 +217,19 @@ class BoostWorkerPlugin(WorkerPlugin):
             if held.shards.keys() - keep:
                 await asyncio.to_thread(held.keep_shards, lambda token, _: token in keep)
 
-    # Called by other workers
-
-    async def discard_blocks(self, matrix: str, keys: Sequence[BlockKey]) -> None:
-        """Free blocks that the caller has fetched and that nobody else needs."""
-        for held in self.store.held([matrix]).values():
-            await asyncio.to_thread(held.blocks.discard, *keys)
-
     # Called by our tasks
 
-    def check_attempt(self, attempt_id: str) -> WorkerAttempt:
-        """Return this worker's current attempt, or raise ``Interrupted`` if its id differs.
+    def current_attempt(self, attempt_id: str) -> WorkerAttempt:
+        """Return this worker's attempt, or raise ``Interrupted`` if its id differs.
 
         This stops stale tasks, including a rank that Dask reruns on a restarted worker.
         """
         attempt = self._attempt
-        if attempt is None or attempt.spec.id != attempt_id:
-            raise Interrupted(f"The fit no longer holds worker {self.worker.name}.")
+        if attempt is None or attempt.id != attempt_id:
+            raise Interrupted(f"The fit no longer holds {self.title}.")
         return attempt
+
+    # Loading and prediction may run on a worker that is in no attempt, and so use these.
 
     def memory(self, limits: Limits) -> WorkerMemory:
         """Return the guard of this worker's memory, under a client's limits."""
@@ -257,109 +237,34 @@ class BoostWorkerPlugin(WorkerPlugin):
 
     def emit(self, event: Event | Snapshot) -> None:
         """Send an event to the client of the current attempt, if there is one."""
-        if attempt := self._attempt:
-            attempt.events.emit(event)
+        attempt = self._attempt
+        if attempt:
+            attempt.emit(event)
 
     def advance(self, phase: str, amount: int) -> None:
-        """Add to the progress bar that the client started with ``FitSession.progress``."""
-        if attempt := self._attempt:
-            attempt.events.advance(phase, amount)
+        """Add to a progress bar of the current attempt, if there is one."""
+        attempt = self._attempt
+        if attempt:
+            attempt.advance(phase, amount)
 
-    def joined(self, spec: CommunicatorSpec, *, on_gpu: bool) -> AbstractContextManager[None]:
-        """Return a context in which the calling thread is a rank."""
-        ended, on_deadlock = self.check_attempt(spec.attempt_id).ended, self.close_deadlocked_worker
-        return Communicator(spec, self.worker, ended, on_deadlock, on_gpu=on_gpu).joined()
-
-    def close_deadlocked_worker(self) -> None:
-        """Close the worker, whose stuck thread would keep its slot and its memory for good."""
-        logger.error("XGBoost has deadlocked after losing a peer. Closing this worker.")
-        if self.worker.nanny:  # Then the process is the worker's alone.
-            # While NCCL waits, so may any call that frees GPU memory. This timer needs no GIL.
-            faulthandler.dump_traceback_later(_CLOSING_SECONDS, exit=True, file=_STDERR)
-        dask_servers.close_worker(self.worker, "xgboost-deadlock")
-
-    def fetch_blocks(
-        self, keep_waiting: Callable[[], object], peer: str, matrix: str, keys: Sequence[BlockKey]
-    ) -> list[Block]:
-        """Get copies of blocks from another worker. ``keep_waiting`` raises to give up.
-
-        This does not use ``rpc``, because Dask's own serialisation sends arrays without a copy.
-        """
-        message = {"matrix": matrix, "keys": list(map(tuple, keys))}
-        fetching = dask_servers.call_handler(self.worker, peer, _BLOCKS_HANDLER, **message)
-        reply = self._wait_for_peer(keep_waiting, peer, fetching)
-        if "error" in reply:
-            raise SpillLost(reply["error"])
-        return reply["blocks"]
-
-    def during(self, attempt_id: str) -> Callable[[], object]:
-        """Return a function that raises once an attempt has ended."""
-        return functools.partial(self.check_attempt, attempt_id)
-
-    def discard_on_peer(
-        self, attempt_id: str, peer: str, matrix: str, keys: Sequence[BlockKey]
-    ) -> None:
-        """Have another worker free blocks, once they are safely here."""
-        call = rpc.Call(BoostWorkerPlugin.discard_blocks, matrix, keys)
-        self._wait_for_peer(
-            self.during(attempt_id), peer, rpc.send(self.worker, peer, call)
-        ).result()
-
-    def measure_link(self, attempt_id: str, peer: str) -> Link:
-        """Time some empty messages and some large ones from another worker."""
-
-        def seconds(nbytes: int) -> float:
-            start = time.perf_counter()
-            sending = dask_servers.call_handler(self.worker, peer, _BYTES_HANDLER, nbytes=nbytes)
-            self._wait_for_peer(self.during(attempt_id), peer, sending)
-            return time.perf_counter() - start
-
-        empty, large = min(map(seconds, [0] * 10)), min(map(seconds, [_LINK_BYTES] * 3))
-        return Link(empty / 2, _LINK_BYTES / large)
-
-    def measure_usage(self, matrices: Sequence[str], limits: Limits, uses_rmm: bool) -> Usage:
-        """Do as ``usage``, on the caller's thread."""
+    def _usage(self, attempt: WorkerAttempt, matrices: Sequence[str]) -> Usage:
         self.store.drop_damaged(matrices)
         if self.has_garbage:
             self.has_garbage = False
             gc.collect()
-        usage = self.memory(limits).usage(matrices)
-        if not is_cuda(device := self._attempt.spec.device if self._attempt else "cpu"):
+        usage, device = attempt.memory.usage(matrices), attempt.device
+        if not is_cuda(device):
             return usage
         shards = self.store.shards(matrices)
-        own_bytes = sum(shard.gpu_bytes for shard in shards if shard.device == device)
-        own_bytes += min(max(0, self.gpu_leftovers), GPU_RESERVED)
-        return replace(usage, gpu=gpu_usage(self.worker, device, own_bytes, uses_rmm))
-
-    def _wait_for_peer(
-        self, keep_waiting: Callable[[], object], peer: str, call: Coroutine[Any, Any, T]
-    ) -> T:
-        """Run a call on the event loop. A frozen peer never answers, hence ``keep_waiting``."""
-        try:
-            return rpc.wait_for(call, self.worker, keep_waiting)
-        except OSError as error:
-            message = f"Worker {self.worker.name} cannot reach {peer}: {error}."
-            raise Unreachable(message, [self.worker.address, peer], is_lasting=False) from None
-
-    async def _send_blocks(self, matrix: str, keys: list[tuple[Any, ...]]) -> dict[str, Any]:
-        """Answer another worker's ``fetch_blocks``."""
-        try:
-            get = functools.partial(self.store.block, matrix)
-            blocks = await asyncio.to_thread(lambda: [get(BlockKey(*key)) for key in keys])
-        except SpillLost as error:
-            return {"error": str(error)}
-        # Between workers of one process, Dask unwraps this only if it is inside a dict or a list.
-        return {"blocks": to_serialize(blocks)}
+        reusable = sum(shard.gpu_bytes for shard in shards if shard.device == device)
+        reusable += min(max(0, self.gpu_leftovers), GPU_RESERVED)
+        uses_rmm = attempt.settings.xgboost_config["use_rmm"]
+        return replace(usage, gpu=gpu_usage(self.worker, device, reusable, uses_rmm))
 
     def _abandon_attempt(self) -> None:
-        if attempt := self._attempt:
-            self._attempt = None
+        attempt, self._attempt = self._attempt, None
+        if attempt:
             attempt.end()
             for held in self.store.held().values():
                 held.blocks.is_in_use = False
             self.threads.resize(self.resources.nthread)
-
-
-def _send_bytes(nbytes: int) -> dict[str, Any]:
-    """Answer another worker's ``measure_link``."""
-    return {"bytes": to_serialize(np.ones(min(nbytes, _LINK_BYTES), np.uint8))}

@@ -16,8 +16,8 @@ from dask_boost._blocks.queries import QID, query_sizes, query_weights
 from dask_boost._blocks.row_set import RowSet
 from dask_boost._model.classes import Classes
 from dask_boost._model.encoder import Encoder
+from dask_boost._worker.attempt import WorkerAttempt
 from dask_boost._worker.boosting.fields_only import as_xgboost_shapes
-from dask_boost._worker.plugin import BoostWorkerPlugin
 
 
 class Piece(NamedTuple):
@@ -32,12 +32,11 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True)
 class Rows:
-    """The selected rows in a range of a data set, and how to encode them for XGBoost.
+    """The selected rows in a range of a table, and how to encode them for XGBoost.
 
     The client makes one with ``rows_for_worker``. The methods run on that worker.
     """
 
-    attempt_id: str
     matrix: str
     count: int
     pieces: dict[str, list[Piece]]
@@ -50,7 +49,7 @@ class Rows:
 
     def batches(
         self,
-        plugin: BoostWorkerPlugin,
+        attempt: WorkerAttempt,
         field: str,
         words: int,
         period: int = sys.maxsize,
@@ -64,30 +63,31 @@ class Rows:
         if not self.count:
             empty = np.empty((0, self.widths[field]), np.float32)
             yield sparse.from_dense(empty) if self.as_sparse and field == FEATURES else empty
-        for batch in rebatch(self._arrays(plugin, field), words, min(period, self.count), enough):
-            plugin.check_attempt(self.attempt_id)
+        for batch in rebatch(self._arrays(attempt, field), words, min(period, self.count), enough):
+            attempt.check()
             yield batch
             del batch
 
-    def whole(self, plugin: BoostWorkerPlugin, field: str) -> Values:
+    def whole(self, attempt: WorkerAttempt, field: str) -> Values:
         """Return a field's encoded rows as one array."""
-        return next(self.batches(plugin, field, sys.maxsize))
+        return next(self.batches(attempt, field, sys.maxsize))
 
-    def set_info(self, plugin: BoostWorkerPlugin, dmatrix: xgboost.DMatrix) -> None:
+    def set_info(self, attempt: WorkerAttempt, dmatrix: xgboost.DMatrix) -> None:
         """Give a DMatrix of these rows their labels, weights, queries and other fields."""
         sizes = None
         if QID in self.pieces:
             # XGBoost would split a query that spans two batches, so the queries are set afterwards.
-            dmatrix.set_group(sizes := query_sizes(self.whole(plugin, QID)))
+            sizes = query_sizes(self.whole(attempt, QID))
+            dmatrix.set_group(sizes)
         for name in self.pieces.keys() - {FEATURES, QID}:
-            values = as_xgboost_shapes(self.whole(plugin, name))
+            values = as_xgboost_shapes(self.whole(attempt, name))
             if name == "weight" and sizes is not None:
                 values = query_weights(values, sizes)
             dmatrix.set_info(**{name: values})
 
-    def _arrays(self, plugin: BoostWorkerPlugin, field: str) -> Iterator[Values]:
+    def _arrays(self, attempt: WorkerAttempt, field: str) -> Iterator[Values]:
         for piece in self.pieces[field]:
-            block = self._block(plugin, piece)
+            block = self._block(attempt, piece)
             if field == FEATURES and self.encoder:
                 yield from self.encoder.encode(block, as_sparse=self.as_sparse)
             elif field == "label" and self.classes:
@@ -96,11 +96,8 @@ class Rows:
                 yield block.values
             del block
 
-    def _block(self, plugin: BoostWorkerPlugin, piece: Piece) -> Block:
-        (key, start, stop), waiting = piece.span, plugin.during(self.attempt_id)
-        if piece.peer:
-            (block,) = plugin.fetch_blocks(waiting, piece.peer, self.matrix, [key])
-        else:
-            block = plugin.store.block(self.matrix, key)
+    def _block(self, attempt: WorkerAttempt, piece: Piece) -> Block:
+        key, start, stop = piece.span
+        (block,) = attempt.blocks.get(self.matrix, [key], piece.peer)
         block = replace(block, index=None).slice(start, stop)
         return block.take(np.flatnonzero(piece.chosen.mask())) if piece.chosen else block

@@ -41,8 +41,8 @@ class Shard:
     """A worker's rows of a matrix, a subset or a fold, as XGBoost holds them."""
 
     dmatrix: xgboost.DMatrix
-    selection: str
-    """The key of the ``Selection`` that the rows are from."""
+    view: str
+    """The key of the ``View`` that the rows are from."""
     has_base_margin: bool
     model_margins: np.ndarray | None
     """What the model so far predicts from the raw rows, if the bins will not do."""
@@ -72,9 +72,14 @@ class WorkerMatrix:
     largest_partition: int = 0
     """The size in bytes of the largest partition that this worker has loaded."""
 
+    def add_shard(self, token: str, shard: Shard) -> None:
+        self.shards = self.shards | {token: shard}
+
     def keep_shards(self, is_wanted: Callable[[str, Shard], bool]) -> None:
         """Free the shards for whose token and value ``is_wanted`` is false."""
-        self.shards = {token: own for token, own in self.shards.items() if is_wanted(token, own)}
+        self.shards = {
+            token: shard for token, shard in self.shards.items() if is_wanted(token, shard)
+        }
 
 
 class WorkerStore:
@@ -112,14 +117,18 @@ class WorkerStore:
         raise self.disk.lost()
 
     def shard(self, key: ShardKey) -> Shard:
-        if (shard := self[key.matrix].shards.get(key.token)) is None:
+        shard = self[key.matrix].shards.get(key.token)
+        if shard is None:
             raise Interrupted("A subset was closed while it was in use.")
         return shard
 
     def spare_blocks(self) -> dict[str, BlockStore]:
         """Return the kept blocks that the running fit does not read, by matrix."""
-        stores = {matrix: held.blocks for matrix, held in self.held().items()}
-        return {matrix: own for matrix, own in stores.items() if own.is_kept and not own.is_in_use}
+        return {
+            matrix: held.blocks
+            for matrix, held in self.held().items()
+            if held.blocks.is_kept and not held.blocks.is_in_use
+        }
 
     def drop_damaged(self, matrices: Sequence[str]) -> None:
         """Forget the blocks and shards whose files are gone or changed, so they are made again."""
@@ -129,7 +138,8 @@ class WorkerStore:
                 held.keep_shards(lambda _, shard: shard.is_intact())
 
     def _drop_oldest_spare_blocks(self) -> bool:
-        if spare := self.spare_blocks().values():
+        spare = self.spare_blocks().values()
+        if spare:
             min(spare, key=lambda blocks: blocks.last_used).clear()
         return bool(spare)
 
@@ -268,7 +278,8 @@ class BlockStore:
             self.spilled = self.is_kept = True
         try:
             for key, block in blocks:
-                if (room := room - block.nbytes) < 0:
+                room -= block.nbytes
+                if room < 0:
                     break
                 self._blocks[key] = self._write(block, limits, with_checksum=False)
         finally:
@@ -281,7 +292,8 @@ class BlockStore:
         with self._spilling:
             self.spilled = True
             for key in list(self._blocks):
-                if isinstance(block := self._blocks.get(key), Block):
+                block = self._blocks.get(key)
+                if isinstance(block, Block):
                     claim = self._write(block, limits, with_checksum)
                     with self._removing:
                         if key in self._blocks:  # It may have been discarded meanwhile.

@@ -15,6 +15,7 @@ from dask_boost._blocks import gpu
 from dask_boost._internals import xgboost_native
 from dask_boost._protocol.events import Warned
 from dask_boost._worker import process
+from dask_boost._worker.attempt import WorkerAttempt
 from dask_boost._worker.device import working_on
 from dask_boost._worker.plugin import BoostWorkerPlugin, get_plugin
 
@@ -26,11 +27,11 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class WorkerTask(Generic[Spec, T]):
-    """The call ``function(plugin, spec)``, which gets all the threads of one worker."""
+    """The call ``function(attempt, spec)``, which gets all the threads of one worker."""
 
     attempt_id: str
     phase: str
-    function: Callable[[BoostWorkerPlugin, Spec], T]
+    function: Callable[[WorkerAttempt, Spec], T]
     spec: Spec
 
 
@@ -39,31 +40,36 @@ def run_task(task: WorkerTask[Any, T]) -> T:
     plugin = get_plugin()
     # The lock waits for a task of an abandoned fit, which may still be stopping.
     with plugin.task_lock, plugin.threads.acquire_all():
-        attempt = plugin.check_attempt(task.attempt_id)
+        attempt = plugin.current_attempt(task.attempt_id)
         attempt.sampler.enter(task.phase)
         try:
             with (
-                process.openmp_threads(attempt.spec.nthread),
-                working_on(attempt.spec.device, plugin.title),
-                _forwarding_warnings(plugin),
+                process.openmp_threads(attempt.nthread),
+                working_on(attempt.device, plugin.title),
+                _forwarding_warnings(attempt),
             ):
-                free = gpu.free_bytes(attempt.spec.device)
-                result = call_with_plugin(task.function, task.spec)
+                free = gpu.free_bytes(attempt.device)
+                result = _call_tidily(plugin, task.function, attempt, task.spec)
                 if task.phase == "boosting":
-                    plugin.gpu_leftovers += free - gpu.free_bytes(attempt.spec.device)
+                    plugin.gpu_leftovers += free - gpu.free_bytes(attempt.device)
                 return result
         finally:
             process.trim()
 
 
 def call_with_plugin(function: Callable[..., T], *args: Any) -> T:
-    """Return ``function(plugin, *args)``. If it fails, free what its frames refer to.
+    """Return ``function(plugin, *args)``, as a task that may run on any worker."""
+    plugin = get_plugin()
+    return _call_tidily(plugin, function, plugin, *args)
+
+
+def _call_tidily(plugin: BoostWorkerPlugin, function: Callable[..., T], *args: Any) -> T:
+    """Return ``function(*args)``. If it fails, free what its frames refer to.
 
     Dask keeps a failed task's traceback, whose frames would keep partitions, shards and histograms.
     """
-    plugin = get_plugin()
     try:
-        return function(plugin, *args)
+        return function(*args)
     except SystemExit as stop:
         # Dask would end the worker, and the fit would restart only to end the next.
         raise RuntimeError(f"Code run by the fit called sys.exit({stop.code!r}).") from stop
@@ -84,7 +90,7 @@ def _forget_variables(error: BaseException | None) -> None:
         error = error.__cause__ or error.__context__
 
 
-def _forwarding_warnings(plugin: BoostWorkerPlugin) -> contextlib.AbstractContextManager[None]:
+def _forwarding_warnings(attempt: WorkerAttempt) -> contextlib.AbstractContextManager[None]:
     """Send each warning that XGBoost logs on this thread to the client, once.
 
     What a higher ``verbosity`` asks for is printed here, as XGBoost would print it.
@@ -92,12 +98,15 @@ def _forwarding_warnings(plugin: BoostWorkerPlugin) -> contextlib.AbstractContex
     sent: set[str] = set()
 
     def receive(message: str) -> None:
+        warning = xgboost_native.LOGGED_WARNING.search(message)
         if xgboost_native.LOGGED_NOISE.search(message):
             logger.debug(message)
-        elif not (warning := xgboost_native.LOGGED_WARNING.search(message)):
+        elif not warning:
             print(message, flush=True)
-        elif (text := " ".join(warning[1].split())) not in sent:
-            sent.add(text)
-            plugin.emit(Warned(f"XGBoost: {text}"))
+        else:
+            text = " ".join(warning[1].split())
+            if text not in sent:
+                sent.add(text)
+                attempt.emit(Warned(f"XGBoost: {text}"))
 
     return xgboost_native.xgboost_logging_to(receive)

@@ -22,12 +22,12 @@ from xgboost.collective import Config
 from dask_boost._blocks import gpu
 from dask_boost._blocks.block import FEATURES
 from dask_boost._client.callback_copies import reports_to_optuna
-from dask_boost._client.display.listeners import RoundPrinter
-from dask_boost._client.fit import Fit
 from dask_boost._client.given_model import Model, load_booster, loadable
-from dask_boost._client.matrix import DaskDMatrix, DaskQuantileDMatrix, selection_of
+from dask_boost._client.matrix import DaskDMatrix, DaskQuantileDMatrix, view_of
 from dask_boost._client.params import Params, needing_raw_values, settings_of
-from dask_boost._client.request import DEFAULT_RESTARTS, Request
+from dask_boost._client.request import Request
+from dask_boost._client.runner import DEFAULT_RESTARTS
+from dask_boost._client.training import train_model
 from dask_boost._files import Location, is_url
 from dask_boost._input import in_memory
 from dask_boost._input.source import Field
@@ -338,7 +338,7 @@ class Estimator(xgboost.XGBModel):
                 ]
                 request = self._request(client, dtrain, matrices, booster)
                 request = replace(request, came_from_gpu=gpu.is_on_gpu(train.X))
-                result = Fit(request, RoundPrinter(verbose)).train()
+                result = train_model(request, verbose)
             xgboost_native.set_booster(self, result["booster"])
             self.evals_result_ = result["history"] or None  # type: ignore[assignment]
             self.report_ = result["report"]
@@ -375,7 +375,7 @@ class Estimator(xgboost.XGBModel):
         rounds = self.get_num_boosting_rounds()
         request = Request.from_arguments(client, params, dtrain, rounds, named, None, model)
         objective: Any = self.objective
-        is_weighted = "weight" in request.train.dataset.fields
+        is_weighted = "weight" in request.train.table.fields
         return replace(
             request,
             objective=as_objective(objective, is_weighted) if callable(objective) else None,
@@ -451,7 +451,7 @@ class Estimator(xgboost.XGBModel):
 
 def _source_of(X: Any) -> Field:
     if isinstance(X, DaskDMatrix):
-        return selection_of(X, "X").dataset.source
+        return view_of(X, "X").dataset.source
     return Field.from_collection(FEATURES, in_memory.collection(X, "X", keep_index=True))
 
 

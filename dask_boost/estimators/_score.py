@@ -17,7 +17,7 @@ from distributed import Client
 from dask_boost._blocks import gpu
 from dask_boost._blocks.block import FEATURES
 from dask_boost._blocks.queries import QID, hashes_in, query_sizes
-from dask_boost._client.matrix import DaskDMatrix, selection_of
+from dask_boost._client.matrix import DaskDMatrix, view_of
 from dask_boost._client.scoring import score_model
 from dask_boost._input import in_memory
 from dask_boost._input.convert import Converter, row_slice
@@ -27,7 +27,8 @@ from dask_boost._model.column_map import NO_CONSTRAINTS
 from dask_boost._model.model_json import without_rounds
 from dask_boost._planning.devices import read_device
 from dask_boost._steps.score import SCORED
-from dask_boost._worker.boosting.metrics import Evaluator, Metrics
+from dask_boost._worker.boosting.metrics import Metrics
+from dask_boost._worker.boosting.scorer import Scorer
 from dask_boost.errors import DataError
 
 
@@ -107,22 +108,22 @@ class Ranking(Measure):
         metrics = Metrics(
             self.names, frozenset({SCORED}), self.custom, output_margin=False, settings={}
         )
-        scorer = xgboost.Booster(metrics.for_ranks(self._settings), model_file=self._scorer)
-        built_in, custom = Evaluator(metrics, lambda metric: metric).scores(scorer, scored, SCORED)
-        return list((built_in | custom).values())[-1]
+        booster = xgboost.Booster(metrics.for_ranks(self._settings), model_file=self._treeless)
+        named, custom = Scorer(metrics, SCORED).score_shard(booster, scored)
+        return list((named | custom).values())[-1]
 
     def on_cluster(
         self, client: Client, found: Collection, y: Collection, other: Collection | None
     ) -> float:
         with DaskDMatrix(client, found, y, base_margin=found, qid=other) as matrix:
-            rows, scorer = selection_of(matrix, "X"), self._scorer
+            rows = view_of(matrix, "X")
             scores = score_model(
-                client, scorer, rows, self.names, self.custom, settings=self._settings
+                client, self._treeless, rows, self.names, self.custom, settings=self._settings
             )
         return list(scores.values())[-1]
 
     @property
-    def _scorer(self) -> xgboost.Booster:
+    def _treeless(self) -> xgboost.Booster:
         return without_rounds(self.booster, width=1)
 
     @property

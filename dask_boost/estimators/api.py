@@ -14,7 +14,7 @@ from xgboost.collective import Config
 
 from dask_boost._blocks.queries import QID
 from dask_boost._client.given_model import Model
-from dask_boost._client.matrix import DaskDMatrix, selection_of
+from dask_boost._client.matrix import DaskDMatrix, view_of
 from dask_boost._client.request import Request
 from dask_boost._input import in_memory
 from dask_boost._model.classes import Classes
@@ -129,7 +129,7 @@ class DaskXGBClassifier(Estimator, xgboost.XGBClassifier):  # type: ignore[misc]
         self, client: Client, kind: type[DaskDMatrix], sample: Sample, feature_weights: Any = None
     ) -> DaskDMatrix:
         matrix = super()._matrix(client, kind, sample, feature_weights)
-        selection_of(matrix, "X").dataset.read_label_as_classes()
+        view_of(matrix, "X").dataset.read_label_as_classes()
         return matrix
 
     def _request(
@@ -137,9 +137,7 @@ class DaskXGBClassifier(Estimator, xgboost.XGBClassifier):  # type: ignore[misc]
     ) -> Request:
         request = super()._request(client, dtrain, evals, model)
         request = replace(request, params=replace(request.params, replaces_logistic=True))
-        return (
-            request if request.train.dataset.has_classes else request.with_classes(Classes((0, 1)))
-        )
+        return request if request.train.table.has_classes else request.with_classes(Classes((0, 1)))
 
     def _with_final_step(self, prediction: Prediction) -> Prediction:
         return as_classifier(prediction, labels=True)

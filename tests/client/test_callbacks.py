@@ -13,7 +13,7 @@ from xgboost.callback import EarlyStopping, LearningRateScheduler, TrainingCallb
 
 import dask_boost
 from dask_boost import DaskDMatrix, DaskQuantileDMatrix, DaskXGBRegressor
-from dask_boost._client import cross_validation
+from dask_boost._client import turns
 from dask_boost._session import session
 from tests.recovery.faults import At, Paced, die
 from tests.support import (
@@ -207,7 +207,7 @@ def test_a_client_callback_that_needs_its_fits_workers_is_refused(client, dtrain
 
 @pytest.mark.parametrize("in_turn", [False, True])
 def test_cross_validation(client, dtrain, monkeypatch, in_turn):
-    monkeypatch.setattr(cross_validation, "may_fit", lambda context: not in_turn)
+    monkeypatch.setattr(turns, "may_fit", lambda context: not in_turn)
     log, stopper = Log(4), EarlyStopping(rounds=50)
     options = {"client_callbacks": [log], "callbacks": [stopper], "return_details": True}
     found = dask_boost.cv(client, {}, dtrain, 200, nfold=2, **options)

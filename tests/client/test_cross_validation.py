@@ -9,7 +9,7 @@ from xgboost.callback import LearningRateScheduler
 
 import dask_boost
 from dask_boost import DaskDMatrix, DaskQuantileDMatrix, DataError
-from dask_boost._client import cross_validation
+from dask_boost._client import turns
 from dask_boost._steps.folds import RandomFolds, _buckets, _group_codes
 from tests.containers import held_in, sparse_data
 from tests.support import Tally, assert_close, assert_same_model, chunked, coarse_data, counted
@@ -258,8 +258,8 @@ def test_folds_in_turn_and_from_a_checkpoint_equal_those_side_by_side(
     assert 8 < len(expected["table"]) < 100
     cv(3, checkpoint=tmp_path)
     with monkeypatch.context() as patch:
-        patch.setattr(cross_validation, "may_fit", lambda context: False)
-        patch.setattr(cross_validation, "_FIRST_STRETCH", 8)
+        patch.setattr(turns, "may_fit", lambda context: False)
+        patch.setattr(turns, "_FIRST_STRETCH", 8)
         in_turn, printed_in_turn = cv()
         cv(6, checkpoint=tmp_path)
     resumed, printed_since = cv(checkpoint=tmp_path)

@@ -63,7 +63,7 @@ def test_sorted_queries_are_read_once_and_left_in_place(client, tmp_path):
     workers = dask_boost.train(client, PARAMS, dtrain, 1)["report"].plan.workers
     assert [worker.rows for worker in workers] == [1204, 1196]
     assert len(reads.items()) == 4
-    assert not dtrain._dataset.catalog.is_regrouped
+    assert not dtrain._dataset.table.catalog.is_regrouped
 
 
 @pytest.mark.parametrize("storage", ["memory", "disk"])

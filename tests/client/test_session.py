@@ -1,4 +1,4 @@
-"""How a ``FitSession`` waits for tasks, and what it raises. It blocks, so it runs in a thread."""
+"""How a ``FitAttempt`` waits for tasks, and what it raises. It blocks, so it runs in a thread."""
 
 import asyncio
 import time
@@ -7,6 +7,7 @@ import pytest
 
 from dask_boost._planning.devices import DeviceRequest
 from dask_boost._protocol.leases import Claim, Interrupted
+from dask_boost._session.attempt import FitAttempt, Terms
 from dask_boost._session.session import FitSession
 from tests.one_loop import gen_cluster, leases, plugin_of, until
 
@@ -15,25 +16,25 @@ def run_on_workers(client, function, emit=id):
     session = FitSession(client, Claim(None, frozenset()), DeviceRequest(None), None, emit)
     try:
         session.acquire()
-        with session.attempt(may_restart=False):
-            specs = dict.fromkeys((w.address for w in session.workers), session.attempt_id)
-            return session.run("boosting", function, specs)
+        attempt = FitAttempt(session, Terms())
+        with attempt.running():
+            return attempt.run("boosting", function, dict.fromkeys(attempt.addresses))
     finally:
         session.release()
 
 
-def wait_for_the_end(plugin, attempt_id):
-    assert plugin.check_attempt(attempt_id).ended.wait(20)
+def wait_for_the_end(attempt, spec):
+    assert attempt.ended.wait(20)
     raise Interrupted("The attempt has ended.")
 
 
 @gen_cluster()
 async def test_the_real_cause_is_raised_although_a_peers_interruption_comes_first(c, s, a, b):
-    def task(plugin, attempt_id):
-        if plugin.worker.name == 0:
+    def task(attempt, spec):
+        if attempt.worker.name == 0:
             time.sleep(0.05)  # So that the other task has started.
             raise Interrupted("Worker 0 lost a peer.")
-        assert plugin.check_attempt(attempt_id).ended.wait(20)
+        assert attempt.ended.wait(20)
         raise KeyError("the real cause")
 
     with pytest.raises(KeyError, match="the real cause"):

@@ -81,7 +81,7 @@ def test_the_model_is_xgboosts_on_those_rows_with_the_parents_cuts(client, stora
     )
     out = train(client, data.subset(chunked(mask, 1100)), params, evals=[(data, "all")])
     assert [worker.rows for worker in out["report"].plan.workers] == [mask.sum() // 2] * 2
-    cuts = data._dataset.state.shard_format.cuts.reference(None)
+    cuts = data._dataset.cache.shard_format.cuts.reference(None)
     local = xgboost.QuantileDMatrix(X[mask], Y[mask], weight=weights[mask], ref=cuts, max_bin=16)
     assert_same_model(out["booster"], xgboost.train(params, local, 3), X)
 

@@ -267,11 +267,17 @@ def test_files_that_are_damaged_between_fits_are_made_again(client, first, damag
     ],
 )
 @pytest.mark.faults
-def test_files_that_are_damaged_during_a_fit_are_made_again(client, tmp_path, point, damage, kind):
-    dtrain = kind(client, chunked(X), chunked(Y), storage="disk")
+def test_files_that_are_damaged_during_a_fit_are_made_again(
+    client, tmp_path, reads, point, damage, kind
+):
+    dtrain = kind(client, counted(X, reads), chunked(Y), storage="disk")
     out = Trap(client, tmp_path, point).train(lambda trap: damage(client), {}, dtrain, 9)
     assert_same_model(out["booster"], oracle(X, Y, rounds=9), X)
-    assert all("deleted or damaged" in recovery.cause for recovery in out["report"].recoveries)
+    causes = [recovery.cause for recovery in out["report"].recoveries]
+    assert all("deleted or damaged" in cause for cause in causes)
+    # Blocks that are lost between two steps are read again within the attempt.
+    assert causes or point == "loading"
+    assert len(reads.items()) > PARTITIONS
 
 
 def test_files_that_are_only_touched_are_kept(client):

@@ -107,7 +107,7 @@ def test_continuous_columns_get_the_cuts_that_a_cpu_finds(gpus, tmp_path):
         out = dask_boost.train(gpus, {"device": device}, dtrain, 1, callbacks=[used])
         assert set(used.tally.items()) == {device.replace("gpu", "cuda:0")}
         assert (out["report"].plan.workers[0].device == "cpu") == (device == "cpu")
-        cuts.append(dtrain._dataset.state.shard_format.cuts)
+        cuts.append(dtrain._dataset.cache.shard_format.cuts)
     assert cuts[0] is not cuts[1]
     assert cuts[0].has_edges_of(cuts[1])
 

@@ -11,7 +11,7 @@ from xgboost import collective
 
 import dask_boost
 from dask_boost import DaskQuantileDMatrix
-from dask_boost._worker.plugin import BoostWorkerPlugin
+from dask_boost._worker.attempt import WorkerAttempt
 from tests.recovery.faults import die
 from tests.support import assert_same_model, chunked, coarse_data, oracle, wait_until
 
@@ -22,7 +22,7 @@ def as_on_a_gpu(stuck_in, mark, dask_worker):
     """Patches a worker's process, in a cluster that ends with the test."""
     scope = {"__name__": "xgboost.core"}
     exec("def spin():\n    while True:\n        pass", scope)
-    joined, update, finalize = BoostWorkerPlugin.joined, xgboost.Booster.update, collective.finalize
+    joined, update, finalize = WorkerAttempt.joined, xgboost.Booster.update, collective.finalize
 
     def get_stuck():
         if collective.get_rank() == 0 and not mark.exists():
@@ -39,7 +39,7 @@ def as_on_a_gpu(stuck_in, mark, dask_worker):
             die()
         update(booster, dtrain, iteration, **options)
 
-    BoostWorkerPlugin.joined = lambda *args, on_gpu: joined(*args, on_gpu=True)
+    WorkerAttempt.joined = lambda *args, on_gpu: joined(*args, on_gpu=True)
     if stuck_in == "a round":
         xgboost.Booster.update = stuck_update
     else:

@@ -80,7 +80,7 @@ def test_many_numbers_in_text_leave_few_names_behind(client):
         client, lazy(pd.DataFrame({"x": numbers}, dtype=str)), chunked(numbers)
     )
     dask_boost.plan(client, {}, dtrain)
-    assert len(dtrain._dataset.catalog.kinds.contents[0].names) < 500
+    assert len(dtrain._dataset.table.catalog.kinds.contents[0].names) < 500
 
 
 def test_queries_that_lie_apart_with_text_that_only_some_blocks_keep(client):

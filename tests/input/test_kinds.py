@@ -27,7 +27,9 @@ def surveyed(column, cuts=()):
 
 def outcome(texts, cuts):
     kinds = surveyed(pd.Series(list(texts), dtype="string"), cuts)
-    if kind := kinds.decided[0]:
+    decision = kinds.decide(set())
+    if 0 not in decision.categories:
+        kind = decision.times.get(0, "numbers")
         return kind
     try:
         kinds.contents[0].check_is_words()
@@ -102,10 +104,10 @@ START = pd.Timestamp("2024-03-01")
 )
 def test_dates_count_from_1970_unless_that_loses_bins(seconds, has_origin):
     dates = pd.Series(START + pd.to_timedelta(seconds, "s"))
-    origins = surveyed(dates).origins
+    origins = surveyed(dates).decide(set()).origins
     assert bool(origins) == has_origin
-    assert surveyed(dates, [50, 4000]).origins == origins
-    assert surveyed(dates.astype(str), [50, 4000]).origins == origins
+    assert surveyed(dates, [50, 4000]).decide(set()).origins == origins
+    assert surveyed(dates.astype(str), [50, 4000]).decide(set()).origins == origins
     counted = np.float32(START.timestamp() + seconds - origins.get(0, 0))
     assert len(np.unique(counted)) > 0.95 * len(np.unique(seconds))
 

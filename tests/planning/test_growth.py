@@ -1,45 +1,30 @@
-"""When more workers are forecast to pay."""
-
-from dataclasses import replace
+"""Whether a fit stops for more workers, in cases whose outcome the benchmarks have measured."""
 
 import pytest
 
-from dask_boost._planning.growth import Link, Pace, forecast
-from dask_boost._planning.planner import make_plan
-from tests.planning.test_planner import GIB, cluster, job
+from dask_boost._planning.growth import Pace, histogram_bytes, seconds_saved
 
-FAST, SLOW = Link(50e-6, 1e9), Link(50e-6, 1e6)
-PACE = Pace(100, 900, round_seconds=2, start_seconds=1, binning_seconds=50, tree_nodes=[127])
+DEPTH_6 = histogram_bytes(50 * 256, [127])
 
 
-def growing(before, after, link=FAST, rows=10**7, threads=(1, 1), **pace):
-    whole = job(rows, 50)
-    now, then = (
-        make_plan(whole, cluster(*[64 * GIB] * count, threads=[own] * count))
-        for count, own in zip((before, after), threads, strict=True)
-    )
-    return forecast(whole, now, then, replace(PACE, **pace), link)
+def test_the_histograms_are_of_the_size_that_was_captured_on_the_wire():
+    """Each of two ranks sends 10 MB in a round on 50 columns, at a depth of 6."""
+    assert 9e6 < 1.5 * DEPTH_6 < 11e6
 
 
-def test_a_second_worker_saves_half_of_the_rounds_that_are_left_once_it_is_ready():
-    found = growing(1, 2)
-    assert found.saved == pytest.approx(900 - 26 / 2, rel=0.02)
-    assert found.cost == pytest.approx(25 + 7.5 + 1.5)  # Binning, predicting and starting.
+def test_the_saving_is_that_of_the_growing_benchmark():
+    """On a million rows, a round takes 0.29 s on one worker and 0.16 s on two. A change takes 4."""
+    pace = Pace(80, 520, round_seconds=0.29, binning_seconds=3, histogram_bytes=DEPTH_6)
+    assert seconds_saved(pace, [1], [1, 1]) == pytest.approx(520 * (0.29 - 0.16) - 4, rel=0.2)
 
 
 @pytest.mark.parametrize(
-    "circumstances",
+    ("pace", "threads_now", "threads_then"),
     [
-        {"rounds_left": 30},
-        {"link": SLOW},
-        {"threads": (2, 1)},  # The newcomer has taken one of the host's two cores.
-        {"rows": 10**4, "round_seconds": 0.002, "binning_seconds": 0.05},
+        pytest.param(Pace(570, 30, 0.29, 3, DEPTH_6), [1], [1, 1], id="near the end"),
+        pytest.param(Pace(80, 520, 0.15, 3, DEPTH_6), [2], [1, 1], id="on the same cores"),
+        pytest.param(Pace(80, 5000, 0.012, 0.1, DEPTH_6), [1], [1] * 6, id="40,000 rows"),
     ],
 )
-def test_a_second_worker_does_not_pay(circumstances):
-    assert growing(1, 2, **circumstances).gain < 0
-
-
-def test_latency_limits_how_many_workers_pay():
-    gains = [growing(4, after, round_seconds=0.5).gain for after in (8, 32, 1024)]
-    assert gains[2] < 0 < gains[0] < gains[1]
+def test_more_workers_do_not_pay(pace, threads_now, threads_then):
+    assert seconds_saved(pace, threads_now, threads_then) < 0

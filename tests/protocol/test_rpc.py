@@ -3,7 +3,6 @@ import traceback
 import pytest
 
 from dask_boost import DaskBoostError
-from dask_boost._config import Limits
 from dask_boost._protocol.rpc import Call
 from dask_boost._scheduler.plugin import BoostSchedulerPlugin as Plugin
 from dask_boost._worker.plugin import BoostWorkerPlugin
@@ -24,11 +23,10 @@ async def test_an_error_brings_its_traceback_from_the_scheduler(c, s):
 @gen_cluster(workers=1)
 async def test_an_error_brings_its_traceback_from_a_worker(c, s, a):
     await probe_workers(c)
-    usage = Call(BoostWorkerPlugin.usage, [], Limits(disk_directory="$UNSET_VARIABLE"), False)
-    replies = await call(c, Plugin.call_each, {a.address: usage})
-    with pytest.raises(DaskBoostError, match="with a variable") as caught:
+    replies = await call(c, Plugin.call_each, {a.address: Call(BoostWorkerPlugin.usage, "old", [])})
+    with pytest.raises(DaskBoostError, match="no longer holds") as caught:
         replies[a.address].result()
-    assert functions_in(caught.value)[-2:] == ["usage", "directory"]
+    assert functions_in(caught.value)[-2:] == ["usage", "current_attempt"]
 
 
 @gen_cluster(workers=0)

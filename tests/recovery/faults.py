@@ -15,6 +15,7 @@ from dask_boost import _fault_points
 from dask_boost._planning.devices import DeviceRequest
 from dask_boost._protocol.leases import Claim
 from dask_boost._session import connection
+from dask_boost._session.attempt import FitAttempt, Terms
 from dask_boost._session.session import FitSession
 from tests.support import in_background, wait_until
 
@@ -46,10 +47,11 @@ def in_rank_order(client):
     connection.register_plugin(client)
     session = FitSession(client, Claim(None, frozenset()), DeviceRequest(None), None, id)
     session.acquire()
-    with session.attempt(may_restart=False):
-        addresses = [worker.address for worker in session.workers]
+    attempt = FitAttempt(session, Terms())
+    with attempt.running():
+        pass
     session.release()
-    return addresses
+    return attempt.addresses
 
 
 class Trap:

@@ -124,26 +124,8 @@ def test_workers_that_join_together_make_one_change(lone, reads, rounds, caplog)
     assert json.loads(report.to_json())["resizes"][0]["joined"] == list(resize.joined)
 
 
-def test_the_rounds_go_on_while_a_newcomer_bins_and_its_shard_is_used(lone, rounds, tmp_path):
+def test_a_newcomer_that_dies_before_its_first_round_costs_no_restart(lone, rounds, tmp_path):
     dtrain, (first,) = DaskQuantileDMatrix(lone, chunked(X), chunked(Y)), lone.nthreads()
-    callbacks = [SlowOn(1, rounds)]
-    fitting = in_background(dask_boost.train, lone, PARAMS, dtrain, ROUNDS, callbacks=callbacks)
-    wait_until(rounds.items)
-    refill(lone, 2)
-    (second,) = lone.nthreads().keys() - {first}
-    trap = Trap(lone, tmp_path, "binning", address=second)
-    trap.wait_until_held()
-    before = len(rounds.items())
-    wait_until(lambda: len(rounds.items()) > before + 2)
-    trap.release()
-    wait_until(lambda: on_workers(lone)[second]["shards"])
-    prepared = on_workers(lone)[second]["shards"]
-    assert fitting.result()["report"].resizes[0].round > before + 2
-    assert on_workers(lone)[second]["shards"] == prepared
-
-
-def test_a_newcomer_that_dies_while_it_is_prepared_costs_nothing(lone, rounds, reads, tmp_path):
-    dtrain, (first,) = DaskQuantileDMatrix(lone, counted(X, reads), chunked(Y)), lone.nthreads()
     options = {"callbacks": [SlowOn(1, rounds)], "max_restarts": 0}
     fitting = in_background(dask_boost.train, lone, PARAMS, dtrain, ROUNDS, **options)
     wait_until(rounds.items)
@@ -153,8 +135,8 @@ def test_a_newcomer_that_dies_while_it_is_prepared_costs_nothing(lone, rounds, r
     kill(trap)
     out = fitting.result()
     assert_same_model(out["booster"], oracle(X, Y, PARAMS, ROUNDS), X)
-    assert [resize.workers for resize in out["report"].resizes] == [2]  # Its Nanny's next worker.
-    assert len(reads.items()) == PARTITIONS
+    assert len(out["report"].plan.workers) == 2  # With its Nanny's next worker.
+    assert not out["report"].recoveries
     assert_each_round_ran_once(rounds, ROUNDS)
 
 

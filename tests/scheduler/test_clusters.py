@@ -11,7 +11,7 @@ from xgboost import collective
 import dask_boost
 from dask_boost import DaskBoostError, DaskQuantileDMatrix, TrainingError
 from dask_boost._protocol import rpc
-from dask_boost._session import session
+from dask_boost._session import attempt
 from tests.support import (
     Tally,
     assert_close,
@@ -28,7 +28,7 @@ X, Y = coarse_data()
 
 
 def test_one_two_and_three_workers_agree(new_cluster, monkeypatch):
-    monkeypatch.setattr(session, "MOST_GATHERED", 1)  # So that summaries merge among the workers.
+    monkeypatch.setattr(attempt, "MOST_GATHERED", 1)  # So that summaries merge among the workers.
     rng = np.random.default_rng(0)
     features = rng.lognormal(size=(300_000, 4))
     features[rng.random(features.shape) < 0.1] = np.nan

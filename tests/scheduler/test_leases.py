@@ -9,10 +9,12 @@ import xgboost
 from distributed import Client, Worker
 
 from dask_boost import DaskBoostError, TrainingError
+from dask_boost._model.rounds import Rounds
 from dask_boost._protocol.events import Batch, Ended, Snapshot, Title, TrainingState
-from dask_boost._protocol.leases import LossReason
+from dask_boost._protocol.leases import FitSettings, LossReason
 from dask_boost._scheduler.dashboard import FitCard
 from dask_boost._scheduler.plugin import BoostSchedulerPlugin as Plugin
+from dask_boost._worker.attempt import AttemptSpec
 from dask_boost._worker.plugin import BoostWorkerPlugin, install
 from tests.one_loop import call, gen_cluster, lease_request, leases, plugin_of, probe_workers, until
 from tests.scheduler.test_plugin import begin, lost, queue
@@ -71,7 +73,7 @@ async def test_any_sequence_drains(c, s, a, b, d, seed):
             clients[i] = await Client(s.address, asynchronous=True, set_as_default=False)
         for _ in range(rng.choice([1, 3, 30])):  # Calls are left at every stage.
             await asyncio.sleep(0)
-        granted = [lease.claim for lease in plugin_of(s)._granted]
+        granted = [lease.claim for lease in plugin_of(s)._leases.granted]
         assert not any(x.conflict_with(y) for x, y in itertools.combinations(granted, 2))
 
     await asyncio.gather(*map(release, list(fits)))
@@ -113,7 +115,7 @@ async def test_calls_that_arrive_after_their_client_has_left(c, s, a, b):
 @gen_cluster()
 async def test_a_worker_ignores_a_beginning_that_its_end_has_overtaken(c, s, a, b):
     await begin(c)
-    spec = plugin_of(a).check_attempt("first").spec
+    spec = AttemptSpec("first", 1, "cpu", FitSettings.from_config(), 1)
     await call(c, Plugin.release, "fit")
     await BoostWorkerPlugin.begin_attempt(plugin_of(a), spec)
     assert plugin_of(a).debug_state()["attempt"] is None
@@ -131,14 +133,19 @@ async def test_a_fit_is_told_what_it_waits_for_and_for_whom(c, s, a, b):
 @gen_cluster()
 async def test_snapshots_merge_while_the_client_stalls(c, s, a, b):
     def snapshot(since, rounds):
-        return Snapshot(since, [b"%d" % rounds], TrainingState(rounds, {}, "", b"", {}))
+        trees = Rounds((b"%d" % rounds,), (rounds - since,))
+        return Snapshot(since, trees, TrainingState(rounds, {}, "", b"", {}))
 
     await begin(c)
     for start, batch in enumerate([[(0, 1), (1, 4)], [(1, 4), (4, 6)]]):  # One is sent twice.
         events = [snapshot(*rounds) for rounds in batch]
         await call(c, Plugin.add_events, "first", Batch(a.address, start, events))
     (merged,) = (await call(c, Plugin.poll, "fit")).events
-    assert (merged.since, merged.pieces, merged.state.rounds) == (0, [b"1", b"4", b"6"], 6)
+    assert (merged.since, list(merged.trees.pieces), merged.state.rounds) == (
+        0,
+        [b"1", b"4", b"6"],
+        6,
+    )
 
 
 @gen_cluster()

@@ -79,11 +79,11 @@ async def test_a_client_that_leaves_frees_its_lease_and_only_its_own_matrices(c,
 @gen_cluster()
 async def test_a_stale_attempt_is_refused_and_its_events_are_dropped(c, s, a, b):
     await begin(c)
-    stale = plugin_of(a).check_attempt("first")
+    stale = plugin_of(a).current_attempt("first")
     await call(c, Plugin.begin_attempt, "fit", "second")
     assert stale.ended.is_set()
     with pytest.raises(Interrupted, match="no longer holds"):
-        plugin_of(a).check_attempt("first")
+        plugin_of(a).current_attempt("first")
     stale.events.emit(Round(0, {}))
     await stale.events.flush()
     plugin_of(a).emit(Round(1, {}))

@@ -71,7 +71,7 @@ def test_batches_give_the_model_and_predictions_of_whole_partitions(client, tmp_
     with DaskQuantileDMatrix(client, df.drop(columns="y"), df.y) as dtrain:
         positive = dtrain.subset(df.a > 0)
         booster = dask_boost.train(client, {}, positive, 5)["booster"]
-        assert len(dtrain._selection.dataset.catalog.blocks["data"]) > 5
+        assert len(dtrain._dataset.table.catalog.blocks["data"]) > 5
         lazy = dask_boost.predict(client, booster, positive, as_frame=True)
     assert_same_model(booster, oracle(X[X.a > 0], frame.y[X.a > 0]), X[X.a > 0])
     predicted = lazy.compute(scheduler=client)  # The matrix has gone, so its blocks are made again.

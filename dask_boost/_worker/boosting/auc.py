@@ -7,7 +7,7 @@ still matter. What they exchange does not grow with the rows.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -109,9 +109,9 @@ class SortedScores:
             )
         self._keys, rows = sorted_keys(-scores)
         labels = labels[rows]
-        own = np.float32(1) if weights is None else weights[rows]
-        self._positive = running_total(labels * own)
-        self._negative = running_total((1 - labels) * own)
+        masses = np.float32(1) if weights is None else weights[rows]
+        self._positive = running_total(labels * masses)
+        self._negative = running_total((1 - labels) * masses)
 
     def count(self, starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return two arrays with a column for each range of keys.
@@ -121,8 +121,8 @@ class SortedScores:
         """
         begin, end = self._keys.searchsorted(starts), self._keys.searchsorted(stops)
         masses = [totals[end] - totals[begin] for totals in (self._positive, self._negative)]
-        extremes, own = np.full((2, len(starts)), -KEYS), begin < end
-        extremes[:, own] = -self._keys[begin[own]], self._keys[end[own] - 1]
+        extremes, has_rows = np.full((2, len(starts)), -KEYS), begin < end
+        extremes[:, has_rows] = -self._keys[begin[has_rows]], self._keys[end[has_rows] - 1]
         return np.array([*masses, end - begin]), extremes
 
 
@@ -131,10 +131,11 @@ class Curve:
 
     ``parts`` yields this rank's rows, and is called a few times. The constructor and ``area`` use
     allreduce, so every rank must call them. ``positive`` and ``negative`` are the total weights.
+    ``is_of_class`` says that it is the curve of one class of several against the rest.
     """
 
-    def __init__(self, parts: Callable[[], Iterable[SortedScores]]) -> None:
-        self._parts = parts
+    def __init__(self, parts: Callable[[], Iterable[SortedScores]], is_of_class: bool) -> None:
+        self._parts, self.is_of_class = parts, is_of_class
         self._whole = self._count(np.array([0]), np.array([KEYS]))
         self.positive, self.negative = self._whole.positive.sum(), self._whole.negative.sum()
 
@@ -170,40 +171,39 @@ class Curve:
         """Total the keys from each start up to its stop over all ranks, and drop empty ranges."""
         totals, extremes = np.zeros((3, len(starts))), np.full((2, len(starts)), -KEYS)
         for part in self._parts():
-            own_totals, own_extremes = part.count(starts, stops)
-            totals, extremes = totals + own_totals, np.maximum(extremes, own_extremes)
+            part_totals, part_extremes = part.count(starts, stops)
+            totals, extremes = totals + part_totals, np.maximum(extremes, part_extremes)
         positive, negative, rows = allreduce_sum(totals)
         minus_first, last = allreduce_max(extremes)
         return _Ranges(-minus_first, last, positive, negative, rows)[rows > 0]
 
 
-def auc_scores(
-    names: list[str], scores: np.ndarray, labels: np.ndarray, weights: np.ndarray | None
-) -> dict[str, float]:
-    """Return the named metrics (``auc``, ``aucpr``) over all ranks, averaged over the columns.
+def curves_of(
+    scores: np.ndarray, labels: np.ndarray, weights: np.ndarray | None
+) -> Iterator[Curve]:
+    """Yield a curve for each column of this rank's ``scores``, which are rows by columns.
 
-    ``scores`` and ``labels`` are this rank's, as rows by columns. One column of labels for several
-    of scores means multiclass, and each class is then scored against the rest.
+    One column of labels for several of scores means multiclass.
     """
-    is_multiclass = labels.shape[1] < scores.shape[1]
+    is_of_class = labels.shape[1] < scores.shape[1]
 
     def curve(column: int) -> Curve:
-        truth, of_class = (labels[:, 0], column) if is_multiclass else (labels[:, column], None)
+        truth, of_class = (labels[:, 0], column) if is_of_class else (labels[:, column], None)
         rows = SortedScores(scores[:, column], truth, weights, of_class)
-        return Curve(lambda: [rows])
+        return Curve(lambda: [rows], is_of_class)
 
-    return mean_areas(names, map(curve, range(scores.shape[1])), is_multiclass)
+    return map(curve, range(scores.shape[1]))
 
 
-def mean_areas(names: list[str], curves: Iterable[Curve], is_multiclass: bool) -> dict[str, float]:
-    """Return the named areas, averaged over the curves of a model's outputs."""
-    found, positives = [], []
+def mean_areas(names: list[str], curves: Iterable[Curve]) -> dict[str, float]:
+    """Return the named areas (``auc``, ``aucpr``), averaged over the curves of a model."""
+    areas, sizes = [], []
     for curve in curves:
-        found.append([curve.area(MEASURES[name]) for name in names])
-        positives.append(curve.positive + np.finfo(float).tiny)
-        del curve
+        areas.append([curve.area(MEASURES[name]) for name in names])
+        sizes.append(curve.positive + np.finfo(float).tiny if curve.is_of_class else 1)
+        del curve  # Or else the sorted rows of two would be held at once.
     # As in XGBoost, classes count by their size in ROC only.
     return {
-        name: float(np.average(own, weights=positives if is_multiclass and name == "auc" else None))
-        for name, own in zip(names, np.transpose(found), strict=True)
+        name: float(np.average(by_curve, weights=sizes if name == "auc" else None))
+        for name, by_curve in zip(names, np.transpose(areas), strict=True)
     }

@@ -6,27 +6,30 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from xgboost.callback import TrainingCallback
+from xgboost.callback import EarlyStopping, TrainingCallback
 
-from dask_boost._protocol.events import Scores
-from dask_boost._worker.boosting.metrics import History, record
+from dask_boost._protocol.events import History, Scores
+from dask_boost._worker.boosting.metrics import record
+from dask_boost._worker.boosting.scorer import EvalScores
 
 FOLD_SETS = ("train", "test")
 """The names of a fold's two matrices, as in the table of ``xgboost.cv``."""
-Table = dict[str, list[float]]
+ScoreTable = dict[str, list[float]]
 """The columns of the table that ``cv`` returns, such as ``test-rmse-mean``."""
 _CUSTOM = "custom "
 """Marks the custom metric's scores in a fold's history, as the table has them after the others."""
 
 
-def record_fold(history: History, built_in: Scores, custom: Scores) -> None:
+def record_fold(history: History, scores: dict[str, EvalScores]) -> None:
     """Append one round's scores to the history of one fold."""
-    record(history, built_in | {_CUSTOM + name: scores for name, scores in custom.items()})
+    record(history, {name: named for name, (named, _) in scores.items()})
+    record(history, {_CUSTOM + name: custom for name, (_, custom) in scores.items()})
 
 
 def rounds_in(history: History) -> int:
     """Return the number of rounds that a fold has scores for."""
-    return max((len(values) for own in history.values() for values in own.values()), default=0)
+    lengths = (len(values) for metrics in history.values() for values in metrics.values())
+    return max(lengths, default=0)
 
 
 def over_folds(histories: Sequence[History], epoch: int) -> Scores:
@@ -50,15 +53,29 @@ def history(histories: Sequence[History], rounds: int) -> History:
     return found
 
 
-def table(histories: Sequence[History], rounds: int) -> Table:
+def table(histories: Sequence[History], rounds: int) -> ScoreTable:
     """Return the table of ``xgboost.cv`` for the first rounds."""
     by_round = [over_folds(histories, epoch) for epoch in range(rounds)]
-    columns = [(name.removeprefix(_CUSTOM), m) for name, own in histories[0].items() for m in own]
+    columns = [
+        (name.removeprefix(_CUSTOM), metric)
+        for name, metrics in histories[0].items()
+        for metric in metrics
+    ]
     return {
         f"{name}-{metric}-{statistic}": [scores[name][metric][i] for scores in by_round]
         for name, metric in columns
         for i, statistic in enumerate(("mean", "std"))
     }
+
+
+def split_stoppers(
+    callbacks: Sequence[TrainingCallback],
+) -> tuple[list[TrainingCallback], list[TrainingCallback]]:
+    """Return the callbacks for early stopping, which watch the mean of all folds, and the rest."""
+    return (
+        [callback for callback in callbacks if isinstance(callback, EarlyStopping)],
+        [callback for callback in callbacks if not isinstance(callback, EarlyStopping)],
+    )
 
 
 class Replayed(NamedTuple):

@@ -15,9 +15,9 @@ Two things avoid that:
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import xgboost
@@ -49,6 +49,10 @@ class _ShardMargins:
             self.dmatrix.set_info(base_margin=values)
         self.current = values
 
+    def start_from(self, values: np.ndarray) -> None:
+        self.set(values)
+        self.start, self.has_start = values, True
+
     def predicted(self, booster: xgboost.Booster, rounds: tuple[int, int] = (0, 0)) -> np.ndarray:
         """Return the margins that a booster's rounds add up to, on top of the current ones."""
         if not self.dmatrix.num_row():
@@ -67,7 +71,7 @@ class Margins:
 
     def __init__(self, shards: Sequence[Shard], *, only_adds_trees: bool) -> None:
         self._only_adds_trees = only_adds_trees
-        self._scorer: xgboost.Booster | None = None
+        self._treeless: xgboost.Booster | None = None
         self._trusts_cache = False
         """Whether XGBoost's cache has proved to keep the training margins."""
         self.use(shards)
@@ -98,16 +102,14 @@ class Margins:
 
     def start_from_model_margins(self) -> None:
         """Start from the margins that the shards have come with, in place of the user's."""
-        for shard, own in zip(self._shards, self._all, strict=True):
+        for shard, margins in zip(self._shards, self._all, strict=True):
             assert shard.model_margins is not None
-            own.set(shard.model_margins)
-            own.start, own.has_start = own.current, True
+            margins.start_from(shard.model_margins)
 
     def absorb(self, earlier: xgboost.Booster) -> None:
-        """Add what a model predicts to the margins to start from."""
-        for own in self._all:
-            own.set(outside_communicator(functools.partial(own.predicted, earlier)))
-            own.start, own.has_start = own.current, True
+        """Add what a model predicts from the shards, as their raw rows may be gone."""
+        for shard in self._all:
+            shard.start_from(outside_communicator(functools.partial(shard.predicted, earlier)))
 
     def before_round(self, booster: xgboost.Booster) -> None:
         """Go back to the slow way if a callback has cleared XGBoost's cache."""
@@ -119,40 +121,37 @@ class Margins:
         """Bring the margins up to date with a booster's newest round. All ranks must call this."""
         if not self._only_adds_trees:
             return
-        rounds, evals = booster.num_boosted_rounds(), [own for own in self._evals if own.has_start]
+        rounds = booster.num_boosted_rounds()
+        evals = [shard for shard in self._evals if shard.has_start]
         if rounds == 1 and self._train.start.size:
             self._leave_to_cache(booster)
         elif self._cached is not None:
             self._cached = self._head(booster)
-        if evals and self._scorer is None:
-            self._scorer = outside_communicator(lambda: without_rounds(booster))
-        for own in evals:
-            own.set(own.predicted(booster, (self._rounds, rounds)))
+        if evals and self._treeless is None:
+            self._treeless = outside_communicator(lambda: without_rounds(booster))
+        for shard in evals:
+            shard.set(shard.predicted(booster, (self._rounds, rounds)))
         self._rounds = rounds
 
-    def scorer(self, booster: xgboost.Booster, dmatrix: xgboost.DMatrix) -> xgboost.Booster:
+    def booster_for(self, booster: xgboost.Booster, dmatrix: xgboost.DMatrix) -> xgboost.Booster:
         """Return the model whose predictions for a shard are those of the whole model."""
-        is_advanced = any(own.dmatrix is dmatrix and own.has_start for own in self._evals)
-        return self._scorer if is_advanced and self._scorer else booster
+        is_advanced = any(shard.dmatrix is dmatrix and shard.has_start for shard in self._evals)
+        return self._treeless if is_advanced and self._treeless else booster
 
-    def as_given(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Wrap a ``function(predictions, dmatrix)``, so that it sees the user's margins."""
-
-        def wrapper(predictions: np.ndarray, dmatrix: xgboost.DMatrix) -> Any:
-            changed = [(own, own.current) for own in self._all if own.dmatrix is dmatrix]
-            for own, _ in changed:
-                own.set(own.given)
-            result = function(predictions, dmatrix)
-            for own, current in changed:
-                own.set(current)
-            return result
-
-        return wrapper
+    @contextlib.contextmanager
+    def as_given(self, dmatrix: xgboost.DMatrix) -> Iterator[None]:
+        """Give a shard the user's ``base_margin`` for a while, for a function of theirs to see."""
+        changed = [(shard, shard.current) for shard in self._all if shard.dmatrix is dmatrix]
+        for shard, _ in changed:
+            shard.set(shard.given)
+        yield
+        for shard, current in changed:
+            shard.set(current)
 
     def close(self) -> None:
         """Leave the shards as they were built, for the next fit."""
-        for own in self._all:
-            own.set(own.given)
+        for shard in self._all:
+            shard.set(shard.given)
 
     def _leave_to_cache(self, booster: xgboost.Booster) -> None:
         """Take the base margin off the training shard, if XGBoost's cache proves to have it."""

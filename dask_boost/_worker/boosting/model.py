@@ -12,70 +12,72 @@ from xgboost.callback import TrainingCallback
 
 from dask_boost._internals import xgboost_native
 from dask_boost._model.model_json import learner_config, without_rounds
-from dask_boost._protocol.events import Scores, Snapshot
+from dask_boost._model.rounds import GrowingModel
+from dask_boost._protocol.events import History, Snapshot
 from dask_boost._worker import device
+from dask_boost._worker.attempt import WorkerAttempt
 from dask_boost._worker.boosting.allreduce import intercept, outside_communicator
-from dask_boost._worker.boosting.earlier import EarlierRounds
 from dask_boost._worker.boosting.margins import Margins
-from dask_boost._worker.boosting.metrics import Evaluator, History
 from dask_boost._worker.boosting.objective import for_round, with_split_gradients
-from dask_boost._worker.boosting.snapshots import RoundSeeding, Snapshots
+from dask_boost._worker.boosting.scorer import EvalScores, Scorer
+from dask_boost._worker.boosting.snapshots import RoundSeeding, Snapshotter
 from dask_boost._worker.boosting.spec import ModelResult, RankSpec
-from dask_boost._worker.plugin import BoostWorkerPlugin
 from dask_boost._worker.store import Shard
 
 
 class Model:
     """The model of ``train``, or that of one fold. Every rank must make the same calls on it."""
 
-    def __init__(self, plugin: BoostWorkerPlugin, rank: RankSpec, number: int) -> None:
-        self._plugin, self._rank, self._spec, self._number = plugin, rank, rank.boost, number
-        self._resumption = self._spec.resumptions[number]
+    def __init__(self, attempt: WorkerAttempt, rank: RankSpec, number: int) -> None:
+        self._attempt, self._rank, self._spec, self._number = attempt, rank, rank.boost, number
+        self._resumed_from = self._spec.snapshots[number]
         shards = self._first_shards()
         self._dmatrices = [shard.dmatrix for shard in shards]
         self._margins = Margins(shards, only_adds_trees=self._spec.only_adds_trees)
-        self.booster = self.new_booster(self._spec.model)
+        self.grown = GrowingModel(self.new_booster(self._spec.model))
         self._spec.column_map.schema.record_on(self.booster)
-        self.earlier = EarlierRounds()
-        """The rounds before those of ``booster``, if their margins stand in for them."""
         self._continued = self.booster if self._spec.model else None
         self.history: History = {}
         self.rounds = 0
         """How many rounds of this fit it has."""
-        self._evaluator = Evaluator(self._spec.metrics, self._margins.as_given)
+        self._scorers = {name: Scorer(self._spec.metrics, name) for name in self._spec.evals}
+
+    @property
+    def booster(self) -> xgboost.Booster:
+        return self.grown.booster
 
     @property
     def may_be_split(self) -> bool:
-        """Whether ``start`` may move rounds from ``booster`` to ``earlier``."""
-        return self._margins.may_absorb_rounds and bool(self._spec.model or self._resumption)
+        """Whether ``start`` may take rounds out of the booster."""
+        return self._margins.may_absorb_rounds and bool(self._spec.model or self._resumed_from)
 
     def new_booster(self, model: xgboost.Booster | None) -> xgboost.Booster:
         """Make a booster that trains on the first shard, and caches predictions for them all."""
-        params = self._spec.params | {"nthread": self._rank.nthread, "device": self._rank.device}
+        attempt = self._attempt
+        params = self._spec.params | {"nthread": attempt.nthread, "device": attempt.device}
         if model is None and self._spec.objective is None:
             params |= self._intercept(params)
         booster = xgboost.Booster(params, self._dmatrices, model_file=model)
-        device.check_device_used(booster, self._rank.device, self._plugin.title)
+        device.check_device_used(booster, attempt.device, attempt.title)
         return booster
 
     def replace(self, booster: xgboost.Booster) -> None:
         """Go on with the model that a callback has returned."""
         if booster is not self.booster:
-            self.booster = booster
-            self.earlier.clear()
+            self.grown = GrowingModel(booster)
 
     def start(self, callbacks: Sequence[TrainingCallback], *, restores_callbacks: bool) -> None:
         """Restore any snapshot, after ``before_training``. ``callbacks`` are those to save."""
         spec, booster = self._spec, self.booster
         self.apply_settings()
-        is_predicted = bool(self._resumption) or booster is self._continued
+        is_predicted = bool(self._resumed_from) or booster is self._continued
         self._seed = int(learner_config(booster)["generic_param"]["seed"])
-        self.snapshots = Snapshots(booster, self.earlier, callbacks, self._number)
-        if resumption := self._resumption:
-            self.history = self.snapshots.restore(resumption, self._rank.device, restores_callbacks)
-            self.rounds = resumption.state.rounds
+        self.snapshots = Snapshotter(self.grown, callbacks, self._number)
+        if self._resumed_from:
+            self.snapshots.restore(self._resumed_from, self._attempt.device, restores_callbacks)
+            self.history, self.rounds = self._resumed_from.history(), self._resumed_from.rounds
             booster.set_param(
-                {"nthread": self._rank.nthread, "max_cached_hist_node": spec.cached_nodes}
+                {"nthread": self._attempt.nthread, "max_cached_hist_node": spec.cached_nodes}
             )
         self._seeding = RoundSeeding(booster) if spec.takes_snapshots else None
         self._prepare_rows(is_predicted and self._margins.has_model_margins)
@@ -90,20 +92,18 @@ class Model:
         if self._spec.callbacks:
             self._margins.before_round(self.booster)
         if objective:
-            objective = with_split_gradients(
-                self._margins.as_given(objective), self._spec.objective
-            )
+            objective = with_split_gradients(self._as_given(objective), self._spec.objective)
         self.booster.update(shard, epoch, fobj=objective)
         self._margins.after_round(self.booster)
         self.rounds = epoch + 1
 
-    def evaluate(self) -> tuple[Scores, Scores]:
-        """Return the scores of the named metrics and those of the custom metric, separately."""
-        built_in, custom = {}, {}
-        for name, shard in zip(self._spec.evals, self._dmatrices[1:], strict=True):
-            booster = self._margins.scorer(self.booster, shard)
-            built_in[name], custom[name] = self._evaluator.scores(booster, shard, name)
-        return built_in, custom
+    def evaluate(self) -> dict[str, EvalScores]:
+        """Return the scores of each eval set, by its name."""
+        scores = {}
+        for (name, scorer), shard in zip(self._scorers.items(), self._dmatrices[1:], strict=True):
+            booster = self._margins.booster_for(self.booster, shard)
+            scores[name] = scorer.score_shard(booster, shard, self._margins.as_given(shard))
+        return scores
 
     def apply_settings(self) -> None:
         """Make the parameters that callbacks have set take effect now, on all ranks together."""
@@ -121,7 +121,7 @@ class Model:
 
     def check_device(self) -> None:
         """Raise if a callback has set another device."""
-        device.check_device_used(self.booster, self._rank.device, self._plugin.title)
+        device.check_device_used(self.booster, self._attempt.device, self._attempt.title)
 
     def close(self) -> None:
         self._margins.close()
@@ -133,13 +133,12 @@ class Model:
         if self._is_seeded_by_round:
             self.booster.set_param({"seed": self._seed})
         self.booster.reset()
-        return ModelResult(self.earlier, self.booster, self.history, self.rounds)
+        return ModelResult(self.grown, self.history, self.rounds)
 
     def _first_shards(self) -> list[Shard]:
-        keys, plugin = self._rank.shards[self._number], self._plugin
-        margins = plugin.check_attempt(self._rank.attempt_id).margins
+        keys, attempt = self._rank.shards[self._number], self._attempt
         shards = {
-            key: replace(plugin.store.shard(key), model_margins=margins.pop(key, None))
+            key: replace(attempt.store.shard(key), model_margins=attempt.margins.pop(key, None))
             for key in set(keys)
         }
         return [shards[key] for key in keys]
@@ -150,6 +149,15 @@ class Model:
 
     def _objective(self, epoch: int) -> Callable[..., Any] | None:
         return for_round(self._spec.objective, epoch)
+
+    def _as_given(self, objective: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap the user's function, so that it finds their ``base_margin`` on the shard."""
+
+        def wrapper(margins: np.ndarray, shard: xgboost.DMatrix) -> Any:
+            with self._margins.as_given(shard):
+                return objective(margins, shard)
+
+        return wrapper
 
     def _prepare_rows(self, has_margins: bool) -> None:
         """Replace the booster's rounds by their margins, which the shards may have come with."""
@@ -171,7 +179,7 @@ class Model:
         return nothing, nothing
 
     def _split(self, rounds: int) -> xgboost.Booster:
-        """Move the first rounds to ``earlier``, and return them.
+        """Take the first rounds out of the booster, and return them.
 
         The booster changes in place, because callbacks may have views of it.
         """
@@ -179,7 +187,8 @@ class Model:
         total, config = booster.num_boosted_rounds(), booster.save_config()
 
         def parts() -> tuple[xgboost.Booster, bytearray]:
-            self.earlier.add(first := booster[:rounds])
+            first = booster[:rounds]
+            self.grown.set_aside(first)
             rest = booster[rounds:] if rounds < total else without_rounds(booster)
             rest.set_attr(**booster.attributes())
             return first, rest.save_raw()

@@ -12,7 +12,6 @@ import pickle
 import time
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
@@ -23,10 +22,10 @@ from dask.sizeof import sizeof
 from xgboost.callback import TrainingCallback
 
 from dask_boost._model.model_json import is_linear, tree_params
-from dask_boost._protocol.events import CallbackChanges, Snapshot, TrainingState
+from dask_boost._model.rounds import GrowingModel, Rounds
+from dask_boost._model.views import BoosterView
+from dask_boost._protocol.events import CallbackChanges, History, Snapshot, TrainingState
 from dask_boost._worker.boosting.allreduce import outside_communicator
-from dask_boost._worker.boosting.earlier import EarlierRounds
-from dask_boost._worker.boosting.metrics import History
 
 _TIME_SHARE = 0.01
 _LEAST_SECONDS = 0.5
@@ -43,26 +42,14 @@ _DATA_BYTES = 2**22
 _SHARES = ("colsample", "subsample")
 
 
-@dataclass(frozen=True)
-class Resumption:
-    """The whole model so far, and the state that goes with it."""
-
-    model: bytes
-    state: TrainingState
-
-
-class Snapshots:
-    """Takes and restores snapshots of one booster. Make it after ``before_training`` has run."""
+class Snapshotter:
+    """Takes and restores snapshots of one model. Make it after ``before_training`` has run."""
 
     def __init__(
-        self,
-        booster: xgboost.Booster,
-        earlier: EarlierRounds,
-        callbacks: Sequence[TrainingCallback],
-        model: int,
+        self, model: GrowingModel, callbacks: Sequence[TrainingCallback], number: int
     ) -> None:
-        self._booster, self._earlier, self._model = booster, earlier, model
-        self._callbacks = outside_communicator(lambda: CallbackState(callbacks, booster))
+        self._model, self._number = model, number
+        self._callbacks = outside_communicator(lambda: CallbackState(callbacks, model.booster))
         self.rounds = 0
         """The rounds of the fit that the latest snapshot has."""
         self._model_rounds = 0
@@ -95,43 +82,45 @@ class Snapshots:
         self._due = start + (seconds if self._is_whole else min(seconds, _MOST_SECONDS))
         return snapshot
 
-    def restore(self, resumption: Resumption, device: str, with_callbacks: bool) -> History:
-        """Put the booster and the callbacks into a saved state, and return the history.
+    def restore(self, snapshot: Snapshot, device: str, with_callbacks: bool) -> None:
+        """Put the booster and the callbacks into the state of a snapshot that is in one piece.
 
         The booster is changed in place, because a callback may have kept a reference to it.
         """
-        booster, state = self._booster, resumption.state
+        booster, state = self._model.booster, snapshot.state
+        (saved,) = snapshot.trees.pieces
         config = json.loads(state.config or booster.save_config())
         config["learner"]["generic_param"]["device"] = device  # It was saved with rank 0's.
-        booster.load_model(bytearray(resumption.model))
+        booster.load_model(bytearray(saved))
         booster.load_config(json.dumps(config))
         self._callbacks.restore(state.callbacks if with_callbacks else {})
         self.rounds, self._model_rounds = state.rounds, booster.num_boosted_rounds()
-        self._is_whole = self._rewrites_rounds(resumption.model)
-        self._saved_bytes = len(resumption.model)
-        return pickle.loads(state.history)
+        self._is_whole = self._rewrites_rounds(snapshot.trees)
+        self._saved_bytes = len(saved)
 
     def _take(self, rounds: int, history: History) -> Snapshot:
-        booster = self._booster
-        model_rounds = self._earlier.rounds + booster.num_boosted_rounds()
+        booster, model_rounds = self._model.booster, self._model.count
         # A callback may have added rounds of its own, or loaded another model.
         has_grown_alike = model_rounds - self._model_rounds == rounds - self.rounds
-        since, pieces = 0, []
+        since, trees = 0, Rounds()
         if self.rounds and has_grown_alike and not self._is_whole:
-            since, pieces = self.rounds, self._earlier.saved_since(self._model_rounds, booster)
-        if not since or self._rewrites_rounds(pieces[-1]):
-            since, pieces = 0, [*self._earlier.pieces, bytes(booster.save_raw())]
-            self._is_whole = self._rewrites_rounds(pieces[-1])
-        self._saved_bytes = sum(map(len, pieces)) + (self._saved_bytes if since else 0)
+            since, trees = self.rounds, self._model.since(self._model_rounds)
+        if not since or self._rewrites_rounds(trees):
+            since, trees = 0, self._model.saved()
+            self._is_whole = self._rewrites_rounds(trees)
+        self._saved_bytes = trees.nbytes + (self._saved_bytes if since else 0)
         self.rounds, self._model_rounds = rounds, model_rounds
-        changed = self._callbacks.changes()
-        config, past = booster.save_config(), cloudpickle.dumps(history)
-        attributes = {key: value or "" for key, value in booster.attributes().items()}
-        state = TrainingState(rounds, attributes, config, past, changed)
-        return Snapshot(since, pieces, state, self._model)
+        state = TrainingState(
+            rounds,
+            {key: value or "" for key, value in booster.attributes().items()},
+            booster.save_config(),
+            cloudpickle.dumps(history),
+            self._callbacks.changes(),
+        )
+        return Snapshot(since, trees, state, self._number)
 
-    def _rewrites_rounds(self, model: bytes) -> bool:
-        return _DROPS_TREES in model or is_linear(self._booster)
+    def _rewrites_rounds(self, trees: Rounds) -> bool:
+        return _DROPS_TREES in trees.pieces[-1] or is_linear(self._model.booster)
 
 
 class CallbackState:
@@ -186,9 +175,8 @@ class CallbackState:
         """Yield the attributes to save: the key, whether it is the original object, the value."""
         for key, value in vars(self._callbacks[name]).items():
             in_place = key in self._at_start[name] and value is self._at_start[name][key]
-            is_live_model = isinstance(value, xgboost.Booster) and (
-                getattr(value, "growing", value) is self._booster
-            )
+            booster = value.viewed.booster if isinstance(value, BoosterView) else value
+            is_live_model = booster is not None and booster is self._booster
             if not (is_live_model or (in_place and (name, key) in self._data)):
                 yield key, in_place, value
 

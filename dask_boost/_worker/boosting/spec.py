@@ -11,12 +11,10 @@ from xgboost.callback import TrainingCallback
 from xgboost.collective import Config
 
 from dask_boost._collective.communicator import CommunicatorSpec
-from dask_boost._config import Limits
 from dask_boost._model.column_map import ColumnMap
-from dask_boost._protocol.events import CallbackChanges
-from dask_boost._worker.boosting.earlier import EarlierRounds
-from dask_boost._worker.boosting.metrics import History, Metrics
-from dask_boost._worker.boosting.snapshots import Resumption
+from dask_boost._model.rounds import GrowingModel
+from dask_boost._protocol.events import CallbackChanges, History, Snapshot
+from dask_boost._worker.boosting.metrics import Metrics
 from dask_boost._worker.store import ShardKey
 from dask_boost._worker.working_set.spec import WorkingSetSpec
 
@@ -42,10 +40,8 @@ class BoostSpec:
     column_map: ColumnMap
     constraints: dict[str, Any]
     """The parameters that name columns, as the user gave them."""
-    xgboost_config: dict[str, Any]
     collective_config: Config
-    limits: Limits
-    resumptions: dict[int, Resumption | None]
+    snapshots: dict[int, Snapshot | None]
     """The number of each model to train, and the snapshot that it goes on from."""
     cached_nodes: int | None
     """``max_cached_hist_node``, which the attempt that took the snapshot may have set otherwise."""
@@ -53,18 +49,25 @@ class BoostSpec:
     snapshots_last_round: bool
     """Whether the last round gets a snapshot even if none is due, for more rounds to follow."""
 
+    def rounds_done(self, model: int) -> int:
+        """Return the round from which a model goes on."""
+        snapshot = self.snapshots[model]
+        return snapshot.rounds if snapshot else 0
+
+    @property
+    def first_round(self) -> int:
+        """The round from which the attempt goes on, which is that of the model furthest behind."""
+        return min(map(self.rounds_done, self.snapshots))
+
 
 @dataclass(frozen=True)
 class RankSpec:
     """What one rank is asked to do."""
 
     boost: BoostSpec
-    attempt_id: str
     number: int
     shards: dict[int, list[ShardKey]]
     """For each model, the shard that it trains on and then that of each eval set."""
-    nthread: int
-    device: str
     projected_without_model: int
     """The memory that the plan projects for this worker while boosting, apart from the model."""
     communicator: CommunicatorSpec | None
@@ -76,16 +79,11 @@ class RankSpec:
 class ModelResult:
     """A model as the ranks have it, and its scores."""
 
-    earlier: EarlierRounds
-    """Any rounds that come before those of ``growing``."""
-    growing: xgboost.Booster
+    grown: GrowingModel
+    """It is joined on the client, as that takes memory which a rank may not have."""
     history: History
     rounds: int
     """How many rounds this fit has given it."""
-
-    def booster(self) -> xgboost.Booster:
-        """Return the whole model. Joining takes memory, which the client has and a rank may not."""
-        return self.earlier.joined(self.growing)
 
 
 @dataclass(frozen=True)

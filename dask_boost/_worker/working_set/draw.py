@@ -22,6 +22,7 @@ from xgboost import collective
 from dask_boost._blocks import gpu
 from dask_boost._blocks.block import FEATURES, Block, BlockKey, Span, Values, mix, rebatch
 from dask_boost._fault_points import fault_point
+from dask_boost._model.rounds import Rounds
 from dask_boost._planning.memory import MOST_CANDIDATES
 from dask_boost._planning.spread import row_ranges
 from dask_boost._worker.binning import ShardBuilder, ShardSpec
@@ -83,20 +84,20 @@ class Drawer:
     ) -> None:
         self._spec, self._stream, self._scratch = spec, stream, stream.scratch
         self._gradients, self._intercept = gradients, intercept
-        self._builder = ShardBuilder(stream.plugin, spec.binning)
+        self._builder = ShardBuilder(stream.attempt, spec.binning)
         self._scales, self._guess = Scales(), _BINS
         """No row reaches this first guess, so the first pass only counts, and reads no features."""
         self._most_candidates = 0.0
 
-    def draw(self, number: int, trees: Sequence[bytes]) -> Sample:
+    def draw(self, number: int, trees: Rounds) -> Sample:
         """Add ``trees`` to the margins, and return the sample of this number."""
         found = self._pass(number, trees)
         if found.scales != self._scales:  # The priorities were not the right ones.
             self._scales = found.scales
-            found = self._pass(number, ())
+            found = self._pass(number)
         if found.threshold < self._guess or not found.is_complete:
             self._guess, self._most_candidates = found.threshold, np.inf
-            found = self._pass(number, ())
+            found = self._pass(number)
         fault_point("drawing")
         share = self._spec.rows * self._own_part / sum(self._spec.parts.values())
         self._guess = max(1, found.threshold - _GUESS_BELOW)
@@ -114,7 +115,7 @@ class Drawer:
     def _own_part(self) -> int:
         return list(self._spec.parts.values())[collective.get_rank()]
 
-    def _pass(self, number: int, trees: Sequence[bytes]) -> _Pass:
+    def _pass(self, number: int, trees: Rounds | None = None) -> _Pass:
         """Count the priorities of all rows, and set aside those rows that reach the guess."""
         self._scratch.discard(*_CANDIDATES.values())
         totals, counts, chunks = np.zeros(3), np.zeros(_BINS, np.int64), []
@@ -138,7 +139,7 @@ class Drawer:
                     importance[:, None],
                     priorities[:, None],
                 ]
-                table = np.hstack([own.take(chosen, axis=0) for own in columns])
+                table = np.hstack([column.take(chosen, axis=0) for column in columns])
                 self._scratch[_CANDIDATES[_TABLE], chunk.number] = table
                 self._scratch[_CANDIDATES[FEATURES], chunk.number] = (
                     Block(chunk.read()).take(chosen).values
@@ -146,12 +147,12 @@ class Drawer:
                 chunks.append(chunk.number)
             return sizes.totals(), np.bincount(bins, minlength=_BINS)
 
-        for own_totals, own_counts in self._stream.map(
+        for chunk_totals, chunk_counts in self._stream.map(
             visit, reads=self._guess < _BINS, trees=trees
         ):
-            totals += own_totals
-            counts += own_counts
-            candidates += own_counts[self._guess :].sum()
+            totals += chunk_totals
+            counts += chunk_counts
+            candidates += chunk_counts[self._guess :].sum()
         from_each_bin = allreduce_sum(counts)[::-1].cumsum()[::-1]
         # The first bin has the rows without weight, which are never drawn.
         threshold = max(1, int(np.count_nonzero(from_each_bin > self._spec.rows)))
@@ -192,13 +193,13 @@ class Drawer:
             start, stop = max(share.start, first) - first, min(share.stop, end) - first
             for number in range(start // size, -(-stop // size)) if start < stop else ():
                 within = max(0, start - number * size), min(size, stop - number * size)
-                for field, own in pieces.items():
-                    span = Span(BlockKey(field, number, 0), *within)
-                    own.append(Piece(span, None, None if holder == rank else address))
+                for field in pieces:
+                    span = Span(BlockKey(field, number, holder), *within)
+                    pieces[field].append(Piece(span, None, None if holder == rank else address))
         return pieces
 
     def _binned(self, pieces: dict[str, list[Piece]], threshold: np.float32) -> Sample:
-        spec, plugin, widths = self._spec, self._stream.plugin, self._stream.widths
+        spec, attempt, widths = self._spec, self._stream.attempt, self._stream.widths
         edges = list(accumulate([*widths.values(), len(self._intercept), 1]))
         like = self._stream.chunks[0]
         rows = replace(
@@ -211,7 +212,7 @@ class Drawer:
         )
         shard_spec = ShardSpec(
             key=spec.shard,
-            selection=spec.shard.token,
+            view=spec.shard.token,
             rows=replace(rows, pieces={FEATURES: pieces[FEATURES]}),
             binned=True,
             has_extra_bins=False,
@@ -220,9 +221,9 @@ class Drawer:
         )
 
         def build() -> tuple[Shard, np.ndarray]:
-            with gpu.using(spec.binning.device):
+            with gpu.using(attempt.device):
                 shard = self._builder.build(shard_spec)
-                *fields, margins, importance, _ = np.hsplit(rows.whole(plugin, _TABLE), edges)
+                *fields, margins, importance, _ = np.hsplit(rows.whole(attempt, _TABLE), edges)
                 set_fields(shard.dmatrix, dict(zip(widths, fields, strict=True)))
             shard = replace(
                 shard, has_base_margin="base_margin" in widths, model_margins=margins.copy()

@@ -1,6 +1,6 @@
 """A model that trains on a working set: a sample of the rows that is drawn every few rounds.
 
-Before each draw, the booster's rounds move to ``earlier``, and are added to the stored margins of
+Before each draw, the rounds are taken out of the booster, and added to the stored margins of
 all rows. The sample then starts from its margins, so a draw costs the same however many trees there
 are. A resumed fit draws its current sample again, from the rounds that came before it.
 """
@@ -16,17 +16,19 @@ import xgboost
 
 from dask_boost._blocks import sparse
 from dask_boost._model.model_json import learner_config, without_rounds
-from dask_boost._protocol.events import Draw, Scores
+from dask_boost._model.rounds import Rounds
+from dask_boost._protocol.events import Draw
 from dask_boost._worker import process
+from dask_boost._worker.attempt import WorkerAttempt
 from dask_boost._worker.boosting.allreduce import outside_communicator
 from dask_boost._worker.boosting.model import Model
+from dask_boost._worker.boosting.scorer import EvalScores
 from dask_boost._worker.boosting.spec import RankSpec
-from dask_boost._worker.plugin import BoostWorkerPlugin
 from dask_boost._worker.store import Shard
 from dask_boost._worker.working_set.draw import Drawer
 from dask_boost._worker.working_set.importance import Gradients
 from dask_boost._worker.working_set.intercept import intercept_of_stream
-from dask_boost._worker.working_set.scores import Scorers, StreamEvaluator
+from dask_boost._worker.working_set.scores import IdleBoosters, ScoredStream, treeless_copies
 from dask_boost._worker.working_set.spec import WorkingSetSpec
 from dask_boost._worker.working_set.stream import Scratch, Stream
 
@@ -34,16 +36,17 @@ from dask_boost._worker.working_set.stream import Scratch, Stream
 class SampledModel(Model):
     """The model of ``train`` with a working set. Every rank must make the same calls on it."""
 
-    def __init__(self, plugin: BoostWorkerPlugin, rank: RankSpec, spec: WorkingSetSpec) -> None:
-        self._working_set, scratch = spec, Scratch(plugin, spec)
-        self._train, *evals = (Stream(plugin, spec, scratch, n) for n in range(len(spec.streams)))
-        self._evaluators = [
-            StreamEvaluator(own, rank.boost.metrics, rank.boost.outputs) for own in evals
-        ]
-        self._scorers: Scorers | None = None
+    def __init__(self, attempt: WorkerAttempt, rank: RankSpec, spec: WorkingSetSpec) -> None:
+        self._working_set, scratch = spec, Scratch(attempt, spec, rank.number)
+        self._train, *evals = (Stream(attempt, spec, scratch, n) for n in range(len(spec.streams)))
+        self._evals = {
+            name: ScoredStream(stream, rank.boost.metrics, name, rank.boost.outputs)
+            for name, stream in zip(rank.boost.evals, evals, strict=True)
+        }
+        self._treeless: IdleBoosters | None = None
         self._factors: np.ndarray | None = None
         """The inverse of the chance of each row in the sample, once there is one."""
-        super().__init__(plugin, rank, number=0)
+        super().__init__(attempt, rank, number=0)
 
     @property
     def may_be_split(self) -> bool:
@@ -55,16 +58,15 @@ class SampledModel(Model):
             self._draw(number, rounds_since)
         super().update(epoch)
 
-    def evaluate(self) -> tuple[Scores, Scores]:
-        built_in, custom, threads = {}, {}, self._working_set.threads
-        for name, evaluator in zip(self._spec.evals, self._evaluators, strict=True):
+    def evaluate(self) -> dict[str, EvalScores]:
+        scores, threads = {}, self._working_set.threads
+        for name, rows in self._evals.items():
             self.apply_settings()
-            self._scorers = self._scorers or outside_communicator(
-                lambda: Scorers(self.booster, threads)
+            self._treeless = self._treeless or outside_communicator(
+                lambda: treeless_copies(self.booster, threads)
             )
-            trees = self._saved_since(evaluator.stream.rounds, self.booster)
-            built_in[name], custom[name] = evaluator.scores(self._scorers, trees)
-        return built_in, custom
+            scores[name] = rows.scores(self._treeless, self._rounds_since(rows.stream.rounds))
+        return scores
 
     def _first_shards(self) -> list[Shard]:
         """Return one empty row, which tells the booster its columns and outputs."""
@@ -102,20 +104,22 @@ class SampledModel(Model):
             return function
 
         def weighted(margins: np.ndarray, shard: xgboost.DMatrix) -> tuple[np.ndarray, ...]:
-            pair = (np.asarray(own).reshape(len(factors), -1) for own in function(margins, shard))
-            return tuple(own * factors[:, None] for own in pair)
+            pair = (np.asarray(part).reshape(len(factors), -1) for part in function(margins, shard))
+            return tuple(part * factors[:, None] for part in pair)
 
         return weighted
 
     def _draw(self, number: int, rounds_since: int) -> None:
         """Replace the shard by the sample of this number, which has had so many rounds already."""
         spec, start = self._working_set, time.monotonic()
-        if rounds := self.booster.num_boosted_rounds() - rounds_since:
+        rounds = self.booster.num_boosted_rounds() - rounds_since
+        if rounds:
             self._split(rounds)
         if self._is_seeded_by_round:  # The booster counts its rounds from 0 again.
             self.booster.set_param({"seed": spec.seed + number})
         self._use([])
-        sample = self._drawer.draw(number, self._saved_since(self._train.rounds))
+        trees = outside_communicator(lambda: self.grown.earlier.since(self._train.rounds))
+        sample = self._drawer.draw(number, trees)
         dmatrix, self._factors = sample.shard.dmatrix, sample.factors
         if self._spec.objective is None:
             weights = dmatrix.get_weight() if "weight" in self._train.widths else 1
@@ -124,14 +128,14 @@ class SampledModel(Model):
         self._margins.start_from_model_margins()
         if self._rank.number == 0:
             first_round, seconds = number * spec.rounds_per_draw, time.monotonic() - start
-            self._plugin.emit(Draw(first_round, sample.total_rows, sample.certain_rows, seconds))
+            self._attempt.emit(Draw(first_round, sample.total_rows, sample.certain_rows, seconds))
 
     def _use(self, shards: list[Shard]) -> None:
         key = self._working_set.shard
-        self._plugin.store[key.matrix].shards = {key.token: shards[0]} if shards else {}
+        self._attempt.store[key.matrix].shards = {key.token: shards[0]} if shards else {}
         self._dmatrices = [shard.dmatrix for shard in shards]
         self._margins.use(shards)
         process.trim()
 
-    def _saved_since(self, start: int, growing: xgboost.Booster | None = None) -> list[bytes]:
-        return outside_communicator(lambda: self.earlier.saved_since(start, growing))
+    def _rounds_since(self, start: int) -> Rounds:
+        return outside_communicator(lambda: self.grown.since(start))

@@ -9,13 +9,14 @@ from itertools import accumulate
 from typing import TypeVar
 
 import numpy as np
-import scipy.sparse
 import xgboost
 
 from dask_boost._blocks.block import FEATURES, Block, BlockKey, Values
+from dask_boost._model.predicting import Trees
+from dask_boost._model.rounds import Rounds
 from dask_boost._worker import process
+from dask_boost._worker.attempt import WorkerAttempt
 from dask_boost._worker.boosting.allreduce import outside_communicator
-from dask_boost._worker.plugin import BoostWorkerPlugin
 from dask_boost._worker.rows import Rows
 from dask_boost._worker.threads import parallel_map
 from dask_boost._worker.working_set.spec import WorkingSetSpec
@@ -29,24 +30,23 @@ _MARGINS = "margins"
 class Scratch:
     """The arrays that a fit writes for itself. They are in RAM or on disk, as the blocks are."""
 
-    def __init__(self, plugin: BoostWorkerPlugin, spec: WorkingSetSpec) -> None:
-        self._plugin, self._id = plugin, spec.shard.matrix
-        self._memory, self._blocks = (
-            plugin.memory(spec.binning.limits),
-            plugin.store[self._id].blocks,
-        )
+    def __init__(self, attempt: WorkerAttempt, spec: WorkingSetSpec, rank: int) -> None:
+        self._store, self._memory = attempt.store, attempt.memory
+        self._id, self._rank = spec.shard.matrix, rank
+        self._blocks = attempt.store[self._id].blocks
         if spec.binning.layout.blocks_on_disk:
-            self._blocks.spill(spec.binning.limits)
+            self._blocks.spill(attempt.limits)
 
     def __setitem__(self, name_and_number: tuple[str, int], values: Values) -> None:
-        self._memory.keep(self._blocks, BlockKey(*name_and_number, 0), Block(values), share=1)
+        key = BlockKey(*name_and_number, self._rank)
+        self._memory.keep(self._blocks, key, Block(values), share=1)
 
     def __getitem__(self, name_and_number: tuple[str, int]) -> Values:
-        return self._plugin.store.block(self._id, BlockKey(*name_and_number, 0)).values
+        return self._store.block(self._id, BlockKey(*name_and_number, self._rank)).values
 
     def pop(self, name: str, number: int) -> Values:
         values = self[name, number]
-        self._blocks.discard(BlockKey(name, number, 0))
+        self._blocks.discard(BlockKey(name, number, self._rank))
         return values
 
     def make_room(self, nbytes: int) -> None:
@@ -63,57 +63,58 @@ class Stream:
     """A rank's rows of one matrix. Nothing that it holds in RAM grows with them, but the chunks."""
 
     def __init__(
-        self, plugin: BoostWorkerPlugin, spec: WorkingSetSpec, scratch: Scratch, number: int
+        self, attempt: WorkerAttempt, spec: WorkingSetSpec, scratch: Scratch, number: int
     ) -> None:
-        self.plugin, self.scratch, self.number = plugin, scratch, number
+        self.attempt, self.scratch, self.number = attempt, scratch, number
         self.chunks = spec.streams[number].chunks
         *self.first_rows, stop = accumulate(
             (rows.count for rows in self.chunks), initial=spec.streams[number].first_row
         )
         self.count = stop - self.first_rows[0]
-        self.widths = {n: own for n, own in self.chunks[0].widths.items() if n != FEATURES}
+        self.widths = {
+            name: width for name, width in self.chunks[0].widths.items() if name != FEATURES
+        }
         """The number of columns in each of the ``Fields``."""
         self.columns = self.chunks[0].widths[FEATURES]
         self.rounds = 0
         """How many of the model's rounds the stored margins have."""
         self._threads = min(spec.threads, len(self.chunks))
-        self._threads_each = max(1, spec.binning.nthread // self._threads)
+        self._threads_each = max(1, attempt.nthread // self._threads)
         # A block of labels may be for many chunks, and would be read again for each in every pass.
         list(self.map(Chunk.copy_fields))
 
     def map(
-        self, function: Callable[[Chunk], T], *, reads: bool = False, trees: Sequence[bytes] = ()
+        self, function: Callable[[Chunk], T], *, reads: bool = False, trees: Rounds | None = None
     ) -> Iterator[T]:
         """Yield a function's result for each chunk, in order. It runs outside the communicator.
 
-        ``trees`` are saved models of the rounds that follow ``rounds``, and are first added to the
-        margins. ``reads`` says that the function is likely to need the features.
+        ``trees`` are the rounds that follow ``rounds``, and are first added to the margins.
+        ``reads`` says that the function is likely to need the features.
         """
         # One thread more than may compute is started, which reads the next chunk meanwhile.
         computing = threading.Semaphore(self._threads)
-        boosters, rounds = outside_communicator(lambda: self._load(trees)) if trees else ([], 0)
+        trees = trees or Rounds()
+        loaded = outside_communicator(lambda: self._load(trees)) if trees.pieces else []
 
         def visit(number: int) -> T:
-            self.plugin.check_attempt(self.chunks[number].attempt_id)
+            self.attempt.check()
             chunk = Chunk(self, number)
-            if reads or trees:
+            if reads or loaded:
                 chunk.read()
             with (
                 computing,
                 process.openmp_threads(self._threads_each),
                 xgboost.config_context(verbosity=0),
             ):
-                chunk.add_to_margins(boosters)
+                chunk.add_to_margins(loaded)
                 return function(chunk)
 
         numbers = [number for number, rows in enumerate(self.chunks) if rows.count]
         yield from parallel_map(visit, numbers, self._threads + 1)
-        self.rounds += rounds
+        self.rounds += trees.count
 
-    def _load(self, trees: Sequence[bytes]) -> tuple[list[xgboost.Booster], int]:
-        params = {"nthread": self._threads_each}
-        boosters = [xgboost.Booster(params, model_file=bytearray(own)) for own in trees]
-        return boosters, sum(booster.num_boosted_rounds() for booster in boosters)
+    def _load(self, trees: Rounds) -> list[Trees]:
+        return list(map(Trees, trees.boosters({"nthread": self._threads_each})))
 
 
 class Chunk:
@@ -135,12 +136,12 @@ class Chunk:
     def read(self) -> Values:
         """Return the encoded features."""
         if self._features is None:
-            self._features = self._rows.whole(self._stream.plugin, FEATURES)
+            self._features = self._rows.whole(self._stream.attempt, FEATURES)
         return self._features
 
     def copy_fields(self) -> None:
         for name in self._stream.widths:
-            self[name] = self._rows.whole(self._stream.plugin, name).copy()
+            self[name] = self._rows.whole(self._stream.attempt, name).copy()
 
     @cached_property
     def fields(self) -> Fields:
@@ -151,15 +152,8 @@ class Chunk:
         """A row of margins for each row, or None if they are still the model's intercept."""
         return self[_MARGINS] if self._stream.rounds else self.fields.get("base_margin")
 
-    def add_to_margins(self, boosters: Sequence[xgboost.Booster]) -> None:
-        for booster in boosters:
-            features = self.read()
-            self.margins = booster.inplace_predict(
-                # XGBoost 3.2 takes no `csr_array` here.
-                scipy.sparse.csr_matrix(features) if self._rows.as_sparse else features,
-                predict_type="margin",
-                validate_features=False,
-                base_margin=self.margins,
-            ).reshape(self.count, -1)
-        if boosters and self.margins is not None:
+    def add_to_margins(self, pieces: Sequence[Trees]) -> None:
+        for trees in pieces:
+            self.margins = trees.added_to(self.margins, self.read())
+        if pieces and self.margins is not None:
             self[_MARGINS] = self.margins

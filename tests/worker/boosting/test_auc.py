@@ -5,7 +5,12 @@ import xgboost
 from dask_boost import DataError
 from dask_boost._worker.boosting import auc as module
 from dask_boost._worker.boosting.allreduce import quantiles
-from dask_boost._worker.boosting.auc import TOLERANCE, auc_scores
+from dask_boost._worker.boosting.auc import TOLERANCE, curves_of, mean_areas
+
+
+def auc_scores(names, scores, labels, weights):
+    return mean_areas(names, curves_of(scores, labels, weights))
+
 
 NAMES = ["auc", "aucpr"]
 SCORES = {

@@ -1,4 +1,4 @@
-"""The rows of a data set that a matrix stands for: all of them, a subset, or one side of a fold."""
+"""The rows of a table that a matrix stands for: all of them, a subset, or one side of a fold."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ import numpy as np
 
 from dask_boost._blocks.block import Span
 from dask_boost._blocks.row_set import RowSet
-from dask_boost._input.catalog import Catalog
 from dask_boost._input.row_column import RowColumn
 from dask_boost._planning.plan import Plan
 from dask_boost._planning.spread import row_ranges
 from dask_boost._table.dataset import Dataset
+from dask_boost._table.table import Table
 from dask_boost.errors import DataError
 
 _ALL = "all"
@@ -23,9 +23,9 @@ _ALL = "all"
 
 @dataclass(frozen=True)
 class _Found:
-    """A selection's rows, as one reading of the data set has numbered them."""
+    """A view's rows, as one table numbers them."""
 
-    catalog: Catalog
+    table: Table
     in_source: RowSet
     in_catalog: RowSet
     """It differs from ``in_source`` only if the rows were sorted by query."""
@@ -33,20 +33,20 @@ class _Found:
 
 
 @dataclass(eq=False)
-class Selection:
-    """Some rows of a ``Dataset``, or by default all. It shares that one's blocks and cuts.
+class View:
+    """Some rows of a matrix's table, or by default all. It shares the table's blocks and cuts.
 
     There are three kinds. A whole matrix has no ``parent``. A subset has a ``mask`` too, and finds
     its rows when a fit first needs them. A side of a fold has no ``mask``, and knows its rows.
     """
 
     dataset: Dataset
-    parent: Selection | None = None
-    """The selection that this one is a part of."""
+    parent: View | None = None
+    """The view that this one is a part of."""
     mask: RowColumn | None = None
     """The user's mask, if this is a subset."""
     key: str = _ALL
-    """Equal for two selections of a data set only if they have the same rows."""
+    """Equal for two views of a matrix only if they have the same rows."""
     closed: bool = False
     plan: Plan | None = None
     """The plan of the latest fit on these rows."""
@@ -59,18 +59,29 @@ class Selection:
         key = uuid.uuid4().hex if self.mask else self.key
         return vars(self) | {"key": key, "latest_folds": None}
 
-    def subset(self, mask: Any, name: str) -> Selection:
+    @property
+    def table(self) -> Table:
+        return self.dataset.table
+
+    def subset(self, mask: Any, name: str) -> View:
         """Return the rows for which a mask is true. They are found when a fit first needs them."""
         column = RowColumn.mask(name, mask)
-        if (lengths := column.source.partition_rows) and self.is_known:
+        lengths = column.source.partition_rows
+        if lengths and self.is_known:
             self._check_length(name, sum(lengths))
         self.dataset.masks.add(column)
-        return Selection(self.dataset, self, column, uuid.uuid4().hex)
+        return View(self.dataset, self, column, uuid.uuid4().hex)
 
-    def part(self, mask: np.ndarray, name: str) -> Selection:
+    def part(self, mask: np.ndarray, name: str) -> View:
         """Return the rows for which a mask in memory is true. ``name`` is for errors."""
         found = self._find(mask, name)
-        return Selection(self.dataset, self, key=found.in_catalog.digest, _found=found)
+        return View(self.dataset, self, key=found.in_catalog.digest, _found=found)
+
+    def record_plan(self, plan: Plan) -> None:
+        self.plan = plan
+
+    def record_folds(self, token: object, folds: Any) -> None:
+        self.latest_folds = token, folds
 
     def check_open(self) -> None:
         self.dataset.check_open()
@@ -90,10 +101,10 @@ class Selection:
         return [*self.parent.masks, self.mask] if self.parent and self.mask else []
 
     def find_rows(self) -> None:
-        """Work out a subset's rows, once the data set and ``masks`` are read."""
+        """Work out a subset's rows, once the table and ``masks`` are read."""
         if self.parent and self.mask and not self.is_known:
             self.parent.find_rows()
-            values = self.mask.booleans(self.dataset.catalog.order)
+            values = self.mask.booleans(self.table.catalog.order)
             self._found = self.parent._find(values, self.mask.name)
 
     @property
@@ -101,7 +112,7 @@ class Selection:
         """Whether the rows are known. Those of a subset are not, until ``find_rows`` has run."""
         if not (self.parent and self.dataset.is_read):
             return self.dataset.is_read
-        return self._found is not None and self._found.catalog is self.dataset.catalog
+        return self._found is not None and self._found.table is self.table
 
     @property
     def rows(self) -> RowSet | None:
@@ -115,19 +126,19 @@ class Selection:
 
     @property
     def count(self) -> int:
-        return self.rows.count if self.rows else self.dataset.catalog.rows
+        return self.rows.count if self.rows else self.table.catalog.rows
 
     @property
     def query_starts(self) -> np.ndarray | None:
         """``Catalog.query_starts``, counting only the selected rows."""
-        return self._found.query_starts if self._found else self.dataset.catalog.query_starts
+        return self._found.query_starts if self._found else self.table.catalog.query_starts
 
     def ranges(self, parts: Sequence[int]) -> list[range]:
         """Return ranges of the catalog's rows, which divide the selected ones in these shares."""
         ranges = row_ranges(self.count, parts, self.query_starts)
         if self.rows is None:
             return ranges
-        edges = self.rows.rows_at([0, *(own.stop for own in ranges)])
+        edges = self.rows.rows_at([0, *(share.stop for share in ranges)])
         return list(map(range, edges, edges[1:]))
 
     def spans(self, name: str, rows: range) -> list[Span]:
@@ -137,14 +148,14 @@ class Selection:
     def masked_spans(self, name: str, rows: range) -> list[tuple[Span, RowSet | None]]:
         """Return ``spans``, each with the selected ones among its rows unless that is all."""
         masked, stop = [], rows.start
-        for span in self.dataset.catalog.spans(name, rows):
+        for span in self.table.catalog.spans(name, rows):
             start, stop = stop, stop + span.stop - span.start
             chosen = self.rows and self.rows.within(range(start, stop))
             if chosen is None or chosen.count:
                 masked.append((span, chosen if chosen and chosen.count < chosen.total else None))
         return masked
 
-    def own_values(self, values: np.ndarray, name: str) -> np.ndarray:
+    def values_of_rows(self, values: np.ndarray, name: str) -> np.ndarray:
         """Return a value for each selected row, from a column for those or for all of the rows."""
         self._check_length(name, len(values))
         if self.source_rows and len(values) != self.count:
@@ -153,12 +164,14 @@ class Selection:
 
     def in_source_order(self, values: np.ndarray) -> np.ndarray:
         """Reorder a value for each selected row from the catalog's order to the source's."""
-        if (numbers := self.dataset.source_rows()) is None:
+        numbers = self.dataset.source_rows()
+        if numbers is None:
             return values
         return values[np.argsort(numbers[self.rows.mask()] if self.rows else numbers)]
 
     def _check_length(self, name: str, length: int) -> None:
-        if length not in (self.count, total := self.dataset.catalog.rows):
+        total = self.table.catalog.rows
+        if length not in (self.count, total):
             whole = f", of the {total:,} in its parent" if self.parent else ""
             raise DataError(
                 f"{name} has {length:,} rows, and the matrix has {self.count:,}{whole}. Give one "
@@ -167,21 +180,23 @@ class Selection:
 
     def _find(self, mask: np.ndarray, name: str) -> _Found:
         """Return those of the rows for which a mask, in the order of the source, is true."""
-        catalog, own = self.dataset.catalog, self.own_values(mask, name)
-        if not own.any():
+        catalog, chosen = self.table.catalog, self.values_of_rows(mask, name)
+        if not chosen.any():
             raise DataError(f"{name} selects no rows. Check the condition that it comes from.")
         if self.source_rows:
             mask = self.source_rows.mask()
-            mask[mask.copy()] = own
+            mask[mask.copy()] = chosen
         in_source = in_catalog = RowSet.from_mask(mask)
-        if (numbers := self.dataset.source_rows()) is not None:
+        numbers = self.dataset.source_rows()
+        if numbers is not None:
             in_catalog = RowSet.from_mask(mask[numbers])
         if catalog.query_starts is None:
-            return _Found(catalog, in_source, in_catalog, None)
+            return _Found(self.table, in_source, in_catalog, None)
         starts = in_catalog.ranks(catalog.query_starts)
-        if ((sizes := np.diff(starts)) % np.diff(catalog.query_starts)).any():
+        sizes = np.diff(starts)
+        if (sizes % np.diff(catalog.query_starts)).any():
             raise DataError(
                 f"{name} selects only some rows of a query, and XGBoost ranks whole queries. Give "
                 "all rows of a query the same value."
             )
-        return _Found(catalog, in_source, in_catalog, starts[np.append(sizes > 0, True)])
+        return _Found(self.table, in_source, in_catalog, starts[np.append(sizes > 0, True)])

@@ -1,0 +1,41 @@
+"""Matches a request with the workers of an attempt, and with the data once that is read."""
+
+from __future__ import annotations
+
+from dask_boost._client.params import check_constraints
+from dask_boost._client.request import Request
+from dask_boost._protocol.events import Warned
+from dask_boost._session.attempt import FitAttempt
+from dask_boost._steps.boost import try_devices
+from dask_boost._steps.context import FitContext
+
+
+def check_workers(request: Request, attempt: FitAttempt) -> None:
+    """Raise if the workers' devices do not suit a request, and warn of what it cannot use."""
+    reason = request.reason_for_one_rank
+    if reason and len(attempt.workers) > 1:
+        attempt.emit(Warned(f"This fit runs on one worker, because in XGBoost {reason}."))
+    wanted, fewest = request.params.nthread or 0, min(worker.nthread for worker in attempt.workers)
+    if wanted > fewest:
+        attempt.emit(
+            Warned(
+                f"nthread={wanted} is capped at each worker's share of its host's cores, which is "
+                f"as low as {fewest}. Leave nthread unset, or start workers with more threads."
+            )
+        )
+    if attempt.has_gpus:
+        request.check_for_gpus(attempt.workers, has_categories=False)
+    try_devices(attempt)
+
+
+def matched_with_data(request: Request, context: FitContext) -> Request:
+    """Check a request against the columns that were read, and return it with any classes."""
+    schema, classes = context.schema(), context.classes()
+    check_constraints(request.constraints, schema)
+    if context.attempt.has_gpus:
+        request.check_for_gpus(context.attempt.workers, bool(schema.categorical_positions))
+    if not classes:
+        return request
+    for dataset in context.datasets:
+        classes.numbers(dataset.table.catalog.classes)  # This refuses any other class.
+    return request.with_classes(classes)
