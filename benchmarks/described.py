@@ -26,6 +26,7 @@ from dask_boost._binning.summary import summarise
 from dask_boost._blocks.block import BlockKey
 from dask_boost._blocks.checksum import Checksum
 from dask_boost._input.catalog import BlockInfo, LoadResult
+from dask_boost._input.row_order import RowOrder
 from dask_boost._input.source import Field
 from dask_boost._planning.devices import DeviceRequest
 from dask_boost._planning.job import ModelSpec, Usage
@@ -33,13 +34,15 @@ from dask_boost._planning.resources import Probe
 from dask_boost._protocol import rpc
 from dask_boost._protocol.leases import Claim
 from dask_boost._scheduler.plugin import BoostSchedulerPlugin
+from dask_boost._session.attempt import FitAttempt, Terms
 from dask_boost._session.session import FitSession
 from dask_boost._steps import load, plan
 from dask_boost._steps.context import FitContext
 from dask_boost._steps.cuts import find_cuts
 from dask_boost._steps.shards import build_shards
 from dask_boost._table.dataset import Dataset
-from dask_boost._table.selection import Selection
+from dask_boost._table.table import Table
+from dask_boost._table.view import View
 
 ROWS, COLUMNS, CORES = 80_000, 50, 16
 EVERY_WORKER = Claim(None, frozenset())
@@ -108,6 +111,9 @@ class DescribedSession(FitSession):
             handlers={},
             rpc=self.cluster.get,
             retire_workers=None,
+            adaptive_target=None,
+            remove_plugin=None,
+            extensions={},
         )
 
         async def join_one_by_one():
@@ -137,26 +143,32 @@ class DescribedSession(FitSession):
         with self.timed("plugin: the fit"):
             return self.loop.run_until_complete(rpc.send(caller, None, call)).result()
 
-    def compute(self, graph, keys, places):
+
+class DescribedAttempt(FitAttempt):
+    def compute(self, graph, keys, places, workers):
         """At worst Dask deals partitions out in turn, and nearly every block has to move."""
-        with self.timed("making up answers"):
-            workers, blocks = list(self.cluster.values()), []
-            for i in range(self.partitions):
+        session = self.session
+        with session.timed("making up answers"):
+            workers, blocks = list(session.cluster.values()), []
+            for i in range(session.partitions):
                 for name, width in WIDTHS.items():
-                    workers[i % len(workers)].blocks.add(key := BlockKey(name, i, 0))
-                    size = ROWS * width
+                    key, size = BlockKey(name, i, 0), ROWS * width
+                    workers[i % len(workers)].blocks.add(key)
                     blocks.append(BlockInfo(key, ROWS, size, size, 0, 1, width, Checksum(ROWS)))
-        return [{self.matrix.state.id: LoadResult(blocks, largest_partition=4 * ROWS * COLUMNS)}]
+        orders = dict.fromkeys(WIDTHS, RowOrder.from_index((session.partitions * ROWS,), None))
+        result = LoadResult(blocks, orders=orders, largest_partition=4 * ROWS * COLUMNS)
+        return [{session.matrix.cache.id: result}]
 
     def run(self, phase, function, specs, combine=None):
         if phase == "summarising":
             values = np.random.default_rng(0).random((5000, COLUMNS), np.float32)
             return [([summary.Node(0, 1, summarise(values, None, 1024))], np.zeros(COLUMNS))]
-        with self.timed("making up answers"):
+        cluster = self.session.cluster
+        with self.session.timed("making up answers"):
             for address, spec in specs.items() if phase == "loading" else ():
                 for pull in spec.pulls:
-                    self.cluster[address].blocks.update(pull.keys)
-                    self.cluster[pull.peer].blocks.difference_update(pull.moved)
+                    cluster[address].blocks.update(pull.keys)
+                    cluster[pull.peer].blocks.difference_update(pull.moved)
         return []
 
 
@@ -167,20 +179,22 @@ def run(workers, partitions, memory):
         "data": Field.from_collection("data", X),
         "label": Field.from_collection("label", da.ones(len(X), chunks=ROWS)),
     }
-    session.matrix = Dataset(session.client, fields, True, "auto", None, None, None)
+    session.matrix = Dataset(session.client, Table(fields), fields["data"], "auto", binned=True)
+    attempt = DescribedAttempt(session, Terms())
     start = time.process_time()
     session.acquire()
     with (
         session.timing(load, "partition_graph", "Dask makes its graph"),
         session.timing(plan, "plan_or_refuse", "planner"),
         session.timing(plan, "make_plan", "planner"),
-        session.attempt(may_restart=False),
+        attempt.running(),
     ):
         try:
-            context = FitContext(session, Selection(session.matrix), [], ModelSpec(), None)
+            context = FitContext(attempt, View(session.matrix), [], ModelSpec())
             load.load(context)
-            find_cuts(context)
-            build_shards(context, found := plan.final_plan(context, makes_room=True))
+            shard_format = find_cuts(context)
+            found = plan.plan_and_make_room(context, predicts_margins=False)
+            build_shards(context, found, shard_format, {})
             outcome = f"{len(found.workers):,} ranks in {found.workers[0].storage}"
         except dask_boost.BudgetError:
             outcome = "refused"

@@ -38,7 +38,8 @@ def seconds(key: str, least: float = 0) -> float:
     """Return the duration that ``boost.<key>`` is set to, which must be at least ``least``."""
     value = dask.config.get(f"boost.{key}")
     with contextlib.suppress(ValueError, KeyError, TypeError, IndexError):
-        if (duration := parse_timedelta(value)) >= least:
+        duration = parse_timedelta(value)
+        if duration >= least:
             return duration
     raise ValueError(
         f"boost.{key} is {value!r}. Give a duration of at least {least:g} s, such as '30 seconds'."
@@ -47,7 +48,8 @@ def seconds(key: str, least: float = 0) -> float:
 
 def flag(key: str) -> bool:
     """Return whether ``boost.<key>`` is on."""
-    if not isinstance(value := dask.config.get(f"boost.{key}"), int):
+    value = dask.config.get(f"boost.{key}")
+    if not isinstance(value, int):
         raise ValueError(f"boost.{key} is {value!r}. Give True or False.")
     return bool(value)
 
@@ -104,6 +106,7 @@ def _fraction(of: str) -> float:
 
 def _disk_limit(value: str | float) -> int:
     with contextlib.suppress(ValueError):
-        if (limit := parse_bytes(value)) >= 0:
+        limit = parse_bytes(value)
+        if limit >= 0:
             return limit
     raise ValueError(f"boost.disk.limit is {value!r}. Give a size, such as '200 GB'.")

@@ -27,5 +27,6 @@ hooks: dict[FaultPoint, Callable[[int | None], None]] = {}
 
 def fault_point(name: FaultPoint, epoch: int | None = None) -> None:
     """Call the hook that a test has set for this point, if there is one."""
-    if hook := hooks.get(name):
+    hook = hooks.get(name)
+    if hook:
         hook(epoch)

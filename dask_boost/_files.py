@@ -40,7 +40,8 @@ class Location:
     @classmethod
     def of(cls, given: str | os.PathLike[str]) -> Location:
         """Return the location of a path or URL, with nothing cached about it."""
-        if not is_url(url := os.fspath(given)):  # fsspec would take "::" for a chain of URLs.
+        url = os.fspath(given)
+        if not is_url(url):  # fsspec would take "::" for a chain of URLs.
             return cls(LocalFileSystem(), str(Path(url).expanduser().absolute()), url)
         system, path = fsspec.url_to_fs(url)
         system.invalidate_cache()
@@ -119,7 +120,8 @@ class Location:
         """Yield a hidden folder, whose files are moved to this one if the block succeeds."""
         self._check_absent()
         self._try_writing()
-        (draft := self._draft()).make_folder()
+        draft = self._draft()
+        draft.make_folder()
         try:
             yield draft
         except BaseException:
@@ -169,12 +171,14 @@ class Location:
         folder, name = posixpath.split(self.path)
         if not folder:
             raise DataError(f"{self.url} is a bucket. Give a name inside it.")
-        (parent := replace(self, path=folder)).make_folder()
+        parent = replace(self, path=folder)
+        parent.make_folder()
         return parent / f".{name}.{uuid.uuid4().hex[:8]}.partial"
 
     def _try_writing(self) -> None:
         with self._explaining_failure():
-            self.system.pipe_file((draft := self._draft()).path, b"")
+            draft = self._draft()
+            self.system.pipe_file(draft.path, b"")
         draft._remove()
 
     def _remove(self) -> None:

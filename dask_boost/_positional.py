@@ -21,7 +21,8 @@ def also_by_position(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def call(*args: P.args, **options: P.kwargs) -> T:
-        if named := dict(zip(keywords, args[positional:], strict=False)):
+        named = dict(zip(keywords, args[positional:], strict=False))
+        if named:
             warn(f"Pass {', '.join(named)} by keyword.", FutureWarning)
         rest = args[:positional] + args[positional + len(named) :]
         return function(*rest, **named, **options)  # type: ignore[arg-type]

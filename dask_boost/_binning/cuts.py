@@ -57,10 +57,8 @@ class Cuts:
         columns, values = thresholds
         parts = []
         for start, stop in stripes(summary.offsets):
-            edges, in_stripe = (
-                _equal_weight_edges(summary.columns(start, stop), max_bin),
-                (start <= columns) & (columns < stop),
-            )
+            edges = _equal_weight_edges(summary.columns(start, stop), max_bin)
+            in_stripe = (start <= columns) & (columns < stop)
             needed = _edges_for_thresholds(edges, columns[in_stripe] - start, values[in_stripe])
             parts.append(_merge_small_bins(edges, least_shares[start:stop], needed))
         edges = Summary.side_by_side(parts)
@@ -91,17 +89,15 @@ class Cuts:
         offsets, cuts = self._xgboost_cuts(column_map)
         # XGBoost starts a column with a bound that may be infinite, where we have the least value.
         columns = [
-            np.append(self.column(number)[:1], own[1:])
-            for number, own in enumerate(np.split(cuts, offsets[1:-1]))
+            np.append(self.column(number)[:1], edges[1:])
+            for number, edges in enumerate(np.split(cuts, offsets[1:-1]))
         ]
         for position in column_map.schema.categorical_positions:
-            number, names = (
-                column_map.column_of(position),
-                column_map.schema.categories.get(position),
-            )
+            number = column_map.column_of(position)
+            names = column_map.schema.categories.get(position)
             highest = max(self.column(number).max(initial=0), len(names.names) - 1 if names else 0)
             columns[number] = np.array([highest], np.float32)
-        columns = [np.unique(own[np.isfinite(own)]) for own in columns]
+        columns = [np.unique(values[np.isfinite(values)]) for values in columns]
         edges = np.cumsum([0, *map(len, columns)])
         return Cuts(edges, np.concatenate(columns), self.max_bin + 1, self.summary_points)
 

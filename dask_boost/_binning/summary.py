@@ -166,7 +166,8 @@ def _dense_stripes(
         else:
             drawn = _sorted_columns(columns[:, sample].copy(order="C"), None)
             points = [
-                _points_from_sample(columns[i], own, size) for i, (own, _) in enumerate(drawn)
+                _points_from_sample(columns[i], sorted_sample, size)
+                for i, (sorted_sample, _) in enumerate(drawn)
             ]
         yield Summary.from_columns(points)
 

@@ -76,7 +76,9 @@ class Block:
     @property
     def nbytes(self) -> int:
         index = 0 if self.index is None or type(self.index) is pd.RangeIndex else self.index.nbytes
-        return 4 * words_in(self.values) + index + sum(own.nbytes for own in self.exact.values())
+        return (
+            4 * words_in(self.values) + index + sum(dates.nbytes for dates in self.exact.values())
+        )
 
     def slice(self, start: int, stop: int) -> Block:
         return self._with_rows(_slice(self.values, start, stop), np.s_[start:stop])

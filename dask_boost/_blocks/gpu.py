@@ -64,7 +64,8 @@ def using(device: str) -> Iterator[None]:
     A thread that has used no GPU before stays on this one. CuPy's own context manager would go
     back to GPU 0, and since CUDA 12 that takes memory there, or fails if another process has it.
     """
-    if (number := cuda_ordinal(device)) is None:
+    number = cuda_ordinal(device)
+    if number is None:
         yield
         return
     import cupy
@@ -176,7 +177,8 @@ def free_bytes(device: str) -> int:
 
     That includes what CuPy has cached, and what lies unused in CUDA's asynchronous pool.
     """
-    if (number := cuda_ordinal(device)) is None:
+    number = cuda_ordinal(device)
+    if number is None:
         return 0
     import cupy
 

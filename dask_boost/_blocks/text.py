@@ -57,7 +57,9 @@ _FORMS = {
     "list": r"[\[(][-+\d\s.,e]*\d[-+\d\s.,e]*\]|\(([-+\d\s.e]+,)+[-+\d\s.e]*\)",
 }
 """The patterns by name. A text has the form of the first that it matches, or else is a word."""
-_ANY_FORM = re.compile("|".join(f"(?P<{form}>{own})" for form, own in _FORMS.items()), re.ASCII)
+_ANY_FORM = re.compile(
+    "|".join(f"(?P<{form}>{pattern})" for form, pattern in _FORMS.items()), re.ASCII
+)
 _FRACTIONS = {"tenths", "padded", "fraction"}
 _FORMS_OF_KINDS: dict[Kind, set[str]] = {
     "numbers": {"flag", "code", "whole", *_FRACTIONS},
@@ -114,7 +116,10 @@ def plain_kind(texts: Collection[str]) -> Kind | None:
     """
     first = next((form for form in map(form_of, texts) if form != "blank"), None)
     kind = next((kind for kind, forms in _FORMS_OF_KINDS.items() if first in forms), None)
-    if kind is None or (forms := set(map(form_of, texts))) <= {"blank", "whole"}:
+    if kind is None:
+        return None
+    forms = set(map(form_of, texts))
+    if forms <= {"blank", "whole"}:
         return None
     return kind if _forms_spell(forms, texts, kind) else None
 
@@ -154,7 +159,9 @@ def parse_or_nan(texts: Sequence[str], kind: Kind) -> np.ndarray:
 
 def _values(texts: Sequence[str | None], kind: Kind) -> np.ndarray:
     if kind == "numbers":
-        return np.array([np.nan if own is None else float(_FLAGS.get(own, own)) for own in texts])
+        return np.array(
+            [np.nan if text is None else float(_FLAGS.get(text, text)) for text in texts]
+        )
     if kind == "dates":
         zoned = [text and text.replace(" UTC", "Z") for text in texts]
         dates = pd.to_datetime(zoned, format="ISO8601", utc=True, errors="coerce")
@@ -186,7 +193,8 @@ def parse_columns(block: Block, kinds: Mapping[int, Kind], missing: float) -> Bl
 
     Raises ``NotSpelt`` for a text that spells no finite value of its column's kind.
     """
-    if not (positions := sorted(kinds.keys() & block.category_names.keys())):
+    positions = sorted(kinds.keys() & block.category_names.keys())
+    if not positions:
         return block
     parsed = replace(
         block.copy(),
@@ -202,7 +210,8 @@ def parse_columns(block: Block, kinds: Mapping[int, Kind], missing: float) -> Bl
             raise NotSpelt(error.text, position) from None
         numbers, exact = rounded(by_code)
         numbers[numbers == np.float32(missing)] = np.nan
-        if (infinite := np.isinf(numbers)).any():
+        infinite = np.isinf(numbers)
+        if infinite.any():
             raise NotSpelt(texts[infinite.argmax()], position)
         codes = as_indices(block.column(position))
         parsed.set_column(position, numbers[codes])

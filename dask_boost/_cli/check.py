@@ -29,6 +29,7 @@ from dask_boost._planning.memory import MIB, RESERVED
 from dask_boost._planning.resources import WorkerResources
 from dask_boost._prediction.request import cluster_workers
 from dask_boost._session import connection
+from dask_boost._views import counted
 from dask_boost._worker import inspection
 
 OK, WARNING, FAILED = "ok", "warning", "FAILED"
@@ -105,7 +106,8 @@ def _findings(
     if not concurrent.futures.wait([running], seconds).done:
         cancelled.set()
         return [*found, Finding(FAILED, _TOO_LONG)]
-    if error := running.exception():
+    error = running.exception()
+    if error:
         found.append(Finding(FAILED, " ".join(str(error).split()) or repr(error)))
     return found
 
@@ -119,11 +121,11 @@ def _known_workers(client: Client) -> dict[str, dict[str, Any]]:
 def _grouped(findings: Mapping[str, Iterable[Finding]]) -> Iterator[Finding]:
     """Yield each distinct finding once, with the names of the workers that have it."""
     having = defaultdict(list)
-    for name, own in findings.items():
-        for finding in own:
+    for name, of_worker in findings.items():
+        for finding in of_worker:
             having[finding].append(name)
     for (level, text), names in having.items():
-        more = f" and {len(names) - _MOST_NAMES:,} more" * (len(names) > _MOST_NAMES)
+        more = f" and {len(names) - _MOST_NAMES:,} more" if len(names) > _MOST_NAMES else ""
         yield Finding(level, f"[{', '.join(names[:_MOST_NAMES])}{more}] {text}")
 
 
@@ -136,8 +138,10 @@ def _versions(client: Client) -> Iterator[Finding]:
 
         # A package's builds have names such as xgboost-cpu and cupy-cuda13x.
         versions = {
-            re.sub(r"-(cpu|cu(da)?\d+x?)$", "", str(own.name)).replace("-", "_"): own.version
-            for own in reversed(list(importlib.metadata.distributions()))
+            re.sub(r"-(cpu|cu(da)?\d+x?)$", "", str(package.name)).replace(
+                "-", "_"
+            ): package.version
+            for package in reversed(list(importlib.metadata.distributions()))
         }
         return {name: versions.get(name) for name in names} | {"python": platform.python_version()}
 
@@ -155,13 +159,17 @@ def _versions(client: Client) -> Iterator[Finding]:
 
     workers = _known_workers(client)
     places = {"client": ours, "scheduler": client.run_on_scheduler(installed, names)}
-    places |= zip((f"{own['name']}" for own in workers.values()), client.sync(ask_all), strict=True)
+    places |= zip(
+        (f"{info['name']}" for info in workers.values()), client.sync(ask_all), strict=True
+    )
 
     def compared(theirs: Mapping[str, str | None] | None) -> Iterator[Finding]:
         if theirs is None:
             yield Finding(FAILED, "It does not answer. Look at its log, and restart it.")
             return
-        yield Finding(OK, ", ".join(f"{name} {own}" for name, own in theirs.items() if own))
+        yield Finding(
+            OK, ", ".join(f"{name} {version}" for name, version in theirs.items() if version)
+        )
         for name in (*_MUST_MATCH, *_SHOULD_MATCH):
             if theirs[name] != ours[name]:
                 yield Finding(
@@ -169,7 +177,7 @@ def _versions(client: Client) -> Iterator[Finding]:
                     f"{name} is {theirs[name] or 'missing'}. Install the client's {ours[name]}.",
                 )
 
-    return _grouped({place: compared(own) for place, own in places.items()})
+    return _grouped({place: compared(versions) for place, versions in places.items()})
 
 
 def _workers(client: Client) -> Iterator[Finding]:
@@ -198,7 +206,7 @@ def _workers(client: Client) -> Iterator[Finding]:
 
     if not known:
         yield Finding(FAILED, "All workers have left. Look at their logs.")
-    yield from _grouped({str(own["name"]): described(address) for address, own in known.items()})
+    yield from _grouped({str(info["name"]): described(address) for address, info in known.items()})
 
 
 def _threads_and_memory(
@@ -207,7 +215,7 @@ def _threads_and_memory(
     allowed = int(limits.memory_fraction * worker.memory_limit)
     yield Finding(
         OK,
-        f"A fit gets {worker.nthread} thread{'s' * (worker.nthread > 1)}, and "
+        f"A fit gets {counted(worker.nthread, 'thread')}, and "
         f"{format_bytes(allowed)} of its {format_bytes(worker.memory_limit)} of memory.",
     )
     if worker.nthread < threads:
@@ -237,7 +245,7 @@ def _disk(found: inspection.Inspection, limits: Limits) -> Iterator[Finding]:
 def _gpus(worker: WorkerResources, found: inspection.Inspection) -> Iterator[Finding]:
     cuda, build = worker.cuda, f"XGBoost is built with {found.build}."
     if not cuda.obstacle:
-        yield Finding(OK, f"It sees {', '.join(own.name for own in cuda.gpus)}. {build}")
+        yield Finding(OK, f"It sees {', '.join(gpu.name for gpu in cuda.gpus)}. {build}")
     elif cuda.is_dedicated or found.has_nvidia_driver:
         level = FAILED if cuda.is_dedicated else WARNING
         yield Finding(level, f"It trains only on CPUs, because {cuda.obstacle}. {build}")
@@ -248,7 +256,7 @@ def _gpus(worker: WorkerResources, found: inspection.Inspection) -> Iterator[Fin
 def _network(client: Client) -> Iterator[Finding]:
     names = {worker.address: worker.name for worker in cluster_workers(client)}
     addresses, count = list(names), min(_MOST_PEERS, len(names) - 1)
-    peers = {own: (2 * addresses)[i + 1 : i + 1 + count] for i, own in enumerate(addresses)}
+    peers = {address: (2 * addresses)[i + 1 : i + 1 + count] for i, address in enumerate(addresses)}
     silent = client.run(inspection.unreachable, peers, _ANSWER_SECONDS, workers=addresses)
 
     def described(others: list[str]) -> Finding:
@@ -260,12 +268,16 @@ def _network(client: Client) -> Iterator[Finding]:
             "start them with another --interface.",
         )
 
-    return _grouped({names[own]: [described(others)] for own, others in silent.items() if count})
+    return _grouped(
+        {names[address]: [described(others)] for address, others in silent.items() if count}
+    )
 
 
 def _fit(device: str, client: Client) -> Iterator[Finding]:
     """Train on every worker that has a device, and compare with XGBoost in this process."""
-    workers = [own for own in cluster_workers(client) if device == "cpu" or not own.cuda.obstacle]
+    workers = [
+        worker for worker in cluster_workers(client) if device == "cpu" or not worker.cuda.obstacle
+    ]
     if not workers:
         yield Finding(
             FAILED if device == "cpu" else OK, "Not checked, as no worker has a usable one."
@@ -273,19 +285,19 @@ def _fit(device: str, client: Client) -> Iterator[Finding]:
         return
     # With so few distinct values, any bins give the same trees.
     rng = np.random.default_rng(0)
-    X = rng.integers(0, 16, (2000 + 4 * sum(own.nthread for own in workers), 4)).astype(np.float32)
+    X = rng.integers(0, 16, (2000 + 4 * sum(worker.nthread for worker in workers), 4)).astype(
+        np.float32
+    )
     y, params = X[:, 0] * X[:, 1] + X[:, 2] + rng.normal(size=len(X)), {"max_depth": 3}
     features, labels = da.from_array(X, (1000, -1)), da.from_array(y, 1000)
     with dask_boost.DaskQuantileDMatrix(client, features, labels) as dtrain:
         out = dask_boost.train(client, params | {"device": device}, dtrain, 3)
     expected = xgboost.train(params | {"nthread": 1}, xgboost.DMatrix(X, y), 3).inplace_predict(X)
-    error, ranks = (
-        abs(out["booster"].inplace_predict(X) - expected).max(),
-        out["report"].plan.workers,
-    )
+    error = abs(out["booster"].inplace_predict(X) - expected).max()
+    ranks = out["report"].plan.workers
     for recovery in out["report"].recoveries:
         yield Finding(FAILED, f"{recovery.cause} Look at the workers' logs.")
-    where = f"{len(ranks)} worker{'s' * (len(ranks) > 1)}"
+    where = counted(len(ranks), "worker")
     if not error < 1e-3 * y.std():
         text = (
             f"Its predictions on {where} are off by up to {error:.3g}. Please report this output."

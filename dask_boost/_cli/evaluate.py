@@ -31,10 +31,14 @@ def evaluate(
 ) -> None:
     """Print a model's scores on ``data``, even under ``--quiet``, and save them to any output."""
     booster, roles = load_model(model), Roles(target, weight, query)
-    others = [*roles.columns, *(tables.split_condition("--where", own)[0] for own in where)]
+    others = [
+        *roles.columns,
+        *(tables.split_condition("--where", condition)[0] for condition in where),
+    ]
     table, features = read_for(booster, data, others)
     mask = tables.matching(table, "--where", where) if where else None
-    if file := Location.of(output) if output else None:
+    file = Location.of(output) if output else None
+    if file:
         file.check_writable(is_model=False)
         file.warn_if_inside(data)
     with cluster.connect() as client:
@@ -46,5 +50,5 @@ def evaluate(
     for name, score in scores.items():
         click.echo(f"{name}: {score:.6g}")
     if file:
-        finite = {name: own if math.isfinite(own) else None for name, own in scores.items()}
+        finite = {name: score if math.isfinite(score) else None for name, score in scores.items()}
         file.write(json.dumps(finite, indent=2).encode())

@@ -52,7 +52,8 @@ def predict(
         prediction, options=options | {"pred_contribs": True}, as_frame=True, keeps_partitions=True
     )
     prediction = as_classifier(prediction, labels=False) if classes else prediction
-    (target := Location.of(output)).warn_if_inside(data)
+    target = Location.of(output)
+    target.warn_if_inside(data)
     with target.new_folder() as folder, cluster.connect() as client:
         parts = [prediction.lazily(client, features, None), table[keep] if keep else None]
         parts += [explanation.lazily(client, features, None)] if shap else []
@@ -119,7 +120,8 @@ def _output_frame(
     else:
         columns = {f"prediction_{i}": column for i, column in enumerate(np.transpose(values))}
     shap = kept[[]] if shap is None else shap.add_prefix("shap_")
-    if taken := {*columns, *shap.columns} & set(kept.columns):
+    taken = {*columns, *shap.columns} & set(kept.columns)
+    if taken:
         raise ClickException(
             f"--keep has {taken.pop()!r}, which is the name of an output column. Leave it out."
         )

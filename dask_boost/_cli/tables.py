@@ -12,7 +12,6 @@ import itertools
 import operator
 import posixpath
 import re
-import shlex
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -37,11 +36,7 @@ from dask_boost._input.parquet import ParquetRead
 
 _PARTITION_VALUES = 2**23
 """Row groups are joined into partitions of about this many values."""
-_CONVERT = (
-    "import sys, dask.dataframe as dd; dd.read_csv(sys.argv[1], {}dtype_backend='pyarrow')"
-    ".to_parquet(sys.argv[2], write_index=False)"
-)
-_TEXT_SUFFIXES = re.compile(r"(\.(csv|tsv|txt))?(\.(gz|bz2|xz|zip|zst))?$", re.IGNORECASE)
+_CONVERT = "dd.read_csv(files, dtype_backend='pyarrow').to_parquet(folder, write_index=False)"
 _MAGIC = b"PAR1"
 _PARQUET = ds.ParquetFileFormat(coerce_int96_timestamp_unit="us")
 """In Arrow's default of nanoseconds, Spark's dates after 2262 would wrap round."""
@@ -98,24 +93,32 @@ def read(
     numbers if they come from folder names. Those in ``categorical`` become dictionaries.
     """
     location = Location.of(url)
-    if not (files := files_in(location.system, location.path)):
+    files = files_in(location.system, location.path)
+    if not files:
         raise ClickException(f"{url} has no files, or does not exist.")
     fragments = [_open(location, file) for file in files]
     schemas = [fragment.physical_schema for fragment in fragments]
-    stored = {name for own in schemas for name in own.names}
+    stored = {name for stored_schema in schemas for name in stored_schema.names}
     # A model's features x_0, x_1 and so on may come from the lists in a column x.
-    needed = list(needed) + [
-        base if name not in stored and (base := re.sub(r"_\d+$", "", name)) in stored else name
-        for name in features
-    ]
-    indexes = {name for own in schemas for name in _index_columns(own) if isinstance(name, str)}
+    needed = list(needed)
+    for name in features:
+        of_lists = re.sub(r"_\d+$", "", name)
+        needed.append(of_lists if name not in stored and of_lists in stored else name)
+    indexes = {
+        name
+        for stored_schema in schemas
+        for name in _index_columns(stored_schema)
+        if isinstance(name, str)
+    }
     unwanted = (indexes | set(dropped) if others else stored) - set(needed)
     schema = _unified_schema(list(files), schemas, unwanted)
     columns = folder_columns(list(files.values()), text)
     known = [*sorted(stored), *columns]
     wanted = set(columns if others else needed) - stored - (set(dropped) - set(needed))
     columns = {name: values for name, values in columns.items() if name in wanted}
-    schema = pa.schema([*schema, *(pa.field(name, own.type) for name, own in columns.items())])
+    schema = pa.schema(
+        [*schema, *(pa.field(name, values.type) for name, values in columns.items())]
+    )
     parts = [
         part
         for i, fragment in enumerate(fragments)
@@ -143,7 +146,9 @@ def _are_codes(folders: pa.Array) -> bool:
 def _declared_categorical(schema: pa.Schema) -> set[str]:
     """Return a file's categorical columns. Parquet itself remembers only those of text."""
     described = (schema.pandas_metadata or {}).get("columns", ())
-    in_pandas = {own["field_name"] for own in described if own["pandas_type"] == "categorical"}
+    in_pandas = {
+        column["field_name"] for column in described if column["pandas_type"] == "categorical"
+    }
     return in_pandas | {field.name for field in schema if pa.types.is_dictionary(field.type)}
 
 
@@ -184,24 +189,9 @@ def _open(table: Location, file: str) -> ds.ParquetFileFragment:
         if table.system.cat_file(file, 0, len(_MAGIC)) == _MAGIC:
             raise ClickException(f"{file} is Parquet that Arrow cannot open: {error}") from None
         raise ClickException(
-            f"{file} is not Parquet.\nConvert it, if it is CSV, with: "
-            f"{_converting_command(table, file)}"
+            f"{file} is not Parquet.\nConvert it, if it is CSV, with Dask's {_CONVERT}"
         ) from None
     return fragment
-
-
-def _converting_command(table: Location, file: str) -> str:
-    """Return a shell command that converts a table of CSV files like this one to a new folder."""
-    source, suffix = table.url.rstrip("/"), file[len(_TEXT_SUFFIXES.sub("", file)) :]
-    stem = _TEXT_SUFFIXES.sub("", source)
-    if table.system.isdir(table.path):
-        source += "/" + "*/" * posixpath.relpath(file, table.path).count("/") + f"*{suffix}"
-    elif has_magic(stem):
-        stem = "table"
-    names = (f"{stem}_parquet{f'_{i}' * (i > 1)}" for i in itertools.count(1))
-    target = next(name for name in names if not (own := Location.of(name)).system.exists(own.path))
-    code = _CONVERT.format("sep=chr(9), " * (".tsv" in suffix.lower()))
-    return f'python -c "{code}" {shlex.join([source, target])}'
 
 
 def _index_columns(schema: pa.Schema) -> list[str | dict]:
@@ -222,9 +212,12 @@ def _unified_schema(files: list[str], schemas: list[pa.Schema], unwanted: set[st
             kind = pa.timestamp(kind.unit, "UTC")
         return field.with_type(_VIEWS.get(kind, kind))
 
-    schemas = [pa.schema([plain(f) for f in own if f.name not in unwanted]) for own in schemas]
+    schemas = [
+        pa.schema([plain(f) for f in of_file if f.name not in unwanted]) for of_file in schemas
+    ]
     for file, schema in zip(files, schemas, strict=True):
-        if odd := set(schema.names) ^ set(schemas[0].names):
+        odd = set(schema.names) ^ set(schemas[0].names)
+        if odd:
             raise ClickException(
                 f"Only one of {files[0]} and {file} has the column {min(odd)!r}. Give all files "
                 "the same columns."
@@ -253,8 +246,8 @@ def _parts(fragment: ds.ParquetFileFragment, constants: dict[str, pa.Scalar]) ->
     ):
         numbers = list(run)
         rows = slice(starts[numbers[0]], starts[numbers[-1] + 1])
-        own = {name: values[rows] for name, values in ranges.items()}
-        yield _Part(fragment.subset(row_group_ids=numbers), own, constants)
+        of_part = {name: values[rows] for name, values in ranges.items()}
+        yield _Part(fragment.subset(row_group_ids=numbers), of_part, constants)
     if not groups:
         yield _Part(fragment, ranges, constants)
 
@@ -311,9 +304,9 @@ def files_in(system: fsspec.AbstractFileSystem, path: str) -> dict[str, list[str
     files.sort(key=natural_sort_key)
     names = {file: posixpath.relpath(file, base).split("/") for file in files}
     return {
-        file: own[:-1]
-        for file, own in names.items()
-        if file == path or not any(name[0] in "._" and "=" not in name for name in own)
+        file: parts[:-1]
+        for file, parts in names.items()
+        if file == path or not any(name[0] in "._" and "=" not in name for name in parts)
     }
 
 
@@ -334,11 +327,11 @@ def folder_columns(folders: list[list[str]], text: Collection[str]) -> dict[str,
 
     A column is numeric if all its values are numbers, unless it is named in ``text``.
     """
-    split = ((folder.partition("=") for folder in own) for own in folders)
-    pairs = [{unquote(k): unquote(v) for k, equals, v in own if equals} for own in split]
+    split = ((folder.partition("=") for folder in path) for path in folders)
+    pairs = [{unquote(k): unquote(v) for k, equals, v in path if equals} for path in split]
     columns = {}
     for name in dict.fromkeys(itertools.chain(*pairs)):
-        values = [None if own.get(name, _NULL) == _NULL else own[name] for own in pairs]
+        values = [None if by_name.get(name, _NULL) == _NULL else by_name[name] for by_name in pairs]
         kinds = (
             kind
             for kind, pattern in _NUMBERS.items()

@@ -61,7 +61,7 @@ class _Job:
             self._params.setdefault("objective", "rank:ndcg")
         if valid and valid_where:
             raise ClickException("Give --valid or --valid-where, not both.")
-        split = [tables.split_condition("--valid-where", own)[0] for own in valid_where]
+        split = [tables.split_condition("--valid-where", condition)[0] for condition in valid_where]
         named = [*self._roles.columns, *split, *(name for name in categorical if name not in drop)]
         table = tables.read(data, named, categorical, dropped=drop, categorical=categorical)
         self._table = table
@@ -83,10 +83,8 @@ class _Job:
         dtrain = self._matrix(client, self._table)
         dvalid = None if self._valid is None else self._matrix(client, self._valid)
         if self._is_valid is not None:
-            dtrain, dvalid = (
-                subset(dtrain, self._is_valid.eq(False), "The rest of --valid-where"),
-                subset(dtrain, self._is_valid, "--valid-where"),
-            )
+            dvalid = subset(dtrain, self._is_valid, "--valid-where")
+            dtrain = subset(dtrain, self._is_valid.eq(False), "The rest of --valid-where")
         return {
             "params": self._params,
             "dtrain": dtrain,

@@ -36,9 +36,9 @@ def split_callbacks(
     for callback in [*for_workers, *for_client]:
         if not isinstance(callback, TrainingCallback):
             raise TypeError(f"{callback!r} is not an xgboost.callback.TrainingCallback.")
-    on_workers = [own for own in for_workers if not reports_to_optuna(own)]
-    on_workers += [own for own in for_client if type(own) is EarlyStopping]
-    on_client = [own for own in for_client if type(own) is not EarlyStopping]
+    on_workers = [callback for callback in for_workers if not reports_to_optuna(callback)]
+    on_workers += [callback for callback in for_client if type(callback) is EarlyStopping]
+    on_client = [callback for callback in for_client if type(callback) is not EarlyStopping]
     return on_workers, [*filter(reports_to_optuna, for_workers), *on_client]
 
 
@@ -87,4 +87,6 @@ def _left_by_fits(callback: TrainingCallback) -> dict[str, tuple[str, list[Any]]
     """Return the entries of a callback's note, except for what the user has since changed."""
     state = vars(callback)
     entries = state.get(_NOTE, {}).items()
-    return {key: own for key, own in entries if key in state and tokenize(state[key]) == own[0]}
+    return {
+        key: entry for key, entry in entries if key in state and tokenize(state[key]) == entry[0]
+    }

@@ -213,7 +213,8 @@ def _data_identity(request: Request, folds: Sequence[Fold]) -> dict[str, str]:
     """Return digests of the rows and columns of each matrix and of any folds, to match too."""
     roles = {"dtrain": request.train}
     roles |= {f"the eval set {name!r}": matrix for matrix, name in request.evals}
-    if (ref := request.train.dataset.ref) is not None:
+    ref = request.train.dataset.ref
+    if ref is not None:
         roles["ref"] = View(ref)
     identity = {}
     if folds:

@@ -59,7 +59,7 @@ class DryRun:
 
     def run(self) -> Findings:
         """Train and evaluate one round. Raises what XGBoost raises."""
-        counts = {name: int(own) for name, own in self.params.items() if str(own).isdecimal()}
+        counts = {name: int(value) for name, value in self.params.items() if str(value).isdecimal()}
         outputs = max(
             counts.get("num_class", 1), counts.get("num_target", 1), self.widths.get("label", 1)
         )

@@ -190,7 +190,7 @@ class Params:
             return {}
         defaults = {"aft_loss_distribution": "normal", "aft_loss_distribution_scale": 1}
         return {"eval_metric": "aft-nloglik"} | {
-            n: self._get(n, own) for n, own in defaults.items()
+            n: self._get(n, default) for n, default in defaults.items()
         }
 
     def model_spec(self, train: Dataset, outputs: int, *, python_objective: bool) -> ModelSpec:
@@ -239,7 +239,8 @@ def as_dict(given: Parameters) -> dict[str, Any]:
     """
     pairs = list(given.items() if isinstance(given, Mapping) else given)
     values = {name: value for name, value in pairs if value is not None}
-    if len(metrics := [value for name, value in pairs if name == "eval_metric"]) > 1:
+    metrics = [value for name, value in pairs if name == "eval_metric"]
+    if len(metrics) > 1:
         values["eval_metric"] = metrics
     return values
 
@@ -272,7 +273,8 @@ def _reconcile_with_quantile_matrix(
     values: dict[str, Any], inherited: dict[str, Any], train: Dataset
 ) -> None:
     """Check that the parameters suit a quantile matrix, and add its ``max_bin`` to ``values``."""
-    if setting := needing_raw_values(inherited | values):
+    setting = needing_raw_values(inherited | values)
+    if setting:
         raise DataError(
             f"{setting} needs raw values, which a DaskQuantileDMatrix does not keep. "
             "Use a DaskDMatrix."
@@ -293,8 +295,10 @@ def check_constraints(constraints: Mapping[str, Any], schema: Schema) -> None:
     """Raise if the constraints cannot be parsed, or are about a column that the schema lacks."""
     for name, given in constraints.items():
         # XGBoost ignores a column number that is too high in an interaction constraint.
-        own = replace(schema, width=MOST_COLUMNS) if name == "interaction_constraints" else schema
-        renumber_constraints({name: given}, ColumnMap(own, np.zeros(1, np.int32)))
+        widest = (
+            replace(schema, width=MOST_COLUMNS) if name == "interaction_constraints" else schema
+        )
+        renumber_constraints({name: given}, ColumnMap(widest, np.zeros(1, np.int32)))
 
 
 def renumber_constraints(params: Mapping[str, Any], column_map: ColumnMap) -> dict[str, Any]:

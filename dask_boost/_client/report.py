@@ -65,7 +65,7 @@ class Resize:
 
     @property
     def outcome(self) -> str:
-        return f"from round {self.round} with {self.workers:,} worker{'s' * (self.workers > 1)}"
+        return f"from round {self.round} with {_views.counted(self.workers, 'worker')}"
 
     def __str__(self) -> str:
         return f"{self.cause} Went on {self.outcome} after {self.seconds:.1f} s."
@@ -74,7 +74,7 @@ class Resize:
 def _listed(names: tuple[str, ...]) -> str:
     if len(names) > _MOST_NAMES:
         return f"{len(names):,} workers"
-    return f"worker{'s' * (len(names) > 1)} {', '.join(names)}"
+    return f"workers {', '.join(names)}" if len(names) > 1 else f"worker {names[0]}"
 
 
 @dataclass(frozen=True, repr=False)
@@ -237,9 +237,10 @@ def best_round(
     if not (model.attr("best_iteration") and history):
         return None
     number, found = model.best_iteration - earlier_rounds, None
-    for stopper in (own for own in callbacks if isinstance(own, EarlyStopping)):
+    for stopper in (callback for callback in callbacks if isinstance(callback, EarlyStopping)):
         name = stopper.data or list(history)[-1]
-        scores = history[name][metric := stopper.metric_name or list(history[name])[-1]]
+        metric = stopper.metric_name or list(history[name])[-1]
+        scores = history[name][metric]
         # Several may have written there in turn.
         if not found or model.best_score in np.ravel(scores[number : number + 1]):
             found = Best(model.best_iteration, number, model.best_score, name, metric)

@@ -148,7 +148,9 @@ class LoadResult:
 
     def with_lineages(self, lineages: Mapping[str, Lineage]) -> LoadResult:
         """Return the result of all partitions, with the lineage of each field in its order."""
-        orders = {name: replace(own, lineage=lineages[name]) for name, own in self.orders.items()}
+        orders = {
+            name: replace(order, lineage=lineages[name]) for name, order in self.orders.items()
+        }
         return replace(self, orders=orders)
 
 

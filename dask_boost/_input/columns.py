@@ -42,7 +42,8 @@ class Column(NamedTuple):
 
 def read_column(column: pd.Series, subject: str) -> Column:
     """Read a column of single values. ``subject`` names it in errors."""
-    check_dtype(dtype := column.dtype, subject)
+    dtype = column.dtype
+    check_dtype(dtype, subject)
     content = types.infer_dtype(column.dropna()) if types.is_object_dtype(dtype) else None
     if is_numeric(dtype) or content in _NUMERIC_OBJECTS:
         return Column(column.to_numpy(np.float32, na_value=np.nan))
@@ -109,7 +110,8 @@ def usual_dtype(dtype: Any) -> Any:
 def with_usual_dtypes(frame: pd.DataFrame, subject: str) -> pd.DataFrame:
     """Return a frame whose columns have their ``usual_dtype``. ``subject`` names it in errors."""
     for position, dtype in enumerate(frame.dtypes):
-        if (usual := usual_dtype(dtype)) is not dtype:
+        usual = usual_dtype(dtype)
+        if usual is not dtype:
             try:
                 column = pa.array(frame.iloc[:, position]).cast(usual.pyarrow_dtype)
             except pa.ArrowInvalid:
@@ -128,10 +130,12 @@ def list_length(column: pd.Series, subject: str) -> int | None:
     Text counts as lists only if all of it spells equally long lists of numbers, as Dask writes
     them. Real lists that are anything else raise ``DataError``.
     """
-    if not len(present := column.dropna()):
+    present = column.dropna()
+    if not len(present):
         return None
     is_real = _is_list(column.dtype) or _starts_with_list(present)
-    if not (is_real or (isinstance(first := present.iloc[0], str) and first.startswith("["))):
+    is_spelt = isinstance(present.iloc[0], str) and present.iloc[0].startswith("[")
+    if not (is_real or is_spelt):
         return 0
     try:
         return _as_rows(present, subject).shape[1]

@@ -196,7 +196,8 @@ class Converter:
     def on_gpu(self, partition: Any, where: str) -> Block:
         """Convert a GPU partition of dense numbers to a block whose values stay on the GPU."""
         values = gpu.as_float32(self._checked_width(self._select_columns(partition, where), where))
-        self._check_values(values := self._missing_to_nan(values), where)
+        values = self._missing_to_nan(values)
+        self._check_values(values, where)
         return Block(values)
 
     def _as_table(self, partition: Any, where: str) -> Table:
@@ -231,7 +232,8 @@ class Converter:
         """Return a frame with the columns that the metadata lists, in that order."""
         if self.columns is None or tuple(frame.columns) == self.columns:
             return frame
-        if absent := [column for column in self.columns if column not in frame.columns]:
+        absent = [column for column in self.columns if column not in frame.columns]
+        if absent:
             raise DataError(
                 f"{where} of {self.field} lacks the column {absent[0]!r}, which the frame's "
                 "metadata lists. Give every partition the same columns."
@@ -256,9 +258,9 @@ class Converter:
         width = self.feature_count if self.lists else frame.shape[1]
         block, position = Block(np.empty((len(frame), width), np.float32, order="F")), 0
         for origin, (_, column) in enumerate(frame.items()):
-            for own in self._dense_columns(column, origin, where):
-                block.values[:, position] = own.values
-                _note_column(own, position, block)
+            for feature in self._dense_columns(column, origin, where):
+                block.values[:, position] = feature.values
+                _note_column(feature, position, block)
                 position += 1
         return block
 
@@ -282,10 +284,10 @@ class Converter:
                 values = self._missing_to_nan(array.sp_values.astype(np.float32))
                 columns.append((array.sp_index.to_int_index().indices, values))
                 continue
-            for own in self._dense_columns(column, origin, where):
-                _note_column(own, len(columns), noted)
-                rows = np.flatnonzero(~np.isnan(own.values)).astype(np.int32)
-                columns.append((rows, own.values[rows]))
+            for feature in self._dense_columns(column, origin, where):
+                _note_column(feature, len(columns), noted)
+                rows = np.flatnonzero(~np.isnan(feature.values)).astype(np.int32)
+                columns.append((rows, feature.values[rows]))
         zeros = ColumnSet.from_positions(position for position, has in has_zeros.items() if has)
         values, held_sparsely = sparse.from_columns(columns, len(frame)), has_zeros.keys()
         sparse_columns = ColumnSet.from_positions(held_sparsely)
@@ -312,22 +314,23 @@ class Converter:
             values = self._missing_to_nan(read_lists(column, self.lists[origin], subject))
             yield from map(Column, values.T)
             return
-        own = read_column(column, subject)
-        if own.names is not None and not (self.field == FEATURES and self.enable_categorical):
-            own = self._spelt_values(own, is_categorical(column.dtype), subject)
-        if own.kind == "dates" and self.field != FEATURES:
+        read = read_column(column, subject)
+        if read.names is not None and not (self.field == FEATURES and self.enable_categorical):
+            read = self._spelt_values(read, is_categorical(column.dtype), subject)
+        if read.kind == "dates" and self.field != FEATURES:
             raise DataError(f"{subject} holds dates. Subtract a date, which gives durations.")
-        if own.names is None and (labels := self.labelled.get(origin)) and own.kind == labels.kind:
-            own = self._as_labels(column, labels, subject)
-        yield (
-            own if own.names is not None else own._replace(values=self._missing_to_nan(own.values))
-        )
+        labels = self.labelled.get(origin)
+        if labels and read.names is None and read.kind == labels.kind:
+            read = self._as_labels(column, labels, subject)
+        if read.names is None:
+            read = read._replace(values=self._missing_to_nan(read.values))
+        yield read
 
     def _as_labels(self, column: pd.Series, labels: LabelValues, subject: str) -> Column:
         """Read plain values as the labels of a model's categories, unless they may be others."""
-        own = read_categories(column)
+        read = read_categories(column)
         (missing,) = to_category_names([self.missing])
-        objection = labels.objection([n for n in own.names or () if n != missing], column.dtype)
+        objection = labels.objection([n for n in read.names or () if n != missing], column.dtype)
         if objection:
             raise DataError(
                 f"{subject} holds {labels.kind}, and the model is trained on categories there. "
@@ -342,7 +345,7 @@ class Converter:
                     f"{subject} holds floats as large as {largest:.0f}, which have lost digits, "
                     "and the model is trained on categories there. Read it with the dtype Int64."
                 )
-        return own
+        return read
 
     def _spelt_values(self, column: Column, is_declared: bool, subject: str) -> Column:
         """Return the values that text spells, where there can be no categories."""

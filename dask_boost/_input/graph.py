@@ -45,11 +45,11 @@ def map_over_partitions(
     """Compute the partitions of some fields, and return what a function makes of each."""
     name = f"boost-inspect-{uuid.uuid4().hex}"
     tasks = [
-        [Task((name, field, i), function, TaskRef(key)) for i, key in enumerate(own)]
-        for field, own in enumerate(keys)
+        [Task((name, field, i), function, TaskRef(key)) for i, key in enumerate(of_field)]
+        for field, of_field in enumerate(keys)
     ]
-    wanted = [[task.key for task in own] for own in tasks]
-    return client.get(graph | {task.key: task for own in tasks for task in own}, wanted)
+    wanted = [[task.key for task in of_field] for of_field in tasks]
+    return client.get(graph | {task.key: task for of_field in tasks for task in of_field}, wanted)
 
 
 def is_persisted(graph: Mapping[Key, GraphNode], keys: Sequence[Key]) -> bool:

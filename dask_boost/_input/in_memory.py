@@ -60,7 +60,7 @@ def collection(data: Any, argument: str, *, keep_index: bool = False) -> Collect
     if is_frame and (not keep_index or isinstance(data.index, pd.MultiIndex)):
         data = data.reset_index(drop=True)
     keys = [(name, i, *(0 for _ in data.shape[1:] if not is_frame)) for i in range(len(slices))]
-    graph = {k: DataNode(k, row_slice(data, *own)) for k, own in zip(keys, slices, strict=True)}
+    graph = {k: DataNode(k, row_slice(data, *rows)) for k, rows in zip(keys, slices, strict=True)}
     if is_frame:
         return dd.from_graph(graph, data.iloc[:0], [None] * (len(keys) + 1), keys, IN_MEMORY)
     chunks = [tuple(stop - start for start, stop in slices), *((n,) for n in data.shape[1:])]

@@ -127,14 +127,15 @@ def _row_ancestors(
         inputs = dask_graphs.row_inputs(graph[key]) if is_computed(graph, key) else []
         # A mean or a lookup table goes to every partition, and gives it no rows.
         if inputs and not all(map(is_broadcast, graph[key].dependencies)):
-            inputs = [own for own in inputs if not is_broadcast(own)] or None
+            inputs = [dependency for dependency in inputs if not is_broadcast(dependency)] or None
         yield key, inputs is None
-        pending += [own for own in inputs or () if own not in seen]
+        pending += [dependency for dependency in inputs or () if dependency not in seen]
         seen.update(inputs or ())
 
 
 def _user_call(key: Key, task: GraphNode) -> UserCall | None:
-    if (call := dask_graphs.call_in(task)) is None:
+    call = dask_graphs.call_in(task)
+    if call is None:
         return None
     package = (getattr(call.func, "__module__", None) or "builtins").partition(".")[0]
     if package in _KEEP_ORDER and "sql" not in funcname(call.func):

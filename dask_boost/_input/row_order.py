@@ -130,8 +130,9 @@ def unplaceable_predictions() -> DataError:
 
 
 def _unpaired(data: Lineage, other: Lineage, name: str) -> DataError:
-    is_reordered = [bool(own.reorderings or own.past_reorderings) for own in (data, other)]
-    if function := data.function_run_twice(other):
+    is_reordered = [bool(side.reorderings or side.past_reorderings) for side in (data, other)]
+    function = data.function_run_twice(other)
+    if function:
         cause = f"Dask calls {function} once for data and once for {name}"
     elif all(is_reordered):
         cause = f"data and {name} come from separate runs of a merge, sort or shuffle"

@@ -180,7 +180,7 @@ class Field:
             check_dtype(dtype, f"Column {labels[column]!r} of {name}" if labels else name)
         for feature, count in Counter(self.names or ()).items():
             if count > 1:
-                spread = " A list x becomes x_0, x_1 and so on." * bool(self.converter.lists)
+                spread = " A list x becomes x_0, x_1 and so on." if self.converter.lists else ""
                 raise DataError(
                     f"{name} has {count} columns named {feature!r}.{spread} Rename or drop them."
                 )
@@ -257,7 +257,8 @@ class Field:
         our_columns = {in_source: column for column, in_source in enumerate(self._user_columns)}
         as_numbers = {ours.origins[position] for position in numeric}
         for their_column, in_source in enumerate(wanted._user_columns):
-            if (our_column := our_columns.get(in_source)) is None:
+            our_column = our_columns.get(in_source)
+            if our_column is None:
                 return False
             length = theirs.lists.get(their_column)
             if length and length != ours.lists.get(our_column):

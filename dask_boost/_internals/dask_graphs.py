@@ -46,7 +46,8 @@ def unfused(graph: Mapping[Key, GraphNode]) -> dict[Key, GraphNode]:
     """
     flat, pending = dict(graph), list(graph)
     while pending:
-        task = flat[key := pending.pop()]
+        key = pending.pop()
+        task = flat[key]
         if not (isinstance(task, Task) and task.has_subgraph()):
             continue
         inner, result, names, *inputs = task.args

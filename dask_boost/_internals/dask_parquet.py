@@ -49,7 +49,8 @@ def is_row_wise(task: GraphNode) -> bool:
     if step == "astype":  # An integer is spelt as a float if another in its batch is null.
         dtypes = call.args[1].values() if isinstance(call.args[1], dict) else call.args[1:2]
         return not any(map(is_string_dtype, dtypes))
-    if step == "getitem" and isinstance(index := call.args[1], tuple | slice):  # That of an array
+    if step == "getitem" and isinstance(call.args[1], tuple | slice):  # That of an array
+        index = call.args[1]
         return isinstance(index, tuple) and isinstance(index[0], slice) and index[0] == slice(None)
     # A function of the user's may have the name of one of Dask's.
     package = (getattr(call.func, "__module__", None) or "numpy").partition(".")[0]

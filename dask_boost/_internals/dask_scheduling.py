@@ -134,7 +134,8 @@ def in_our_span() -> AbstractContextManager[None]:
 
 def prune_our_span(scheduler: Scheduler) -> None:
     """Have our span forget its finished groups of tasks. Workers may still report to the span."""
-    if span := getattr(scheduler.extensions.get("spans"), "spans", {}).get(_SPAN):
+    span = getattr(scheduler.extensions.get("spans"), "spans", {}).get(_SPAN)
+    if span:
         finished = sorted((group for group in span.groups if group.done), key=lambda g: g.stop)
         span.groups.difference_update(finished[:-1])  # Dask expects a span to have a group.
         span._metadata = None
@@ -217,7 +218,8 @@ def add_to_dashboard(scheduler: Scheduler, title: str, routes: list[tuple[str, A
         raise LookupError("The scheduler does not serve individual-plots.json.")
     listing = rules[0].matcher.regex.pattern  # type: ignore[attr-defined]
     prefix = listing.rpartition("/")[0]
-    own = [(f"{prefix}/{path}", *rest) for path, *rest in routes]
-    application.add_handlers(".*", [*own, (listing, Listing, rules[0].target_kwargs)])
-    if bokeh_pages := sys.modules.get("distributed.dashboard.scheduler"):
+    prefixed = [(f"{prefix}/{path}", *rest) for path, *rest in routes]
+    application.add_handlers(".*", [*prefixed, (listing, Listing, rules[0].target_kwargs)])
+    bokeh_pages = sys.modules.get("distributed.dashboard.scheduler")
+    if bokeh_pages:
         bokeh_pages.template_variables(scheduler)["plots"].append({"url": page, "name": title})

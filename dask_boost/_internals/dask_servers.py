@@ -37,7 +37,8 @@ def requested_workers(client: Client, gone: Set[str]) -> set[str] | None:
 
     Those that are ``gone`` count only if the cluster is going to start them again.
     """
-    if not isinstance(cluster := client.cluster, SpecCluster):
+    cluster = client.cluster
+    if not isinstance(cluster, SpecCluster):
         return None
 
     async def names() -> set[str]:

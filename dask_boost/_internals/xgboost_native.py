@@ -56,7 +56,8 @@ def xgboost_sockets() -> set[Descriptor]:
     found = set()
     for number in map(int, os.listdir("/dev/fd")):
         with contextlib.suppress(OSError):
-            if os.get_inheritable(number) and stat.S_ISSOCK((status := os.fstat(number)).st_mode):
+            status = os.fstat(number) if os.get_inheritable(number) else None
+            if status and stat.S_ISSOCK(status.st_mode):
                 found.add((number, status.st_ino))
     return found
 

@@ -91,7 +91,8 @@ class Categories:
     def followed_by(self, other: Categories) -> Categories:
         """Return these categories, and after them those that only ``other`` has."""
         is_new = np.isnan(self.codes_of(other.names))
-        if not (new := tuple(np.array(other.names, object)[is_new])):
+        new = tuple(np.array(other.names, object)[is_new])
+        if not new:
             return self
         longer = replace(self, names=self.names + new)
         if not (self.integer and all(map(_INTEGER.fullmatch, new))):
@@ -124,10 +125,11 @@ class Categories:
         codes = np.array([self._codes.get(name, np.nan) for name in names], np.float32)
         if np.isnan(codes).any() and self._kind:
             others = [name for name in names if name not in self._codes]
-            if self._kind == "dates" and (odd := text.by_form(others).get("other_date")):
-                raise text.NotSpelt(odd[0])
+            odd_dates = text.by_form(others).get("other_date") if self._kind == "dates" else None
+            if odd_dates:
+                raise text.NotSpelt(odd_dates[0])
             values = text.label_values(others, self._kind)
-            codes[np.isnan(codes)] = [self._codes_by_value.get(own, np.nan) for own in values]
+            codes[np.isnan(codes)] = [self._codes_by_value.get(value, np.nan) for value in values]
         return codes
 
     def recode(self, codes: np.ndarray, category_names: list[str]) -> np.ndarray:

@@ -71,7 +71,8 @@ class Classes:
     def from_labels(cls, texts: Collection[str]) -> Classes:
         """Return the classes for the labels found in the data, which are given as JSON texts."""
         labels = [json.loads(text) for text in texts]
-        if len(kinds := {type(label): label for label in labels}) > 1:
+        kinds = {type(label): label for label in labels}
+        if len(kinds) > 1:
             examples = " and ".join(sorted(map(repr, kinds.values())))
             raise DataError(
                 f"label mixes types, as in {examples}. Convert it to one with `astype`."
@@ -88,7 +89,8 @@ class Classes:
     @classmethod
     def from_booster(cls, booster: xgboost.Booster) -> Classes:
         """Return the classes recorded on a model, or 0, 1 and so on if it has no record."""
-        if recorded := cls.recorded_on(booster):
+        recorded = cls.recorded_on(booster)
+        if recorded:
             return recorded
         config = learner_config(booster)["learner_model_param"]
         return cls(tuple(range(max(2, int(config["num_class"])))))
@@ -96,9 +98,11 @@ class Classes:
     @classmethod
     def recorded_on(cls, booster: xgboost.Booster) -> Classes | None:
         """Return the classes that ``record_on`` stored on a model, or None if there are none."""
-        if not (text := booster.attr(_ATTRIBUTE)):
+        text = booster.attr(_ATTRIBUTE)
+        if not text:
             return None
-        if (record := json.loads(text))["version"] > _VERSION:
+        record = json.loads(text)
+        if record["version"] > _VERSION:
             raise DataError("The model was written by a newer dask_boost. Upgrade to read it.")
         return cls(tuple(record["labels"]))
 

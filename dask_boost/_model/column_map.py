@@ -110,14 +110,15 @@ class ColumnMap:
         """
         known, wanted = Schema.from_booster(booster).categories, self.schema.categories
         added = {
-            position: range(len(own.names), len(wanted[position].names))
-            for position, own in known.items()
-            if len(wanted[position].names) > len(own.names)
+            position: range(len(categories.names), len(wanted[position].names))
+            for position, categories in known.items()
+            if len(wanted[position].names) > len(categories.names)
         }
         if not added:
             return booster
         document = model_document(booster)
-        if "trees" in (model := tree_model(document)):
+        model = tree_model(document)
+        if "trees" in model:
             model["cats"] = self.stored_categories
         for tree in model.get("trees", ()):
             _send_with_missing(tree, added)
@@ -129,7 +130,10 @@ class ColumnMap:
         """Return a map of only the columns that a narrow model splits on, and the model for it."""
         used = ColumnMap.keeping(self.schema, self.columns[split_positions(booster)])
         return used, _renumbered(
-            booster, used.width, lambda own: used._columns_of(self.columns[own]), NO_CATEGORIES
+            booster,
+            used.width,
+            lambda columns: used._columns_of(self.columns[columns]),
+            NO_CATEGORIES,
         )
 
     def _columns_of(self, positions: np.ndarray) -> np.ndarray:
@@ -165,7 +169,8 @@ class ColumnMap:
         row = self.schema.for_xgboost(np.zeros((1, self.schema.width), np.float32))
         matrix = xgboost.DMatrix(**row, label=[0], enable_categorical=True, nthread=1)
         # Not with `xgboost.train`, of which MLflow's autologging would make a run.
-        (booster := xgboost.Booster({"nthread": 1}, [matrix])).update(matrix, 0)
+        booster = xgboost.Booster({"nthread": 1}, [matrix])
+        booster.update(matrix, 0)
         return tree_model(model_document(booster))["cats"]
 
 

@@ -91,7 +91,9 @@ class Encoder:
         in_columns = {0.0: schema.missing_zeros or ColumnSet()}
         if schema.missing is not None:
             in_columns[schema.missing] = ColumnSet.first(schema.width)
-        masks = {value: (own - derived).holds(columns) for value, own in in_columns.items()}
+        masks = {
+            value: (positions - derived).holds(columns) for value, positions in in_columns.items()
+        }
         return [(np.float32(value), mask) for value, mask in masks.items() if mask.any()]
 
     def _columns_for(self, table_positions: Any) -> np.ndarray:
@@ -110,8 +112,8 @@ class Encoder:
         schema, positions = self.column_map.schema, self._positions_of(block.category_names)
         categorical = {*schema.categories, *schema.categorical_positions} if positions else ()
         kinds = {
-            own: schema.times.get(position, "numbers")
-            for own, position in positions.items()
+            in_table: schema.times.get(position, "numbers")
+            for in_table, position in positions.items()
             if position not in categorical
         }
         try:
@@ -129,10 +131,10 @@ class Encoder:
         """Return a block whose dates are in seconds since the model's origins, where it has any."""
         origins = self.column_map.schema.origins
         positions = self._positions_of(block.times) if origins else {}
-        shifted = {own: origins[at] for own, at in positions.items() if at in origins}
+        shifted = {in_table: origins[at] for in_table, at in positions.items() if at in origins}
         block = block.copy() if shifted else block
-        for own, origin in shifted.items():
-            block.set_column(own, block.exact_column(own) - origin)
+        for in_table, origin in shifted.items():
+            block.set_column(in_table, block.exact_column(in_table) - origin)
         return block
 
     def _positions_of(self, table_positions: Collection[int]) -> dict[int, int]:
@@ -141,7 +143,11 @@ class Encoder:
             return {}
         columns = self._columns_for(np.array(list(table_positions), np.int32))
         pairs = zip(table_positions, columns, strict=True)
-        return {own: int(self.column_map.columns[column]) for own, column in pairs if column >= 0}
+        return {
+            in_table: int(self.column_map.columns[column])
+            for in_table, column in pairs
+            if column >= 0
+        }
 
     def _encode_dense(self, block: Block) -> np.ndarray:
         values = block.values
@@ -177,16 +183,18 @@ class Encoder:
         """
         schema, column_of = self.column_map.schema, self.column_map.column_of
         named = self._positions_of(block.category_names)
-        for own, position in named.items():
+        for in_table, position in named.items():
             if position in schema.categories:
-                index, names = entries(column_of(position)), block.category_names[own]
+                index, names = entries(column_of(position)), block.category_names[in_table]
                 try:
                     data[index] = schema.categories[position].recode(data[index], names)
                 except text.NotSpelt as error:
                     raise schema.ambiguous_date(position, error.text) from None
-            elif block.category_names[own]:
+            elif block.category_names[in_table]:
                 raise self._mismatch(position, "text or categories")
-        times = {p: block.times[own] for own, p in self._positions_of(block.times).items()}
+        times = {
+            p: block.times[in_table] for in_table, p in self._positions_of(block.times).items()
+        }
         # An array may hold codes and seconds, but does not say from when it counts those.
         expected = {*schema.categories, *schema.times} if self.from_frame else set(schema.origins)
         for position in (expected | times.keys()) - set(named.values()):

@@ -53,11 +53,9 @@ class Schema:
     @classmethod
     def from_booster(cls, booster: xgboost.Booster) -> Schema:
         """Read the schema of a model, whether dask_boost or plain XGBoost trained it."""
-        names, types, record = (
-            booster.feature_names,
-            booster.feature_types,
-            _read_record(booster.attributes()),
-        )
+        names = booster.feature_names
+        types = booster.feature_types
+        record = _read_record(booster.attributes())
         runs = record.get("missing_zeros")
         originals = {allowed: name for name, allowed in record.get("renamed", {}).items()}
         return cls(
@@ -106,7 +104,8 @@ class Schema:
             record.setdefault(kind, []).append(position)
         if self.origins:
             record |= {"version": RECORD_VERSION, "origins": sorted(self.origins.items())}
-        if missing := self.missing:  # Zero is in `missing_zeros`, and JSON has no infinity.
+        missing = self.missing
+        if missing:  # Zero is in `missing_zeros`, and JSON has no infinity.
             record |= {
                 "version": RECORD_VERSION,
                 "missing": missing if math.isfinite(missing) else str(missing),
@@ -132,7 +131,8 @@ class Schema:
         positions = self.positions_in(data.names, data.width) or range(self.width)
         categories = dict(self.categories)
         for position, known in self.categories.items():
-            if found := labels.get(positions[position]):
+            found = labels.get(positions[position])
+            if found:
                 try:
                     categories[position] = known.followed_by(found)
                 except text.NotSpelt as error:
@@ -169,7 +169,8 @@ class Schema:
         """XGBoost's name for each column whose own it forbids."""
         taken, renamed = set(self.names or ()), {}
         for name in self.names or ():
-            if (allowed := name.translate(_FORBIDDEN)) != name:
+            allowed = name.translate(_FORBIDDEN)
+            if allowed != name:
                 while allowed in taken:
                     allowed += "_"
                 taken.add(allowed)
@@ -201,7 +202,8 @@ class Schema:
         if tuple(names) == self.names:
             return None
         found = {name: position for position, name in enumerate(names)}
-        if absent := [name for name in self.names if name not in found]:
+        absent = [name for name in self.names if name not in found]
+        if absent:
             raise DataError(
                 f"The data lacks {len(absent)} of the columns the model is trained on: "
                 f"{', '.join(map(repr, absent[:10]))}. Add or rename them, or predict by "
@@ -259,7 +261,8 @@ def _categories_in(record: dict[str, Any]) -> dict[int, Categories]:
 
 def _read_categories(booster: xgboost.Booster, record: dict[str, Any]) -> dict[int, Categories]:
     """Return a model's categories by position: from our record, or else from XGBoost's own."""
-    if recorded := _categories_in(record):
+    recorded = _categories_in(record)
+    if recorded:
         return recorded
     if CATEGORICAL not in (booster.feature_types or ()):
         return {}

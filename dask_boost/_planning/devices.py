@@ -22,7 +22,8 @@ def normalize_device(device: Any) -> str:
     Raises ``DeviceError`` for a value that names no device.
     """
     if isinstance(device, str):
-        if gpu := _GPU.fullmatch(device):
+        gpu = _GPU.fullmatch(device)
+        if gpu:
             return "cuda" if gpu[1] is None else f"cuda:{int(gpu[1])}"
         if device == "cpu" or _SYCL.fullmatch(device):
             return device
@@ -49,13 +50,15 @@ def read_device(params: Mapping[str, Any]) -> tuple[str | None, dict[str, Any], 
         else {}
     )
     outdated: dict[str, str | None] = {}
-    if (number := rest.pop("gpu_id", None)) is not None:
+    number = rest.pop("gpu_id", None)
+    if number is not None:
         if not re.fullmatch("-1|[0-9]+", str(number)):
             raise DeviceError(f"gpu_id is {number!r}. Leave it unset, and set device.")
         outdated[f"gpu_id={number}"] = None if int(number) < 0 else f"cuda:{int(number)}"
     if rest.get("tree_method") == "gpu_hist":
         rest["tree_method"], outdated["tree_method='gpu_hist'"] = "hist", "cuda"
-    if (predictor := rest.pop("predictor", None)) is not None:
+    predictor = rest.pop("predictor", None)
+    if predictor is not None:
         if predictor not in ("auto", "cpu_predictor", "gpu_predictor"):
             raise DeviceError(f"predictor is {predictor!r}. Leave it unset, and set device.")
         # The other predictors could be used with either device, so they imply none.

@@ -90,7 +90,7 @@ class GpuProjection(Projection):
         column as well as its bin, which takes more bits.
         """
         longest = min(matrix.longest_row or matrix.width, matrix.width)
-        codes = self.job.widest_column + matrix.has_missing
+        codes = self.job.widest_column + (1 if matrix.has_missing else 0)
         if matrix.has_missing and (longest < matrix.width or matrix.may_lack_complete_rows):
             codes = self.job.bins + 1
         return rows * longest * math.ceil(math.log2(max(2, codes))) / 8
@@ -109,7 +109,7 @@ class GpuProjection(Projection):
         rows = self._batch_rows(matrix)
         return (
             4 * rows * matrix.width
-            + 12 * self._stored(matrix, rows) * bool(matrix.nnz)
+            + (12 * self._stored(matrix, rows) if matrix.nnz else 0)
             + 16 * rows
             + self._packed_bytes(matrix, rows)
         )

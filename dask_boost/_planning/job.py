@@ -191,7 +191,7 @@ class Job:
     def with_matrices(self, change: Callable[[MatrixStats], MatrixStats]) -> Job:
         """Return the job with every matrix passed through ``change``."""
         groups = (self.matrices, self.parents, self.streamed)
-        matrices, parents, streamed = (tuple(map(change, own)) for own in groups)
+        matrices, parents, streamed = (tuple(map(change, group)) for group in groups)
         return replace(self, matrices=matrices, parents=parents, streamed=streamed)
 
 

@@ -146,11 +146,11 @@ class Projection:
         rows = min(MOST_CANDIDATES * self.rows(sample), self.rows(self.job.train))
         words = sample.words(rows) + rows * (sample.side_values + outputs)
         for matrix in self.job.streamed:
-            # An eval set may have scores for AUC, and the training matrix may be an eval set too.
-            copies = (matrix is self.job.train) + matrix.evaluated
-            words += self.rows(matrix) * (
-                copies * (matrix.side_values + outputs) + matrix.evaluated * outputs
-            )
+            fields_and_margins = matrix.side_values + outputs
+            if matrix is self.job.train:
+                words += self.rows(matrix) * fields_and_margins
+            if matrix.evaluated:  # It may have scores for AUC too.
+                words += self.rows(matrix) * (fields_and_margins + outputs)
         return int(4 * words)
 
     def passes(self, threads: int) -> Terms:
@@ -280,8 +280,8 @@ class Projection:
         if not trained[0].binned and not self.job.model_spec.linear:
             # XGBoost 3.2 gathers every rank's sketch on every rank.
             stored, width = max(m.stored(self.rows(m)) for m in trained), trained[0].width
-            own = min(2.4 * MIB * width, 48 * stored) + 200 * width
-            terms["sketch"] = own + 32 * min(8 * self.job.bins, stored) * self.ranks
+            of_rank = min(2.4 * MIB * width, 48 * stored) + 200 * width
+            terms["sketch"] = of_rank + 32 * min(8 * self.job.bins, stored) * self.ranks
         return terms
 
     def on_gpu(self, cached_nodes: int) -> dict[str, Terms]:
@@ -320,10 +320,8 @@ class Projection:
 
         A pass touches one copy of one page's bins, and only the start of the pages read ahead.
         """
-        mapped, page = (
-            min(2 if self.nthread <= 2 else 3, self._pages(matrix)),
-            self._page_bytes(matrix),
-        )
+        mapped = min(2 if self.nthread <= 2 else 3, self._pages(matrix))
+        page = self._page_bytes(matrix)
         if not matrix.binned:
             return mapped * page
         rows = self._batch_rows(matrix)
@@ -346,7 +344,8 @@ class Projection:
             return 4 * stored, values * (code + 1 / 8)
         # Each entry gets a row number too. From 20% full, a column has one for every row.
         entries = min(values, 5 * stored)
-        if nnz := matrix.nnz:
+        nnz = matrix.nnz
+        if nnz:
             entries = min(entries, nnz.full_columns * rows + nnz.rare_share * stored)
         return 4 * stored, entries * (code + 1 / 8 + 8)
 
@@ -428,8 +427,9 @@ class Projection:
         outputs, streamed = self.job.model_spec.outputs, self.job.streamed
         evaluated = [matrix for matrix in streamed or self.job.matrices if matrix.evaluated]
         sizes = [custom_metric_bytes(m.rows, outputs, m.side_values) for m in evaluated]
-        # A working set has no shard for an eval set, and so holds its own rows' fields as well.
-        copies = (self.ranks > 1) + bool(streamed) / self.ranks
+        copies = 1.0 if self.ranks > 1 else 0.0
+        if streamed:  # An eval set has no shard then, so a rank holds its own rows' fields as well.
+            copies += 1 / self.ranks
         return copies * sum(kept for kept, _ in sizes) + max((call for _, call in sizes), default=0)
 
     def _histograms(self, cached_nodes: int) -> float:

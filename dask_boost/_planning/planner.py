@@ -57,15 +57,16 @@ def make_plan(job: Job, cluster: Sequence[Budget]) -> Plan:
     plan is within it, this returns the one that comes closest. The refusal gives no reason, which
     ``plan_or_refuse`` adds.
     """
-    if found := _search(job, cluster):
+    found = _search(job, cluster)
+    if found:
         return found[0].plan(found[1])
     if any(budget.worker.gpu for budget in cluster):
         cases = [with_more_gpu_memory(cluster, step) for step in range(1, MOST_GPU_STEPS + 1)]
-        least = bisect_left(cases, True, hi=len(cases) - 1, key=lambda own: would_fit(job, own))
+        least = bisect_left(cases, True, hi=len(cases) - 1, key=lambda case: would_fit(job, case))
         found = _search(job, cases[least])
         plan = found[0].plan(found[1]) if found else _refused(job, cases[least])
         allowed = {budget.worker.address: budget.gpu_allowed for budget in cluster}
-        workers = (replace(own, gpu_allowed=allowed[own.address]) for own in plan.workers)
+        workers = (replace(worker, gpu_allowed=allowed[worker.address]) for worker in plan.workers)
         return replace(plan, workers=tuple(workers))
     return _refused(job, cluster)
 
@@ -78,10 +79,10 @@ def _refused(job: Job, cluster: Sequence[Budget]) -> Plan:
 def with_more_gpu_memory(cluster: Sequence[Budget], steps: int) -> list[Budget]:
     """Return the budgets with their GPU memory raised by a quarter so many times."""
     return [
-        replace(own, gpu_allowed=int(max(memory.MIB, own.gpu_allowed) * 1.25**steps))
-        if own.worker.gpu
-        else own
-        for own in cluster
+        replace(budget, gpu_allowed=int(max(memory.MIB, budget.gpu_allowed) * 1.25**steps))
+        if budget.worker.gpu
+        else budget
+        for budget in cluster
     ]
 
 
@@ -150,7 +151,7 @@ class _Planner:
         if rows < least * sum(threads) or self.job.model_spec.one_rank:
             sizes = [(b.worker.nthread, b.worker.memory_limit) for b in self.cluster]
             largest = sizes.index(max(sizes))
-            yield [PARTS * (rank == largest) for rank in range(len(sizes))]
+            yield [PARTS if rank == largest else 0 for rank in range(len(sizes))]
             return
         yield shares(threads)
         # Free memory varies a little between fits, and rows that move must be binned again.
@@ -252,11 +253,12 @@ class _Planner:
 
         The matrices then move to the next slower place a few at a time, the largest first.
         """
-        matrices, order = self.job.matrices, ["gpu", "memory", "disk"][not on_gpu :]
+        matrices = self.job.matrices
+        order = ["gpu", "memory", "disk"] if on_gpu else ["memory", "disk"]
         allowed = {"auto": order, "memory": order[:-1], "disk": order[-1:]}
         # XGBoost has no way to page raw values to a GPU that we could plan for.
         choices = [["gpu"] if on_gpu and not m.binned else allowed[m.storage] for m in matrices]
-        places = [own[0] for own in choices]
+        places = [options[0] for options in choices]
         yield tuple(places)
         by_size = sorted(range(len(matrices)), key=lambda i: -matrices[i].rows)
         for place in order[1:]:

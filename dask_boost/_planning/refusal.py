@@ -39,10 +39,14 @@ def plan_or_refuse(job: Job, cluster: Sequence[Budget]) -> Plan:
     """Return the plan for a job, with a cause and remedies in ``refusal`` if it does not fit."""
     plan = make_plan(job, cluster)
     if plan.fits:
-        return plan if all(own.fits for own in plan.workers) else _with_warning(job, cluster, plan)
+        return (
+            plan
+            if all(worker.fits for worker in plan.workers)
+            else _with_warning(job, cluster, plan)
+        )
     # Only the hosts' memory and disks refuse a job, so the cause is sought with ample GPUs.
     shown, cluster = plan, with_more_gpu_memory(cluster, MOST_GPU_STEPS)
-    plan = make_plan(job, cluster) if any(own.gpu for own in plan.workers) else plan
+    plan = make_plan(job, cluster) if any(worker.gpu for worker in plan.workers) else plan
     worker, budget = _worst_worker(plan, cluster)
     cause, counts = _cause(worker, budget), range(len(cluster) + 1, _MOST_WORKERS)
     least = _first_that_works(counts, lambda n: fits_among(job, budget, n))
@@ -155,9 +159,10 @@ def _remedies(
         # Try more memory in steps of 1%, up to a million times what the worker has.
         factors = [1.01**step for step in range(1400)]
         roomy = replace(budget, disk_allowed=Usage.disk_free)
-        if factor := _first_that_works(
+        factor = _first_that_works(
             factors, lambda f: _fits_on(job, _scaled(roomy, f), len(cluster))
-        ):
+        )
+        if factor:
             memory = format_bytes(int(factor * budget.worker.memory_limit))
             short = not _fits_on(job, _scaled(budget, factor), len(cluster))
             disk = f" and {_disk_that_works(job, worker)} of disk" if short else ""
@@ -170,21 +175,24 @@ def _remedies(
             f"{_disk_that_works(job, worker)} of disk a worker "
             "(boost.disk.directory, boost.disk.limit)"
         )
-    if count := _first_that_works(
+    count = _first_that_works(
         range(len(cluster) + 1, _MOST_WORKERS), lambda n: _fits_on(job, budget, n)
-    ):
+    )
+    if count:
         yield f"{count} such workers, each with as much disk"
     if job.model_spec.may_sample and fits(on_least_sample(job)):
         yield 'working_set="auto"' + ("" if job.streamed else ", to boost on samples of the rows")
     if fits(replace(job, model_spec=replace(job.model_spec, custom_metric=False))):
         yield f"smaller eval sets, or {BUILT_IN_METRICS}"
     depths = range(min(job.model_spec.max_depth or 32, 32) - 1, 0, -1)
-    if depth := _first_that_works(
+    depth = _first_that_works(
         depths, lambda d: fits(replace(job, model_spec=replace(job.model_spec, max_depth=d)))
-    ):
+    )
+    if depth:
         yield f"max_depth={depth}"
     bins = [2**power for power in range(16, 3, -1) if 2**power < job.model_spec.max_bin]
-    if max_bin := _first_that_works(bins, lambda n: fits(_with_max_bin(job, n))):
+    max_bin = _first_that_works(bins, lambda n: fits(_with_max_bin(job, n)))
+    if max_bin:
         yield f"max_bin={max_bin}"
     if fits(_with_matrices(job, storage="auto")):
         yield 'storage="auto"'

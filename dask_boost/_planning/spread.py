@@ -47,9 +47,9 @@ def without_empty(rows: int, parts: Sequence[int], query_starts: np.ndarray | No
 
     That happens when a share lies within one query. It goes to the rank that has the query.
     """
-    result, owner = list(parts), next(rank for rank, own in enumerate(parts) if own)
-    for rank, own in enumerate(row_ranges(rows, parts, query_starts) if rows else ()):
-        if own:
+    result, owner = list(parts), next(rank for rank, part in enumerate(parts) if part)
+    for rank, share in enumerate(row_ranges(rows, parts, query_starts) if rows else ()):
+        if share:
             owner = rank
         elif rank != owner:
             result[owner], result[rank] = result[owner] + result[rank], 0

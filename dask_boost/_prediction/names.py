@@ -34,7 +34,8 @@ def column_names(
     terms.append(bias)
     if options.get("pred_interactions"):
         terms = [f"{one}:{other}" for one in terms for other in terms]
-    if (outputs := count // len(terms)) == 1:
+    outputs = count // len(terms)
+    if outputs == 1:
         return tuple(terms)
     labels = _class_labels(booster, outputs) or range(outputs)
     return tuple(f"{label}_{term}" for label in labels for term in terms)

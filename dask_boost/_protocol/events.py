@@ -15,6 +15,7 @@ import xgboost
 from dask_boost._model.column_map import ColumnMap
 from dask_boost._model.rounds import Rounds
 from dask_boost._planning.plan import Plan
+from dask_boost._views import counted
 
 Scores = dict[str, dict[str, Any]]
 """A round's scores, by eval set and metric: numbers, or in ``cv`` pairs of mean and deviation."""
@@ -149,16 +150,17 @@ class Outcome:
 
     def __str__(self) -> str:
         if not self.stopped_early:
-            return f"Trained all {self.asked:,} round{'s' * (self.asked != 1)}.{self.best_text}"
+            return f"Trained all {counted(self.asked, 'round')}.{self.best_text}"
         return f"Stopped early, after {self.done:,} of {self.asked:,} rounds.{self.best_text}"
 
     @property
     def best_text(self) -> str:
         """A sentence about the best round, with a space before it, or nothing."""
-        if (best := self.best) is None:
+        best = self.best
+        if best is None:
             return ""
         score = f"{best.eval_set}-{best.metric} {best.score:.5g}"
-        in_model = f" ({best.iteration:,} of the model)" * (best.iteration != best.round)
+        in_model = f" ({best.iteration:,} of the model)" if best.iteration != best.round else ""
         return f" The best is round {best.round:,}{in_model}, with {score}."
 
 

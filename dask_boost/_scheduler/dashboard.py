@@ -105,13 +105,14 @@ class Dashboard:
             self._cards[card.fit_id] = card
         if card.fit_id not in self._numbers:
             self._numbers[card.fit_id] = next(self._count)
-        ended = [fit_id for fit_id, own in self._cards.items() if own.ending]
+        ended = [fit_id for fit_id, shown in self._cards.items() if shown.ending]
         for fit_id in ended[:-_ENDED_FITS]:
             del self._cards[fit_id], self._numbers[fit_id]
 
     def end(self, fit_id: str, reason: str) -> None:
         """Show a fit as stopped, unless its last card has come. That card may still follow."""
-        if (card := self._cards.get(fit_id)) and not card.ending:
+        card = self._cards.get(fit_id)
+        if card and not card.ending:
             self.show(replace(card, ending=Ended(reason)))
 
     def _render(self, template: str) -> str:

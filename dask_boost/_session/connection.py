@@ -113,7 +113,8 @@ def run_blocking(client: Client, work: Callable[[], Any]) -> Any:
 
 def check_not_cancelled() -> None:
     """Raise if the caller's coroutine was cancelled. Every loop that waits must call this."""
-    if (event := _cancelled.get()) and event.is_set():
+    event = _cancelled.get()
+    if event and event.is_set():
         raise asyncio.CancelledError
 
 

@@ -38,7 +38,10 @@ def check_paired(client: Client, data: Field, other: Field) -> None:
     fields, name = [data, other], other.converter.field
     graph, keys = partition_graph(fields)
     connection.register_plugin(client)
-    lineages = [trace(client, graph, own, field) for own, field in zip(keys, fields, strict=True)]
+    lineages = [
+        trace(client, graph, partitions, field)
+        for partitions, field in zip(keys, fields, strict=True)
+    ]
     check_may_pair(lineages[0], lineages[1], name)
     may_differ_in_index = (
         data.is_frame

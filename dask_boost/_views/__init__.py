@@ -15,6 +15,11 @@ MOST_WORKERS = 200
 """The most workers that an HTML table lists."""
 
 
+def counted(number: int, noun: str) -> str:
+    """Return words such as "1 worker" or "1,200 workers"."""
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
 def render(template: str, **values: Any) -> str:
     """Return the HTML of ``templates/<template>.html``, filled in with ``values``."""
     return _environment().get_template(f"{template}.html").render(values)

@@ -56,7 +56,7 @@ def chart(curves: Mapping[str, Curve], best_of: str = "", best: int | None = Non
         name: [(n, value) for n, value in thinned(curve, best).items() if math.isfinite(value)]
         for name, curve in curves.items()
     }
-    points = [point for own in finite.values() for point in own]
+    points = [point for curve in finite.values() for point in curve]
     x, y = _Axis([n for n, _ in points], least_step=1), _Axis([value for _, value in points])
     lines = [
         Line(name, [(x.at(n), y.at(value)) for n, value in finite[name]], curve[max(curve)])

@@ -196,7 +196,8 @@ def _features(
                     page_headroom(batch.shape[0], batch.shape[1], batch.size, bins)
                 )
             yield gpu.upload(batch) if uploads else batch
-            attempt.advance("binning", batch.shape[0] * is_counted)
+            if is_counted:
+                attempt.advance("binning", batch.shape[0])
             if is_counted and batch.size > MIB // 2:
                 # XGBoost reallocates its bins for each batch. In a used heap the old copies linger.
                 process.trim()

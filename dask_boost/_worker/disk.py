@@ -38,7 +38,9 @@ _KEEP_SIZE = 1
 class _Folder:
     """A private temporary directory, which is deleted when this object is collected.
 
-    It is locked meanwhile, so that other processes can tell it from that of a killed worker.
+    It is locked meanwhile, so that other processes can tell it from that of a killed worker. Dask's
+    ``WorkSpace`` does likewise, but leaves its lock files behind, and where locks do not reach
+    across hosts it would delete the folder of a live worker.
     """
 
     def __init__(self, base: Path) -> None:
@@ -125,14 +127,16 @@ class DiskClaim:
                 size = file.truncate(file.seek(0, os.SEEK_END))
                 span = ctypes.c_int64(size), ctypes.c_int64(nbytes)
                 has_failed = nbytes and libc.fallocate(file.fileno(), _KEEP_SIZE, *span)
-                if has_failed and (code := ctypes.get_errno()) in _FULL:
+                code = ctypes.get_errno()
+                if has_failed and code in _FULL:
                     raise OSError(code, os.strerror(code))
 
     def is_intact(self) -> bool:
         """Whether the sealed files are unchanged. One is read only if its time has changed."""
         try:
             for path, seal in list(self._seals.items()):
-                if ((status := path.stat()).st_size, status.st_mtime_ns) != seal[:2]:
+                status = path.stat()
+                if (status.st_size, status.st_mtime_ns) != seal[:2]:
                     now = _Seal.from_file(path)  # It may only have been touched.
                     if (now.size, now.checksum) != (seal.size, seal.checksum):
                         return False
@@ -197,7 +201,8 @@ class Disk:
         base = self.directory(limits)
         with self._claiming:
             self.check(nbytes, limits)
-            if (folder := self._folders.get(base)) is None or not folder.path.is_dir():
+            folder = self._folders.get(base)
+            if folder is None or not folder.path.is_dir():
                 with self.writing(limits):
                     folder = self._folders[base] = _Folder(base)
             claim = DiskClaim(folder, nbytes)

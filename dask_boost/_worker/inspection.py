@@ -43,7 +43,7 @@ def inspect(limits: Limits, dask_worker: Worker) -> Inspection:
     number, info = folder.stat().st_dev, xgboost.build_info()
     device = Path(f"/sys/dev/block/{os.major(number)}:{os.minor(number)}")
     # A partition has the flag in the folder of its disk.
-    flags = [device / own / "queue/rotational" for own in (".", "..")]
+    flags = [device / step / "queue/rotational" for step in (".", "..")]
     parts = {name: info.get(f"{name}_VERSION") for name in ("CUDA", "NCCL")}
     return Inspection(
         process.resident(),
@@ -53,8 +53,8 @@ def inspect(limits: Limits, dask_worker: Worker) -> Inspection:
         is_in_memory(folder),
         any(flag.exists() and flag.read_text().strip() == "1" for flag in flags),
         " and ".join(
-            f"{name} {'.'.join(map(str, own))}" if own else f"no {name}"
-            for name, own in parts.items()
+            f"{name} {'.'.join(map(str, version))}" if version else f"no {name}"
+            for name, version in parts.items()
         ),
         Path("/dev/nvidiactl").exists(),
     )
@@ -64,7 +64,9 @@ async def unreachable(
     peers: Mapping[str, Sequence[str]], seconds: float, dask_worker: Worker
 ) -> list[str]:
     """Return those of this worker's ``peers`` that do not answer it within so many seconds."""
-    call, own = rpc.Call(BoostWorkerPlugin.shard_tokens, []), peers[dask_worker.address]
-    sending = (asyncio.wait_for(rpc.send(dask_worker, peer, call), seconds) for peer in own)
+    call, to_ask = rpc.Call(BoostWorkerPlugin.shard_tokens, []), peers[dask_worker.address]
+    sending = (asyncio.wait_for(rpc.send(dask_worker, peer, call), seconds) for peer in to_ask)
     replies = await asyncio.gather(*sending, return_exceptions=True)
-    return [peer for peer, reply in zip(own, replies, strict=True) if isinstance(reply, Exception)]
+    return [
+        peer for peer, reply in zip(to_ask, replies, strict=True) if isinstance(reply, Exception)
+    ]

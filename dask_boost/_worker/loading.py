@@ -131,7 +131,9 @@ def merge_task(
     merged = merge_results(parts)
     for result in merged.values():
         contents = result.kinds.contents.values()
-        found = {own.label: (len(own.names), names_bytes(own.names)) for own in contents}
+        found = {
+            column.label: (len(column.names), names_bytes(column.names)) for column in contents
+        }
         plugin.memory(limits).check_category_names(found)
     return merged
 
@@ -172,7 +174,8 @@ class _PartitionStore:
             result = _store(self._plugin, self._memory, target, first, batch, self._is_persisted)
         self._results.append(result)
         self._rows += sum(getattr(batch, "shape", ())[:1])
-        if target.check_order and (labels := index_of(batch)) is not None:
+        labels = index_of(batch) if target.check_order else None
+        if labels is not None:
             self._indexes.append(labels)
 
     def result(self) -> LoadResult:
@@ -219,7 +222,7 @@ def _store(
         if converter.field == FEATURES:
             stats = ColumnStats.from_block(block, columns, counts)
             block, kinds = survey(converter, table, block, stats.filled)
-            names = {p: shared(p, own) for p, own in block.category_names.items()}
+            names = {p: shared(p, texts) for p, texts in block.category_names.items()}
             block = replace(block, category_names=names)
             result = replace(result, kinds=kinds.with_names(shared), column_stats=stats)
         memory.keep(blocks, result.blocks[0].key, block, share, borrowed=is_view and persisted)
@@ -231,6 +234,6 @@ def _store(
         pieces = list(parallel_map(store_piece, range(len(makers)), threads))
     has_features = converter.field == FEATURES and makers
     kinds = survey_partition(converter, table, lengths) if has_features else ColumnKinds()
-    found = {label: (len(own), own.nbytes) for label, own in list(blocks.category_names.items())}
+    found = {label: (len(kept), kept.nbytes) for label, kept in list(blocks.category_names.items())}
     memory.check_category_names(found)
     return LoadResult.join(LoadResult(kinds=kinds), *pieces)

@@ -85,7 +85,8 @@ class WorkerMemory:
         disk_limit = Usage.disk_allowance if disk_limit is None else disk_limit
         other_files = self._store.disk.used - files
         return Usage(
-            held=max(0, process.resident() - memory - spillable) + in_memory * other_files,
+            held=max(0, process.resident() - memory - spillable)
+            + (other_files if in_memory else 0),
             spillable=spillable,
             shards=sum(shard.memory_bytes for shard in shards),
             dask_data=spillable + dask_servers.spilled_bytes(self._worker),
@@ -261,7 +262,8 @@ class WorkerMemory:
 
     def _stays_below_ceiling(self, still_needed: Callable[[], int]) -> bool:
         """Whether that many more bytes fit, if need be after Dask's results have been spilled."""
-        if (excess := process.resident() + still_needed() - self._ceiling) <= 0:
+        excess = process.resident() + still_needed() - self._ceiling
+        if excess <= 0:
             return True
         self._spill_dask_data(excess)
         return process.resident() + still_needed() <= self._ceiling
@@ -276,7 +278,8 @@ class WorkerMemory:
     def _spill_blocks(self, blocks: BlockStore) -> str | None:
         """Move all matrices' blocks to disk. If that cannot be done, return the reason."""
         disk = self._store.disk
-        if is_in_memory(directory := disk.directory(self._limits)):
+        directory = disk.directory(self._limits)
+        if is_in_memory(directory):
             return f"{directory} is on tmpfs, which is memory. Set boost.disk.directory to a disk."
         stores = [held.blocks for held in self._store.held().values()]
         try:

@@ -64,7 +64,8 @@ class PeakSampler:
 def trim() -> None:
     """Have Arrow and glibc return freed memory to the system, so that it stops counting as held."""
     _shared_pools.release_arrow_memory()
-    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # Only glibc has it.
+    malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+    if malloc_trim:  # Only glibc has it.
         malloc_trim(0)
 
 

@@ -79,7 +79,8 @@ class ThreadBudget:
     def acquire_all(self) -> Iterator[None]:
         """Wait until no task holds a thread, and hold them all. No new task gets one meanwhile."""
         with self._changed:
-            self._taken += (size := self._size)
+            size = self._size
+            self._taken += size
             self._changed.wait_for(lambda: not self._holders)
         try:
             yield

@@ -187,7 +187,8 @@ class Estimator(xgboost.XGBModel):
     def get_xgb_params(self) -> dict[str, Any]:
         """Return the parameters for the booster, without those that only dask_boost reads."""
         params = {n: v for n, v in super().get_xgb_params().items() if n not in _NOT_FOR_XGBOOST}
-        if isinstance(state := self.random_state, np.random.RandomState | np.random.Generator):
+        state = self.random_state
+        if isinstance(state, np.random.RandomState | np.random.Generator):
             params["random_state"] = int(state.choice(2**31 - 1))
         return params
 
@@ -270,11 +271,13 @@ class Estimator(xgboost.XGBModel):
 
         Raises ``DataError`` rather than replace a file that holds data.
         """
-        (target := Location.of(fname)).check_replaceable()
+        target = Location.of(fname)
+        target.check_replaceable()
         if not is_url(fname):
             return super().save_model(fname)
         with tempfile.TemporaryDirectory() as folder:
-            super().save_model(file := Path(folder, Path(target.path).name))
+            file = Path(folder, Path(target.path).name)
+            super().save_model(file)
             target.write(file.read_bytes())
 
     def load_model(self, fname: Model) -> None:
@@ -298,13 +301,13 @@ class Estimator(xgboost.XGBModel):
         if self._client is not None:
             clone.client = self._client
         # Copies would report to a copy of the user's trial or list.
-        clone.client_callbacks, clone._has_lost_callbacks = (
-            self.client_callbacks,
-            self._has_lost_callbacks,
-        )
+        clone.client_callbacks = self.client_callbacks
+        clone._has_lost_callbacks = self._has_lost_callbacks
         if self.callbacks and any(map(reports_to_optuna, self.callbacks)):
             pairs = zip(self.callbacks, clone.callbacks, strict=True)
-            clone.callbacks = [own if reports_to_optuna(own) else copied for own, copied in pairs]
+            clone.callbacks = [
+                given if reports_to_optuna(given) else copied for given, copied in pairs
+            ]
         return clone
 
     def _fit(
@@ -333,8 +336,8 @@ class Estimator(xgboost.XGBModel):
             with contextlib.ExitStack() as stack:
                 dtrain = stack.enter_context(matrix(train, weights))
                 matrices = [
-                    dtrain if own.is_same_as(train) else stack.enter_context(matrix(own))
-                    for own in evals
+                    dtrain if sample.is_same_as(train) else stack.enter_context(matrix(sample))
+                    for sample in evals
                 ]
                 request = self._request(client, dtrain, matrices, booster)
                 request = replace(request, came_from_gpu=gpu.is_on_gpu(train.X))

@@ -129,7 +129,9 @@ class Ranking(Measure):
     @property
     def _settings(self) -> dict[str, Any]:
         given = {
-            n: own for n, own in self.params.items() if own is not None and n not in NO_CONSTRAINTS
+            n: value
+            for n, value in self.params.items()
+            if value is not None and n not in NO_CONSTRAINTS
         }
         return read_device(given)[1]
 
@@ -146,17 +148,20 @@ def _by_partition(
     graph, keys = partition_graph([Field.from_collection(*pair) for pair in given.items()])
     parts = dict(zip(given, client.get(graph, keys, sync=False), strict=True))
     (lengths,) = dask.compute(
-        {name: list(map(dask.delayed(len), own)) for name, own in parts.items()}, scheduler=client
+        {name: list(map(dask.delayed(len), partitions)) for name, partitions in parts.items()},
+        scheduler=client,
     )
-    check_equal_rows({name: sum(own) for name, own in lengths.items()})
-    starts = {name: np.cumsum([0, *own]) for name, own in lengths.items()}
+    check_equal_rows({name: sum(counts) for name, counts in lengths.items()})
+    starts = {name: np.cumsum([0, *counts]) for name, counts in lengths.items()}
     tasks = []
     for start, stop in pairwise(np.unique(np.concatenate(list(starts.values()))).tolist()):
-        numbers = {name: int(own.searchsorted(start, "right")) - 1 for name, own in starts.items()}
+        numbers = {
+            name: int(edges.searchsorted(start, "right")) - 1 for name, edges in starts.items()
+        }
         offsets = [start - int(starts[name][i]) for name, i in numbers.items()]
         partitions = [parts[name][i] for name, i in numbers.items()]
         tasks.append(dask.delayed(_on_rows)(function, offsets, stop - start, *partitions))
-    results = [own for own in dask.compute(*tasks, scheduler=client) if own is not None]
+    results = [result for result in dask.compute(*tasks, scheduler=client) if result is not None]
     if not results:
         raise DataError("sample_weight is 0 for every row. Give some rows a weight.")
     return results

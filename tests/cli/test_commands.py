@@ -1,6 +1,5 @@
 import json
 import os
-import shlex
 import signal
 import subprocess
 import sys
@@ -8,6 +7,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 import dask
+import dask.dataframe as dd
 import fsspec
 import numpy as np
 import pandas as pd
@@ -215,13 +215,11 @@ def test_shap_values_of_a_table_with_lists_and_dates(command, target):
     assert said.startswith("rmse: " if target == "y" else "mlogloss: ")
 
 
-@pytest.mark.parametrize(("name", "data"), [("it's $(a).csv", "it's $(a).csv"), ("d/1.tsv", "d")])
-def test_the_line_that_converts_a_csv_does(command, name, data):
-    Path(name).parent.mkdir(exist_ok=True)
-    TABLE.to_csv(name, sep="," if name.endswith("csv") else "\t", index=False)
-    line = command("plan --target y", data, fails=True).partition("with: python")[2]
-    subprocess.run(shlex.quote(sys.executable) + line, shell=True, check=True)
-    assert command("plan --target y", shlex.split(line)[-1]).count(" 450 ") == 2
+def test_the_line_that_converts_a_csv_does(command):
+    TABLE.to_csv("rows.csv", index=False)
+    line = command("plan rows.csv --target y", fails=True).partition("with Dask's ")[2]
+    exec(line, {"dd": dd, "files": "rows.csv", "folder": "converted"})
+    assert command("plan converted --target y").count(" 450 ") == 2
 
 
 @pytest.mark.parametrize(

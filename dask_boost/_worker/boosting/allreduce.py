@@ -39,7 +39,8 @@ def allreduce_max(values: Any) -> np.ndarray:
 def allgather(values: np.ndarray) -> np.ndarray:
     """Return the float32 values of all ranks end to end, in rank order."""
     sizes = np.zeros(collective.get_world_size(), np.int64)
-    sizes[rank := collective.get_rank()] = values.size
+    rank = collective.get_rank()
+    sizes[rank] = values.size
     ends = allreduce_max(sizes).cumsum()
     joined = np.zeros(ends[-1], np.float32)
     joined[ends[rank] - values.size : ends[rank]] = values.ravel()
@@ -149,5 +150,5 @@ def intercept(params: Mapping[str, Any], shard: xgboost.DMatrix) -> dict[str, st
     rows, labels, weights = shard.num_row(), shard.get_label(), shard.get_weight()
     targets, is_weighted = allreduce_max([labels.size // max(1, rows), weights.size > 0])
     columns = labels.reshape(rows, targets).T
-    found = [quantiles(own, weights if is_weighted else None, levels) for own in columns]
+    found = [quantiles(column, weights if is_weighted else None, levels) for column in columns]
     return {"base_score": str(np.concatenate(found).tolist())}

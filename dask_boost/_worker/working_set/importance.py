@@ -36,7 +36,7 @@ class Sizes(NamedTuple):
     weights: np.ndarray
 
     def totals(self) -> np.ndarray:
-        return np.array([own.sum(dtype=float) for own in self])
+        return np.array([sizes.sum(dtype=float) for sizes in self])
 
 
 class Scales(NamedTuple):
@@ -72,8 +72,8 @@ class Gradients:
         self, settings: _Settings, function: Callable[..., Any] | None, columns: int
     ) -> None:
         self._columns = columns
-        sections = (own for own in settings.values() if isinstance(own, dict))
-        self._settings = {name: value for own in sections for name, value in own.items()}
+        sections = (section for section in settings.values() if isinstance(section, dict))
+        self._settings = {name: value for section in sections for name, value in section.items()}
         self._built_in, self._function = _BUILT_IN.get(settings["name"]), function
         self._calling = threading.Lock()  # The user's function need not be safe for threads.
 
@@ -85,14 +85,15 @@ class Gradients:
             with self._calling:
                 pair = self._function(as_xgboost_shapes(margins.copy()), matrix)
             gradients, hessians = (
-                _lengths(np.asarray(own, np.float32).reshape(rows, -1)) for own in pair
+                _lengths(np.asarray(part, np.float32).reshape(rows, -1)) for part in pair
             )
             return Sizes(gradients, hessians, weights)
         if self._built_in is None:
             return Sizes(weights, weights, weights)
         with np.errstate(all="ignore"):
             gradients, hessians = self._built_in(margins, fields["label"], self._settings)
-            if (factor := float(self._settings.get("scale_pos_weight", 1))) != 1:
+            factor = float(self._settings.get("scale_pos_weight", 1))
+            if factor != 1:
                 factors = np.where(fields["label"] == 1, np.float32(factor), np.float32(1))
                 gradients, hessians = gradients * factors, hessians * factors
             return Sizes(_lengths(gradients) * weights, _lengths(hessians) * weights, weights)

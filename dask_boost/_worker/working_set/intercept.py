@@ -35,8 +35,8 @@ def intercept_of_stream(params: dict[str, Any], stream: Stream) -> dict[str, str
 
     def estimate(target: int, centre: float) -> list[float]:
         totals, has_classes = np.zeros((2, 2**_BITS)), objective.startswith("multi:")
-        for own in stream.map(functools.partial(_histogram, target, has_classes, centre)):
-            totals += own
+        for histogram in stream.map(functools.partial(_histogram, target, has_classes, centre)):
+            totals += histogram
         masses, sums = allreduce_sum(totals)
         masses, sums = masses[masses > 0], sums[masses > 0]
         return outside_communicator(lambda: _estimate(params, sums / masses, masses))
@@ -59,7 +59,7 @@ def _histogram(target: int, has_classes: bool, centre: float, chunk: Chunk) -> n
         bins = np.where((labels >= 0) & (labels < 2**_BITS), labels, 2**_BITS - 1).astype(np.intp)
     else:
         bins = ((labels - np.float32(centre)).view(np.uint32) >> (32 - _BITS)).astype(np.intp)
-    return np.array([np.bincount(bins, own, 2**_BITS) for own in (weights, weights * labels)])
+    return np.array([np.bincount(bins, masses, 2**_BITS) for masses in (weights, weights * labels)])
 
 
 def _estimate(params: dict[str, Any], labels: np.ndarray, weights: np.ndarray) -> list[float]:
