@@ -230,13 +230,7 @@ class WorkerRegistry:
             del self._probing[worker]
 
     async def _install_plugin(self, worker: str) -> None:
-        name = BoostWorkerPlugin.__module__
-
-        # A nested function is pickled by value. One that was pickled by name would have the
-        # worker import us, which takes seconds, on its event loop.
-        async def install(dask_worker: Worker) -> None:
-            await asyncio.to_thread(lambda: importlib.import_module(name).install(dask_worker))
-
+        install = plugin_installer()
         try:
             await self._unless_it_leaves(
                 worker, lambda: dask_scheduling.run_on_worker(self._scheduler, worker, install)
@@ -277,6 +271,29 @@ class WorkerRegistry:
                     raise Interrupted(f"The scheduler cannot reach {worker}: {error}.") from None
         what = "does not answer" if worker in self._scheduler.workers else "left the cluster"
         raise Interrupted(f"Worker {worker} {what}.")
+
+
+def plugin_installer() -> Callable[[Worker], Coroutine[Any, Any, None]]:
+    """Return a function that gives a worker the plugin.
+
+    It is nested, and so pickled by value. One that was pickled by name would have the worker
+    import us, which takes seconds, on its event loop.
+    """
+    module = BoostWorkerPlugin.__module__
+
+    def import_and_install(worker: Worker) -> None:
+        importlib.import_module("dask_boost")
+        importlib.import_module(module).install(worker)
+
+    async def install(dask_worker: Worker) -> None:
+        try:
+            await asyncio.to_thread(import_and_install, dask_worker)
+        except (ImportError, RuntimeError):
+            # To unpickle a task, the event loop may have imported the same modules in another
+            # order. Python ends that deadlock with an error here. By now the loop has finished.
+            await asyncio.to_thread(import_and_install, dask_worker)
+
+    return install
 
 
 def _at_least_heartbeats(scheduler: Scheduler, seconds: float) -> float:

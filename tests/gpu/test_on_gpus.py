@@ -18,6 +18,7 @@ from click.testing import CliRunner
 import dask_boost
 from dask_boost import DaskDMatrix, DaskQuantileDMatrix, DeviceError, TrainingError
 from dask_boost._blocks.gpu import package_of, to_host
+from dask_boost._model.views import BoosterView
 from dask_boost_cli import boost
 from tests.containers import GPU_CONTAINERS, held_in, nan_for_zero, sparse_data
 from tests.gpu.conftest import cuda_cluster
@@ -42,7 +43,8 @@ class Devices(xgboost.callback.TrainingCallback):
 
     def after_iteration(self, model, epoch, evals_log):
         if epoch == 0:
-            training = getattr(model, "growing", model)  # Sparse data shows callbacks a copy.
+            # Sparse data shows callbacks a copy.
+            training = model.viewed.booster if isinstance(model, BoosterView) else model
             self.tally.add(json.loads(training.save_config())["learner"]["generic_param"]["device"])
 
 

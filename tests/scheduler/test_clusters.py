@@ -1,7 +1,9 @@
 import contextlib
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import cloudpickle
 import dask
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from xgboost import collective
 import dask_boost
 from dask_boost import DaskBoostError, DaskQuantileDMatrix, TrainingError
 from dask_boost._protocol import rpc
+from dask_boost._scheduler.workers import plugin_installer
 from dask_boost._session import attempt
 from tests.support import (
     Tally,
@@ -179,3 +182,35 @@ def test_workers_that_are_named_otherwise_than_their_specs_are_not_waited_for(ne
         ):
             dask_boost.train(client, {}, dtrain, 1)
     assert "Waiting" not in caplog.text
+
+
+IMPORTING_AT_ONCE = """
+import asyncio, importlib, pickle, sys, threading, time
+
+is_halfway = threading.Event()
+
+def hold_the_first_import(event, arguments):
+    if event == "import" and arguments[0] == "dask_boost._client.training":
+        if not is_halfway.is_set():
+            is_halfway.set()
+            time.sleep(0.5)
+
+class HasThePlugin:
+    plugins = {"dask-boost": None}
+
+async def unpickle_a_task_meanwhile(install):
+    installing = asyncio.create_task(install(HasThePlugin()))
+    await asyncio.to_thread(is_halfway.wait)
+    print(importlib.import_module("dask_boost._worker.loading").__name__)
+    await installing
+
+sys.addaudithook(hold_the_first_import)
+asyncio.run(unpickle_a_task_meanwhile(pickle.loads(sys.stdin.buffer.read())))
+"""
+
+
+@pytest.mark.faults
+def test_the_plugin_is_installed_while_a_task_imports_one_of_its_modules():
+    command, installer = [sys.executable, "-c", IMPORTING_AT_ONCE], plugin_installer()
+    done = subprocess.run(command, input=cloudpickle.dumps(installer), capture_output=True)
+    assert (done.returncode, done.stdout) == (0, b"dask_boost._worker.loading\n"), done.stderr
