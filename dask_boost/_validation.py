@@ -151,12 +151,12 @@ def cv(
     ).with_callbacks(callbacks, client_callbacks, early_stopping_rounds, maximize)
     fit = Fit(request, RoundPrinter(verbose_eval, show_stdv))
     trained, report = fit.run()
-    fit.callbacks.after_training(fit.callbacks.model)
+    fit.client_callbacks.after_training(fit.client_callbacks.model)
     models = [trained.result.models[number] for number in range(len(trained.folds))]
     histories = [model.history for model in models]
     rounds = min(map(fold_scores.rounds_in, histories))
     best = models[0].grown.booster.attr("best_iteration")
-    if best and (trained.result.stopped_early or fit.callbacks.stop_at is not None):
+    if best and trained.result.stopped_early:  # As in XGBoost, the table then ends at the best.
         rounds = min(rounds, int(best) + 1)
     columns = fold_scores.table(histories, rounds)
     table = pd.DataFrame(columns) if as_pandas else columns

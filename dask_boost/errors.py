@@ -24,12 +24,27 @@ class DaskBoostError(Exception):
 
     Any error that ends a fit after its first round, of whatever class, has the model so far as its
     ``booster``. That can be passed as ``xgb_model`` to go on.
+
+    Attributes
+    ----------
+    booster : xgboost.Booster or None
+        The model as of the last snapshot, if a round was completed.
+    history : dict or None
+        The scores of that model's rounds.
+
+    Examples
+    --------
+    >>> import dask.array as da
+    >>> X = da.random.default_rng(0).random((1000, 4), chunks=(250, 4))
+    >>> try:
+    ...     dask_boost.train(client, {}, dask_boost.DaskQuantileDMatrix(client, X))
+    ... except dask_boost.DaskBoostError as error:
+    ...     print(error, error.booster)
+    dtrain has no label. Pass one to the matrix. None
     """
 
     booster: xgboost.Booster | None = None
-    """The model as of the last snapshot, if a round was completed."""
     history: dict[str, dict[str, list[float]]] | None = None
-    """The metrics of that model's rounds."""
 
     def _render_traceback_(self) -> list[str]:
         """Return what IPython shows: the user's own frames, and then the message."""
@@ -48,6 +63,14 @@ class DataError(DaskBoostError, ValueError):
 
     Examples are an unsupported dtype, collections with different numbers of rows, and columns that
     do not match the model's. This is also a ``ValueError``.
+
+    Examples
+    --------
+    >>> import dask.array as da
+    >>> X = da.random.default_rng(0).random((1000, 4), chunks=(250, 4))
+    >>> dask_boost.DaskQuantileDMatrix(client, X, X[:900, 0])
+    Traceback (most recent call last):
+    dask_boost.errors.DataError: data has 1,000 rows, but label has 900. ...
     """
 
 
@@ -55,6 +78,14 @@ class DeviceError(DaskBoostError, ValueError):
     """The device that was asked for is not valid, or the workers cannot use it.
 
     A fit raises this where XGBoost would fall back to the CPU. This is also a ``ValueError``.
+
+    Examples
+    --------
+    >>> import dask.array as da
+    >>> X = da.random.default_rng(0).random((1000, 4), chunks=(250, 4))
+    >>> dask_boost.DaskXGBRegressor(device="tpu").fit(X, X[:, 0])
+    Traceback (most recent call last):
+    dask_boost.errors.DeviceError: ...
     """
 
 
@@ -64,10 +95,26 @@ class BudgetError(MemoryError, DaskBoostError):
     It usually comes from the plan, before training starts, and its message then lists changes that
     would make the job fit. ``dask_boost.plan`` tries other parameters without training. It is also
     raised if a disk fills up or the model outgrows its room. This is also a ``MemoryError``.
+
+    Examples
+    --------
+    >>> import dask.array as da
+    >>> X = da.random.default_rng(0).random((1000, 4), chunks=(250, 4))
+    >>> import dask
+    >>> with dask.config.set({"boost.memory.fraction": 0.001}):
+    ...     dask_boost.DaskXGBRegressor().fit(X, X[:, 0])
+    Traceback (most recent call last):
+    dask_boost.errors.BudgetError: ...
     """
 
     _plan: Any = None
     """The ``Plan`` that does not fit, if it was the planner that refused the job."""
+
+    @classmethod
+    def _for_plan(cls, plan: Any) -> BudgetError:
+        error = cls(plan.refusal)
+        error._plan = plan
+        return error
 
 
 class TrainingError(DaskBoostError, RuntimeError):
@@ -75,6 +122,16 @@ class TrainingError(DaskBoostError, RuntimeError):
 
     For example, workers were lost more often than ``max_restarts`` allows, or cannot reach each
     other. This is also a ``RuntimeError``.
+
+    Examples
+    --------
+    >>> import dask.array as da
+    >>> X = da.random.default_rng(0).random((1000, 4), chunks=(250, 4))
+    >>> dtrain = dask_boost.DaskQuantileDMatrix(client, X, X[:, 0])
+    >>> try:
+    ...     booster = dask_boost.train(client, {}, dtrain, 10)["booster"]
+    ... except dask_boost.TrainingError as error:
+    ...     booster = error.booster  # The rounds that were done, to go on from.
     """
 
 

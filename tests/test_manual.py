@@ -12,7 +12,7 @@ import dask_boost
 
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("benchmarks/*.md")])
-PUBLIC = [name for name in dask_boost.__all__ if not name.endswith(("Error", "__"))]
+PUBLIC = [name for name in dask_boost.__all__ if name != "__version__"]
 
 
 def prose_of(page):

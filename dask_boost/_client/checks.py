@@ -4,25 +4,27 @@ from __future__ import annotations
 
 from dask_boost._client.params import check_constraints
 from dask_boost._client.request import Request
-from dask_boost._protocol.events import Warned
 from dask_boost._session.attempt import FitAttempt
 from dask_boost._steps.boost import try_devices
 from dask_boost._steps.context import FitContext
+from dask_boost.errors import warn
 
 
-def check_workers(request: Request, attempt: FitAttempt) -> None:
-    """Raise if the workers' devices do not suit a request, and warn of what it cannot use."""
+def warn_of_workers(request: Request, attempt: FitAttempt) -> None:
+    """Warn if a request cannot use all the workers, or asks for more threads than they have."""
     reason = request.reason_for_one_rank
     if reason and len(attempt.workers) > 1:
-        attempt.emit(Warned(f"This fit runs on one worker, because in XGBoost {reason}."))
+        warn(f"This fit runs on one worker, because in XGBoost {reason}.")
     wanted, fewest = request.params.nthread or 0, min(worker.nthread for worker in attempt.workers)
     if wanted > fewest:
-        attempt.emit(
-            Warned(
-                f"nthread={wanted} is capped at each worker's share of its host's cores, which is "
-                f"as low as {fewest}. Leave nthread unset, or start workers with more threads."
-            )
+        warn(
+            f"nthread={wanted} is capped at each worker's share of its host's cores, which is as "
+            f"low as {fewest}. Leave nthread unset, or start workers with more threads."
         )
+
+
+def check_devices(request: Request, attempt: FitAttempt) -> None:
+    """Raise if the workers' devices do not work, or do not suit a request."""
     if attempt.has_gpus:
         request.check_for_gpus(attempt.workers, has_categories=False)
     try_devices(attempt)

@@ -54,11 +54,11 @@ class _ModelOnClient:
         return self._earlier_rounds + self._rounds
 
     def whole(self) -> xgboost.Booster:
-        if not (self._request.params.only_adds_trees and self._rounds):
+        if self._request.folds or not (self._request.params.only_adds_trees and self._rounds):
             raise NotImplementedError(
-                "A client callback cannot use the model's trees before the first round, or with "
-                "dart, gblinear or process_type='update'. Use them in after_training, or give "
-                "this callback in callbacks."
+                "A client callback cannot use the model's trees before the first round, in cv, or "
+                "with dart, gblinear or process_type='update'. Use them once the fit has ended, or "
+                "give this callback in callbacks."
             )
         while (booster := self._model_so_far(self._rounds)) is None:
             if self._fit_is_over.wait(_WAIT_SECONDS):
@@ -117,7 +117,7 @@ class ClientCallbacks:
     # On the caller's thread
 
     def serve(self, fit: Callable[P, T], *args: P.args, **options: P.kwargs) -> T:
-        """Return the result of ``fit``, and meanwhile call the callbacks for each of its rounds."""
+        """Run ``fit`` on another thread, and meanwhile call the callbacks for each round."""
         if not self:
             return fit(*args, **options)
         for callback in self._callbacks:
@@ -201,18 +201,18 @@ class ClientCallbacks:
             emit(Polled())
 
     @property
-    def have_stopped(self) -> bool:
+    def has_new_stop(self) -> bool:
         """Whether a callback has stopped or raised, and the fit has yet to ``take_stop``."""
         return self.stop_at is not None and not self.is_redoing
 
     def take_stop(self, *, ranks_have_finished: bool) -> int | None:
         """Return ``stop_at`` if the fit has to go back to it, but only once. Raises any error."""
-        if not self.have_stopped:
+        if not self.has_new_stop:
             return None
         if self._error:
             raise self._error
         if ranks_have_finished and self.stop_at == self._offered[-1].number + 1:
-            return None
+            return None  # The ranks have ended at that very round.
         self.is_redoing = True
         return self.stop_at
 

@@ -1,4 +1,4 @@
-"""Why an attempt has ended, and what follows. ``Policy.what_follows`` makes every such decision."""
+"""Why an attempt has ended, and whether and where another follows: ``Policy.what_follows``."""
 
 from __future__ import annotations
 
@@ -21,8 +21,6 @@ from dask_boost.errors import BudgetError, DeviceError, TrainingError
 
 T = TypeVar("T")
 
-CLUSTER_ERRORS = (Interrupted, ReloadNeeded, SourceChanged, BudgetError, DeviceError)
-"""The errors that end only an attempt. Any other, such as a callback's, ends the fit."""
 _WORTH_SPILLING = 0.1
 """After a kill for memory, bins must take this share of the allowance for disk to be a remedy."""
 
@@ -43,6 +41,8 @@ class Reason(enum.Enum):
     """Lost blocks could not be made again, so their matrix has to be read whole."""
     REFUSED = enum.auto()
     """The job does not fit on the attempt's workers, or cannot use their devices."""
+    FAILED = enum.auto()
+    """Any other error, such as that of a callback."""
 
 
 @dataclass(frozen=True)
@@ -56,21 +56,32 @@ class Ending(Generic[T]):
 
     @classmethod
     def from_error(cls, attempt: FitAttempt, error: Exception) -> Ending[T]:
-        """Return the ending for one of ``CLUSTER_ERRORS``."""
         if isinstance(error, ReloadNeeded | SourceChanged):
             reason = Reason.BLOCKS_GONE
-        elif not isinstance(error, Interrupted):
+        elif isinstance(error, BudgetError | DeviceError):
             reason = Reason.REFUSED
-        elif {worker.reason for worker in attempt.lost} == {LossReason.RETIRED}:
-            reason = Reason.WORKER_RETIRED
+        elif isinstance(error, Interrupted):
+            reason = _reason_for_loss(attempt)
         else:
-            reason = Reason.INTERRUPTED
+            reason = Reason.FAILED
         return cls(attempt, reason, error=error)
+
+    def with_later_losses(self) -> Ending[T]:
+        """Return this, unless a worker was lost after an orderly end, as callbacks caught up."""
+        if self.error or self.reason is Reason.WORKER_RETIRED:
+            return self
+        self.attempt.poll()
+        return Ending(self.attempt, _reason_for_loss(self.attempt)) if self.attempt.lost else self
 
     @property
     def cause(self) -> str:
         """A sentence or more about a loss. A lost worker explains any error that came of it."""
         return describe(self.attempt.lost) or str(self.error or "A worker was retired.")
+
+
+def _reason_for_loss(attempt: FitAttempt) -> Reason:
+    are_all_retired = {worker.reason for worker in attempt.lost} == {LossReason.RETIRED}
+    return Reason.WORKER_RETIRED if are_all_retired else Reason.INTERRUPTED
 
 
 class Policy:
@@ -103,12 +114,13 @@ class Policy:
 
     def what_follows(self, ending: Ending[T]) -> Terms:
         """Return the terms of the next attempt once it can begin, or raise what ends the fit."""
+        ending = ending.with_later_losses()
         attempt, error = ending.attempt, ending.error
         if attempt.first_round or not self._proven:
             self._proven.update(attempt.addresses)
         newcomers_at_fault, self._on_trial = self._newcomers_at_fault(ending), frozenset()
         same_workers = frozenset(worker.name for worker in attempt.workers)
-        rounds = self._snapshots.total_rounds
+        rounds = self._snapshots.rounds_gained
         match ending.reason:
             case Reason.STOPPED_BY_CALLBACK:
                 # The last rounds are done again, and on other workers might come out otherwise.
@@ -132,7 +144,7 @@ class Policy:
             case Reason.REFUSED if self._waiting.for_more_workers(error):
                 pass
             case _:
-                self._give_up(error)
+                self._give_up(ending)
         return self._terms(None)
 
     def _terms(self, workers: frozenset[str] | None) -> Terms:
@@ -152,7 +164,9 @@ class Policy:
         # If all earlier workers have been replaced, the new ones are all that the fit has.
         if isinstance(error, Unreachable) and not lost and self._proven & set(attempt.addresses):
             return error.workers - self._proven
-        return self._on_trial if ending.reason is Reason.REFUSED else self._on_trial & lost
+        # An error that was not their fault will come again without them.
+        is_an_error = ending.reason in (Reason.REFUSED, Reason.FAILED)
+        return self._on_trial if is_an_error else self._on_trial & lost
 
     def _leave_out(self, workers: frozenset[str], cause: str) -> None:
         session = self._session
@@ -191,7 +205,7 @@ class Policy:
         self._waiting.for_replacements()
 
     def _count_against_max_restarts(self, ending: Ending[T]) -> None:
-        lost, rounds = ending.attempt.lost, self._snapshots.total_rounds
+        lost, rounds = ending.attempt.lost, self._snapshots.rounds_gained
         if rounds > self._rounds_at_restart:
             self._rounds_at_restart, self._restarts_without_progress = rounds, 0
         # Leaving out a worker that was never used is no failure, unless it happens again.
@@ -209,10 +223,10 @@ class Policy:
             ) from None
         self._restarts_without_progress += 1
 
-    def _give_up(self, error: Exception | None) -> NoReturn:
+    def _give_up(self, ending: Ending[T]) -> NoReturn:
+        error, loss = ending.error, self._changes.latest_loss
         assert error is not None
-        loss = self._changes.latest_loss
-        if loss:
+        if loss and ending.reason is not Reason.FAILED:
             raise TrainingError(f"{loss} The fit cannot go on. {error}") from error
         raise error
 

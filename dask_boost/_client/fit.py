@@ -9,7 +9,7 @@ import xgboost
 
 from dask_boost._client.callback_copies import take_state
 from dask_boost._client.checkpoint import Checkpoints
-from dask_boost._client.checks import check_workers, matched_with_data
+from dask_boost._client.checks import check_devices, matched_with_data, warn_of_workers
 from dask_boost._client.client_callbacks import ClientCallbacks
 from dask_boost._client.display.listeners import RoundPrinter
 from dask_boost._client.endings import Ending, Reason
@@ -54,16 +54,20 @@ class Trained:
 
 
 class Fit:
-    """One call of ``train`` or ``cv``, over all of its attempts."""
+    """One call of ``train`` or ``cv``, over all of its attempts.
+
+    With client callbacks, the attempts run on a thread of their own. Only ``run``, and
+    ``_model_so_far`` for a callback, are then called on the caller's.
+    """
 
     def __init__(self, request: Request, printer: RoundPrinter) -> None:
         request.check_early()
         self._request = request
         self._checkpoints = None if request.checkpoint is None else Checkpoints(request)
         self._snapshots = self._checkpoints.snapshots if self._checkpoints else Snapshots()
-        self._turns = Turns(request, self._snapshots, self._on_round)
-        self.callbacks = ClientCallbacks(request, self._model_so_far, self._scores_so_far)
-        if self.callbacks:
+        self._turns = Turns(request, self._snapshots, self._on_round_of_all_models)
+        self.client_callbacks = ClientCallbacks(request, self._model_so_far, self._scores_so_far)
+        if self.client_callbacks:
             self._snapshots.keep_earlier()
         self._runner = Runner(
             request.client,
@@ -82,11 +86,12 @@ class Fit:
         """That of the latest attempt that had a plan, by which its snapshots are to be read."""
         self._result: BoostResult | None = None
         """What the ranks have returned, which a client callback may be waiting for."""
+        self._has_warned = False
 
     def run(self) -> tuple[Trained, Report]:
         """Train the models. Any error of ``train`` carries the rounds that were done."""
         try:
-            trained = self.callbacks.serve(self._runner.run, self._steps, self._review)
+            trained = self.client_callbacks.serve(self._runner.run, self._steps, self._settle)
         except BaseException as error:
             self._attach_model(error)
             raise
@@ -102,7 +107,10 @@ class Fit:
         context = self._context(attempt)
         if attempt.terms.has_restarted:
             drop_sketched_shards(context)
-        check_workers(request, attempt)
+        if not self._has_warned:
+            self._has_warned = True
+            warn_of_workers(request, attempt)
+        check_devices(request, attempt)
 
         read_to_train(
             context, request.folds.pending_columns(request.train) if request.folds else ()
@@ -114,6 +122,8 @@ class Fit:
             self._checkpoints.match_data(request, folds, attempt.emit)
 
         shard_format = find_cuts(context)
+        if self.client_callbacks.has_new_stop:
+            return Reason.STOPPED_BY_CALLBACK
         if have_joined_before_binning(context, snapshots):
             return Reason.WORKERS_JOINED
         turn = self._turns.next(context, folds)
@@ -139,35 +149,44 @@ class Fit:
             plan,
             rows,
             spec,
-            should_stop=lambda: self.callbacks.have_stopped or newcomers.are_worth_a_stop(),
+            should_stop=lambda: self.client_callbacks.has_new_stop or newcomers.are_worth_a_stop(),
         )
         if not result.is_unfinished:
             return Trained(result, folds, translation)
-        if self.callbacks.have_stopped:
+        if self.client_callbacks.has_new_stop:
             return Reason.STOPPED_BY_CALLBACK
         # If the client has not asked the ranks to stop, the scheduler has.
         return Reason.WORKERS_JOINED if newcomers.are_wanted else Reason.WORKER_RETIRED
 
-    def _review(self, ending: Ending[Trained]) -> Ending[Trained]:
-        """Return an attempt's ending in the light of further turns, and of the client callbacks."""
-        if ending.result:
-            self._result = self._turns.finish(ending.result.result)
-            self.callbacks.catch_up(self._on_event)
-            if self._result:
-                ending = replace(ending, result=replace(ending.result, result=self._result))
-            else:
-                ending = Ending(ending.attempt, Reason.TURN_FINISHED)
-        last_round = self.callbacks.take_stop(ranks_have_finished=ending.result is not None)
-        if last_round is not None:
+    def _settle(self, ending: Ending[Trained]) -> Ending[Trained]:
+        """Let the client callbacks see an attempt's last rounds, and return how it has then ended.
+
+        If one of them has raised an error, so does this.
+        """
+        callbacks, trained, result = self.client_callbacks, ending.result, None
+        if trained:
+            # With folds in turn, only this gives the callbacks any rounds.
+            result = self._result = self._turns.finish(trained.result)
+            callbacks.catch_up(self._on_event)
+
+        stop_at = callbacks.take_stop(ranks_have_finished=result is not None)
+        if stop_at is not None:
             # The next attempt goes on from the last snapshot before the stop, and ends there.
-            self._snapshots.go_back(last_round)
-            self._turns.end_at(last_round)
+            self._snapshots.go_back(stop_at)
+            self._turns.end_at(stop_at)
+            # A loss is still the reason, so that the next attempt is a restart like any other.
             return ending if ending.error else Ending(ending.attempt, Reason.STOPPED_BY_CALLBACK)
-        if ending.result:
-            for model in ending.result.result.models.values():
-                model.grown.booster.set_attr(**self.callbacks.attributes())
-            self._on_event(self._outcome(ending.result.result))
-        return ending
+
+        if trained is None:
+            return ending
+        is_stopped = callbacks.stop_at is not None
+        if result is None or (self._turns.has_more and not is_stopped):
+            return Ending(ending.attempt, Reason.TURN_FINISHED)
+        for model in result.models.values():
+            model.grown.booster.set_attr(**callbacks.attributes())
+        self._on_event(self._outcome(result))
+        result = replace(result, stopped_early=result.stopped_early or is_stopped)
+        return replace(ending, result=replace(trained, result=result))
 
     def _context(self, attempt: FitAttempt) -> FitContext:
         """Return the request's context, with what the fit has to keep to once it has rounds."""
@@ -188,23 +207,24 @@ class Fit:
         elif isinstance(event, Draw):
             self._draws[event.round] = event
         if isinstance(event, Snapshot | Round):
-            self._snapshots.forget_before(self.callbacks.rounds_passed)
+            self._snapshots.forget_before(self.client_callbacks.rounds_passed)
             if self._checkpoints:
                 self._checkpoints.save_if_due(self._passed_snapshots)
         # The listeners get a round once the client callbacks have let it pass.
-        for passed in self.callbacks.take_passed():
+        for passed in self.client_callbacks.take_passed():
             self._runner.show(passed)
         if isinstance(event, Round) and self._turns.are_several:
             self._runner.show(Round(event.number, {}))  # The scores are those of only one fold.
         elif isinstance(event, Round):
-            self._on_round(event)
-        elif not (self.callbacks.is_redoing and isinstance(event, PhaseStarted | PhaseFinished)):
+            self._on_round_of_all_models(event)
+        elif not (
+            self.client_callbacks.is_redoing and isinstance(event, PhaseStarted | PhaseFinished)
+        ):
             self._runner.show(event)
 
-    def _on_round(self, event: Round) -> None:
-        """Take a round that all models have done."""
-        if self.callbacks:
-            self.callbacks.offer(event)
+    def _on_round_of_all_models(self, event: Round) -> None:
+        if self.client_callbacks:
+            self.client_callbacks.offer(event)
         else:
             self._runner.show(event)
 
@@ -213,7 +233,7 @@ class Fit:
     @property
     def _passed_snapshots(self) -> Snapshots:
         """The snapshots, without any round that a client callback may yet end the fit before."""
-        return self._snapshots.as_of(self.callbacks.rounds_passed)
+        return self._snapshots.as_of(self.client_callbacks.rounds_passed)
 
     def _scores_so_far(self, rounds: int) -> History:
         """Return the history of the first rounds, from the snapshots."""

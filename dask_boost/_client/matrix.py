@@ -9,7 +9,6 @@ from collections.abc import Generator, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
-import dask
 import numpy as np
 from distributed import Client
 
@@ -129,8 +128,6 @@ class DaskDMatrix:
         check_equal_rows({name: sum(rows) for name, rows in lengths.items() if rows})
         table = Table(fields, types)
         dataset = Dataset(client, table, features, storage, feature_weights, _workers(workers))
-        if not dask.is_dask_collection(feature_weights):
-            dataset.feature_weights = dataset.column_weights
         self._view = View(dataset)
         self.feature_names = feature_names
         self.feature_types = feature_types
@@ -169,9 +166,7 @@ class DaskDMatrix:
         The matrix and its subsets cannot be used afterwards. Closing a subset leaves its parent as
         it is. A matrix that is garbage collected is freed as well.
         """
-        self._view.closed = True
-        self._dataset.closed |= self._view.parent is None
-        self._view.free(wait=True)
+        self._view.close()
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__}: {_summary(self._view)}>"
@@ -201,7 +196,8 @@ class DaskDMatrix:
         """Return a copy that shares the workers' data as a pickled one does, and closes apart."""
         duplicate = object.__new__(type(self))
         view = copy.copy(self._view)
-        view.dataset = self._dataset if view.parent else copy.copy(self._dataset)
+        if not view.parent:
+            view = replace(view, dataset=copy.copy(self._dataset))
         duplicate.__setstate__(vars(self) | {"_view": view})
         return duplicate
 
@@ -295,13 +291,7 @@ class DaskQuantileDMatrix(DaskDMatrix):
         )
         self.max_bin = max_bin
         self._ref = ref  # Keeps it from being collected.
-        self._dataset.binned = True
-        self._dataset.max_bin = max_bin
-        self._dataset.min_values_per_bin = min_values_per_bin
-        if ref is not None:
-            self._dataset.ref = ref._dataset.ref or ref._dataset
-            self._dataset.max_bin = max_bin or ref._dataset.max_bin
-            self._dataset.min_values_per_bin = ref._dataset.min_values_per_bin
+        self._dataset.keep_only_bins(max_bin, min_values_per_bin, ref._dataset if ref else None)
 
 
 def view_of(matrix: Any, role: str) -> View:

@@ -11,7 +11,7 @@ from distributed import Client
 
 from dask_boost._client.changes import Changes
 from dask_boost._client.display.listeners import Listeners, RoundPrinter
-from dask_boost._client.endings import CLUSTER_ERRORS, Ending, Policy, Reason
+from dask_boost._client.endings import Ending, Policy, Reason
 from dask_boost._client.snapshots import Snapshots
 from dask_boost._planning.devices import DeviceRequest
 from dask_boost._protocol.events import Ended, Event, Notice, Refused, Snapshot, Title
@@ -60,11 +60,11 @@ class Runner:
         self.attempts: list[FitAttempt] = []
         self._binned_before = {d for d in datasets if d.held and d.held.has_shards}
 
-    def run(self, steps: Steps[T], review: Callable[[Ending[T]], Ending[T]] = lambda e: e) -> T:
+    def run(self, steps: Steps[T], settle: Callable[[Ending[T]], Ending[T]] = lambda e: e) -> T:
         """Return the result of the first attempt that finishes.
 
-        ``review`` is given each ending once all of the attempt's events have come, and may know a
-        better reason for it.
+        ``settle`` is given each ending once all of the attempt's events have come, and returns it
+        as it stands in the light of those.
         """
         session = self._session
         # A context manager could not ensure that the workers are released after Ctrl-C.
@@ -72,9 +72,9 @@ class Runner:
             session.acquire()
             for dataset in self._datasets:
                 dataset.share_original(session)
-            ending = review(self._attempt(steps, self._policy.first_terms()))
+            ending = settle(self._attempt(steps, self._policy.first_terms()))
             while ending.reason is not Reason.FINISHED:
-                ending = review(self._attempt(steps, self._policy.what_follows(ending)))
+                ending = settle(self._attempt(steps, self._policy.what_follows(ending)))
             session.emit(Ended(None))
             session.release()
         except BaseException as error:
@@ -112,7 +112,7 @@ class Runner:
                 if resize:
                     attempt.emit(Notice(f"{resize.cause} The fit goes on {resize.outcome}."))
                 result = steps(attempt)
-        except CLUSTER_ERRORS as error:
+        except Exception as error:
             return Ending.from_error(attempt, error)
         finally:
             self.changes.add_end(attempt)

@@ -14,6 +14,8 @@ class Snapshots:
     def __init__(self, snapshots: Iterable[Snapshot] = ()) -> None:
         self.by_model = {snapshot.model: snapshot for snapshot in snapshots}
         self._latest_model = max(self.by_model, default=0)
+        self.rounds_gained = self.total_rounds
+        """The rounds that all models have ever gained, which measure the fit's progress."""
         self._earlier: defaultdict[int, list[Snapshot]] | None = None
         """What each model's snapshot has been since ``keep_earlier``, oldest first."""
 
@@ -27,7 +29,7 @@ class Snapshots:
 
     @property
     def total_rounds(self) -> int:
-        """The rounds of all models together, which measure the fit's progress."""
+        """The rounds of all models together."""
         return sum(snapshot.rounds for snapshot in self.by_model.values())
 
     @property
@@ -40,6 +42,7 @@ class Snapshots:
         if snapshot.since not in (0, self.rounds_of(model)):
             return
         whole = snapshot.after(self.by_model[model]) if snapshot.since else snapshot
+        self.rounds_gained += max(0, whole.rounds - self.rounds_of(model))
         self.by_model[model], self._latest_model = whole, model
         if self._earlier is not None:
             self._earlier[model].append(whole)

@@ -12,7 +12,7 @@ from distributed import Client
 from xgboost.callback import TrainingCallback
 from xgboost.collective import Config
 
-from dask_boost._client.checks import check_workers, matched_with_data
+from dask_boost._client.checks import check_devices, matched_with_data, warn_of_workers
 from dask_boost._client.display.listeners import RoundPrinter
 from dask_boost._client.fit import Fit
 from dask_boost._client.given_model import Model
@@ -141,7 +141,9 @@ def train_model(request: Request, verbose_eval: int | bool | None) -> TrainResul
     fit = Fit(request, RoundPrinter(verbose_eval))
     trained, report = fit.run()
     model = trained.result.models[0]
-    booster = fit.callbacks.after_training(trained.translation.for_user(model.grown.joined()))
+    booster = fit.client_callbacks.after_training(
+        trained.translation.for_user(model.grown.joined())
+    )
     return {"booster": booster, "history": model.history, "report": report}
 
 
@@ -194,7 +196,8 @@ def plan(
     def steps(attempt: FitAttempt) -> Plan:
         context = request.context(attempt)
         try:
-            check_workers(request, attempt)
+            warn_of_workers(request, attempt)
+            check_devices(request, attempt)
             read_to_train(context)
             context = replace(context, model_spec=matched_with_data(request, context).model_spec)
             find_cuts(context)

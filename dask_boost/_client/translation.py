@@ -45,7 +45,7 @@ class Translation:
         if self._limits_cached_nodes:
             params["max_cached_hist_node"] = self.plan.max_cached_hist_node
         model = _given_model(request, column_map)
-        adds_rounds = request.rounds and not request.params.updates_trees
+        adds_rounds = turn.rounds and not request.params.updates_trees
         if model and model.attr("best_iteration") and adds_rounds:
             model = model.copy()  # Or else the estimators would ignore the new rounds.
             model.set_attr(best_iteration=None, best_score=None)

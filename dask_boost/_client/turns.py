@@ -52,15 +52,18 @@ class Turns:
         self._callbacks = list(map(as_given, request.callbacks))
         # Early stopping watches the mean of all folds, which in turn only the client has.
         self._stoppers, self._others = fold_scores.split_stoppers(self._callbacks)
-        self._last_round = self._stretch = request.rounds
+        self._most_rounds = self._goal = request.rounds
+        """``_goal`` is the number of rounds that the folds are now being brought to."""
         may_stop_early = self._stoppers or request.client_callbacks
         if may_stop_early and not request.params.obstacle_to_snapshots:
-            self._stretch = min(request.rounds, _FIRST_STRETCH)
+            self._goal = min(request.rounds, _FIRST_STRETCH)
         self._fold_count = 0
         """The number of folds, once they run in turn."""
         self._done: dict[int, ModelResult] = {}
-        """The folds that have reached ``_stretch``."""
+        """The folds that have reached ``_goal``."""
         self._announced = 0
+        self.has_more = False
+        """Whether further turns follow the one that has finished last."""
 
     @property
     def are_several(self) -> bool:
@@ -72,17 +75,18 @@ class Turns:
             context.attempt.emit(Notice("The folds do not fit side by side, so they run in turn."))
             self._fold_count = len(folds)
         if not self.are_several:
-            return Turn(range(len(folds) or 1), folds, self._last_round, self._callbacks)
-        number = len(self._done)
-        self._stretch = max(self._stretch, self._snapshots.most_rounds)
-        return Turn([number], [folds[number]], self._stretch, self._others, is_one_of_several=True)
+            return Turn(range(len(folds) or 1), folds, self._most_rounds, self._callbacks)
+        number = len(self._done)  # After a restart, that is the same fold again.
+        self._goal = max(self._goal, self._snapshots.most_rounds)
+        return Turn([number], [folds[number]], self._goal, self._others, is_one_of_several=True)
 
     def finish(self, result: BoostResult) -> BoostResult | None:
-        """Take the result of a turn. Returns that of the fit, or None if another turn follows."""
+        """Take the result of a turn. Returns that of all models, if they are now level."""
         if not self.are_several:
             return result
         self._done |= result.models
-        if len(self._done) < self._fold_count:
+        self.has_more = len(self._done) < self._fold_count
+        if self.has_more:
             return None
         models, self._done = self._done, {}
         histories = [model.history for model in models.values()]
@@ -93,9 +97,8 @@ class Turns:
         for epoch in range(self._announced, rounds):
             self._announce(Round(epoch, fold_scores.over_folds(histories, epoch)))
         self._announced = max(self._announced, rounds)
-        if not replayed.stopped and self._stretch <= rounds < self._last_round:
-            self._stretch = min(self._last_round, 2 * self._stretch)
-            return None
+        self.has_more = not replayed.stopped and self._goal <= rounds < self._most_rounds
+        self._goal = min(self._most_rounds, 2 * self._goal)
         for model in models.values():
             model.grown.booster.set_attr(**noted.attributes())
         return BoostResult(
@@ -106,5 +109,5 @@ class Turns:
 
     def end_at(self, rounds: int) -> None:
         """Have the turns from now on bring all models to so many rounds, and no further."""
-        self._last_round = self._stretch = rounds
+        self._most_rounds = self._goal = rounds
         self._done = {}

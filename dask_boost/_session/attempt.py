@@ -139,6 +139,10 @@ class FitAttempt:
 
     # Progress
 
+    def poll(self) -> None:
+        """Take the workers' events from the scheduler, and learn who has gone and come."""
+        self._take(self.session.call(Call(BoostSchedulerPlugin.poll, self.session.fit_id)))
+
     def emit(self, event: Event | Snapshot) -> None:
         """Take an event from a worker or from a step, and pass it on to the fit."""
         if isinstance(event, Planned):
@@ -239,6 +243,8 @@ class FitAttempt:
         can_move: bool,
         after_poll: Callable[[], None] | None = None,
     ) -> list[Any]:
+        """Return the results of tasks. ``can_move`` says that Dask may rerun them elsewhere."""
+
         async def gather() -> list[Any]:
             ask = functools.partial(self.session.client.gather, futures, asynchronous=True)
             return await rpc.retrying(self.session.client, ask, self.session.settings.timeout)
@@ -270,11 +276,12 @@ class FitAttempt:
         except Interrupted as error:
             interruption = error
         except _Cancelled:
-            self._poll()
+            self.poll()
             if not can_move:
                 raise
             raise TrainingError(f"{describe(self.lost)} {_DATA_IS_GONE}".lstrip()) from None
-        # A rank that raises breaks its peers' connections, and their errors may come first.
+        # A rank that raises breaks its peers' connections, and their errors may come first. So
+        # the attempt ends now, and not only on leaving `running`, for all tasks to have their say.
         self._end_attempt(interrupted=True)
         deadline = time.monotonic() + (0 if self.lost else self.session.settings.timeout)
         while not all(future.done() for future in futures) and time.monotonic() < deadline:
@@ -307,14 +314,11 @@ class FitAttempt:
                 pending -= 1
                 yield future
             if pending and time.monotonic() >= next_poll:
-                self._poll()
+                self.poll()
                 self._check_for_losses(can_move)
                 if after_poll:
                     after_poll()
                 next_poll = time.monotonic() + POLL_SECONDS
-
-    def _poll(self) -> None:
-        self._take(self.session.call(Call(BoostSchedulerPlugin.poll, self.session.fit_id)))
 
     def _end_attempt(self, *, interrupted: bool) -> None:
         self._take(

@@ -124,9 +124,7 @@ def view_keys(context: FitContext) -> list[str]:
 def _planned(job: Job, cluster: Sequence[Budget]) -> Plan:
     plan = plan_or_refuse(job, cluster)
     if not plan.fits:
-        error = BudgetError(plan.refusal)
-        error._plan = plan
-        raise error
+        raise BudgetError._for_plan(plan)
     return plan
 
 

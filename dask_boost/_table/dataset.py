@@ -56,6 +56,10 @@ class Dataset:
     masks: weakref.WeakSet[RowColumn] = field(default_factory=weakref.WeakSet)
     """The masks of its subsets. They are all loaded together, whichever a fit needs."""
 
+    def __post_init__(self) -> None:
+        if not dask.is_dask_collection(self.feature_weights):
+            self.feature_weights = self.column_weights  # This checks them at once.
+
     def __getstate__(self) -> dict[str, Any]:
         held = self.held and replace(self.held, owner=None)
         return vars(self) | {"client": None, "held": held, "masks": None}
@@ -129,6 +133,15 @@ class Dataset:
 
     # Options
 
+    def keep_only_bins(
+        self, max_bin: int | None, min_values_per_bin: int | None, ref: Dataset | None
+    ) -> None:
+        """Make this the state of a ``DaskQuantileDMatrix``, given that class's own arguments."""
+        self.binned, self.max_bin, self.min_values_per_bin = True, max_bin, min_values_per_bin
+        if ref is not None:
+            self.ref, self.max_bin = ref.ref or ref, max_bin or ref.max_bin
+            self.min_values_per_bin = ref.min_values_per_bin
+
     @cached_property
     def column_weights(self) -> np.ndarray | None:
         """``feature_weights``, computed and checked. It has one for each of the user's columns."""
@@ -196,6 +209,10 @@ class Dataset:
         """Keep cuts and an encoding for later fits, and return them."""
         self.cache.shard_format = shard_format
         return shard_format
+
+    def close(self) -> None:
+        self.closed = True
+        self.free(wait=True)
 
     def free(self, *, wait: bool) -> None:
         """Free all that the workers hold. The next fit would read the source again."""

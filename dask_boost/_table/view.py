@@ -88,6 +88,14 @@ class View:
         if self.closed:
             raise DataError("The subset was closed while it was in use. Make a new one.")
 
+    def close(self) -> None:
+        """Do as ``free``, for good."""
+        self.closed = True
+        if self.parent:
+            self.free(wait=True)
+        else:
+            self.dataset.close()
+
     def free(self, *, wait: bool) -> None:
         """Free what the workers hold for these rows: for a subset, only its own shards."""
         if self.parent:

@@ -155,13 +155,17 @@ def _remove(path: Path, folder: _Folder) -> None:
 
 
 class Disk:
-    """One worker's spill space, which hands out paths and keeps their total within the limits."""
+    """One worker's spill space, which hands out paths and keeps their total within the limits.
 
-    def __init__(self, worker: str, default_directory: str) -> None:
+    ``free_some`` frees some files that no fit needs, and returns whether there were any.
+    """
+
+    def __init__(
+        self, worker: str, default_directory: str, free_some: Callable[[], bool] = lambda: False
+    ) -> None:
         self._worker = worker
         self._default_directory = default_directory
-        self.free_some: Callable[[], bool] = lambda: False
-        """Frees some files that no fit needs, and returns whether there were any."""
+        self._free_some = free_some
         self._folders: weakref.WeakValueDictionary[Path, _Folder] = weakref.WeakValueDictionary()
         self._claims: weakref.WeakSet[DiskClaim] = weakref.WeakSet()
         self._claiming = threading.Lock()
@@ -213,12 +217,12 @@ class Disk:
     def check(self, nbytes: int, limits: Limits) -> None:
         """Make room for ``nbytes`` more bytes, or raise ``BudgetError``."""
         while shortage := self._shortage(nbytes, nbytes, limits):
-            if not self.free_some():
+            if not self._free_some():
                 raise shortage
 
     def make_room(self, own_bytes: int, shared_bytes: int, limits: Limits) -> None:
         """Free what can be freed, until so much more fits the limit and the file system."""
-        while self._shortage(own_bytes, shared_bytes, limits) and self.free_some():
+        while self._shortage(own_bytes, shared_bytes, limits) and self._free_some():
             pass
 
     def _shortage(self, own_bytes: int, shared_bytes: int, limits: Limits) -> BudgetError | None:

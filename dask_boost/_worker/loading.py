@@ -112,7 +112,7 @@ def load_task(
         largest = 0
         for partitions, size in batches:
             largest = max(largest, size)
-            held.largest_partition = max(held.largest_partition, size)
+            held.note_partition(size)
             for i, store in enumerate(stores):
                 if not is_batched or partitions[i] is not None:
                     store.add(partitions[i])

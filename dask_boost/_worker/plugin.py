@@ -27,7 +27,6 @@ from dask_boost._protocol.leases import EndedIds, FitSettings, Interrupted
 from dask_boost._worker import process
 from dask_boost._worker.attempt import AttemptSpec, WorkerAttempt
 from dask_boost._worker.device import gpu_usage
-from dask_boost._worker.disk import Disk
 from dask_boost._worker.memory import WorkerMemory, spill_dask_data
 from dask_boost._worker.peers import BlockFinder, serve_blocks
 from dask_boost._worker.probe import probe
@@ -74,12 +73,12 @@ class BoostWorkerPlugin(WorkerPlugin):
         """Until the scheduler sends its share, the worker assumes that the host is its own."""
         running = functools.partial(dask_servers.running_tasks, worker)
         self.threads = ThreadBudget(self.resources.nthread, running)
-        self.store = WorkerStore(Disk(str(worker.name), worker.local_directory))
+        self.store = WorkerStore(str(worker.name), worker.local_directory)
         self.task_lock = threading.Lock()
         """Held by the ``WorkerTask`` that is running, so that one runs at a time."""
-        self.has_garbage = False
+        self._has_garbage = False
         """Whether a task has failed. Dask leaves its arguments in a reference cycle."""
-        self.gpu_leftovers = 0
+        self._gpu_leftovers = 0
         """The GPU memory that stayed taken after boosting. The next fit reuses such caches."""
         self._attempt: WorkerAttempt | None = None
         self._ended_attempts = EndedIds()
@@ -188,7 +187,7 @@ class BoostWorkerPlugin(WorkerPlugin):
     async def use_blocks(self, matrices: Sequence[str]) -> dict[str, set[BlockKey]]:
         """Do as ``block_keys``, and let none of those blocks go before the attempt is done."""
         for held in self.store.held(matrices).values():
-            held.blocks.is_in_use = True
+            held.blocks.set_in_use(True)
         return await self.block_keys(matrices)
 
     async def shard_tokens(self, matrices: Sequence[str]) -> set[str]:
@@ -229,6 +228,12 @@ class BoostWorkerPlugin(WorkerPlugin):
             raise Interrupted(f"The fit no longer holds {self.title}.")
         return attempt
 
+    def note_failed_task(self) -> None:
+        self._has_garbage = True
+
+    def note_gpu_leftovers(self, nbytes: int) -> None:
+        self._gpu_leftovers += nbytes
+
     # Loading and prediction may run on a worker that is in no attempt, and so use these.
 
     def memory(self, limits: Limits) -> WorkerMemory:
@@ -249,15 +254,15 @@ class BoostWorkerPlugin(WorkerPlugin):
 
     def _usage(self, attempt: WorkerAttempt, matrices: Sequence[str]) -> Usage:
         self.store.drop_damaged(matrices)
-        if self.has_garbage:
-            self.has_garbage = False
+        if self._has_garbage:
+            self._has_garbage = False
             gc.collect()
         usage, device = attempt.memory.usage(matrices), attempt.device
         if not is_cuda(device):
             return usage
         shards = self.store.shards(matrices)
         reusable = sum(shard.gpu_bytes for shard in shards if shard.device == device)
-        reusable += min(max(0, self.gpu_leftovers), GPU_RESERVED)
+        reusable += min(max(0, self._gpu_leftovers), GPU_RESERVED)
         uses_rmm = attempt.settings.xgboost_config["use_rmm"]
         return replace(usage, gpu=gpu_usage(self.worker, device, reusable, uses_rmm))
 
@@ -266,5 +271,5 @@ class BoostWorkerPlugin(WorkerPlugin):
         if attempt:
             attempt.end()
             for held in self.store.held().values():
-                held.blocks.is_in_use = False
+                held.blocks.set_in_use(False)
             self.threads.resize(self.resources.nthread)

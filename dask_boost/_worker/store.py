@@ -72,6 +72,9 @@ class WorkerMatrix:
     largest_partition: int = 0
     """The size in bytes of the largest partition that this worker has loaded."""
 
+    def note_partition(self, nbytes: int) -> None:
+        self.largest_partition = max(self.largest_partition, nbytes)
+
     def add_shard(self, token: str, shard: Shard) -> None:
         self.shards = self.shards | {token: shard}
 
@@ -85,9 +88,8 @@ class WorkerMatrix:
 class WorkerStore:
     """All that a worker holds, by the id of the matrix."""
 
-    def __init__(self, disk: Disk) -> None:
-        self.disk = disk
-        disk.free_some = self._drop_oldest_spare_blocks
+    def __init__(self, worker: str, default_directory: str) -> None:
+        self.disk = Disk(worker, default_directory, self._drop_oldest_spare_blocks)
         self._matrices: dict[str, WorkerMatrix] = {}
         self._dropped = EndedIds()
         self._lock = threading.Lock()
@@ -206,6 +208,9 @@ class BlockStore:
         self.is_in_use = False
         """Whether the running attempt counts on these blocks, so that they must not go."""
         self.last_used = 0.0
+
+    def set_in_use(self, is_in_use: bool) -> None:
+        self.is_in_use = is_in_use
 
     def keys(self) -> set[BlockKey]:
         return set(self._blocks)

@@ -51,7 +51,7 @@ def run_task(task: WorkerTask[Any, T]) -> T:
                 free = gpu.free_bytes(attempt.device)
                 result = _call_tidily(plugin, task.function, attempt, task.spec)
                 if task.phase == "boosting":
-                    plugin.gpu_leftovers += free - gpu.free_bytes(attempt.device)
+                    plugin.note_gpu_leftovers(free - gpu.free_bytes(attempt.device))
                 return result
         finally:
             process.trim()
@@ -76,7 +76,7 @@ def _call_tidily(plugin: BoostWorkerPlugin, function: Callable[..., T], *args: A
     except Exception as error:
         _forget_variables(error)
         gc.collect()
-        plugin.has_garbage = True
+        plugin.note_failed_task()
         raise
 
 

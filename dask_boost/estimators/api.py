@@ -68,11 +68,15 @@ class DaskXGBRegressor(Estimator, xgboost.XGBRegressor):  # type: ignore[misc]
 class DaskXGBClassifier(Estimator, xgboost.XGBClassifier):  # type: ignore[misc]
     """A scikit-learn classifier that trains XGBoost across a Dask cluster, out of core.
 
-    It takes the parameters of ``xgboost.XGBClassifier``, and the further ones that
-    ``DaskXGBRegressor`` describes.
-
     Labels may be strings, booleans or any integers, and are saved with the model. Unless an
     ``objective`` is given, two classes get ``binary:logistic`` and more get ``multi:softprob``.
+
+    Parameters
+    ----------
+    storage, checkpoint, max_restarts, working_set, coll_cfg, client_callbacks : optional
+        As in ``DaskXGBRegressor``.
+    **params
+        Those of ``xgboost.XGBClassifier``.
 
     Examples
     --------
@@ -146,10 +150,14 @@ class DaskXGBClassifier(Estimator, xgboost.XGBClassifier):  # type: ignore[misc]
 class DaskXGBRanker(Estimator, xgboost.XGBRanker):  # type: ignore[misc]
     """A scikit-learn style ranker that trains XGBoost across a Dask cluster, out of core.
 
-    It takes the parameters of ``xgboost.XGBRanker``, and the further ones that ``DaskXGBRegressor``
-    describes. ``objective`` must be a name, not a function.
-
     No query is ever split between workers, so ``allow_group_split`` has no effect.
+
+    Parameters
+    ----------
+    storage, checkpoint, max_restarts, coll_cfg, client_callbacks : optional
+        As in ``DaskXGBRegressor``.
+    **params
+        Those of ``xgboost.XGBRanker``. ``objective`` must be a name, not a function.
 
     Examples
     --------
@@ -294,8 +302,14 @@ class DaskXGBRFRegressor(_RandomForest, DaskXGBRegressor):  # type: ignore[misc]
     """A random forest regressor that trains across a Dask cluster, out of core.
 
     It grows ``n_estimators`` trees in one round, so it takes no ``early_stopping_rounds`` or
-    ``callbacks``. Its other parameters are those of ``DaskXGBRegressor``, with the defaults of
-    ``xgboost.XGBRFRegressor``.
+    ``callbacks``.
+
+    Parameters
+    ----------
+    storage, checkpoint, max_restarts, working_set, coll_cfg, client_callbacks : optional
+        As in ``DaskXGBRegressor``.
+    **params
+        Those of ``xgboost.XGBRFRegressor``.
 
     Examples
     --------
@@ -311,8 +325,14 @@ class DaskXGBRFClassifier(_RandomForest, DaskXGBClassifier):  # type: ignore[mis
     """A random forest classifier that trains across a Dask cluster, out of core.
 
     It grows ``n_estimators`` trees in one round, so it takes no ``early_stopping_rounds`` or
-    ``callbacks``. Its labels and other parameters are those of ``DaskXGBClassifier``, with the
-    defaults of ``xgboost.XGBRFClassifier``.
+    ``callbacks``. Its labels are as for ``DaskXGBClassifier``.
+
+    Parameters
+    ----------
+    storage, checkpoint, max_restarts, working_set, coll_cfg, client_callbacks : optional
+        As in ``DaskXGBRegressor``.
+    **params
+        Those of ``xgboost.XGBRFClassifier``.
 
     Examples
     --------

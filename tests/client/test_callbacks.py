@@ -253,3 +253,23 @@ def test_a_slow_one_delays_no_recovery_and_has_each_round_once(mortal, tmp_path)
     out = dask_boost.train(mortal, {}, dtrain, 12, callbacks=callbacks, client_callbacks=[log])
     assert (log.epochs, len(out["report"].recoveries)) == (list(range(12)), 1)
     assert_same_model(out["booster"], oracle(X, Y, rounds=12), X)
+
+
+def test_a_stop_before_the_first_round_keeps_the_best_iteration(client, dtrain):
+    class AtOnce(TrainingCallback):
+        def before_iteration(self, model, epoch, evals_log):
+            return True
+
+    model = oracle(X, Y)
+    model.set_attr(best_iteration="3")
+    out = dask_boost.train(client, {}, dtrain, 5, xgb_model=model, client_callbacks=[AtOnce()])
+    assert (out["booster"].num_boosted_rounds(), out["booster"].best_iteration) == (5, 3)
+
+
+def test_the_folds_cannot_be_saved_as_if_they_were_one_model(client, dtrain):
+    class Saves(TrainingCallback):
+        def after_iteration(self, model, epoch, evals_log):
+            pickle.dumps(model)
+
+    with pytest.raises(NotImplementedError, match="in cv"):
+        dask_boost.cv(client, {}, dtrain, 2, client_callbacks=[Saves()])

@@ -410,3 +410,26 @@ def test_a_working_set_gives_the_same_model_on_the_worker_that_is_left(
     assert [draw.round for draw in out["report"].draws] == [0, 4, 8]
     assert_same_model(out["booster"], expected["booster"], X)
     assert_close(out["history"]["x"]["rmse"], expected["history"]["x"]["rmse"])
+
+
+@pytest.mark.parametrize("in_turn", [False, True])
+@pytest.mark.parametrize("rounds", [12, 10**4], ids=["finished", "boosting"])
+def test_a_worker_dies_as_a_client_callback_stops_cv(mortal, monkeypatch, in_turn, rounds):
+    address, pid = min(mortal.run(os.getpid).items())
+
+    class KillsAndStops(TrainingCallback):
+        def after_iteration(self, model, epoch, evals_log):
+            if epoch == 7:
+                time.sleep(0.5)  # For the ranks to get ahead.
+                os.kill(pid, signal.SIGKILL)
+                wait_until(lambda: address not in mortal.nthreads())
+            return epoch == 7
+
+    monkeypatch.setattr("dask_boost._client.turns.may_fit", lambda context: not in_turn)
+    dtrain = DaskQuantileDMatrix(mortal, chunked(X), chunked(Y))
+    expected = dask_boost.cv(mortal, {}, dtrain, 8, nfold=2)
+    options = {"nfold": 2, "client_callbacks": [KillsAndStops()], "return_details": True}
+    with dask.config.set({"boost.wait-for-replacement": "60s"}):
+        found = dask_boost.cv(mortal, {}, dtrain, rounds, **options)
+    assert_close(found["table"], expected)
+    assert (len(found["report"].recoveries), len(found["report"].plan.workers)) == (1, 2)

@@ -140,6 +140,25 @@ def test_a_newcomer_that_dies_before_its_first_round_costs_no_restart(lone, roun
     assert_each_round_ran_once(rounds, ROUNDS)
 
 
+class FailsOnNewcomers(TrainingCallback):
+    def __init__(self, pids):
+        self.pids = pids
+
+    def before_training(self, model):
+        if os.getpid() not in self.pids:
+            raise MemoryError("Not on this worker.")
+        return model
+
+
+def test_a_newcomer_that_raises_an_error_is_left_out(lone, rounds, caplog):
+    dtrain = DaskQuantileDMatrix(lone, chunked(X), chunked(Y))
+    options = {"callbacks": [FailsOnNewcomers(set(lone.run(os.getpid).values()))], "seconds": 0.25}
+    out = while_growing(lone, rounds, 2, dask_boost.train, PARAMS, dtrain, 45, **options)
+    assert "Not on this worker. The fit leaves out what has joined" in caplog.text
+    assert (len(out["report"].plan.workers), out["report"].recoveries) == (1, ())
+    assert_same_model(out["booster"], oracle(X, Y, PARAMS, 45), X)
+
+
 def test_folds_grow(lone, reads, rounds):
     dtrain = DaskQuantileDMatrix(lone, counted(X, reads), chunked(Y))
     found = while_growing(

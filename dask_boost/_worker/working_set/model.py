@@ -132,7 +132,10 @@ class SampledModel(Model):
 
     def _use(self, shards: list[Shard]) -> None:
         key = self._working_set.shard
-        self._attempt.store[key.matrix].shards = {key.token: shards[0]} if shards else {}
+        held = self._attempt.store[key.matrix]
+        held.keep_shards(lambda token, shard: False)
+        for shard in shards:
+            held.add_shard(key.token, shard)
         self._dmatrices = [shard.dmatrix for shard in shards]
         self._margins.use(shards)
         process.trim()
