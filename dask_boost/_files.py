@@ -185,7 +185,7 @@ class Location:
         """Delete whatever is here. A failure must neither hide an error nor spoil a success."""
         try:
             self.system.invalidate_cache()
-            if self.is_in_bucket:
+            if self.is_in_bucket or self.system.isfile(self.path):
                 for file in self.system.find(self.path):
                     self.system.rm_file(file)
             elif self.system.exists(self.path):

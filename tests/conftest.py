@@ -19,6 +19,12 @@ QUIET = {
 """Dask's diagnostics of itself would take a fifth of a core for each idle cluster."""
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--worker-processes", action="store_true", help="also for the tests marked in_process"
+    )
+
+
 def pytest_configure():
     # Tests run side by side. In a child process, OpenMP would spin on cores that others need.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
@@ -37,7 +43,7 @@ def pytest_collection_modifyitems(items):
             continue
         if "mortal" in item.fixturenames:
             item.add_marker("faults")
-        elif "new_cluster" in item.fixturenames:
+        elif {"new_cluster", "client"} & set(item.fixturenames):
             item.add_marker("cluster")
         else:
             item.add_marker("pure")
@@ -73,14 +79,30 @@ def shared_client(new_cluster):
         yield client
 
 
+@pytest.fixture(scope="module")
+def shared_in_process():
+    # A client that the worker starts sets "scheduler" for the whole process.
+    with (
+        dask.config.set(QUIET, scheduler=None),
+        start_cluster(1, processes=False, host=None) as client,
+    ):
+        yield client
+
+
 @pytest.fixture
-def client(shared_client):
-    """Two worker processes of one thread. A test must leave nothing on them."""
-    workers = set(shared_client.nthreads())
-    with shared_client.as_current():
-        yield shared_client
-    wait_until_clean(shared_client)
-    assert set(shared_client.nthreads()) == workers, "a worker was restarted"
+def client(request):
+    """Two worker processes of one thread. A test must leave nothing on them.
+
+    A test that is marked ``in_process`` gets one worker in this process, which takes half the time.
+    """
+    marker = request.node.get_closest_marker("in_process")
+    is_in_process = marker and all(marker.args) and not request.config.option.worker_processes
+    shared = request.getfixturevalue("shared_in_process" if is_in_process else "shared_client")
+    workers = set(shared.nthreads())
+    with shared.as_current():
+        yield shared
+    wait_until_clean(shared)
+    assert set(shared.nthreads()) == workers, "a worker was restarted"
 
 
 @pytest.fixture(scope="module")

@@ -91,6 +91,7 @@ def test_the_guide(tmp_path):
     assert list(map(float, served)) == pytest.approx(risks[:5].tolist(), abs=1e-5)
 
 
+@pytest.mark.faults
 def test_tuning(tmp_path):
     output = output_of(EXAMPLES / "tuning.py", tmp_path)
     assert int(re.search(r"Pruned (\d+)", output)[1]) > 0

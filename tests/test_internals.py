@@ -104,6 +104,7 @@ with Client(processes=False, n_workers=1, **options) as c:
 """
 
 
+@pytest.mark.faults
 def test_a_renamed_dashboard_class_costs_only_the_page():
     command = [sys.executable, "-c", WITHOUT_PRIVATE_NAMES]
     done = subprocess.run(command, capture_output=True, text=True)

@@ -14,6 +14,8 @@ import dask_boost
 from dask_boost import DaskQuantileDMatrix, DaskXGBClassifier, DaskXGBRegressor
 from tests.support import assert_close, assert_same_model, chunked, coarse_data, fit, oracle
 
+pytestmark = pytest.mark.in_process
+
 X, Y = coarse_data(600)
 FRAME = pd.DataFrame(X, columns=list("abcdef"))
 

@@ -10,6 +10,8 @@ import dask_boost
 from dask_boost import DaskQuantileDMatrix, DaskXGBClassifier
 from tests.support import assert_close, coarse_frame, documented_code
 
+pytestmark = pytest.mark.in_process
+
 TABLE = coarse_frame(600)
 FEATURES, LABELS = TABLE.drop(columns="y"), TABLE.y > 0
 

@@ -285,7 +285,7 @@ def test_an_error_is_brief_and_leaves_all_as_it_was(command, tmp_path, line, mes
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.cluster
+@pytest.mark.faults
 def test_on_a_local_cluster_an_error_is_all_that_is_written(tmp_path):
     TABLE.assign(a=np.inf).to_parquet(tmp_path / "t.parquet")
     line = "train t.parquet --target y --model m.json --workers 2 --quiet"
@@ -295,6 +295,7 @@ def test_on_a_local_cluster_an_error_is_all_that_is_written(tmp_path):
     assert len(result.stderr.splitlines()) == 1
 
 
+@pytest.mark.faults
 @pytest.mark.parametrize("ending", ["SIGTERM", pytest.param("Ctrl-C", marks=pytest.mark.faults)])
 def test_a_job_that_is_ended_leaves_only_its_checkpoint(client, tmp_path, ending):
     def with_ctrl_c():  # A shell has the jobs in its background ignore it.

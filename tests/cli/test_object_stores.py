@@ -55,6 +55,7 @@ def s3(server):
     system.rmdir("bucket")
 
 
+@pytest.mark.faults
 def test_a_whole_batch_job(command, s3):
     line = "train s3://bucket/t --target y --drop k --model s3://bucket/m[1].json --checkpoint "
     line += "s3://bucket/run --valid s3://bucket/t/*/*.parquet --report s3://bucket/new/r.json"

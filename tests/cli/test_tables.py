@@ -10,6 +10,8 @@ from click import ClickException
 
 from dask_boost._cli import tables
 
+pytestmark = pytest.mark.in_process
+
 FUEL = pa.array(["gas", "coal", None] * 50)
 Y = pa.array([1.5, 6.5, 20.5] * 50)
 DAYS = pa.array(np.array(["2011-05-01", "2016-08-01", "9999-12-31"] * 50, "datetime64[us]"))

@@ -86,6 +86,7 @@ def test_a_callback_ends_with_the_calls_of_one_process(
     assert capsys.readouterr().out.count("v-rmse") == out["report"].rounds_done == len(ours.epochs)
 
 
+@pytest.mark.faults
 @pytest.mark.parametrize(
     "params", [{}, {"booster": "dart", "rate_drop": 0.5}, {"colsample_bytree": 0.5}], ids=str
 )

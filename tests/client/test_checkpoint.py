@@ -25,6 +25,8 @@ from tests.support import (
     oracle,
 )
 
+pytestmark = pytest.mark.in_process
+
 X, Y = coarse_data()
 CLASSES = np.digitize(Y, [-3, 3])
 TARGETS = np.column_stack([Y, X[:, 2]])

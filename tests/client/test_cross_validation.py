@@ -240,6 +240,7 @@ def test_predictions_for_queries_that_are_apart_and_rows_that_are_never_tested(c
     assert (np.abs(distances).reshape(3, 10, 300).max(axis=1).min(axis=0) < 1e-6).all()
 
 
+@pytest.mark.faults
 def test_folds_in_turn_and_from_a_checkpoint_equal_those_side_by_side(
     client, tmp_path, monkeypatch, capsys
 ):

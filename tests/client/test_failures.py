@@ -154,6 +154,7 @@ def test_an_error_in_a_metric(client):
     assert_recovers(client, dtrain)
 
 
+@pytest.mark.faults
 def test_a_slow_rank_is_not_taken_for_a_lost_one(client):
     dtrain = DaskQuantileDMatrix(client, chunked(X), chunked(Y))
     slow = OnRank(1, lambda: time.sleep(3))

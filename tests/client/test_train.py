@@ -215,6 +215,7 @@ def test_matrices_can_swap_roles(client):
     assert_same_model(out["booster"], oracle(XV, YV), XV)
 
 
+@pytest.mark.faults
 @pytest.mark.parametrize("shape", ["skewed", "sorted", "heavy-tailed", "weighted"])
 def test_holdout_loss_on_continuous_columns(client, shape):
     rng = np.random.default_rng(0)

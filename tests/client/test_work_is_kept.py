@@ -152,6 +152,7 @@ class Epochs(TrainingCallback):
         self.seen.append(epoch)
 
 
+@pytest.mark.faults
 @pytest.mark.parametrize("seed", range(2))
 def test_calls_that_fail_cost_no_event_and_no_restart(new_cluster, monkeypatch, tmp_path, seed):
     monkeypatch.setattr(rpc, "send", flaky(rpc.send, seed))

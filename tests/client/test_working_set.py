@@ -144,6 +144,7 @@ def test_intercept_scores_and_loss_by_objective(client, objective):
     assert real == pytest.approx(xgboost_scores(exact, X, y, weight=WEIGHTS), rel=0.25, abs=0.02)
 
 
+@pytest.mark.faults
 def test_the_model_depends_on_the_seed_and_not_on_the_cluster(client, monkeypatch):
     """The labels are sorted, so that one worker has most of the rows that are drawn."""
     order = np.argsort(Y)
@@ -283,6 +284,7 @@ def test_early_stopping_and_callbacks_see_the_whole_model(client, tmp_path):
     assert_same_model(xgboost.Booster(model_file=tmp_path / "1.json"), booster[: PER_DRAW + 2], X)
 
 
+@pytest.mark.faults
 @pytest.mark.parametrize("stop", [1, PER_DRAW, PER_DRAW + 1])
 def test_a_resumed_checkpoint_gives_the_same_model(client, tmp_path, stop):
     data, params = matrix(client), FAST | {"colsample_bytree": 0.6}
@@ -359,6 +361,7 @@ def test_a_working_set_of_all_rows_is_the_ordinary_fit(client, working_set):
     assert_same_model(out["booster"], oracle(X, Y, FAST, 2), X)
 
 
+@pytest.mark.faults
 def test_too_many_rows_are_refused_with_this_remedy(client):
     rows = da.zeros((100_000_000, 1), "f4", chunks=1_000_000)
     data = DaskQuantileDMatrix(client, rows, rows[:, 0])

@@ -16,6 +16,8 @@ import dask_boost
 from dask_boost import DaskXGBClassifier, DaskXGBRegressor
 from tests.support import assert_close, chunked, coarse_data, documented_code
 
+pytestmark = pytest.mark.in_process
+
 X, Y = coarse_data(200)
 LABELS = np.where(Y > 0, "yes", "no")
 ESTIMATORS = [getattr(dask_boost, name) for name in dask_boost.__all__ if "XGB" in name]

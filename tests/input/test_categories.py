@@ -8,6 +8,8 @@ import dask_boost
 from dask_boost import DaskQuantileDMatrix, DataError
 from tests.support import assert_close, assert_same_model, chunked, fit, oracle
 
+pytestmark = pytest.mark.in_process
+
 LABELS = [f"city{i:02}" for i in range(12)]
 RNG = np.random.default_rng(0)
 # Sorted, so that no partition sees every city.

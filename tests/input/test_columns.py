@@ -33,7 +33,7 @@ Y = (PRICE.fillna(50) + CLEAN.x).to_numpy()
 VECTORS = RNG.integers(-20, 20, (1200, 3)) / 4
 SPREAD = pd.DataFrame(VECTORS).add_prefix("v_").assign(x=CLEAN.x)
 Y_OF_VECTORS = VECTORS @ [1, 2, 3] + CLEAN.x.to_numpy()
-pytestmark = pytest.mark.filterwarnings("error:.*[Cc]olumn:UserWarning")
+pytestmark = [pytest.mark.in_process, pytest.mark.filterwarnings("error:.*[Cc]olumn:UserWarning")]
 
 
 def lazy(frame, partitions=3, *, converts=True):

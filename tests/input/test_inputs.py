@@ -21,6 +21,8 @@ from tests.support import (
     oracle,
 )
 
+pytestmark = pytest.mark.in_process
+
 X, Y = coarse_data()
 FRAME = coarse_frame()
 
@@ -63,6 +65,7 @@ def test_layouts(client, name):
 
 
 @pytest.mark.parametrize("frames", [False, True])
+@pytest.mark.in_process(False)
 def test_persisted_on_one_worker_is_spread_over_both(client, frames):
     given = split(dd.from_pandas(FRAME, 4)) if frames else (chunked(X), chunked(Y))
     given = [client.persist(c, workers=min(client.nthreads())) for c in given]
@@ -243,6 +246,7 @@ def test_long_columns_and_short_ones_in_one_shard(client):
     assert_same_model(booster, expected, features)
 
 
+@pytest.mark.in_process(False)
 def test_partitions_are_read_by_the_worker_that_trains_on_them(client, tmp_path):
     def read(block, block_id):
         reads.add(f"{block_id[0]} {get_worker().address}")

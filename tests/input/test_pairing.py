@@ -13,6 +13,8 @@ import dask_boost
 from dask_boost import DaskQuantileDMatrix, DataError
 from tests.support import Tally, documented_code
 
+pytestmark = pytest.mark.in_process
+
 ROWS, FILES = 400, 4
 PARAMS = {"eta": 1, "max_depth": 2, "lambda": 0}
 RNG = np.random.default_rng(0)

@@ -15,7 +15,7 @@ from tests.support import assert_close
 
 ROWS = 600
 EPOCH = pd.Timestamp(0, tz="UTC")
-pytestmark = pytest.mark.filterwarnings("error:.*[Cc]olumn:UserWarning")
+pytestmark = [pytest.mark.in_process, pytest.mark.filterwarnings("error:.*[Cc]olumn:UserWarning")]
 
 
 def table(seed, has_blanks):

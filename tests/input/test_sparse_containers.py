@@ -25,6 +25,8 @@ from tests.containers import (
 )
 from tests.support import assert_close, assert_same_model, chunked, fit, oracle
 
+pytestmark = pytest.mark.in_process
+
 X, y = sparse_data()
 CSR = scipy.sparse.csr_matrix(X)
 EXPECTED = oracle(CSR, y)
@@ -135,6 +137,7 @@ def test_a_fill_value_survives_dask_moving_the_partition(client):
     assert not blocks_of(moved, fill=np.nan)[0].absent_zeros
 
 
+@pytest.mark.in_process(False)
 def test_a_fill_value_survives_joining_columns_across_workers(client):
     blocks = np.hsplit(nan_for_zero(X), 2)
     meta = sparse.COO.from_numpy(blocks[0][:0, :0], fill_value=np.nan)

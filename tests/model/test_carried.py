@@ -14,6 +14,8 @@ import dask_boost
 from dask_boost import DaskQuantileDMatrix, DaskXGBClassifier, DaskXGBRegressor, DataError
 from tests.support import assert_close, chunked, oracle
 
+pytestmark = pytest.mark.in_process
+
 ROW = np.arange(600)
 EXACT = {"n_estimators": 1, "learning_rate": 1, "reg_lambda": 0, "max_cat_to_onehot": 10}
 GAPS = pd.DataFrame({"x": np.where(ROW % 10 > 7, -999, ROW % 10), "y": ROW % 10 * 1.0})

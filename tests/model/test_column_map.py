@@ -19,6 +19,8 @@ from dask_boost._model.column_map import split_positions
 from tests.containers import collection, random_csr, sparse_data
 from tests.support import ROUNDS, assert_close, assert_same_model, chunked, fit, oracle
 
+pytestmark = pytest.mark.in_process
+
 X, y = sparse_data()
 SPACING = 50
 WIDE = scipy.sparse.csr_matrix(
@@ -247,6 +249,7 @@ def test_a_column_with_three_values_can_be_split_on(client):
     assert booster.get_score().keys() == {"f1000"}
 
 
+@pytest.mark.faults
 def test_partitions_and_storage_do_not_change_the_trees(client):
     csr, _ = random_csr(260_000, 500, 20)
     csr = csr[np.argsort(np.diff(csr.indptr), kind="stable")]
@@ -270,6 +273,8 @@ def test_min_values_per_bin_shrinks_the_histograms(client):
         matrix(client, ref=matrix(client), min_values_per_bin=4)
 
 
+@pytest.mark.faults
+@pytest.mark.in_process(False)
 def test_too_many_bins_are_refused_with_a_remedy(client):
     csr, labels = random_csr(100_000, 100_000, 30)
     with pytest.raises(BudgetError, match=r"largest term is histograms.*max_depth="):

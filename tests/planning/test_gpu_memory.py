@@ -96,8 +96,10 @@ def test_a_refusal_is_for_the_hosts_memory_alone():
 @pytest.mark.parametrize("seed", range(10))
 def test_a_larger_gpu_is_never_planned_a_slower_storage(seed):
     rng, order = np.random.default_rng(seed), ["gpu", "memory", "disk", None]
-    own = job(int(10 ** rng.uniform(5, 7.5)), int(10 ** rng.uniform(1, 3)), has_missing=seed % 2)
-    plans = [plan_or_refuse(own, cluster(GpuUsage(n * GIB), ram=16 * GIB)) for n in (1, 4, 16, 64)]
+    drawn = job(int(10 ** rng.uniform(5, 7.5)), int(10 ** rng.uniform(1, 3)), has_missing=seed % 2)
+    plans = [
+        plan_or_refuse(drawn, cluster(GpuUsage(n * GIB), ram=16 * GIB)) for n in (1, 4, 16, 64)
+    ]
     places = [order.index(plan.workers[0].storage if plan.fits else None) for plan in plans]
     assert places == sorted(places, reverse=True)
     assert plans[-1].fits

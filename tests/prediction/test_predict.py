@@ -9,6 +9,8 @@ import dask_boost
 from dask_boost import DaskQuantileDMatrix, DataError
 from tests.support import Tally, assert_close, chunked, coarse_frame, oracle
 
+pytestmark = pytest.mark.in_process
+
 FRAME = coarse_frame(600).set_axis(pd.Index(np.arange(600)[::-1] // 2, name="id"))
 FEATURES, Y = FRAME.drop(columns="y"), FRAME.y.to_numpy()
 X = FEATURES.to_numpy()
@@ -67,6 +69,7 @@ def test_wide_results_and_margins_stay_aligned_with_their_frame(client):
     assert_close(result.shifted, booster.inplace_predict(X, base_margin=Y + 1))
 
 
+@pytest.mark.in_process(False)
 def test_is_lazy_and_loads_the_model_once_a_worker(client, tmp_path):
     reads, loads = (Tally(tmp_path / name) for name in ("reads", "loads"))
 

@@ -14,6 +14,8 @@ import dask_boost
 from tests.containers import held_in, nan_for_zero, sparse_data, sparse_frame
 from tests.support import ROUNDS, assert_close, assert_same_model, chunked, fit, oracle
 
+pytestmark = pytest.mark.in_process
+
 X, y = sparse_data()
 CSR = scipy.sparse.csr_matrix(X)
 ZEROS_MISSING = oracle(CSR, y).inplace_predict(CSR)

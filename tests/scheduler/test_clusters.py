@@ -30,6 +30,7 @@ from tests.support import (
 X, Y = coarse_data()
 
 
+@pytest.mark.faults
 def test_one_two_and_three_workers_agree(new_cluster, monkeypatch):
     monkeypatch.setattr(attempt, "MOST_GATHERED", 1)  # So that summaries merge among the workers.
     rng = np.random.default_rng(0)
@@ -93,15 +94,16 @@ def test_a_cluster_with_no_workers(new_cluster):
             assert_same_model(fitting.result(), oracle(X, Y), X)
 
 
+@pytest.mark.faults
 def test_a_worker_without_dask_boost_and_then_with_another_version(new_cluster):
     def hide():
         sys.modules["dask_boost._worker.plugin"] = None
 
     def pretend():
         del sys.modules["dask_boost._worker.plugin"]
-        import dask_boost._protocol.rpc
+        from dask_boost._protocol import rpc
 
-        dask_boost._protocol.rpc.__version__ = "0.0.1"
+        rpc.__version__ = "0.0.1"
 
     with new_cluster(n_workers=1, spawn=True) as client:
         client.run(hide)

@@ -185,6 +185,7 @@ def test_a_model_that_outgrows_the_workers(client):
         dask_boost.train(client, params, dtrain, 10_000)
 
 
+@pytest.mark.faults
 @pytest.mark.parametrize(
     "setting",
     [{"boost.disk.limit": "lots"}, {"boost.disk.limit": -1}, {"boost.memory.fraction": 75}],
@@ -212,6 +213,7 @@ def test_unequal_workers_and_one_without_a_limit(new_cluster):
         assert_learns(out)
 
 
+@pytest.mark.faults
 def test_disk_and_memory_give_identical_models(client):
     features = da.random.default_rng(0).normal(size=(400_000, 50), chunks=(60_000, 50))
     features = da.where(features > 2.5, np.nan, features)
@@ -221,6 +223,7 @@ def test_disk_and_memory_give_identical_models(client):
     assert ram.get_dump() == disk.get_dump()
 
 
+@pytest.mark.faults
 def test_a_smaller_histogram_cache_gives_the_same_trees(client):
     rng = np.random.default_rng(0)
     features, labels = rng.integers(0, 250, (30_000, 80)).astype("f4"), rng.normal(size=30_000)
@@ -274,6 +277,7 @@ def test_a_refused_plan_keeps_the_data_for_a_shallower_fit(client, tmp_path):
     assert tally.items() == ["0", "1"]
 
 
+@pytest.mark.faults
 @pytest.mark.parametrize("remedy", ["max_depth", "max_bin"])
 def test_a_refusals_remedy_trains_within_the_limit(client, remedy):
     """The labels are noise, so that the tree fills its levels and needs their histograms."""

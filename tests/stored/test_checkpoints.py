@@ -13,6 +13,8 @@ import dask_boost
 from tests.client.test_checkpoint import Epochs
 from tests.support import assert_close
 
+pytestmark = pytest.mark.in_process
+
 STORED = Path(__file__).parent / "checkpoints"
 """Each has 4 rounds of ``train``. The first format's were written with XGBoost 3.2."""
 

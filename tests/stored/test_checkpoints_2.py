@@ -44,7 +44,7 @@ DOUBTFUL = pd.DataFrame(
 )
 """Columns that later releases refuse, or read in another way."""
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*WARNING:UserWarning")
+pytestmark = [pytest.mark.in_process, pytest.mark.filterwarnings("ignore:.*WARNING:UserWarning")]
 
 
 def matrix(client, features, **options):

@@ -23,7 +23,7 @@ RELEASES = sorted((Path(__file__).parent / "models").glob("*/"))
 ESTIMATORS = [name for name in dask_boost.__all__ if name.startswith("DaskXGB")]
 
 # XGBoost warns of every pickle, and of category names, that an earlier version wrote.
-pytestmark = pytest.mark.filterwarnings("ignore:.*WARNING:UserWarning")
+pytestmark = [pytest.mark.in_process, pytest.mark.filterwarnings("ignore:.*WARNING:UserWarning")]
 
 
 def table():
@@ -132,6 +132,7 @@ def test_the_reports_of_cv_and_of_a_working_set(release):
     assert reports["working set"].draws
 
 
+@pytest.mark.faults
 def test_a_pickle_opens_in_a_process_that_has_not_imported_us(release):
     script = "import pickle, sys; print(pickle.load(sys.stdin.buffer)['report'].plan.fits)"
     with (release[0] / "result.pickle").open("rb") as file:

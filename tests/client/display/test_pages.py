@@ -137,6 +137,7 @@ def test_every_view_says_that_a_fit_stopped_early(client, capsys, monkeypatch):
     assert card.count("<circle") == report._repr_html_().count("<circle") == 1
 
 
+@pytest.mark.faults
 @pytest.mark.parametrize("function", ["plan", "train"])
 def test_a_refusal_gets_a_card_and_a_short_error(client, function):
     dtrain = DaskQuantileDMatrix(client, chunked(X), chunked(Y))

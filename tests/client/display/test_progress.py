@@ -106,6 +106,7 @@ def test_a_stream_that_breaks_or_blocks_does_not_hold_up_the_ranks(client, monke
     assert (tmp_path / "done").exists()
 
 
+@pytest.mark.faults
 def test_xgboost_warns_once_on_the_client_and_the_workers_say_nothing(new_cluster, capfd):
     with new_cluster(2, spawn=True) as client, dask.config.set({"boost.progress": False}):
         dtrain = DaskQuantileDMatrix(client, chunked(X), chunked(Y))
