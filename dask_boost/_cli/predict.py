@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -15,11 +16,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xgboost
 from click import ClickException
+from dask.delayed import Delayed
+from distributed import Client
 from xgboost.core import XGBoostError
 
 from dask_boost._cli import tables
 from dask_boost._cli.cluster import Cluster
 from dask_boost._files import Location
+from dask_boost._internals import dask_servers
 from dask_boost._model.classes import Classes
 from dask_boost._model.schema import Schema
 from dask_boost._prediction.request import Prediction, as_classifier, best_rounds
@@ -64,7 +68,7 @@ def predict(
         # Readers that sort the files by name then keep the order of the rows.
         files = (folder / f"part.{i:0{digits}}.parquet" for i in range(result.npartitions))
         writers = (dask.delayed(functools.partial(_write, file), pure=False) for file in files)
-        dask.compute(*map(operator.call, writers, result.to_delayed()))
+        _run_writes(client, list(map(operator.call, writers, result.to_delayed())))
     say(f"Wrote the predictions to {output}.")
 
 
@@ -90,6 +94,22 @@ def load_model(url: str) -> xgboost.Booster:
             f"{url} is not an XGBoost model, or was saved by a version of XGBoost later than "
             f"{xgboost.__version__}."
         ) from None
+
+
+def _run_writes(client: Client, writes: list[Delayed]) -> None:
+    """Compute the writes. If one fails, wait for those under way, which Dask cannot stop.
+
+    They would otherwise add files to a bucket after the draft of the output has been removed.
+    """
+    futures = client.compute(writes)
+    try:
+        client.gather(futures)
+    except Exception:
+        keys = {future.key for future in futures}
+        client.cancel(futures)
+        while any(client.run(dask_servers.has_any_task, keys=keys, on_error="ignore").values()):
+            time.sleep(0.05)
+        raise
 
 
 def _write(file: Location, frame: pd.DataFrame) -> None:

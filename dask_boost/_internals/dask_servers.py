@@ -7,6 +7,7 @@ from collections.abc import Callable, Set
 from typing import Any
 
 from dask.sizeof import sizeof
+from dask.typing import Key
 from distributed import Client, Scheduler, SpecCluster, Worker, WorkerPlugin
 
 
@@ -80,6 +81,11 @@ def memory_limit(worker: Worker) -> int | None:
 def running_tasks(worker: Worker) -> int:
     """Return how many of the worker's threads are running a task."""
     return len(worker.state.executing)
+
+
+def has_any_task(dask_worker: Worker, keys: Set[Key]) -> bool:
+    """Return whether a worker has one of some tasks. It keeps a cancelled one until that ends."""
+    return not keys.isdisjoint(dask_worker.state.tasks)
 
 
 def spillable_bytes(worker: Worker) -> int:

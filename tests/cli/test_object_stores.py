@@ -8,6 +8,7 @@ import pickle
 import time
 from types import SimpleNamespace
 
+import dask
 import dask.dataframe as dd
 import fsspec
 import pandas as pd
@@ -18,9 +19,10 @@ from moto.server import ThreadedMotoServer
 
 import dask_boost
 from dask_boost import DaskQuantileDMatrix, DaskXGBClassifier, DataError
+from dask_boost._cli.predict import _run_writes
 from dask_boost._files import Location
 from tests.cli.conftest import TABLE
-from tests.support import assert_close, assert_same_model, oracle
+from tests.support import assert_close, assert_same_model, oracle, wait_until
 
 FEATURES = TABLE.drop(columns="y")
 
@@ -99,6 +101,27 @@ def test_an_error_leaves_the_store_as_it_was(command, s3, line, message):
     before = s3.call_s3("list_objects_v2", Bucket="bucket")["Contents"]
     assert message in command(line, fails=True)
     assert s3.call_s3("list_objects_v2", Bucket="bucket")["Contents"] == before
+
+
+def test_a_failure_waits_for_the_writes_under_way(client, tmp_path):
+    started, written = tmp_path / "started", tmp_path / "written"
+
+    def write():
+        started.touch()
+        time.sleep(0.3)
+        written.touch()
+
+    def fail():
+        wait_until(started.exists)
+        raise OSError("The disk is full.")
+
+    writes = []
+    for worker, function in zip(client.nthreads(), (write, fail), strict=True):
+        with dask.annotate(workers=[worker]):
+            writes.append(dask.delayed(function)())
+    with pytest.raises(OSError, match="full"):
+        _run_writes(client, writes)
+    assert written.exists()
 
 
 def test_an_output_that_cannot_be_moved_is_kept(s3, monkeypatch):
