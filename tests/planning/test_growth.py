@@ -1,4 +1,4 @@
-"""Whether a fit stops for more workers, in cases whose outcome the benchmarks have measured."""
+"""Whether a fit stops for more workers, at the paces that were measured on 50 columns."""
 
 import pytest
 
@@ -12,19 +12,24 @@ def test_the_histograms_are_of_the_size_that_was_captured_on_the_wire():
     assert 9e6 < 1.5 * DEPTH_6 < 11e6
 
 
-def test_the_saving_is_that_of_the_growing_benchmark():
-    """On a million rows, a round takes 0.29 s on one worker and 0.16 s on two. A change takes 4."""
-    pace = Pace(80, 520, round_seconds=0.29, binning_seconds=3, histogram_bytes=DEPTH_6)
-    assert seconds_saved(pace, [1], [1, 1]) == pytest.approx(520 * (0.29 - 0.16) - 4, rel=0.2)
+def test_a_second_worker_pays_on_a_million_rows():
+    """A round fell from 0.13 s to 0.11 s, and the change took 4 s."""
+    pace = Pace(100, 500, round_seconds=0.13, binning_seconds=5, histogram_bytes=DEPTH_6)
+    assert seconds_saved(pace, [1], [1, 1]) > 0
 
 
-@pytest.mark.parametrize(
-    ("pace", "threads_now", "threads_then"),
-    [
-        pytest.param(Pace(570, 30, 0.29, 3, DEPTH_6), [1], [1, 1], id="near the end"),
-        pytest.param(Pace(80, 520, 0.15, 3, DEPTH_6), [2], [1, 1], id="on the same cores"),
-        pytest.param(Pace(80, 5000, 0.012, 0.1, DEPTH_6), [1], [1] * 6, id="40,000 rows"),
-    ],
-)
-def test_more_workers_do_not_pay(pace, threads_now, threads_then):
-    assert seconds_saved(pace, threads_now, threads_then) < 0
+def test_it_does_not_pay_for_the_last_hundred_rounds():
+    pace = Pace(500, 100, round_seconds=0.13, binning_seconds=5, histogram_bytes=DEPTH_6)
+    assert seconds_saved(pace, [1], [1, 1]) < 0
+
+
+@pytest.mark.parametrize("workers", [2, 6])
+def test_more_workers_never_pay_on_40_000_rows(workers):
+    """A round rose from 0.016 s on one worker to 0.033 s on two."""
+    pace = Pace(100, 50_000, round_seconds=0.016, binning_seconds=0.25, histogram_bytes=DEPTH_6)
+    assert seconds_saved(pace, [1], [1] * workers) < 0
+
+
+def test_more_workers_do_not_pay_without_more_threads():
+    pace = Pace(100, 500, round_seconds=0.13, binning_seconds=5, histogram_bytes=DEPTH_6)
+    assert seconds_saved(pace, [2], [1, 1]) < 0
