@@ -8,8 +8,8 @@ from dataclasses import dataclass
 _PREDICTING_SHARE = 0.05
 """To run a finished round over the rows takes about this share of the time that it took to grow."""
 _PLANNING_SECONDS = 1
-_BYTES_A_SECOND = 1e9
-"""The speed at which ranks are taken to exchange their histograms."""
+_BYTES_A_SECOND = 5e8
+"""The speed at which ranks are taken to exchange histograms: about that of two on one host."""
 
 
 @dataclass(frozen=True)
