@@ -1,5 +1,6 @@
 """Train XGBoost on a Dask cluster, out of core."""
 
+from dask_boost import _libraries as _libraries
 from dask_boost import _stored
 from dask_boost._client.matrix import DaskDMatrix, DaskQuantileDMatrix
 from dask_boost._client.report import Report

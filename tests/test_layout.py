@@ -29,7 +29,7 @@ LAYERS = [
     "_views",
     "_files _internals _positional",
     "errors _config _fault_points _version",
-    "_xgboost_version",
+    "_libraries _xgboost_version",
 ]
 """A module may import those of its own entry, and those of the lines below."""
 DEPTHS = {name: depth for depth, names in enumerate(LAYERS) for name in names.split()}

@@ -17,6 +17,7 @@ from packaging.version import Version
 
 from dask_boost._blocks.block import BlockKey
 from dask_boost._internals import dask_scheduling
+from dask_boost._libraries import SLOW_TO_IMPORT
 from dask_boost._planning.resources import Probe, WorkerResources, assign_resources, in_rank_order
 from dask_boost._protocol import rpc
 from dask_boost._protocol.leases import TASK_PREFIX, Claim, Interrupted, LossReason
@@ -277,21 +278,19 @@ def plugin_installer() -> Callable[[Worker], Coroutine[Any, Any, None]]:
     """Return a function that gives a worker the plugin.
 
     It is nested, and so pickled by value. One that was pickled by name would have the worker
-    import us, which takes seconds, on its event loop.
+    import our libraries, which takes seconds, on its event loop.
     """
-    module = BoostWorkerPlugin.__module__
-
-    def import_and_install(worker: Worker) -> None:
-        importlib.import_module("dask_boost")
-        importlib.import_module(module).install(worker)
+    libraries, module = SLOW_TO_IMPORT, BoostWorkerPlugin.__module__
 
     async def install(dask_worker: Worker) -> None:
-        try:
-            await asyncio.to_thread(import_and_install, dask_worker)
-        except (ImportError, RuntimeError):
-            # To unpickle a task, the event loop may have imported the same modules in another
-            # order. Python ends that deadlock with an error here. By now the loop has finished.
-            await asyncio.to_thread(import_and_install, dask_worker)
+        for library in libraries:
+            # If a task's own imports collide with this one, the import below repeats it.
+            with contextlib.suppress(ImportError, RuntimeError):
+                await asyncio.to_thread(importlib.import_module, library)
+        # Not in a thread: meanwhile, the event loop could unpickle a task of ours from a package
+        # that is half imported, and an error there closes the worker.
+        importlib.import_module("dask_boost")
+        await asyncio.to_thread(importlib.import_module(module).install, dask_worker)
 
     return install
 

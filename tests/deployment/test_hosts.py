@@ -78,7 +78,10 @@ def test_a_newcomer_behind_a_firewall_is_left_out(hosts, tmp_path, caplog):
         time.sleep(1)  # For the client to poll.
 
     hosts.retire(3)
-    out = Trap(hosts.client, tmp_path, "loading").train(join, {}, matrix(hosts), 12, max_restarts=0)
+    trap = Trap(hosts.client, tmp_path, "loading")
+    # The newcomer is silent while it imports what a task of the loading needs.
+    with dask.config.set({"boost.worker-timeout": "8s"}):
+        out = trap.train(join, {}, matrix(hosts), 12, max_restarts=0)
     assert "The fit leaves out what has joined: 3." in caplog.text
     assert {hosts.host_of(worker.address) for worker in out["report"].plan.workers} == {1, 2}
     assert_same_model(out["booster"], EXPECTED, X)

@@ -192,10 +192,11 @@ import asyncio, importlib, pickle, sys, threading, time
 is_halfway = threading.Event()
 
 def hold_the_first_import(event, arguments):
-    if event == "import" and arguments[0] == "dask_boost._client.training":
-        if not is_halfway.is_set():
-            is_halfway.set()
-            time.sleep(0.5)
+    if event == "import" and arguments[0].startswith("dask_boost."):
+        assert threading.current_thread() is threading.main_thread()
+    if event == "import" and arguments[0] == sys.argv[1] and not is_halfway.is_set():
+        is_halfway.set()
+        time.sleep(0.5)
 
 class HasThePlugin:
     plugins = {"dask-boost": None}
@@ -212,7 +213,8 @@ asyncio.run(unpickle_a_task_meanwhile(pickle.loads(sys.stdin.buffer.read())))
 
 
 @pytest.mark.faults
-def test_the_plugin_is_installed_while_a_task_imports_one_of_its_modules():
-    command, installer = [sys.executable, "-c", IMPORTING_AT_ONCE], plugin_installer()
+@pytest.mark.parametrize("halfway", ["pandas.core.frame", "dask.array.core", "xgboost.core"])
+def test_the_plugin_is_installed_while_a_task_imports_one_of_its_modules(halfway):
+    command, installer = [sys.executable, "-c", IMPORTING_AT_ONCE, halfway], plugin_installer()
     done = subprocess.run(command, input=cloudpickle.dumps(installer), capture_output=True)
     assert (done.returncode, done.stdout) == (0, b"dask_boost._worker.loading\n"), done.stderr
