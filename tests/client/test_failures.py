@@ -178,3 +178,12 @@ def test_bad_settings_are_refused(client, settings, arguments, message):
     dtrain = DaskQuantileDMatrix(client, chunked(X).map_blocks(users_bug, meta=X[:0]), chunked(Y))
     with dask.config.set(settings), pytest.raises((ValueError, TypeError), match=message):
         dask_boost.train(client, {}, dtrain, **arguments)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [{"boost.disk.limit": "lots"}, {"boost.disk.limit": -1}, {"boost.memory.fraction": 75}],
+)
+def test_bad_settings(client, setting):
+    with dask.config.set(setting), pytest.raises(ValueError, match=min(setting)):
+        dask_boost.train(client, {}, DaskQuantileDMatrix(client, chunked(X), chunked(Y)))

@@ -186,16 +186,6 @@ def test_a_model_that_outgrows_the_workers(client):
 
 
 @pytest.mark.faults
-@pytest.mark.parametrize(
-    "setting",
-    [{"boost.disk.limit": "lots"}, {"boost.disk.limit": -1}, {"boost.memory.fraction": 75}],
-)
-def test_bad_settings(client, setting):
-    with dask.config.set(setting), pytest.raises(ValueError, match=min(setting)):
-        fit(client, chunked(X), chunked(Y))
-
-
-@pytest.mark.faults
 def test_partitions_of_a_quarter_of_the_limit(client):
     assert_learns(train(client, *lazy(1_200_000, 200, chunk_rows=300_000)))
 
