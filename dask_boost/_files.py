@@ -185,6 +185,7 @@ class Location:
         """Delete whatever is here. A failure must neither hide an error nor spoil a success."""
         try:
             self.system.invalidate_cache()
+            # Unlike rm_file, rm may take the brackets in a name for a pattern.
             if self.is_in_bucket or self.system.isfile(self.path):
                 for file in self.system.find(self.path):
                     self.system.rm_file(file)
