@@ -12,7 +12,7 @@ from collections.abc import Sequence, Set
 from dataclasses import replace
 from typing import Any
 
-from distributed import Worker, WorkerPlugin, get_worker
+from distributed import Status, Worker, WorkerPlugin, get_worker
 
 from dask_boost._blocks.block import BlockKey
 from dask_boost._config import Limits
@@ -117,6 +117,9 @@ class BoostWorkerPlugin(WorkerPlugin):
         """Accept the tasks of this attempt from now on, and of no other."""
         if spec.id in self._ended_attempts:
             return
+        # Dask answers calls for a while after `teardown`, and nothing would end the attempt then.
+        if self.worker.status in (Status.closing, Status.closed):
+            raise Interrupted(f"Worker {self.worker.address} is closing.")
         self._abandon_attempt()
         self.threads.resize(spec.nthread)
         self._attempt = WorkerAttempt(spec, self.worker, self.store, self.resources.memory_limit)

@@ -1,6 +1,7 @@
 """The orders in which calls, events and departures can reach the scheduler plugin."""
 
 import asyncio
+import threading
 
 import pytest
 from distributed import Client, Status, Worker
@@ -8,9 +9,10 @@ from distributed import Client, Status, Worker
 from dask_boost import TrainingError
 from dask_boost._internals import dask_scheduling
 from dask_boost._protocol.events import Advanced, Round
-from dask_boost._protocol.leases import Interrupted, LossReason
+from dask_boost._protocol.leases import FitSettings, Interrupted, LossReason
 from dask_boost._protocol.rpc import Call
 from dask_boost._scheduler.plugin import BoostSchedulerPlugin as Plugin
+from dask_boost._worker.attempt import AttemptSpec
 from dask_boost._worker.plugin import BoostWorkerPlugin
 from tests.one_loop import call, gen_cluster, lease_request, leases, plugin_of, probe_workers, until
 
@@ -211,3 +213,13 @@ async def test_scaling_down_takes_an_unused_worker_before_a_rank(c, s, a, unused
     assert s.adaptive_target() == 2
     assert s.workers_to_close(n=1) == [unused.address]
     assert len(s.workers_to_close(n=2)) == 2
+
+
+@gen_cluster(workers=1)
+async def test_a_closing_worker_begins_no_attempt(c, s, a):
+    await probe_workers(c)
+    plugin, spec = plugin_of(a), AttemptSpec("late", 1, "cpu", FitSettings.from_config(), 1)
+    await a.close()
+    with pytest.raises(Interrupted, match="is closing"):
+        await plugin.begin_attempt(spec)
+    assert "dask-boost-memory" not in [thread.name for thread in threading.enumerate()]
