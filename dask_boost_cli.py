@@ -45,20 +45,18 @@ _cluster = _options(
 )
 _labelled = _options(
     click.argument("data"),
-    click.option("--target", metavar="COLUMN", required=True, help="The column to predict."),
+    click.option(
+        "--target",
+        metavar="COLUMN",
+        help="The column to predict. A saved matrix has one of its own.",
+    ),
     click.option("--weight", metavar="COLUMN", help="The column with each row's weight."),
     click.option("--query", metavar="COLUMN", help="The column with each row's query, to rank by."),
 )
 _saved_model = click.option(
     "--model", metavar="FILE", required=True, help="A model saved by train or by XGBoost."
 )
-_job = _options(
-    _labelled,
-    click.option(
-        "--task",
-        type=click.Choice(["regression", "classification", "ranking"]),
-        help="The kind of model. By default it follows from the objective, --query or the target.",
-    ),
+_features = _options(
     click.option(
         "--drop",
         metavar="COLUMN",
@@ -71,6 +69,15 @@ _job = _options(
         multiple=True,
         help="Take this column's values as categories, though they look like numbers. Repeatable.",
     ),
+)
+_job = _options(
+    _labelled,
+    click.option(
+        "--task",
+        type=click.Choice(["regression", "classification", "ranking"]),
+        help="The kind of model. By default it follows from the objective, --query or the target.",
+    ),
+    _features,
     click.option(
         "--param",
         "-p",
@@ -86,7 +93,7 @@ _job = _options(
         show_default=True,
         help="The number of boosting rounds.",
     ),
-    click.option("--valid", metavar="DATA", help="Parquet data to evaluate on after each round."),
+    click.option("--valid", metavar="DATA", help="Data to evaluate on after each round."),
     click.option(
         "--valid-where",
         metavar="COLUMN=VALUE",
@@ -103,7 +110,26 @@ _job = _options(
 
 @click.group()
 def boost() -> None:
-    """Train XGBoost on Parquet, out of core. DATA is a file, a folder, a glob or a URL."""
+    """Train XGBoost out of core.
+
+    DATA is Parquet, as a file, a folder or a glob, or a saved matrix. It may be a URL.
+    """
+
+
+@boost.command()
+@_labelled
+@_features
+@click.option(
+    "--keep",
+    metavar="COLUMN",
+    multiple=True,
+    help="Keep this column for other commands to name, and not as a feature. Repeatable.",
+)
+@click.option("--output", metavar="DIR", required=True, help="Save the matrix to this folder.")
+@_cluster
+def prepare(**options: Any) -> None:
+    """Read DATA once, and save it as a matrix that the other commands open quickly."""
+    _run("prepare", options)
 
 
 @boost.command()

@@ -88,7 +88,7 @@ class Worker:
     use_blocks = block_keys
 
     def shard_tokens(self, matrices):
-        return set()
+        return {}
 
     def end_attempt(self, *_):
         return {}, []
@@ -157,7 +157,8 @@ class DescribedAttempt(FitAttempt):
                     blocks.append(BlockInfo(key, ROWS, size, size, 0, 1, width, Checksum(ROWS)))
         orders = dict.fromkeys(WIDTHS, RowOrder.from_index((session.partitions * ROWS,), None))
         result = LoadResult(blocks, orders=orders, largest_partition=4 * ROWS * COLUMNS)
-        return [{session.matrix.cache.id: result}]
+        spec = graph[next(iter(places))].args[1]
+        return [{spec.targets[0].result_id: result}]
 
     def run(self, phase, function, specs, combine=None):
         if phase == "summarising":

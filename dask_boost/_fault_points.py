@@ -19,6 +19,7 @@ FaultPoint = Literal[
     "drawing",
     "boosting",
     "leaving",
+    "saving",
 ]
 
 hooks: dict[FaultPoint, Callable[[int | None], None]] = {}

@@ -68,6 +68,14 @@ class Location:
         elif self.system.isfile(self.path) and self.system.size(self.path):
             raise FileExistsError(f"{self.path} is a file")
 
+    def sizes(self) -> dict[str, int]:
+        """Return the size of each entry of this folder, by its name. It need not exist."""
+        self.system.invalidate_cache()
+        entries = self.system.ls(self.path, detail=True) if self.system.isdir(self.path) else []
+        paths = {entry["name"].rstrip("/"): entry["size"] for entry in entries}
+        paths.pop(self.path, None)  # The empty object that marks a folder in a bucket.
+        return {posixpath.basename(path): size for path, size in paths.items()}
+
     def read(self) -> bytes:
         try:
             return self.system.cat_file(self.path)
@@ -90,7 +98,7 @@ class Location:
     def check_writable(self, *, is_model: bool = True) -> None:
         """Raise unless ``write`` would work, so that hours of work do not end in its failure."""
         self.check_replaceable(is_model=is_model)
-        self._try_writing()
+        self.try_writing()
 
     def write(self, content: bytes) -> None:
         """Write a file, in place of any model or report."""
@@ -113,19 +121,19 @@ class Location:
                         os.fsync(file.fileno())
                 self.system.mv(draft.path, self.path)
             finally:
-                draft._remove()
+                draft.remove()
 
     @contextlib.contextmanager
     def new_folder(self) -> Iterator[Location]:
         """Yield a hidden folder, whose files are moved to this one if the block succeeds."""
         self._check_absent()
-        self._try_writing()
+        self.try_writing()
         draft = self._draft()
         draft.make_folder()
         try:
             yield draft
         except BaseException:
-            draft._remove()
+            draft.remove()
             raise
         try:
             self._check_absent()
@@ -135,7 +143,7 @@ class Location:
                 f"The output is complete, but is still in {draft.path}, as it could not be moved: "
                 f"{error}"
             ) from error
-        draft._remove()
+        draft.remove()
 
     def _check_absent(self) -> None:
         self.system.invalidate_cache()
@@ -152,7 +160,7 @@ class Location:
             self.system.copy(files, copies)
             self._wait_for_sizes(copies, self.system.sizes(files))
         except BaseException:
-            self._remove()
+            self.remove()
             raise
 
     def _wait_for_sizes(self, files: list[str], sizes: list[int]) -> None:
@@ -175,13 +183,14 @@ class Location:
         parent.make_folder()
         return parent / f".{name}.{uuid.uuid4().hex[:8]}.partial"
 
-    def _try_writing(self) -> None:
+    def try_writing(self) -> None:
+        """Raise ``DataError`` unless a file can be written beside this one."""
         with self._explaining_failure():
             draft = self._draft()
             self.system.pipe_file(draft.path, b"")
-        draft._remove()
+        draft.remove()
 
-    def _remove(self) -> None:
+    def remove(self) -> None:
         """Delete whatever is here. A failure must neither hide an error nor spoil a success."""
         try:
             self.system.invalidate_cache()

@@ -28,11 +28,12 @@ from dask_boost._input.row_order import unplaceable_predictions
 from dask_boost._input.source import Collection
 from dask_boost._model.model_json import is_linear
 from dask_boost._model.schema import Schema
-from dask_boost._prediction.from_blocks import HeldBlocks
+from dask_boost._prediction.from_blocks import PREDICTED, can_be_placed, predict_blocks
 from dask_boost._prediction.request import Prediction, best_rounds
 from dask_boost._protocol.events import History
 from dask_boost._session.connection import for_any_client
 from dask_boost._steps.folds import Folds
+from dask_boost._table.lazy import LazyRows
 from dask_boost._worker.boosting import fold_scores
 from dask_boost._worker.boosting.fold_scores import ScoreTable
 from dask_boost.errors import DataError
@@ -44,6 +45,7 @@ class Details(TypedDict):
 
     table: pd.DataFrame | ScoreTable
     boosters: list[xgboost.Booster]
+    histories: list[History]
     predictions: Collection
     report: Report
 
@@ -128,8 +130,8 @@ def cv(
     -------
     DataFrame or dict
         The mean and deviation of each score after each round. With ``return_details``, a dict of
-        that ``table``, each fold's model as ``boosters``, the lazy out-of-fold ``predictions`` in
-        row order, and a ``report``.
+        that ``table``, each fold's model and scores as ``boosters`` and ``histories``, the lazy
+        out-of-fold ``predictions`` in row order, and a ``report``.
 
     Examples
     --------
@@ -166,7 +168,7 @@ def cv(
         trained.translation.for_user(_first_rounds(model.grown.joined(), rounds))
         for model in models
     ]
-    as_frame = request.train.table.features.is_frame
+    as_frame = request.train.table.features.is_frame or request.train.table.keep is not None
     options = {"output_margin": False, "iteration_range": (0, 0), "strict_shape": False}
     parts = [
         Prediction(booster, options, None, True, request.params.device).part(
@@ -175,11 +177,13 @@ def cv(
         for booster, fold in zip(boosters, trained.folds, strict=True)
     ]
     details = _Details(
-        table=table, boosters=boosters, report=replace(report, history=_means(columns))
+        table=table,
+        boosters=boosters,
+        histories=[fold_scores.of_one_fold(history, rounds) for history in histories],
+        report=replace(report, history=_means(columns)),
     )
-    held = HeldBlocks(client, request.train)
-    if held.can_be_placed(as_frame):
-        details["predictions"] = held.predict(parts)
+    if can_be_placed(request.train, as_frame):
+        details["predictions"] = predict_blocks(LazyRows(client, request.train, PREDICTED), parts)
     return cast(Details, details)
 
 

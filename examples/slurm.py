@@ -14,7 +14,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", type=Path, help="Parquet, on a file system that all nodes share")
     parser.add_argument("target", help="the column to predict")
-    parser.add_argument("run", type=Path, help="a directory for the checkpoints and the model")
+    parser.add_argument("run", type=Path, help="a shared directory for all that is written")
     parser.add_argument("--jobs", type=int, default=4)
     parser.add_argument("--cores", type=int, default=16, help="of each job")
     parser.add_argument("--memory", default="64GiB", help="of each job")
@@ -32,10 +32,13 @@ def main() -> None:
     # Unlike `scale`, this submits another job when one ends.
     cluster.adapt(minimum_jobs=args.jobs, maximum_jobs=args.jobs)
     with cluster, Client(cluster) as client:
-        table = dd.read_parquet(args.table.resolve())
-        dtrain = dask_boost.DaskQuantileDMatrix(
-            client, table.drop(columns=args.target), table[args.target]
-        )
+        prepared = args.run / "matrix"
+        if not prepared.exists():  # The folder appears only once it is complete.
+            table = dd.read_parquet(args.table.resolve())
+            features, label = table.drop(columns=args.target), table[args.target]
+            with dask_boost.DaskQuantileDMatrix(client, features, label) as matrix:
+                matrix.save(prepared)
+        dtrain = dask_boost.open_matrix(client, prepared)
         out = dask_boost.train(
             client,
             {"max_depth": 6},

@@ -4,7 +4,8 @@
 #
 #     sbatch examples/slurm.sbatch TABLE TARGET RUN_DIRECTORY [--jobs 4 --cores 16 --memory 64GiB]
 #
-# If this job is requeued or submitted again, the fit resumes from its checkpoint.
+# If this job is requeued or submitted again, it opens the matrix that it has saved, and the fit
+# resumes from its checkpoint. TABLE is not read again.
 #SBATCH --job-name=dask-boost
 #SBATCH --cpus-per-task=1
 #SBATCH --mem=4G

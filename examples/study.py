@@ -23,11 +23,12 @@ def write_flights(folder):
 
 
 def study(client, flights):
-    data = dask_boost.DaskQuantileDMatrix(client, flights[FEATURES], flights.arr_delay)
-    # Subsets that exist before the first fit are read along with the matrix.
-    past, recent = data.subset(flights.month <= 9), data.subset(flights.month > 9)
-    slices = {name: data.subset(flights.origin == name) for name in ("EWR", "JFK", "LGA")}
-    slices["over 2,000 miles"] = data.subset(flights.distance > 2000)
+    keep = flights[["month", "origin", "distance", "tailnum", "arr_delay"]]
+    data = dask_boost.DaskQuantileDMatrix(client, flights[FEATURES], flights.arr_delay, keep=keep)
+    kept = data.kept
+    past, recent = data.subset(kept.month <= 9), data.subset(kept.month > 9)
+    slices = {name: data.subset(kept.origin == name) for name in ("EWR", "JFK", "LGA")}
+    slices["over 2,000 miles"] = data.subset(kept.distance > 2000)
 
     # No aircraft is on both sides of a fold.
     found = dask_boost.cv(
@@ -35,13 +36,15 @@ def study(client, flights):
         PARAMS,
         past,
         60,
-        groups=flights.tailnum,
+        groups=kept.tailnum,
         early_stopping_rounds=5,
         return_details=True,
     )
     rounds, rmse = len(found["table"]), found["table"]["test-rmse-mean"].iloc[-1]
     print(f"RMSE on other aircraft, after {rounds} rounds: {rmse:.2f}")
     print(f"Mean out-of-fold prediction: {found['predictions'].mean().compute():.2f}")
+    errors = past.kept.assign(error=found["predictions"] - past.kept.arr_delay)
+    print(errors.groupby("origin").error.mean().compute().round(2))
 
     out = dask_boost.train(client, PARAMS, past, rounds)
     print(f"RMSE on later months: {dask_boost.evaluate(client, out, recent)['rmse']:.2f}")
@@ -54,6 +57,14 @@ def study(client, flights):
     }
     print("The refitted model, on slices of its own training rows:")
     print(pd.DataFrame(scores).T.round(2))
+
+    is_late = data.view(
+        label=kept.arr_delay > 15, columns=[n for n in FEATURES if n != "dep_delay"]
+    )
+    earlier, later = is_late.subset(kept.month <= 9), is_late.subset(kept.month > 9)
+    out = dask_boost.train(client, PARAMS | {"objective": "binary:logistic"}, earlier, 20)
+    auc = dask_boost.evaluate(client, out, later, metrics="auc")["auc"]
+    print(f"AUC for being late, without knowing the delay at departure: {auc:.3f}")
 
 
 if __name__ == "__main__":

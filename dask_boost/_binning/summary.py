@@ -78,6 +78,13 @@ class Summary:
         offsets = self.offsets[start : stop + 1] - first
         return Summary(offsets, self.values[first:last], self.weights[first:last])
 
+    def select(self, columns: np.ndarray) -> Summary:
+        """Return the summary of the columns with these numbers. -1 gives an empty column."""
+        sizes = np.append(self.sizes, 0)[columns]
+        offsets = np.append(0, np.cumsum(sizes))
+        points = np.arange(offsets[-1]) + np.repeat(self.offsets[columns] - offsets[:-1], sizes)
+        return Summary(offsets, self.values[points], self.weights[points])
+
     def take(self, points: np.ndarray, weights: np.ndarray) -> Summary:
         """Return a summary of only the points at these increasing indices, with new weights."""
         offsets = np.searchsorted(points, self.offsets)

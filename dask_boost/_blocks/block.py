@@ -15,11 +15,18 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import pandas as pd
 import scipy.sparse
+from dask.sizeof import sizeof
 
 from dask_boost._blocks.column_set import ColumnSet
 
 FEATURES = "data"
 """The name of the field that holds the features. Others are named as in ``DMatrix.set_info``."""
+KEEP = "keep"
+"""The name of the field that holds the kept columns, which XGBoost never sees."""
+REPLACEABLE = ("label", "weight", "base_margin", "label_lower_bound", "label_upper_bound")
+"""The fields that a view may replace."""
+OF_A_VIEW = " of view "
+"""In a block's key, this and an id follow the name of a field that a view has replaced."""
 BLOCK_WORDS = 2**22
 """The size of a full block: 16 MiB is cheap to hold or send, and large enough to hide overheads."""
 Values = Any
@@ -37,6 +44,11 @@ class BlockKey(NamedTuple):
     """The block's number among those made from its partition."""
     content: int = 0
     """A hash of the rows, which differs if a recomputed partition comes out differently."""
+
+    @property
+    def is_lasting(self) -> bool:
+        """Whether the block stays until its matrix or view is closed, and is no mere cache."""
+        return self.field == KEEP or OF_A_VIEW in self.field
 
 
 class Span(NamedTuple):
@@ -64,6 +76,13 @@ class Block:
     """The columns that hold dates or durations, by position."""
     exact: dict[int, np.ndarray] = field(default_factory=dict)
     """The dates and whole-number labels that float32 has rounded, by position, with every row."""
+    frame: pd.DataFrame | None = None
+    """The kept columns as they were given, without their index. ``values`` then has no column."""
+
+    @classmethod
+    def of_frame(cls, frame: pd.DataFrame) -> Block:
+        """Return a block of kept columns."""
+        return cls(np.empty((len(frame), 0), np.float32), frame=frame.reset_index(drop=True))
 
     @property
     def is_sparse(self) -> bool:
@@ -75,6 +94,8 @@ class Block:
 
     @property
     def nbytes(self) -> int:
+        if self.frame is not None:
+            return sizeof(self.frame)
         index = 0 if self.index is None or type(self.index) is pd.RangeIndex else self.index.nbytes
         return (
             4 * words_in(self.values) + index + sum(dates.nbytes for dates in self.exact.values())
@@ -97,7 +118,8 @@ class Block:
     def _with_rows(self, values: Values, rows: Any) -> Block:
         index = None if self.index is None else self.index[rows]
         exact = {position: column[rows] for position, column in self.exact.items()}
-        return replace(self, values=values, index=index, exact=exact)
+        frame = None if self.frame is None else self.frame.iloc[rows]
+        return replace(self, values=values, index=index, exact=exact, frame=frame)
 
     def copy(self) -> Block:
         """Return a block with a copy of the values, which may be changed."""

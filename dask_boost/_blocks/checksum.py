@@ -7,8 +7,11 @@ from __future__ import annotations
 
 import zlib
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 
 from dask_boost._blocks.block import Block, Values, as_indices, mix, sparse_slices
 
@@ -36,6 +39,8 @@ class Checksum:
     @classmethod
     def from_block(cls, block: Block) -> Checksum:
         """Return the checksum of a block's rows. Categories count by name, not by code."""
+        if block.frame is not None:
+            return cls.from_hashes(mix(_hash_frame_rows(block.frame)))
         if block.is_sparse:
             slices = sparse_slices(block.values, 4 * _STEP)
             hash_rows = _hash_sparse_rows
@@ -59,6 +64,24 @@ class Checksum:
     def has_rows_of(self, other: Checksum) -> bool:
         """Return whether both checksums are of the same rows, in any order."""
         return (self.rows, self.unordered) == (other.rows, other.unordered)
+
+
+def _hash_frame_rows(frame: pd.DataFrame) -> np.ndarray:
+    hashes = np.zeros(len(frame), np.uint64)
+    factors = _column_factors(np.arange(frame.shape[1]))
+    for factor, (_, column) in zip(factors, frame.items(), strict=True):
+        # pandas cannot hash lists or dicts. To categorize first would be slower for ids.
+        plain = pd.Series(map(repr, column.tolist())) if _may_be_nested(column.dtype) else column
+        hashes += (
+            pd.util.hash_pandas_object(plain, index=False, categorize=False).to_numpy() * factor
+        )
+    return hashes
+
+
+def _may_be_nested(dtype: Any) -> bool:
+    if isinstance(dtype, pd.ArrowDtype):
+        return pa.types.is_nested(dtype.pyarrow_dtype)
+    return pd.api.types.is_object_dtype(dtype)
 
 
 def _hash_dense_rows(values: Values, name_hashes: dict[int, np.ndarray]) -> np.ndarray:

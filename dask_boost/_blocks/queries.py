@@ -15,6 +15,8 @@ from dask_boost.errors import DataError
 QID = "qid"
 QID_WORDS = 2
 """The width of a block of query ids. Each is a 64-bit hash, as float32 would merge large ids."""
+QueryRuns = tuple[np.ndarray, np.ndarray]
+"""The hash and the length of each run of equal ids in some consecutive rows."""
 
 
 def hash_query_ids(column: pd.Series, subject: str) -> np.ndarray:
@@ -36,9 +38,9 @@ def hash_ids(column: pd.Series) -> np.ndarray:
     return mix(_as_uint64(pd.Index(np.asarray(ids)).infer_objects()))[codes]
 
 
-def hash_runs(column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
-    """Return the hash and the length of each run of equal ids in a column."""
-    hashes = hash_ids(column)
+def query_runs(words: np.ndarray) -> QueryRuns:
+    """Return the runs of equal ids, given the values of a block of query ids."""
+    hashes = hashes_in(words)
     starts = np.flatnonzero(run_starts(hashes))
     return hashes[starts], np.diff(starts, append=len(hashes)).astype(np.uint32)
 

@@ -11,8 +11,8 @@ import click
 import dask_boost
 from dask_boost._cli import tables
 from dask_boost._cli.cluster import Cluster
-from dask_boost._cli.matrices import Roles, subset
-from dask_boost._cli.predict import load_model, read_for
+from dask_boost._cli.data import Roles, check_has_label, for_model, subset
+from dask_boost._cli.predict import load_model
 from dask_boost._files import Location
 from dask_boost._prediction.request import best_rounds
 
@@ -22,7 +22,7 @@ def evaluate(
     say: Callable[[str], None],
     data: str,
     model: str,
-    target: str,
+    target: str | None,
     weight: str | None,
     query: str | None,
     where: Sequence[str],
@@ -31,19 +31,19 @@ def evaluate(
 ) -> None:
     """Print a model's scores on ``data``, even under ``--quiet``, and save them to any output."""
     booster, roles = load_model(model), Roles(target, weight, query)
-    others = [
-        *roles.columns,
-        *(tables.split_condition("--where", condition)[0] for condition in where),
-    ]
-    table, features = read_for(booster, data, others)
-    mask = tables.matching(table, "--where", where) if where else None
+    others = [tables.split_condition("--where", condition)[0] for condition in where]
+    source = for_model(data, booster, roles, others)
+    check_has_label(source)
     file = Location.of(output) if output else None
     if file:
         file.check_writable(is_model=False)
         file.warn_if_inside(data)
     with cluster.connect() as client:
-        matrix = dask_boost.DaskDMatrix(client, features, **roles.arguments(table))
-        matrix = matrix if mask is None else subset(matrix, mask, "--where")
+        matrix = source.matrix(client, binned=False)
+        if where:
+            matrix = subset(
+                matrix, tables.matching(source.columns(matrix), "--where", where), "--where"
+            )
         scores = dask_boost.evaluate(
             client, booster, matrix, metrics=metrics, iteration_range=best_rounds(booster)
         )

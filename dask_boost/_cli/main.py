@@ -17,6 +17,7 @@ from dask_boost._cli.check import check
 from dask_boost._cli.cluster import Cluster
 from dask_boost._cli.evaluate import evaluate
 from dask_boost._cli.predict import predict
+from dask_boost._cli.prepare import prepare
 from dask_boost._cli.train import plan, train
 from dask_boost.errors import DaskBoostError
 
@@ -25,6 +26,7 @@ _COMMANDS: dict[str, Any] = {
     "evaluate": evaluate,
     "plan": plan,
     "predict": predict,
+    "prepare": prepare,
     "train": train,
 }
 

@@ -20,12 +20,11 @@ from dask.delayed import Delayed
 from distributed import Client
 from xgboost.core import XGBoostError
 
-from dask_boost._cli import tables
 from dask_boost._cli.cluster import Cluster
+from dask_boost._cli.data import Roles, for_model
 from dask_boost._files import Location
 from dask_boost._internals import dask_servers
 from dask_boost._model.classes import Classes
-from dask_boost._model.schema import Schema
 from dask_boost._prediction.request import Prediction, as_classifier, best_rounds
 
 
@@ -45,7 +44,7 @@ def predict(
     classes = Classes.recorded_on(booster)
     if probabilities and not classes:
         raise ClickException(f"{model} has no class labels. Leave out --probabilities.")
-    table, features = read_for(booster, data, keep)
+    source = for_model(data, booster, Roles(), keep)
     options = {
         "output_margin": False,
         "iteration_range": best_rounds(booster),
@@ -59,7 +58,9 @@ def predict(
     target = Location.of(output)
     target.warn_if_inside(data)
     with target.new_folder() as folder, cluster.connect() as client:
-        parts = [prediction.lazily(client, features, None), table[keep] if keep else None]
+        features = source.to_predict(client)
+        kept = source.columns(features)[keep] if keep else None
+        parts = [replace(prediction, as_frame=True).lazily(client, features, None), kept]
         parts += [explanation.lazily(client, features, None)] if shap else []
         join = functools.partial(_output_frame, classes=classes, probabilities=probabilities)
         meta = join(*(part if part is None else dd.utils.make_meta(part) for part in parts))
@@ -70,18 +71,6 @@ def predict(
         writers = (dask.delayed(functools.partial(_write, file), pure=False) for file in files)
         _run_writes(client, list(map(operator.call, writers, result.to_delayed())))
     say(f"Wrote the predictions to {output}.")
-
-
-def read_for(
-    booster: xgboost.Booster, data: str, others: Sequence[str]
-) -> tuple[dd.DataFrame, dd.DataFrame]:
-    """Return a table with a model's columns and some ``others``, and its features."""
-    schema = Schema.from_booster(booster)
-    names = schema.names or ()
-    text = [names[position] for position in schema.categorical_positions if names]
-    table = tables.read(data, others, text, features=names, others=not names)
-    # A model without feature names matches columns by position, which the others would shift.
-    return table, table if names else table.drop(columns=list(set(others)))
 
 
 def load_model(url: str) -> xgboost.Booster:

@@ -156,7 +156,7 @@ def matching(table: dd.DataFrame, option: str, conditions: Sequence[str]) -> dd.
     """Return a mask of the rows that meet any of an option's conditions, each ``COLUMN=VALUE``."""
     masks = []
     for name, value in map(functools.partial(split_condition, option), conditions):
-        kind = table[name].dtype.pyarrow_dtype
+        kind = _arrow_type(table[name])
         kind = kind.value_type if pa.types.is_dictionary(kind) else kind
         try:
             wanted = pa.scalar(value).cast(kind)
@@ -167,6 +167,13 @@ def matching(table: dd.DataFrame, option: str, conditions: Sequence[str]) -> dd.
         # Under the name of Dask's own comparison, this is known to work on batches of rows.
         masks.append(table[name].map_partitions(_equals, wanted, meta=(name, bool), token="eq"))
     return functools.reduce(operator.or_, masks)
+
+
+def _arrow_type(column: dd.Series) -> pa.DataType:
+    """Return the type of a column, which in a saved matrix may be any of pandas'."""
+    if isinstance(column.dtype, pd.ArrowDtype):
+        return column.dtype.pyarrow_dtype
+    return pa.array(dd.utils.meta_nonempty(dd.utils.make_meta(column))).type
 
 
 def split_condition(option: str, condition: str) -> tuple[str, str]:

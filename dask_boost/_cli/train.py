@@ -18,11 +18,16 @@ from pandas.api import types
 import dask_boost
 from dask_boost._cli import tables
 from dask_boost._cli.cluster import Cluster
-from dask_boost._cli.matrices import Roles, subset
+from dask_boost._cli.data import (
+    Roles,
+    check_has_label,
+    subset,
+    with_all_features,
+    with_features_of,
+)
 from dask_boost._client.matrix import view_of
 from dask_boost._client.params import as_dict, needing_raw_values
 from dask_boost._files import Location
-from dask_boost._input.columns import is_categorical, is_text
 from dask_boost._planning.working_set import WorkingSet, checked_working_set
 from dask_boost._prediction.request import best_rounds
 
@@ -41,7 +46,7 @@ class _Job:
     def __init__(
         self,
         data: str,
-        target: str,
+        target: str | None,
         task: str | None,
         drop: Sequence[str],
         categorical: Sequence[str],
@@ -55,36 +60,39 @@ class _Job:
     ) -> None:
         self._working_set = _working_set(working_set)
         self._params = as_dict(map(_parameter, params))
-        self._roles, self._rounds = Roles(target, weight, query), rounds
-        self._task = _checked_task(task, query, self._params.get("objective"))
-        if self._task == "ranking":
-            self._params.setdefault("objective", "rank:ndcg")
+        self._rounds, self._valid_where = rounds, valid_where
         if valid and valid_where:
             raise ClickException("Give --valid or --valid-where, not both.")
         split = [tables.split_condition("--valid-where", condition)[0] for condition in valid_where]
-        named = [*self._roles.columns, *split, *(name for name in categorical if name not in drop)]
-        table = tables.read(data, named, categorical, dropped=drop, categorical=categorical)
-        self._table = table
-        self._features = [n for n in table.columns if n not in (*self._roles.columns, *split)]
-        if not self._features:
-            raise click.ClickException(f"{data} has no columns left to learn from.")
-        self._is_valid = tables.matching(table, "--valid-where", valid_where) if split else None
-        text = [n for n, dtype in table.dtypes.items() if is_categorical(dtype) or is_text(dtype)]
-        needed = [*self._roles.columns, *self._features]
-        self._valid = None if valid is None else tables.read(valid, needed, text, others=False)
+        self._data = with_all_features(data, Roles(target, weight, query), split, drop, categorical)
+        self._valid = None if valid is None else with_features_of(valid, self._data)
+        for labelled in filter(None, (self._data, self._valid)):
+            check_has_label(labelled)
+        self._task = _checked_task(task, self._data.has_queries, self._params.get("objective"))
+        if self._task == "ranking":
+            self._params.setdefault("objective", "rank:ndcg")
 
     def arguments(self, client: Client, say: Say) -> dict[str, Any]:
         """Return the keyword arguments that ``dask_boost.train`` and ``dask_boost.plan`` share."""
+        binned = not needing_raw_values(self._params)
+        dtrain = self._data.matrix(client, binned=binned)
+        dvalid = self._valid and self._valid.matrix(client, binned=binned)
         if self._task is None:
-            self._task, reason = infer_task(
-                self._table[self._roles.target], self._params.get("objective")
-            )
+            self._task, reason = self._inferred_task(dtrain)
             say(f"The task is {self._task}, as {reason}. --task chooses another.")
-        dtrain = self._matrix(client, self._table)
-        dvalid = None if self._valid is None else self._matrix(client, self._valid)
-        if self._is_valid is not None:
-            dvalid = subset(dtrain, self._is_valid, "--valid-where")
-            dtrain = subset(dtrain, self._is_valid.eq(False), "The rest of --valid-where")
+        if self._task == "classification":
+            dtrain = self._data.with_classes(dtrain)
+            dvalid = self._valid and dvalid and self._valid.with_classes(dvalid)
+        elif view_of(dtrain, "DATA").table.has_classes:
+            raise ClickException(
+                f"The target was prepared as classes. For {self._task}, store it as numbers."
+            )
+        if self._valid_where:
+            is_valid = tables.matching(
+                self._data.columns(dtrain), "--valid-where", self._valid_where
+            )
+            dvalid = subset(dtrain, is_valid, "--valid-where")
+            dtrain = subset(dtrain, is_valid.eq(False), "The rest of --valid-where")
         return {
             "params": self._params,
             "dtrain": dtrain,
@@ -93,13 +101,14 @@ class _Job:
             "evals": [] if dvalid is None else [(dvalid, "valid")],
         }
 
-    def _matrix(self, client: Client, table: dd.DataFrame) -> dask_boost.DaskDMatrix:
-        is_raw = needing_raw_values(self._params)
-        kind = dask_boost.DaskDMatrix if is_raw else dask_boost.DaskQuantileDMatrix
-        matrix = kind(client, table[self._features], **self._roles.arguments(table))
-        if self._task == "classification":
-            view_of(matrix, "DATA").dataset.read_label_as_classes()
-        return matrix
+    def _inferred_task(self, dtrain: dask_boost.DaskDMatrix) -> tuple[str, str]:
+        """Return ``"classification"`` or ``"regression"``, and the reason as a clause."""
+        objective = self._params.get("objective")
+        if objective:
+            is_classes = objective.startswith(("binary:", "multi:"))
+            return "classification" if is_classes else "regression", f"the objective is {objective}"
+        target = self._data.target(dtrain)
+        return ("classification", "it was prepared so") if target is None else infer_task(target)
 
 
 def train(
@@ -152,11 +161,11 @@ def plan(cluster: Cluster, say: Say, **options: Any) -> None:
         raise click.ClickException(found.refusal)
 
 
-def _checked_task(task: str | None, query: str | None, objective: str | None) -> str | None:
+def _checked_task(task: str | None, has_queries: bool, objective: str | None) -> str | None:
     """Return the task as far as the options tell. Queries mean ranking, unless they say more."""
-    if task == "ranking" and not query:
+    if task == "ranking" and not has_queries:
         raise ClickException("Ranking needs each row's query. Give its column as --query.")
-    is_ranking = query and (objective or "rank:").startswith("rank:")
+    is_ranking = has_queries and (objective or "rank:").startswith("rank:")
     return task or ("ranking" if is_ranking else None)
 
 
@@ -175,14 +184,8 @@ def _working_set(text: str | None) -> WorkingSet:
         raise click.ClickException(str(error).replace("working_set", "--working-set")) from None
 
 
-def infer_task(target: dd.Series, objective: str | None) -> tuple[str, str]:
-    """Return ``"classification"`` or ``"regression"``, and the reason as a clause for the user.
-
-    The objective decides if there is one. Otherwise this reads the target's distinct values.
-    """
-    if objective:
-        is_classes = objective.startswith(("binary:", "multi:"))
-        return "classification" if is_classes else "regression", f"the objective is {objective}"
+def infer_task(target: dd.Series) -> tuple[str, str]:
+    """Return the task that a target's distinct values suggest, and the reason as a clause."""
     name = repr(target.name)
     found = dask.compute(*map(dask.delayed(_distinct), target.to_delayed()))
     values = _distinct(pd.concat(found))

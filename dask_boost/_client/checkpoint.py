@@ -24,7 +24,6 @@ from dask_boost._internals import xgboost_native
 from dask_boost._planning.job import ModelSpec
 from dask_boost._protocol.events import Notice
 from dask_boost._steps.context import Fold, Resumed
-from dask_boost._table.view import View
 from dask_boost.errors import DataError
 
 logger = logging.getLogger(__name__)
@@ -213,16 +212,18 @@ def _data_identity(request: Request, folds: Sequence[Fold]) -> dict[str, str]:
     """Return digests of the rows and columns of each matrix and of any folds, to match too."""
     roles = {"dtrain": request.train}
     roles |= {f"the eval set {name!r}": matrix for matrix, name in request.evals}
-    ref = request.train.dataset.ref
+    ref = request.train.reference
     if ref is not None:
-        roles["ref"] = View(ref)
+        roles["ref"] = ref
     identity = {}
     if folds:
         identity["the division into folds"] = _digest([side.key for fold in folds for side in fold])
     for role, matrix in roles.items():
         if matrix.rows:
             identity[f"the mask of {role}"] = matrix.rows.digest
-        for field, sums in matrix.table.catalog.checksums.items():
+        if matrix.columns:
+            identity[f"the choice of columns of {role}"] = _digest(matrix.columns)
+        for field, sums in matrix.checksums.items():
             identity[f"the {field} of {role}"] = _digest([sums.rows, sums.unordered, sums.ordered])
         schema = matrix.table.schema
         names = [[position, column.names] for position, column in schema.categories.items()]

@@ -38,6 +38,6 @@ def matched_with_data(request: Request, context: FitContext) -> Request:
         request.check_for_gpus(context.attempt.workers, bool(schema.categorical_positions))
     if not classes:
         return request
-    for dataset in context.datasets:
-        classes.numbers(dataset.table.catalog.classes)  # This refuses any other class.
+    for matrix in context.matrices:
+        classes.numbers(matrix.class_labels)  # This refuses any other class.
     return request.with_classes(classes)

@@ -10,13 +10,14 @@ from dask_boost import _config
 from dask_boost._client.changes import Changes
 from dask_boost._client.snapshots import Snapshots
 from dask_boost._client.waiting import Waiting
+from dask_boost._input.source_run import SourceChanged
 from dask_boost._protocol.events import Notice
 from dask_boost._protocol.leases import Interrupted, LossReason, LostWorker, Unreachable, describe
 from dask_boost._protocol.rpc import Call
 from dask_boost._scheduler.plugin import BoostSchedulerPlugin
 from dask_boost._session.attempt import FitAttempt, Terms
 from dask_boost._session.session import FitSession
-from dask_boost._steps.load import ReloadNeeded, SourceChanged
+from dask_boost._steps.find_blocks import ReloadNeeded
 from dask_boost.errors import BudgetError, DeviceError, TrainingError
 
 T = TypeVar("T")

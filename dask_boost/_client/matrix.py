@@ -1,30 +1,41 @@
-"""The public ``DaskDMatrix`` and ``DaskQuantileDMatrix``, and the checks of their arguments."""
+"""The public ``DaskDMatrix``, ``DaskQuantileDMatrix`` and ``open_matrix``."""
 
 from __future__ import annotations
 
 import copy
+import os
 import weakref
-from collections import Counter
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Hashable, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
+import dask.dataframe as dd
 import numpy as np
 from distributed import Client
 
 from dask_boost import _views
-from dask_boost._blocks.block import FEATURES
-from dask_boost._input.source import Collection, Field, check_equal_rows, check_one_per_column
+from dask_boost._blocks.block import FEATURES, KEEP
+from dask_boost._client.matrix_arguments import (
+    Workers,
+    check_storage,
+    checked_names,
+    checked_types,
+    checked_workers,
+    column_numbers,
+    described_columns,
+    table_of,
+)
+from dask_boost._client.reading import append_rows, find_rows, folder_at, save_matrix
+from dask_boost._input.source import Collection, Field
 from dask_boost._positional import also_by_position
 from dask_boost._session import connection
 from dask_boost._table.dataset import Dataset
-from dask_boost._table.table import Table
+from dask_boost._table.folder import open_folder
+from dask_boost._table.kept import frame_of
+from dask_boost._table.lazy import LazyRows
+from dask_boost._table.manifest import Saved
 from dask_boost._table.view import View
 from dask_boost.errors import DataError, check_at_least
-
-Workers = str | int | Iterable[str | int]
-_STORAGES = ("auto", "memory", "disk")
-_FEATURE_TYPES = ("c", "q", "i", "int", "float")
 
 
 class DaskDMatrix:
@@ -58,6 +69,9 @@ class DaskDMatrix:
         Where workers keep their rows. ``"auto"`` is memory where they fit.
     workers : list of str, optional
         The names or addresses of the only workers that fits on this matrix may use.
+    keep : Dask DataFrame or Series, optional
+        Further columns of the same rows, such as ids, dates and other labels. They are read along
+        with the features, and come back unchanged as ``kept``.
     group, silent : optional
         The first is not supported, and the second has no effect.
 
@@ -92,46 +106,47 @@ class DaskDMatrix:
         enable_categorical: bool = True,
         storage: str = "auto",
         workers: Workers | None = None,
+        keep: dd.DataFrame | dd.Series | None = None,
     ) -> None:
         client = connection.client_or_default(client)
-        if storage not in _STORAGES:
-            raise ValueError(f"storage is {storage!r}. Choose one of {_STORAGES}.")
+        check_storage(storage)
         if group is not None:
             raise NotImplementedError("group is not supported. Pass qid, with each row's query.")
-        self.missing = np.nan if missing is None else float(missing)
+        missing = np.nan if missing is None else float(missing)
         features = Field.from_collection(
-            FEATURES, data, missing=self.missing, enable_categorical=enable_categorical
+            FEATURES, data, missing=missing, enable_categorical=enable_categorical
         )
         if feature_names is not None:
-            features = replace(features, column_names=_names(feature_names, features.width))
-        types = _types(feature_types, features.width)
+            features = replace(features, column_names=checked_names(feature_names, features.width))
+        types = checked_types(feature_types, features.width)
         if types and features.is_frame:
             features = features.keeping_text(c for c, kind in enumerate(types) if kind == "c")
-        others = {
-            "label": label,
-            "weight": weight,
-            "base_margin": base_margin,
-            "qid": qid,
-            "label_lower_bound": label_lower_bound,
-            "label_upper_bound": label_upper_bound,
-        }
-        sides = {
-            name: Field.from_collection(name, given)
-            for name, given in others.items()
-            if given is not None
-        }
+        table = table_of(
+            features,
+            types,
+            keep,
+            label=label,
+            weight=weight,
+            base_margin=base_margin,
+            qid=qid,
+            label_lower_bound=label_lower_bound,
+            label_upper_bound=label_upper_bound,
+        )
         # The features are checked by a fit, which knows which of them it needs.
-        for field in sides.values():
-            field.check_columns()
-        fields = {FEATURES: features} | sides
-        lengths = {name: field.partition_rows for name, field in fields.items()}
-        check_equal_rows({name: sum(rows) for name, rows in lengths.items() if rows})
-        table = Table(fields, types)
-        dataset = Dataset(client, table, features, storage, feature_weights, _workers(workers))
+        for name in table.side_widths:
+            table.fields[name].check_columns()
+        workers = checked_workers(workers)
+        self._hold(Dataset(client, table, features, storage, feature_weights, workers))
+        self.feature_names, self.feature_types = feature_names, feature_types
+
+    def _hold(self, dataset: Dataset) -> None:
+        """Make this object the whole matrix that has this state."""
+        features, types = dataset.source, dataset.table.feature_types
         self._view = View(dataset)
-        self.feature_names = feature_names
-        self.feature_types = feature_types
-        self.enable_categorical = enable_categorical
+        self.missing = features.converter.missing
+        self.enable_categorical = features.converter.enable_categorical
+        self.feature_names = features.column_names and list(features.column_names)
+        self.feature_types = types and list(types)
         self._free_when_collected()
 
     @property
@@ -148,23 +163,184 @@ class DaskDMatrix:
         Raises ``DataError``, at the latest when the subset is first used, if the mask has another
         length or dtype, has missing values, selects nothing, or splits a query.
         """
-        return self._with_rows(view_of(self, "The matrix").subset(mask, "mask"))
+        return self._with_view(view_of(self, "The matrix").subset(mask, "mask"))
 
-    def _with_rows(self, view: View) -> Self:
-        subset = object.__new__(type(self))
-        # Referring to the parent keeps it from being collected.
-        subset.__setstate__(vars(self) | {"_view": view, "_parent": self})
-        return subset
+    def view(
+        self,
+        *,
+        label: Any = None,
+        weight: Any = None,
+        base_margin: Any = None,
+        label_lower_bound: Any = None,
+        label_upper_bound: Any = None,
+        columns: Sequence[Hashable] | None = None,
+    ) -> Self:
+        """Return a matrix of the same rows with other labels or fewer columns, computing nothing.
+
+        The view shares this matrix's rows on the workers, its cuts and its categories, and serves
+        wherever a matrix does for as long as this one is open. What is not given stays as it is.
+
+        Parameters
+        ----------
+        label, weight, base_margin, label_lower_bound, label_upper_bound : collection, optional
+            Values for the same rows, usually from ``kept``. They are paired with the rows as a
+            mask is. Only the rows that a fit uses need to have valid values.
+        columns : list, optional
+            The features to have, in this order: by name, or by number if they have no names.
+
+        Examples
+        --------
+        >>> import dask.dataframe as dd
+        >>> df = dd.from_dict({"a": range(99), "b": 1.5, "y": 0.0, "z": 1.0}, npartitions=2)
+        >>> data = dask_boost.DaskQuantileDMatrix(client, df[["a", "b"]], df.y, keep=df[["z"]])
+        >>> other = data.view(label=data.kept.z, columns=["b"])
+        >>> dask_boost.train(client, {}, other, 3)["booster"].feature_names
+        ['b']
+        """
+        view = view_of(self, "The matrix")
+        fields = {
+            "label": label,
+            "weight": weight,
+            "base_margin": base_margin,
+            "label_lower_bound": label_lower_bound,
+            "label_upper_bound": label_upper_bound,
+        }
+        numbers = None if columns is None else column_numbers(view, columns)
+        given = {name: values for name, values in fields.items() if values is not None}
+        return self._with_view(view.select(numbers, given))
+
+    def _with_view(self, view: View) -> Self:
+        state = vars(self) | {"_view": view, "_parent": self}  # The parent must not be collected.
+        if view.columns != self._view.columns:
+            state |= described_columns(view, self.feature_names, self.feature_types)
+        derived = object.__new__(type(self))
+        derived.__setstate__(state)
+        return derived
+
+    @property
+    def kept(self) -> dd.DataFrame:
+        """The columns of ``keep`` for this matrix's rows, as a lazy frame in the matrix's order.
+
+        Its index is each row's number in the whole matrix. The matrix's predictions have the same,
+        so they can be assigned to it. Asking for it reads the matrix, unless an earlier call has.
+        """
+        if view_of(self, "The matrix").table.keep is None:
+            raise DataError("The matrix has no kept columns. Give them as keep= when you make it.")
+        return self._lazily(KEEP)
+
+    def _lazily(self, field: str) -> dd.DataFrame:
+        def work(client: Client) -> dd.DataFrame:
+            find_rows(client, self._view, [field])
+            return frame_of(LazyRows(client, self._view, [field]), field, owner=self)
+
+        return self._on_cluster(work)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the matrix to a folder, from which ``open_matrix`` gets it without its source.
+
+        The folder appears whole or not at all. This reads the matrix, unless an earlier call has.
+        From then on, the rows of a worker that is lost come from the folder.
+
+        Parameters
+        ----------
+        path : str or path
+            A path or fsspec URL that the client and all workers can write to. It may be new, empty
+            or a saved matrix, which is replaced. Rows that it has already are not written again.
+
+        Raises
+        ------
+        DataError
+            If the folder holds anything else, or this is a subset or a view.
+        """
+        view = self._whole("saved")
+        return self._on_cluster(lambda client: save_matrix(client, view, path))
+
+    def append(
+        self,
+        data: Collection,
+        label: Collection | None = None,
+        *,
+        weight: Collection | None = None,
+        base_margin: Collection | None = None,
+        qid: Collection | None = None,
+        label_lower_bound: Collection | None = None,
+        label_upper_bound: Collection | None = None,
+        keep: dd.DataFrame | dd.Series | None = None,
+    ) -> Self:
+        """Read some new rows, and return a new matrix of this one's rows followed by those.
+
+        It has this matrix's options, and gives the model of one that is made from all the rows.
+        This matrix stays as it is, and may be closed.
+
+        Parameters
+        ----------
+        data : Dask array or DataFrame
+            The same features, of which a frame may have another order and new categories.
+        label, weight, base_margin, qid, label_lower_bound, label_upper_bound, keep : optional
+            Those that this matrix has.
+
+        Examples
+        --------
+        >>> import dask.array as da
+        >>> X = da.random.default_rng(0).random((1000, 4), chunks=(250, 4))
+        >>> data = dask_boost.DaskQuantileDMatrix(client, X[:900], X[:900, 0])
+        >>> data.append(X[900:], X[900:, 0]).num_row()
+        1000
+        """
+        view = self._whole("appended to")
+        new_rows = table_of(
+            Field.from_collection(FEATURES, data),
+            None,
+            keep,
+            label=label,
+            weight=weight,
+            base_margin=base_margin,
+            qid=qid,
+            label_lower_bound=label_lower_bound,
+            label_upper_bound=label_upper_bound,
+        )
+
+        def work(client: Client) -> DaskDMatrix:
+            grown = object.__new__(type(self))
+            vars(grown).update(vars(self))
+            grown._hold(append_rows(client, view, new_rows))
+            return grown
+
+        return self._on_cluster(work)
+
+    def _whole(self, done: str) -> View:
+        view = view_of(self, "The matrix")
+        if view.parent:
+            raise DataError(
+                f"A subset or view cannot be {done}. Use the whole matrix, and take the subset or "
+                "view from the result, which costs no reading."
+            )
+        return view
+
+    def _on_cluster(self, work: Callable[[Client], Any]) -> Any:
+        client = connection.client_or_default(self._dataset.client)
+        return connection.run_blocking(client, lambda: work(client))
+
+    def num_row(self) -> int:
+        """Return the number of rows. This reads the matrix, if nothing else tells the number."""
+        view = view_of(self, "The matrix")
+
+        def work(client: Client) -> int:
+            if not _known_rows(view):
+                find_rows(client, view)
+            return _known_rows(view)
+
+        return self._on_cluster(work)
 
     def num_col(self) -> int:
-        """Return the number of columns in ``data``, without computing anything."""
-        return self._dataset.source.width
+        """Return the number of columns, without computing anything."""
+        return len(self._view.columns or range(self._dataset.source.width))
 
     def close(self) -> None:
         """Free the memory and disk that this matrix takes on the workers.
 
-        The matrix and its subsets cannot be used afterwards. Closing a subset leaves its parent as
-        it is. A matrix that is garbage collected is freed as well.
+        The matrix and its subsets and views cannot be used afterwards. Closing one of those leaves
+        its parent as it is. A matrix that is garbage collected is freed as well.
         """
         self._view.close()
 
@@ -177,7 +353,7 @@ class DaskDMatrix:
             "matrix",
             kind=type(self).__name__,
             summary=_summary(self._view),
-            names=dataset.source.names if dataset.closed else dataset.table.names,
+            names=dataset.source.names if dataset.closed else self._view.table.names,
             plan=self._view.is_known and self._view.plan,
         )
 
@@ -262,6 +438,7 @@ class DaskQuantileDMatrix(DaskDMatrix):
         storage: str = "auto",
         workers: Workers | None = None,
         min_values_per_bin: int | None = None,
+        keep: dd.DataFrame | dd.Series | None = None,
     ) -> None:
         if ref is not None and not isinstance(ref, DaskQuantileDMatrix):
             raise TypeError(f"ref must be a DaskQuantileDMatrix, not {type(ref).__name__}.")
@@ -288,10 +465,78 @@ class DaskQuantileDMatrix(DaskDMatrix):
             enable_categorical=enable_categorical,
             storage=storage,
             workers=workers,
+            keep=keep,
         )
         self.max_bin = max_bin
         self._ref = ref  # Keeps it from being collected.
-        self._dataset.keep_only_bins(max_bin, min_values_per_bin, ref._dataset if ref else None)
+        self._dataset.keep_only_bins(max_bin, min_values_per_bin)
+        if ref is not None:
+            cuts = ref._view.reference or ref._view
+            self._dataset.take_cuts_of(cuts.dataset, cuts.columns)
+
+
+@connection.for_any_client
+def open_matrix(
+    client: Client,
+    path: str | os.PathLike[str],
+    *,
+    storage: str = "auto",
+    workers: Workers | None = None,
+) -> DaskDMatrix:
+    """Return a matrix that ``save`` or ``dask boost prepare`` has written, on any cluster.
+
+    This reads only its description. The workers read the rows once a call needs them, so keep the
+    folder as it is for as long as the matrix is open.
+
+    Parameters
+    ----------
+    client : distributed.Client or None
+        The cluster's client. None is Dask's default one.
+    path : str or path
+        The folder, as a path or fsspec URL that the client and all workers can read.
+    storage, workers : optional
+        As in ``DaskDMatrix``.
+
+    Returns
+    -------
+    DaskQuantileDMatrix or DaskDMatrix
+        Whichever was saved.
+
+    Raises
+    ------
+    DataError
+        If the folder is no saved matrix, or one of its files is missing or damaged.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> import dask.array as da
+    >>> X = da.random.default_rng(0).random((1000, 4), chunks=(250, 4))
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     dask_boost.DaskQuantileDMatrix(client, X, X[:, 0]).save(folder)
+    ...     dtrain = dask_boost.open_matrix(client, folder)
+    ...     out = dask_boost.train(client, {}, dtrain, 10)
+    >>> dtrain.num_row()
+    1000
+    """
+    check_storage(storage)
+    return matrix_of(client, open_folder(folder_at(path)), storage, checked_workers(workers))
+
+
+def matrix_of(
+    client: Client, saved: Saved, storage: str = "auto", workers: tuple[str, ...] | None = None
+) -> DaskDMatrix:
+    """Return the matrix that a folder's manifest describes."""
+    source = saved.table.features.without_lists()
+    dataset = Dataset(client, saved.table, source, storage, saved.feature_weights, workers)
+    matrix = object.__new__(DaskQuantileDMatrix if saved.binned else DaskDMatrix)
+    if isinstance(matrix, DaskQuantileDMatrix):
+        matrix.max_bin = saved.max_bin
+        dataset.keep_only_bins(saved.max_bin, saved.min_values_per_bin)
+        if saved.summaries:
+            dataset.keep_summaries(saved.summaries)
+    matrix._hold(dataset)
+    return matrix
 
 
 def view_of(matrix: Any, role: str) -> View:
@@ -304,8 +549,18 @@ def view_of(matrix: Any, role: str) -> View:
     if matrix._view.closed:
         raise DataError(f"{role} is closed. Make a new matrix.")
     if matrix._dataset.closed:
-        raise DataError(f"{role} is a subset of a matrix that is closed. Make a new matrix.")
+        raise DataError(
+            f"{role} is a subset or view of a matrix that is closed. Make a new matrix."
+        )
     return matrix._view
+
+
+def _known_rows(view: View) -> int:
+    """Return the number of rows, or 0 if only reading would tell."""
+    table = view.table
+    if view.is_known or (table.is_fixed and not view.is_subset):
+        return view.count
+    return 0 if view.is_subset else sum(table.features.partition_rows or ())
 
 
 def _summary(view: View) -> str:
@@ -314,8 +569,7 @@ def _summary(view: View) -> str:
     if dataset.closed:
         return f"{dataset.source.width:,} columns, closed"
     table, held = view.table, dataset.held
-    declared_rows = 0 if view.parent else sum(table.features.partition_rows or ())
-    rows = view.count if view.is_known else declared_rows
+    rows = _known_rows(view)
     shape = f"{rows:,} rows" if rows else "uncounted rows"
     kind = "sparse columns" if table.is_read and table.is_sparse else "columns"
     if view.closed:
@@ -325,41 +579,10 @@ def _summary(view: View) -> str:
     else:
         state = "not read"
     parts = [
-        f"subset of {shape}" if view.parent else shape,
-        f"{table.features.width:,} {kind}",
+        f"subset of {shape}" if view.is_subset else shape,
+        f"{table.width:,} {kind}",
         *(f"with {name}" for name in table.side_widths),
+        *([f"{table.keep.width:,} kept"] if table.keep else []),
         state,
     ]
     return ", ".join(parts)
-
-
-def _names(given: Sequence[str], width: int) -> tuple[str, ...]:
-    """Return the given feature names, after checking them."""
-    names = tuple(map(str, given))
-    check_one_per_column("feature_names", names, width)
-    for name, count in Counter(names).items():
-        if count > 1:
-            raise DataError(f"feature_names has {name!r} {count} times. Make the names unique.")
-    return names
-
-
-def _types(given: Sequence[str] | None, width: int) -> tuple[str, ...] | None:
-    """Return the given feature types, checked and one for each column, or None."""
-    # XGBoost's idiom for continued training passes the model's categories, which we apply anyway.
-    if given is None or hasattr(given, "to_arrow"):
-        return None
-    types = (given,) * width if isinstance(given, str) else tuple(given)
-    check_one_per_column("feature_types", types, width)
-    unknown = set(types) - set(_FEATURE_TYPES)
-    if unknown:
-        raise DataError(f"feature_types has {unknown.pop()!r}. Choose from {_FEATURE_TYPES}.")
-    return types
-
-
-def _workers(given: Workers | None) -> tuple[str, ...] | None:
-    if given is None:
-        return None
-    workers = (given,) if isinstance(given, str | int) else tuple(given)
-    if not workers:
-        raise ValueError("workers is empty. Name at least one, or leave it unset for all.")
-    return tuple(map(str, workers))

@@ -17,7 +17,8 @@ from dask_boost._planning.resources import WorkerResources
 from dask_boost._protocol.rpc import Call
 from dask_boost._session.attempt import FitAttempt
 from dask_boost._steps.context import FitContext
-from dask_boost._steps.transfer import absent_blocks, block_holders, planned_needs
+from dask_boost._steps.find_blocks import absent_blocks, block_holders
+from dask_boost._steps.transfer import planned_needs
 from dask_boost._table.cache import ShardFormat
 from dask_boost._worker.boosting.spec import BoostSpec
 from dask_boost._worker.plugin import BoostWorkerPlugin
@@ -136,7 +137,8 @@ class Newcomers:
             )
         holders = block_holders(self._attempt, context.datasets)
         absent = absent_blocks(planned_needs(context, self._plan), holders)
-        if not all(dataset.table.is_persisted for dataset in absent):
+        unsaved = [d for d, keys in absent.items() if not keys <= d.table.files.keys()]
+        if not all(dataset.table.is_persisted for dataset in unsaved):
             raise BudgetError(
                 "The source would have to be read again, because the workers have not kept its "
                 "rows. They do if boost.disk.directory is not on tmpfs, and has room for twice the "

@@ -18,6 +18,7 @@ from dask_boost._model.schema import Schema
 from dask_boost._planning.devices import read_device
 from dask_boost._planning.job import ModelSpec
 from dask_boost._table.dataset import Dataset
+from dask_boost._table.view import View
 from dask_boost._worker.boosting.auc import MEASURES
 from dask_boost.errors import DataError, warn
 
@@ -193,7 +194,7 @@ class Params:
             n: self._get(n, default) for n, default in defaults.items()
         }
 
-    def model_spec(self, train: Dataset, outputs: int, *, python_objective: bool) -> ModelSpec:
+    def model_spec(self, train: View, outputs: int, *, python_objective: bool) -> ModelSpec:
         """Return what the planner needs to know of these parameters, and of ``xgb_model``'s."""
         # A model that was never given this setting reports the largest integer.
         inherited_nodes = int(self.inherited.get("max_cached_hist_node", ModelSpec.cached_nodes))
@@ -220,7 +221,7 @@ class Params:
     def _get(self, name: str, default: Any) -> Any:
         return self.values.get(name, self.inherited.get(name, default))
 
-    def _least_leaf_rows(self, train: Dataset) -> float:
+    def _least_leaf_rows(self, train: View) -> float:
         """Return the fewest rows that a leaf can have, which bounds the size of a tree.
 
         ``min_child_weight`` gives such a bound only where a row's hessian is bounded.

@@ -113,7 +113,7 @@ class Request:
             raise ValueError(
                 f"working_set cannot be used here, because {obstacle}. Leave it unset."
             )
-        _check_queries(self.params, self.train.dataset, self.scored_sets)
+        _check_queries(self.params, self.train, self.scored_sets)
 
     def with_callbacks(
         self,
@@ -140,7 +140,7 @@ class Request:
             self.eval_sets,
             self.model_spec,
             GivenModel(self.model) if self.model else None,
-            self.train.dataset.ref,
+            self.train.reference,
             self.working_set,
         )
 
@@ -154,10 +154,9 @@ class Request:
         return [matrix for matrix, _ in self.evals]
 
     @property
-    def scored_sets(self) -> Sequence[tuple[Dataset, str]]:
-        """The data sets that metrics are computed on, and the names of the eval sets."""
-        evals = [(self.train, name) for name in FOLD_SETS] if self.folds else self.evals
-        return [(matrix.dataset, name) for matrix, name in evals]
+    def scored_sets(self) -> Sequence[tuple[View, str]]:
+        """The matrices that metrics are computed on, and the names of the eval sets."""
+        return [(self.train, name) for name in FOLD_SETS] if self.folds else self.evals
 
     @property
     def datasets(self) -> list[Dataset]:
@@ -181,9 +180,9 @@ class Request:
 
     def check_early(self) -> None:
         """Raise for any mistake in the arguments that can be found without reading the data."""
-        columns = (self.train.dataset.ref or self.train.dataset).table
+        columns = (self.train.reference or self.train).table
         names = (self.model and Schema.from_booster(self.model).names) or columns.names
-        width = self.model.num_features() if self.model else columns.features.width
+        width = self.model.num_features() if self.model else columns.width
         # Constraints may be on the positions of a list, whose length is not yet known.
         if self.model or columns.is_read or not columns.features.may_have_lists:
             check_constraints(self.constraints, Schema(width, tuple(names) if names else None))
@@ -244,7 +243,7 @@ class Request:
     @property
     def metrics(self) -> Metrics:
         by_query = frozenset(
-            name for dataset, name in self.scored_sets if QID in dataset.table.fields
+            name for matrix, name in self.scored_sets if QID in matrix.table.fields
         )
         return Metrics(
             self.params.metrics,
@@ -259,9 +258,9 @@ class Request:
         """Why the fit must run on one worker, or None if it need not."""
         if has_split_gradients(self.objective):
             return "an objective with split_grad gives a wrong model on several workers"
-        scored = [dataset for dataset, _ in self.scored_sets]
+        scored = [matrix for matrix, _ in self.scored_sets]
         objective = "" if self.objective else self.params.objective
-        return _reason_for_one_rank(self.params, objective, self.train.dataset, scored, self.folds)
+        return _reason_for_one_rank(self.params, objective, self.train, scored, self.folds)
 
     @property
     def _obstacle_to_working_set(self) -> str | None:
@@ -290,7 +289,7 @@ class Request:
         """What the planner needs to know about the model."""
         return replace(
             self.params.model_spec(
-                self.train.dataset,
+                self.train,
                 self._dry_run.outputs,
                 python_objective=self.objective is not None,
             ),
@@ -350,7 +349,7 @@ def _evals(evals: Evals, train: View) -> list[tuple[View, str]]:
 
 
 def _reason_for_one_rank(
-    params: Params, objective: str, train: Dataset, scored: Sequence[Dataset], folds: Folds | None
+    params: Params, objective: str, train: View, scored: Sequence[View], folds: Folds | None
 ) -> str | None:
     """Return what XGBoost would get wrong on several ranks, mostly without a word, if anything.
 
@@ -383,19 +382,19 @@ def _reason_for_one_rank(
     return reason_to_score_on_one_rank(params, scored)
 
 
-def reason_to_score_on_one_rank(params: Params, scored: Sequence[Dataset]) -> str | None:
+def reason_to_score_on_one_rank(params: Params, scored: Sequence[View]) -> str | None:
     """Return which metric XGBoost would get wrong on several ranks and why, if any."""
     for metric in params.all_metrics if scored else ():
         if metric.startswith(_OVER_ALL_ROWS):
             return f"the metric {metric} needs all rows in order"
-    if params.query_metrics and any(QID not in dataset.table.fields for dataset in scored):
+    if params.query_metrics and any(QID not in matrix.table.fields for matrix in scored):
         return f"{params.query_metrics[0]} without qid takes all rows for one query"
     return None
 
 
-def _check_queries(params: Params, train: Dataset, scored: Sequence[tuple[Dataset, str]]) -> None:
-    for dataset, name in scored:
-        if params.query_metrics and QID in train.table.fields and QID not in dataset.table.fields:
+def _check_queries(params: Params, train: View, scored: Sequence[tuple[View, str]]) -> None:
+    for matrix, name in scored:
+        if params.query_metrics and QID in train.table.fields and QID not in matrix.table.fields:
             raise DataError(
                 f"dtrain has qid and the eval set {name!r} has none, so "
                 f"{params.query_metrics[0]} would take it for one query. Give it qid too."

@@ -1,4 +1,4 @@
-"""The calls that read a matrix and train nothing: ``evaluate``, and finding a subset's rows."""
+"""The client's part of ``evaluate``."""
 
 from __future__ import annotations
 
@@ -13,40 +13,22 @@ from xgboost.core import XGBoostError
 
 from dask_boost._blocks.queries import QID
 from dask_boost._client.params import Params, settings_of
+from dask_boost._client.reading import NO_TRAINING
 from dask_boost._client.request import reason_to_score_on_one_rank
 from dask_boost._client.runner import Runner
 from dask_boost._internals import xgboost_native
 from dask_boost._model.classes import Classes
 from dask_boost._model.model_json import is_linear, learner_config, without_rounds
 from dask_boost._planning.devices import DeviceRequest
-from dask_boost._planning.job import ModelSpec
 from dask_boost._protocol.events import Title
 from dask_boost._session.attempt import FitAttempt
 from dask_boost._steps.context import FitContext, GivenModel
 from dask_boost._steps.margins import MarginModel
 from dask_boost._steps.read import read
 from dask_boost._steps.score import SCORED, ScoreSpec, score
-from dask_boost._steps.transfer import finish_with_blocks
 from dask_boost._table.view import View
 from dask_boost._worker.boosting.metrics import Metrics
 from dask_boost.errors import DataError
-
-_NO_TRAINING = ModelSpec(max_bin=2, max_depth=1, rounds=0)
-"""What the steps that read are planned for."""
-
-
-def find_rows(client: Client, matrix: View, model: xgboost.Booster | None) -> None:
-    """Read a matrix and any masks, so that its rows are known, and can be predicted by a model."""
-
-    def steps(attempt: FitAttempt) -> View:
-        context = FitContext(
-            attempt, matrix, [], _NO_TRAINING, GivenModel(model) if model else None
-        )
-        read(context)
-        finish_with_blocks(context, None)
-        return matrix
-
-    Runner(client, [matrix.dataset], Title("predict"), DeviceRequest("cpu")).run(steps)
 
 
 def score_model(
@@ -65,7 +47,7 @@ def score_model(
     ``settings`` are any further parameters that the metrics read.
     """
     dataset, inherited = matrix.dataset, settings_of(model)
-    if not dataset.table.fields.keys() & {"label", "label_lower_bound"}:
+    if not matrix.table.fields.keys() & {"label", "label_lower_bound"}:
         raise DataError("The matrix has no label to compare the predictions with. Pass one to it.")
     (start, stop), rounds = iteration_range, model.num_boosted_rounds()
     if (start or stop) and not 0 <= start < (stop or rounds) <= rounds:
@@ -80,15 +62,15 @@ def score_model(
     treeless = without_rounds(model, width=1)
     for_ranks = metrics.for_ranks(_metric_parameters(model) | (settings or {}))
     outputs = _outputs(treeless, for_ranks)
-    is_on_one_rank = reason_to_score_on_one_rank(params, [dataset]) is not None
+    is_on_one_rank = reason_to_score_on_one_rank(params, [matrix]) is not None
     classes = Classes.recorded_on(model)
     if classes and classes.labels == tuple(range(len(classes.labels))):
         classes = None
-    label = dataset.table.fields.get("label")
-    if classes and label and not label.is_numeric and not dataset.is_read:
-        dataset.read_label_as_classes()
+    label = matrix.table.fields.get("label")
+    if classes and label and not label.is_numeric:
+        matrix.read_label_as_classes()
 
-    model_spec = replace(_NO_TRAINING, linear=is_linear(model), one_rank=is_on_one_rank)
+    model_spec = replace(NO_TRAINING, linear=is_linear(model), one_rank=is_on_one_rank)
 
     def steps(attempt: FitAttempt) -> dict[str, float]:
         context = FitContext(

@@ -7,21 +7,23 @@ builds a ``Catalog`` from the whole.
 from __future__ import annotations
 
 import copy
+import hashlib
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import astuple, dataclass, field, replace
+from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_boost._blocks.block import FEATURES, Block, BlockKey, Span
+from dask_boost._blocks.block import FEATURES, KEEP, Block, BlockKey, Span
 from dask_boost._blocks.checksum import Checksum
 from dask_boost._blocks.column_set import ColumnSet
-from dask_boost._blocks.queries import Queries
+from dask_boost._blocks.queries import Queries, QueryRuns
 from dask_boost._input.kinds import ColumnKinds
-from dask_boost._input.lineage import Lineage
+from dask_boost._input.lineage import Lineage, table_token
 from dask_boost._input.row_order import RowOrder
 from dask_boost._input.source import check_equal_rows
 from dask_boost._model.classes import check_class_count
@@ -104,7 +106,7 @@ class BlockInfo(NamedTuple):
             block.nbytes // 4,
             int(counts.sum()),
             int(counts[~is_well_filled(counts, rows)].sum()),
-            float(counts.min() / rows) if len(counts) == width else 0,
+            float(counts.min(initial=rows) / rows) if len(counts) == width else 0,
             int(np.diff(block.values.indptr).max()) if block.is_sparse else width,
             checksum,
             not block.is_sparse and not np.isnan(block.values[:_FIRST_ROWS]).any(axis=1).all(),
@@ -154,6 +156,30 @@ class LoadResult:
         return replace(self, orders=orders)
 
 
+class FieldBlocks:
+    """The blocks of one field in row order, with their rows numbered from zero."""
+
+    def __init__(self, blocks: Sequence[BlockInfo]) -> None:
+        self.blocks = blocks
+        self._offsets = [0, *accumulate(block.rows for block in blocks)]
+        self.rows = self._offsets[-1]
+
+    @cached_property
+    def checksum(self) -> Checksum:
+        return sum((block.checksum for block in self.blocks), Checksum())
+
+    def spans(self, rows: range) -> list[Span]:
+        """Return the parts of blocks that hold ``rows``, in row order."""
+        if not rows:
+            return []
+        offsets, spans = self._offsets, []
+        for i in range(bisect_right(offsets, rows.start) - 1, bisect_left(offsets, rows.stop)):
+            block = self.blocks[i]
+            start, stop = max(0, rows.start - offsets[i]), min(block.rows, rows.stop - offsets[i])
+            spans.append(Span(block.key, start, stop))
+        return spans
+
+
 class Catalog:
     """The client's record of a loaded data set: which block holds which rows.
 
@@ -162,62 +188,85 @@ class Catalog:
     """
 
     def __init__(self, fields: Sequence[str], result: LoadResult) -> None:
+        self.result = result
         self.kinds = result.kinds
         self.column_stats = result.column_stats
         self.largest_partition = result.largest_partition
         self.classes = result.classes
         self.source = self
         """The catalog of the rows in the order of the source. See ``regrouped``."""
+        self._query_runs: Sequence[QueryRuns] = ()
         self._number_rows(fields, result)
         # The checksums and partition lengths describe the source, so `regrouped` keeps them.
-        self.checksums = {
-            name: sum((block.checksum for block in blocks), Checksum())
-            for name, blocks in self.blocks.items()
-        }
+        self.checksums = {name: blocks.checksum for name, blocks in self._fields.items()}
         self.partition_rows = Counter[int]()
         for block in self.blocks[FEATURES]:
             self.partition_rows[block.key.partition] += block.rows
         self.orders = result.orders
-        self.order = result.orders[FEATURES]
-        for name, order in result.orders.items():
-            order.check_against(self.order, name)
+        order = result.orders[FEATURES]
+        for name, other in result.orders.items():
+            other.check_against(order, name)
+        token = table_token(self._digest(), is_shuffled=order.lineage.is_shuffled)
+        self.order = replace(order, table=token, is_numbered=KEEP in fields)
+
+    @classmethod
+    def without_source(
+        cls, fields: Sequence[str], result: LoadResult, *, is_shuffled: bool
+    ) -> Catalog:
+        """Return the catalog of rows that are known to be paired, and whose order is now fixed."""
+        lineage = Lineage(past_reorderings=frozenset(["saved"] if is_shuffled else []))
+        catalog = cls(fields, replace(result, orders={FEATURES: RowOrder(lineage=lineage)}))
+        catalog.order = replace(catalog.order, is_numbered=True)
+        return catalog
 
     @property
     def is_regrouped(self) -> bool:
         return self.source is not self
 
-    def regrouped(self, result: LoadResult) -> Catalog:
+    def regrouped(self, result: LoadResult, query_runs: Sequence[QueryRuns]) -> Catalog:
         """Return a catalog of the same rows after they were sorted by query into new blocks.
 
-        Such a block cannot be restored by recomputing one partition.
+        Such a block cannot be restored by recomputing one partition. ``query_runs`` are those of
+        the source. The kept columns are not sorted, so only ``source`` has them.
         """
         catalog = copy.copy(self)
-        catalog._number_rows(list(self.blocks), result)
+        catalog._number_rows([name for name in self.blocks if name != KEEP], result)
+        catalog._query_runs = query_runs
         return catalog
+
+    @property
+    def source_rows(self) -> np.ndarray | None:
+        """Each row's number in the source, or None if that is its number here."""
+        return self._sorting_order if self.is_regrouped else None
+
+    @cached_property
+    def _sorting_order(self) -> np.ndarray:
+        hashes = np.concatenate([np.repeat(*runs) for runs in self._query_runs])
+        return np.argsort(hashes, kind="stable")
+
+    def block_keys(self, names: Iterable[str] | None = None) -> set[BlockKey]:
+        """Return the keys of the blocks of some fields, or of all."""
+        return {block.key for name in names or self.blocks for block in self.blocks[name]}
 
     def spans(self, name: str, rows: range) -> list[Span]:
         """Return the parts of blocks that hold ``rows`` of the field ``name``, in row order."""
-        if not rows:
-            return []
-        offsets = self._offsets[name]
-        spans = []
-        for i in range(bisect_right(offsets, rows.start) - 1, bisect_left(offsets, rows.stop)):
-            block = self.blocks[name][i]
-            start, stop = max(0, rows.start - offsets[i]), min(block.rows, rows.stop - offsets[i])
-            spans.append(Span(block.key, start, stop))
-        return spans
+        return self._fields[name].spans(rows)
+
+    def _digest(self) -> str:
+        """Return a hash that differs for other rows, or for the same rows in another order."""
+        # The features may be read again with other columns, while the kept ones stay as they are.
+        names = self.checksums.keys() - ({FEATURES} if KEEP in self.checksums else set())
+        sums = [astuple(self.checksums[name]) for name in sorted(names)]
+        return hashlib.sha256(str(sums).encode()).hexdigest()
 
     def _number_rows(self, fields: Sequence[str], result: LoadResult) -> None:
         """Record each field's blocks, and the row at which each block and each query starts."""
         self.blocks: dict[str, list[BlockInfo]] = {name: [] for name in fields}
         for block in result.blocks:
             self.blocks[block.key.field].append(block)
-        self._offsets = {
-            name: [0, *accumulate(block.rows for block in blocks)]
-            for name, blocks in self.blocks.items()
-        }
-        check_equal_rows({name: offsets[-1] for name, offsets in self._offsets.items()})
-        self.rows = self._offsets[FEATURES][-1]
+        self._fields = {name: FieldBlocks(blocks) for name, blocks in self.blocks.items()}
+        check_equal_rows({name: blocks.rows for name, blocks in self._fields.items()})
+        self.rows = self._fields[FEATURES].rows
         self.is_scattered = bool(result.queries and result.queries.is_scattered)
         self.query_starts: np.ndarray | None = None
         """The first row of each query, followed by the total number of rows.

@@ -96,6 +96,8 @@ class Converter:
     """The columns whose text is categories, whatever it spells."""
     labelled: Mapping[int, LabelValues] = dataclass_field(default_factory=dict)
     """The columns in which plain values stand for the labels of a model's categories."""
+    checks_values: bool = True
+    """False if only the rows that are used need be valid, which are then checked as they are."""
 
     @property
     def feature_count(self) -> int:
@@ -152,22 +154,23 @@ class Converter:
         if not table.shape[0]:
             return []
 
-        def converted(rows: Table) -> Block:
-            has_index = self.field == FEATURES and isinstance(rows, pd.DataFrame)
-            return replace(self.convert(rows, where), index=rows.index if has_index else None)
-
         if self.is_sparse(table):
             # Each slice of a frame takes time for every column, and each slice of a COO for every
             # value. So the table is converted whole, and the CSR result is sliced.
-            whole = converted(table)
+            whole = self.block(table, where)
             slices = sparse_slices(whole.values, BLOCK_WORDS, row_words)
             return [functools.partial(whole.slice, *rows) for rows in slices]
 
         def piece(start: int, stop: int) -> Block:
-            return converted(row_slice(table, start, stop))
+            return self.block(row_slice(table, start, stop), where)
 
         most = rows_that_fit(BLOCK_WORDS, max(table.shape[1], self.feature_count, row_words))
         return [functools.partial(piece, *rows) for rows in even_slices(table.shape[0], most)]
+
+    def block(self, table: Table, where: str) -> Block:
+        """Do as ``convert``, and give the features of a frame their index."""
+        has_index = self.field == FEATURES and isinstance(table, pd.DataFrame)
+        return replace(self.convert(table, where), index=table.index if has_index else None)
 
     def convert(self, table: Table, where: str) -> Block:
         """Convert a whole table to one block, and check its values. The block may be a view."""
@@ -188,7 +191,8 @@ class Converter:
                 block = Block(self._missing_to_nan(_float32(table)))
             else:
                 block = self._from_objects(table, where)
-        self._check_values(block.values, where)
+        if self.checks_values:
+            self.check_values(block.values, where)
         if self.field == "label" and table.shape[1] == 1:
             return replace(block, exact=_long_integers(block, table))
         return block
@@ -197,7 +201,7 @@ class Converter:
         """Convert a GPU partition of dense numbers to a block whose values stay on the GPU."""
         values = gpu.as_float32(self._checked_width(self._select_columns(partition, where), where))
         values = self._missing_to_nan(values)
-        self._check_values(values, where)
+        self.check_values(values, where)
         return Block(values)
 
     def _as_table(self, partition: Any, where: str) -> Table:
@@ -368,7 +372,7 @@ class Converter:
             return values
         return np.where(values == np.float32(self.missing), np.float32(np.nan), values)
 
-    def _check_values(self, values: Values, where: str) -> None:
+    def check_values(self, values: Values, where: str) -> None:
         """Raise ``DataError`` if a value is not allowed in this field, such as a NaN label."""
         is_sparse = sparse.is_sparse_array(values)
         if self.field == FEATURES:
@@ -409,11 +413,13 @@ def _note_column(column: Column, position: int, block: Block) -> None:
 
 def _long_integers(block: Block, table: Table) -> dict[int, np.ndarray]:
     """Return ``Block.exact`` for one column of labels, which may be the ids of classes."""
-    if np.abs(block.values).max(initial=0) < 2**24:
+    if not (np.abs(block.values) >= 2**24).any():
         return {}
     labels = only_column(table)
     if not (is_numeric(labels.dtype) or block.times):
         labels = pd.to_numeric(labels.astype(object), errors="coerce")
+    if labels.hasnans:  # Only in rows of a view that are not used, or else they are refused.
+        labels = labels.fillna(labels.dropna().iloc[0])
     labels = labels.to_numpy(getattr(labels.dtype, "numpy_dtype", None))
     is_whole = labels.dtype.kind in "iu" or (labels.dtype == float and not (labels % 1).any())
     return {0: labels} if is_whole else {}

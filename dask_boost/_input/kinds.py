@@ -190,11 +190,15 @@ class ColumnKinds:
             {position: origin for position, origin in origins.items() if origin},
         )
 
-    def check_for_a_new_model(self, decision: Decision, said_to_be_categorical: Set[int]) -> None:
-        """Raise if some text would be misread as categories, and warn of ids."""
-        for position in sorted(decision.categories.keys() - said_to_be_categorical):
-            self.contents[position].check_is_words()
-        for position, found in self.contents.items():
+    def check_for_a_new_model(
+        self, decision: Decision, said_to_be_categorical: Set[int], positions: Iterable[int]
+    ) -> None:
+        """Raise if some text at these positions would be misread as categories, and warn of ids."""
+        contents = {p: self.contents[p] for p in sorted(self.contents.keys() & positions)}
+        for position, found in contents.items():
+            if position in decision.categories and position not in said_to_be_categorical:
+                found.check_is_words()
+        for position, found in contents.items():
             if found.is_like_ids(position in decision.categories):
                 warn(
                     f"Column {found.label!r} has another value in nearly every row, as an id has. "

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from dask.task_spec import GraphNode
@@ -20,6 +21,17 @@ IN_MEMORY = "boost-in-memory"
 _KEEP_ORDER = {"builtins", "dask", "dask_boost", "distributed", "operator", "_operator", "toolz"}
 _KEEP_ORDER |= {"cudf", "cupy", "dask_cudf", "numpy", "pandas", "pyarrow", "scipy", "sparse"}
 """The packages whose functions give their rows in the same order every time, unless from SQL."""
+_TABLE_TOKEN = re.compile(r"(?:^|^boost-\w+-)((?:shuffled|ordered)[0-9a-f]{16})\b")
+
+
+def table_token(digest: str, *, is_shuffled: bool) -> str:
+    """Return what names a table's rows in their order, in the keys of tasks that give them."""
+    return f"{'shuffled' if is_shuffled else 'ordered'}{digest[:16]}"
+
+
+def _table_of(layer: str) -> str | None:
+    match = _TABLE_TOKEN.match(layer)
+    return match[1] if match else None
 
 
 class UserCall(NamedTuple):
@@ -45,6 +57,8 @@ class Lineage:
     """Those that did so before the rows were persisted. Only the scheduler knows them."""
     persisted: tuple[Key, ...] = ()
     """The first and the last of the persisted partitions that the rows come from."""
+    tables: frozenset[str] = frozenset()
+    """The ``table_token`` of each matrix whose kept columns or predictions the rows come from."""
     user_calls: frozenset[UserCall] = frozenset()
     is_frame: bool = False
     is_in_memory: bool = False
@@ -58,9 +72,12 @@ class Lineage:
     ) -> Lineage:
         """Return the lineage of these partitions, as far as ``graph`` has the tasks behind them."""
         reorderings, persisted, calls = set[str](), list[Key](), dict[str, UserCall | None]()
+        of_tables = set()
         for key, is_reordering in _row_ancestors(graph, keys):
             layer = dask_graphs.layer_of(key)
-            if not is_computed(graph, key):
+            if _table_of(layer):
+                of_tables.add(layer)
+            elif not is_computed(graph, key):
                 persisted.append(key)
             elif is_reordering:
                 reorderings.add(layer)
@@ -76,7 +93,25 @@ class Lineage:
             is_constant=dask_graphs.is_constant(keys),
             is_repeatable=not is_planned_anew
             or dask_graphs.shuffles_repeat(needed_keys(graph, keys)),
+        ).with_past(of_tables)
+
+    def with_past(self, layers: Set[str]) -> Lineage:
+        """Return this with some reorderings and tables added, which have fixed the rows' order."""
+        tables = frozenset(filter(None, map(_table_of, layers)))
+        past = {layer for layer in layers if not _table_of(layer)}
+        past |= {token for token in tables if token.startswith("shuffled")}
+        return replace(
+            self, tables=self.tables | tables, past_reorderings=self.past_reorderings | past
         )
+
+    @property
+    def is_shuffled(self) -> bool:
+        """Whether the rows have come through a merge, sort or shuffle, now or in the past."""
+        return bool(self.reorderings or self.past_reorderings)
+
+    def follows_table(self, token: str | None) -> bool:
+        """Whether the rows are one table's, and still in its order."""
+        return self.tables == {token} and not self.reorderings | (self.past_reorderings - {token})
 
     def is_one_run_with(self, other: Lineage) -> bool:
         """Whether both have their rows in the same order, if one graph computes them."""
@@ -103,6 +138,8 @@ class Lineage:
 
     def was_reordered_like(self, other: Lineage) -> bool:
         """Whether both were persisted after the same kinds of shuffle, which repeat their order."""
+        if self.past_reorderings & self.tables or other.past_reorderings & other.tables:
+            return False  # Nothing is known of how a table was shuffled.
         kinds = [set(map(key_split, side.past_reorderings)) for side in (self, other)]
         return kinds[0] == kinds[1] and dask_graphs.shuffles_repeat(self.past_reorderings)
 
@@ -124,7 +161,8 @@ def _row_ancestors(
     pending, seen = list(keys), set(keys)
     while pending:
         key = pending.pop()
-        inputs = dask_graphs.row_inputs(graph[key]) if is_computed(graph, key) else []
+        has_inputs = is_computed(graph, key) and not _table_of(dask_graphs.layer_of(key))
+        inputs = dask_graphs.row_inputs(graph[key]) if has_inputs else []
         # A mean or a lookup table goes to every partition, and gives it no rows.
         if inputs and not all(map(is_broadcast, graph[key].dependencies)):
             inputs = [dependency for dependency in inputs if not is_broadcast(dependency)] or None

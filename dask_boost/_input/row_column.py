@@ -1,7 +1,8 @@
-"""Columns that choose a matrix's rows: the mask of a subset, and the groups and folds of ``cv``.
+"""Columns that come after a matrix is made: masks, the folds of ``cv``, and a view's labels.
 
 They are loaded with the matrix where possible, so that a source they share is read once. A worker
-reduces each partition to a bit or two bytes a row, and the client keeps that.
+reduces each partition of a mask or of folds to a bit or two bytes a row, and the client keeps that.
+The labels and other fields of a view stay on the workers, as blocks.
 """
 
 from __future__ import annotations
@@ -18,12 +19,15 @@ import numpy as np
 import pandas as pd
 from pandas.api import types
 
+from dask_boost._blocks.block import OF_A_VIEW
 from dask_boost._blocks.checksum import Checksum
 from dask_boost._blocks.row_set import RowSet
 from dask_boost._input import in_memory
+from dask_boost._input.catalog import FieldBlocks, LoadResult
 from dask_boost._input.convert import Converter, only_column
 from dask_boost._input.row_order import RowOrder
 from dask_boost._input.source import Field
+from dask_boost._input.source_run import SourceRun
 from dask_boost.errors import DataError
 
 Reducer = Callable[[pd.Series], Any]
@@ -34,13 +38,20 @@ Reducer = Callable[[pd.Series], Any]
 class Reading:
     """What loading a column produced."""
 
-    pieces: list[Any]
-    """A piece for each partition that has rows, or the ``DataError`` that it gave."""
+    result: LoadResult
+    """Its ``pieces`` have one for each partition with rows, or the ``DataError`` that it gave."""
     order: RowOrder
     is_tied: bool
     """Whether it has the order of the matrix's features only if it is computed with them."""
     features: Checksum
     """The checksum that the matrix's features had at the time."""
+    matrix: str
+    """The id that the workers held the matrix under."""
+    run: SourceRun
+
+    @functools.cached_property
+    def blocks(self) -> FieldBlocks:
+        return FieldBlocks(self.result.blocks)
 
 
 @dataclass(eq=False)
@@ -48,7 +59,8 @@ class RowColumn:
     """A Dask collection with one value for each row of a matrix, and what was read of it."""
 
     source: Field
-    reducer: Reducer
+    reducer: Reducer | None
+    """None if the column is stored as blocks."""
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     reading: Reading | None = None
     has_failed: bool = False
@@ -64,10 +76,14 @@ class RowColumn:
                 f"{name} has the type {type(given).__name__} and {dimensions} dimensions. Give a "
                 "Series or an array with one value for each row."
             )
-        if not dask.is_dask_collection(given):
-            given = copy.deepcopy(given)  # It is read later, and a loop may refill it before then.
-        collection = in_memory.collection(given, name, keep_index=True)
-        return cls(Field.from_collection(name, collection), reducer)
+        return cls(_field(name, given), reducer)
+
+    @classmethod
+    def of_view(cls, name: str, given: Any) -> RowColumn:
+        """Wrap what replaces the field ``name``. Rows that a subset leaves out may be invalid."""
+        source = _field(name, given, checks_values=False)
+        source.check_columns()
+        return cls(source, None)
 
     @classmethod
     def mask(cls, name: str, given: Any) -> RowColumn:
@@ -82,12 +98,22 @@ class RowColumn:
     def name(self) -> str:
         return self.source.converter.field
 
+    @property
+    def stored_name(self) -> str:
+        """The name of its field in the keys of its blocks."""
+        return f"{self.name}{OF_A_VIEW}{self.id}"
+
     def start_loading(self) -> None:
         """Count the load that begins as failed, until ``keep`` says otherwise."""
         self.has_failed = True
 
     def keep(self, reading: Reading) -> None:
         self.reading, self.has_failed = reading, False
+
+    def read_as(self, source: Field) -> None:
+        """Have the column read in another way, even if it has been read."""
+        if source.converter != self.source.converter:
+            self.source, self.reading = source, None
 
     def forget(self) -> None:
         self.reading = None
@@ -99,30 +125,34 @@ class RowColumn:
         column may be loaded by a fit that does not use it.
         """
         assert self.reading is not None
-        for piece in self.reading.pieces:
+        for piece in self.reading.result.pieces:
             if isinstance(piece, DataError):
                 raise DataError(str(piece))
         self.reading.order.check_against(data, self.name)
-        return self.reading.pieces
+        return self.reading.result.pieces
 
     def booleans(self, data: RowOrder) -> np.ndarray:
         """Return the values of a column that ``mask`` has made."""
         return np.concatenate([np.empty(0, bool), *(piece.mask() for piece in self.pieces(data))])
 
 
+def _field(name: str, given: Any, **options: Any) -> Field:
+    if not dask.is_dask_collection(given):
+        given = copy.deepcopy(given)  # It is read later, and a loop may refill it before then.
+    collection = in_memory.collection(given, name, keep_index=True)
+    return Field.from_collection(name, collection, **options)
+
+
 def reduced(converter: Converter, reducer: Reducer, partition: Any, where: str) -> list[Any]:
-    """Return a partition's entries in ``Reading.pieces``. This runs on a worker."""
-    try:
-        column = only_column(converter.table(partition, where))
-        if not len(column):
-            return []
-        if column.isna().any():
-            raise DataError(
-                f"{converter.field} ({where}) has a missing value. Fill it in, with `fillna`."
-            )
-        return [reducer(column)]
-    except DataError as error:
-        return [DataError(str(error))]
+    """Return a partition's entries in ``LoadResult.pieces``. This runs on a worker."""
+    column = only_column(converter.table(partition, where))
+    if not len(column):
+        return []
+    if column.isna().any():
+        raise DataError(
+            f"{converter.field} ({where}) has a missing value. Fill it in, with `fillna`."
+        )
+    return [reducer(column)]
 
 
 def _as_row_set(name: str, column: pd.Series) -> RowSet:

@@ -16,7 +16,8 @@ from dask_boost.errors import DataError
 
 _FROM_ONE_FRAME = (
     "Select both from one frame, after any merge, sort or shuffle, and pass them without .values "
-    "or .to_dask_array(). If that frame is persisted, you may also take arrays from it."
+    "or .to_dask_array(). If that frame is persisted, you may also take arrays from it. A "
+    "column that comes later can be kept with keep=, and taken from the matrix's own `kept`."
 )
 _PREDICT_THE_FRAME = (
     "The data comes from a merge, sort or shuffle, whose rows Dask orders anew for each result, so "
@@ -42,6 +43,10 @@ class RowOrder:
     is_distinctive: bool = False
     """Whether the index cannot be one that ``reset_index`` or ``merge`` has made."""
     lineage: Lineage = field(default_factory=Lineage)
+    table: str | None = None
+    """The ``table_token``, if this is the order of a table."""
+    is_numbered: bool = False
+    """Whether that table's kept columns and predictions have the rows' numbers as their index."""
 
     @classmethod
     def from_partition(cls, partition: Any) -> RowOrder:
@@ -79,8 +84,9 @@ class RowOrder:
 
     def check_against(self, data: RowOrder, name: str) -> None:
         """Raise ``DataError`` unless the column ``name`` has its rows in the order of ``data``."""
-        is_permuted = self.index.has_rows_of(data.index) and self.index != data.index
-        if is_permuted and not (self.is_numbering and data.is_numbering):
+        if self.lineage.follows_table(data.table):
+            return
+        if self._is_permutation_of(data) or self._has_numbers_out_of_order(data):
             raise DataError(
                 f"data and {name} have the same index in different orders, so their rows do "
                 f"not match. {_FROM_ONE_FRAME}"
@@ -92,6 +98,16 @@ class RowOrder:
             or self._matches_persisted(data)
         ):
             raise _unpaired(data.lineage, self.lineage, name)
+
+    def _is_permutation_of(self, other: RowOrder) -> bool:
+        is_permuted = self.index.has_rows_of(other.index) and self.index != other.index
+        return is_permuted and not (self.is_numbering and other.is_numbering)
+
+    def _has_numbers_out_of_order(self, data: RowOrder) -> bool:
+        """Whether this seems to be a kept column that was computed, and then sorted."""
+        if not (data.is_numbered and self.lineage.is_in_memory) or self.index == data.index:
+            return False
+        return self._is_permutation_of(RowOrder.from_index((), pd.RangeIndex(self.index.rows)))
 
     def _matches_persisted(self, other: RowOrder) -> bool:
         """Whether the two match, given that persisting has fixed the order of a shuffle."""
@@ -130,7 +146,7 @@ def unplaceable_predictions() -> DataError:
 
 
 def _unpaired(data: Lineage, other: Lineage, name: str) -> DataError:
-    is_reordered = [bool(side.reorderings or side.past_reorderings) for side in (data, other)]
+    is_reordered = [side.is_shuffled for side in (data, other)]
     function = data.function_run_twice(other)
     if function:
         cause = f"Dask calls {function} once for data and once for {name}"

@@ -141,7 +141,13 @@ class Field:
         """Turn a value for each of the user's columns into one for each feature."""
         if self.selected is None and not self.converter.lists:
             return values
-        return [values[self._user_columns[origin]] for origin in self.converter.origins]
+        return [values[column] for column in self.origins_in_source]
+
+    @property
+    def origins_in_source(self) -> list[int]:
+        """The number of the user's column behind each feature."""
+        columns = self._user_columns
+        return [columns[origin] for origin in self.converter.origins]
 
     @property
     def _user_columns(self) -> Sequence[int]:
@@ -206,6 +212,10 @@ class Field:
             column_names=self.column_names and tuple(self.column_names[c] for c in columns),
             selected=tuple(self._user_columns[c] for c in columns),
         )
+
+    def without_lists(self) -> Field:
+        """Return the field as the user gives it, before any lists are known."""
+        return replace(self, converter=replace(self.converter, lists={}))
 
     def keeping_text(self, columns: Iterable[int]) -> Field:
         """Return the field with the text in these columns kept as categories."""

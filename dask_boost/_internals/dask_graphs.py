@@ -121,3 +121,23 @@ def share_partitions(one: Any, other: Any) -> bool:
     from dask.dataframe.dask_expr._expr import are_co_aligned
 
     return are_co_aligned(one.expr, other.expr)
+
+
+def given_graphs(collection: Any) -> list[Mapping[Key, Any]]:
+    """Return the very graphs that ``from_graph`` was given for the frames behind a collection."""
+    return [source.operand("layer") for source in _graph_sources(collection)]
+
+
+def with_frame_replaced(collection: Any, graph: Mapping[Key, Any], new: Any) -> Any:
+    """Return a collection that is computed from ``new``, in place of the frame of ``graph``."""
+    from dask.dataframe.dask_expr._collection import new_collection
+
+    old = next(source for source in _graph_sources(collection) if source.operand("layer") is graph)
+    return new_collection(collection.expr.substitute(old, new.expr))
+
+
+def _graph_sources(collection: Any) -> list[Any]:
+    from dask.dataframe.dask_expr.io.io import FromGraph
+
+    is_array = isinstance(collection, da.Array)
+    return [] if is_array else list(collection.expr.find_operations(FromGraph))

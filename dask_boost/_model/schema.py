@@ -112,6 +112,27 @@ class Schema:
             }
         booster.set_attr(**{RECORD_ATTRIBUTE: json.dumps(record)})
 
+    def select(self, positions: Sequence[int]) -> Schema:
+        """Return the schema of only these columns, in this order."""
+
+        def renumbered(by_position: Mapping[int, Any]) -> dict[int, Any]:
+            return {
+                new: by_position[old] for new, old in enumerate(positions) if old in by_position
+            }
+
+        zeros = self.missing_zeros
+        return replace(
+            self,
+            width=len(positions),
+            names=self.names and tuple(self.names[position] for position in positions),
+            types=self.types and tuple(self.types[position] for position in positions),
+            categories=renumbered(self.categories),
+            missing_zeros=zeros
+            and ColumnSet.from_positions(np.flatnonzero(zeros.holds(positions))),
+            times=renumbered(self.times),
+            origins=renumbered(self.origins),
+        )
+
     def continued_on(self, data: Schema) -> Schema:
         """Return this model's schema for further training on ``data``.
 

@@ -19,7 +19,7 @@ from dask_boost import _config, _xgboost_version
 from dask_boost._blocks import gpu
 from dask_boost._blocks.block import FEATURES
 from dask_boost._client.matrix import DaskDMatrix, view_of
-from dask_boost._client.scoring import find_rows
+from dask_boost._client.reading import read_to_predict
 from dask_boost._config import Limits
 from dask_boost._input import in_memory
 from dask_boost._input.row_order import unplaceable_predictions
@@ -32,7 +32,7 @@ from dask_boost._model.model_json import is_linear, learner_config, predicts_in_
 from dask_boost._model.schema import Schema
 from dask_boost._planning.devices import DeviceRequest, is_cuda, normalize_device
 from dask_boost._planning.resources import WorkerResources
-from dask_boost._prediction.from_blocks import HeldBlocks, Part
+from dask_boost._prediction.from_blocks import PREDICTED, Part, can_be_placed, predict_blocks
 from dask_boost._prediction.graph import map_predictor, with_partition_lengths
 from dask_boost._prediction.names import column_names
 from dask_boost._prediction.predictor import Mode, Model, Predictor
@@ -41,6 +41,8 @@ from dask_boost._protocol.rpc import Call
 from dask_boost._scheduler.plugin import BoostSchedulerPlugin
 from dask_boost._session import connection
 from dask_boost._steps.pairing import check_paired
+from dask_boost._table.lazy import LazyRows
+from dask_boost._table.table import Table
 from dask_boost._table.view import View
 from dask_boost.errors import BudgetError, DataError, DeviceError, warn
 
@@ -78,7 +80,7 @@ class Prediction:
             matrix = view_of(data, "data")
             held = self._held_blocks(client, matrix, margin)
             if held is not None:
-                return held.predict([self.part(client, matrix, as_frame=self.as_frame)])
+                return predict_blocks(held, [self.part(client, matrix, as_frame=self.as_frame)])
             dataset = matrix.dataset
             features, known_chunks = dataset.source, not self.as_frame
             if dataset.is_read:
@@ -100,10 +102,9 @@ class Prediction:
         )
 
     def part(self, client: Client, rows: View, *, as_frame: bool = False) -> Part:
-        """Return what ``HeldBlocks`` needs in order to predict some rows with this model."""
-        dataset = rows.dataset
+        """Return what ``predict_blocks`` needs in order to predict some rows with this model."""
         predictor, model, _ = self._send(
-            client, cluster_workers(client), dataset.source, dataset.table.features
+            client, cluster_workers(client), rows.dataset.source, rows.table
         )
         return Part(replace(predictor, as_frame=as_frame), model, rows)
 
@@ -116,30 +117,34 @@ class Prediction:
         result = predictor.predict_locally(table, booster, margin)
         return predictor.wrap(result, table.index) if self.as_frame else result
 
-    def _held_blocks(self, client: Client, matrix: View, margin: Field | None) -> HeldBlocks | None:
+    def _held_blocks(self, client: Client, matrix: View, margin: Field | None) -> LazyRows | None:
         """Return the blocks to predict a matrix from, or None if its source will do as well."""
-        dataset, schema = matrix.dataset, Schema.from_booster(self.booster)
-        needed = dataset.source.for_model(schema, by_name=self.validate_features)
-        is_ready = matrix.is_known and dataset.table.suits(needed)
-        if matrix.parent:
+        dataset, table = matrix.dataset, matrix.table
+        if matrix.columns is None:
+            schema = Schema.from_booster(self.booster)
+            needed = dataset.source.for_model(schema, by_name=self.validate_features)
+            suits = table.suits(needed)
+        else:
+            needed, suits = dataset.source, table.suits_a_new_model
+        is_ready = suits and matrix.has_read(*PREDICTED)
+        if matrix.parent or table.is_numbered:
             if margin:
-                raise DataError(
-                    "A subset takes its base_margin from its parent. Give it to that matrix."
-                )
-            if not is_ready:
+                raise DataError("The matrix takes its base_margin from itself. Give it to a view.")
+            # A shuffle may come out otherwise, which only a call that holds the workers can mend.
+            fields = PREDICTED if table.is_numbered and not table.is_persisted else ()
+            if not is_ready or (fields and not LazyRows(client, matrix, fields).are_complete):
                 is_by_position = dataset.source.names and not needed.names
-                find_rows(client, matrix, None if is_by_position else self.booster)
-            held = HeldBlocks(client, matrix)
-            if not held.can_be_placed(self.as_frame):
+                read_to_predict(client, matrix, None if is_by_position else self.booster, fields)
+            if not can_be_placed(matrix, self.as_frame):
                 raise unplaceable_predictions()
-            return held
-        if margin or not is_ready or dataset.table.is_persisted:
+            return LazyRows(client, matrix, PREDICTED)
+        if margin or not is_ready or table.is_persisted:
             return None
-        if self.as_frame and dataset.table.catalog.order.lineage.user_calls:
+        if self.as_frame and table.catalog.order.lineage.user_calls:
             return None  # The source's next run, to which this is assigned, may differ in order.
         connection.register_plugin(client)
-        held = HeldBlocks(client, matrix)
-        return held if held.are_complete and held.can_be_placed(self.as_frame) else None
+        held = LazyRows(client, matrix, PREDICTED)
+        return held if held.are_complete and can_be_placed(matrix, self.as_frame) else None
 
     def _field(self, data: Any) -> Field:
         missing = self.missing
@@ -152,7 +157,7 @@ class Prediction:
         client: Client,
         workers: list[WorkerResources],
         features: Field,
-        held: Field | None = None,
+        held: Table | None = None,
     ) -> tuple[Predictor, Future, Field]:
         """Do as ``_match``, choose the device, and send the model to the cluster."""
         serialised = bytes(self.booster.save_raw())
@@ -172,21 +177,26 @@ class Prediction:
         self,
         booster: xgboost.Booster,
         features: Field,
-        held: Field | None = None,
+        held: Table | None = None,
     ) -> tuple[Predictor, xgboost.Booster, Field]:
         """Match the data's columns with the model's, and return a predictor for them.
 
         The model and the features come back too, without the columns that are not needed. If the
-        workers' blocks are to be predicted, ``held`` is how those were read.
+        workers' blocks are to be predicted, ``held`` is their table.
         """
-        if self.as_frame and not features.is_frame:
+        if self.as_frame and not (features.is_frame or (held and held.is_numbered)):
             raise TypeError("as_frame needs a DataFrame, for its index, and the data is an array.")
         schema, options = Schema.from_booster(booster), self.options
-        needed = features.for_model(schema, by_name=self.validate_features)
-        needed.check_columns()
-        features = held or needed
-        positions = schema.positions_in(needed.names and features.names, features.width)
-        schema = _with_declared_categories(schema, needed)
+        if held and held.columns:
+            has_the_names = set(schema.names or ()) <= set(held.names or ())
+            features = held.features
+            positions = held.positions_of(schema, by_name=self.validate_features or has_the_names)
+        else:
+            needed = features.for_model(schema, by_name=self.validate_features)
+            needed.check_columns()
+            features = held.features if held else needed
+            positions = schema.positions_in(needed.names and features.names, features.width)
+            schema = _with_declared_categories(schema, needed)
         if options.get("pred_interactions"):
             _check_interactions(schema)
         linear = is_linear(booster)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from dask_boost import _config
+from dask_boost._blocks.block import BlockKey
 from dask_boost._config import Limits
 from dask_boost._planning.devices import DeviceRequest
 from dask_boost._protocol.events import Batch, Event, Snapshot
@@ -98,6 +99,10 @@ class CallsFromWorkers(Protocol):
     async def add_events(self, attempt_id: str, batch: Batch) -> None: ...
 
     async def is_heard_from(self, worker: str, seconds: float) -> bool: ...
+
+    async def holders_of(self, matrix: str, key: BlockKey) -> list[str]: ...
+
+    async def has_ended(self, numbering: str) -> bool: ...
 
 
 class EndedIds:

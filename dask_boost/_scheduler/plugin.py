@@ -82,7 +82,7 @@ class BoostSchedulerPlugin(SchedulerPlugin):
         """False until a client needs workers, so a preload does not make them import XGBoost."""
         self._leases = LeaseQueue()
         self._ended = EndedIds()
-        """The fits that have been released, and the owners that have dropped their matrix."""
+        """Released fits, owners that have dropped their matrix, and outdated numberings of rows."""
         self._owners: dict[str, dict[str, str]] = {}
         """For each matrix, the id of each copy that owns it and the id of that copy's client."""
         self._held: dict[str, list[str]] = {}
@@ -367,18 +367,31 @@ class BoostSchedulerPlugin(SchedulerPlugin):
             call = Call(BoostWorkerPlugin.drop_matrix, matrix)
             await self._registry.clean_up(list(self._scheduler.workers), call)
 
-    async def drop_subset(self, matrix: str, view: str) -> None:
-        """Free a subset's shards on the workers."""
-        call = Call(BoostWorkerPlugin.drop_subset, matrix, view)
+    async def drop_view(self, matrix: str, key: str | None, fields: frozenset[str]) -> None:
+        """Free a view's own shards and blocks on the workers."""
+        call = Call(BoostWorkerPlugin.drop_view, matrix, key, fields)
         await self._registry.clean_up(list(self._scheduler.workers), call)
 
     async def block_holders(self, matrix: str) -> dict[str, set[BlockKey]]:
         """Return the blocks of a matrix that each worker has. One that is silent is left out."""
         return await self._registry.block_holders(matrix, list(self._registry.probes))
 
+    async def holders_of(self, matrix: str, key: BlockKey) -> list[str]:
+        """Return the workers that have one block."""
+        held = await self.block_holders(matrix) if matrix in self._owners else {}
+        return [worker for worker, keys in held.items() if key in keys]
+
+    async def end_numbering(self, numbering: str) -> None:
+        """Record that a matrix's rows are no longer in the order in which it had numbered them."""
+        self._ended.add(numbering)
+
+    async def has_ended(self, numbering: str) -> bool:
+        return numbering in self._ended
+
     async def reorderings(self, keys: Sequence[Key]) -> frozenset[str]:
-        """Return the merges, sorts and shuffles that some persisted partitions came through."""
-        return Lineage.trace(dask_scheduling.graph_behind(self._scheduler, keys), keys).reorderings
+        """Return the shuffles and the tables that some persisted partitions came through."""
+        lineage = Lineage.trace(dask_scheduling.graph_behind(self._scheduler, keys), keys)
+        return lineage.reorderings | lineage.tables
 
     # The dashboard
 

@@ -64,7 +64,7 @@ class FitContext:
     evals: Sequence[View]
     model_spec: ModelSpec
     model: GivenModel | None = None
-    ref: Dataset | None = None
+    ref: View | None = None
     """The matrix to take the columns and cuts from, if that is not the training matrix."""
     working_set: WorkingSet = None
     resumed: Resumed | None = None
@@ -72,6 +72,8 @@ class FitContext:
     """The folds of ``train`` that the attempt trains side by side."""
     label_classes: Classes | None = None
     """The classes to number the labels by, if they are not found from the matrix."""
+    reads_features: bool = True
+    """False if any table that has been read will do, whichever model it was read for."""
 
     @property
     def session(self) -> FitSession:
@@ -104,22 +106,39 @@ class FitContext:
         return [dataset.held.id for dataset in self.datasets if dataset.held]
 
     @property
+    def columns_view(self) -> View:
+        """The view whose columns the fit uses: ``ref``, or else the training matrix."""
+        return self.ref or self.train
+
+    @property
     def cuts_owner(self) -> Dataset:
-        """The matrix whose columns and cuts the fit uses: ``ref``, or else the training matrix."""
-        return self.ref or self.train.dataset
+        """The matrix whose rows the cuts come from."""
+        return self.columns_view.dataset
 
     def for_reference(self) -> FitContext:
         """Return a context in which ``ref`` is read and summarised, as if it were trained on."""
-        return replace(self, train=View(self.cuts_owner), evals=[], ref=None)
+        return replace(self, train=self.columns_view, evals=[], ref=None)
+
+    def for_summarising(self) -> FitContext:
+        """Return the context whose summaries this takes its cuts from.
+
+        A view has those of all its parent's columns, unless a model reads the columns otherwise.
+        """
+        if self.train.columns is None:
+            return self
+        plain = replace(self, model=None, resumed=None)
+        if not plain.encoding().has_values_of(self.encoding()):
+            return self
+        return replace(plain, train=View(self.train.dataset), evals=[])
 
     # The columns, as far as they are known
 
     def schema(self) -> Schema:
         """Return the columns of the model that is to be trained."""
-        table, is_training = self.cuts_owner.table, self.model_spec.rounds > 0
+        table, is_training = self.columns_view.table, self.model_spec.rounds > 0
         schema = self.model.schema.continued_on(table.schema) if self.model else table.schema
         if self.model and is_training:
-            schema = schema.with_new_categories(table.schema, table.kinds.labels)
+            schema = schema.with_new_categories(table.schema, table.labels)
         if self.resumed and table.is_read:
             schema = schema.as_recorded(self.resumed.attributes)
         missing = self.train.table.features.converter.missing
@@ -131,7 +150,7 @@ class FitContext:
 
     def encoding(self) -> FeatureEncoding:
         """Work out how the rows are handed to XGBoost."""
-        table, schema = self.cuts_owner.table, self.schema()
+        table, schema = self.columns_view.table, self.schema()
         column_map, on_gpu = ColumnMap(schema), self.attempt.has_gpus
         # A linear model has a weight for every column, and no histograms to save on.
         if table.is_sparse and not self.model_spec.linear:
@@ -141,17 +160,18 @@ class FitContext:
             # A GPU is given bare codes, and `ColumnMap.widen` puts their names into the model.
             column_map = ColumnMap.keeping(schema, column_map.columns)
         return FeatureEncoding(
-            column_map, table.is_sparse, self.classes(), on_gpu, self.as_version_1
+            column_map, table.is_sparse, self.classes(), on_gpu, self.as_version_1, table.columns
         )
 
     def classes(self) -> Classes | None:
         """Return a classifier's classes once its labels are read, and otherwise None."""
-        table = self.train.table
-        if not (table.has_classes and table.is_read):
+        table, side = self.train.table, self.train.sides.get("label")
+        is_read = table.is_read and (side is None or side.column.reading)
+        if not (table.has_classes and is_read):
             return self.label_classes
         if self.model:
             return Classes.from_booster(self.model.booster)
-        return Classes.from_labels(table.catalog.classes)
+        return Classes.from_labels(self.train.class_labels)
 
     # The bins
 

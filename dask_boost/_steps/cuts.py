@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 
 from dask_boost._binning.cuts import NO_THRESHOLDS, Cuts, summary_size
 from dask_boost._binning.summary import Node, Summary, merge, merge_all, merge_siblings, summarise
@@ -22,11 +23,11 @@ from dask_boost._model.column_map import ColumnMap
 from dask_boost._planning.devices import is_cuda
 from dask_boost._planning.plan import Plan
 from dask_boost._steps.context import FitContext
+from dask_boost._steps.find_blocks import Needs
 from dask_boost._steps.plan import drop_shards, provisional_plan, spill_dask_data
 from dask_boost._steps.rows import SORTED_WORDS, rows_for_worker, window_rows
-from dask_boost._steps.transfer import Needs, planned_ranges, transfer_blocks
-from dask_boost._table.cache import FeatureEncoding, ShardFormat
-from dask_boost._table.dataset import Dataset
+from dask_boost._steps.transfer import planned_ranges, transfer_blocks
+from dask_boost._table.cache import FeatureEncoding, ShardFormat, Summaries
 from dask_boost._table.view import View
 from dask_boost._worker.attempt import WorkerAttempt
 from dask_boost._worker.rows import Rows
@@ -41,7 +42,7 @@ _LEAST_SORTED, _MOST_STRIDE = 2**18, 8
 """A sample of this many rows puts a cut within a tenth of a percent of its rank."""
 _Batch = tuple[int, Values, np.ndarray | None]
 """A window's number, and some of its rows with their weights. A dense window is one batch."""
-_Summaries = tuple[list[Node], np.ndarray]
+_Nodes = tuple[list[Node], np.ndarray]
 """The summaries of some consecutive windows, and how many values each column has in them."""
 
 
@@ -68,19 +69,44 @@ def find_cuts(context: FitContext) -> ShardFormat:
     known = context.known_shard_format()
     if known:
         return known
-    plan, train, encoding = provisional_plan(context), context.train.dataset, context.encoding()
+    encoding = context.encoding()
     if not context.needs_cuts(encoding):
+        provisional_plan(context)
         return context.cuts_owner.keep_shard_format(ShardFormat(encoding, None))
+    summaries = find_summaries(context.for_summarising())
+    summary, least_shares = summaries.summary, summaries.least_shares
+    if summaries.encoding.columns != encoding.columns:
+        summarised = context.train.dataset.table.encoder(summaries.encoding.column_map).sources
+        wanted = context.train.table.encoder(encoding.column_map).sources
+        columns = pd.Index(summarised).get_indexer(wanted)
+        summary, least_shares = summary.select(columns), least_shares[columns]
+    merges_bins = bool(least_shares.any())
+    max_bin = context.model_spec.max_bin
+    cuts_for = functools.partial(Cuts.from_summary, summary, max_bin, least_shares)
+    drawn_for = context.model_thresholds(encoding.column_map) if merges_bins else NO_THRESHOLDS
+    cuts = cuts_for(drawn_for)
+    _check_codes(cuts, encoding.column_map)
+    shard_format = ShardFormat(encoding, cuts, cuts_for if merges_bins else None, drawn_for)
+    return context.cuts_owner.keep_shard_format(shard_format)
+
+
+def find_summaries(context: FitContext) -> Summaries:
+    """Return the summaries of all rows of the training matrix, with the matrix's own weights."""
+    train, encoding = context.train.dataset, context.encoding()
+    if train.summaries and train.summaries.suit(encoding, context.model_spec.max_bin):
+        return train.summaries
+    plan = provisional_plan(context)
     drop_shards(context, context.attempt.addresses)  # New cuts make them useless.
     spill_dask_data(context, plan)
-    ranges, window = planned_ranges(plan, View(train)), window_rows(train.table, encoding)
+    whole = View(train, columns=context.train.columns)
+    ranges, window = planned_ranges(plan, whole), window_rows(whole.table, encoding)
     total = train.table.catalog.rows
     windows = {w: _whole_windows(rows, total, window) for w, rows in ranges.items()}
     # Fetch the rows that the worker is to train on as well, so that blocks travel only once.
     wanted = {w: range(rows.start, max(rows.stop, windows[w].stop)) for w, rows in ranges.items()}
     transfer_blocks(context, plan, Needs.of_ranges(train, wanted))
     with context.attempt.timed("summarising"):
-        return context.cuts_owner.keep_shard_format(_summarise(context, plan, encoding, windows))
+        return train.keep_summaries(_summarise(context, plan, whole, encoding, windows))
 
 
 def _whole_windows(rows: range, total: int, window: int) -> range:
@@ -90,14 +116,18 @@ def _whole_windows(rows: range, total: int, window: int) -> range:
 
 
 def _summarise(
-    context: FitContext, plan: Plan, encoding: FeatureEncoding, ranges: Mapping[str, range]
-) -> ShardFormat:
-    """Have each worker summarise its range of whole windows, and draw the cuts from them all."""
-    attempt, dataset, max_bin = context.attempt, context.train.dataset, context.model_spec.max_bin
-    size, window = summary_size(max_bin), window_rows(dataset.table, encoding)
-    least = _least_values(dataset, encoding)
+    context: FitContext,
+    plan: Plan,
+    whole: View,
+    encoding: FeatureEncoding,
+    ranges: Mapping[str, range],
+) -> Summaries:
+    """Have each worker summarise its range of whole windows, and merge the results."""
+    attempt, dataset, max_bin = context.attempt, whole.dataset, context.model_spec.max_bin
+    size, window = summary_size(max_bin), window_rows(whole.table, encoding)
+    least = _least_values(whole, encoding)
     merges_bins = bool((least > 1).any())
-    planned = planned_ranges(plan, View(dataset))
+    planned = planned_ranges(plan, whole)
 
     def keys(rows: range) -> set[BlockKey]:
         return {
@@ -108,7 +138,7 @@ def _summarise(
 
     specs = {
         worker.address: _SummarySpec(
-            rows_for_worker(View(dataset), ranges[worker.address], encoding),
+            rows_for_worker(whole, ranges[worker.address], encoding),
             window,
             ranges[worker.address].start // window,
             size,
@@ -125,20 +155,16 @@ def _summarise(
         parts = attempt.run("summarising", _summarise_task, specs, combine=combine)
         nodes, counts = functools.reduce(combine, parts)
     least_shares = np.where(least > 1, least / np.maximum(1, counts), 0)
-    cuts_for = functools.partial(Cuts.from_summary, merge_all(nodes, size), max_bin, least_shares)
-    drawn_for = context.model_thresholds(encoding.column_map) if merges_bins else NO_THRESHOLDS
-    cuts = cuts_for(drawn_for)
-    _check_codes(cuts, encoding.column_map)
-    return ShardFormat(encoding, cuts, cuts_for if merges_bins else None, drawn_for)
+    return Summaries(encoding, max_bin, merge_all(nodes, size), least_shares)
 
 
-def _least_values(dataset: Dataset, encoding: FeatureEncoding) -> np.ndarray:
+def _least_values(whole: View, encoding: FeatureEncoding) -> np.ndarray:
     """Return how many values a bin of each column must hold."""
-    column_map = encoding.column_map
+    dataset, column_map = whole.dataset, encoding.column_map
     least = np.full(column_map.width, dataset.min_values_per_bin or 1)
     is_wide = column_map.width > _MOST_NARROW_COLUMNS or encoding.as_version_1
     if dataset.binned and dataset.min_values_per_bin is None and is_wide:
-        sources = dataset.table.encoder(column_map).sources
+        sources = whole.table.encoder(column_map).sources
         least[dataset.table.column_stats.sparse_columns.holds(sources)] = _SPARSE_VALUES_PER_BIN
     least[column_map.categorical_columns] = 1
     return least
@@ -159,7 +185,7 @@ def _check_codes(cuts: Cuts, column_map: ColumnMap) -> None:
 # On the workers
 
 
-def _summarise_task(attempt: WorkerAttempt, spec: _SummarySpec) -> _Summaries:
+def _summarise_task(attempt: WorkerAttempt, spec: _SummarySpec) -> _Nodes:
     """Summarise this worker's windows, and merge their summaries as far as the tree allows."""
     counts = np.zeros(spec.rows.widths[FEATURES], np.int64)
     fault_point("summarising")
@@ -182,7 +208,7 @@ def _summarise_task(attempt: WorkerAttempt, spec: _SummarySpec) -> _Summaries:
     return nodes, counts
 
 
-def _combine(size: int, left: _Summaries, right: _Summaries) -> _Summaries:
+def _combine(size: int, left: _Nodes, right: _Nodes) -> _Nodes:
     """Merge the results of neighbouring workers. The client does the last few merges."""
     return merge_siblings([*left[0], *right[0]], size), left[1] + right[1]
 

@@ -28,7 +28,7 @@ from dask_boost._blocks.block import (
     as_indices,
 )
 from dask_boost._blocks.column_set import ColumnSet
-from dask_boost._blocks.queries import QID, Queries, hashes_in
+from dask_boost._blocks.queries import QID, Queries, QueryRuns, hashes_in, query_runs
 from dask_boost._blocks.text import parse_columns
 from dask_boost._fault_points import fault_point
 from dask_boost._input.catalog import BlockInfo, LoadResult
@@ -36,8 +36,9 @@ from dask_boost._planning.memory import STAGING_SHARE
 from dask_boost._planning.plan import Plan
 from dask_boost._planning.spread import row_ranges
 from dask_boost._steps.context import FitContext
+from dask_boost._steps.find_blocks import Needs
 from dask_boost._steps.plan import make_room_to_load, provisional_plan
-from dask_boost._steps.transfer import Needs, planned_ranges, transfer_blocks
+from dask_boost._steps.transfer import planned_ranges, transfer_blocks
 from dask_boost._table.dataset import Dataset
 from dask_boost._table.view import View
 from dask_boost._worker.attempt import WorkerAttempt
@@ -80,6 +81,8 @@ class _SortSpec:
     parsed: dict[int, Kind]
     """The features that some blocks hold as text and others as values, which cannot be joined."""
     missing: float
+    keeps_source: bool
+    """Whether the unsorted blocks stay, from which a numbered table is predicted."""
 
 
 def group_queries(context: FitContext) -> None:
@@ -99,14 +102,15 @@ def _sort(context: FitContext, plan: Plan, dataset: Dataset, ranges: dict[str, r
     catalog, fields = table.catalog, tuple(table.fields)
     to_disk, run = dataset.storage == "disk", secrets.randbits(62)
     parsed, missing = catalog.kinds.partly_text, table.features.converter.missing
-    spec = _SortSpec(table.id, fields, to_disk, run, parsed, missing)
+    keeps_source = table.is_numbered and not catalog.block_keys() <= table.files.keys()
+    spec = _SortSpec(table.id, fields, to_disk, run, parsed, missing, keeps_source)
     shares = row_ranges(2**64, [worker._layout.parts for worker in plan.workers])
     edges = [share.start for share in shares[1:]]
     outgoing = {
         worker: (spec, rank, {name: catalog.spans(name, rows) for name in fields}, edges)
         for rank, (worker, rows) in enumerate(ranges.items())
     }
-    buckets = attempt.run("loading", _partition_task, outgoing)
+    buckets, runs = zip(*attempt.run("loading", _partition_task, outgoing), strict=True)
     incoming = {
         worker: (
             spec,
@@ -116,7 +120,8 @@ def _sort(context: FitContext, plan: Plan, dataset: Dataset, ranges: dict[str, r
         for rank, worker in enumerate(ranges)
     }
     results = attempt.run("loading", _sort_task, incoming)
-    dataset.use(table.as_read(table.run, catalog.regrouped(LoadResult.join(*results))))
+    regrouped = catalog.regrouped(LoadResult.join(*results), list(itertools.chain(*runs)))
+    dataset.use(table.with_catalog(regrouped))
 
 
 # On the workers
@@ -124,16 +129,27 @@ def _sort(context: FitContext, plan: Plan, dataset: Dataset, ranges: dict[str, r
 
 def _partition_task(
     attempt: WorkerAttempt, work: tuple[_SortSpec, int, dict[str, list[Span]], list[int]]
-) -> list[list[StoredBatch]]:
-    """Put this worker's rows into a bucket for each rank."""
+) -> tuple[list[list[StoredBatch]], list[QueryRuns]]:
+    """Put this worker's rows into a bucket for each rank. Returns those, and the order they had."""
     spec, rank, spans, edges = work
-    store = attempt.store[spec.matrix].blocks
+    held, runs = attempt.store[spec.matrix], []
+    store = held.blocks
     for key in store.keys() - {span.key for of_field in spans.values() for span in of_field}:
         store.discard(key)
     fault_point("partitioning-queries")
 
+    def take(span: Span) -> Block:
+        """Return some rows and free their block, so that none is held twice."""
+        key, block = span.key, attempt.store.block(spec.matrix, span.key)
+        if spec.keeps_source:
+            attempt.memory.keep_for_good(held, key, block)
+        store.discard(key)
+        block = block.slice(span.start, span.stop)
+        if key.field == QID:
+            runs.append(query_runs(block.values))
+        return parse_columns(block, spec.parsed if key.field == FEATURES else {}, spec.missing)
+
     def batches() -> Iterator[RowBatch]:
-        """Yield the rows, and free each block once it is read, so that none is held twice."""
         pending = {name: iter(spans[name]) for name in spans}
         rest: RowBatch = {}
         while True:
@@ -141,15 +157,12 @@ def _partition_task(
                 span = next(pending[name], None)
                 if span is None:
                     return
-                (block,), parsed = store.read([span]), spec.parsed if name == FEATURES else {}
-                rest[name] = parse_columns(block, parsed, spec.missing)
-                del block
-                store.discard(span.key)
+                rest[name] = take(span)
             rows = min(block.rows for block in rest.values())
             yield {name: block.slice(0, rows) for name, block in rest.items()}
             rest = {name: b.slice(rows, b.rows) for name, b in rest.items() if b.rows > rows}
 
-    return partition_by_hash(_BlockArea(attempt, spec, rank, stage=1), batches(), edges)
+    return partition_by_hash(_BlockArea(attempt, spec, rank, stage=1), batches(), edges), runs
 
 
 def _sort_task(

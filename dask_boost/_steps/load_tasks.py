@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from dask.task_spec import List, Task, TaskRef
 from dask.typing import Key
 
+from dask_boost._blocks.block import BlockKey
 from dask_boost._config import Limits
 from dask_boost._input.graph import (
     InlinedSubgraph,
@@ -19,6 +20,7 @@ from dask_boost._input.graph import (
 )
 from dask_boost._input.row_column import RowColumn
 from dask_boost._input.source import Field
+from dask_boost._input.source_run import SourceRun
 from dask_boost._planning.memory import (
     SIMILAR_LIMITS,
     reading_bytes,
@@ -28,7 +30,6 @@ from dask_boost._planning.resources import WorkerResources
 from dask_boost._protocol.leases import TASK_PREFIX
 from dask_boost._session.attempt import FitAttempt
 from dask_boost._table.dataset import Dataset
-from dask_boost._table.table import SourceRun
 from dask_boost._worker.loading import (
     LoadResults,
     LoadSpec,
@@ -47,22 +48,24 @@ _FAN_IN, _FAN_IN_WITH_NAMES = 32, 8
 
 @dataclass(frozen=True)
 class Source:
-    """The partitions to load of one field of a matrix, or of a column that chooses its rows."""
+    """The partitions to load of one field of a matrix, or of a column that has come later."""
 
     dataset: Dataset
+    matrix: str
+    """The id under which the workers are to hold its blocks."""
     run: SourceRun
-    field: Field
-    keys: list[Key]
+    name: str
+    """The field's name in the run."""
     partitions: Collection[int]
     column: RowColumn | None = None
 
     @property
-    def name(self) -> str:
-        return self.field.converter.field
+    def field(self) -> Field:
+        return self.run.fields[self.name]
 
     @property
-    def result_id(self) -> str:
-        return self.column.id if self.column else self.run.id
+    def keys(self) -> list[Key]:
+        return self.run.keys[self.name]
 
 
 class _Load(NamedTuple):
@@ -161,7 +164,7 @@ def _groups(graph: Mapping[Key, Any], sources: Sequence[Source]) -> list[list[So
     for source in sources:
         tasks = set(needed_keys(graph, source.keys[:1]))
         for group, group_tasks in groups:
-            is_related = group[-1].result_id == source.result_id or tasks & group_tasks
+            is_related = group[-1].run is source.run or tasks & group_tasks
             if is_related and len(group[0].keys) == len(source.keys):
                 group.append(source)
                 group_tasks |= tasks
@@ -174,9 +177,11 @@ def _groups(graph: Mapping[Key, Any], sources: Sequence[Source]) -> list[list[So
 def _load_spec(group: Sequence[Source], limits: Limits) -> LoadSpec:
     targets = [
         Target(
+            source.matrix,
             source.run.id,
-            source.result_id,
             source.field.converter,
+            BlockKey(source.name, source.run.first_partition, 0),
+            source.column is not None,
             source.column.reducer if source.column else None,
             source.dataset.storage == "disk",
             source.field.is_frame and source.dataset.table.features.is_frame,

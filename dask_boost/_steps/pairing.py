@@ -27,7 +27,7 @@ def trace(
     if not lineage.persisted:
         return lineage
     past = connection.call(client, Call(BoostSchedulerPlugin.reorderings, lineage.persisted))
-    return replace(lineage, past_reorderings=past)
+    return lineage.with_past(past)
 
 
 def check_paired(client: Client, data: Field, other: Field) -> None:

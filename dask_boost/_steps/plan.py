@@ -145,7 +145,7 @@ def _budgets(
             usage = replace(usage, held=usage.held + usage.spillable, spillable=0)
         earlier = built.get(address)
         if earlier and earlier.views[0] == views[0]:
-            is_held = earlier.tokens <= tokens.get(address, set())
+            is_held = earlier.tokens <= tokens.get(address, {}).keys()
             is_complete = is_held and earlier.views == views and not predicts_margins
             usage = replace(usage, layout=earlier.layout, has_all_shards=is_complete)
         usages.append(usage)
@@ -157,10 +157,14 @@ def _job(context: FitContext, *, is_provisional: bool = False) -> Job:
     encoding = context.encoding()
     model_spec = replace(context.model_spec, folds=len(context.trained))
     column_map, categories = encoding.column_map, encoding.column_map.schema.categories
-    sources = {dataset: _source_stats(context, dataset, encoding) for dataset in context.datasets}
+    tables = {matrix.table: matrix for matrix in context.matrices}
+    stats = {table: _source_stats(context, matrix, encoding) for table, matrix in tables.items()}
+    sources: dict[Dataset, MatrixStats] = {}
+    for table, matrix in tables.items():
+        sources.setdefault(matrix.dataset, stats[table])
     matrices = tuple(
         replace(
-            _selected(sources[matrix.dataset], matrix, is_provisional),
+            _selected(stats[matrix.table], matrix, is_provisional),
             binned=context.is_binned(matrix, encoding),
             evaluated=matrix in context.evals or bool(context.folds),
             extra_bins=int(context.needs_extra_bins(matrix, encoding)),
@@ -168,12 +172,12 @@ def _job(context: FitContext, *, is_provisional: bool = False) -> Job:
         for matrix in context.matrices
     )
     parents: tuple[MatrixStats, ...] = ()
-    if any(matrix.parent for matrix in context.matrices):
+    if any(matrix.is_subset for matrix in context.matrices):
         shares = [worker.share for worker in context.attempt.workers]
-        moving = [m.dataset for m in context.matrices if is_provisional or not m.parent]
+        moving = [m.dataset for m in context.matrices if is_provisional or not m.is_subset]
         parents = tuple(
-            replace(stats, block_share=1 if dataset in moving else max(shares) / sum(shares))
-            for dataset, stats in sources.items()
+            replace(source, block_share=1 if dataset in moving else max(shares) / sum(shares))
+            for dataset, source in sources.items()
         )
     shard_format = context.known_shard_format()
     cuts = shard_format.cuts if shard_format else None
@@ -197,7 +201,7 @@ def _job(context: FitContext, *, is_provisional: bool = False) -> Job:
 
 def _selected(source: MatrixStats, matrix: View, is_provisional: bool) -> MatrixStats:
     """Describe some of a table's rows, given the description of them all."""
-    if matrix.parent is None:
+    if not matrix.is_subset:
         return source
     rows = matrix.count if matrix.is_known else 0
     if is_provisional:
@@ -209,15 +213,15 @@ def _selected(source: MatrixStats, matrix: View, is_provisional: bool) -> Matrix
     return replace(source, rows=rows, filled=filled, query_starts=matrix.query_starts)
 
 
-def _source_stats(context: FitContext, dataset: Dataset, encoding: FeatureEncoding) -> MatrixStats:
+def _source_stats(context: FitContext, matrix: View, encoding: FeatureEncoding) -> MatrixStats:
     """Describe all rows of a table to the planner, from what is known about it so far."""
-    table = dataset.table
+    dataset, table = matrix.dataset, matrix.table
     may_lose_categories = bool(encoding.column_map.schema.categories) and (
         dataset is not context.cuts_owner or context.model is not None
     )
     is_moved_to_disk = context.attempt.terms.prefers_disk and dataset.storage == "auto"
     features, width = table.features, encoding.column_map.width
-    known_rows = [sum(field.partition_rows or ()) for field in table.fields.values()]
+    known_rows = [sum(field.partition_rows or ()) for field in dataset.table.fields.values()]
     rows = table.catalog.rows if table.is_read else max(known_rows)
     blocks = table.catalog.blocks[FEATURES] if table.is_read else []
     zeros = table.written_zeros(encoding.column_map)
@@ -244,7 +248,8 @@ def _source_stats(context: FitContext, dataset: Dataset, encoding: FeatureEncodi
         width=width,
         side_values=sum(table.side_widths.values()),
         storage="disk" if is_moved_to_disk else dataset.storage,
-        filled=1 - absent / max(1, rows * features.width),
+        # A view may have the fullest columns.
+        filled=min(1, (rows * features.width - absent) / max(1, rows * table.width)) if rows else 1,
         nnz=nnz,
         longest_row=max(
             (block.longest_row + zeros for block in blocks), default=1 if nnz else None

@@ -27,4 +27,4 @@ def read_to_train(context: FitContext, columns: Sequence[RowColumn] = ()) -> Non
         find_cuts(reference)
         read(context, columns)  # The columns of `ref` may call for reading them otherwise.
     if not (context.model or context.resumed):
-        context.cuts_owner.check_columns_once()
+        context.columns_view.check_columns_once()

@@ -41,7 +41,7 @@ def rows_for_worker(
             Piece(span, chosen, peers(span.key) if peers else None)
             for span, chosen in view.masked_spans(name, rows)
         ]
-        for name in fields or table.fields
+        for name in (table.fields if fields is None else fields)
     }
     return Rows(
         table.id,
@@ -51,4 +51,6 @@ def rows_for_worker(
         table.encoder(encoding.column_map),
         encoding.is_sparse,
         encoding.classes,
+        frozenset(view.sides),
+        view.order_of_sides(rows),
     )

@@ -5,23 +5,23 @@ No communicator is open meanwhile. The shards agree on their bins because all ta
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Mapping
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from dask_boost._blocks.block import FEATURES
 from dask_boost._model.column_map import ColumnMap
 from dask_boost._planning.plan import Plan, WorkerPlan
 from dask_boost._protocol.rpc import Call
 from dask_boost._steps.context import FitContext
+from dask_boost._steps.find_blocks import Holders, Needs, find_or_read_blocks
 from dask_boost._steps.margins import MarginModel
 from dask_boost._steps.plan import view_keys
 from dask_boost._steps.rows import rows_for_worker
 from dask_boost._steps.transfer import (
-    Holders,
-    Needs,
-    find_or_read_blocks,
     finish_with_blocks,
     peers_of,
     planned_ranges,
@@ -31,7 +31,7 @@ from dask_boost._table.cache import ShardFormat, ShardRecord
 from dask_boost._table.dataset import Dataset
 from dask_boost._table.view import View
 from dask_boost._worker.attempt import WorkerAttempt
-from dask_boost._worker.binning import BinningSpec, ShardBuilder, ShardSpec
+from dask_boost._worker.binning import BinningSpec, ShardBuilder, ShardSpec, replace_sides
 from dask_boost._worker.plugin import BoostWorkerPlugin
 from dask_boost._worker.rows import Rows
 from dask_boost._worker.store import ShardKey
@@ -50,6 +50,8 @@ class _PlannedShard:
 
 
 _ByWorker = dict[str, list[_PlannedShard]]
+_Sides = tuple[ShardKey, str, Rows]
+"""A shard, and the token and the rows of the fields that it is to have."""
 ShardKeys = dict[str, dict[View, ShardKey]]
 """Each worker's shard of each matrix."""
 
@@ -80,12 +82,24 @@ def build_shards(
     """
     attempt, views = context.attempt, view_keys(context)
     planned = _planned_shards(context, plan, shard_format)
-    lacking = _lacking_shards(context, planned)
+    held = attempt.call_workers(Call(BoostWorkerPlugin.shard_tokens, context.held_ids))
+    lacking = _lacking_shards(context, planned, held)
     tokens = {worker: {shard.key.token for shard in shards} for worker, shards in planned.items()}
     context.train.dataset.cache.record_layout(
         {w.address: ShardRecord(w._layout, views, tokens[w.address]) for w in plan.workers}
     )
     _drop_other_shards(context, planned, lacking)  # The plan has no room for old and new.
+    outdated = {
+        worker: [
+            shard
+            for shard in shards
+            if shard not in lacking[worker]
+            and held[worker][shard.key.token] != shard.matrix.sides_token()
+        ]
+        for worker, shards in planned.items()
+    }
+    if any(outdated.values()):
+        _replace_sides(context, shard_format, outdated)
     read = {
         worker: [s for s in shards if s in lacking[worker] or s.matrix in margin_models]
         for worker, shards in planned.items()
@@ -93,10 +107,12 @@ def build_shards(
     if any(read.values()):
         needs = _needs(read)
         transfer_blocks(context, plan, needs)
-        is_shared = any(shard.matrix.parent for shards in read.values() for shard in shards)
+        is_shared = any(shard.matrix.is_subset for shards in read.values() for shard in shards)
         holders = find_or_read_blocks(attempt, needs) if is_shared else {}
         specs = _build_specs(context, plan, shard_format, margin_models, lacking, read, holders)
         _build(context, plan, specs)
+    elif any(outdated.values()):
+        finish_with_blocks(context, None)
     context.train.record_plan(plan)
     for dataset in context.datasets:
         dataset.cache.record_shards(attempt.seconds.get("binning", 0))
@@ -115,9 +131,9 @@ def drop_sketched_shards(context: FitContext) -> None:
         context.attempt.call_workers(Call(BoostWorkerPlugin.drop_shards, [train.held.id]))
 
 
-def feature_weights(train: Dataset, column_map: ColumnMap) -> np.ndarray | None:
+def feature_weights(train: View, column_map: ColumnMap) -> np.ndarray | None:
     """Return a matrix's ``feature_weights``, for the columns that XGBoost sees."""
-    weights, table = train.column_weights, train.table
+    weights, table = train.dataset.column_weights, train.table
     if weights is None:
         return None
     return np.asarray(table.features.per_feature(weights))[table.encoder(column_map).sources]
@@ -126,24 +142,29 @@ def feature_weights(train: Dataset, column_map: ColumnMap) -> np.ndarray | None:
 def _planned_shards(context: FitContext, plan: Plan, shard_format: ShardFormat) -> _ByWorker:
     """Return each worker's shards, in the order of ``context.matrices``."""
     planned: _ByWorker = {worker.address: [] for worker in plan.workers}
-    common = shard_format.token
+    common, earlier = shard_format.token, Counter[str]()
     for i, matrix in enumerate(context.matrices):
         matrix_id, ranges = matrix.table.id, planned_ranges(plan, matrix)
-        # Two folds may have the same rows, and each model needs a DMatrix of its shard.
-        role = f"{matrix in context.trained} {i if context.folds else ''}"
+        # Folds and views may have the same rows, and each needs a DMatrix of its own.
+        role = f"{matrix_id} {matrix.key} {matrix in context.trained}"
+        earlier[role] += 1
+        role += f" {earlier[role]} {bool(context.folds)}"
+        if not context.train.dataset.binned:  # XGBoost's own sketch goes by the weights.
+            role += matrix.sides_token("weight")
         for worker in plan.workers:
             rows, place = ranges[worker.address], worker._layout.places[i]
             pages = worker._layout.batch_words if place == "disk" else place
-            token = f"{common} {matrix_id} {matrix.key} {role} {rows} {pages} {worker.device}"
+            token = f"{common} {role} {rows} {pages} {worker.device}"
             planned[worker.address].append(
                 _PlannedShard(matrix, rows, place, ShardKey(matrix_id, token))
             )
     return planned
 
 
-def _lacking_shards(context: FitContext, planned: _ByWorker) -> _ByWorker:
-    """Return those of the planned shards that have to be built."""
-    held = context.attempt.call_workers(Call(BoostWorkerPlugin.shard_tokens, context.held_ids))
+def _lacking_shards(
+    context: FitContext, planned: _ByWorker, held: Mapping[str, Collection[str]]
+) -> _ByWorker:
+    """Return those of the planned shards that have to be built, given the tokens that are held."""
     absent = {w: [shard for shard in planned[w] if shard.key.token not in held[w]] for w in planned}
     # XGBoost sketches a raw training matrix on all ranks together, and only once.
     sketched = set() if context.train.dataset.binned else set(context.trained)
@@ -165,11 +186,32 @@ def _drop_other_shards(context: FitContext, planned: _ByWorker, lacking: _ByWork
     context.session.call_each(calls)
 
 
+def _replace_sides(context: FitContext, shard_format: ShardFormat, outdated: _ByWorker) -> None:
+    """Give shards that were last used by another view the labels and weights of this one."""
+
+    def fields(shard: _PlannedShard) -> list[str]:
+        return [name for name in shard.matrix.table.fields if name != FEATURES]
+
+    needs = Needs()
+    for shard in itertools.chain(*outdated.values()):
+        needs.add(shard.matrix, shard.rows, None, fields(shard))
+    holders = find_or_read_blocks(context.attempt, needs)
+    specs: dict[str, list[_Sides]] = defaultdict(list)
+    for worker, shards in outdated.items():
+        for shard in shards:
+            matrix = shard.matrix
+            peers = peers_of(worker, holders[matrix.dataset])
+            rows = rows_for_worker(matrix, shard.rows, shard_format.encoding, peers, fields(shard))
+            specs[worker].append((shard.key, matrix.sides_token(), rows))
+    with context.attempt.timed("loading"):
+        context.attempt.run("loading", _replace_sides_task, specs)
+
+
 def _needs(read: _ByWorker) -> Needs:
     needs = Needs()
     for worker, shards in read.items():
         for shard in shards:
-            needs.add(shard.matrix, shard.rows, None if shard.matrix.parent else worker)
+            needs.add(shard.matrix, shard.rows, None if shard.matrix.is_subset else worker)
     return needs
 
 
@@ -184,15 +226,15 @@ def _build_specs(
 ) -> dict[str, BuildSpec]:
     """Say what each worker is to do. ``read`` is ``lacking`` and the shards that need margins."""
     train, encoding = context.train.dataset, shard_format.encoding
-    shared = {
-        shard.matrix.dataset for shards in read.values() for shard in shards if shard.matrix.parent
-    }
-    weights = feature_weights(train, encoding.column_map)
+    readers = {shard.matrix for shards in read.values() for shard in shards}
+    counts = Counter(matrix.dataset for matrix in readers)
+    shared = {m.dataset for m in readers if m.is_subset or counts[m.dataset] > 1}
+    weights = feature_weights(context.train, encoding.column_map)
     cuts = shard_format.cuts if train.binned else None
 
     def rows(worker: WorkerPlan, shard: _PlannedShard, column_map: ColumnMap) -> Rows:
         matrix, for_model = shard.matrix, replace(encoding, column_map=column_map)
-        peers = peers_of(worker.address, holders[matrix.dataset]) if matrix.parent else None
+        peers = peers_of(worker.address, holders[matrix.dataset]) if matrix.is_subset else None
         return rows_for_worker(matrix, shard.rows, for_model, peers)
 
     def shard_spec(worker: WorkerPlan, shard: _PlannedShard) -> ShardSpec:
@@ -200,6 +242,7 @@ def _build_specs(
         return ShardSpec(
             shard.key,
             matrix.key,
+            matrix.sides_token(),
             rows(worker, shard, encoding.column_map),
             context.is_binned(matrix, encoding),
             context.needs_extra_bins(matrix, encoding),
@@ -251,6 +294,11 @@ def _build(context: FitContext, plan: Plan, specs: Mapping[str, BuildSpec]) -> N
 
 
 # On the workers
+
+
+def _replace_sides_task(attempt: WorkerAttempt, shards: list[_Sides]) -> None:
+    for key, token, rows in shards:
+        replace_sides(attempt, key, token, rows)
 
 
 def _build_task(attempt: WorkerAttempt, build: BuildSpec) -> None:

@@ -8,18 +8,16 @@ rows may lie in any share of the blocks.
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from dask_boost._blocks.block import BLOCK_WORDS, BlockKey
 from dask_boost._fault_points import fault_point
 from dask_boost._planning.plan import Plan
 from dask_boost._planning.resources import WorkerResources
-from dask_boost._protocol.leases import Interrupted
 from dask_boost._protocol.rpc import Call
-from dask_boost._session.attempt import FitAttempt
 from dask_boost._steps.context import FitContext
-from dask_boost._steps.load import read_again
+from dask_boost._steps.find_blocks import Holders, Needs, find_or_read_blocks
 from dask_boost._steps.rows import rows_for_worker
 from dask_boost._table.dataset import Dataset
 from dask_boost._table.view import View
@@ -32,42 +30,6 @@ _TRANSFER_SHARE = 0.8
 
 The plan has room for a worker's own blocks, but not also for those that it has yet to give away.
 """
-Holders = dict[BlockKey, list[str]]
-"""The workers that hold each block of one matrix."""
-
-
-@dataclass
-class Needs:
-    """The blocks that a step reads, by table."""
-
-    at_worker: dict[Dataset, dict[str, list[BlockKey]]] = field(default_factory=dict)
-    """The blocks that each worker must hold."""
-    anywhere: dict[Dataset, set[BlockKey]] = field(default_factory=dict)
-    """All the blocks that some worker must hold, including those."""
-
-    @classmethod
-    def of_ranges(cls, dataset: Dataset, ranges: Mapping[str, range]) -> Needs:
-        """Return the need of each worker for a range of a table's rows."""
-        needs = cls()
-        for worker, rows in ranges.items():
-            needs.add(View(dataset), rows, worker)
-        return needs
-
-    def add(
-        self,
-        matrix: View,
-        rows: range,
-        worker: str | None,
-        fields: Iterable[str] | None = None,
-    ) -> None:
-        """Add the blocks of the selected rows in a range, for one worker or for None to hold."""
-        dataset = matrix.dataset
-        keys = [
-            span.key for name in fields or dataset.table.fields for span in matrix.spans(name, rows)
-        ]
-        self.anywhere.setdefault(dataset, set()).update(keys)
-        if worker:
-            self.at_worker.setdefault(dataset, {}).setdefault(worker, []).extend(keys)
 
 
 @dataclass(frozen=True)
@@ -107,19 +69,6 @@ def transfer_blocks(context: FitContext, plan: Plan, needs: Needs) -> None:
     with_work = {address: spec for address, spec in specs.items() if spec.spill or spec.pulls}
     with context.attempt.timed("loading"):
         context.attempt.run("loading", _transfer_task, with_work)
-
-
-def find_or_read_blocks(attempt: FitAttempt, needs: Needs) -> dict[Dataset, Holders]:
-    """Return who holds each block, after reading from the source those that no worker has."""
-    holders = block_holders(attempt, list(needs.anywhere))
-    absent = absent_blocks(needs, holders)
-    if absent:
-        with attempt.timed("loading"):
-            read_again(attempt, absent)
-        holders = block_holders(attempt, list(needs.anywhere))
-        if absent_blocks(needs, holders):
-            raise Interrupted("A worker left with partitions that it had just loaded.")
-    return holders
 
 
 def peers_of(worker: str, holders: Holders) -> Callable[[BlockKey], str | None]:
@@ -162,7 +111,7 @@ def planned_needs(context: FitContext, plan: Plan) -> Needs:
     """Return the blocks that all workers of a plan need. A working set's passes fetch none."""
     needs = Needs()
     for matrix in context.matrices:
-        stays = matrix.parent is not None and plan.working_set is None
+        stays = matrix.is_subset and plan.working_set is None
         for worker, rows in planned_ranges(plan, matrix).items():
             needs.add(matrix, rows, None if stays else worker)
     return needs
@@ -172,24 +121,6 @@ def planned_ranges(plan: Plan, matrix: View) -> dict[str, range]:
     """Return the range of the table's rows from which the plan gives each worker its share."""
     ranges = matrix.ranges([worker._layout.parts for worker in plan.workers])
     return {worker.address: rows for worker, rows in zip(plan.workers, ranges, strict=True)}
-
-
-def block_holders(attempt: FitAttempt, datasets: list[Dataset]) -> dict[Dataset, Holders]:
-    """Return who holds each block. None of them is dropped for room before the attempt ends."""
-    by_id = {dataset.table.id: dataset for dataset in datasets}
-    held = attempt.call_claimed_workers(Call(BoostWorkerPlugin.use_blocks, list(by_id)))
-    holders: dict[Dataset, Holders] = {dataset: {} for dataset in datasets}
-    for worker, by_matrix in held.items():
-        for matrix, keys in by_matrix.items():
-            for key in keys:
-                holders[by_id[matrix]].setdefault(key, []).append(worker)
-    return holders
-
-
-def absent_blocks(needs: Needs, holders: Mapping[Dataset, Holders]) -> dict[Dataset, set[BlockKey]]:
-    """Return the needed blocks that no worker has."""
-    absent = {dataset: keys - holders[dataset].keys() for dataset, keys in needs.anywhere.items()}
-    return {dataset: keys for dataset, keys in absent.items() if keys}
 
 
 def _pulls(
@@ -208,13 +139,14 @@ def _pulls(
             if worker in holders[key]:
                 continue
             peer = holders[key][0]
-            if words[key] > room[peer]:
+            size = words.get(key, BLOCK_WORDS)  # The catalog has no blocks of views.
+            if size > room[peer]:
                 latest[peer], room[peer] = _Pull(dataset.table.id, peer), BLOCK_WORDS
                 pulls.append((worker, latest[peer]))
             latest[peer].keys.append(key)
             if takers[key] == 1:
                 latest[peer].moved.append(key)
-            room[peer] -= words[key]
+            room[peer] -= size
     return pulls
 
 

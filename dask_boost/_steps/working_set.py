@@ -47,7 +47,7 @@ def prepare_working_set(
     streams = {matrix: _streams(plan, matrix, encoding, outputs) for matrix in context.matrices}
     parts = {worker.address: worker._layout.parts for worker in plan.workers}
     block_rows = _most_rows(context.train.table, encoding, outputs)
-    weights = feature_weights(context.train.dataset, encoding.column_map)
+    weights = feature_weights(context.train, encoding.column_map)
     return {
         worker.address: WorkingSetSpec(
             rows=plan.working_set,

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import uuid
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from dask.tokenize import tokenize
 
-from dask_boost._binning.cuts import NO_THRESHOLDS, Cuts, Thresholds
+from dask_boost._binning.cuts import NO_THRESHOLDS, Cuts, Thresholds, summary_size
+from dask_boost._binning.summary import Summary
 from dask_boost._model.classes import Classes
 from dask_boost._model.column_map import ColumnMap
 from dask_boost._planning.job import Layout
+from dask_boost._table.table import Table
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,35 @@ class FeatureEncoding:
     classes: Classes | None
     on_gpu: bool
     as_version_1: bool = False
+    columns: tuple[int, ...] | None = None
+    """Those of the view that is trained on. Two sets of an array's columns may look alike."""
+
+    @classmethod
+    def of_schema(cls, table: Table) -> FeatureEncoding:
+        """Return how a new model of trees gets a table on a CPU, with numbers as its labels."""
+        schema, column_map = table.schema, ColumnMap(table.schema)
+        if table.is_sparse:
+            column_map = ColumnMap.keeping(schema, table.filled_positions(schema))
+        return cls(column_map, table.is_sparse, None, on_gpu=False)
+
+    def has_values_of(self, other: FeatureEncoding) -> bool:
+        """Whether both give XGBoost the same features."""
+        return replace(self, classes=other.classes, on_gpu=other.on_gpu) == other
+
+
+@dataclass(frozen=True)
+class Summaries:
+    """What summarising a table has found, from which the cuts of any of its columns are drawn."""
+
+    encoding: FeatureEncoding
+    max_bin: int
+    summary: Summary
+    least_shares: np.ndarray
+    """The share of each column's weight that a bin must hold."""
+
+    def suit(self, encoding: FeatureEncoding, max_bin: int) -> bool:
+        is_as_fine = summary_size(max_bin) == summary_size(self.max_bin)
+        return is_as_fine and self.encoding.has_values_of(encoding)
 
 
 @dataclass(frozen=True)
@@ -74,7 +105,8 @@ class Cache:
     built: dict[str, ShardRecord] = field(default_factory=dict)
     """How each worker held its rows when this was last trained on."""
     has_shards: bool = False
-    has_checked_columns: bool = False
+    checked_columns: set[tuple[int, ...] | None] = field(default_factory=set)
+    """The ``Table.columns`` that have passed ``check_for_a_new_model``."""
     binning_seconds: float = 0
     """The longest that building the shards has taken."""
 

@@ -15,23 +15,38 @@ import numpy as np
 from distributed import Client
 
 from dask_boost._blocks.block import FEATURES
-from dask_boost._blocks.queries import QID, hash_runs
 from dask_boost._input.row_column import RowColumn
 from dask_boost._input.source import Field, check_one_per_column
 from dask_boost._model.schema import Schema
+from dask_boost._protocol.events import Notice
 from dask_boost._protocol.rpc import Call
 from dask_boost._scheduler.plugin import BoostSchedulerPlugin
 from dask_boost._scheduler.retirement import HandoverTerms
 from dask_boost._session import connection
 from dask_boost._session.session import FitSession
-from dask_boost._table.cache import Cache, FeatureEncoding, ShardFormat
+from dask_boost._table.cache import Cache, FeatureEncoding, ShardFormat, Summaries
 from dask_boost._table.table import Table
 from dask_boost.errors import DataError
+
+_NUMBERED_ANEW = (
+    "The source was read again, and its rows came in another order. Take the matrix's kept columns "
+    "and predictions anew. To fix the order for good, save the matrix."
+)
+
+
+@dataclass(frozen=True)
+class Numbering:
+    """The index that kept columns and predictions give the rows, while those have one order."""
+
+    table: str | None
+    """The ``table_token`` of that order."""
+    start: int = 0
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
 
 @dataclass(eq=False)
 class Dataset:
-    """What a ``DaskDMatrix`` and its subsets share."""
+    """What a ``DaskDMatrix`` and its subsets and views share."""
 
     client: Client | None
     """The client that owns the workers' data. None in a pickled copy, until its first fit."""
@@ -48,13 +63,34 @@ class Dataset:
     max_bin: int | None = None
     min_values_per_bin: int | None = None
     ref: Dataset | None = None
+    ref_columns: tuple[int, ...] | None = None
+    """The ``View.columns`` of the matrix that was given as ``ref``."""
+    summaries: Summaries | None = None
+    numbering: Numbering | None = None
     held: Cache | None = None
     """What the workers hold, if anything."""
     closed: bool = False
     claim_id: str = field(default_factory=lambda: uuid.uuid4().hex)
     """Names the matrix in a ``Claim``. Unlike a table's id, it outlasts a new read."""
-    masks: weakref.WeakSet[RowColumn] = field(default_factory=weakref.WeakSet)
-    """The masks of its subsets. They are all loaded together, whichever a fit needs."""
+    row_columns: weakref.WeakSet[RowColumn] = field(default_factory=weakref.WeakSet)
+    """Those of its subsets and views. They are all loaded together, whichever a fit needs."""
+
+    @classmethod
+    def like(cls, other: Dataset, table: Table) -> Dataset:
+        """Return the state of a new matrix that has the options of another."""
+        return cls(
+            other.client,
+            table,
+            table.features.without_lists(),
+            other.storage,
+            other.feature_weights,
+            other.workers,
+            other.binned,
+            other.max_bin,
+            other.min_values_per_bin,
+            other.ref,
+            other.ref_columns,
+        )
 
     def __post_init__(self) -> None:
         if not dask.is_dask_collection(self.feature_weights):
@@ -62,10 +98,10 @@ class Dataset:
 
     def __getstate__(self) -> dict[str, Any]:
         held = self.held and replace(self.held, owner=None)
-        return vars(self) | {"client": None, "held": held, "masks": None}
+        return vars(self) | {"client": None, "held": held, "row_columns": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, masks=weakref.WeakSet())
+        vars(self).update(state, row_columns=weakref.WeakSet())
 
     # The table
 
@@ -82,6 +118,36 @@ class Dataset:
         """Go on with another table. All views of the matrix then select from that."""
         self._table = table
 
+    def use_without_source(self, table: Table) -> None:
+        """Go on with a table whose fields are outlines."""
+        self._table, self.source = table, table.features.without_lists()
+        self.numbering = None
+
+    def follow(self, earlier: Table) -> None:
+        """Have the rows read so that they can be appended to those of another table."""
+        known = earlier.features.converter
+        converter = replace(self.source.converter, lists=known.lists, categorical=known.categorical)
+        self.source = replace(self.source, converter=converter)
+        last = max(key.partition for key in earlier.catalog.source.block_keys())
+        ends = [
+            run.first_partition + len(keys) for run in earlier.runs for keys in run.keys.values()
+        ]
+        self._table = replace(self._table, first_partition=max(last + 1, *ends, 0))
+
+    def number_rows(self, session: FitSession) -> None:
+        """Give the rows that have been read a ``numbering``.
+
+        If they have come in another order than before, it goes on after the earlier one. Frames
+        that were taken from that can then not be paired with later ones by mistake.
+        """
+        catalog, earlier = self.table.catalog, self.numbering
+        if earlier is None or not self.table.is_numbered:
+            self.numbering = Numbering(catalog.order.table)
+        elif earlier.table != catalog.order.table:
+            session.call(Call(BoostSchedulerPlugin.end_numbering, earlier.id))
+            session.emit(Notice(_NUMBERED_ANEW))
+            self.numbering = Numbering(catalog.order.table, earlier.start + catalog.rows)
+
     def read_for(self, model: Schema | None, *, as_version_1: bool = False) -> bool:
         """Choose how to read the features: as a model needs them, or else all as they are.
 
@@ -97,50 +163,31 @@ class Dataset:
             is_read_alike = model is not None or table.suits_a_new_model
         if table.suits(wanted) and is_read_alike:
             return False
+        if not table.has_source:
+            raise DataError(
+                "The matrix holds as numbers, dates or lists some column that the model has read "
+                "otherwise, and after open_matrix or append there is no source to read again. Make "
+                "the matrix with the model's dtypes, such as `astype('category')`."
+            )
         wanted.check_columns()
-        was_read = table.is_read or bool(table.expected)
+        was_read = table.is_read or table.is_fixed or bool(table.expected)
+        self.use(table.from_source())
         if was_read:
             self.free(wait=True)
-        other = table.unread().with_field(FEATURES, wanted)
+        other = self.table.with_field(FEATURES, wanted)
         self.use(replace(other, is_for_a_model=model is not None or as_version_1))
         return was_read
 
-    def check_columns_once(self) -> None:
-        """Check the table's columns for a new model, unless an earlier fit has."""
-        if not self.cache.has_checked_columns:
-            self.table.check_for_a_new_model()
-            self.cache.has_checked_columns = True
-
-    def read_label_as_classes(self) -> None:
-        """Have the labels read as classes, unless they are several columns of 0 and 1."""
-        label = self.table.fields["label"]
-        if label.width == 1:
-            converter = replace(label.converter, as_classes=True)
-            self.use(self.table.with_field("label", replace(label, converter=converter)))
-
-    @cached_property
-    def query_ids(self) -> RowColumn:
-        """The hashes of ``qid``, which tell where sorting by query has put each row."""
-        return RowColumn(self.table.fields[QID], hash_runs)
-
-    def source_rows(self) -> np.ndarray | None:
-        """Return each row's number in the source, or None if that is its number in the table."""
-        catalog = self.table.catalog
-        if not catalog.is_regrouped:
-            return None
-        runs = self.query_ids.pieces(catalog.order)
-        return np.argsort(np.concatenate([np.repeat(*run) for run in runs]), kind="stable")
-
     # Options
 
-    def keep_only_bins(
-        self, max_bin: int | None, min_values_per_bin: int | None, ref: Dataset | None
-    ) -> None:
+    def keep_only_bins(self, max_bin: int | None, min_values_per_bin: int | None) -> None:
         """Make this the state of a ``DaskQuantileDMatrix``, given that class's own arguments."""
         self.binned, self.max_bin, self.min_values_per_bin = True, max_bin, min_values_per_bin
-        if ref is not None:
-            self.ref, self.max_bin = ref.ref or ref, max_bin or ref.max_bin
-            self.min_values_per_bin = ref.min_values_per_bin
+
+    def take_cuts_of(self, ref: Dataset, columns: tuple[int, ...] | None) -> None:
+        """Have this matrix, if it is trained on, use the cuts of some columns of another."""
+        self.ref, self.ref_columns = ref, columns
+        self.max_bin, self.min_values_per_bin = self.max_bin or ref.max_bin, ref.min_values_per_bin
 
     @cached_property
     def column_weights(self) -> np.ndarray | None:
@@ -185,8 +232,9 @@ class Dataset:
     def hold_anew(self, session: FitSession) -> str:
         """Free what the workers hold, and return a new id under which they are to load."""
         table, shard_format = self.table, self.held.shard_format if self.held else None
+        summaries = self.summaries
         self.free(wait=True)
-        self.use(table)
+        self._table, self.summaries = table, summaries
         self.client, owner = self.client or session.client, uuid.uuid4().hex
         self.held = Cache(owner=owner, shard_format=shard_format)
         terms = HandoverTerms(session.claim, session.settings)
@@ -205,6 +253,11 @@ class Dataset:
             else:
                 self.free(wait=False)
 
+    def keep_summaries(self, summaries: Summaries) -> Summaries:
+        """Keep summaries for other views and for saving, and return them."""
+        self.summaries = summaries
+        return summaries
+
     def keep_shard_format(self, shard_format: ShardFormat) -> ShardFormat:
         """Keep cuts and an encoding for later fits, and return them."""
         self.cache.shard_format = shard_format
@@ -218,13 +271,15 @@ class Dataset:
         """Free all that the workers hold. The next fit would read the source again."""
         held, self.held = self.held, None
         self.use(self._table.unread())
+        if not self._table.is_fixed:
+            self.summaries = None
         if held and held.owner:
             self._send(Call(BoostSchedulerPlugin.drop_matrix, held.owner, held.id), wait)
 
-    def free_subset(self, key: str, *, wait: bool) -> None:
-        """Free the shards of one subset."""
-        if self.held and self.held.owner:
-            self._send(Call(BoostSchedulerPlugin.drop_subset, self.held.id, key), wait)
+    def free_view(self, key: str | None, fields: frozenset[str], *, wait: bool) -> None:
+        """Free the shards that have a view's key, and the blocks of its own fields."""
+        if self.held and self.held.owner and (key or fields):
+            self._send(Call(BoostSchedulerPlugin.drop_view, self.held.id, key, fields), wait)
 
     def _send(self, drop: Call[BoostSchedulerPlugin, None], wait: bool) -> None:
         client = self.client

@@ -16,6 +16,7 @@ from distributed import Worker
 
 from dask_boost._collective.communicator import Communicator, CommunicatorSpec
 from dask_boost._internals import dask_servers
+from dask_boost._planning.memory import CONVERSION_BYTES
 from dask_boost._protocol import rpc
 from dask_boost._protocol.events import Advanced, Batch, DiskUsed, Event, Snapshot
 from dask_boost._protocol.leases import CallsFromWorkers, FitSettings, Interrupted
@@ -82,6 +83,10 @@ class WorkerAttempt:
     def advance(self, phase: str, amount: int) -> None:
         """Add to the progress bar that the client started with ``FitAttempt.progress``."""
         self.events.advance(phase, amount)
+
+    def threads_for_blocks(self) -> int:
+        """Return how many threads have room to convert a block each."""
+        return max(1, min(self.nthread, self.memory.loading_room() // (2 * CONVERSION_BYTES)))
 
     def joined(
         self, spec: CommunicatorSpec, *, on_gpu: bool

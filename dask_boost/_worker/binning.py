@@ -6,7 +6,7 @@ import itertools
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ import xgboost
 
 from dask_boost._binning.cuts import Cuts
 from dask_boost._blocks import gpu
-from dask_boost._blocks.block import FEATURES, Values, rows_that_fit
+from dask_boost._blocks.block import FEATURES, REPLACEABLE, Values, rows_that_fit
 from dask_boost._fault_points import fault_point
 from dask_boost._model.column_map import ColumnMap
 from dask_boost._planning.devices import is_cuda
@@ -34,6 +34,7 @@ class ShardSpec:
 
     key: ShardKey
     view: str
+    sides: str
     rows: Rows
     binned: bool
     has_extra_bins: bool
@@ -77,6 +78,7 @@ class ShardBuilder:
         return Shard(
             dmatrix=dmatrix,
             view=spec.view,
+            sides=spec.sides,
             has_base_margin="base_margin" in spec.rows.pieces,
             model_margins=None,
             memory_bytes=max(0, process.resident() - before),
@@ -92,6 +94,16 @@ class ShardBuilder:
             reference = _Reference(cuts.reference(column_map.types), cuts.max_bin)
             self._references[has_extra_bins] = reference
         return self._references.get(has_extra_bins)
+
+
+def replace_sides(attempt: WorkerAttempt, key: ShardKey, sides: str, rows: Rows) -> None:
+    """Give a shard the labels, weights, margins and bounds of another view of the same rows."""
+    held, shard = attempt.store[key.matrix], attempt.store.shard(key)
+    held.add_shard(key.token, replace(shard, sides=None))  # The new ones may be refused half way.
+    shard.dmatrix.set_info(**{name: np.empty(0, np.float32) for name in REPLACEABLE})
+    rows.set_info(attempt, shard.dmatrix)
+    has_margin = "base_margin" in rows.pieces
+    held.add_shard(key.token, replace(shard, sides=sides, has_base_margin=has_margin))
 
 
 class _Reference(NamedTuple):

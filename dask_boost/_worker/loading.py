@@ -33,10 +33,11 @@ from dask_boost._worker.memory import WorkerMemory
 from dask_boost._worker.plugin import BoostWorkerPlugin
 from dask_boost._worker.store import CategoryNames
 from dask_boost._worker.threads import parallel_map
+from dask_boost.errors import DataError
 
 _MOST_BATCH_BYTES = 64 * MIB
 LoadResults = dict[str, LoadResult]
-"""What some tasks have loaded, by the id of the matrix or of the ``RowColumn``."""
+"""What some tasks have loaded, by the id of the ``SourceRun``."""
 
 
 @dataclass(frozen=True)
@@ -46,8 +47,12 @@ class Target:
     matrix: str
     result_id: str
     converter: Converter
+    first_block: BlockKey
+    """The key of the first partition's first block."""
+    is_column: bool
+    """Whether it is a ``RowColumn``, which a fit may load without using it."""
     reducer: Reducer | None
-    """Set for a ``RowColumn``, whose partitions are reduced and returned instead of stored."""
+    """Set if the partitions are reduced and returned, instead of stored."""
     to_disk: bool
     check_order: bool
     """Whether to checksum the index, to notice frames whose rows are in different orders."""
@@ -163,16 +168,13 @@ class _PartitionStore:
         self._rows = 0
 
     def add(self, batch: Any) -> None:
-        target, index = self.target, self._index
-        if target.reducer:
-            pieces = reduced(target.converter, target.reducer, batch, f"partition {index}")
-            result = LoadResult(pieces=pieces)
-        else:
-            first = BlockKey(
-                target.converter.field, index, sum(len(r.blocks) for r in self._results)
-            )
-            result = _store(self._plugin, self._memory, target, first, batch, self._is_persisted)
-        self._results.append(result)
+        target = self.target
+        try:
+            self._results.append(self._load(batch))
+        except DataError as error:
+            if not target.is_column:
+                raise
+            self._results.append(LoadResult(pieces=[DataError(str(error))]))
         self._rows += sum(getattr(batch, "shape", ())[:1])
         labels = index_of(batch) if target.check_order else None
         if labels is not None:
@@ -183,6 +185,16 @@ class _PartitionStore:
         orders = {self.target.converter.field: RowOrder.from_index((self._rows,), index)}
         return LoadResult.join(LoadResult(orders=orders), *self._results)
 
+    def _load(self, batch: Any) -> LoadResult:
+        target, where = self.target, f"partition {self._index}"
+        if target.reducer:
+            return LoadResult(pieces=reduced(target.converter, target.reducer, batch, where))
+        first = target.first_block._replace(
+            partition=target.first_block.partition + self._index,
+            piece=sum(len(result.blocks) for result in self._results),
+        )
+        return _store(self._plugin, self._memory, target, first, batch, where, self._is_persisted)
+
 
 def _store(
     plugin: BoostWorkerPlugin,
@@ -190,11 +202,12 @@ def _store(
     target: Target,
     first: BlockKey,
     partition: Any,
+    where: str,
     persisted: bool,
 ) -> LoadResult:
     """Convert rows to blocks on any idle threads, and keep them under keys from ``first`` on."""
-    converter, where = target.converter, f"partition {first.partition}"
-    blocks, share = plugin.store[target.matrix].blocks, 0 if target.to_disk else STAGING_SHARE
+    converter, held = target.converter, plugin.store[target.matrix]
+    blocks, share = held.blocks, 0 if target.to_disk else STAGING_SHARE
     # Blocks wait in host memory, which can spill and leaves the GPU's to XGBoost.
     persisted, partition = persisted and not gpu.is_on_gpu(partition), gpu.to_host(partition)
     table = converter.table(partition, where)
@@ -225,7 +238,11 @@ def _store(
             names = {p: shared(p, texts) for p, texts in block.category_names.items()}
             block = replace(block, category_names=names)
             result = replace(result, kinds=kinds.with_names(shared), column_stats=stats)
-        memory.keep(blocks, result.blocks[0].key, block, share, borrowed=is_view and persisted)
+        key = result.blocks[0].key
+        if key.is_lasting:
+            memory.keep_for_good(held, key, block)
+        else:
+            memory.keep(blocks, key, block, share, borrowed=is_view and persisted)
         fault_point("loading")
         return result
 

@@ -34,7 +34,7 @@ from dask_boost._planning.memory import (
 from dask_boost._protocol.events import Event, Spilled
 from dask_boost._worker import process
 from dask_boost._worker.disk import is_in_memory, remove_abandoned
-from dask_boost._worker.store import BlockStore, WorkerStore
+from dask_boost._worker.store import BlockStore, WorkerMatrix, WorkerStore
 from dask_boost.errors import BudgetError
 
 _UNSPILLING_SHARE = 0.1
@@ -114,6 +114,11 @@ class WorkerMemory:
             self._spill_blocks(blocks)
             self.make_room(0, blocks)
         blocks.put(key, block, self._limits, borrowed=borrowed)
+
+    def keep_for_good(self, held: WorkerMatrix, key: BlockKey, block: Block) -> None:
+        """Put a block among the lasting ones, which go to disk at once as few fits read them."""
+        held.lasting.put(key, block, self._limits)
+        self.make_room(0, held.blocks)
 
     def make_room(self, nbytes: int, blocks: BlockStore) -> None:
         """Spill blocks, and then Dask's results, if ``nbytes`` more would exceed the allowance.

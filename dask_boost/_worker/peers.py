@@ -7,7 +7,7 @@ import contextlib
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from distributed import Worker
 from distributed.protocol import to_serialize
@@ -17,6 +17,8 @@ from dask_boost._internals import dask_servers
 from dask_boost._protocol import rpc
 from dask_boost._protocol.leases import CallsFromWorkers, Interrupted, SpillLost, Unreachable
 from dask_boost._worker.store import WorkerStore
+
+T = TypeVar("T")
 
 # These are not calls of `rpc`, because Dask's own serialisation sends arrays without a copy.
 _SEND, _DISCARD = "dask_boost_blocks", "dask_boost_discard"
@@ -78,7 +80,13 @@ class BlockFinder:
         except Interrupted:
             if from_source is None:
                 raise
-        return [from_source(key) for key in keys]
+        if peer is None:
+            return [from_source(key) for key in keys]
+        return [self._moved(matrix, key) or from_source(key) for key in keys]
+
+    def ask_scheduler(self, call: rpc.Call[CallsFromWorkers, T]) -> T:
+        asking = rpc.send_to_scheduler(self.worker, call, self.timeout)
+        return rpc.wait_for(asking, self.worker, self.check_still_wanted).result()
 
     def discard_on(self, peer: str, matrix: str, keys: Sequence[BlockKey]) -> None:
         """Have a worker free blocks, once they are safely here and nobody else needs them."""
@@ -86,6 +94,13 @@ class BlockFinder:
             self.store[matrix].blocks.discard(*keys)
         else:
             self._ask(peer, _DISCARD, matrix, keys)
+
+    def _moved(self, matrix: str, key: BlockKey) -> Block | None:
+        """Return a block from wherever a fit or a retirement has moved it, if any worker has it."""
+        for holder in self.ask_scheduler(rpc.Call(CallsFromWorkers.holders_of, matrix, key)):
+            with contextlib.suppress(Interrupted):
+                return self.get(matrix, [key], holder)[0]
+        return None
 
     def _ask(self, peer: str, handler: str, matrix: str, keys: Sequence[BlockKey]) -> Any:
         next_check = time.monotonic() + _ASKING_SECONDS
@@ -110,7 +125,5 @@ class BlockFinder:
         return reply
 
     def _check_is_heard_from(self, peer: str) -> None:
-        call = rpc.Call(CallsFromWorkers.is_heard_from, peer, self.timeout)
-        asking = rpc.send_to_scheduler(self.worker, call, self.timeout)
-        if not rpc.wait_for(asking, self.worker, self.check_still_wanted).result():
+        if not self.ask_scheduler(rpc.Call(CallsFromWorkers.is_heard_from, peer, self.timeout)):
             raise Interrupted(f"Worker {peer} does not answer.")

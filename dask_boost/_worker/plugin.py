@@ -8,13 +8,13 @@ import gc
 import pickle
 import threading
 import time
-from collections.abc import Sequence, Set
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import replace
 from typing import Any
 
 from distributed import Status, Worker, WorkerPlugin, get_worker
 
-from dask_boost._blocks.block import BlockKey
+from dask_boost._blocks.block import Block, BlockKey
 from dask_boost._config import Limits
 from dask_boost._internals import dask_servers
 from dask_boost._planning.devices import is_cuda
@@ -142,7 +142,7 @@ class BoostWorkerPlugin(WorkerPlugin):
             await attempt.events.flush()
             peaks = attempt.sampler.peaks
         matrices = self.store.held().items()
-        return peaks, [matrix for matrix, held in matrices if held.shards or held.blocks.keys()]
+        return peaks, [matrix for matrix, held in matrices if held.shards or held.block_keys()]
 
     async def stop_after_round(self, attempt_id: str) -> None:
         """Have all ranks of an attempt stop once they have finished their round."""
@@ -154,17 +154,30 @@ class BoostWorkerPlugin(WorkerPlugin):
     ) -> None:
         """Copy blocks from a worker that is about to leave."""
         finder = BlockFinder(self.worker, self.store, settings.timeout)
-        blocks = ((key, finder.get(matrix, [key], peer)[0]) for key in keys)
-        await asyncio.to_thread(self.store[matrix].blocks.take_over, blocks, settings.limits)
+        held = self.store[matrix]
+
+        def fetched(is_lasting: bool) -> Iterator[tuple[BlockKey, Block]]:
+            wanted = (key for key in keys if key.is_lasting == is_lasting)
+            return ((key, finder.get(matrix, [key], peer)[0]) for key in wanted)
+
+        def take_over() -> None:
+            for key, block in fetched(is_lasting=True):
+                self.memory(settings.limits).keep_for_good(held, key, block)
+            held.blocks.take_over(fetched(is_lasting=False), settings.limits)
+
+        await asyncio.to_thread(take_over)
 
     async def drop_matrix(self, matrix: str) -> None:
         """Free a matrix that has been closed."""
         await self.store.drop([matrix])
 
-    async def drop_subset(self, matrix: str, view: str) -> None:
-        """Free the shards of a subset that has been closed."""
+    async def drop_view(self, matrix: str, key: str | None, fields: Set[str]) -> None:
+        """Free the shards of a view that has been closed, and the blocks of its own fields."""
         for held in self.store.held([matrix]).values():
-            await asyncio.to_thread(held.keep_shards, lambda _, shard: shard.view != view)
+            await asyncio.to_thread(held.keep_shards, lambda _, shard: shard.view != key)
+            blocks = [block for block in held.block_keys() if block.field in fields]
+            await asyncio.to_thread(held.blocks.discard, *blocks)
+            await asyncio.to_thread(held.lasting.discard, *blocks)
             await asyncio.to_thread(process.trim)
 
     # Called by the client, through the scheduler plugin
@@ -185,7 +198,7 @@ class BoostWorkerPlugin(WorkerPlugin):
     async def block_keys(self, matrices: Sequence[str]) -> dict[str, set[BlockKey]]:
         """Return the keys of the blocks that this worker has, by matrix."""
         await asyncio.to_thread(self.store.drop_damaged, matrices)
-        return {matrix: held.blocks.keys() for matrix, held in self.store.held(matrices).items()}
+        return {matrix: held.block_keys() for matrix, held in self.store.held(matrices).items()}
 
     async def use_blocks(self, matrices: Sequence[str]) -> dict[str, set[BlockKey]]:
         """Do as ``block_keys``, and let none of those blocks go before the attempt is done."""
@@ -193,10 +206,17 @@ class BoostWorkerPlugin(WorkerPlugin):
             held.blocks.set_in_use(True)
         return await self.block_keys(matrices)
 
-    async def shard_tokens(self, matrices: Sequence[str]) -> set[str]:
-        """Return the tokens of the shards that this worker has of these matrices."""
+    async def share_blocks(self, matrix: str, other: str, keys: Set[BlockKey]) -> None:
+        """Have another matrix hold those of some blocks that this worker has of a matrix."""
+        for held in self.store.held([matrix]).values():
+            held.blocks.share_with(self.store[other].blocks, keys)
+            held.lasting.share_with(self.store[other].lasting, keys)
+
+    async def shard_tokens(self, matrices: Sequence[str]) -> dict[str, str | None]:
+        """Return the ``sides`` of each shard that this worker has of these matrices, by token."""
         await asyncio.to_thread(self.store.drop_damaged, matrices)
-        return {token for held in self.store.held(matrices).values() for token in held.shards}
+        held = self.store.held(matrices).values()
+        return {token: shard.sides for matrix in held for token, shard in matrix.shards.items()}
 
     async def drop_kept_blocks(self, matrices: Sequence[str]) -> None:
         """Free the blocks that earlier fits on these matrices have kept."""

@@ -14,6 +14,7 @@ from dask_boost._blocks import sparse
 from dask_boost._blocks.block import FEATURES, Block, Span, Values, rebatch
 from dask_boost._blocks.queries import QID, query_sizes, query_weights
 from dask_boost._blocks.row_set import RowSet
+from dask_boost._input.convert import Converter
 from dask_boost._model.classes import Classes
 from dask_boost._model.encoder import Encoder
 from dask_boost._worker.attempt import WorkerAttempt
@@ -28,6 +29,10 @@ class Piece(NamedTuple):
     """Which of the span's rows to take, or None for all."""
     peer: str | None
     """The worker to fetch the block from each time it is read, or None if it is here."""
+
+    def rows_of(self, block: Block) -> Block:
+        block = block.slice(self.span.start, self.span.stop)
+        return block.take(np.flatnonzero(self.chosen.mask())) if self.chosen else block
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,10 @@ class Rows:
     """None if the blocks are encoded already."""
     as_sparse: bool
     classes: Classes | None
+    unchecked: frozenset[str] = frozenset()
+    """The fields that a view has replaced, of which only the rows that are used need be valid."""
+    order: np.ndarray | None = None
+    """The order in which to take the rows of those, if the table was sorted by query."""
 
     def batches(
         self,
@@ -86,8 +95,16 @@ class Rows:
             dmatrix.set_info(**{name: values})
 
     def _arrays(self, attempt: WorkerAttempt, field: str) -> Iterator[Values]:
+        arrays = self._as_stored(attempt, field)
+        if field in self.unchecked and self.order is not None and self.count:
+            return iter([np.concatenate(list(arrays))[self.order]])
+        return arrays
+
+    def _as_stored(self, attempt: WorkerAttempt, field: str) -> Iterator[Values]:
         for piece in self.pieces[field]:
             block = self._block(attempt, piece)
+            if field in self.unchecked:
+                Converter(field).check_values(block.values, "of the view")
             if field == FEATURES and self.encoder:
                 yield from self.encoder.encode(block, as_sparse=self.as_sparse)
             elif field == "label" and self.classes:
@@ -97,7 +114,5 @@ class Rows:
             del block
 
     def _block(self, attempt: WorkerAttempt, piece: Piece) -> Block:
-        key, start, stop = piece.span
-        (block,) = attempt.blocks.get(self.matrix, [key], piece.peer)
-        block = replace(block, index=None).slice(start, stop)
-        return block.take(np.flatnonzero(piece.chosen.mask())) if piece.chosen else block
+        (block,) = attempt.blocks.get(self.matrix, [piece.span.key], piece.peer)
+        return piece.rows_of(replace(block, index=None))

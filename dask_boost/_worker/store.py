@@ -1,6 +1,6 @@
 """The blocks and shards that a worker holds for each matrix.
 
-All of it is a cache. A fit asks what the workers hold, and makes what is lacking.
+Any of it may be lost. A fit asks what the workers hold, and makes what is lacking.
 """
 
 from __future__ import annotations
@@ -12,14 +12,14 @@ import pickle
 import shutil
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 import xgboost
 
-from dask_boost._blocks.block import Block, BlockKey, Span
+from dask_boost._blocks.block import Block, BlockKey
 from dask_boost._config import Limits
 from dask_boost._planning.memory import names_bytes
 from dask_boost._protocol.leases import EndedIds, Interrupted, SpillLost
@@ -43,6 +43,8 @@ class Shard:
     dmatrix: xgboost.DMatrix
     view: str
     """The key of the ``View`` that the rows are from."""
+    sides: str | None
+    """The ``sides_token`` of the view whose labels it has, or None while they are being set."""
     has_base_margin: bool
     model_margins: np.ndarray | None
     """What the model so far predicts from the raw rows, if the bins will not do."""
@@ -67,10 +69,20 @@ class WorkerMatrix:
     """What a worker holds of one matrix and its subsets."""
 
     blocks: BlockStore
+    lasting: BlockStore
+    """The blocks that never move, and are not freed for room: kept columns and a view's labels."""
     shards: dict[str, Shard] = field(default_factory=dict)
     """By token. The dict is replaced and never changed, as other threads may be reading it."""
     largest_partition: int = 0
     """The size in bytes of the largest partition that this worker has loaded."""
+
+    def block_keys(self) -> set[BlockKey]:
+        return self.blocks.keys() | self.lasting.keys()
+
+    def get(self, key: BlockKey) -> Block:
+        with contextlib.suppress(KeyError):
+            return self.blocks.get(key)
+        return self.lasting.get(key)
 
     def note_partition(self, nbytes: int) -> None:
         self.largest_partition = max(self.largest_partition, nbytes)
@@ -100,7 +112,8 @@ class WorkerStore:
         with self._lock:
             if matrix in self._dropped:
                 raise Interrupted("The matrix was closed while it was in use.")
-            return self._matrices.setdefault(matrix, WorkerMatrix(BlockStore(self.disk)))
+            empty = WorkerMatrix(BlockStore(self.disk), BlockStore.on_disk(self.disk))
+            return self._matrices.setdefault(matrix, empty)
 
     def held(self, matrices: Iterable[str] | None = None) -> dict[str, WorkerMatrix]:
         """Return the matrices that the worker has, among those named or among all."""
@@ -115,7 +128,7 @@ class WorkerStore:
     def block(self, matrix: str, key: BlockKey) -> Block:
         """Return a block, or raise ``SpillLost`` if the worker does not have it any more."""
         with contextlib.suppress(KeyError):
-            return self.held([matrix])[matrix].blocks.get(key)
+            return self.held([matrix])[matrix].get(key)
         raise self.disk.lost()
 
     def shard(self, key: ShardKey) -> Shard:
@@ -136,6 +149,7 @@ class WorkerStore:
         """Forget the blocks and shards whose files are gone or changed, so they are made again."""
         for held in self.held(matrices).values():
             held.blocks.drop_damaged()
+            held.lasting.drop_damaged()
             if not all(shard.is_intact() for shard in held.shards.values()):
                 held.keep_shards(lambda _, shard: shard.is_intact())
 
@@ -163,7 +177,7 @@ class WorkerStore:
 
 def _free(held: list[WorkerMatrix | None]) -> None:
     # A cancelled task may still refer to a matrix, and must not keep all its blocks.
-    for blocks in [matrix.blocks for matrix in held if matrix]:
+    for blocks in [b for matrix in held if matrix for b in (matrix.blocks, matrix.lasting)]:
         blocks.clear()
     held.clear()
     process.trim()
@@ -209,6 +223,13 @@ class BlockStore:
         """Whether the running attempt counts on these blocks, so that they must not go."""
         self.last_used = 0.0
 
+    @classmethod
+    def on_disk(cls, disk: Disk) -> BlockStore:
+        """Return a store that holds a block in RAM only if the disk has no room for it."""
+        store = cls(disk)
+        store.spilled = store.is_kept = True
+        return store
+
     def set_in_use(self, is_in_use: bool) -> None:
         self.is_in_use = is_in_use
 
@@ -249,10 +270,10 @@ class BlockStore:
                     return pickle.load(file)
         raise self._disk.lost()
 
-    def read(self, spans: Iterable[Span]) -> Iterator[Block]:
-        """Yield the rows of each span, reading one block at a time."""
-        for span in spans:
-            yield self.get(span.key).slice(span.start, span.stop)
+    def share_with(self, other: BlockStore, keys: Set[BlockKey]) -> None:
+        """Give another store those of some blocks that this one has, without copying them."""
+        other._blocks |= {key: held for key, held in list(self._blocks.items()) if key in keys}
+        other._borrowed |= self._borrowed & keys
 
     def discard(self, *keys: BlockKey) -> None:
         with self._removing:

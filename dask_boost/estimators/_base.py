@@ -436,25 +436,29 @@ class Estimator(xgboost.XGBModel):
                 name: in_memory.collection(column, name, keep_index=True)
                 for name, column in columns.items()
             }
-            data = _source_of(X)
-            for name, column in given.items():
-                if column is not None:
-                    check_paired(client, data, Field.from_collection(name, column))
             prediction = self._with_final_step(self._prediction(X, None, None))
+            data = _source_of(X)
             found: Any
             if _is_lazy(X):
                 # A frame's predictions are then computed in one run with its other columns.
-                found = replace(prediction, as_frame=data.is_frame).lazily(client, X, None)
+                as_frame = data is None or data.is_frame
+                found = replace(prediction, as_frame=as_frame).lazily(client, X, None)
             else:
                 found = in_memory.collection(prediction.locally(X, None), "X")
+            for name, column in given.items():
+                if column is not None:
+                    rows = data or Field.from_collection(FEATURES, found)
+                    check_paired(client, rows, Field.from_collection(name, column))
             return measure.on_cluster(client, found, *given.values())
 
         return run_blocking(client, work)
 
 
-def _source_of(X: Any) -> Field:
+def _source_of(X: Any) -> Field | None:
+    """Return what decides the order of the rows, or None if a matrix has numbered them itself."""
     if isinstance(X, DaskDMatrix):
-        return view_of(X, "X").dataset.source
+        dataset = view_of(X, "X").dataset
+        return None if dataset.table.is_numbered else dataset.source
     return Field.from_collection(FEATURES, in_memory.collection(X, "X", keep_index=True))
 
 

@@ -133,7 +133,7 @@ class DaskXGBClassifier(Estimator, xgboost.XGBClassifier):  # type: ignore[misc]
         self, client: Client, kind: type[DaskDMatrix], sample: Sample, feature_weights: Any = None
     ) -> DaskDMatrix:
         matrix = super()._matrix(client, kind, sample, feature_weights)
-        view_of(matrix, "X").dataset.read_label_as_classes()
+        view_of(matrix, "X").read_label_as_classes()
         return matrix
 
     def _request(

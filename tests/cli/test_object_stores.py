@@ -200,3 +200,19 @@ def test_a_draft_stays_until_its_copy_is_complete(s3, monkeypatch, is_finished_l
     kept = (output if is_finished_later else draft) / "part"
     assert s3.cat_file(kept.path) == b"rows"
     s3.rm_file(kept.path)
+
+
+@pytest.mark.faults
+def test_a_saved_matrix(command, client, s3):
+    url, new = "s3://bucket/saved[1]", dd.from_pandas(TABLE, npartitions=1)
+    command(f"prepare s3://bucket/t --target y --drop k --output {url}")
+    before = set(s3.find("bucket/saved[1]"))
+    data = dask_boost.open_matrix(client, url)
+    keep = new[["y"]].astype(data.kept.dtypes)
+    data.append(new[list(FEATURES)], new.y, keep=keep).save(url)
+    assert len(set(s3.find("bucket/saved[1]")) & before) == len(before) - 2
+    booster = dask_boost.train(client, {}, dask_boost.open_matrix(client, url), 5)["booster"]
+    twice = pd.concat([TABLE, TABLE])
+    assert_same_model(booster, oracle(twice.drop(columns="y"), twice.y), FEATURES)
+    with pytest.raises(DataError, match="is not a saved matrix"):
+        data.save("s3://bucket/t")

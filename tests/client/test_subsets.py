@@ -180,7 +180,7 @@ def test_closing_and_copying(client):
         wait_until(lambda: not shards())
     train(client, subset)
     subset._parent.close()
-    with pytest.raises(DataError, match="subset of a matrix that is closed"):
+    with pytest.raises(DataError, match="subset or view of a matrix that is closed"):
         train(client, subset)
 
 

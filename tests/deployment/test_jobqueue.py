@@ -184,4 +184,10 @@ def test_the_example_batch_script(slurm, tmp_path, monkeypatch):
     assert done.returncode == 0, [path.read_text() for path in tmp_path.glob("*.out")]
     model = xgboost.Booster(model_file=tmp_path / "run" / "model.ubj")
     assert_same_model(model, oracle(X, Y, rounds=20), X)
+
+    shutil.rmtree(tmp_path / "table")
+    again = ["sbatch", "--wait", "examples/slurm.sbatch", *options.split(), "--rounds", "25"]
+    assert subprocess.run(again).returncode == 0
+    model = xgboost.Booster(model_file=tmp_path / "run" / "model.ubj")
+    assert_same_model(model, oracle(X, Y, rounds=25), X)
     assert list((tmp_path / "run" / "checkpoints").glob("*00020.zip"))

@@ -20,7 +20,8 @@ from dask_boost._session.session import FitSession
 from tests.support import in_background, wait_until
 
 QUERY_POINTS = ("partitioning-queries", "sorting-queries")
-PHASES = [p for p in get_args(_fault_points.FaultPoint) if p not in (*QUERY_POINTS, "drawing")]
+_OCCASIONAL = (*QUERY_POINTS, "drawing", "saving")
+PHASES = [point for point in get_args(_fault_points.FaultPoint) if point not in _OCCASIONAL]
 """The points that every fit on two workers passes."""
 HELD_ROUND = 6
 NO_REPLACEMENT = {"boost.wait-for-replacement": "0s"}

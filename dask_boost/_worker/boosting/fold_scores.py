@@ -32,6 +32,16 @@ def rounds_in(history: History) -> int:
     return max(lengths, default=0)
 
 
+def of_one_fold(history: History, rounds: int) -> History:
+    """Return the first rounds of a fold's history, in the form that ``train`` gives one."""
+    found: History = {name: {} for name in FOLD_SETS}
+    for name, metrics in history.items():
+        found[name.removeprefix(_CUSTOM)] |= {
+            metric: metrics[metric][:rounds] for metric in metrics
+        }
+    return found
+
+
 def over_folds(histories: Sequence[History], epoch: int) -> Scores:
     """Return the mean and the standard deviation of each score of one round."""
     scores: Scores = {name: {} for name in FOLD_SETS}

@@ -213,6 +213,7 @@ class Drawer:
         shard_spec = ShardSpec(
             key=spec.shard,
             view=spec.shard.token,
+            sides="",
             rows=replace(rows, pieces={FEATURES: pieces[FEATURES]}),
             binned=True,
             has_extra_bins=False,

@@ -77,7 +77,7 @@ class SampledModel(Model):
         self._empty_row = outside_communicator(
             lambda: xgboost.DMatrix(**arguments, enable_categorical=True)
         )
-        return [Shard(self._empty_row, "", False, None, 0, None, "cpu", 0)]
+        return [Shard(self._empty_row, "", "", False, None, 0, None, "cpu", 0)]
 
     def _intercept(self, params: dict[str, Any]) -> dict[str, str]:
         return intercept_of_stream(params, self._train)
