@@ -49,7 +49,7 @@ def with_features(flights):
         weekday=date.day_name(),
         hour=date.hour,
         minute=date.minute,
-        is_weekend=date.dayofweek > 4,
+        is_weekend=date.day_of_week > 4,
         route=flights.origin + "-" + flights.destination,
     )
     for key in ("origin", "destination"):
@@ -114,7 +114,9 @@ def speed(folder, flights, repeats):
         {unit: {name: medians[f"{name} {unit}"] for name in names} for unit in UNITS}
     )
     shares = (costs / costs.loc["first fit"]).add_prefix("share of ")
-    print(pd.concat([costs, shares, pd.Series(TARGETS, name="target")], axis=1).round(3))
+    print(
+        pd.concat([costs, shares, pd.Series(TARGETS, name="target")], axis=1).round(3).to_string()
+    )
 
 
 def memory(folder):

@@ -2,7 +2,8 @@
 
 from dask_boost import _libraries as _libraries
 from dask_boost import _stored
-from dask_boost._client.matrix import DaskDMatrix, DaskQuantileDMatrix, open_matrix
+from dask_boost._client.matrix import DaskDMatrix, DaskQuantileDMatrix
+from dask_boost._client.opening import open_matrix
 from dask_boost._client.report import Report
 from dask_boost._client.training import plan, train
 from dask_boost._collective.communicator import CommunicatorContext

@@ -38,6 +38,16 @@ def test_joint_graph_reads_each_file_once_and_keeps_the_partitions(tmp_path):
     np.testing.assert_array_equal(np.concatenate(dask.core.get(graph, labels)), frame.y)
 
 
+def test_a_frame_made_from_a_graph_is_found_and_replaced_behind_what_is_derived_from_it():
+    frame = coarse_frame()
+    graph = {("given", 0): frame}
+    derived = dd.from_graph(graph, frame[:0], (None, None), list(graph), "given").y + 1
+    assert [found is graph for found in dask_graphs.given_graphs(derived)] == [True]
+    replaced = dask_graphs.with_frame_replaced(derived, graph, dd.from_pandas(frame[:5], 1))
+    np.testing.assert_array_equal(replaced.compute(scheduler="sync"), frame.y[:5] + 1)
+    assert dask_graphs.given_graphs(replaced) == []
+
+
 def test_the_scheduler_reaches_a_worker(client):
     worker = min(client.nthreads())
 

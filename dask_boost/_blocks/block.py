@@ -301,7 +301,7 @@ def run_starts(*keys: np.ndarray) -> np.ndarray:
 
 def as_indices(codes: np.ndarray) -> np.ndarray:
     """Convert float codes to integer indices. NaN becomes -1, which picks a table's last entry."""
-    return np.nan_to_num(codes, nan=-1).astype(np.intp)
+    return np.fmax(codes, -1).astype(np.intp)
 
 
 def mix(numbers: np.ndarray) -> np.ndarray:

@@ -70,18 +70,20 @@ def _hash_frame_rows(frame: pd.DataFrame) -> np.ndarray:
     hashes = np.zeros(len(frame), np.uint64)
     factors = _column_factors(np.arange(frame.shape[1]))
     for factor, (_, column) in zip(factors, frame.items(), strict=True):
-        # pandas cannot hash lists or dicts. To categorize first would be slower for ids.
-        plain = pd.Series(map(repr, column.tolist())) if _may_be_nested(column.dtype) else column
+        plain = column if _pandas_can_hash(column.dtype) else pd.Series(map(repr, column.tolist()))
+        # To categorize first would be slower for ids.
         hashes += (
             pd.util.hash_pandas_object(plain, index=False, categorize=False).to_numpy() * factor
         )
     return hashes
 
 
-def _may_be_nested(dtype: Any) -> bool:
+def _pandas_can_hash(dtype: Any) -> bool:
+    """It cannot hash lists or dicts, and pandas 2 takes a gap in an Arrow dictionary for a name."""
     if isinstance(dtype, pd.ArrowDtype):
-        return pa.types.is_nested(dtype.pyarrow_dtype)
-    return pd.api.types.is_object_dtype(dtype)
+        arrow_type = dtype.pyarrow_dtype
+        return not (pa.types.is_nested(arrow_type) or pa.types.is_dictionary(arrow_type))
+    return not pd.api.types.is_object_dtype(dtype)
 
 
 def _hash_dense_rows(values: Values, name_hashes: dict[int, np.ndarray]) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The public ``DaskDMatrix``, ``DaskQuantileDMatrix`` and ``open_matrix``."""
+"""The public ``DaskDMatrix`` and ``DaskQuantileDMatrix``."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from distributed import Client
 
 from dask_boost import _views
 from dask_boost._blocks.block import FEATURES, KEEP
+from dask_boost._client.display.matrix_summary import summary_of
 from dask_boost._client.matrix_arguments import (
     Workers,
     check_storage,
@@ -25,12 +26,11 @@ from dask_boost._client.matrix_arguments import (
     described_columns,
     table_of,
 )
-from dask_boost._client.reading import append_rows, find_rows, folder_at, save_matrix
+from dask_boost._client.reading import append_rows, find_rows, save_matrix
 from dask_boost._input.source import Collection, Field
 from dask_boost._positional import also_by_position
 from dask_boost._session import connection
 from dask_boost._table.dataset import Dataset
-from dask_boost._table.folder import open_folder
 from dask_boost._table.kept import frame_of
 from dask_boost._table.lazy import LazyRows
 from dask_boost._table.manifest import Saved
@@ -326,9 +326,9 @@ class DaskDMatrix:
         view = view_of(self, "The matrix")
 
         def work(client: Client) -> int:
-            if not _known_rows(view):
+            if not view.known_count:
                 find_rows(client, view)
-            return _known_rows(view)
+            return view.known_count
 
         return self._on_cluster(work)
 
@@ -345,14 +345,14 @@ class DaskDMatrix:
         self._view.close()
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__}: {_summary(self._view)}>"
+        return f"<{type(self).__name__}: {summary_of(self._view)}>"
 
     def _repr_html_(self) -> str:
         dataset = self._dataset
         return _views.render(
             "matrix",
             kind=type(self).__name__,
-            summary=_summary(self._view),
+            summary=summary_of(self._view),
             names=dataset.source.names if dataset.closed else self._view.table.names,
             plan=self._view.is_known and self._view.plan,
         )
@@ -475,54 +475,6 @@ class DaskQuantileDMatrix(DaskDMatrix):
             self._dataset.take_cuts_of(cuts.dataset, cuts.columns)
 
 
-@connection.for_any_client
-def open_matrix(
-    client: Client,
-    path: str | os.PathLike[str],
-    *,
-    storage: str = "auto",
-    workers: Workers | None = None,
-) -> DaskDMatrix:
-    """Return a matrix that ``save`` or ``dask boost prepare`` has written, on any cluster.
-
-    This reads only its description. The workers read the rows once a call needs them, so keep the
-    folder as it is for as long as the matrix is open.
-
-    Parameters
-    ----------
-    client : distributed.Client or None
-        The cluster's client. None is Dask's default one.
-    path : str or path
-        The folder, as a path or fsspec URL that the client and all workers can read.
-    storage, workers : optional
-        As in ``DaskDMatrix``.
-
-    Returns
-    -------
-    DaskQuantileDMatrix or DaskDMatrix
-        Whichever was saved.
-
-    Raises
-    ------
-    DataError
-        If the folder is no saved matrix, or one of its files is missing or damaged.
-
-    Examples
-    --------
-    >>> import tempfile
-    >>> import dask.array as da
-    >>> X = da.random.default_rng(0).random((1000, 4), chunks=(250, 4))
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     dask_boost.DaskQuantileDMatrix(client, X, X[:, 0]).save(folder)
-    ...     dtrain = dask_boost.open_matrix(client, folder)
-    ...     out = dask_boost.train(client, {}, dtrain, 10)
-    >>> dtrain.num_row()
-    1000
-    """
-    check_storage(storage)
-    return matrix_of(client, open_folder(folder_at(path)), storage, checked_workers(workers))
-
-
 def matrix_of(
     client: Client, saved: Saved, storage: str = "auto", workers: tuple[str, ...] | None = None
 ) -> DaskDMatrix:
@@ -553,36 +505,3 @@ def view_of(matrix: Any, role: str) -> View:
             f"{role} is a subset or view of a matrix that is closed. Make a new matrix."
         )
     return matrix._view
-
-
-def _known_rows(view: View) -> int:
-    """Return the number of rows, or 0 if only reading would tell."""
-    table = view.table
-    if view.is_known or (table.is_fixed and not view.is_subset):
-        return view.count
-    return 0 if view.is_subset else sum(table.features.partition_rows or ())
-
-
-def _summary(view: View) -> str:
-    """Describe a matrix's shape and state in one line, without computing anything."""
-    dataset = view.dataset
-    if dataset.closed:
-        return f"{dataset.source.width:,} columns, closed"
-    table, held = view.table, dataset.held
-    rows = _known_rows(view)
-    shape = f"{rows:,} rows" if rows else "uncounted rows"
-    kind = "sparse columns" if table.is_read and table.is_sparse else "columns"
-    if view.closed:
-        state = "closed"
-    elif held:
-        state = "on the workers" if held.has_shards else "read"
-    else:
-        state = "not read"
-    parts = [
-        f"subset of {shape}" if view.is_subset else shape,
-        f"{table.width:,} {kind}",
-        *(f"with {name}" for name in table.side_widths),
-        *([f"{table.keep.width:,} kept"] if table.keep else []),
-        state,
-    ]
-    return ", ".join(parts)

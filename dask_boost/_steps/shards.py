@@ -315,6 +315,7 @@ def _build_task(attempt: WorkerAttempt, build: BuildSpec) -> None:
     builder = ShardBuilder(attempt, build.binning)
     for spec in build.shards:
         held = store[spec.key.matrix]
-        held.add_shard(spec.key.token, builder.build(spec))
+        with attempt.reusing_buffers():
+            held.add_shard(spec.key.token, builder.build(spec))
         if spec.key.matrix in build.keeps_blocks:
             held.blocks.finish(build.keeps_blocks[spec.key.matrix], attempt.limits)

@@ -297,6 +297,14 @@ class View:
         return self.rows.count if self.rows else self.table.catalog.rows
 
     @property
+    def known_count(self) -> int:
+        """The number of rows, or 0 if only reading would tell."""
+        table = self.table
+        if self.is_known or (table.is_fixed and not self.is_subset):
+            return self.count
+        return 0 if self.is_subset else sum(table.features.partition_rows or ())
+
+    @property
     def query_starts(self) -> np.ndarray | None:
         """``Catalog.query_starts``, counting only the selected rows."""
         found = self._selection._found

@@ -74,7 +74,7 @@ def reusing_buffers() -> Iterator[None]:
     """Let glibc keep freed buffers of up to 8 MiB for reuse.
 
     A Nanny sets ``MALLOC_TRIM_THRESHOLD_``, with which glibc unmaps each freed buffer at once.
-    Summarising and boosting allocate the same buffers over and over.
+    Summarising, binning and boosting allocate the same buffers over and over.
     """
     mallopt, trim_at = getattr(ctypes.CDLL(None), "mallopt", None), "MALLOC_TRIM_THRESHOLD_"
     if not (mallopt and os.environ.get(trim_at, "").isdigit()):

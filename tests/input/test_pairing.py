@@ -302,10 +302,17 @@ def test_predictions_of_a_merge_are_refused_unless_they_can_be_placed(client, fo
 @pytest.mark.parametrize("step", ["filter", "merge", "repartition", "set_index"])
 def test_the_manuals_recipe_for_out_of_fold_predictions(client, folder, step):
     df = STEPS[step](dd.read_parquet(folder)).rename(columns={"k": "customer"})
+    data = DaskQuantileDMatrix(client, df[["x"]], df.y, keep=df[["y", "customer"]])
     names = {"dask_boost": dask_boost, "client": client, "params": PARAMS}
-    names |= {"df": df, "features": ["x"]}
+    names |= {"data": data, "kept": data.kept}
     exec(documented_code("validation.md", "return_details").replace("500", "1"), names)
-    both = names["df"][["y", "predicted"]].compute()
+    both = names["scored"].compute()
+    assert both.predicted.to_numpy() == pytest.approx(both.y, abs=1e-3)
+
+    df = df.persist()
+    data = DaskQuantileDMatrix(client, df[["x"]], df.y)
+    found = dask_boost.cv(client, PARAMS, data, 1, groups=df.customer, return_details=True)
+    both = df.assign(predicted=found["predictions"].values)[["y", "predicted"]].compute()
     assert both.predicted.to_numpy() == pytest.approx(both.y, abs=1e-3)
 
 
