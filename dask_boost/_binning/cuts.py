@@ -12,6 +12,7 @@ import xgboost
 from dask_boost._binning.summary import Summary, bucket_numbers, stripes
 from dask_boost._blocks.block import run_starts
 from dask_boost._model.column_map import ColumnMap
+from dask_boost._model.twins import Twins
 
 Thresholds = tuple[np.ndarray, np.ndarray]
 """The column and the value of each split in a model, as two arrays."""
@@ -47,22 +48,45 @@ class Cuts:
         max_bin: int,
         least_shares: np.ndarray,
         thresholds: Thresholds = NO_THRESHOLDS,
+        *,
+        twins: Twins | None = None,
     ) -> Cuts:
         """Compute cuts that split each column into at most ``max_bin`` bins of about equal weight.
 
         ``least_shares`` gives the share of each column's weight that a bin must hold. Smaller bins
         are merged, but never across ``thresholds``, the splits of a model that is being continued:
         XGBoost evaluates that model on the binned values.
+
+        With ``twins``, the result has the columns of a shard, and gaps take one of a twin's bins.
         """
         columns, values = thresholds
+        value_bins = np.full(len(summary.sizes), max_bin)
+        value_bins[list(twins.numeric if twins else ())] -= 1
         parts = []
         for start, stop in stripes(summary.offsets):
-            edges = _equal_weight_edges(summary.columns(start, stop), max_bin)
+            edges = _equal_weight_edges(summary.columns(start, stop), value_bins[start:stop])
             in_stripe = (start <= columns) & (columns < stop)
             needed = _edges_for_thresholds(edges, columns[in_stripe] - start, values[in_stripe])
             parts.append(_merge_small_bins(edges, least_shares[start:stop], needed))
         edges = Summary.side_by_side(parts)
-        return cls(edges.offsets, edges.values, max_bin, len(summary.values))
+        cuts = cls(edges.offsets, edges.values, max_bin, len(summary.values))
+        return cuts._with_bins_for_gaps(twins) if twins else cuts
+
+    def _with_bins_for_gaps(self, twins: Twins) -> Cuts:
+        columns = [self.column(number) for number in twins.sources]
+        for above, below in twins.pairs:
+            edges = columns[above] if len(columns[above]) else np.zeros(1, np.float32)
+            lowest_values = edges[: self.max_bin - 1]  # This leaves out at most the maximum.
+            bottom, top = -_beyond(-edges[0]), _beyond(edges[-1])
+            columns[above] = np.append(lowest_values, top)
+            columns[below] = np.append([-_beyond(-bottom), bottom], lowest_values[1:])
+        for column, code in twins.gap_codes.items():
+            columns[twins.sources.searchsorted(column)] = np.array([code], np.float32)
+        return self._with_edges(columns, self.max_bin)
+
+    def _with_edges(self, columns: Sequence[np.ndarray], max_bin: int) -> Cuts:
+        offsets = np.cumsum([0, *map(len, columns)])
+        return Cuts(offsets, np.concatenate(columns), max_bin, self.summary_points)
 
     def has_edges_of(self, other: Cuts) -> bool:
         """Return whether both have exactly the same edges in every column."""
@@ -98,17 +122,18 @@ class Cuts:
             highest = max(self.column(number).max(initial=0), len(names.names) - 1 if names else 0)
             columns[number] = np.array([highest], np.float32)
         columns = [np.unique(values[np.isfinite(values)]) for values in columns]
-        edges = np.cumsum([0, *map(len, columns)])
-        return Cuts(edges, np.concatenate(columns), self.max_bin + 1, self.summary_points)
+        return self._with_edges(columns, self.max_bin + 1)
 
     def has_edges_at(self, thresholds: Thresholds, column_map: ColumnMap) -> bool:
-        """Return whether a model with these splits predicts the same from bins as from values."""
-        offsets, cuts = self._xgboost_cuts(column_map)
+        """Return whether a model with these splits predicts the same from a shard as from rows."""
+        offsets, cuts = self._xgboost_cuts(column_map.of_shards)
         columns, values = thresholds
-        is_numeric = ~np.isin(columns, column_map.categorical_columns)
+        is_numeric = ~np.isin(columns, column_map.of_shards.categorical_columns)
         own_columns = np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
-        splits = _sort_keys(columns[is_numeric], values[is_numeric])
-        return bool(np.isin(splits, _sort_keys(own_columns, cuts)).all())
+        edges = _sort_keys(own_columns, cuts)
+        if column_map.twins:  # A split at a column's outer bound would not part the gaps' bin.
+            edges = np.delete(edges, np.append(offsets[:-1], offsets[1:] - 1))
+        return bool(np.isin(_sort_keys(columns[is_numeric], values[is_numeric]), edges).all())
 
     def _xgboost_cuts(self, column_map: ColumnMap) -> tuple[np.ndarray, np.ndarray]:
         offsets, cuts = self.reference(column_map.types).get_quantile_cut()
@@ -132,12 +157,17 @@ class Cuts:
         )
 
 
-def _equal_weight_edges(summary: Summary, max_bin: int) -> Summary:
+def _beyond(value: np.float32) -> np.float32:
+    """Return the threshold by which XGBoost parts the values up to this one from the gaps."""
+    return value + (np.abs(value) + np.float32(1e-5))
+
+
+def _equal_weight_edges(summary: Summary, bins: np.ndarray) -> Summary:
     """Return the lowest point of each bucket, and each column's maximum, as a summary.
 
     The weight of an edge is that of all the points from it up to the next edge.
     """
-    keep = run_starts(summary.point_columns, bucket_numbers(summary, max_bin))
+    keep = run_starts(summary.point_columns, bucket_numbers(summary, bins))
     keep[summary.offsets[1:][summary.sizes > 0] - 1] = True
     points = np.flatnonzero(keep)
     return summary.take(points, np.add.reduceat(summary.weights, points))

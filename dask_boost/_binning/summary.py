@@ -119,7 +119,7 @@ def stripes(offsets: np.ndarray) -> Iterator[tuple[int, int]]:
     return pairwise(sorted({0, *edges.tolist(), len(offsets) - 1}))
 
 
-def bucket_numbers(summary: Summary, buckets: int) -> np.ndarray:
+def bucket_numbers(summary: Summary, buckets: int | np.ndarray) -> np.ndarray:
     """Return each point's bucket number within its column.
 
     A column's points are split into at most ``buckets`` runs of about equal weight. A point counts
@@ -127,13 +127,14 @@ def bucket_numbers(summary: Summary, buckets: int) -> np.ndarray:
     buckets on zero. In a column with no more points than buckets, each point gets its own.
     """
     sizes, column = summary.sizes, summary.point_columns
+    buckets = np.broadcast_to(buckets, len(sizes))
 
     def total(values: np.ndarray) -> np.ndarray:
         return np.bincount(column, values, len(sizes))
 
     weights = summary.weights.astype(np.float64)
     # A very common value is made two buckets wide, so that no neighbour can share its bucket.
-    common = weights > _COMMON_BUCKETS * total(weights)[column] / buckets
+    common = weights > (_COMMON_BUCKETS * total(weights) / buckets)[column]
     weights[common] = 0
     weights[(total(weights)[column] == 0) & ~common] = 1
     available = buckets - 2 * total(common)
@@ -151,8 +152,9 @@ def bucket_numbers(summary: Summary, buckets: int) -> np.ndarray:
     widths = np.where(common, 2, weights * (available / total(weights).clip(1e-300))[column])
     before = np.cumsum(widths) - widths
     first = summary.offsets[column]
-    by_weight = np.minimum(before - before[first] + widths / 2, buckets - 1).astype(np.int64)
-    return np.where(sizes[column] > buckets, by_weight, np.arange(len(column)) - first)
+    middles = before - before[first] + widths / 2
+    by_weight = np.minimum(middles, buckets[column] - 1).astype(np.int64)
+    return np.where((sizes > buckets)[column], by_weight, np.arange(len(column)) - first)
 
 
 def _dense_stripes(

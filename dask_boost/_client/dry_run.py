@@ -15,8 +15,8 @@ from xgboost.core import XGBoostError
 
 from dask_boost._blocks.queries import QID
 from dask_boost._internals import xgboost_native
-from dask_boost._model.column_map import NO_CONSTRAINTS, first_round_on_one_column
-from dask_boost._model.model_json import is_linear
+from dask_boost._model.column_map import first_round_on_one_column
+from dask_boost._model.model_json import NO_CONSTRAINTS, is_linear
 from dask_boost._worker.boosting.metrics import scores_of
 
 _MOST_TREES = 5000

@@ -130,7 +130,7 @@ class Fit:
         context = replace(context, folds=turn.folds)
         models_so_far = margin_models(request, context, shard_format, turn, snapshots)
         plan = plan_and_make_room(context, predicts_margins=bool(models_so_far))
-        translation = Translation(request, shard_format.encoding.column_map, plan)
+        translation = Translation(request, shard_format.column_map, plan)
         self._translation = translation
         if self._checkpoints:
             self._checkpoints.record_working_set(plan.working_set)

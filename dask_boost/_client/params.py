@@ -211,6 +211,7 @@ class Params:
             samples_by_gradient=self._get("sampling_method", "") == "gradient_based",
             approx=self.tree_method == "approx",
             linear=self.is_linear,
+            only_adds_trees=self.only_adds_trees,
             plain_objective=self.objective in _GREATEST_HESSIANS,
             python_objective=python_objective,
             cached_nodes=int(self.values.get("max_cached_hist_node", cached_nodes)),
@@ -305,7 +306,7 @@ def check_constraints(constraints: Mapping[str, Any], schema: Schema) -> None:
 def renumber_constraints(params: Mapping[str, Any], column_map: ColumnMap) -> dict[str, Any]:
     """Return the parameters with constraints renumbered from positions to XGBoost's columns.
 
-    The two differ when the fit leaves out columns of the user's table, such as empty ones.
+    The two differ when the fit leaves out columns of the user's table, or has twins.
     Names are turned into numbers too if XGBoost knows some columns by other names.
     """
     params = dict(params)
@@ -331,14 +332,17 @@ def _monotone(given: Any, column_map: ColumnMap) -> str:
         raise ValueError(f"it has {len(given)} entries for {column_map.schema.width} columns.")
     else:
         signs = dict(enumerate(given))
-    return f"({','.join(str(int(signs.get(p, 0))) for p in column_map.columns.tolist())})"
+    return f"({','.join(str(int(signs.get(p, 0))) for p in column_map.shard_positions.tolist())})"
 
 
 def _groups(given: Any, column_map: ColumnMap) -> str:
     """Return ``interaction_constraints`` as JSON, with only the kept columns in each group."""
     groups = json.loads(given) if isinstance(given, str) else given
-    kept = (np.isin(column_map.columns, _positions(group, column_map.schema)) for group in groups)
-    return json.dumps([np.flatnonzero(group).tolist() for group in kept if group.any()])
+    positions, schema = column_map.shard_positions, column_map.schema
+    kept = [np.flatnonzero(np.isin(positions, _positions(g, schema))).tolist() for g in groups]
+    # A column that is in no group may still follow itself, and so its twin.
+    pairs = column_map.twins.pairs if column_map.twins and groups else []
+    return json.dumps([group for group in kept if group] + pairs)
 
 
 def _positions(columns: Any, schema: Schema) -> list[int]:

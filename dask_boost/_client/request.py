@@ -24,7 +24,8 @@ from dask_boost._client.params import Parameters, Params, check_constraints, nee
 from dask_boost._client.runner import DEFAULT_RESTARTS
 from dask_boost._collective.communicator import check_nccl_is_private
 from dask_boost._model.classes import Classes
-from dask_boost._model.column_map import NO_CONSTRAINTS, constraints_in
+from dask_boost._model.column_map import constraints_in
+from dask_boost._model.model_json import NO_CONSTRAINTS
 from dask_boost._model.schema import Schema
 from dask_boost._planning.devices import DeviceRequest, is_cuda
 from dask_boost._planning.job import ModelSpec

@@ -11,11 +11,13 @@ from typing import Any
 import xgboost
 from xgboost.collective import Config
 
+from dask_boost._binning.cuts import Thresholds
 from dask_boost._client.params import renumber_constraints
 from dask_boost._client.request import Request
 from dask_boost._client.snapshots import Snapshots
 from dask_boost._client.turns import Turn
-from dask_boost._model.column_map import NO_CONSTRAINTS, ColumnMap
+from dask_boost._model.column_map import ColumnMap, thresholds
+from dask_boost._model.model_json import NO_CONSTRAINTS
 from dask_boost._planning.plan import Plan
 from dask_boost._steps.context import FitContext
 from dask_boost._steps.margins import MarginModel
@@ -59,7 +61,7 @@ class Translation:
             outputs=request.model_spec.outputs,
             metrics=request.metrics,
             callbacks=turn.callbacks,
-            model=model,
+            model=model and column_map.for_shards(model),
             only_adds_trees=request.params.only_adds_trees,
             column_map=column_map,
             constraints=self._users_constraints,
@@ -103,10 +105,11 @@ def margin_models(
     cuts, encoding = shard_format.cuts, shard_format.encoding
     if not (request.train.dataset.binned and cuts):
         return {}
-    column_map, words = encoding.column_map, row_words(request.train.table, encoding)
+    column_map, words = shard_format.column_map, row_words(request.train.table, encoding)
     is_slow = encoding.is_sparse and column_map.width > _COLUMNS_A_WORD * words
-    is_wrong = request.model and not cuts.has_edges_at(
-        context.model_thresholds(column_map), column_map
+    is_wrong = not all(
+        cuts.has_edges_at(splits, column_map)
+        for splits in _foreign_splits(request, context, column_map, snapshots)
     )
     if is_wrong and not request.params.only_adds_trees:
         raise DataError(
@@ -121,10 +124,24 @@ def margin_models(
         snapshot = snapshots.by_model.get(number)
         booster = snapshot.booster(column_map) if snapshot else _as_continued(request, column_map)
         if booster:
-            used, booster = column_map.used_by(booster) if is_slow else (column_map, booster)
+            used, booster = (
+                column_map.used_by(booster) if is_slow else (encoding.column_map, booster)
+            )
             model = MarginModel(bytes(booster.save_raw()), used, request.model_spec.outputs)
             models |= dict.fromkeys(matrices, model)
     return models
+
+
+def _foreign_splits(
+    request: Request, context: FitContext, column_map: ColumnMap, snapshots: Snapshots
+) -> list[Thresholds]:
+    """Return the splits of each model that may come from other cuts, in a shard's columns."""
+    if not column_map.twins:
+        return [context.model_thresholds(column_map)] if request.model else []
+    # A checkpoint may be from a fit without twins, whose columns had one more bin.
+    so_far = [snapshot.booster(column_map) for snapshot in snapshots.by_model.values()]
+    models = [_given_model(request, column_map), *so_far]
+    return [thresholds(column_map.for_shards(model)) for model in models if model]
 
 
 def _given_model(request: Request, column_map: ColumnMap) -> xgboost.Booster | None:

@@ -56,13 +56,17 @@ class ColumnStats:
     """The positions of the columns that have any value."""
     well_filled: np.ndarray = field(default_factory=_no_columns)
     """The positions of the columns that pass ``is_well_filled`` in at least one block."""
+    with_gaps: np.ndarray = field(default_factory=_no_columns)
+    """The positions of the columns that lack a value in some dense block."""
 
     @classmethod
     def from_block(cls, block: Block, columns: np.ndarray, counts: np.ndarray) -> ColumnStats:
         """Return the statistics of one block, given the two results of ``block.value_counts()``."""
         columns = columns.astype(np.int32)
         well_filled = columns[is_well_filled(counts, block.rows)]
-        return cls(block.sparse_columns, block.absent_zeros, columns, well_filled)
+        dense = np.arange(0 if block.is_sparse else block.values.shape[1], dtype=np.int32)
+        with_gaps = np.setdiff1d(dense, columns[counts == block.rows])
+        return cls(block.sparse_columns, block.absent_zeros, columns, well_filled, with_gaps)
 
     @classmethod
     def union(cls, parts: Sequence[ColumnStats]) -> ColumnStats:
@@ -72,6 +76,7 @@ class ColumnStats:
             ColumnSet.union(part.absent_zeros for part in parts),
             np.unique(np.concatenate([_no_columns(), *(part.filled for part in parts)])),
             np.unique(np.concatenate([_no_columns(), *(part.well_filled for part in parts)])),
+            np.unique(np.concatenate([_no_columns(), *(part.with_gaps for part in parts)])),
         )
 
 

@@ -1,15 +1,14 @@
-"""Shows XGBoost only some of a wide table's columns, and renumbers models to match.
+"""Gives XGBoost the columns that it trains best on, and renumbers models to match.
 
 Even an empty column costs XGBoost time and memory: in every histogram, and in every row that it
-predicts.
+predicts. So a wide table's empty columns are left out. Gaps cost it too, and ``twins`` hides those.
 """
 
 from __future__ import annotations
 
-import itertools
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -19,20 +18,19 @@ import xgboost
 from dask_boost._blocks.block import Values
 from dask_boost._model.model_json import (
     NO_CATEGORIES,
+    NO_CONSTRAINTS,
     Document,
+    edit_right_categories,
     from_document,
+    is_split,
     model_document,
     tree_model,
     tree_params,
+    with_other_columns,
 )
 from dask_boost._model.schema import Schema
+from dask_boost._model.twins import Twins
 from dask_boost.errors import DataError
-
-NO_CONSTRAINTS = {"monotone_constraints": "()", "interaction_constraints": ""}
-"""The parameters that refer to columns, with their unset values.
-
-Renumbering a model resets these, and keeps all other parameters.
-"""
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +43,9 @@ class ColumnMap:
     schema: Schema
     kept: np.ndarray | None = None
     """The positions that XGBoost sees, increasing. None leaves columns and model as they are."""
+    twins: Twins | None = None
+    """How the shards hide the gaps in those columns. Only the shards, and a booster while it trains
+    on them, have the twins. All other rows and models have the columns of ``kept``."""
 
     @classmethod
     def keeping(cls, schema: Schema, *positions: Any) -> ColumnMap:
@@ -59,7 +60,7 @@ class ColumnMap:
     def __eq__(self, other: object) -> bool:
         return (
             isinstance(other, ColumnMap)
-            and self.schema == other.schema
+            and (self.schema, self.twins) == (other.schema, other.twins)
             and np.array_equal(self.kept, other.kept)  # type: ignore[arg-type]
         )
 
@@ -72,6 +73,19 @@ class ColumnMap:
     def width(self) -> int:
         """The number of columns that XGBoost sees."""
         return self.schema.width if self.kept is None else len(self.kept)
+
+    @cached_property
+    def shard_positions(self) -> np.ndarray:
+        """The position of each column of a shard. Twins have the same."""
+        return self.columns[self.twins.sources] if self.twins else self.columns
+
+    @cached_property
+    def of_shards(self) -> ColumnMap:
+        """A map whose columns are those of a shard, in which twins are unrelated."""
+        if not self.twins:
+            return self
+        schema = self.schema.select(self.shard_positions.tolist())
+        return ColumnMap(replace(schema, names=tuple(map(str, range(schema.width)))))
 
     def column_of(self, position: int) -> int:
         """Return XGBoost's column number for a position, which must be one that is kept."""
@@ -93,6 +107,9 @@ class ColumnMap:
 
     def for_xgboost(self, values: Values) -> dict[str, Any]:
         """Return the ``DMatrix`` keyword arguments that pass encoded rows to XGBoost."""
+        if self.twins:
+            of_bare_codes = replace(self.of_shards.schema, categories={})
+            return of_bare_codes.for_xgboost(self.twins.filled(values))
         if self.kept is None:
             return self.schema.for_xgboost(values)
         return {"data": values, "feature_types": self.types}
@@ -102,6 +119,10 @@ class ColumnMap:
         if self.kept is None:
             return booster
         return _renumbered(booster, self.width, self._columns_of, NO_CATEGORIES)
+
+    def for_shards(self, booster: xgboost.Booster) -> xgboost.Booster:
+        """Return a narrow model with the columns of the shards, for it to train on them."""
+        return self.twins.for_shards(booster) if self.twins else booster
 
     def with_new_categories(self, booster: xgboost.Booster) -> xgboost.Booster:
         """Return a full-width model that has all of the schema's categories.
@@ -185,7 +206,7 @@ def thresholds(booster: xgboost.Booster) -> tuple[np.ndarray, np.ndarray]:
     trees = tree_model(model_document(booster)).get("trees", ())
 
     def of_splits(name: str, dtype: type) -> np.ndarray:
-        parts = [np.array(tree[name], dtype)[_is_split(tree)] for tree in trees]
+        parts = [np.array(tree[name], dtype)[is_split(tree)] for tree in trees]
         return np.concatenate([np.empty(0, dtype), *parts])
 
     return of_splits("split_indices", int), of_splits("split_conditions", np.float32)
@@ -212,42 +233,21 @@ def _renumbered(
     renumber: Callable[[np.ndarray], np.ndarray],
     categories: Document,
 ) -> xgboost.Booster:
-    """Copy a model, giving it ``width`` features and passing split columns through ``renumber``.
+    """Do as ``with_other_columns``, passing the columns of the splits through ``renumber``."""
 
-    The copy has ``categories`` as its stored categories, and no feature names, types or
-    constraints.
-    """
-    document = model_document(booster)
-    document["learner"]["learner_model_param"]["num_feature"] = str(width)
-    model = tree_model(document)
-    if "trees" in model:
-        model["cats"] = categories
-    for tree in model.get("trees", ()):
-        columns, splits = np.array(tree["split_indices"]), _is_split(tree)
+    def edit(tree: Document) -> None:
+        columns, splits = np.array(tree["split_indices"]), is_split(tree)
         columns[splits] = renumber(columns[splits])
         tree["split_indices"] = columns.tolist()
-        tree["tree_param"]["num_feature"] = str(width)
-    result = xgboost.Booster(model_file=bytearray(json.dumps(document), "ascii"))
-    result.set_attr(**booster.attributes())
-    config = json.loads(booster.save_config())
-    config["learner"]["learner_model_param"]["num_feature"] = str(width)
-    tree_params(config).update(NO_CONSTRAINTS)
-    result.load_config(json.dumps(config))
-    return result
+
+    return with_other_columns(booster, width, edit, categories)
 
 
 def _send_with_missing(tree: Document, codes: Mapping[int, range]) -> None:
-    """Have each column's ``codes`` take the default branch. A split lists those that go right."""
-    rights = []
-    splits = (tree[f"categories_{name}"] for name in ("nodes", "segments", "sizes"))
-    for node, start, size in zip(*splits, strict=True):
+    """Have each column's ``codes`` take the default branch."""
+
+    def edit(node: int, right: list[int]) -> list[int]:
         added = () if tree["default_left"][node] else codes.get(tree["split_indices"][node], ())
-        rights.append([*tree["categories"][start : start + size], *added])
-    tree["categories"] = list(itertools.chain(*rights))
-    tree["categories_sizes"] = list(map(len, rights))
-    tree["categories_segments"] = [0, *itertools.accumulate(map(len, rights))][:-1]
+        return sorted({*right, *added})
 
-
-def _is_split(tree: Document) -> np.ndarray:
-    """Return a mask of the nodes of a tree that are not leaves."""
-    return np.array(tree["left_children"]) != -1
+    edit_right_categories(tree, edit)

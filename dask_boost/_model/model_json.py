@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ import xgboost
 
 Document = dict[str, Any]
 NO_CATEGORIES: Document = {"enc": [], "feature_segments": [], "sorted_idx": []}
+NO_CONSTRAINTS = {"monotone_constraints": "()", "interaction_constraints": ""}
+"""The parameters that refer to columns, with their unset values."""
 
 
 def model_document(booster: xgboost.Booster) -> Document:
@@ -85,6 +88,53 @@ def concatenate_models(
     result = xgboost.Booster(model_file=bytearray(text, "ascii"))
     result.feature_names, result.feature_types = first.feature_names, first.feature_types
     return result
+
+
+def with_other_columns(
+    booster: xgboost.Booster, width: int, edit: Callable[[Document], None], categories: Document
+) -> xgboost.Booster:
+    """Copy a model, giving it ``width`` features and having ``edit`` change each tree to match.
+
+    The copy has ``categories`` as its stored categories, and no feature names, types or
+    constraints. It keeps all other parameters.
+    """
+    document = model_document(booster)
+    document["learner"]["learner_model_param"]["num_feature"] = str(width)
+    model = tree_model(document)
+    if "trees" in model:
+        model["cats"] = categories
+    for tree in model.get("trees", ()):
+        edit(tree)
+        tree["tree_param"]["num_feature"] = str(width)
+    result = xgboost.Booster(model_file=bytearray(_compact_json(document), "ascii"))
+    result.set_attr(**booster.attributes())
+    config = json.loads(booster.save_config())
+    config["learner"]["learner_model_param"]["num_feature"] = str(width)
+    tree_params(config).update(NO_CONSTRAINTS)
+    result.load_config(json.dumps(config))
+    return result
+
+
+def is_split(tree: Document) -> np.ndarray:
+    """Return a mask of the nodes of a tree that are not leaves."""
+    return np.array(tree["left_children"]) != -1
+
+
+def right_categories(tree: Document) -> dict[int, list[int]]:
+    """Return the codes that go right, for each node of a tree that splits by category."""
+    splits = (tree[f"categories_{name}"] for name in ("nodes", "segments", "sizes"))
+    return {
+        node: tree["categories"][start : start + size]
+        for node, start, size in zip(*splits, strict=True)
+    }
+
+
+def edit_right_categories(tree: Document, edit: Callable[[int, list[int]], list[int]]) -> None:
+    """Replace each of a tree's ``right_categories`` by ``edit(node, codes)``."""
+    rights = [edit(node, codes) for node, codes in right_categories(tree).items()]
+    tree["categories"] = list(itertools.chain(*rights))
+    tree["categories_sizes"] = list(map(len, rights))
+    tree["categories_segments"] = [0, *itertools.accumulate(map(len, rights))][:-1]
 
 
 def stored_categories(booster: xgboost.Booster) -> Document | None:

@@ -22,6 +22,7 @@ from dask_boost._model.model_json import (
     strip_metadata,
     with_settings_of,
 )
+from dask_boost._model.twins import Twins
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ class Rounds:
             if start <= first_round:
                 later += Rounds((piece,), (size,))
             elif start < first_round + size:
-                later += _trees_since(_load(piece), start - first_round)
+                later += _bare(_load(piece)[start - first_round :])
             first_round += size
         return later
 
@@ -82,9 +83,13 @@ class Rounds:
 
 @dataclass
 class GrowingModel:
-    """A booster in training, and the rounds before its own, which margins stand in for."""
+    """A booster in training, and the rounds before its own, which margins stand in for.
+
+    The booster has the columns of the shards. All rounds that leave it are for encoded rows.
+    """
 
     booster: xgboost.Booster
+    twins: Twins | None = None
     earlier: Rounds = Rounds()
 
     @property
@@ -94,33 +99,36 @@ class GrowingModel:
 
     def set_aside(self, first_rounds: xgboost.Booster) -> None:
         """Add to ``earlier`` the rounds that are about to leave the booster."""
-        self.earlier += Rounds.from_booster(first_rounds)
+        self.earlier += Rounds.from_booster(self._for_rows(first_rounds))
 
     def saved(self) -> Rounds:
         """Return all its rounds, with the names of the columns."""
-        return self.earlier + Rounds.from_booster(self.booster)
+        return self.earlier + Rounds.from_booster(self._for_rows(self.booster))
 
     def since(self, start: int) -> Rounds:
         """Return the trees of the rounds from this number on."""
         later = self.earlier.since(start)
         if start < self.count:
-            later += _trees_since(self.booster, max(0, start - self.earlier.count))
+            later += _bare(self._for_rows(self.booster[max(0, start - self.earlier.count) :]))
         return later
 
     def joined(self) -> xgboost.Booster:
         """Return all rounds as one model, with the booster's settings and attributes."""
+        latest = self._for_rows(self.booster)
         if not self.earlier.pieces:
-            return self.booster
-        boosters = itertools.chain(self.earlier.boosters(), [self.booster])
-        whole = concatenate_models(next(boosters), boosters, stored_categories(self.booster))
-        return with_settings_of(self.booster, whole)
+            return latest
+        boosters = itertools.chain(self.earlier.boosters(), [latest])
+        whole = concatenate_models(next(boosters), boosters, stored_categories(latest))
+        return with_settings_of(latest, whole)
+
+    def _for_rows(self, booster: xgboost.Booster) -> xgboost.Booster:
+        return self.twins.for_rows(booster) if self.twins else booster
 
 
 def _load(piece: bytes, params: dict[str, Any] | None = None) -> xgboost.Booster:
     return xgboost.Booster(params, model_file=bytearray(piece))
 
 
-def _trees_since(booster: xgboost.Booster, start: int) -> Rounds:
-    part = booster[start:]
+def _bare(part: xgboost.Booster) -> Rounds:
     strip_metadata(part)
     return Rounds.from_booster(part)

@@ -72,6 +72,8 @@ class MatrixStats:
     """Whether every row of some shard may have a missing value."""
     has_sparse_column: bool = False
     """Whether some column may be so empty that XGBoost stores it sparsely."""
+    has_twins: bool = False
+    """Whether ``width`` counts twins, for which each batch is copied."""
     block_words: int | None = None
     """The total size of the feature blocks, in words. None means one for each row and column."""
     partition_bytes: int = 0
@@ -132,6 +134,8 @@ class ModelSpec:
     samples_by_gradient: bool = False
     approx: bool = False
     linear: bool = False
+    only_adds_trees: bool = True
+    """Whether a round leaves the earlier ones as they are."""
     one_rank: bool = False
     """Whether the fit must run on one rank, as XGBoost would silently go wrong on several."""
     plain_objective: bool = True

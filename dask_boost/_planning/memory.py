@@ -100,6 +100,26 @@ def page_headroom(rows: int, width: int, stored: float, bins: int) -> int:
     return int(2 * (4 * stored + 10 * entries + 8 * rows + _cuts_bytes(width, bins)))
 
 
+def bin_copies(matrix: MatrixStats, rows: int, stored: float, widest: int) -> tuple[float, float]:
+    """Return the sizes of XGBoost's two copies of the bins of some rows with ``stored`` values.
+
+    One is by row, for building histograms. The other is by column, for splitting rows. ``widest``
+    is the most bins that a column of the training matrix has.
+    """
+    values, widest = rows * matrix.width, widest + matrix.extra_bins
+    code = 1 if widest <= 2**8 else 2 if widest <= 2**16 else 4
+    if not matrix.has_missing:
+        return values * code, values * code
+    if not matrix.has_sparse_column:
+        return 4 * stored, values * (code + 1 / 8)
+    # Each entry gets a row number too. From 20% full, a column has one for every row.
+    entries = min(values, 5 * stored)
+    nnz = matrix.nnz
+    if nnz:
+        entries = min(entries, nnz.full_columns * rows + nnz.rare_share * stored)
+    return 4 * stored, entries * (code + 1 / 8 + 8)
+
+
 def _cuts_bytes(width: int, bins: int) -> int:
     """Return the size of the cuts, which every page and in-memory matrix keeps, however small."""
     return 32 * width + 24 * bins
@@ -331,23 +351,7 @@ class Projection:
         )
 
     def _bin_copies(self, matrix: MatrixStats, rows: int) -> tuple[float, float]:
-        """Return the sizes of XGBoost's two copies of the bins of ``rows`` rows.
-
-        One is by row, for building histograms. The other is by column, for splitting rows.
-        """
-        values, widest = rows * matrix.width, self.job.widest_column + matrix.extra_bins
-        stored = self._stored(matrix, rows)
-        code = 1 if widest <= 2**8 else 2 if widest <= 2**16 else 4
-        if not matrix.has_missing:
-            return values * code, values * code
-        if not matrix.has_sparse_column:
-            return 4 * stored, values * (code + 1 / 8)
-        # Each entry gets a row number too. From 20% full, a column has one for every row.
-        entries = min(values, 5 * stored)
-        nnz = matrix.nnz
-        if nnz:
-            entries = min(entries, nnz.full_columns * rows + nnz.rare_share * stored)
-        return 4 * stored, entries * (code + 1 / 8 + 8)
+        return bin_copies(matrix, rows, self._stored(matrix, rows), self.job.widest_column)
 
     def _stored(self, matrix: MatrixStats, rows: int) -> float:
         """Return the number of values in ``rows`` of this worker's rows, at average density."""
@@ -382,9 +386,8 @@ class Projection:
         whole = not matrix.binned and matrix in self._placed("memory", "gpu")
         rows = self.rows(matrix) if whole else self._batch_rows(matrix)
         # The batch, and two blocks on their way into it.
-        words = self._row_words(matrix) * rows + 2 * min(
-            matrix.words(self.rows(matrix)), BLOCK_WORDS
-        )
+        batch = self._row_words(matrix) * rows * (2 if matrix.has_twins else 1)
+        words = batch + 2 * min(matrix.words(self.rows(matrix)), BLOCK_WORDS)
         # Sparse pieces are joined all at once, and encoding one takes copies.
         return (8 if matrix.nnz else 4) * words
 

@@ -232,7 +232,7 @@ class Snapshot:
         return pickle.loads(self.state.history)
 
     def booster(self, column_map: ColumnMap) -> xgboost.Booster:
-        """Return the whole model, with the columns that the ranks see."""
+        """Return the whole model, with the columns of the encoded rows."""
         # The XGBoost that wrote a checkpoint may encode category names otherwise than this one.
         has_names = column_map.kept is None and column_map.schema.categories
         booster = self.trees.joined(column_map.stored_categories if has_names else None)
@@ -241,7 +241,8 @@ class Snapshot:
 
     def in_one_piece(self, column_map: ColumnMap) -> Snapshot:
         """Return this for the ranks to resume from, which may lack the memory to join it."""
-        return replace(self, trees=Rounds.from_booster(self.booster(column_map)))
+        booster = column_map.for_shards(self.booster(column_map))
+        return replace(self, trees=Rounds.from_booster(booster))
 
 
 @dataclass(frozen=True)

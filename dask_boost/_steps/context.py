@@ -15,6 +15,7 @@ from dask_boost._config import Limits
 from dask_boost._model.classes import Classes
 from dask_boost._model.column_map import ColumnMap, thresholds
 from dask_boost._model.schema import Schema
+from dask_boost._model.twins import Twins
 from dask_boost._planning.job import ModelSpec
 from dask_boost._planning.working_set import WorkingSet
 from dask_boost._session.attempt import FitAttempt
@@ -160,8 +161,25 @@ class FitContext:
             # A GPU is given bare codes, and `ColumnMap.widen` puts their names into the model.
             column_map = ColumnMap.keeping(schema, column_map.columns)
         return FeatureEncoding(
-            column_map, table.is_sparse, self.classes(), on_gpu, self.as_version_1, table.columns
+            column_map,
+            table.is_sparse,
+            self.classes(),
+            on_gpu,
+            self.as_version_1,
+            table.columns,
+            self.may_have_twins,
         )
+
+    @property
+    def may_have_twins(self) -> bool:
+        """Whether the shards may hide their gaps, if the data gains by it."""
+        owner = self.cuts_owner
+        # XGBoost draws a share of all columns, so more twins would bring in some of no weight.
+        has_feature_weights = self.train.dataset.column_weights is not None
+        is_dense_on_cpus = not (self.columns_view.table.is_sparse or self.attempt.has_gpus)
+        # Earlier rounds that the twins' bins misread must give way to their margins. Dart's cannot.
+        suits_model = self.model_spec.only_adds_trees and not has_feature_weights
+        return owner.binned and is_dense_on_cpus and suits_model
 
     def classes(self) -> Classes | None:
         """Return a classifier's classes once its labels are read, and otherwise None."""
@@ -211,17 +229,20 @@ class FitContext:
             return self.train.dataset.binned
         return matrix.dataset.is_binned_with(self.train.dataset, encoding)
 
-    def needs_extra_bins(self, matrix: View, encoding: FeatureEncoding) -> bool:
+    def needs_extra_bins(
+        self, matrix: View, encoding: FeatureEncoding, twins: Twins | None
+    ) -> bool:
         """Whether an eval set may have values that a split tells from all those in the cuts.
 
-        Those are new categories, and values above the split that parts present from missing.
+        Those are new categories, and values above the split that parts present from missing. A
+        twin has a bin for the latter already.
         """
         owner = self.cuts_owner
         if matrix in self.trained or matrix.dataset is owner or not owner.is_read:
             return False
         schema = encoding.column_map.schema
         has_gaps = any(block.emptiest < 1 for block in owner.table.catalog.blocks[FEATURES])
-        has_missing = has_gaps or schema.missing_zeros or schema.missing
+        has_missing = not twins and (has_gaps or schema.missing_zeros or schema.missing)
         return self.is_binned(matrix, encoding) and bool(
             has_missing or schema.categorical_positions
         )

@@ -22,6 +22,7 @@ from dask_boost._fault_points import fault_point
 from dask_boost._model.column_map import ColumnMap
 from dask_boost._planning.devices import is_cuda
 from dask_boost._planning.plan import Plan
+from dask_boost._planning.twins import choose_twins
 from dask_boost._steps.context import FitContext
 from dask_boost._steps.find_blocks import Needs
 from dask_boost._steps.plan import drop_shards, provisional_plan, spill_dask_data
@@ -59,7 +60,6 @@ class _SummarySpec:
     stride: int
     """One row in so many is sorted, in the columns where a sample will do."""
     threads: int
-    counts_values: bool
     copies: set[BlockKey]
     """The blocks that the worker has only for its last window, and frees afterwards."""
 
@@ -74,19 +74,27 @@ def find_cuts(context: FitContext) -> ShardFormat:
         provisional_plan(context)
         return context.cuts_owner.keep_shard_format(ShardFormat(encoding, None))
     summaries = find_summaries(context.for_summarising())
-    summary, least_shares = summaries.summary, summaries.least_shares
+    summary, counts, least_shares = summaries.summary, summaries.counts, summaries.least_shares
     if summaries.encoding.columns != encoding.columns:
         summarised = context.train.dataset.table.encoder(summaries.encoding.column_map).sources
         wanted = context.train.table.encoder(encoding.column_map).sources
         columns = pd.Index(summarised).get_indexer(wanted)
-        summary, least_shares = summary.select(columns), least_shares[columns]
+        summary, counts, least_shares = (
+            summary.select(columns),
+            counts[columns],
+            least_shares[columns],
+        )
     merges_bins = bool(least_shares.any())
     max_bin = context.model_spec.max_bin
-    cuts_for = functools.partial(Cuts.from_summary, summary, max_bin, least_shares)
+    twins = None
+    if encoding.may_have_twins:
+        rows = context.train.table.catalog.rows
+        twins = choose_twins(encoding.column_map, summary, counts, rows, max_bin)
+    cuts_for = functools.partial(Cuts.from_summary, summary, max_bin, least_shares, twins=twins)
     drawn_for = context.model_thresholds(encoding.column_map) if merges_bins else NO_THRESHOLDS
     cuts = cuts_for(drawn_for)
-    _check_codes(cuts, encoding.column_map)
-    shard_format = ShardFormat(encoding, cuts, cuts_for if merges_bins else None, drawn_for)
+    shard_format = ShardFormat(encoding, cuts, cuts_for if merges_bins else None, drawn_for, twins)
+    _check_codes(cuts, shard_format.column_map)
     return context.cuts_owner.keep_shard_format(shard_format)
 
 
@@ -126,7 +134,6 @@ def _summarise(
     attempt, dataset, max_bin = context.attempt, whole.dataset, context.model_spec.max_bin
     size, window = summary_size(max_bin), window_rows(whole.table, encoding)
     least = _least_values(whole, encoding)
-    merges_bins = bool((least > 1).any())
     planned = planned_ranges(plan, whole)
 
     def keys(rows: range) -> set[BlockKey]:
@@ -144,7 +151,6 @@ def _summarise(
             size,
             min(_MOST_STRIDE, max(1, dataset.table.catalog.rows // _LEAST_SORTED)),
             worker._sorting_threads,
-            merges_bins,
             keys(ranges[worker.address]) - keys(planned[worker.address]),
         )
         for worker in plan.workers
@@ -155,7 +161,7 @@ def _summarise(
         parts = attempt.run("summarising", _summarise_task, specs, combine=combine)
         nodes, counts = functools.reduce(combine, parts)
     least_shares = np.where(least > 1, least / np.maximum(1, counts), 0)
-    return Summaries(encoding, max_bin, merge_all(nodes, size), least_shares)
+    return Summaries(encoding, max_bin, merge_all(nodes, size), counts, least_shares)
 
 
 def _least_values(whole: View, encoding: FeatureEncoding) -> np.ndarray:
@@ -173,7 +179,7 @@ def _least_values(whole: View, encoding: FeatureEncoding) -> np.ndarray:
 def _check_codes(cuts: Cuts, column_map: ColumnMap) -> None:
     """Raise if a column that ``feature_types`` calls categorical holds anything but codes."""
     for position in column_map.schema.categorical_positions:
-        codes = cuts.column(column_map.column_of(position))
+        codes = cuts.column(int(column_map.shard_positions.searchsorted(position)))
         if ((codes < 0) | (codes >= _MOST_CATEGORIES) | (codes % 1 != 0)).any():
             raise DataError(
                 f"{column_map.schema.describe(position)} has the feature type 'c', but holds "
@@ -222,8 +228,7 @@ def _batches(attempt: WorkerAttempt, spec: _SummarySpec, counts: np.ndarray) -> 
         done += values.shape[0]
         if "weight" in rows.pieces and not start:
             weights = next(weight_windows)[:, 0]
-        if spec.counts_values:
-            counts += column_counts(values)
+        counts += column_counts(values)
         of_batch = None if weights is None else weights[start : start + values.shape[0]]
         yield spec.first_window + number, values, of_batch
         attempt.advance("summarising", values.shape[0])

@@ -12,6 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from dask_boost._blocks.block import FEATURES
+from dask_boost._model.twins import Twins
 from dask_boost._planning.budget import Budget, budgets
 from dask_boost._planning.job import Job, MatrixStats, NnzProfile
 from dask_boost._planning.memory import names_bytes
@@ -25,6 +26,7 @@ from dask_boost._steps.context import FitContext
 from dask_boost._steps.rows import window_rows
 from dask_boost._table.cache import FeatureEncoding
 from dask_boost._table.dataset import Dataset
+from dask_boost._table.table import Table
 from dask_boost._table.view import View
 from dask_boost._worker.plugin import BoostWorkerPlugin
 from dask_boost.errors import BudgetError
@@ -67,7 +69,8 @@ def may_fit(context: FitContext) -> bool:
 def provisional_plan(context: FitContext) -> Plan:
     """Return a plan for the steps before the cuts are known.
 
-    It refuses only a job that would not fit even with a single bin in each column.
+    It refuses only a job that would not fit even with a single bin in each column, and no gaps
+    that twins could hide.
     """
     job, cluster = _job(context, is_provisional=True), _budgets(context)
     if context.working_set is not None:
@@ -82,6 +85,8 @@ def provisional_plan(context: FitContext) -> Plan:
         return likely
     train = job.matrices[0]
     fewest = replace(job, bins=train.width, widest_column=1, summary_points=train.width)
+    if context.may_have_twins:
+        fewest = fewest.with_matrices(lambda matrix: replace(matrix, has_missing=False))
     if not train.nnz:
         least = make_plan(fewest, cluster)
         return least if least.fits else _planned(job, cluster)
@@ -157,8 +162,15 @@ def _job(context: FitContext, *, is_provisional: bool = False) -> Job:
     encoding = context.encoding()
     model_spec = replace(context.model_spec, folds=len(context.trained))
     column_map, categories = encoding.column_map, encoding.column_map.schema.categories
+    shard_format = context.known_shard_format()
+    twins = shard_format.twins if shard_format else None
     tables = {matrix.table: matrix for matrix in context.matrices}
     stats = {table: _source_stats(context, matrix, encoding) for table, matrix in tables.items()}
+    if twins:
+        stats = {
+            table: _with_twins(context, stats[table], matrix, encoding, twins)
+            for table, matrix in tables.items()
+        }
     sources: dict[Dataset, MatrixStats] = {}
     for table, matrix in tables.items():
         sources.setdefault(matrix.dataset, stats[table])
@@ -167,7 +179,7 @@ def _job(context: FitContext, *, is_provisional: bool = False) -> Job:
             _selected(stats[matrix.table], matrix, is_provisional),
             binned=context.is_binned(matrix, encoding),
             evaluated=matrix in context.evals or bool(context.folds),
-            extra_bins=int(context.needs_extra_bins(matrix, encoding)),
+            extra_bins=int(context.needs_extra_bins(matrix, encoding, twins)),
         )
         for matrix in context.matrices
     )
@@ -179,10 +191,9 @@ def _job(context: FitContext, *, is_provisional: bool = False) -> Job:
             replace(source, block_share=1 if dataset in moving else max(shares) / sum(shares))
             for dataset, source in sources.items()
         )
-    shard_format = context.known_shard_format()
     cuts = shard_format.cuts if shard_format else None
-    if cuts:
-        bins = cuts.bins(column_map.categorical_columns)
+    if shard_format and cuts:
+        bins = cuts.bins(shard_format.column_map.of_shards.categorical_columns)
     else:
         most = max(1, min(model_spec.max_bin, sources[context.train.dataset].rows))
         bins = np.full(column_map.width, 1 if model_spec.linear else most)
@@ -213,6 +224,33 @@ def _selected(source: MatrixStats, matrix: View, is_provisional: bool) -> Matrix
     return replace(source, rows=rows, filled=filled, query_starts=matrix.query_starts)
 
 
+def _with_twins(
+    context: FitContext, stats: MatrixStats, matrix: View, encoding: FeatureEncoding, twins: Twins
+) -> MatrixStats:
+    """Describe a table as it is once these twins hide its gaps. An eval set may have others."""
+    stats = replace(stats, width=len(twins.sources), filled=1, has_twins=True)
+    complete = replace(stats, has_missing=False, has_sparse_column=False)
+    if matrix.dataset is context.cuts_owner:
+        return complete
+    table, hidden = matrix.table, [*twins.numeric, *twins.gap_codes]
+    shown = np.delete(table.encoder(encoding.column_map).sources, hidden)
+    if _has_uncounted_gaps(table, encoding) or np.isin(shown, table.column_stats.with_gaps).any():
+        return stats
+    may_lose_categories = set(encoding.column_map.categorical_columns) - set(hidden)
+    return replace(complete, has_missing=bool(may_lose_categories))
+
+
+def _has_uncounted_gaps(table: Table, encoding: FeatureEncoding) -> bool:
+    """Whether the encoded rows may lack values that the blocks have."""
+    schema, missing = encoding.column_map.schema, table.features.converter.missing
+    loses_values = (
+        (bool(schema.missing_zeros) and missing != 0)
+        or schema.missing not in (None, missing)
+        or table.kinds.has_empty_text
+    )
+    return encoding.is_sparse or loses_values or (table.is_read and table.is_sparse)
+
+
 def _source_stats(context: FitContext, matrix: View, encoding: FeatureEncoding) -> MatrixStats:
     """Describe all rows of a table to the planner, from what is known about it so far."""
     dataset, table = matrix.dataset, matrix.table
@@ -226,13 +264,7 @@ def _source_stats(context: FitContext, matrix: View, encoding: FeatureEncoding) 
     blocks = table.catalog.blocks[FEATURES] if table.is_read else []
     zeros = table.written_zeros(encoding.column_map)
     absent = max(0, sum(block.rows * (features.width - zeros) - block.stored for block in blocks))
-    schema, missing = encoding.column_map.schema, features.converter.missing
-    loses_values = (
-        (bool(schema.missing_zeros) and missing != 0)
-        or schema.missing not in (None, missing)
-        or table.kinds.has_empty_text
-    )
-    uncounted = encoding.is_sparse or loses_values or (table.is_read and table.is_sparse)
+    uncounted = _has_uncounted_gaps(table, encoding)
     nnz = None
     if encoding.is_sparse:
         stored = [min(b.rows * width, b.stored + b.rows * zeros) for b in blocks]

@@ -245,7 +245,7 @@ def _build_specs(
             matrix.sides_token(),
             rows(worker, shard, encoding.column_map),
             context.is_binned(matrix, encoding),
-            context.needs_extra_bins(matrix, encoding),
+            context.needs_extra_bins(matrix, encoding, shard_format.twins),
             shard.place,
             weights if matrix in context.trained else None,
         )
@@ -259,7 +259,7 @@ def _build_specs(
         host_disk[hosts[worker.address]] += worker.disk
     return {
         worker.address: BuildSpec(
-            BinningSpec(worker._layout, encoding.column_map, cuts),
+            BinningSpec(worker._layout, shard_format.column_map, cuts),
             [shard_spec(worker, shard) for shard in lacking[worker.address]],
             {
                 shard.key: margins(worker, shard)

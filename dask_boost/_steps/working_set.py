@@ -59,7 +59,7 @@ def prepare_working_set(
             block_rows=block_rows,
             threads=worker._pass_threads,
             boosting_bytes=sum(worker.phases["boosting"].get(term, 0) for term in _SAMPLE_TERMS),
-            binning=BinningSpec(worker._layout, encoding.column_map, shard_format.cuts),
+            binning=BinningSpec(worker._layout, shard_format.column_map, shard_format.cuts),
             feature_weights=weights,
         )
         for worker in plan.workers

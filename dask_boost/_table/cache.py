@@ -5,6 +5,7 @@ from __future__ import annotations
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 from dask.tokenize import tokenize
@@ -13,6 +14,7 @@ from dask_boost._binning.cuts import NO_THRESHOLDS, Cuts, Thresholds, summary_si
 from dask_boost._binning.summary import Summary
 from dask_boost._model.classes import Classes
 from dask_boost._model.column_map import ColumnMap
+from dask_boost._model.twins import Twins
 from dask_boost._planning.job import Layout
 from dask_boost._table.table import Table
 
@@ -28,6 +30,7 @@ class FeatureEncoding:
     as_version_1: bool = False
     columns: tuple[int, ...] | None = None
     """Those of the view that is trained on. Two sets of an array's columns may look alike."""
+    may_have_twins: bool = False
 
     @classmethod
     def of_schema(cls, table: Table) -> FeatureEncoding:
@@ -39,7 +42,10 @@ class FeatureEncoding:
 
     def has_values_of(self, other: FeatureEncoding) -> bool:
         """Whether both give XGBoost the same features."""
-        return replace(self, classes=other.classes, on_gpu=other.on_gpu) == other
+        like_other = replace(
+            self, classes=other.classes, on_gpu=other.on_gpu, may_have_twins=other.may_have_twins
+        )
+        return like_other == other
 
 
 @dataclass(frozen=True)
@@ -49,6 +55,8 @@ class Summaries:
     encoding: FeatureEncoding
     max_bin: int
     summary: Summary
+    counts: np.ndarray
+    """The number of values in each column."""
     least_shares: np.ndarray
     """The share of each column's weight that a bin must hold."""
 
@@ -69,9 +77,16 @@ class ShardFormat:
     because no bin may then be merged across one of the model's splits."""
     drawn_for: Thresholds = NO_THRESHOLDS
     """The splits that ``cuts`` was drawn for."""
+    twins: Twins | None = None
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
     _suited: dict[str, bool] = field(default_factory=dict)
     """The answers of ``suits``, as drawing the cuts of wide data takes seconds."""
+
+    @cached_property
+    def column_map(self) -> ColumnMap:
+        """That of the encoding, with any twins."""
+        plain = self.encoding.column_map
+        return ColumnMap(plain.schema, plain.columns, self.twins) if self.twins else plain
 
     def suits(self, thresholds: Thresholds) -> bool:
         """Whether a model with these splits would get the same cuts."""

@@ -56,7 +56,11 @@ def dump(saved: Saved) -> tuple[Record, pa.Table]:
     table, summaries = saved.table, saved.summaries
     result = table.catalog.source.result
     stats, queries = result.column_stats, result.queries
-    arrays = {"filled": stats.filled, "well_filled": stats.well_filled}
+    arrays = {
+        "filled": stats.filled,
+        "well_filled": stats.well_filled,
+        "with_gaps": stats.with_gaps,
+    }
     if saved.feature_weights is not None:
         arrays["feature_weights"] = saved.feature_weights
     if queries:
@@ -66,6 +70,7 @@ def dump(saved: Saved) -> tuple[Record, pa.Table]:
             "summary_offsets": summaries.summary.offsets,
             "summary_values": summaries.summary.values,
             "summary_weights": summaries.summary.weights,
+            "value_counts": summaries.counts,
             "least_shares": summaries.least_shares,
         }
     outlines = {name: Outline.of(field) for name, field in table.fields.items()}
@@ -108,6 +113,7 @@ def load(record: Record, long_arrays: pa.Table, kept_columns: pd.DataFrame | Non
             ColumnSet(tuple(record["absent_zeros"])),
             arrays["filled"],
             arrays["well_filled"],
+            arrays["with_gaps"],
         ),
         classes=frozenset(record["classes"]),
         queries=queries,
@@ -138,7 +144,9 @@ def _load_summaries(
     if record is None or record["encoding"] != _digest(encoding):
         return None
     summary = Summary(*(arrays[f"summary_{name}"] for name in ("offsets", "values", "weights")))
-    return Summaries(encoding, record["max_bin"], summary, arrays["least_shares"])
+    return Summaries(
+        encoding, record["max_bin"], summary, arrays["value_counts"], arrays["least_shares"]
+    )
 
 
 def _digest(encoding: FeatureEncoding) -> str:

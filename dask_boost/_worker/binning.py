@@ -88,7 +88,7 @@ class ShardBuilder:
         )
 
     def _reference(self, has_extra_bins: bool) -> _Reference | None:
-        cuts, column_map = self._binning.cuts, self._binning.column_map
+        cuts, column_map = self._binning.cuts, self._binning.column_map.of_shards
         if cuts and has_extra_bins not in self._references:
             cuts = cuts.extended(column_map) if has_extra_bins else cuts
             reference = _Reference(cuts.reference(column_map.types), cuts.max_bin)
@@ -186,10 +186,12 @@ def _features(
     cache: _PageDirectory | None,
 ) -> xgboost.DMatrix:
     """Return a DMatrix of the features, of whichever class suits their place and device."""
+    shard_width = binning.column_map.of_shards.width
     pages_to_gpu = is_cuda(attempt.device) and spec.place != "gpu" and spec.rows.count > 0
     # Sparse rows are binned on the host, from where XGBoost moves bins but cannot page them.
     uploads = pages_to_gpu or (is_cuda(attempt.device) and not spec.rows.as_sparse)
-    words = binning.layout.batch_words
+    # The layout counts the words that XGBoost is given, which are more if there are twins.
+    words = binning.layout.batch_words * binning.column_map.width // shard_width
     period = rows_that_fit(words, binning.column_map.width) if uploads else sys.maxsize
 
     # Where pages end affects the order of sums, so it must not depend on the partitions. In RAM
@@ -204,9 +206,8 @@ def _features(
         rows = spec.rows.batches(attempt, FEATURES, words, period, enough)
         for batch in _with_first_row_apart(rows) if cache else rows:
             if cache:
-                cache.prepare_for_page(
-                    page_headroom(batch.shape[0], batch.shape[1], batch.size, bins)
-                )
+                stored = batch.size * shard_width // batch.shape[1]
+                cache.prepare_for_page(page_headroom(batch.shape[0], shard_width, stored, bins))
             yield gpu.upload(batch) if uploads else batch
             if is_counted:
                 attempt.advance("binning", batch.shape[0])

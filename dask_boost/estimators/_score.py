@@ -23,8 +23,7 @@ from dask_boost._input import in_memory
 from dask_boost._input.convert import Converter, row_slice
 from dask_boost._input.graph import partition_graph
 from dask_boost._input.source import Collection, Field, check_equal_rows
-from dask_boost._model.column_map import NO_CONSTRAINTS
-from dask_boost._model.model_json import without_rounds
+from dask_boost._model.model_json import NO_CONSTRAINTS, without_rounds
 from dask_boost._planning.devices import read_device
 from dask_boost._steps.score import SCORED
 from dask_boost._worker.boosting.metrics import Metrics

@@ -34,7 +34,7 @@ class Model:
         shards = self._first_shards()
         self._dmatrices = [shard.dmatrix for shard in shards]
         self._margins = Margins(shards, only_adds_trees=self._spec.only_adds_trees)
-        self.grown = GrowingModel(self.new_booster(self._spec.model))
+        self.grown = GrowingModel(self.new_booster(self._spec.model), self._spec.column_map.twins)
         self._spec.column_map.schema.record_on(self.booster)
         self._continued = self.booster if self._spec.model else None
         self.history: History = {}
@@ -64,7 +64,7 @@ class Model:
     def replace(self, booster: xgboost.Booster) -> None:
         """Go on with the model that a callback has returned."""
         if booster is not self.booster:
-            self.grown = GrowingModel(booster)
+            self.grown = GrowingModel(booster, self.grown.twins)
 
     def start(self, callbacks: Sequence[TrainingCallback], *, restores_callbacks: bool) -> None:
         """Restore any snapshot, after ``before_training``. ``callbacks`` are those to save."""

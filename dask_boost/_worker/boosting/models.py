@@ -13,6 +13,7 @@ from dask_boost._model.views import BoosterView, FoldsView
 from dask_boost._protocol.events import History, Scores
 from dask_boost._worker.attempt import WorkerAttempt
 from dask_boost._worker.boosting import fold_scores
+from dask_boost._worker.boosting.allreduce import outside_communicator
 from dask_boost._worker.boosting.metrics import record
 from dask_boost._worker.boosting.model import Model
 from dask_boost._worker.boosting.spec import RankSpec
@@ -89,7 +90,8 @@ class SingleModel(Models):
         if isinstance(booster, BoosterView):
             booster = booster.viewed.booster
         elif column_map.kept is not None:
-            booster = self._model.new_booster(column_map.narrow(booster))
+            narrow = outside_communicator(lambda: column_map.for_shards(column_map.narrow(booster)))
+            booster = self._model.new_booster(narrow)
         self._model.replace(booster)
 
 

@@ -21,7 +21,7 @@ import xgboost
 from dask.sizeof import sizeof
 from xgboost.callback import TrainingCallback
 
-from dask_boost._model.model_json import is_linear, tree_params
+from dask_boost._model.model_json import NO_CONSTRAINTS, Document, is_linear, tree_params
 from dask_boost._model.rounds import GrowingModel, Rounds
 from dask_boost._model.views import BoosterView
 from dask_boost._protocol.events import CallbackChanges, History, Snapshot, TrainingState
@@ -91,6 +91,10 @@ class Snapshotter:
         (saved,) = snapshot.trees.pieces
         config = json.loads(state.config or booster.save_config())
         config["learner"]["generic_param"]["device"] = device  # It was saved with rank 0's.
+        own_config = json.loads(booster.save_config())
+        if _width_in(config) != _width_in(own_config):  # Only one of the two fits has twins.
+            config["learner"]["learner_model_param"]["num_feature"] = _width_in(own_config)
+            tree_params(config).update({n: tree_params(own_config)[n] for n in NO_CONSTRAINTS})
         booster.load_model(bytearray(saved))
         booster.load_config(json.dumps(config))
         self._callbacks.restore(state.callbacks if with_callbacks else {})
@@ -121,6 +125,10 @@ class Snapshotter:
 
     def _rewrites_rounds(self, trees: Rounds) -> bool:
         return _DROPS_TREES in trees.pieces[-1] or is_linear(self._model.booster)
+
+
+def _width_in(config: Document) -> str:
+    return config["learner"]["learner_model_param"]["num_feature"]
 
 
 class CallbackState:

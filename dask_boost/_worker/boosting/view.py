@@ -1,7 +1,8 @@
 """A rank's model as its callbacks are to see it, while the booster in training is only a part.
 
-It may have fewer columns: a sparse fit trains on only those that have values, and a GPU is given
-bare category codes. It may have fewer rounds: see ``margins``.
+It may have other columns: a sparse fit trains on only those that have values, a column with gaps
+may have become twins, and a GPU is given bare category codes. It may have fewer rounds: see
+``margins``.
 """
 
 from __future__ import annotations
@@ -12,13 +13,13 @@ from typing import Any
 
 import xgboost
 
-from dask_boost._model.column_map import NO_CONSTRAINTS
+from dask_boost._model.model_json import NO_CONSTRAINTS
 from dask_boost._model.rounds import GrowingModel
 from dask_boost._model.views import CHANGING_METHODS, BoosterView
 from dask_boost._worker.boosting.allreduce import outside_communicator
 
 _ABOUT_COLUMNS = {"feature_names", "feature_types", *NO_CONSTRAINTS}
-_WHEN_NARROW = "in a sparse fit, or with categories on a GPU"
+_WHEN_NARROW = "in a sparse fit, on twin columns, or with categories on a GPU"
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 import xgboost
 
-from dask_boost._model.column_map import NO_CONSTRAINTS
-from dask_boost._model.model_json import learner_config
+from dask_boost._model.model_json import NO_CONSTRAINTS, learner_config
 from dask_boost._worker.boosting.allreduce import allreduce_sum, outside_communicator, parse_alphas
 from dask_boost._worker.boosting.fields_only import FieldsOnly
 from dask_boost._worker.working_set.stream import Chunk, Stream
