@@ -26,7 +26,7 @@ def to_arrow(block: Block) -> pa.Table:
     if block.frame is not None:
         columns = {str(i): _kept_array(column) for i, (_, column) in enumerate(block.frame.items())}
         dtypes = block.frame.dtypes.items()
-        record: dict[str, Any] = {"kept": [[name, _describe(dtype)] for name, dtype in dtypes]}
+        record: dict[str, Any] = {"kept": [[name, describe_dtype(dtype)] for name, dtype in dtypes]}
     else:
         columns = _value_arrays(block.values)
         columns |= {f"exact {position}": values for position, values in block.exact.items()}
@@ -85,6 +85,8 @@ def _values(table: pa.Table, width: int) -> Values:
 
 
 def _kept_array(column: pd.Series) -> pa.Array | pa.ChunkedArray:
+    if isinstance(column.dtype, pd.SparseDtype):
+        column = column.sparse.to_dense()
     try:
         array = pa.array(column, from_pandas=True)
         if column.dtype == object:
@@ -94,25 +96,32 @@ def _kept_array(column: pd.Series) -> pa.Array | pa.ChunkedArray:
             f"Column {column.name!r} of keep cannot be saved as it is: {error}. Give all of its "
             "values one type, with `astype`."
         ) from None
+    if isinstance(array, pa.DictionaryArray) and isinstance(array.dictionary, pa.ExtensionArray):
+        # Arrow cannot read such a file back. The categories that `cut` makes are an example.
+        labels = array.dictionary.storage
+        return pa.DictionaryArray.from_arrays(array.indices, labels, ordered=array.type.ordered)
     return array
 
 
 def _check_objects(column: pd.Series, array: pa.Array) -> None:
     """Raise if Arrow has changed some objects to the type of others, such as dates to times."""
-    is_single = pa.types.is_primitive(array.type) or pa.types.is_binary(array.type)
-    if is_single and column.dropna().tolist() != array.drop_null().to_pylist():
+    kinds = pa.types.is_primitive, pa.types.is_binary, pa.types.is_struct
+    may_differ = any(is_kind(array.type) for is_kind in kinds)
+    if may_differ and column.dropna().tolist() != array.drop_null().to_pylist():
         raise TypeError(f"Its values would all become {array.type}")
 
 
-def _describe(dtype: Any) -> Any:
+def describe_dtype(dtype: Any) -> Any:
     """Return what ``_kept_series`` needs besides the Arrow type.
 
-    pandas' own metadata forgets how text is stored, and cannot name all of Arrow's types.
+    pandas' own metadata forgets how text is stored, and cannot name all of Arrow's types or zones.
     """
     if isinstance(dtype, pd.CategoricalDtype):
-        return {"categories": _describe(dtype.categories.dtype)}
+        return {"categories": describe_dtype(dtype.categories.dtype)}
     if isinstance(dtype, pd.StringDtype) and dtype.na_value is pd.NA:
         return f"string[{dtype.storage}]"
+    if isinstance(dtype, pd.DatetimeTZDtype):
+        return "zoned"
     return "arrow" if isinstance(dtype, pd.ArrowDtype) else str(dtype)
 
 
@@ -124,9 +133,11 @@ def _kept_series(array: pa.ChunkedArray, description: Any) -> pd.Series:
         return pd.Series(pd.Categorical.from_codes(coded.indices.fill_null(-1), dtype=dtype))
     if description == "arrow":
         return pd.Series(pd.arrays.ArrowExtensionArray(array))
+    if description == "zoned":
+        return array.to_pandas()
     if description == "object":
         return pd.Series(array.to_pylist(), dtype=object)
     dtype = pd.Series(dtype=description).dtype
-    if hasattr(dtype, "__from_arrow__") and dtype.kind != "M":
+    if hasattr(dtype, "__from_arrow__"):
         return pd.Series(dtype.__from_arrow__(array))
     return array.to_pandas().astype(dtype)

@@ -33,7 +33,7 @@ def prepare(
     replaceable_files(folder)
     folder.warn_if_inside(data)
     # From the kept target, `train` tells the task and reads any classes exactly.
-    kept = list(dict.fromkeys([*keep, *([target] if target else [])]))
+    kept = list(dict.fromkeys([*keep, *source.roles.columns]))
     with cluster.connect() as client:
         matrix = source.matrix(client, binned=True, keep=kept)
         dtype = source.columns()[target].dtype if target else None

@@ -37,7 +37,7 @@ def table_of(
 
 def column_numbers(view: View, given: Sequence[Hashable]) -> tuple[int, ...]:
     """Return the number in the user's table of each of some of a view's columns."""
-    if isinstance(given, str) or not isinstance(given, Iterable):
+    if isinstance(given, str | set | frozenset) or not isinstance(given, Iterable):
         raise TypeError(f"columns is {given!r}. Give a list of columns.")
     source = view.dataset.source
     available, names = view.columns or range(source.width), source.column_names

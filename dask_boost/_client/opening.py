@@ -43,7 +43,8 @@ def open_matrix(
     Raises
     ------
     DataError
-        If the folder is no saved matrix, or one of its files is missing or damaged.
+        If the folder is no saved matrix, or one of its files is missing or cut short. Other damage
+        is found by the call that reads the file.
 
     Examples
     --------

@@ -23,7 +23,7 @@ from dask_boost._blocks.checksum import Checksum
 from dask_boost._blocks.column_set import ColumnSet
 from dask_boost._blocks.queries import Queries, QueryRuns
 from dask_boost._input.kinds import ColumnKinds
-from dask_boost._input.lineage import Lineage, table_token
+from dask_boost._input.lineage import SAVED_SHUFFLE, Lineage, table_token
 from dask_boost._input.row_order import RowOrder
 from dask_boost._input.source import check_equal_rows
 from dask_boost._model.classes import check_class_count
@@ -219,7 +219,7 @@ class Catalog:
         cls, fields: Sequence[str], result: LoadResult, *, is_shuffled: bool
     ) -> Catalog:
         """Return the catalog of rows that are known to be paired, and whose order is now fixed."""
-        lineage = Lineage(past_reorderings=frozenset(["saved"] if is_shuffled else []))
+        lineage = Lineage(past_reorderings=frozenset([SAVED_SHUFFLE] if is_shuffled else []))
         catalog = cls(fields, replace(result, orders={FEATURES: RowOrder(lineage=lineage)}))
         catalog.order = replace(catalog.order, is_numbered=True)
         return catalog

@@ -11,13 +11,14 @@ from typing import Any
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from dask.sizeof import sizeof
 
 from dask_boost._blocks import gpu
 from dask_boost._blocks.block import BLOCK_WORDS, KEEP, Block, even_slices, rows_that_fit
 from dask_boost._input import in_memory
 from dask_boost._input.convert import Converter, Table
-from dask_boost._input.source import Field
+from dask_boost._input.source import Collection, Field
 from dask_boost.errors import DataError
 
 
@@ -66,6 +67,30 @@ def keep_field(given: Any) -> Field:
 def empty_keep_field(meta: pd.DataFrame) -> Field:
     """Return a field that has these kept columns, and no source."""
     return keep_field(in_memory.empty_collection(meta))
+
+
+def stored_like(earlier: Field, later: Field) -> Collection:
+    """Return later kept columns with the earlier dtypes, where only their storage differs.
+
+    The same Parquet column is ``int64`` or ``int64[pyarrow]``, depending on how it is read.
+    """
+    if earlier.is_on_gpu or later.is_on_gpu:
+        return later.collection
+    ours, theirs = earlier.meta.dtypes, later.meta.dtypes
+    casts = {
+        name: dtype
+        for name, dtype in ours.items()
+        if dtype != theirs[name] and _arrow_type(dtype) == _arrow_type(theirs[name]) != pa.null()
+    }
+    return later.collection.astype(casts) if casts else later.collection
+
+
+def _arrow_type(dtype: Any) -> pa.DataType:
+    """Return the type of a dtype's values, or the null type if the dtype alone does not tell."""
+    if isinstance(dtype, pd.CategoricalDtype | pd.SparseDtype):
+        return pa.null()
+    arrow_type = pa.array(pd.Series(dtype=dtype)).type
+    return pa.string() if arrow_type == pa.large_string() else arrow_type
 
 
 def joined_meta(earlier: Field, later: Field) -> pd.DataFrame:

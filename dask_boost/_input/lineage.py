@@ -18,6 +18,8 @@ from dask_boost._internals import dask_graphs
 
 IN_MEMORY = "boost-in-memory"
 """How the keys begin of data that the user has given in memory."""
+SAVED_SHUFFLE = "saved"
+"""Stands among ``past_reorderings`` for those of a table that no longer has its source."""
 _KEEP_ORDER = {"builtins", "dask", "dask_boost", "distributed", "operator", "_operator", "toolz"}
 _KEEP_ORDER |= {"cudf", "cupy", "dask_cudf", "numpy", "pandas", "pyarrow", "scipy", "sparse"}
 """The packages whose functions give their rows in the same order every time, unless from SQL."""

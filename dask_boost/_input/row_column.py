@@ -15,7 +15,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import dask
-import numpy as np
 import pandas as pd
 from pandas.api import types
 
@@ -130,10 +129,6 @@ class RowColumn:
                 raise DataError(str(piece))
         self.reading.order.check_against(data, self.name)
         return self.reading.result.pieces
-
-    def booleans(self, data: RowOrder) -> np.ndarray:
-        """Return the values of a column that ``mask`` has made."""
-        return np.concatenate([np.empty(0, bool), *(piece.mask() for piece in self.pieces(data))])
 
 
 def _field(name: str, given: Any, **options: Any) -> Field:

@@ -5,15 +5,20 @@ Fields are matched by row number, so a wrong answer would silently give rows the
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
+from dask_boost._blocks.block import even_slices
 from dask_boost._blocks.checksum import Checksum
-from dask_boost._input.lineage import Lineage
+from dask_boost._blocks.row_set import RowSet
+from dask_boost._input.lineage import SAVED_SHUFFLE, Lineage
 from dask_boost.errors import DataError
 
+_HASHED_AT_ONCE = 2**18
 _FROM_ONE_FRAME = (
     "Select both from one frame, after any merge, sort or shuffle, and pass them without .values "
     "or .to_dask_array(). If that frame is persisted, you may also take arrays from it. A "
@@ -58,11 +63,10 @@ class RowOrder:
         """Return the row order of a partition that has this index, if any."""
         if index is None:
             return cls(lengths)
-        hashes = pd.util.hash_pandas_object(index, categorize=False).to_numpy()
         could_be_numbering = index.dtype.kind == "i" and index.is_monotonic_increasing
         return cls(
             lengths,
-            Checksum.from_hashes(hashes),
+            index_checksum(index),
             index.equals(pd.RangeIndex(len(index))),
             index.is_unique,
             len(index) > 0 and (index.name is not None or not could_be_numbering),
@@ -86,7 +90,7 @@ class RowOrder:
         """Raise ``DataError`` unless the column ``name`` has its rows in the order of ``data``."""
         if self.lineage.follows_table(data.table):
             return
-        if self._is_permutation_of(data) or self._has_numbers_out_of_order(data):
+        if self._is_permutation_of(data):
             raise DataError(
                 f"data and {name} have the same index in different orders, so their rows do "
                 f"not match. {_FROM_ONE_FRAME}"
@@ -103,16 +107,27 @@ class RowOrder:
         is_permuted = self.index.has_rows_of(other.index) and self.index != other.index
         return is_permuted and not (self.is_numbering and other.is_numbering)
 
-    def _has_numbers_out_of_order(self, data: RowOrder) -> bool:
-        """Whether this seems to be a kept column that was computed, and then sorted."""
-        if not (data.is_numbered and self.lineage.is_in_memory) or self.index == data.index:
-            return False
-        return self._is_permutation_of(RowOrder.from_index((), pd.RangeIndex(self.index.rows)))
+    def check_numbers(self, data: RowOrder, numbers: Checksum, name: str) -> None:
+        """Raise if a column comes from a table's kept columns, and has other rows than ``numbers``.
+
+        In memory, only its being in another order than those shows that it comes from there.
+        """
+        if self.is_numbering or self.index == numbers:
+            return
+        was_computed = self.index.has_rows_of(numbers) and self.index != data.index
+        if self.lineage.follows_table(data.table) or (self.lineage.is_in_memory and was_computed):
+            raise DataError(
+                f"{name} does not have the index of the matrix's `kept`, so it has other rows or "
+                "another order. Take it from the `kept` of this matrix or of the whole one, and "
+                "undo any sort with `sort_index`."
+            )
 
     def _matches_persisted(self, other: RowOrder) -> bool:
         """Whether the two match, given that persisting has fixed the order of a shuffle."""
         ours, theirs = self.lineage, other.lineage
         if ours.reorderings or theirs.reorderings or ours.function_run_twice(theirs):
+            return False
+        if SAVED_SHUFFLE in theirs.past_reorderings:  # Nothing else can have its order.
             return False
         if self.index.rows and other.index.rows and self.index != other.index:
             return False
@@ -123,6 +138,21 @@ class RowOrder:
 
 IN_MEMORY_ORDER = RowOrder(lineage=Lineage(is_in_memory=True))
 """The order of an array in the client's memory."""
+
+
+def index_checksum(index: pd.Index) -> Checksum:
+    return Checksum.from_hashes(pd.util.hash_pandas_object(index, categorize=False).to_numpy())
+
+
+@functools.lru_cache(maxsize=16)
+def numbers_checksum(first: int, total: int, selected: RowSet | None) -> Checksum:
+    """Return the checksum of the index that some of a table's rows have in a numbered frame."""
+    checksum = Checksum()
+    for start, stop in even_slices(total, _HASHED_AT_ONCE):
+        numbers = first + np.arange(start, stop)
+        numbers = numbers[selected.mask(start, stop)] if selected else numbers
+        checksum += index_checksum(pd.Index(numbers))
+    return checksum
 
 
 def index_of(partition: Any) -> pd.Index | None:

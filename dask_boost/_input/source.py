@@ -291,7 +291,7 @@ def check_equal_rows(rows: dict[str, int]) -> None:
             )
     if rows.get(FEATURES) == 0:
         raise DataError(
-            "The training data or an eval set has no rows. Check the filters that produce it."
+            "A matrix has no rows, or is given none to append. Check the filters that produce it."
         )
 
 

@@ -73,6 +73,8 @@ class Schema:
         """Return these columns, read as they were for the model that has these attributes."""
         record = _read_record(attributes)
         categories, types = _categories_in(record), self.types and list(self.types)
+        if max([*categories, *_times_in(record)], default=0) >= self.width:
+            return self  # The record is of other data, which the checkpoint goes on to report.
         for position in categories if types else ():
             types[position] = CATEGORICAL  # type: ignore[index]
         return replace(

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from dask_boost._blocks.block import FEATURES
+from dask_boost._blocks.block import FEATURES, KEEP
 from dask_boost._input.convert import column_name
-from dask_boost._input.keep import joined_meta, keep_field
+from dask_boost._input.keep import joined_meta, keep_field, stored_like
 from dask_boost._input.source import Field
 from dask_boost._protocol.rpc import Call
 from dask_boost._steps.context import FitContext
@@ -25,7 +25,8 @@ def matched(earlier: Dataset, new: Table) -> Table:
     table = earlier.table
     for name in table.stored_fields.keys() ^ new.stored_fields.keys():
         has, remedy = ("has", "Give") if name in table.stored_fields else ("has no", "Leave out")
-        raise DataError(f"The matrix {has} {name}. {remedy} that of the new rows.")
+        kept = f" It keeps {list(table.keep.meta.columns)}." if name == KEEP and table.keep else ""
+        raise DataError(f"The matrix {has} {name}. {remedy} that of the new rows.{kept}")
     fields = {}
     for name, field in {**table.fields, FEATURES: earlier.source}.items():
         ordered = new.fields[name]
@@ -41,7 +42,7 @@ def matched(earlier: Dataset, new: Table) -> Table:
         fields[name] = replace(ordered, converter=converter, column_names=field.column_names)
     keep = None
     if table.keep and new.keep:
-        keep = keep_field(_in_order_of(table.keep, new.keep).collection)
+        keep = keep_field(stored_like(table.keep, _in_order_of(table.keep, new.keep)))
         joined_meta(table.keep, keep)
     return Table(fields, table.feature_types, keep)
 
@@ -84,7 +85,10 @@ def append(context: FitContext, grown: Dataset) -> Table:
             "Some column holds lists in the new rows, and not in the matrix. Make a new matrix."
         )
     table = earlier.table.followed_by(grown.table)
-    _ = table.schema  # This raises if a column holds another kind of value in the new rows.
+    try:
+        _ = table.schema
+    except DataError as error:
+        raise DataError(f"The new rows do not go with those of the matrix. {error}") from None
     keys = earlier.table.catalog.source.block_keys()
     attempt.call_claimed_workers(
         Call(BoostWorkerPlugin.share_blocks, earlier.table.id, table.id, keys)

@@ -184,7 +184,7 @@ class _GroupFolds(Folds):
         self.token = "groups", count, seed, stratified, tokenize(groups)
 
     def _masks(self, context: FitContext) -> _Masks:
-        train, pieces = context.train, self.columns[0].pieces(context.train.table.catalog.order)
+        train, pieces = context.train, context.train.pieces_of(self.columns[0])
         buckets = train.values_of_rows(_buckets(pieces), "groups")
         strata = _strata(context) if self._stratified else np.zeros(len(buckets), np.uint8)
         sizes = scipy.sparse.csr_array((_BUCKETS, int(strata.max()) + 1))
@@ -246,7 +246,7 @@ class _ColumnFolds(Folds):
         self.token = "column", tokenize(column)
 
     def _masks(self, context: FitContext) -> _Masks:
-        train, pieces = context.train, self.columns[0].pieces(context.train.table.catalog.order)
+        train, pieces = context.train, context.train.pieces_of(self.columns[0])
         names = list(dict.fromkeys(name for used, _ in pieces for name in used))
         _check_count("The number of values in folds is at least", len(set(names) - {_NEVER_TESTED}))
         names.sort(key=lambda name: (isinstance(name, str), name))
@@ -332,11 +332,7 @@ def _side(name: str, given: Any) -> RowColumn | np.ndarray:
 
 
 def _as_mask(train: View, name: str, side: RowColumn | np.ndarray) -> np.ndarray:
-    values = (
-        side.booleans(train.table.catalog.order)
-        if isinstance(side, RowColumn)
-        else np.asarray(side)
-    )
+    values = train.booleans_of(side) if isinstance(side, RowColumn) else np.asarray(side)
     if values.dtype == bool:
         return train.values_of_rows(values, name)
     if values.size and not 0 <= values.min() <= values.max() < train.count:

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+import itertools
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
+from dask_boost._blocks import gpu
 from dask_boost._blocks.block import BlockKey
 from dask_boost._fault_points import fault_point
 from dask_boost._planning.memory import CONVERSION_BYTES
@@ -12,12 +16,15 @@ from dask_boost._steps.cuts import find_summaries
 from dask_boost._steps.find_blocks import Needs, find_or_read_blocks, workers_by_rows
 from dask_boost._steps.load import load
 from dask_boost._steps.transfer import finish_with_blocks
-from dask_boost._table.folder import Draft
+from dask_boost._table.folder import Draft, are_present
 from dask_boost._table.manifest import Saved
-from dask_boost._table.saved_file import SavedFile
+from dask_boost._table.saved_file import SavedFile, check_dtypes_return
 from dask_boost._table.table import Table
 from dask_boost._worker.attempt import WorkerAttempt
 from dask_boost._worker.threads import parallel_map
+
+_Whereabouts = dict[BlockKey, tuple[str | None, SavedFile | None]]
+"""For each block, any worker that holds it, and any file that it has had so far."""
 
 
 @dataclass(frozen=True)
@@ -26,8 +33,7 @@ class _WriteSpec:
 
     matrix: str
     draft: Draft
-    blocks: dict[BlockKey, tuple[str | None, SavedFile | None]] = field(default_factory=dict)
-    """For each, any worker that holds it, and any file that it has in another folder."""
+    blocks: _Whereabouts
 
 
 def save(context: FitContext, draft: Draft) -> Table:
@@ -35,30 +41,54 @@ def save(context: FitContext, draft: Draft) -> Table:
     dataset = context.train.dataset
     load(context)
     context.train.check_columns_once()
-    if any(draft.has_lost(file) for file in dataset.table.files.values()):
-        dataset.use(dataset.table.without_needless_files())
+    if dataset.table.keep:
+        check_dtypes_return(gpu.to_host(dataset.table.keep.meta))
+    draft.check_loses_no_rows(dataset.table.files, dataset.table.catalog.source.block_keys())
+    unchanged = _unchanged_files(context, draft)
     # Rows that have to be sorted by query are saved as they came, and summarised once sorted.
     has_summaries = dataset.binned and not dataset.table.catalog.source.is_scattered
     summaries = find_summaries(context) if has_summaries else None
-    table = replace(dataset.table, files=_write_blocks(context, draft))
+    table = replace(dataset.table, files=_write_blocks(context, draft, unchanged))
     options = dataset.column_weights, dataset.binned, dataset.max_bin, dataset.min_values_per_bin
     draft.finish(Saved(table, summaries, *options))
     finish_with_blocks(context, None)
     return table
 
 
-def _write_blocks(context: FitContext, draft: Draft) -> dict[BlockKey, SavedFile]:
+def _unchanged_files(context: FitContext, draft: Draft) -> dict[BlockKey, SavedFile]:
+    """Return the files in the folder that have this matrix's blocks, and are still intact."""
+    attempt, dataset = context.attempt, context.train.dataset
+    candidates: dict[str, dict[BlockKey, SavedFile]] = defaultdict(dict)
+    for key, worker in workers_by_rows(attempt, dataset).items():
+        if key in draft.earlier and draft.earlier[key].is_copy_of(dataset.table.files.get(key)):
+            candidates[worker][key] = draft.earlier[key]
+    intact: dict[BlockKey, SavedFile] = {}
+    with attempt.timed("saving"):
+        for files in attempt.run("saving", _intact_files, candidates) if candidates else ():
+            intact |= files
+    is_damaged = len(intact) < sum(map(len, candidates.values()))
+    if is_damaged or not are_present(dataset.table.files.values()):
+        dataset.use(dataset.table.without_needless_files())
+    return intact
+
+
+def _write_blocks(
+    context: FitContext, draft: Draft, unchanged: Mapping[BlockKey, SavedFile]
+) -> dict[BlockKey, SavedFile]:
     """Write each block that the folder lacks, and return the files of all."""
     attempt, dataset = context.attempt, context.train.dataset
     table, holders = dataset.table, find_or_read_blocks(attempt, Needs.unsaved(dataset))[dataset]
-    files = {key: file for key, file in table.files.items() if draft.has(file)}
-    specs: dict[str, _WriteSpec] = {}
+    files = dict(unchanged)
+    by_writer: dict[str, _Whereabouts] = defaultdict(dict)
     for key, idle_worker in workers_by_rows(attempt, dataset).items():
         if key not in files:
             holder = holders[key][0] if key in holders else None
             writer = holder if holder and holder in attempt.addresses else idle_worker
-            spec = specs.setdefault(writer, _WriteSpec(table.id, draft))
-            spec.blocks[key] = holder, table.files.get(key)
+            by_writer[writer][key] = holder, table.files.get(key)
+    specs = {
+        writer: _WriteSpec(table.id, draft.for_blocks(blocks), blocks)
+        for writer, blocks in by_writer.items()
+    }
     count = sum(len(spec.blocks) for spec in specs.values())
     with attempt.timed("saving"), attempt.progress("saving", count, "files"):
         for written in attempt.run("saving", _write_task, specs):
@@ -67,6 +97,17 @@ def _write_blocks(context: FitContext, draft: Draft) -> dict[BlockKey, SavedFile
 
 
 # On the workers
+
+
+def _intact_files(
+    attempt: WorkerAttempt, files: dict[BlockKey, SavedFile]
+) -> dict[BlockKey, SavedFile]:
+    def is_intact(key: BlockKey) -> bool:
+        attempt.check()
+        return files[key].is_intact()
+
+    answers = parallel_map(is_intact, files, attempt.threads_for_blocks())
+    return dict(itertools.compress(files.items(), list(answers)))
 
 
 def _write_task(attempt: WorkerAttempt, spec: _WriteSpec) -> dict[BlockKey, SavedFile]:

@@ -11,9 +11,11 @@ import json
 import re
 import uuid
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, field, replace
 from typing import Any
+
+import pyarrow as pa
 
 from dask_boost._blocks import gpu
 from dask_boost._blocks.arrow import to_arrow
@@ -21,7 +23,7 @@ from dask_boost._blocks.block import Block, BlockKey
 from dask_boost._files import Location
 from dask_boost._table import manifest
 from dask_boost._table.manifest import Record, Saved
-from dask_boost._table.saved_file import DamagedMatrix, SavedFile
+from dask_boost._table.saved_file import DamagedMatrix, SavedFile, as_file
 from dask_boost.errors import DataError
 
 MANIFEST = "dask-boost-matrix.json"
@@ -34,6 +36,12 @@ def is_saved_matrix(folder: Location) -> bool:
     return folder.system.isfile((folder / MANIFEST).path)
 
 
+def are_present(files: Collection[SavedFile]) -> bool:
+    """Whether some files are still where they were written, with their sizes."""
+    sizes = {folder: folder.sizes() for folder in {file.folder for file in files}}
+    return all(sizes[file.folder].get(file.name) == file.size for file in files)
+
+
 def open_folder(folder: Location) -> Saved:
     """Read a folder's manifest, and check that all the files which it lists are there."""
     if not is_saved_matrix(folder):
@@ -44,9 +52,7 @@ def open_folder(folder: Location) -> Saved:
     record, sizes = _read_manifest(folder), folder.sizes()
 
     def listed(entry: Record) -> SavedFile:
-        if not re.fullmatch(_DATA_FILE, entry["file"]):
-            raise DamagedMatrix.in_file(folder, MANIFEST, f"names the file {entry['file']!r}")
-        file = SavedFile(folder, entry["file"], entry["bytes"], entry["crc32"])
+        file = _listed_file(folder, entry)
         file.check_size(sizes.get(file.name))
         return file
 
@@ -61,23 +67,37 @@ def open_folder(folder: Location) -> Saved:
 class Draft:
     """A save that is under way. Workers are given this too."""
 
-    target: Location
     folder: Location
-    """Where the files go, which is beside ``target`` until a new one is complete."""
+    """Where the files go, which is beside the user's folder until a new one is complete."""
     present: Mapping[str, int]
     """The sizes of the files that were there before."""
+    earlier: Mapping[BlockKey, SavedFile]
+    """The blocks of the matrix that was there before. Those that stay are not written again."""
     id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
 
-    def has(self, file: SavedFile) -> bool:
-        """Whether a file of an earlier save is here already."""
-        return self._was_written_here(file) and self.present.get(file.name) == file.size
+    def check_loses_no_rows(self, files: Mapping[BlockKey, SavedFile], keys: Set[BlockKey]) -> None:
+        """Raise if the folder has this matrix's first rows, and others that were appended since."""
+        start = min((key.partition for key in self.earlier), default=None)
+        first = [key for key in self.earlier if key.partition == start]
+        is_related = first and all(self.earlier[key].is_copy_of(files.get(key)) for key in first)
+        if is_related and self.earlier.keys() - keys:
+            raise DataError(
+                f"{self.folder.url} has rows that were appended since this matrix was opened or "
+                "saved, and they would be lost. Open it again and append to that, or give another "
+                "folder."
+            )
 
-    def has_lost(self, file: SavedFile) -> bool:
-        return self._was_written_here(file) and not self.has(file)
+    def for_blocks(self, keys: Iterable[BlockKey]) -> Draft:
+        """Return as much of this as a worker needs in order to write these blocks."""
+        earlier = {key: self.earlier[key] for key in keys if key in self.earlier}
+        return replace(self, present={}, earlier=earlier)
 
     def write_block(self, key: BlockKey, block: Block) -> SavedFile:
+        content = as_file(to_arrow(block))
+        if key in self.earlier and self.earlier[key].holds(content):
+            return self.earlier[key]
         name = f"{key.field}-{key.partition}-{key.piece}-{key.content:016x}.{self.id}.arrow"
-        return SavedFile.write(self.folder, name, to_arrow(block))
+        return SavedFile.write(self.folder, name, content)
 
     def finish(self, saved: Saved) -> None:
         """Write the manifest, by which the new matrix takes the place of any earlier one."""
@@ -93,11 +113,11 @@ class Draft:
         blocks = saved.table.catalog.source.result.blocks
         for entry, block in zip(record["blocks"], blocks, strict=True):
             entry |= _entry(files[block.key])
-        record["arrays"] = _entry(SavedFile.write(self.folder, f"arrays.{self.id}.arrow", arrays))
+        record["arrays"] = self._write("arrays", arrays)
         record["kept"] = None
         if saved.table.keep:
             empty = to_arrow(Block.of_frame(gpu.to_host(saved.table.keep.meta)))
-            record["kept"] = _entry(SavedFile.write(self.folder, f"kept.{self.id}.arrow", empty))
+            record["kept"] = self._write("kept", empty)
         record = json.loads(json.dumps(record, default=int))
         whole = {"version": manifest.VERSION, "crc32": _crc32(record), "matrix": record}
         (self.folder / MANIFEST).overwrite(json.dumps(whole).encode())
@@ -111,8 +131,8 @@ class Draft:
                 record = _read_manifest(self.folder)
         self._remove(self._own_files(), but=record)
 
-    def _was_written_here(self, file: SavedFile) -> bool:
-        return (file.folder.system, file.folder.path) == (self.target.system, self.target.path)
+    def _write(self, stem: str, table: pa.Table) -> Record:
+        return _entry(SavedFile.write(self.folder, f"{stem}.{self.id}.arrow", as_file(table)))
 
     def _own_files(self) -> list[str]:
         return [name for name in self.folder.sizes() if self.id in name]
@@ -127,13 +147,14 @@ class Draft:
 @contextlib.contextmanager
 def saving_to(folder: Location) -> Iterator[Draft]:
     """Yield a draft, and remove it if that fails. Raises if other files are in the way."""
-    target, present = folder, replaceable_files(folder)
+    present = replaceable_files(folder)
+    earlier = _listed_blocks(folder) if MANIFEST in present else {}
     with contextlib.ExitStack() as stack:
         # To rename a folder in a bucket would copy it. There, the manifest alone marks it as whole.
         if not (folder.is_in_bucket or folder.system.exists(folder.path)):
             folder = stack.enter_context(folder.new_folder())
         (folder / MANIFEST).try_writing()
-        draft = Draft(target, folder, present)
+        draft = Draft(folder, present, earlier)
         try:
             yield draft
         except BaseException:
@@ -158,6 +179,21 @@ def replaceable_files(folder: Location) -> dict[str, int]:
             "folder."
         )
     return present
+
+
+def _listed_blocks(folder: Location) -> dict[BlockKey, SavedFile]:
+    """Return the files that a folder's manifest lists for its blocks, unless it is damaged."""
+    try:
+        entries = _read_manifest(folder)["blocks"]
+        return {manifest.load_block(entry).key: _listed_file(folder, entry) for entry in entries}
+    except DamagedMatrix:
+        return {}
+
+
+def _listed_file(folder: Location, entry: Record) -> SavedFile:
+    if not re.fullmatch(_DATA_FILE, entry["file"]):
+        raise DamagedMatrix.in_file(folder, MANIFEST, f"names the file {entry['file']!r}")
+    return SavedFile(folder, entry["file"], entry["bytes"], entry["crc32"])
 
 
 def _read_manifest(folder: Location) -> Record:

@@ -99,7 +99,7 @@ def dump(saved: Saved) -> tuple[Record, pa.Table]:
 def load(record: Record, long_arrays: pa.Table, kept_columns: pd.DataFrame | None) -> Saved:
     """Return the matrix that ``dump`` has described. Its table has no ``files`` yet."""
     arrays = {name: np.array(long_arrays[name][0].values) for name in long_arrays.column_names}
-    blocks = list(map(_load_block, record["blocks"]))
+    blocks = list(map(load_block, record["blocks"]))
     queries = None
     if "query_hashes" in arrays:
         is_scattered = record["has_scattered_queries"]
@@ -172,7 +172,7 @@ def _dump_block(block: BlockInfo) -> Record:
     return place | _attributes(block, _MEASURES) | {"checksum": checksum}
 
 
-def _load_block(record: Record) -> BlockInfo:
+def load_block(record: Record) -> BlockInfo:
     unordered, ordered = (int(part, 16) for part in record["checksum"])
     return BlockInfo(
         BlockKey(record["field"], record["partition"], record["piece"], unordered ^ ordered),

@@ -14,6 +14,7 @@ from dask_boost._blocks.checksum import Checksum
 from dask_boost._blocks.row_set import RowSet
 from dask_boost._input.catalog import Catalog
 from dask_boost._input.row_column import Reading, RowColumn
+from dask_boost._input.row_order import numbers_checksum
 from dask_boost._planning.plan import Plan
 from dask_boost._planning.spread import row_ranges
 from dask_boost._table.dataset import Dataset
@@ -253,7 +254,7 @@ class View:
         view = self._selection
         if view.parent and view.mask and not view.is_known:
             view.parent.find_rows()
-            values = view.mask.booleans(self.table.catalog.order)
+            values = view.parent.booleans_of(view.mask)
             view._found = view.parent._find(values, view.mask.name)
 
     def has_read(self, *fields: str) -> bool:
@@ -269,7 +270,7 @@ class View:
         """Raise unless what was loaded for these fields, or for all, goes with the rows."""
         for name in self.sides.keys() & (fields or self.sides):
             side = self.sides[name]
-            side.column.pieces(self.table.catalog.order)
+            side.given_for.pieces_of(side.column)
             side.given_for._check_length(name, side.reading.blocks.rows)
 
     @property
@@ -348,6 +349,23 @@ class View:
             return self.sides[name].masked_spans(self.source_rows, rows)
         chosen = self.source_rows and self.source_rows.within(rows)
         return _masked(self.dataset.table.catalog.source.spans(name, rows), chosen)
+
+    def pieces_of(self, column: RowColumn) -> list[Any]:
+        """Return a loaded column's pieces, or raise unless it is paired with these rows or all."""
+        catalog, numbering = self.table.catalog, self.dataset.numbering
+        pieces = column.pieces(catalog.order)
+        assert column.reading is not None
+        order = column.reading.order
+        if numbering and catalog.order.is_numbered and order.index.rows:
+            self._check_length(column.name, order.index.rows)
+            selected = self.source_rows if order.index.rows < catalog.rows else None
+            numbers = numbers_checksum(numbering.start, catalog.rows, selected)
+            order.check_numbers(catalog.order, numbers, column.name)
+        return pieces
+
+    def booleans_of(self, mask: RowColumn) -> np.ndarray:
+        """Do as ``pieces_of``, and return the values of a mask."""
+        return np.concatenate([np.empty(0, bool), *(part.mask() for part in self.pieces_of(mask))])
 
     def values_of_rows(self, values: np.ndarray, name: str) -> np.ndarray:
         """Return a value for each selected row, from a column for those or for all of the rows."""

@@ -3,6 +3,7 @@
 import datetime
 import decimal
 
+import dateutil.tz
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -14,7 +15,7 @@ from dask_boost._blocks.block import Block
 from dask_boost._blocks.checksum import Checksum
 from dask_boost._blocks.column_set import ColumnSet
 from dask_boost._files import Location
-from dask_boost._table.saved_file import SavedFile
+from dask_boost._table.saved_file import SavedFile, as_file, check_dtypes_return
 from dask_boost.errors import DataError
 
 MOMENTS = pd.to_datetime(["2026-03-01 12:00:00.000000001", None, "1999-01-01 00:00:00.000000000"])
@@ -33,6 +34,9 @@ COLUMNS = {
     "durations": MOMENTS - MOMENTS[0],
     "months": MOMENTS.to_period("M"),
     "intervals": pd.interval_range(0, 3),
+    "cut": pd.cut([1, np.nan, 3], 2),
+    "coded months": MOMENTS.to_period("M").astype("category"),
+    "sparse": pd.arrays.SparseArray([0, 1, 2]),
     "ordered": pd.Categorical(["low", None, "high"], ["low", "unused", "high"], ordered=True),
     "coded ids": pd.Categorical([2**60 + 1, None, 3], [2**60 + 1, 3]),
     "coded text": pd.array(["a", None, "b"], "string[pyarrow]").astype("category"),
@@ -51,7 +55,7 @@ COLUMNS = {
 
 
 def through_a_file(block, folder):
-    return SavedFile.write(Location.of(folder), "block", to_arrow(block)).block()
+    return SavedFile.write(Location.of(folder), "block", as_file(to_arrow(block))).block()
 
 
 @pytest.mark.parametrize("rows", [slice(None), slice(1, 2), slice(0)], ids=["all", "gap", "none"])
@@ -60,6 +64,20 @@ def test_kept_columns(tmp_path, rows):
     pd.testing.assert_frame_equal(
         through_a_file(block, tmp_path).frame, block.frame, check_exact=True
     )
+
+
+def test_a_zone_of_dateutil(tmp_path):
+    frame = pd.DataFrame({"when": MOMENTS.tz_localize(dateutil.tz.tzoffset(None, 3600))})
+    back = through_a_file(Block.of_frame(frame), tmp_path).frame
+    assert list(map(str, back.when)) == list(map(str, frame.when))
+
+
+def test_a_dtype_that_would_not_come_back_is_refused():
+    check_dtypes_return(pd.DataFrame(COLUMNS)[:0])
+    with pytest.raises(DataError, match="'ones' of keep has the dtype Sparse"):
+        check_dtypes_return(pd.DataFrame({"ones": pd.arrays.SparseArray([1], fill_value=1)})[:0])
+    with pytest.raises(DataError, match="would all become struct"):
+        to_arrow(Block.of_frame(pd.DataFrame({"dicts": [{"a": 1}, {"b": 2}]})))
 
 
 @pytest.mark.parametrize("name", COLUMNS)

@@ -168,7 +168,7 @@ BAD = {
     "3,000 rows, but label has 2,999": lambda: (chunked(X), chunked(Y[1:])),
     "3,000 rows, but label has 2,998": lambda: (unknown(chunked(X)), unknown(chunked(Y[2:]))),
     "no rows": lambda: (chunked(X)[:0], chunked(Y)[:0]),
-    "eval set has no rows": lambda: split(dd.from_pandas(FRAME, 3).query("a > 99")),
+    "matrix has no rows": lambda: split(dd.from_pandas(FRAME, 3).query("a > 99")),
     r"label \(partition 2\) has a NaN": lambda: (chunked(X), with_value(Y, np.nan)),
     r"label \(partition 2\) has a NaN or inf": lambda: (chunked(X), with_value(Y, -np.inf)),
     r"Column 0 of data \(partition 2\) has an inf": lambda: (with_value(X, np.inf), chunked(Y)),

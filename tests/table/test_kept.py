@@ -135,8 +135,29 @@ def test_a_kept_column_that_was_computed_and_sorted_is_refused(client):
     data = matrix(client, lazy(TABLE.set_axis(TABLE.index + 5000)))
     computed = data.kept.compute()
     assert data.subset(computed.month < 5).num_row() == (TABLE.month < 5).sum()
-    with pytest.raises(DataError, match="same index in different orders"):
+    with pytest.raises(DataError, match="does not have the index of the matrix's `kept`"):
         data.subset(computed.sort_values("month").month < 5).num_row()
+
+
+@pytest.mark.in_process
+def test_kept_columns_of_other_rows_or_in_another_order_are_refused(client):
+    data = matrix(client, lazy())
+    kept = data.kept
+    even, odd = (data.subset(kept.id % 2 == remainder) for remainder in (0, 1))
+    by_month = kept.map_partitions(lambda partition: partition.sort_values("month"))
+    cases = [
+        (data, by_month),
+        (data, dd.concat([kept[kept.month > 6], kept[kept.month <= 6]])),
+        (even, even.kept.compute().sort_values("month")),
+        (even, odd.kept),
+    ]
+    for rows, frame in cases:
+        with pytest.raises(DataError, match="does not have the index"):
+            train(client, rows.view(label=frame.clicked))
+    with pytest.raises(DataError, match="does not have the index"):
+        dask_boost.cv(client, {}, even, 1, groups=odd.kept.customer)
+    restored = by_month.map_partitions(lambda partition: partition.sort_index())
+    assert_trained_on(train(client, even.view(label=restored.clicked)), TABLE[::2], "clicked")
 
 
 @pytest.mark.in_process

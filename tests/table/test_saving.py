@@ -9,6 +9,7 @@ import dask.array as da
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 
 import dask_boost
@@ -250,6 +251,73 @@ def test_damage_is_reported_by_file(client, tmp_path):
     for call in (lambda: open_matrix(client, tmp_path), lambda: data.save(tmp_path)):
         with pytest.raises(DataError, match="newer dask_boost"):
             call()
+
+
+@pytest.mark.parametrize("keeps_blocks", [True, False])
+@pytest.mark.in_process
+def test_saving_again_mends_a_damaged_file(client, tmp_path, keeps_blocks):
+    data = matrix(client, lazy())
+    with dask.config.set({} if keeps_blocks else {"boost.disk.limit": 0}):
+        data.save(tmp_path)
+        train(client, data)
+        file = next(tmp_path.glob("data*"))
+        file.write_bytes(file.read_bytes()[::-1])
+        data.save(tmp_path)
+        assert_trained_on(train(client, open_matrix(client, tmp_path)), TABLE)
+        train(client, data)
+        shutil.rmtree(tmp_path)
+        data.save(tmp_path)
+    assert_trained_on(train(client, open_matrix(client, tmp_path)), TABLE)
+
+
+@pytest.mark.in_process
+def test_rows_that_another_has_appended_are_not_lost(client, tmp_path):
+    matrix(client, lazy()).save(tmp_path)
+    ours, theirs = (open_matrix(client, tmp_path) for _ in range(2))
+    appended(theirs, lazy(LATER)).save(tmp_path)
+    for stale in (ours, appended(ours, lazy(LATER[:50]))):
+        with pytest.raises(DataError, match="appended since this matrix was opened"):
+            stale.save(tmp_path)
+    assert open_matrix(client, tmp_path).num_row() == len(TABLE) + len(LATER)
+
+
+@pytest.mark.in_process
+def test_the_old_files_stay_by_whatever_way_the_matrix_comes_back(client, tmp_path):
+    folder, data = tmp_path / "matrix", matrix(client, lazy())
+    grown_early = appended(data, lazy(LATER))
+    data.save(folder)
+    reader, old_blocks = open_matrix(client, folder), set(folder.glob("*-*-*-*.arrow"))
+    grown_early.save(folder)
+    (tmp_path / "link").symlink_to(folder)
+    grown = appended(open_matrix(client, folder), lazy(LATER))
+    grown.save(tmp_path / "backup")
+    grown.save(tmp_path / "link")
+    assert old_blocks < set(folder.iterdir())
+    assert_trained_on(train(client, reader), TABLE)
+
+
+@pytest.mark.in_process
+def test_kept_columns_are_appended_however_they_are_stored(client):
+    in_arrow = LATER.astype({"id": "int64[pyarrow]", "customer": pd.ArrowDtype(pa.string())})
+    data = matrix(client, lazy())
+    kept = appended(data, lazy(in_arrow)).kept.compute()
+    assert kept.id.tolist() == [*TABLE.id, *LATER.id]
+    assert kept.dtypes.tolist() == data.kept.dtypes.tolist()
+
+
+@pytest.mark.in_process
+def test_a_saved_merge_is_still_not_paired_with_its_source(client, tmp_path):
+    matrix(client, merged(lazy())).save(tmp_path)
+    with pytest.raises(DataError, match="different orders"):
+        train(client, open_matrix(client, tmp_path).view(label=TABLE.clicked))
+
+
+@pytest.mark.in_process
+def test_a_checkpoint_of_more_columns_is_refused(client, tmp_path):
+    data = matrix(client, lazy())
+    train(client, data, checkpoint=tmp_path)
+    with pytest.raises(DataError, match="from a fit with other data"):
+        train(client, data.view(columns=["a"]), checkpoint=tmp_path)
 
 
 def use(client, data):
