@@ -10,6 +10,7 @@ import pandas as pd
 from harness import alternate, describe_machine
 
 CASES = {
+    "gaps": cases.gaps,
     "dense-2x1": functools.partial(cases.dense, 2, 1),
     "dense-1x2": functools.partial(cases.dense, 1, 2),
     "flights": cases.flights,
@@ -18,6 +19,7 @@ CASES = {
     "sparse": cases.sparse,
     "predict-10": functools.partial(cases.prediction, 10),
     "predict-1000": functools.partial(cases.prediction, 1000),
+    "predict-500-trees": functools.partial(cases.prediction, 10, 3_000_000, 30, 500),
     "small": cases.small,
     "scaling": cases.scaling,
 }
@@ -31,6 +33,8 @@ _DENSE = [
     ("ms a round", "one process", 1.1),
 ]
 TARGETS = {
+    "gaps": [("seconds", "xgboost.dask", 0.7), ("MiB", "xgboost.dask", 0.5)],
+    "predict-500-trees": [("seconds", "xgboost.dask", 0.4)],
     "dense-2x1": _DENSE,
     "dense-1x2": _DENSE,
     "one-worker": [("seconds", "xgboost.dask", 0.5)],
@@ -83,7 +87,12 @@ def main():
     parser.add_argument("cases", nargs="*", help=f"all by default: {', '.join(CASES)}")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--chart", type=Path, help="a PNG file to draw the ratios in")
+    parser.add_argument(
+        "--flights", help="adds the case flights-3m, given that file from npm's vega-datasets"
+    )
     args = parser.parse_args()
+    if args.flights:
+        CASES["flights-3m"] = functools.partial(cases.many_flights, args.flights)
     if unknown := set(args.cases) - CASES.keys():
         parser.error(f"there is no case {unknown.pop()}")
     if args.repeats < 1:

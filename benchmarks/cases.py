@@ -21,7 +21,9 @@ from harness import (
     peak_of,
     reset_peak,
     sparse_partition,
+    with_gaps,
 )
+from saved_matrix import NOT_FEATURES, with_features
 from sklearn.metrics import log_loss, root_mean_squared_error
 
 COLUMNS = 50
@@ -66,6 +68,47 @@ def dense(workers, threads):
                 *in_a_fresh_process(fit_alone, task, folder, workers * threads)
             )
         }
+
+
+def gaps():
+    def run(name):
+        with cluster() as client:
+            figures, model = fit(
+                name, client, Task(50), lambda: split(dd.read_parquet(folder).astype(kinds))
+            )
+        return figures | {"loss": root_mean_squared_error(y, model.inplace_predict(X))}
+
+    X, y = split(with_gaps(10**6, 200_000))
+    kinds = X.select_dtypes("category").dtypes.to_dict()
+    with tempfile.TemporaryDirectory() as folder:
+        for i in range(10):
+            with_gaps(i, 200_000).to_parquet(f"{folder}/{i}.parquet")
+        yield each(run)
+
+
+def many_flights(path):
+    """Every tenth of the real flights is held out."""
+
+    def run(name):
+        with cluster() as client:
+            figures, model = fit(
+                name,
+                client,
+                Task(50),
+                lambda: split(dd.read_parquet(folder).astype(kinds), "delay"),
+            )
+        return figures | {"loss": root_mean_squared_error(y, model.inplace_predict(X))}
+
+    # xgboost.dask takes no dates, and needs the same categories in every partition.
+    table = with_features(pd.read_parquet(path)).drop(columns=["date", "day", *NOT_FEATURES])
+    table = table.astype(dict.fromkeys(["origin", "destination", "weekday", "route"], "category"))
+    kinds = table.select_dtypes("category").dtypes.to_dict()
+    X, y = split(table[::10], "delay")
+    with tempfile.TemporaryDirectory() as folder:
+        rows = dd.from_pandas(table[table.index % 10 > 0], npartitions=10)
+        rows.to_parquet(folder, write_index=False, compute_kwargs={"scheduler": "sync"})
+        del table, rows
+        yield each(run)
 
 
 def flight_tables():
@@ -140,19 +183,24 @@ def sparse():
     yield each(run)
 
 
-def prediction(partitions):
+def prediction(partitions, rows=2_000_000, columns=COLUMNS, trees=50):
     def run(name):
         with cluster() as client:
-            X = dd.from_map(frame, range(partitions), rows=rows)
-            wait(X := X.drop(columns="y").persist())
+            X = dd.from_map(features, range(partitions))
+            wait(X := X.persist())
             with measure(client) as measured:
                 total = XGBOOSTS[name].inplace_predict(client, model, X).sum().compute()
+            with measure(client) as again:
+                XGBOOSTS[name].inplace_predict(client, model, X).max().compute()
         np.testing.assert_allclose(total, expected, rtol=1e-4)
-        return {"seconds": measured.seconds, "MiB": measured.peak / MIB}
+        return {"seconds": measured.seconds, "again": again.seconds, "MiB": measured.peak / MIB}
 
-    model = xgboost.train({}, xgboost.DMatrix(*split(frame(0, 50_000))), 50)
-    rows = 2_000_000 // partitions
-    expected = sum(model.inplace_predict(split(frame(i, rows))[0]).sum() for i in range(partitions))
+    def features(seed):
+        return frame(seed, rows // partitions).iloc[:, :columns]
+
+    X, y = split(frame(0, 50_000))
+    model = xgboost.train({}, xgboost.DMatrix(X.iloc[:, :columns], y), trees)
+    expected = sum(model.inplace_predict(features(i)).sum() for i in range(partitions))
     yield each(run)
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 import dask
 import dask.array as da
 import numpy as np
+import pandas as pd
 import psutil
 import scipy.sparse
 import xgboost
@@ -122,6 +123,27 @@ def partition(seed, rows, columns, nan=0.0, rare=0):
     if rare:
         X[:, -rare:][rng.random((rows, rare), np.float32) < 0.95] = np.nan
     return table
+
+
+TEXT = {"region": 12, "product": 200, "channel": 3}
+"""The categorical columns of ``with_gaps``, and their numbers of categories."""
+
+
+def with_gaps(seed, rows):
+    """A frame of 60 features and ``y``. Ten have gaps that tell of it, and one is 95% empty."""
+    table, rng = partition(seed, rows, 60 - len(TEXT)), np.random.default_rng([seed, 1])
+    y, effects = table[:, -1].copy(), np.random.default_rng(0)
+    frame = pd.DataFrame(table[:, :-1]).add_prefix("x")
+    for name, count in TEXT.items():
+        codes = rng.integers(0, count, rows)
+        y += effects.normal(0, 0.5, count)[codes]
+        frame[name] = pd.Categorical.from_codes(codes, [f"{name} {i}" for i in range(count)])
+    shares = {f"x{6 * i}": 0.02 + 0.04 * i for i in range(8)} | {"region": 0.1, "product": 0.2}
+    for name, share in (shares | {"x55": 0.95}).items():
+        gaps = rng.random(rows) < share
+        frame[name] = frame[name].mask(gaps)
+        y += effects.normal(0, 0.5) * gaps
+    return frame.assign(y=y)
 
 
 def lazy_table(rows, columns, partition_bytes=40e6, **options):

@@ -13,6 +13,7 @@ from harness import MIB, alternate, cluster, describe_machine, lazy_table, measu
 
 import dask_boost
 
+NOT_FEATURES = ["id", "other", "weight"]
 KEPT = ["id", "date", "other", "weight"]
 TARGETS = {
     "another label": 0.08,
@@ -66,7 +67,7 @@ def with_features(flights):
 
 def arguments(folder):
     table = dd.read_parquet(folder)
-    features = table.drop(columns=["delay", "id", "other", "weight"])
+    features = table.drop(columns=["delay", *NOT_FEATURES])
     return {"data": features, "label": table.delay, "keep": table[KEPT]}
 
 

@@ -11,6 +11,7 @@ import threading
 import time
 from concurrent.futures import Future
 from pathlib import Path
+from unittest import mock
 
 import dask
 import dask.array as da
@@ -22,6 +23,7 @@ from distributed import Client, LocalCluster
 
 import dask_boost
 from dask_boost._internals import xgboost_native
+from dask_boost._model.kernel import loading as kernel_loading
 
 ROUNDS = 5
 START_METHOD = "distributed.worker.multiprocessing-method"
@@ -156,6 +158,12 @@ def wait_until_clean(client):
         return not any(leftovers(client).values())
 
     wait_until(clean, lambda: leftovers(client))
+
+
+def load_kernel():
+    """Compile it in this process, although the tests leave other functions of Numba to Python."""
+    with mock.patch("numba.config.DISABLE_JIT", False):
+        kernel_loading.load()
 
 
 def coarse_data(rows=3000, columns=6, seed=0):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,11 +12,14 @@ import xgboost
 from dask_boost._binning.summary import Summary, bucket_numbers, stripes
 from dask_boost._blocks.block import run_starts
 from dask_boost._model.column_map import ColumnMap
+from dask_boost._model.kernel.codes import MOST_CATEGORIES, Codebook
 from dask_boost._model.twins import Twins
 
 Thresholds = tuple[np.ndarray, np.ndarray]
 """The column and the value of each split in a model, as two arrays."""
 NO_THRESHOLDS: Thresholds = (np.empty(0, int), np.empty(0, np.float32))
+_MOST_CODES_A_VALUE = 3
+"""A raw value takes four bytes."""
 
 
 def summary_size(max_bin: int) -> int:
@@ -134,6 +137,29 @@ class Cuts:
         if column_map.twins:  # A split at a column's outer bound would not part the gaps' bin.
             edges = np.delete(edges, np.append(offsets[:-1], offsets[1:] - 1))
         return bool(np.isin(_sort_keys(columns[is_numeric], values[is_numeric]), edges).all())
+
+    def codebook(self, column_map: ColumnMap, complete: Set[int]) -> Codebook | None:
+        """Return the codes that tell an encoded row's bins, or None if they would save little.
+
+        ``complete`` has the columns in which the rows to be coded have no gaps.
+        """
+        shards, twins = column_map.of_shards, column_map.twins
+        offsets, cuts = self._xgboost_cuts(shards)
+        sources = twins.sources.tolist() if twins else range(column_map.width)
+        categorical = shards.categorical_columns
+        bins = self.bins(categorical)
+        categories = {sources[column]: int(bins[column]) for column in categorical}
+        without_gaps_in_shards = {*complete, *(twins.numeric if twins else ())}
+        thresholds: dict[int, np.ndarray] = {}
+        for source, edges in zip(sources, np.split(cuts, offsets[1:-1]), strict=True):
+            if source not in categories:
+                # A split at one of the two outer edges only parts the gaps from all values.
+                edges = edges[1:-1] if source in without_gaps_in_shards else edges
+                thresholds[source] = np.union1d(thresholds.get(source, edges), edges)
+        codebook = Codebook(thresholds, categories, complete)
+        is_small = codebook.zero_column <= _MOST_CODES_A_VALUE * column_map.width
+        has_few_categories = max(categories.values(), default=0) <= MOST_CATEGORIES
+        return codebook if is_small and has_few_categories else None
 
     def _xgboost_cuts(self, column_map: ColumnMap) -> tuple[np.ndarray, np.ndarray]:
         offsets, cuts = self.reference(column_map.types).get_quantile_cut()

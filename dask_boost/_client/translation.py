@@ -17,6 +17,7 @@ from dask_boost._client.request import Request
 from dask_boost._client.snapshots import Snapshots
 from dask_boost._client.turns import Turn
 from dask_boost._model.column_map import ColumnMap, thresholds
+from dask_boost._model.kernel.loading import repays_loading
 from dask_boost._model.model_json import NO_CONSTRAINTS
 from dask_boost._planning.plan import Plan
 from dask_boost._steps.context import FitContext
@@ -116,7 +117,8 @@ def margin_models(
             "dart weighs the trees of xgb_model anew in each round. A DaskQuantileDMatrix keeps "
             "only bins, which their splits do not follow. Use a DaskDMatrix."
         )
-    if not ((is_slow or is_wrong) and request.params.only_adds_trees):
+    is_quicker = not encoding.is_sparse and _repays_kernel(request, snapshots)
+    if not ((is_slow or is_wrong or is_quicker) and request.params.only_adds_trees):
         return {}
     models: dict[View, MarginModel] = {}
     by_model = list(map(list, context.folds)) or [context.matrices]
@@ -130,6 +132,15 @@ def margin_models(
             model = MarginModel(bytes(booster.save_raw()), used, request.model_spec.outputs)
             models |= dict.fromkeys(matrices, model)
     return models
+
+
+def _repays_kernel(request: Request, snapshots: Snapshots) -> bool:
+    """Whether the workers have the raw rows, and the kernel would predict them sooner than bins."""
+    plan, spec = request.train.plan, request.model_spec
+    if plan is None or spec.vector_leaf or any(w.gpu or not w.kept_blocks for w in plan.workers):
+        return False
+    trees = (request.earlier_rounds + snapshots.rounds) * spec.outputs * spec.parallel_trees
+    return repays_loading(request.train.count / len(plan.workers), trees)
 
 
 def _foreign_splits(

@@ -47,6 +47,20 @@ def predicts_in_place(booster: xgboost.Booster) -> bool:
     return learner_config(booster)["gradient_booster"]["name"] == "gbtree"
 
 
+def count_outputs(booster: xgboost.Booster) -> int:
+    """Return the number of margins that a model gives each row."""
+    shape = learner_config(booster)["learner_model_param"]
+    return max(int(shape["num_class"]), int(shape["num_target"]))
+
+
+def count_trees(booster: xgboost.Booster, iteration_range: tuple[int, int] = (0, 0)) -> int:
+    """Return about how many trees some rounds of a model have. A linear one has none."""
+    settings = learner_config(booster)["gradient_booster"]
+    trees = int(settings.get("gbtree", settings).get("gbtree_model_param", {}).get("num_trees", 0))
+    (start, stop), rounds = iteration_range, booster.num_boosted_rounds()
+    return trees * ((stop or rounds) - start) // max(1, rounds)
+
+
 def strip_metadata(booster: xgboost.Booster) -> None:
     """Remove a model's feature names, feature types and attributes, in place."""
     booster.feature_names = booster.feature_types = None

@@ -74,6 +74,8 @@ class MatrixStats:
     """Whether some column may be so empty that XGBoost stores it sparsely."""
     has_twins: bool = False
     """Whether ``width`` counts twins, for which each batch is copied."""
+    code_bytes: int = 0
+    """The size of the codes that a working set keeps of each row, or 0 if it keeps none."""
     block_words: int | None = None
     """The total size of the feature blocks, in words. None means one for each row and column."""
     partition_bytes: int = 0
@@ -192,6 +194,11 @@ class Job:
         """The matrices that are trained on, one for each model."""
         return self.matrices[: self.model_spec.folds]
 
+    @property
+    def uses_kernel(self) -> bool:
+        """Whether a working set adds its trees to the rows with the compiled kernel."""
+        return any(matrix.code_bytes for matrix in self.streamed)
+
     def with_matrices(self, change: Callable[[MatrixStats], MatrixStats]) -> Job:
         """Return the job with every matrix passed through ``change``."""
         groups = (self.matrices, self.parents, self.streamed)
@@ -263,4 +270,6 @@ class Usage:
     """The layout of the shards that the worker has from an earlier fit, if any."""
     has_all_shards: bool = False
     """Whether all shards exist in that layout, so that only boosting remains to be done."""
+    has_kernel: bool = False
+    """Whether the tree kernel is loaded, and so is a part of ``held``."""
     gpu: GpuUsage | None = None

@@ -159,7 +159,7 @@ class Projection:
         return int(matrix.block_bytes(rows))
 
     def _scratch_bytes(self) -> int:
-        """Return the size of the streamed rows' fields and margins, and of a draw's candidates."""
+        """Return the size of the streamed rows' codes, fields and margins, and of candidates."""
         if not self.job.streamed:
             return 0
         sample, outputs = self.job.matrices[0], self.job.model_spec.outputs
@@ -167,10 +167,11 @@ class Projection:
         words = sample.words(rows) + rows * (sample.side_values + outputs)
         for matrix in self.job.streamed:
             fields_and_margins = matrix.side_values + outputs
+            codes = matrix.code_bytes / 4
             if matrix is self.job.train:
-                words += self.rows(matrix) * fields_and_margins
+                words += self.rows(matrix) * (codes + fields_and_margins)
             if matrix.evaluated:  # It may have scores for AUC too.
-                words += self.rows(matrix) * (fields_and_margins + outputs)
+                words += self.rows(matrix) * (codes + fields_and_margins + outputs)
         return int(4 * words)
 
     def passes(self, threads: int) -> Terms:
@@ -183,7 +184,7 @@ class Projection:
             words = min(matrix.words(self.rows(matrix)), BLOCK_WORDS)
             rows = min(rows, rows_that_fit(int(words), self._row_words(matrix)))
             # A block, and its encoded copy. Then the arrays with a value for each row or margin.
-            features = (16 if matrix.nnz else 8) * words
+            features = (16 if matrix.nnz else 8) * words + rows * matrix.code_bytes
             each = max(each, features + rows * (40 + 24 * spec.outputs + 8 * matrix.side_values))
         # One more chunk is being read. The histograms of labels and priorities take the rest.
         return {"chunks": (threads + 0.5) * each + 4 * (threads + 4) * MIB}

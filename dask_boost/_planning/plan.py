@@ -56,6 +56,8 @@ class WorkerPlan:
     """The disk space of the raw rows that the worker keeps for later fits."""
     _pass_threads: int = field(default=1, repr=False, compare=False)
     """How many chunks the worker has room to compute at once, with a working set."""
+    _uses_kernel: bool = field(default=False, repr=False, compare=False)
+    """Whether it has room for the tree kernel and the rows' codes, with a working set."""
 
     @property
     def projected(self) -> int:

@@ -14,6 +14,7 @@ from itertools import product
 from typing import Any
 
 from dask_boost._blocks.block import BLOCK_WORDS
+from dask_boost._model.kernel.loading import KERNEL_BYTES
 from dask_boost._planning import memory
 from dask_boost._planning.budget import Budget, representative_workers
 from dask_boost._planning.gpu_memory import GpuProjection
@@ -345,6 +346,8 @@ class _Planner:
         )
         if self.job.streamed:
             phases["boosting"] |= blocks | projection.passes(pass_threads)
+        if self.job.uses_kernel and not usage.has_kernel:
+            phases["boosting"]["tree kernel"] = KERNEL_BYTES
         names = memory.NAME_COPIES * sum(self.job.category_bytes.values())
         for name in ("summarising", "binning", "boosting"):
             phases[name]["category names"] = names
@@ -382,6 +385,7 @@ class _Planner:
             ),
             kept_blocks=kept,
             _pass_threads=pass_threads,
+            _uses_kernel=self.job.uses_kernel,
         )
 
     def _loading(self, budget: Budget, projection: Projection, room: float) -> Terms:

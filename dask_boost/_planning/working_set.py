@@ -55,7 +55,21 @@ def rounds_per_draw(learning_rate: float, share: float) -> int:
 
 
 def with_working_set(job: Job, wanted: WorkingSet, cluster: Sequence[Budget]) -> Job:
-    """Return the job on the sample that is wanted, or as it is if that would have all the rows."""
+    """Return the job on the sample that is wanted, or as it is if that would have all the rows.
+
+    The kernel changes only the speed, so it is left out if the sample would lack RAM beside it.
+    """
+    sampled = _sampled(job, wanted, cluster)
+    if not sampled.uses_kernel or _trains_in_ram(sampled, cluster):
+        return sampled
+    return _sampled(_without_codes(job), wanted, cluster)
+
+
+def _without_codes(job: Job) -> Job:
+    return job.with_matrices(lambda matrix: replace(matrix, code_bytes=0))
+
+
+def _sampled(job: Job, wanted: WorkingSet, cluster: Sequence[Budget]) -> Job:
     total = job.matrices[0].rows
     if wanted == "auto":
         return _largest_in_ram(job, cluster)
@@ -65,7 +79,7 @@ def with_working_set(job: Job, wanted: WorkingSet, cluster: Sequence[Budget]) ->
 
 def on_least_sample(job: Job) -> Job:
     """Return the job on the smallest sample that ``"auto"`` takes, which is not all the rows."""
-    return on_sample(job, min(max(0, job.train.rows - 1), _LEAST_AUTO_ROWS))
+    return on_sample(_without_codes(job), min(max(0, job.train.rows - 1), _LEAST_AUTO_ROWS))
 
 
 def on_sample(job: Job, rows: int) -> Job:
@@ -90,22 +104,28 @@ def on_sample(job: Job, rows: int) -> Job:
     return replace(job, matrices=(sample,), streamed=job.streamed or job.matrices, parents=parents)
 
 
+def _in_ram(job: Job) -> Job:
+    train, *others = job.matrices
+    return replace(job, matrices=(replace(train, storage="memory"), *others))
+
+
+def _trains_in_ram(job: Job, cluster: Sequence[Budget]) -> bool:
+    plan = make_plan(_in_ram(job), cluster)
+    return plan.fits and all(w.storage == "gpu" or not w.gpu for w in plan.workers)
+
+
 def _largest_in_ram(job: Job, cluster: Sequence[Budget]) -> Job:
-    def in_ram(job: Job) -> Job:
-        train, *others = job.matrices
-        return replace(job, matrices=(replace(train, storage="memory"), *others))
-
-    def trains_in_ram(job: Job) -> bool:
-        plan = make_plan(in_ram(job), cluster)
-        return plan.fits and all(w.storage == "gpu" or not w.gpu for w in plan.workers)
-
-    if trains_in_ram(job):
+    if _trains_in_ram(job, cluster):
         return job
     total, least = job.matrices[0].rows, on_least_sample(job)
     # Two digits, so that a little more or less free memory seldom changes the model.
     sizes = [digits * 10**power for power in range(3, 12) for digits in range(10, 100)]
     sizes = [rows for rows in sizes if rows < total]
-    count = bisect_left(
-        sizes, True, key=lambda rows: not trains_in_ram(on_sample(job, int(_AUTO_HEADROOM * rows)))
-    )
-    return in_ram(on_sample(job, sizes[count - 1])) if count else least
+
+    def is_too_large(rows: int) -> bool:
+        return not _trains_in_ram(on_sample(job, int(_AUTO_HEADROOM * rows)), cluster)
+
+    count = bisect_left(sizes, True, key=is_too_large)
+    if not count and any(matrix.code_bytes for matrix in job.matrices):
+        return _largest_in_ram(_without_codes(job), cluster)
+    return _in_ram(on_sample(job, sizes[count - 1])) if count else least

@@ -28,7 +28,8 @@ from dask_boost._input.convert import Converter, row_slice
 from dask_boost._input.graph import InlinedSubgraph
 from dask_boost._input.source import check_equal_rows
 from dask_boost._model.encoder import Encoder
-from dask_boost._model.predicting import predict_rows
+from dask_boost._model.kernel.loading import repays_loading
+from dask_boost._model.predicting import Trees, predict_rows
 from dask_boost._planning.devices import DeviceRequest, is_cuda
 from dask_boost._planning.memory import predicting_bytes, reading_bytes
 from dask_boost._worker import process
@@ -49,6 +50,7 @@ class Model:
     def __init__(self, serialised: bytes) -> None:
         self._serialised = serialised
         self._boosters: dict[str, xgboost.Booster] = {}
+        self._trees: dict[tuple[int, int], Trees] = {}
         self._lock = threading.Lock()
 
     def on(self, device: str = "cpu", where: str = "the client") -> xgboost.Booster:
@@ -61,6 +63,14 @@ class Model:
                     check_device_used(booster, device, where)  # Configures it, before it is shared.
                 self._boosters[device] = booster
             return self._boosters[device]
+
+    def trees(self, iteration_range: tuple[int, int]) -> Trees:
+        """Return some of its rounds, which are converted for the kernel once for all partitions."""
+        booster = self.on()
+        with self._lock:
+            if iteration_range not in self._trees:
+                self._trees[iteration_range] = Trees(booster, iteration_range)
+            return self._trees[iteration_range]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Model, (self._serialised,)
@@ -102,6 +112,13 @@ class Mode:
             feature_types=types,
         )
         return self.finish(gpu.to_host(result)) if self.finish else result
+
+    def from_margins(self, trees: Trees, margins: np.ndarray) -> np.ndarray:
+        """Return the results of rows to whose margins the trees have been added already."""
+        of_no_round = replace(self, options=self.options | {"iteration_range": (0, 0)})
+        return of_no_round.run(
+            trees.treeless, None, np.zeros((len(margins), 1), np.float32), margins
+        )
 
 
 @dataclass(frozen=True)
@@ -146,6 +163,9 @@ class Predictor:
     as_frame: bool = False
     names: tuple[Hashable, ...] | None = None
     """The names of such a frame's columns, or None to number them."""
+    trees: int = 0
+    """The number of trees that it adds to each row, or 0 if the kernel could not do that."""
+    partitions_a_worker: float = 1
 
     @property
     def row_values(self) -> int:
@@ -157,12 +177,12 @@ class Predictor:
         device = self.device_request.on(plugin.resources, self.device_request.device or "cpu")
 
         @contextlib.contextmanager
-        def free_threads(values: int) -> Iterator[None]:
+        def free_threads(values: int) -> Iterator[int]:
             with (
                 plugin.threads.borrow_idle(values // _ROWS_A_THREAD) as threads,
                 openmp_threads(threads),
             ):
-                yield
+                yield threads
 
         memory, rows = plugin.memory(self.limits), partition.shape[0]
         result_bytes = 4 * rows * self.row_values
@@ -175,10 +195,13 @@ class Predictor:
             working_on(device, plugin.title),
         ):
             memory.make_room_to_predict(plugin.threads.needed_bytes())
-            result = self.empty(rows)
-            self._fill(
-                result, partition, margin, model.on(device, plugin.title), device, free_threads
-            )
+            trees = None
+            if self.trees and device == "cpu" and not is_whole:
+                if repays_loading(rows * self.partitions_a_worker, self.trees):
+                    memory.load_kernel(beside=plugin.threads.needed_bytes())
+                trees = model.trees(tuple(self.mode.options["iteration_range"]))
+            result, booster = self.empty(rows), model.on(device, plugin.title)
+            self._fill(result, partition, margin, booster, device, free_threads, trees)
         return self.wrap(result, partition.index) if self.as_frame else result
 
     def predict_locally(self, data: Any, booster: xgboost.Booster, margin: Any) -> np.ndarray:
@@ -218,6 +241,7 @@ class Predictor:
         booster: xgboost.Booster,
         device: str,
         threads_for: Callable[[int], contextlib.AbstractContextManager[Any]],
+        trees: Trees | None = None,
     ) -> None:
         margins = None if margin is None else _margins(margin, len(result))
         mode, stop = self.mode, 0
@@ -228,8 +252,12 @@ class Predictor:
                 values = gpu.upload(values)
             start, stop = stop, stop + values.shape[0]
             own_margins = None if margins is None else margins[start:stop]
-            with threads_for(values.shape[0] * self.row_values):
-                part = mode.run(booster, self.encoder.column_map.types, values, own_margins)
+            with threads_for(values.shape[0] * self.row_values) as threads:
+                added = trees.by_kernel(own_margins, values, threads) if trees else None
+                if trees and added is not None:
+                    part = mode.from_margins(trees, added)
+                else:
+                    part = mode.run(booster, self.encoder.column_map.types, values, own_margins)
             result[start:stop] = gpu.to_device_of(result, part.reshape(-1, *self.row_shape))
 
     def _encoded(self, partition: Any, on_gpu: bool) -> Iterator[Values]:

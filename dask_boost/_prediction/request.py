@@ -28,7 +28,7 @@ from dask_boost._model.categories import Categories
 from dask_boost._model.classes import Classes
 from dask_boost._model.column_map import ColumnMap, split_positions
 from dask_boost._model.encoder import Encoder
-from dask_boost._model.model_json import is_linear, learner_config, predicts_in_place
+from dask_boost._model.model_json import count_trees, is_linear, learner_config, predicts_in_place
 from dask_boost._model.schema import Schema
 from dask_boost._planning.devices import DeviceRequest, is_cuda, normalize_device
 from dask_boost._planning.resources import WorkerResources
@@ -160,6 +160,7 @@ class Prediction:
         held: Table | None = None,
     ) -> tuple[Predictor, Future, Field]:
         """Do as ``_match``, choose the device, and send the model to the cluster."""
+        partitions = len(held.catalog.partition_rows) if held else features.collection.npartitions
         serialised = bytes(self.booster.save_raw())
         copy = Model(serialised).on()
         predictor, booster, features = self._match(copy, features, held)
@@ -171,7 +172,15 @@ class Prediction:
         serialised = serialised if booster is copy else bytes(booster.save_raw())
         key = f"boost-model-{hashlib.blake2b(serialised, digest_size=16).hexdigest()}"
         model = client.submit(Model, serialised, key=key)
-        return replace(predictor, device_request=request), model, features
+        predictor = replace(
+            predictor,
+            device_request=request,
+            trees=0
+            if predictor.mode.needs_dmatrix
+            else count_trees(booster, self.options["iteration_range"]),
+            partitions_a_worker=max(1, partitions / max(1, len(workers))),
+        )
+        return predictor, model, features
 
     def _match(
         self,

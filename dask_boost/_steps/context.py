@@ -14,6 +14,7 @@ from dask_boost._blocks.block import FEATURES
 from dask_boost._config import Limits
 from dask_boost._model.classes import Classes
 from dask_boost._model.column_map import ColumnMap, thresholds
+from dask_boost._model.kernel.codes import Codebook
 from dask_boost._model.schema import Schema
 from dask_boost._model.twins import Twins
 from dask_boost._planning.job import ModelSpec
@@ -208,6 +209,16 @@ class FitContext:
         if known.cuts_for and not known.suits(self.model_thresholds(encoding.column_map)):
             return None
         return known
+
+    def codebook(self, matrix: View, shard_format: ShardFormat) -> Codebook | None:
+        """Return the codes that a working set may keep of a matrix's rows, for the kernel."""
+        encoding = shard_format.encoding
+        if self.working_set is None or encoding.is_sparse or encoding.on_gpu:
+            return None
+        if matrix.dataset is self.cuts_owner:
+            return shard_format.codebook
+        # Samples are drawn from the codes, which cannot tell apart categories that a ref lacks.
+        return None if matrix is self.train else shard_format.codebook_for_others
 
     def needs_cuts(self, encoding: FeatureEncoding) -> bool:
         """Whether we must find cuts ourselves.

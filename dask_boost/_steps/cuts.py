@@ -86,14 +86,18 @@ def find_cuts(context: FitContext) -> ShardFormat:
         )
     merges_bins = bool(least_shares.any())
     max_bin = context.model_spec.max_bin
-    twins = None
+    rows, twins = context.train.table.catalog.rows, None
     if encoding.may_have_twins:
-        rows = context.train.table.catalog.rows
         twins = choose_twins(encoding.column_map, summary, counts, rows, max_bin)
     cuts_for = functools.partial(Cuts.from_summary, summary, max_bin, least_shares, twins=twins)
     drawn_for = context.model_thresholds(encoding.column_map) if merges_bins else NO_THRESHOLDS
     cuts = cuts_for(drawn_for)
-    shard_format = ShardFormat(encoding, cuts, cuts_for if merges_bins else None, drawn_for, twins)
+    complete = (
+        frozenset() if encoding.is_sparse else frozenset(np.flatnonzero(counts == rows).tolist())
+    )
+    shard_format = ShardFormat(
+        encoding, cuts, cuts_for if merges_bins else None, drawn_for, twins, complete
+    )
     _check_codes(cuts, shard_format.column_map)
     return context.cuts_owner.keep_shard_format(shard_format)
 

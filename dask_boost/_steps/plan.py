@@ -12,6 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from dask_boost._blocks.block import FEATURES
+from dask_boost._model.kernel.loading import repays_loading
 from dask_boost._model.twins import Twins
 from dask_boost._planning.budget import Budget, budgets
 from dask_boost._planning.job import Job, MatrixStats, NnzProfile
@@ -24,7 +25,7 @@ from dask_boost._protocol.events import Planned, Warned
 from dask_boost._protocol.rpc import Call
 from dask_boost._steps.context import FitContext
 from dask_boost._steps.rows import window_rows
-from dask_boost._table.cache import FeatureEncoding
+from dask_boost._table.cache import FeatureEncoding, ShardFormat
 from dask_boost._table.dataset import Dataset
 from dask_boost._table.table import Table
 from dask_boost._table.view import View
@@ -180,6 +181,7 @@ def _job(context: FitContext, *, is_provisional: bool = False) -> Job:
             binned=context.is_binned(matrix, encoding),
             evaluated=matrix in context.evals or bool(context.folds),
             extra_bins=int(context.needs_extra_bins(matrix, encoding, twins)),
+            code_bytes=_code_bytes(context, matrix, shard_format),
         )
         for matrix in context.matrices
     )
@@ -208,6 +210,18 @@ def _job(context: FitContext, *, is_provisional: bool = False) -> Job:
     return Job(
         matrices, model_spec, int(bins.sum()), int(bins.max()), window, points, names, parents
     )
+
+
+def _code_bytes(context: FitContext, matrix: View, shard_format: ShardFormat | None) -> int:
+    """Return the size of a row's codes, if a working set has enough to do to repay the kernel."""
+    spec = context.model_spec
+    trees = spec.rounds * spec.outputs * spec.parallel_trees
+    if shard_format is None or spec.vector_leaf or not context.train.is_known:
+        return 0
+    if not repays_loading(context.train.count / len(context.attempt.workers), trees):
+        return 0
+    codebook = context.codebook(matrix, shard_format)
+    return codebook.width if codebook else 0
 
 
 def _selected(source: MatrixStats, matrix: View, is_provisional: bool) -> MatrixStats:

@@ -75,7 +75,7 @@ def _score_task(attempt: WorkerAttempt, rank: _RankSpec) -> dict[str, float]:
     spec, rows = rank.score, rank.rows
     side_values = sum(width for name, width in rows.widths.items() if name != FEATURES)
     gathered = rank.total_rows if spec.metrics.custom else 0
-    attempt.memory.check_scoring(rows.count, gathered, spec.model.outputs, side_values)
+    needed = attempt.memory.check_scoring(rows.count, gathered, spec.model.outputs, side_values)
     params = spec.params | {"nthread": attempt.nthread, "validate_parameters": False}
     treeless = xgboost.Booster(params, model_file=bytearray(spec.treeless))
     matrix = FieldsOnly(rows.count, {})
@@ -91,7 +91,7 @@ def _score_task(attempt: WorkerAttempt, rank: _RankSpec) -> dict[str, float]:
         # The ranks join first, as they would time out while one is still predicting.
         if rank.communicator:
             stack.enter_context(attempt.joined(rank.communicator, on_gpu=False))
-        matrix.set_info(base_margin=spec.model.margins(attempt, rows, "scoring"))
+        matrix.set_info(base_margin=spec.model.margins(attempt, rows, needed, "scoring"))
         named, custom = Scorer(spec.metrics, SCORED).score_shard(treeless, matrix, as_given())
         allreduce_max(0)  # XGBoost may report a failed exchange only at the next one.
     return named | custom

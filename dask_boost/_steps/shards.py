@@ -30,6 +30,7 @@ from dask_boost._steps.transfer import (
 from dask_boost._table.cache import ShardFormat, ShardRecord
 from dask_boost._table.dataset import Dataset
 from dask_boost._table.view import View
+from dask_boost._worker import process
 from dask_boost._worker.attempt import WorkerAttempt
 from dask_boost._worker.binning import BinningSpec, ShardBuilder, ShardSpec, replace_sides
 from dask_boost._worker.plugin import BoostWorkerPlugin
@@ -68,6 +69,8 @@ class BuildSpec:
     """By matrix, for those whose blocks only this worker reads, and which can then leave RAM."""
     disk: tuple[int, int]
     """The disk space that the plan needs on this worker, and on all workers of its host."""
+    projected: int
+    """The size that the plan projects for the worker's process."""
 
 
 def build_shards(
@@ -272,6 +275,7 @@ def _build_specs(
                 if dataset not in shared
             },
             (worker.disk, host_disk[hosts[worker.address]]),
+            worker.projected,
         )
         for worker in plan.workers
         if read.get(worker.address)
@@ -311,7 +315,8 @@ def _build_task(attempt: WorkerAttempt, build: BuildSpec) -> None:
         worker_bytes, host_bytes = (nbytes - written for nbytes in build.disk)
         store.disk.make_room(worker_bytes, host_bytes, attempt.limits)
     for key, (model, rows) in build.margins.items():
-        attempt.margins[key] = model.margins(attempt, rows)
+        still_needed = max(0, build.projected - process.resident())
+        attempt.margins[key] = model.margins(attempt, rows, still_needed)
     builder = ShardBuilder(attempt, build.binning)
     for spec in build.shards:
         held = store[spec.key.matrix]

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from dask_boost._blocks.block import BLOCK_WORDS, FEATURES, even_slices, rows_that_fit
+from dask_boost._model.kernel.codes import Codebook
 from dask_boost._planning.memory import CHUNK_VALUES
 from dask_boost._planning.plan import Plan
 from dask_boost._planning.working_set import rounds_per_draw
@@ -44,7 +45,11 @@ def prepare_working_set(
     context.train.record_plan(plan)
     encoding, outputs = shard_format.encoding, context.model_spec.outputs
     transfer_blocks(context, plan, planned_needs(context, plan))
-    streams = {matrix: _streams(plan, matrix, encoding, outputs) for matrix in context.matrices}
+    uses_kernel = all(worker._uses_kernel for worker in plan.workers)
+    streams = {}
+    for matrix in context.matrices:
+        codebook = context.codebook(matrix, shard_format) if uses_kernel else None
+        streams[matrix] = _streams(plan, matrix, encoding, outputs, codebook)
     parts = {worker.address: worker._layout.parts for worker in plan.workers}
     block_rows = _most_rows(context.train.table, encoding, outputs)
     weights = feature_weights(context.train, encoding.column_map)
@@ -67,7 +72,7 @@ def prepare_working_set(
 
 
 def _streams(
-    plan: Plan, matrix: View, encoding: FeatureEncoding, outputs: int
+    plan: Plan, matrix: View, encoding: FeatureEncoding, outputs: int, codebook: Codebook | None
 ) -> dict[str, StreamSpec]:
     """Divide each worker's range of a matrix into chunks."""
     table = matrix.table
@@ -93,7 +98,8 @@ def _streams(
     for address, rows in planned_ranges(plan, matrix).items():
         chunks = [rows_for_worker(matrix, part, encoding) for part in chunk_ranges(rows)]
         # One encoder for all is sent only once.
-        streams[address] = StreamSpec(first_row, [replace(c, encoder=encoder) for c in chunks])
+        chunks = [replace(chunk, encoder=encoder) for chunk in chunks]
+        streams[address] = StreamSpec(first_row, chunks, codebook)
         first_row += sum(chunk.count for chunk in chunks)
     return streams
 

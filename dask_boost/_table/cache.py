@@ -14,6 +14,7 @@ from dask_boost._binning.cuts import NO_THRESHOLDS, Cuts, Thresholds, summary_si
 from dask_boost._binning.summary import Summary
 from dask_boost._model.classes import Classes
 from dask_boost._model.column_map import ColumnMap
+from dask_boost._model.kernel.codes import Codebook
 from dask_boost._model.twins import Twins
 from dask_boost._planning.job import Layout
 from dask_boost._table.table import Table
@@ -78,6 +79,8 @@ class ShardFormat:
     drawn_for: Thresholds = NO_THRESHOLDS
     """The splits that ``cuts`` was drawn for."""
     twins: Twins | None = None
+    complete: frozenset[int] = frozenset()
+    """The columns that have no gaps in the rows that the cuts come from."""
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
     _suited: dict[str, bool] = field(default_factory=dict)
     """The answers of ``suits``, as drawing the cuts of wide data takes seconds."""
@@ -87,6 +90,16 @@ class ShardFormat:
         """That of the encoding, with any twins."""
         plain = self.encoding.column_map
         return ColumnMap(plain.schema, plain.columns, self.twins) if self.twins else plain
+
+    @cached_property
+    def codebook(self) -> Codebook | None:
+        """The codes that a working set can keep in place of the rows that the cuts come from."""
+        return self.cuts.codebook(self.column_map, self.complete) if self.cuts else None
+
+    @cached_property
+    def codebook_for_others(self) -> Codebook | None:
+        """The same for the rows of another matrix, which may have gaps anywhere."""
+        return self.cuts.codebook(self.column_map, frozenset()) if self.cuts else None
 
     def suits(self, thresholds: Thresholds) -> bool:
         """Whether a model with these splits would get the same cuts."""

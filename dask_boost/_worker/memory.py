@@ -21,6 +21,7 @@ from distributed import Worker
 from dask_boost._blocks.block import Block, BlockKey
 from dask_boost._config import Limits
 from dask_boost._internals import dask_servers
+from dask_boost._model.kernel import loading
 from dask_boost._planning.job import Usage
 from dask_boost._planning.memory import (
     BUILT_IN_METRICS,
@@ -97,6 +98,7 @@ class WorkerMemory:
             disk_is_memory=in_memory,
             blocks_spilled=any(h.blocks.spilled and not h.blocks.is_kept for h in ours),
             kept_blocks=sum(h.blocks.disk_bytes for h in ours if h.blocks.is_kept),
+            has_kernel=loading.is_loaded(),
         )
 
     def loading_room(self) -> int:
@@ -217,8 +219,8 @@ class WorkerMemory:
                 "planned. Train fewer or shallower trees, or give the workers more memory."
             )
 
-    def check_scoring(self, rows: int, gathered: int, outputs: int, side_values: int) -> None:
-        """Raise unless the margins and labels of so many rows fit, which ``evaluate`` holds.
+    def check_scoring(self, rows: int, gathered: int, outputs: int, side_values: int) -> int:
+        """Return the memory that ``evaluate`` needs for so many rows, or raise if it is not there.
 
         ``gathered`` is the number of rows that a custom metric is given.
         """
@@ -232,10 +234,16 @@ class WorkerMemory:
                 f"{format_bytes(self._limit)} in use. Evaluate smaller subsets, close other "
                 f"matrices, or {instead}."
             )
+        return needed
 
     def has_room(self, nbytes: int) -> bool:
         """Whether the process may grow by so much for a moment."""
         return self._stays_below_ceiling(lambda: nbytes)
+
+    def load_kernel(self, beside: int) -> None:
+        """Load the tree kernel, unless the process would then lack room for so many more bytes."""
+        if process.resident() + loading.KERNEL_BYTES + beside <= self._allowed:
+            loading.load()
 
     def prediction_room(self) -> int:
         """Return the bytes that the tasks which read and predict partitions may take together."""

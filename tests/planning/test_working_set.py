@@ -1,5 +1,7 @@
 """The size of a working set, and the memory that is planned for it."""
 
+from dataclasses import replace
+
 import pytest
 
 from dask_boost._planning.job import MatrixStats, ModelSpec
@@ -31,6 +33,19 @@ def test_auto_takes_about_as_many_rows_as_train_in_ram():
     assert plan(whole, "auto", cluster(4 * GIB, 4 * GIB)).working_set > 4 * largest.working_set
     assert storages(plan(whole, "auto", cluster(4 * GIB, GIB))) == ["memory", "memory"]
     assert plan(job(largest.working_set, 20), "auto", workers).working_set is None
+
+
+@pytest.mark.parametrize("wanted", ["auto", 10**5])
+def test_the_kernel_is_planned_for_only_where_it_has_room(wanted):
+    plain = job(10**8, 20)
+    coded = plain.with_matrices(lambda matrix: replace(matrix, code_bytes=21))
+    (worker,), (without,) = (plan(whole, wanted, cluster(GIB)).workers for whole in (coded, plain))
+    assert worker._uses_kernel
+    assert worker.phases["boosting"]["tree kernel"] > 100 * MIB
+    assert worker.disk > without.disk + 15 * 10**8
+    (small,) = plan(coded, wanted, cluster(600 * MIB)).workers
+    assert small.fits
+    assert not small._uses_kernel
 
 
 def test_auto_streams_an_eval_set_that_is_all_that_does_not_fit():

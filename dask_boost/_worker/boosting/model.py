@@ -74,7 +74,10 @@ class Model:
         self._seed = int(learner_config(booster)["generic_param"]["seed"])
         self.snapshots = Snapshotter(self.grown, callbacks, self._number)
         if self._resumed_from:
-            self.snapshots.restore(self._resumed_from, self._attempt.device, restores_callbacks)
+            width = spec.column_map.of_shards.width
+            self.snapshots.restore(
+                self._resumed_from, self._attempt.device, width, restores_callbacks
+            )
             self.history, self.rounds = self._resumed_from.history(), self._resumed_from.rounds
             booster.set_param(
                 {"nthread": self._attempt.nthread, "max_cached_hist_node": spec.cached_nodes}

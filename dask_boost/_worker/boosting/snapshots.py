@@ -21,7 +21,7 @@ import xgboost
 from dask.sizeof import sizeof
 from xgboost.callback import TrainingCallback
 
-from dask_boost._model.model_json import NO_CONSTRAINTS, Document, is_linear, tree_params
+from dask_boost._model.model_json import NO_CONSTRAINTS, is_linear, tree_params
 from dask_boost._model.rounds import GrowingModel, Rounds
 from dask_boost._model.views import BoosterView
 from dask_boost._protocol.events import CallbackChanges, History, Snapshot, TrainingState
@@ -82,19 +82,23 @@ class Snapshotter:
         self._due = start + (seconds if self._is_whole else min(seconds, _MOST_SECONDS))
         return snapshot
 
-    def restore(self, snapshot: Snapshot, device: str, with_callbacks: bool) -> None:
+    def restore(self, snapshot: Snapshot, device: str, width: int, with_callbacks: bool) -> None:
         """Put the booster and the callbacks into the state of a snapshot that is in one piece.
 
         The booster is changed in place, because a callback may have kept a reference to it.
+        ``width`` is the number of columns in the shards.
         """
         booster, state = self._model.booster, snapshot.state
         (saved,) = snapshot.trees.pieces
         config = json.loads(state.config or booster.save_config())
         config["learner"]["generic_param"]["device"] = device  # It was saved with rank 0's.
-        own_config = json.loads(booster.save_config())
-        if _width_in(config) != _width_in(own_config):  # Only one of the two fits has twins.
-            config["learner"]["learner_model_param"]["num_feature"] = _width_in(own_config)
-            tree_params(config).update({n: tree_params(own_config)[n] for n in NO_CONSTRAINTS})
+        shape = config["learner"]["learner_model_param"]
+        if int(shape["num_feature"]) not in (0, width):  # Only one of the two fits has twins.
+            shape["num_feature"], params = (
+                str(width),
+                tree_params(json.loads(booster.save_config())),
+            )
+            tree_params(config).update({name: params[name] for name in NO_CONSTRAINTS})
         booster.load_model(bytearray(saved))
         booster.load_config(json.dumps(config))
         self._callbacks.restore(state.callbacks if with_callbacks else {})
@@ -125,10 +129,6 @@ class Snapshotter:
 
     def _rewrites_rounds(self, trees: Rounds) -> bool:
         return _DROPS_TREES in trees.pieces[-1] or is_linear(self._model.booster)
-
-
-def _width_in(config: Document) -> str:
-    return config["learner"]["learner_model_param"]["num_feature"]
 
 
 class CallbackState:

@@ -141,9 +141,7 @@ class Drawer:
                 ]
                 table = np.hstack([column.take(chosen, axis=0) for column in columns])
                 self._scratch[_CANDIDATES[_TABLE], chunk.number] = table
-                self._scratch[_CANDIDATES[FEATURES], chunk.number] = (
-                    Block(chunk.read()).take(chosen).values
-                )
+                self._scratch[_CANDIDATES[FEATURES], chunk.number] = chunk.take(chosen)
                 chunks.append(chunk.number)
             return sizes.totals(), np.bincount(bins, minlength=_BINS)
 

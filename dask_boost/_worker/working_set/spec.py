@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dask_boost._model.kernel.codes import Codebook
 from dask_boost._worker.binning import BinningSpec
 from dask_boost._worker.rows import Rows
 from dask_boost._worker.store import ShardKey
@@ -19,6 +20,8 @@ class StreamSpec:
     """The number of the first of them among the rows of the matrix."""
     chunks: list[Rows]
     """Consecutive rows that one thread handles at a time. There is at least one chunk."""
+    codebook: Codebook | None
+    """The codes to keep of the rows, which later passes read in their place."""
 
 
 @dataclass(frozen=True)

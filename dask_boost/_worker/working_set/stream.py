@@ -12,6 +12,8 @@ import numpy as np
 import xgboost
 
 from dask_boost._blocks.block import FEATURES, Block, BlockKey, Values
+from dask_boost._model.kernel import loading
+from dask_boost._model.kernel.codes import TILE_ROWS
 from dask_boost._model.predicting import Trees
 from dask_boost._model.rounds import Rounds
 from dask_boost._worker import process
@@ -24,7 +26,7 @@ from dask_boost._worker.working_set.spec import WorkingSetSpec
 T = TypeVar("T")
 Fields = dict[str, np.ndarray]
 """Labels, weights and so on, by their names in ``DMatrix.set_info``, each as rows by columns."""
-_MARGINS = "margins"
+_MARGINS, _CODES = "margins", "codes"
 
 
 class Scratch:
@@ -76,6 +78,12 @@ class Stream:
         }
         """The number of columns in each of the ``Fields``."""
         self.columns = self.chunks[0].widths[FEATURES]
+        codebook = spec.streams[number].codebook
+        if codebook:
+            loading.load()
+        self.codebook = codebook if loading.is_loaded() else None
+        self.coded: set[int] = set()
+        """The chunks whose codes have been stored."""
         self.rounds = 0
         """How many of the model's rounds the stored margins have."""
         self._threads = min(spec.threads, len(self.chunks))
@@ -100,7 +108,7 @@ class Stream:
             self.attempt.check()
             chunk = Chunk(self, number)
             if reads or loaded:
-                chunk.read()
+                chunk.prefetch(needs_rows=not all(piece.reads_codes for piece in loaded))
             with (
                 computing,
                 process.openmp_threads(self._threads_each),
@@ -114,7 +122,8 @@ class Stream:
         self.rounds += trees.count
 
     def _load(self, trees: Rounds) -> list[Trees]:
-        return list(map(Trees, trees.boosters({"nthread": self._threads_each})))
+        boosters = trees.boosters({"nthread": self._threads_each})
+        return [Trees(booster, codebook=self.codebook) for booster in boosters]
 
 
 class Chunk:
@@ -139,6 +148,32 @@ class Chunk:
             self._features = self._rows.whole(self._stream.attempt, FEATURES)
         return self._features
 
+    def prefetch(self, *, needs_rows: bool) -> None:
+        """Read the features, or their codes if those are there and will do."""
+        if self.number in self._stream.coded and not needs_rows:
+            _ = self._tiles
+        else:
+            self.read()
+
+    def take(self, numbers: np.ndarray) -> Values:
+        """Return the features of some rows, or values that fall into the same bins."""
+        codebook = self._stream.codebook
+        if codebook:
+            return codebook.rows(self._tiles, numbers)
+        return Block(self.read()).take(numbers).values
+
+    @cached_property
+    def _tiles(self) -> np.ndarray:
+        """The codes of the features, which the first pass that needs them finds and stores."""
+        stream = self._stream
+        assert stream.codebook is not None
+        if self.number in stream.coded:
+            return self[_CODES].view(np.uint8).reshape(-1, stream.codebook.width, TILE_ROWS)
+        tiles = stream.codebook.tiles(self.read())
+        self[_CODES] = tiles.reshape(len(tiles), -1).view(np.float32)  # A block's only dtype.
+        stream.coded.add(self.number)
+        return tiles
+
     def copy_fields(self) -> None:
         for name in self._stream.widths:
             self[name] = self._rows.whole(self._stream.attempt, name).copy()
@@ -154,6 +189,9 @@ class Chunk:
 
     def add_to_margins(self, pieces: Sequence[Trees]) -> None:
         for trees in pieces:
-            self.margins = trees.added_to(self.margins, self.read())
+            if trees.reads_codes:
+                self.margins = trees.added_to_codes(self.margins, self._tiles, self.count)
+            else:
+                self.margins = trees.added_to(self.margins, self.read())
         if pieces and self.margins is not None:
             self[_MARGINS] = self.margins

@@ -1,0 +1,29 @@
+"""Loads the compiled loops into a process, for work that repays it."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+
+KERNEL_BYTES = 120 * 2**20
+"""What importing Numba and compiling add to a process, for good."""
+_LEAST_TREE_ROWS = 2 * 10**8
+"""XGBoost takes as long to add so many trees to rows as compiling does, which is about 3 s."""
+_COMPILED = "dask_boost._model.kernel.compiled"
+
+
+def is_loaded() -> bool:
+    return _COMPILED in sys.modules
+
+
+def repays_loading(rows: float, trees: float) -> bool:
+    """Whether it saves time to compile, in a process that is to add so many trees to its rows."""
+    return rows * trees >= _LEAST_TREE_ROWS
+
+
+def load() -> None:
+    """Compile the loops, unless Numba has been told to leave all functions to Python."""
+    import numba
+
+    if not numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
+        importlib.import_module(_COMPILED)
