@@ -179,6 +179,21 @@ def without_rounds(booster: xgboost.Booster, width: int | None = None) -> xgboos
     return empty if width else with_settings_of(booster, empty)
 
 
+def intercept_margins(booster: xgboost.Booster) -> np.ndarray:
+    """Return the margins that a model of plain trees starts from.
+
+    They come from a round whose leaves are zero, because XGBoost 3.2 does not turn ``base_score``
+    into a margin in a model that has no trees.
+    """
+
+    def set_to_zero(tree: Document) -> None:
+        nodes = len(tree["split_indices"])
+        tree["split_indices"], tree["split_conditions"] = [0] * nodes, [0.0] * nodes
+
+    idle = with_other_columns(booster[:1], 1, set_to_zero, NO_CATEGORIES)
+    return idle.inplace_predict(np.zeros((1, 1)), predict_type="margin").ravel()
+
+
 def _first_round(booster: xgboost.Booster) -> xgboost.Booster:
     return booster[:1] if booster.num_boosted_rounds() and not is_linear(booster) else booster
 

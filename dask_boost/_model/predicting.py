@@ -16,7 +16,12 @@ from dask_boost._model.kernel import loading
 from dask_boost._model.kernel.codes import TILE_ROWS, Codebook
 from dask_boost._model.kernel.forest import Forest
 from dask_boost._model.kernel.splits import Splits
-from dask_boost._model.model_json import count_outputs, predicts_in_place, without_rounds
+from dask_boost._model.model_json import (
+    count_outputs,
+    intercept_margins,
+    predicts_in_place,
+    without_rounds,
+)
 
 _MARGINS = {"output_margin": True, "strict_shape": False}
 _LEAST_ROWS = 2**15
@@ -141,7 +146,7 @@ class Trees:
 
     @cached_property
     def _intercept(self) -> np.ndarray:
-        return self.treeless.inplace_predict(np.zeros((1, 1)), predict_type="margin").ravel()
+        return intercept_margins(self._booster)
 
     def _start(self, margins: np.ndarray | None, rows: int) -> np.ndarray:
         """Return a new array of the margins that some rows have before these trees."""

@@ -159,12 +159,13 @@ def test_folds_of_a_view(client):
     assert_close(found["table"]["test-rmse-mean"].iloc[-1], rmse(client, model, TABLE[is_test]))
 
 
+@pytest.mark.filterwarnings("ignore:.*dart:UserWarning")
 def test_dart_and_feature_weights_keep_the_gaps(client):
     weights = [1.0] * 2 + [0] * 4 + [1] * 6
     data, params = matrix(client, feature_weights=weights), {"colsample_bynode": 8 / 12}
     model = train(client, data, params, has_twins=False)["booster"]
     assert not model.get_score().keys() & {"x2", "x3", "x4", "x5"}
-    train(client, matrix(client), {"rate_drop": 0.5}, has_twins=False)
+    train(client, matrix(client), {"booster": "dart"}, has_twins=False)
 
 
 def test_a_lost_worker_changes_nothing(mortal, tmp_path):

@@ -5,6 +5,7 @@ import pytest
 import xgboost
 
 from dask_boost._model import predicting
+from dask_boost._model.kernel.codes import Codebook
 from dask_boost._model.kernel.forest import Forest
 from dask_boost._model.model_json import count_trees
 from dask_boost._model.predicting import Trees
@@ -75,6 +76,27 @@ def test_random_models(seed):
     assert_same_margins(booster, X[::-2], rounds=(5, 6))
 
 
+@pytest.mark.parametrize(
+    "params",
+    [
+        {"objective": "binary:logistic"},
+        {"objective": "binary:logitraw"},
+        {"objective": "count:poisson"},
+        {"objective": "reg:tweedie", "base_score": 0.3},
+        {"objective": "rank:pairwise"},
+        {"objective": "reg:quantileerror", "quantile_alpha": [0.1, 0.9]},
+    ],
+    ids=str,
+)
+def test_each_objectives_intercept_and_transform(params):
+    X = np.random.default_rng(0).random((600, 2), np.float32)
+    booster = xgboost.train(params | {"nthread": 1}, xgboost.DMatrix(X, X[:, 0] > 0.8), 3)
+    assert_same_margins(booster, X)
+    trees = Trees(booster)
+    predicted = trees.treeless.inplace_predict(X[:, :1], base_margin=trees.by_kernel(None, X))
+    np.testing.assert_array_equal(predicted, booster.inplace_predict(X))
+
+
 def test_a_column_with_more_thresholds_than_a_byte_counts():
     rng = np.random.default_rng(0)
     X = rng.random((4000, 1), np.float32)
@@ -83,6 +105,21 @@ def test_a_column_with_more_thresholds_than_a_byte_counts():
     booster = xgboost.train(params, xgboost.DMatrix(X, rng.random(len(X))), 20)
     assert Trees(booster)._forest.codebook.width > 3
     assert_same_margins(booster, X)
+
+
+@pytest.mark.parametrize("numeric", [[], [0, 1, 2, 3, 4]])
+@pytest.mark.parametrize("seed", range(5))
+def test_the_values_that_codes_stand_for_have_those_codes(seed, numeric):
+    rng = np.random.default_rng(seed)
+    X = rows(rng, 2500, 600)[:, [*numeric, 5, 6]]
+    sizes = rng.permutation([0, 1, 254, 255, 700])
+    thresholds = {c: np.unique(rng.standard_normal(sizes[c], np.float32)) for c in numeric}
+    complete = {column for column in numeric if not np.isnan(X[:, column]).any()}
+    codebook = Codebook(thresholds, {len(numeric): 3, len(numeric) + 1: 600}, complete)
+    chosen = np.flatnonzero(rng.random(len(X)) < 0.5)
+    values = codebook.rows(codebook.tiles(X), chosen)
+    np.testing.assert_array_equal(codebook.tiles(values), codebook.tiles(X[chosen]))
+    np.testing.assert_array_equal(np.isnan(values), np.isnan(X[chosen]))
 
 
 def test_pruned_trees_and_bare_leaves():

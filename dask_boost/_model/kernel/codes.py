@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Set
 from dataclasses import dataclass
 from functools import cached_property
@@ -82,12 +83,10 @@ class Codebook:
         tile_numbers, places = np.divmod(numbers, TILE_ROWS)
         codes = tiles[tile_numbers, :, places].T
         values = np.empty((len(self.thresholds) + len(self.categories), len(numbers)), np.float32)
-        for source, columns in self._columns.items():
-            reached = codes[columns.start : columns.stop].sum(axis=0, dtype=np.intp)
-            least_values = np.append(_LEAST, np.maximum(_LEAST, self.thresholds[source]))
-            values[source] = least_values.take(reached, mode="clip")
-            if source not in self.complete:
-                values[source, codes[columns.start] == MISSING] = np.nan
+        least = np.take_along_axis(self._least_values, codes[: len(self._sources)], axis=1)
+        # Of a source's columns, the last one whose thresholds the value reaches gives the most.
+        firsts = [columns.start for columns in self._columns.values()]
+        values[list(self._columns)] = np.maximum.reduceat(least, firsts)
         for source, low_byte in self.low_bytes.items():
             values[source] = codes[low_byte] + np.float32(256) * codes[low_byte + 1]
             values[source, values[source] > self.categories[source]] = np.nan
@@ -101,7 +100,7 @@ class Codebook:
         """The columns of each numeric source."""
         columns, stop = {}, 0
         for source, thresholds in self.thresholds.items():
-            start, stop = stop, stop + -(-len(thresholds) // self._part_size(source))
+            start, stop = stop, stop + max(1, math.ceil(len(thresholds) / self._part_size(source)))
             columns[source] = range(start, stop)
         return columns
 
@@ -118,6 +117,14 @@ class Codebook:
             parts, codes = np.divmod(np.arange(len(thresholds)), self._part_size(source))
             edges[self._columns[source].start + parts, codes] = thresholds
         return edges
+
+    @cached_property
+    def _least_values(self) -> np.ndarray:
+        """The least value that has each code, for each numeric column."""
+        values = np.full((len(self._sources), MISSING + 1), _LEAST)
+        values[:, 1:] = np.fmax(_LEAST, self._edges)
+        values[~np.isin(self._sources, list(self.complete)), MISSING] = np.nan
+        return values
 
     @cached_property
     def _steps(self) -> np.ndarray:

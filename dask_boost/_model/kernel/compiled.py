@@ -72,6 +72,7 @@ def add_trees(
     """Add the trees of a ``Forest`` to some margins, which have a row for each output."""
     places, next_places = np.empty(TILE_ROWS, np.uint8), np.empty(TILE_ROWS, np.uint8)
     level_nodes = np.empty(2**MOST_TOP_LEVELS, np.uint32)
+    level_values = np.empty(2**MOST_TOP_LEVELS, np.float32)
     row_nodes = np.empty(TILE_ROWS, np.uint32)
     for tile in range(len(tiles)):
         for tree in range(len(trees)):
@@ -96,10 +97,18 @@ def add_trees(
                     for row in range(TILE_ROWS):
                         goes_right = np.uint8(tiles[tile, column, row] + shift) > limit
                         next_places[row] |= np.uint8(places[row] == place) & np.uint8(goes_right)
-            for row in range(TILE_ROWS):
-                row_nodes[row] = level_nodes[next_places[row]]
+
+            tile_margins = margins[trees[tree, OUTPUT], tile * TILE_ROWS :]
+            if trees[tree, TOP_LEVELS] == trees[tree, DEPTH]:
+                for number in range(1 << trees[tree, DEPTH]):
+                    level_values[number] = leaf_values[level_nodes[number]]
+                for row in range(TILE_ROWS):
+                    tile_margins[row] += level_values[next_places[row]]
+                continue
 
             # Further down, each row looks its code up among the bits of its own node.
+            for row in range(TILE_ROWS):
+                row_nodes[row] = level_nodes[next_places[row]]
             for _ in range(trees[tree, TOP_LEVELS], trees[tree, DEPTH]):
                 for row in range(TILE_ROWS):
                     node = row_nodes[row]
@@ -108,7 +117,5 @@ def add_trees(
                     bit = np.uint32(nodes[node, BITS] + low + 256 * high)
                     step = (right_bits[np.uint32(bit >> 3)] >> (bit & 7)) & 1
                     row_nodes[row] = nodes[node, LEFT] + step
-
-            tile_margins = margins[trees[tree, OUTPUT], tile * TILE_ROWS :]
             for row in range(TILE_ROWS):
                 tile_margins[row] += leaf_values[row_nodes[row]]
