@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,10 @@ Document = dict[str, Any]
 NO_CATEGORIES: Document = {"enc": [], "feature_segments": [], "sorted_idx": []}
 NO_CONSTRAINTS = {"monotone_constraints": "()", "interaction_constraints": ""}
 """The parameters that refer to columns, with their unset values."""
+_OF_EACH_NODE = (
+    *("left_children", "right_children", "split_indices", "split_conditions", "split_type"),
+    *("default_left", "base_weights", "loss_changes", "sum_hessian"),
+)
 
 
 def model_document(booster: xgboost.Booster) -> Document:
@@ -145,10 +149,33 @@ def right_categories(tree: Document) -> dict[int, list[int]]:
 
 def edit_right_categories(tree: Document, edit: Callable[[int, list[int]], list[int]]) -> None:
     """Replace each of a tree's ``right_categories`` by ``edit(node, codes)``."""
-    rights = [edit(node, codes) for node, codes in right_categories(tree).items()]
-    tree["categories"] = list(itertools.chain(*rights))
-    tree["categories_sizes"] = list(map(len, rights))
-    tree["categories_segments"] = [0, *itertools.accumulate(map(len, rights))][:-1]
+    rights = {node: edit(node, codes) for node, codes in right_categories(tree).items()}
+    _set_right_categories(tree, rights)
+
+
+def swap_children(tree: Document, node: int) -> None:
+    """Have a node's two subtrees change places. XGBoost needs the left child to come first."""
+    left, right = tree["left_children"][node], tree["right_children"][node]
+    for name in _OF_EACH_NODE:
+        # With vector leaves, a node has several base weights.
+        by_node = np.reshape(tree[name], (len(tree["parents"]), -1))
+        by_node[[left, right]] = by_node[[right, left]]
+        tree[name] = by_node.ravel().tolist()
+    for child in (left, right):
+        if tree["left_children"][child] != -1:
+            for name in ("left_children", "right_children"):
+                tree["parents"][tree[name][child]] = child
+    moved = {left: right, right: left}
+    rights = right_categories(tree).items()
+    _set_right_categories(tree, {moved.get(number, number): codes for number, codes in rights})
+
+
+def _set_right_categories(tree: Document, rights: Mapping[int, list[int]]) -> None:
+    tree["categories_nodes"] = sorted(rights)
+    in_order = [rights[node] for node in tree["categories_nodes"]]
+    tree["categories"] = list(itertools.chain(*in_order))
+    tree["categories_sizes"] = list(map(len, in_order))
+    tree["categories_segments"] = [0, *itertools.accumulate(map(len, in_order))][:-1]
 
 
 def stored_categories(booster: xgboost.Booster) -> Document | None:
@@ -187,8 +214,9 @@ def intercept_margins(booster: xgboost.Booster) -> np.ndarray:
     """
 
     def set_to_zero(tree: Document) -> None:
-        nodes = len(tree["split_indices"])
-        tree["split_indices"], tree["split_conditions"] = [0] * nodes, [0.0] * nodes
+        # A node that was pruned away is marked by its column.
+        tree["split_indices"] = np.where(is_split(tree), 0, tree["split_indices"]).tolist()
+        tree["split_conditions"] = [0.0] * len(tree["split_conditions"])
 
     idle = with_other_columns(booster[:1], 1, set_to_zero, NO_CATEGORIES)
     return idle.inplace_predict(np.zeros((1, 1)), predict_type="margin").ravel()

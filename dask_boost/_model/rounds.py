@@ -121,6 +121,11 @@ class GrowingModel:
         whole = concatenate_models(next(boosters), boosters, stored_categories(latest))
         return with_settings_of(latest, whole)
 
+    def part(self, rounds: Any) -> GrowingModel:
+        """Return a slice of all rounds, which a callback may hand back to be trained on."""
+        part = self.joined()[rounds]
+        return GrowingModel(self.twins.for_shards(part) if self.twins else part, self.twins)
+
     def _for_rows(self, booster: xgboost.Booster) -> xgboost.Booster:
         return self.twins.for_rows(booster) if self.twins else booster
 

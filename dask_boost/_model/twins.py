@@ -21,6 +21,7 @@ from dask_boost._model.model_json import (
     Document,
     edit_right_categories,
     is_split,
+    swap_children,
     with_other_columns,
 )
 
@@ -89,9 +90,13 @@ class Twins:
             if gap is None:
                 return codes
             tree["default_left"][node] = int(gap not in codes)
-            # XGBoost cannot load an empty list. The code does no harm there, as no row has it.
-            return [code for code in codes if code != gap] or codes
+            if codes == [gap]:  # XGBoost cannot load an empty list, so the two sides change places.
+                tree["default_left"][node] = 1
+                to_swap.append(node)
+                return list(range(gap))
+            return [code for code in codes if code != gap]
 
+        to_swap: list[int] = []
         splits = is_split(tree)
         columns, default_left = np.array(tree["split_indices"]), np.array(tree["default_left"])
         in_shard = columns[splits]
@@ -101,6 +106,8 @@ class Twins:
         default_left[splits] = np.where(is_twin, is_below, default_left[splits])
         tree["split_indices"], tree["default_left"] = columns.tolist(), default_left.tolist()
         edit_right_categories(tree, without_gap_code)
+        for node in reversed(to_swap):  # A swap gives the node's children other numbers.
+            swap_children(tree, node)
 
 
 def _edited(

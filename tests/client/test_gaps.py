@@ -149,6 +149,21 @@ def test_callbacks_see_the_users_columns(client, tmp_path):
     assert_same_model(out["booster"], oracle(X, TABLE.y, PARAMS, 3), X)
 
 
+class Shortens(TrainingCallback):
+    def before_training(self, model):
+        return model[:1]
+
+
+def test_a_slice_that_a_callback_returns_is_trained_on_and_returned(client):
+    data, X = matrix(client), TABLE[NUMBERS]
+    stopping = xgboost.callback.EarlyStopping(rounds=1, maximize=True, save_best=True)
+    best = train(client, data, evals=[(data, "train")], callbacks=[stopping])["booster"]
+    assert_same_model(best, oracle(X, TABLE.y, PARAMS, 1), X)
+    first = train(client, data)["booster"]
+    model = train(client, data, rounds=2, xgb_model=first, callbacks=[Shortens()])["booster"]
+    assert_same_model(model, oracle(X, TABLE.y, PARAMS, 3), X)
+
+
 def test_folds_of_a_view(client):
     columns, is_test = NUMBERS[::-1], np.arange(len(TABLE)) % 3 == 0
     view = matrix(client, columns=[*NUMBERS, "city"]).view(columns=columns)

@@ -1,10 +1,13 @@
 """The compiled kernel gives the very margins of XGBoost's predictor."""
 
+import sys
+
 import numpy as np
 import pytest
 import xgboost
 
 from dask_boost._model import predicting
+from dask_boost._model.kernel import loading
 from dask_boost._model.kernel.codes import Codebook
 from dask_boost._model.kernel.forest import Forest
 from dask_boost._model.model_json import count_trees
@@ -123,11 +126,19 @@ def test_the_values_that_codes_stand_for_have_those_codes(seed, numeric):
 
 
 def test_pruned_trees_and_bare_leaves():
-    booster, X = random_model(np.random.default_rng(1), gamma=0, max_depth=6)
-    matrix = xgboost.DMatrix(X, np.zeros(len(X)), feature_types=booster.feature_types)
-    for gamma in (2, 1e9):
-        params = {"process_type": "update", "updater": "prune", "gamma": gamma, "nthread": 1}
-        assert_same_margins(xgboost.train(params, matrix, 18, xgb_model=booster), X)
+    rng = np.random.default_rng(1)
+    X = rows(rng, 1500, 5)
+    matrix = xgboost.DMatrix(X, rng.normal(size=len(X)))
+    for gamma in (4, 1e9):
+        booster = xgboost.train({"tree_method": "exact", "gamma": gamma, "nthread": 1}, matrix, 3)
+        assert b'"num_deleted":"0"' not in booster[:1].save_raw("json")
+        assert_same_margins(booster, X)
+
+
+def test_a_numba_that_cannot_be_imported_is_no_error(monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "numba", None)
+    loading.load()
+    assert "Numba fails" in caplog.text
 
 
 @pytest.mark.parametrize(

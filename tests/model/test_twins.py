@@ -10,7 +10,7 @@ from dask_boost._blocks.block import column_counts
 from dask_boost._client.params import renumber_constraints
 from dask_boost._model.categories import Categories
 from dask_boost._model.column_map import ColumnMap, thresholds
-from dask_boost._model.model_json import model_document, tree_model
+from dask_boost._model.model_json import model_document, right_categories, tree_model
 from dask_boost._model.schema import Schema
 from dask_boost._model.twins import Twins
 from dask_boost._planning.twins import choose_twins
@@ -59,6 +59,10 @@ def shard_of(X, y, column_map):
     return xgboost.QuantileDMatrix(**arguments, ref=reference, nthread=1)
 
 
+def as_matrix(X, column_map, y=None):
+    return xgboost.DMatrix(X, y, feature_types=column_map.types, enable_categorical=True)
+
+
 def train(X, y, column_map, params):
     """Return a model of the rows, and what it has predicted from the shard."""
     shard = shard_of(X, y, column_map)
@@ -91,15 +95,21 @@ def test_the_training_rows_get_the_predictions_of_xgboost_alone(seed, params):
 
 @pytest.mark.parametrize("seed", range(8))
 @pytest.mark.parametrize("values", [40, 10**6])
-@pytest.mark.parametrize("params", [{}, {"max_cat_to_onehot": 99}], ids=str)
+@pytest.mark.parametrize("params", [{"max_cat_to_onehot": 1}, {"max_cat_to_onehot": 99}], ids=str)
 def test_a_model_predicts_any_rows_alike_in_both_forms(seed, values, params):
     X, y = table(seed, values=values)
     column_map = with_twins(X, WITH_CATEGORIES)
     model, from_shard = train(X, y, column_map, params)
     assert_close(model.inplace_predict(X), from_shard)
 
+    trees = tree_model(model_document(model))["trees"]
+    for tree, node, codes in ((t, *item) for t in trees for item in right_categories(t).items()):
+        assert max(codes) < len(WITH_CATEGORIES.categories[tree["split_indices"][node]].names)
+    contributions = model.predict(as_matrix(X, column_map), pred_contribs=True)
+    assert_close(contributions.sum(axis=1), from_shard)
+
     others = table(seed + 100, values=3 * values)[0]
-    matrix = xgboost.DMatrix(X, y, feature_types=column_map.types, enable_categorical=True)
+    matrix = as_matrix(X, column_map, y)
     for booster in (model, xgboost.train(params | {"nthread": 1}, matrix, 5)):
         on_twins = column_map.for_shards(booster)
         back = column_map.twins.for_rows(on_twins)
@@ -110,13 +120,24 @@ def test_a_model_predicts_any_rows_alike_in_both_forms(seed, values, params):
     )
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_vector_leaves(seed):
+    X, y = table(seed)
+    labels = np.column_stack([y, 9 * np.isnan(X[:, 5:]).sum(axis=1)])
+    params = {"multi_strategy": "multi_output_tree", "max_cat_to_onehot": 99}
+    has_categories = not xgboost.__version__.startswith("3.2.")
+    column_map = with_twins(X, WITH_CATEGORIES if has_categories else PLAIN)
+    model, from_shard = train(X, labels, column_map, params)
+    assert_close(model.inplace_predict(X), from_shard)
+
+
 def test_a_split_of_only_the_gaps_among_categories_can_be_saved():
     X = np.zeros((300, WIDTH), np.float32)
     X[:, 5] = np.tile([0, 1, np.nan], 100)
     y = np.isnan(X[:, 5])
     column_map = ColumnMap(WITH_CATEGORIES, np.arange(WIDTH), Twins(WIDTH, (), {5: 2}))
     model, _ = train(X, y, column_map, {"eta": 1, "max_depth": 1, "max_cat_to_onehot": 9})
-    assert tree_model(model_document(model))["trees"][0]["categories"] == [2]
+    assert tree_model(model_document(model))["trees"][0]["categories"] == [0, 1]
     assert_close(xgboost.Booster(model_file=model.save_raw()).inplace_predict(X), y)
 
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import importlib
+import logging
 import sys
 
+logger = logging.getLogger(__name__)
 KERNEL_BYTES = 120 * 2**20
 """What importing Numba and compiling add to a process, for good."""
 _LEAST_TREE_ROWS = 2 * 10**8
@@ -22,8 +24,11 @@ def repays_loading(rows: float, trees: float) -> bool:
 
 
 def load() -> None:
-    """Compile the loops, unless Numba has been told to leave all functions to Python."""
-    import numba
-
+    """Compile the loops, unless Numba does not work here. XGBoost then gives the same results."""
+    try:
+        import numba
+    except ImportError as error:  # It refuses a NumPy that is newer than itself, for example.
+        logger.warning("Trees are run by XGBoost, which is slower, as Numba fails: %s", repr(error))
+        return
     if not numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
         importlib.import_module(_COMPILED)

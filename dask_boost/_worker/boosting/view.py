@@ -43,8 +43,9 @@ class ModelOnRank:
 
     def part(self, rounds: Any) -> xgboost.Booster:
         self.count_rounds()  # XGBoost applies new settings with all ranks.
-        part = outside_communicator(lambda: self.model.joined()[rounds])
-        return BoosterView(ModelOnRank(GrowingModel(part), self.widen))
+        return BoosterView(
+            ModelOnRank(outside_communicator(lambda: self.model.part(rounds)), self.widen)
+        )
 
     def check_change(self, name: str) -> None:
         if name in CHANGING_METHODS:
