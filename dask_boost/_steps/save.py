@@ -65,7 +65,7 @@ def _unchanged_files(context: FitContext, draft: Draft) -> dict[BlockKey, SavedF
     intact: dict[BlockKey, SavedFile] = {}
     with attempt.timed("saving"):
         for files in attempt.run("saving", _intact_files, candidates) if candidates else ():
-            intact |= files
+            intact |= _by_block_key(files)
     is_damaged = len(intact) < sum(map(len, candidates.values()))
     if is_damaged or not are_present(dataset.table.files.values()):
         dataset.use(dataset.table.without_needless_files())
@@ -92,8 +92,13 @@ def _write_blocks(
     count = sum(len(spec.blocks) for spec in specs.values())
     with attempt.timed("saving"), attempt.progress("saving", count, "files"):
         for written in attempt.run("saving", _write_task, specs):
-            files |= written
+            files |= _by_block_key(written)
     return files
+
+
+def _by_block_key(files: Mapping[BlockKey, SavedFile]) -> dict[BlockKey, SavedFile]:
+    """Restore the keys of a task's result, which Dask sends as plain tuples."""
+    return {BlockKey(*key): file for key, file in files.items()}
 
 
 # On the workers

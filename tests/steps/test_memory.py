@@ -66,7 +66,8 @@ def lazy(rows, columns, chunk_rows=50_000, nan=False, tally=None):
             tally.add(block_id[0])
         bits = np.random.default_rng(block_id[0]).integers(0, 2, (chunk_rows, columns), np.int8)
         values = bits.astype(np.float32)
-        values[0, -1] = np.nan if nan else 0
+        # Twin columns cannot hide a gap beside so large a value, so the shards get large.
+        values[:2, -1] = (np.nan, 1e37) if nan else 0
         return values
 
     chunks = ((chunk_rows,) * (rows // chunk_rows), (columns,))
