@@ -41,6 +41,7 @@ def network(tmp_path_factory):
 @pytest.fixture
 def hosts(network):
     network.revive()
+    cluster_workers(network.client)  # Importing us may outlast the impatience that follows.
     with dask.config.set(IMPATIENT | NO_REPLACEMENT):
         yield network
     wait_until_clean(network.client)

@@ -334,8 +334,10 @@ def test_retirements_without_progress_end_the_fit(mortal):
         DaskDMatrix(mortal, chunked(X), chunked(Y)),
     )
     options = {"xgb_model": oracle(X, Y), "callbacks": [Retires()], "max_restarts": 0}
+    workers = mortal.nthreads().keys()
     with pytest.raises(TrainingError, match=r"was retired.*max_restarts=0"):
         dask_boost.train(mortal, params, dtrain, 5, **options)
+    wait_until(lambda: workers - mortal.nthreads().keys())
 
 
 def test_a_name_that_dask_does_not_retire_stays_in_use(mortal):

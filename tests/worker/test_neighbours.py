@@ -154,7 +154,7 @@ def test_a_worker_imports_us_away_from_its_event_loop(new_cluster):
         import threading
 
         def record(event, arguments):
-            if event == "import" and arguments[0] == "xgboost":
+            if event == "import" and arguments[0] == "xgboost.core":
                 sys.importing_thread = threading.get_ident()
 
         sys.addaudithook(record)
