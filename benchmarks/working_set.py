@@ -21,7 +21,7 @@ from xgboost.callback import TrainingCallback
 import dask_boost
 
 FEATURES, FILES, ROUNDS, STEP = [f"x{i}" for i in range(24)], 50, 300, 10
-TARGETS = {"intricate-rare": 0.25, "intricate-balanced": 0.35, "intricate-regression": 0.35}
+TARGETS = {"intricate-rare": 0.2, "intricate-balanced": 0.25, "intricate-regression": 0.35}
 """The share of xgboost.dask's time within which a working set is to reach its final loss."""
 TARGETS |= {task.removeprefix("intricate-"): target for task, target in TARGETS.items()}
 MOST_ROUNDS, MOST_SECONDS = 500, 100
