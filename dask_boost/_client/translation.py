@@ -147,9 +147,10 @@ def _foreign_splits(
     request: Request, context: FitContext, column_map: ColumnMap, snapshots: Snapshots
 ) -> list[Thresholds]:
     """Return the splits of each model that may come from other cuts, in a shard's columns."""
-    if not column_map.twins:
+    # A checkpoint's fit may have had twins and this one none, or the reverse. Their cuts differ.
+    could_have_had_twins = request.params.only_adds_trees and not request.train.table.is_sparse
+    if not (column_map.twins or (context.resumed and could_have_had_twins)):
         return [context.model_thresholds(column_map)] if request.model else []
-    # A checkpoint may be from a fit without twins, whose columns had one more bin.
     so_far = [snapshot.booster(column_map) for snapshot in snapshots.by_model.values()]
     models = [_given_model(request, column_map), *so_far]
     return [thresholds(column_map.for_shards(model)) for model in models if model]

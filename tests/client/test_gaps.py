@@ -114,6 +114,7 @@ def test_a_checkpoint_resumes_whether_or_not_it_was_written_on_twins(
 ):
     """Earlier releases had none, nor has a GPU. Without twins, a column has one more bin."""
     frame = TABLE.assign(x0=TABLE.x0 + np.random.default_rng(0).random(len(TABLE)))
+    frame = frame.assign(y=frame.y + 3 * frame.x0.fillna(0))
     params = PARAMS | {"monotone_constraints": {"x11": -1}}
     for rounds, has_twins in zip((3, 6), twins_in_turn, strict=True):
         monkeypatch.setattr(FitContext, "may_have_twins", has_twins)
@@ -121,7 +122,7 @@ def test_a_checkpoint_resumes_whether_or_not_it_was_written_on_twins(
         options = {"checkpoint": tmp_path, "evals": [(data, "train")], "has_twins": has_twins}
         out = train(client, data, params, rounds, **options)
     assert out["booster"].feature_names == [*NUMBERS, "city"]
-    assert_close(out["history"]["train"]["rmse"][-1], rmse(client, out, frame))
+    assert out["history"]["train"]["rmse"][-1] == pytest.approx(rmse(client, out, frame), 1e-6)
     assert "x11" not in out["booster"].get_score()
 
 
