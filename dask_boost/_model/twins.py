@@ -9,7 +9,7 @@ with a default direction.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -67,11 +67,11 @@ class Twins:
 
     def for_shards(self, booster: xgboost.Booster) -> xgboost.Booster:
         """Return a model of encoded rows as one of the rows that ``filled`` gives."""
-        return _edited(booster, len(self.sources), self._hide_defaults)
+        return with_other_columns(booster, len(self.sources), self._hide_defaults, NO_CATEGORIES)
 
     def for_rows(self, booster: xgboost.Booster) -> xgboost.Booster:
         """Return the reverse of ``for_shards``."""
-        return _edited(booster, self.width, self._restore_defaults)
+        return with_other_columns(booster, self.width, self._restore_defaults, NO_CATEGORIES)
 
     def _hide_defaults(self, tree: Document) -> None:
         def with_gap_code(node: int, codes: list[int]) -> list[int]:
@@ -108,9 +108,3 @@ class Twins:
         edit_right_categories(tree, without_gap_code)
         for node in reversed(to_swap):  # A swap gives the node's children other numbers.
             swap_children(tree, node)
-
-
-def _edited(
-    booster: xgboost.Booster, width: int, edit: Callable[[Document], None]
-) -> xgboost.Booster:
-    return with_other_columns(booster, width, edit, NO_CATEGORIES)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -83,6 +84,7 @@ class Forest:
         margins[:] = by_output[:, : len(margins)].T
 
 
+@functools.cache
 def _bits_of_numeric_splits() -> np.ndarray:
     shifts, limits, codes = np.ogrid[:2, :_CODES, :_CODES]
     return np.packbits((codes + shifts) % _CODES > limits, bitorder="little")

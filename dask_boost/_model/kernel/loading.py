@@ -10,7 +10,7 @@ logger = logging.getLogger(__name__)
 KERNEL_BYTES = 120 * 2**20
 """What importing Numba and compiling add to a process, for good."""
 _LEAST_TREE_ROWS = 2 * 10**8
-"""XGBoost takes as long to add so many trees to rows as compiling does, which is about 3 s."""
+"""XGBoost takes as long to add so many trees to rows as compiling does, which is 2 to 3 s."""
 _COMPILED = "dask_boost._model.kernel.compiled"
 
 
