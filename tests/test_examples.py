@@ -107,6 +107,8 @@ def test_gpus(tmp_path):
 @pytest.mark.faults
 def test_the_notebook(tmp_path):
     notebook = nbformat.read(EXAMPLES / "tour.ipynb", 4)
+    for cell in notebook.cells:  # Dask warns if another test's cluster has its usual port.
+        cell.source = cell.source.replace("Client(", 'Client(dashboard_address="127.0.0.1:0", ')
     nbclient.execute(notebook, cwd=tmp_path)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     pages = "".join(output.get("data", {}).get("text/html", "") for output in outputs)
