@@ -126,35 +126,46 @@ def bucket_numbers(summary: Summary, buckets: int | np.ndarray) -> np.ndarray:
     for no more than one bucket's weight: otherwise a column that is 99% zeros would spend its
     buckets on zero. In a column with no more points than buckets, each point gets its own.
     """
-    sizes, column = summary.sizes, summary.point_columns
+    sizes = summary.sizes
     buckets = np.broadcast_to(buckets, len(sizes))
+    is_filled, starts = sizes > 0, summary.offsets[:-1]
 
-    def total(values: np.ndarray) -> np.ndarray:
-        return np.bincount(column, values, len(sizes))
+    def total(by_point: np.ndarray) -> np.ndarray:
+        by_column = np.zeros(len(sizes))
+        by_column[is_filled] = np.add.reduceat(by_point, starts[is_filled], dtype=np.float64)
+        return by_column
+
+    def for_points(by_column: np.ndarray) -> np.ndarray:
+        return np.repeat(by_column, sizes)
 
     weights = summary.weights.astype(np.float64)
     # A very common value is made two buckets wide, so that no neighbour can share its bucket.
-    common = weights > (_COMMON_BUCKETS * total(weights) / buckets)[column]
+    common = weights > for_points(_COMMON_BUCKETS * total(weights) / buckets)
     weights[common] = 0
-    weights[(total(weights)[column] == 0) & ~common] = 1
+    weights[for_points(total(weights) == 0) & ~common] = 1
     available = buckets - 2 * total(common)
     # `cap` is the weight of one bucket. Capping the heavy points leaves less weight to share out,
     # which lowers the cap again, so it is found by iteration.
     cap = total(weights) / available
     for _ in range(16):
-        heavy = weights > cap[column]
+        heavy = weights > for_points(cap)
+        if not heavy.any():
+            break
         light = total(np.where(heavy, 0, weights))
         left = np.maximum(available - total(heavy), 1)
         cap, earlier = np.where((light > 0) & (sizes > buckets), light / left, cap), cap
         if (cap >= 0.99 * earlier).all():
             break
-    weights = np.minimum(weights, cap[column])
-    widths = np.where(common, 2, weights * (available / total(weights).clip(1e-300))[column])
+    weights = np.minimum(weights, for_points(cap))
+    # Unlike the sums above, this one is rounded. Adding in another order would move some cuts.
+    capped = np.bincount(summary.point_columns, weights, len(sizes))
+    widths = weights * for_points(available / capped.clip(1e-300))
+    widths[common] = 2
     before = np.cumsum(widths) - widths
-    first = summary.offsets[column]
+    first = for_points(starts)
     middles = before - before[first] + widths / 2
-    by_weight = np.minimum(middles, buckets[column] - 1).astype(np.int64)
-    return np.where((sizes > buckets)[column], by_weight, np.arange(len(column)) - first)
+    by_weight = np.minimum(middles, for_points(buckets - 1)).astype(np.int64)
+    return np.where(for_points(sizes > buckets), by_weight, np.arange(len(first)) - first)
 
 
 def _dense_stripes(

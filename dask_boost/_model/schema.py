@@ -28,6 +28,8 @@ RECORD_VERSION = 3
 """Version 2 adds dates, durations and renamed columns, and 3 adds ``missing`` and the origins of
 dates. A model has the lowest version that holds its record, so that earlier releases open it."""
 _TIMES: tuple[Kind, ...] = ("dates", "durations")
+_LEAST_FRAME_ROWS = 2**14
+"""XGBoost 3.5 bins a frame a quarter faster than an array. Fewer rows do not repay making one."""
 _FORBIDDEN = str.maketrans({"[": "(", "]": ")", "<": "_lt_"})
 
 
@@ -240,9 +242,8 @@ class Schema:
         Dense rows with category names are passed as a frame, so that the model keeps the names.
         """
         data, with_names = values, [p for p in self.categorical_positions if p in self.categories]
-        if isinstance(values, np.ndarray) and (
-            with_names or (self.names and _is_faster_as_frame(values))
-        ):
+        is_faster_as_frame = self.names and values.shape[0] >= _LEAST_FRAME_ROWS
+        if isinstance(values, np.ndarray) and (with_names or is_faster_as_frame):
             data = frame = pd.DataFrame(values, copy=False)
             for position in with_names:
                 frame[position] = self.categories[position].as_pandas(values[:, position])
@@ -251,14 +252,6 @@ class Schema:
             "feature_names": self.feature_names,
             "feature_types": self.types and list(self.types),
         }
-
-
-def _is_faster_as_frame(values: np.ndarray) -> bool:
-    """Return whether an array is column-major, and long enough to be worth wrapping in a frame.
-
-    XGBoost bins long columns a sixth faster from a frame. Short ones do not repay making it.
-    """
-    return len(values) >= 2**14 and values.strides[0] == values.itemsize
 
 
 def _read_record(attributes: Mapping[str, str | None]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Set
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 
 import numpy as np
 
@@ -81,14 +81,18 @@ class Codebook:
         All columns of the rows must be sources.
         """
         tile_numbers, places = np.divmod(numbers, TILE_ROWS)
-        codes = tiles[tile_numbers, :, places].T
+        in_first_column = tile_numbers * (self.width * TILE_ROWS) + places
+
+        def codes(column: int) -> np.ndarray:
+            return tiles.ravel()[column * TILE_ROWS :].take(in_first_column)
+
         values = np.empty((len(self.thresholds) + len(self.categories), len(numbers)), np.float32)
-        least = np.take_along_axis(self._least_values, codes[: len(self._sources)], axis=1)
-        # Of a source's columns, the last one whose thresholds the value reaches gives the most.
-        firsts = [columns.start for columns in self._columns.values()]
-        values[list(self._columns)] = np.maximum.reduceat(least, firsts)
+        for source, columns in self._columns.items():
+            # Of a source's columns, the last one whose thresholds the value reaches gives the most.
+            least = (self._least_values[column].take(codes(column)) for column in columns)
+            values[source] = reduce(np.maximum, least)
         for source, low_byte in self.low_bytes.items():
-            values[source] = codes[low_byte] + np.float32(256) * codes[low_byte + 1]
+            values[source] = codes(low_byte) + np.float32(256) * codes(low_byte + 1)
             values[source, values[source] > self.categories[source]] = np.nan
         return values.T
 
