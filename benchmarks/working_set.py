@@ -69,8 +69,12 @@ def working_set(client, df, params, share):
     return ours(client, df, params, storage="disk", working_set=share)
 
 
-def fixed_sample(client, df, params, share):
-    return ours(client, df.sample(frac=RIVALS_SHARE, random_state=0), params)
+def sample_of_its_size(client, df, params, share):
+    return ours(client, df.sample(frac=share, random_state=0), params)
+
+
+def sample_in_its_memory(client, df, params, share):
+    return sample_of_its_size(client, df, params, RIVALS_SHARE)
 
 
 def fewer_negatives(client, df, params, share):
@@ -88,7 +92,8 @@ def gradient_based(client, df, params, share):
 CONTENDERS = {
     "xgboost.dask": exact,
     "working set": working_set,
-    "fixed sample": fixed_sample,
+    "sample of its size": sample_of_its_size,
+    "sample in its memory": sample_in_its_memory,
     "fewer negatives": fewer_negatives,
     "gradient_based": gradient_based,
 }
@@ -121,20 +126,31 @@ def run(task, contender, folder, share):
     }
 
 
+def seconds_to(loss, curve):
+    """When a curve first reaches a loss, or NaN if it never does."""
+    reached = np.flatnonzero(np.array(curve["losses"]) <= loss)
+    return curve["seconds"][reached[0]] if len(reached) else np.nan
+
+
 def summary(curves):
     final, whole = (curves["xgboost.dask"][key][-1] for key in ("losses", "seconds"))
     rows = {}
     for name, curve in curves.items():
-        reached = [
-            s for s, loss in zip(curve["seconds"], curve["losses"], strict=True) if loss <= final
-        ]
+        least = min(curve["losses"])
         rows[name] = {
-            "least loss": min(curve["losses"]),
+            "least loss": least,
             "at round": STEP * (1 + np.argmin(curve["losses"])),
-            "at seconds": round(curve["seconds"][np.argmin(curve["losses"])]),
-            "time to the final loss": round(reached[0] / whole, 2) if reached else np.nan,
+            "at seconds": round(seconds_to(least, curve)),
+            "time to the final loss": round(seconds_to(final, curve) / whole, 2),
             "peak MiB": round(curve["peak MiB"]),
         }
+        if "working set" in curves:
+            ratios = [
+                seconds_to(loss, curves["working set"]) / seconds_to(loss, curve)
+                for loss in np.unique(np.minimum.accumulate(curve["losses"]))
+            ]
+            rows[name]["working set's time to its least loss"] = round(ratios[0], 2)
+            rows[name]["at worst to any of its losses"] = round(np.max(ratios), 2)
     return pd.DataFrame.from_dict(rows, orient="index").round(6).to_string()
 
 

@@ -85,7 +85,7 @@ class ColumnMap:
         if not self.twins:
             return self
         schema = self.schema.select(self.shard_positions.tolist())
-        return ColumnMap(replace(schema, names=tuple(map(str, range(schema.width)))))
+        return ColumnMap(replace(schema, names=None))
 
     def column_of(self, position: int) -> int:
         """Return XGBoost's column number for a position, which must be one that is kept."""

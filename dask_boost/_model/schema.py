@@ -28,8 +28,6 @@ RECORD_VERSION = 3
 """Version 2 adds dates, durations and renamed columns, and 3 adds ``missing`` and the origins of
 dates. A model has the lowest version that holds its record, so that earlier releases open it."""
 _TIMES: tuple[Kind, ...] = ("dates", "durations")
-_LEAST_FRAME_ROWS = 2**14
-"""XGBoost 3.5 bins a frame a quarter faster than an array. Fewer rows do not repay making one."""
 _FORBIDDEN = str.maketrans({"[": "(", "]": ")", "<": "_lt_"})
 
 
@@ -242,8 +240,7 @@ class Schema:
         Dense rows with category names are passed as a frame, so that the model keeps the names.
         """
         data, with_names = values, [p for p in self.categorical_positions if p in self.categories]
-        is_faster_as_frame = self.names and values.shape[0] >= _LEAST_FRAME_ROWS
-        if isinstance(values, np.ndarray) and (with_names or is_faster_as_frame):
+        if isinstance(values, np.ndarray) and with_names:
             data = frame = pd.DataFrame(values, copy=False)
             for position in with_names:
                 frame[position] = self.categories[position].as_pandas(values[:, position])

@@ -18,13 +18,14 @@ _SPARSE_COLUMN = 0.2
 """XGBoost stores a column with a smaller share of values sparsely."""
 _HISTOGRAM_BYTES_A_BIN = 16 * 63
 """At XGBoost's default depth. The fit's own is not used, so that fits can share their shards."""
-_LEAST_SAVING = MIB
+_LEAST_SAVING, _LEAST_SHARE_SAVED = MIB, 1 / 3
+"""Twins for nearly all columns would save a fifth, but take a third longer to bin and boost."""
 
 
 def choose_twins(
     column_map: ColumnMap, summary: Summary, counts: np.ndarray, rows: int, max_bin: int
 ) -> Twins | None:
-    """Return how to hide all gaps of some dense rows, if that can be done and saves memory.
+    """Return how to hide all gaps of some dense rows, if that can be done and saves enough memory.
 
     ``counts`` has the number of values in each column.
     """
@@ -51,7 +52,7 @@ def choose_twins(
     widest = max([int(bins.max()), *(code + 1 for code in gap_codes.values())])
     after = sum(bin_copies(hidden, rows, rows * hidden.width, widest))
     after += _HISTOGRAM_BYTES_A_BIN * int(bins[numeric].sum())
-    return twins if before - after >= _LEAST_SAVING else None
+    return twins if before - after >= max(_LEAST_SAVING, _LEAST_SHARE_SAVED * before) else None
 
 
 def _have_room_for_gaps(columns: Summary, max_bin: int) -> bool:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import xgboost
 
 from dask_boost._binning.cuts import Cuts
@@ -26,6 +27,9 @@ from dask_boost._worker.device import configured
 from dask_boost._worker.disk import DiskClaim
 from dask_boost._worker.rows import Rows
 from dask_boost._worker.store import Shard, ShardKey
+
+_LEAST_FRAME_ROWS = 2**14
+"""XGBoost 3.5 bins a frame a quarter faster than an array. Fewer rows do not repay making one."""
 
 
 @dataclass(frozen=True)
@@ -127,6 +131,8 @@ class _Batches(xgboost.DataIter):
         self._batches = batches
         self._column_map = column_map
         self._pass: Iterator[Values] | None = None
+        self._names: list[str] | None = None
+        self._types: list[str] | None = None
 
     def reset(self) -> None:
         self._pass = None
@@ -136,8 +142,19 @@ class _Batches(xgboost.DataIter):
         batch = next(self._pass, None)
         if batch is None:
             return False
-        input_data(**self._column_map.for_xgboost(batch))
+        arguments = self._column_map.for_xgboost(batch)
+        self._names, self._types = arguments.get("feature_names"), arguments["feature_types"]
+        if isinstance(arguments["data"], np.ndarray) and len(batch) >= _LEAST_FRAME_ROWS:
+            arguments["data"] = pd.DataFrame(arguments["data"], copy=False)
+        input_data(**arguments)
         return True
+
+    def restore_names(self, dmatrix: xgboost.DMatrix) -> None:
+        """Remove the names and types that XGBoost has made up for the columns of a frame."""
+        if self._names is None:
+            dmatrix.feature_names = None
+        if self._types is None:
+            dmatrix.feature_types = None
 
 
 class _PageDirectory:
@@ -232,7 +249,12 @@ def _features(
         }
         options["cache_host_ratio"] = 1.0  # XGBoost would size its share by all of the GPU.
     iterator = _Batches(batches, binning.column_map, **paging)
-    if not (spec.binned and reference):
-        return xgboost.DMatrix(iterator, **options)
-    kind = xgboost.ExtMemQuantileDMatrix if paging else xgboost.QuantileDMatrix
-    return kind(iterator, ref=reference.ref, max_bin=reference.max_bin, **options)
+    if spec.binned and reference:
+        kind = xgboost.ExtMemQuantileDMatrix if paging else xgboost.QuantileDMatrix
+        dmatrix: xgboost.DMatrix = kind(
+            iterator, ref=reference.ref, max_bin=reference.max_bin, **options
+        )
+    else:
+        dmatrix = xgboost.DMatrix(iterator, **options)
+    iterator.restore_names(dmatrix)
+    return dmatrix

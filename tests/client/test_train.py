@@ -278,3 +278,14 @@ def test_training_on_a_lazy_prediction(client):
     margin = dask_boost.predict(client, first, chunked(X), output_margin=True)
     booster = fit(client, chunked(X), chunked(Y), base_margin=margin)
     assert_same_model(booster, oracle(X, Y, base_margin=first.inplace_predict(X)), X)
+
+
+@pytest.mark.in_process
+@pytest.mark.parametrize("storage", ["memory", "disk"])
+@pytest.mark.parametrize("types", [None, ["q"] * 5 + ["c"]])
+def test_a_long_array_gives_a_model_without_made_up_names_or_types(client, storage, types):
+    X, y = coarse_data(20_000)
+    X[:, 5] = np.digitize(y, [-3, 0, 3])
+    model = fit(client, chunked(X, 20_000), chunked(y), storage=storage, feature_types=types)
+    assert (model.feature_names, model.feature_types) == (None, types)
+    assert_same_model(model, oracle(X, y, feature_types=types), X)

@@ -172,6 +172,7 @@ def test_gaps_stay_where_hiding_them_gains_nothing_or_would_lose_a_split():
     assert with_twins(X, WITH_CATEGORIES).twins == Twins(WIDTH, (0,), {5: 2})
     assert choose_twins(ColumnMap(PLAIN), summary_of(X), column_counts(X), len(X), 256) is None
     assert with_twins(X, max_bin=8) is None
+    assert with_twins(np.vstack([X, np.full(WIDTH, np.nan, np.float32)])) is None
     assert with_twins(X, Schema(WIDTH, types=WITH_CATEGORIES.types)) is None
     X[1, 0] = np.finfo(np.float32).max
     assert with_twins(X) is None
