@@ -340,6 +340,9 @@ def _evals(evals: Evals, train: View) -> list[tuple[View, str]]:
         if name in checked:
             raise ValueError(f"Two eval sets are named {name!r}. Give each its own name.")
         checked[name] = view_of(matrix, f"The eval set {name!r}")
+        if checked[name] is train and train.dataset.ref:
+            # The bins of a ref may not cover the rows, so another shard of them is scored.
+            checked[name] = train.select(None, {})
         ours, theirs = (view.table.side_widths.get("label", 0) for view in (train, checked[name]))
         if ours and theirs != ours:
             raise DataError(

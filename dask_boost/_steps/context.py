@@ -254,6 +254,6 @@ class FitContext:
         schema = encoding.column_map.schema
         has_gaps = any(block.emptiest < 1 for block in owner.table.catalog.blocks[FEATURES])
         has_missing = not twins and (has_gaps or schema.missing_zeros or schema.missing)
-        return self.is_binned(matrix, encoding) and bool(
-            has_missing or schema.categorical_positions
-        )
+        # With a ref, the training rows may have gaps where the cuts know of none.
+        may_have_such_splits = has_missing or self.ref or schema.categorical_positions
+        return self.is_binned(matrix, encoding) and bool(may_have_such_splits)

@@ -152,6 +152,22 @@ def test_values_and_categories_that_training_never_saw(client):
     assert last_scores(out, "later") == pytest.approx(xgboost_scores(out["booster"], later, y))
 
 
+@pytest.mark.in_process
+@pytest.mark.parametrize("gaps_of_ref", [0, 0.2])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_training_rows_far_outside_the_range_of_a_ref(client, gaps_of_ref, sign):
+    chance = np.random.default_rng(0).random(X.shape)
+    narrow = np.where(chance < gaps_of_ref, np.nan, X)
+    wide = np.where(chance < 0.2, np.nan, np.where(chance > 0.9, sign * 99, X))
+    y = Y + 20 * np.isnan(wide[:, 0])
+    ref = DaskQuantileDMatrix(client, chunked(narrow), chunked(y))
+    data = DaskQuantileDMatrix(client, chunked(wide), chunked(y), ref=ref)
+    out = train(client, {}, data, evals=[(data, "train"), (data.subset(ROW < 999), "part")])
+    for name, rows in [("train", slice(None)), ("part", slice(999))]:
+        expected = xgboost_scores(out["booster"], wide[rows], y[rows])
+        assert last_scores(out, name) == pytest.approx(expected, rel=1e-5)
+
+
 def test_continuing_sparse_rows_with_callbacks_and_a_checkpoint(client, tmp_path):
     class Saving(TrainingCallback):
         def after_iteration(self, model, epoch, evals_log):
