@@ -24,6 +24,8 @@ FEATURES, FILES, ROUNDS, STEP = [f"x{i}" for i in range(24)], 50, 300, 10
 TARGETS = {"intricate-rare": 0.2, "intricate-balanced": 0.25, "intricate-regression": 0.35}
 """The share of xgboost.dask's time within which a working set is to reach its final loss."""
 TARGETS |= {task.removeprefix("intricate-"): target for task, target in TARGETS.items()}
+SHOWN = ["intricate-rare", "intricate-balanced", "intricate-regression", "balanced"]
+"""The tasks of the manual's chart. On the last one, xgboost.dask converges."""
 MOST_ROUNDS, MOST_SECONDS = 500, 100
 RIVALS_SHARE = 0.15
 """The rows that a fixed sample gets, with which it takes at least a working set's memory."""
@@ -175,7 +177,7 @@ def chart(results, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tasks", nargs="*", choices=TARGETS, default=list(TARGETS)[:3])
+    parser.add_argument("--tasks", nargs="*", choices=TARGETS, default=SHOWN)
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
     parser.add_argument("--rows", type=int, default=10_000_000)
     parser.add_argument("--share", type=float, help="by default 0.05 of rare events, and else 0.1")
