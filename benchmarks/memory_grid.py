@@ -131,7 +131,7 @@ def matrix(client, case, rows, folder):
         y = y[:, None] * np.linspace(1, 2, case.targets, dtype=np.float32)
     if case.categories:
         X = dd.from_dask_array(X, columns=[f"x{i}" for i in range(case.columns)])
-        X["x5"] = ((X["x5"].abs() * 1e6).astype(int) % case.categories).astype(str)
+        X["x5"] = "kind " + ((X["x5"].abs() * 1e6).astype(int) % case.categories).astype(str)
     if case.parquet:
         frame = (
             dd.from_dask_array(X.astype(float)).rename(columns=str).assign(y=dd.from_dask_array(y))

@@ -28,7 +28,7 @@ SHOWN = ["intricate-rare", "intricate-balanced", "intricate-regression", "balanc
 """The tasks of the manual's chart. On the last one, xgboost.dask converges."""
 MOST_ROUNDS, MOST_SECONDS = 500, 100
 RIVALS_SHARE = 0.15
-"""The rows that a fixed sample gets, with which it takes at least a working set's memory."""
+"""The rows that a fixed sample gets, with which it takes nearly a working set's memory."""
 
 
 class Clock(TrainingCallback):

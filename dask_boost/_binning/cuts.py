@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 import scipy.sparse
@@ -20,6 +21,8 @@ Thresholds = tuple[np.ndarray, np.ndarray]
 NO_THRESHOLDS: Thresholds = (np.empty(0, int), np.empty(0, np.float32))
 _MOST_CODES_A_VALUE = 3
 """A raw value takes four bytes."""
+_FAR = np.float32(1e37)
+"""An edge beyond any real value, which XGBoost can double and double again."""
 
 
 def summary_size(max_bin: int) -> int:
@@ -106,6 +109,25 @@ class Cuts:
         for column_number in categorical:
             bins[column_number] = self.column(column_number).max(initial=0) + 1
         return bins
+
+    def opened(self, column_map: ColumnMap) -> Cuts:
+        """Return these cuts for training on other rows, whose values may be outside their range.
+
+        Such a value is in an outer bin. A split that parts present from missing is at the range's
+        end, and so would send the value the other way in prediction than in training. The range is
+        therefore made to hold all numbers and all categories. Twins have no such splits.
+        """
+        columns = np.split(self.values, self.offsets[1:-1])
+        shards = column_map.of_shards
+        pairs = column_map.twins.pairs if column_map.twins else []
+        left_alone = {*shards.categorical_columns, *chain(*pairs)}
+        for number in set(range(len(columns))) - left_alone:
+            columns[number] = np.concatenate([[-_FAR], columns[number][1 : self.max_bin], [_FAR]])
+        for position, categories in shards.schema.categories.items():
+            number = shards.column_of(position)
+            highest = max(columns[number].max(initial=0), len(categories.names) - 1)
+            columns[number] = np.array([highest], np.float32)
+        return self._with_edges(columns, self.max_bin)
 
     def extended(self, column_map: ColumnMap) -> Cuts:
         """Return these cuts with a bin for each category, and one for values above all others.

@@ -181,6 +181,8 @@ class Request:
 
     def check_early(self) -> None:
         """Raise for any mistake in the arguments that can be found without reading the data."""
+        if self.train.dataset.ref and self.train.dataset.ref.closed:
+            raise DataError("The ref of dtrain is closed. Keep it open while dtrain is trained on.")
         columns = (self.train.reference or self.train).table
         names = (self.model and Schema.from_booster(self.model).names) or columns.names
         width = self.model.num_features() if self.model else columns.width
@@ -340,9 +342,6 @@ def _evals(evals: Evals, train: View) -> list[tuple[View, str]]:
         if name in checked:
             raise ValueError(f"Two eval sets are named {name!r}. Give each its own name.")
         checked[name] = view_of(matrix, f"The eval set {name!r}")
-        if checked[name] is train and train.dataset.ref:
-            # The bins of a ref may not cover the rows, so another shard of them is scored.
-            checked[name] = train.select(None, {})
         ours, theirs = (view.table.side_widths.get("label", 0) for view in (train, checked[name]))
         if ours and theirs != ours:
             raise DataError(

@@ -18,7 +18,8 @@ _SPARSE_COLUMN = 0.2
 """XGBoost stores a column with a smaller share of values sparsely."""
 _HISTOGRAM_BYTES_A_BIN = 16 * 63
 """At XGBoost's default depth. The fit's own is not used, so that fits can share their shards."""
-_LEAST_SAVING, _LEAST_SHARE_SAVED = MIB, 1 / 3
+_LEAST_SAVING = MIB
+_LEAST_SHARE_SAVED = 1 / 3
 """Twins for nearly all columns would save a fifth, but take a third longer to bin and boost."""
 
 

@@ -208,7 +208,12 @@ class FitContext:
             return None
         if known.cuts_for and not known.suits(self.model_thresholds(encoding.column_map)):
             return None
-        return known
+        return known.as_reference if self.ref else known
+
+    def keep_shard_format(self, shard_format: ShardFormat) -> ShardFormat:
+        """Leave a format with the matrix that it comes from, and return the one for this fit."""
+        self.cuts_owner.cache.shard_format = shard_format
+        return shard_format.as_reference if self.ref else shard_format
 
     def codebook(self, matrix: View, shard_format: ShardFormat) -> Codebook | None:
         """Return the codes that a working set may keep of a matrix's rows, for the kernel."""
@@ -254,6 +259,6 @@ class FitContext:
         schema = encoding.column_map.schema
         has_gaps = any(block.emptiest < 1 for block in owner.table.catalog.blocks[FEATURES])
         has_missing = not twins and (has_gaps or schema.missing_zeros or schema.missing)
-        # With a ref, the training rows may have gaps where the cuts know of none.
-        may_have_such_splits = has_missing or self.ref or schema.categorical_positions
-        return self.is_binned(matrix, encoding) and bool(may_have_such_splits)
+        return self.is_binned(matrix, encoding) and bool(
+            has_missing or schema.categorical_positions
+        )

@@ -72,7 +72,7 @@ def find_cuts(context: FitContext) -> ShardFormat:
     encoding = context.encoding()
     if not context.needs_cuts(encoding):
         provisional_plan(context)
-        return context.cuts_owner.keep_shard_format(ShardFormat(encoding, None))
+        return context.keep_shard_format(ShardFormat(encoding, None))
     summaries = find_summaries(context.for_summarising())
     summary, counts, least_shares = summaries.summary, summaries.counts, summaries.least_shares
     if summaries.encoding.columns != encoding.columns:
@@ -99,7 +99,7 @@ def find_cuts(context: FitContext) -> ShardFormat:
         encoding, cuts, cuts_for if merges_bins else None, drawn_for, twins, complete
     )
     _check_codes(cuts, shard_format.column_map)
-    return context.cuts_owner.keep_shard_format(shard_format)
+    return context.keep_shard_format(shard_format)
 
 
 def find_summaries(context: FitContext) -> Summaries:

@@ -92,6 +92,13 @@ class ShardFormat:
         return ColumnMap(plain.schema, plain.columns, self.twins) if self.twins else plain
 
     @cached_property
+    def as_reference(self) -> ShardFormat:
+        """The format of a matrix that has this one's as its ``ref``."""
+        if self.cuts is None:
+            return self
+        return replace(self, cuts=self.cuts.opened(self.column_map), token=f"{self.token} as ref")
+
+    @cached_property
     def codebook(self) -> Codebook | None:
         """The codes that a working set can keep in place of the rows that the cuts come from."""
         return self.cuts.codebook(self.column_map, self.complete) if self.cuts else None

@@ -24,7 +24,7 @@ from dask_boost._scheduler.plugin import BoostSchedulerPlugin
 from dask_boost._scheduler.retirement import HandoverTerms
 from dask_boost._session import connection
 from dask_boost._session.session import FitSession
-from dask_boost._table.cache import Cache, FeatureEncoding, ShardFormat, Summaries
+from dask_boost._table.cache import Cache, FeatureEncoding, Summaries
 from dask_boost._table.table import Table
 from dask_boost.errors import DataError
 
@@ -257,11 +257,6 @@ class Dataset:
         """Keep summaries for other views and for saving, and return them."""
         self.summaries = summaries
         return summaries
-
-    def keep_shard_format(self, shard_format: ShardFormat) -> ShardFormat:
-        """Keep cuts and an encoding for later fits, and return them."""
-        self.cache.shard_format = shard_format
-        return shard_format
 
     def close(self) -> None:
         self.closed = True

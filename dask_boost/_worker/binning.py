@@ -149,7 +149,7 @@ class _Batches(xgboost.DataIter):
         input_data(**arguments)
         return True
 
-    def restore_names(self, dmatrix: xgboost.DMatrix) -> None:
+    def remove_made_up_names(self, dmatrix: xgboost.DMatrix) -> None:
         """Remove the names and types that XGBoost has made up for the columns of a frame."""
         if self._names is None:
             dmatrix.feature_names = None
@@ -256,5 +256,5 @@ def _features(
         )
     else:
         dmatrix = xgboost.DMatrix(iterator, **options)
-    iterator.restore_names(dmatrix)
+    iterator.remove_made_up_names(dmatrix)
     return dmatrix

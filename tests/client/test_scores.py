@@ -154,18 +154,37 @@ def test_values_and_categories_that_training_never_saw(client):
 
 @pytest.mark.in_process
 @pytest.mark.parametrize("gaps_of_ref", [0, 0.2])
-@pytest.mark.parametrize("sign", [1, -1])
-def test_training_rows_far_outside_the_range_of_a_ref(client, gaps_of_ref, sign):
+@pytest.mark.parametrize("far", [99, -99])
+def test_training_rows_far_outside_the_range_of_a_ref(client, gaps_of_ref, far):
     chance = np.random.default_rng(0).random(X.shape)
     narrow = np.where(chance < gaps_of_ref, np.nan, X)
-    wide = np.where(chance < 0.2, np.nan, np.where(chance > 0.9, sign * 99, X))
-    y = Y + 20 * np.isnan(wide[:, 0])
+    wide = np.where(chance < 0.2, np.nan, np.where(chance > 0.9, far, X))
+    y = 20.0 * np.isnan(wide[:, 0])
     ref = DaskQuantileDMatrix(client, chunked(narrow), chunked(y))
     data = DaskQuantileDMatrix(client, chunked(wide), chunked(y), ref=ref)
-    out = train(client, {}, data, evals=[(data, "train"), (data.subset(ROW < 999), "part")])
+    out = train(client, {"eta": 1}, data, evals=[(data, "train"), (data.subset(ROW < 999), "part")])
+    np.testing.assert_allclose(out["booster"].inplace_predict(wide), y, atol=0.01)
     for name, rows in [("train", slice(None)), ("part", slice(999))]:
         expected = xgboost_scores(out["booster"], wide[rows], y[rows])
-        assert last_scores(out, name) == pytest.approx(expected, rel=1e-5)
+        assert last_scores(out, name) == pytest.approx(expected, abs=1e-5)
+    assert dask_boost.cv(client, {"eta": 1}, data, 3, nfold=2)["test-rmse-mean"].iloc[-1] < 0.01
+    ref.close()
+    with pytest.raises(DataError, match="ref of dtrain is closed"):
+        train(client, {}, data)
+
+
+@pytest.mark.in_process
+def test_training_rows_with_a_category_that_the_rows_of_a_ref_lack(client):
+    def frame(count):
+        return pd.DataFrame({"c": pd.Categorical.from_codes(ROW % count, list("uvwx"))})
+
+    y = 10.0 * (ROW % 4 == 3)
+    ref = DaskQuantileDMatrix(client, dd.from_pandas(frame(3), 3), chunked(y))
+    data = DaskQuantileDMatrix(client, dd.from_pandas(frame(4), 3), chunked(y), ref=ref)
+    out = train(client, {"eta": 1}, data, evals=[(data, "train")])
+    assert last_scores(out, "train") == pytest.approx(
+        xgboost_scores(out["booster"], frame(4), y), abs=1e-5
+    )
 
 
 def test_continuing_sparse_rows_with_callbacks_and_a_checkpoint(client, tmp_path):
