@@ -31,6 +31,7 @@ from dask_boost._steps.transfer import planned_ranges, transfer_blocks
 from dask_boost._table.cache import FeatureEncoding, ShardFormat, Summaries
 from dask_boost._table.view import View
 from dask_boost._worker.attempt import WorkerAttempt
+from dask_boost._worker.process import REUSED_BYTES
 from dask_boost._worker.rows import Rows
 from dask_boost._worker.threads import parallel_map
 from dask_boost.errors import DataError
@@ -41,6 +42,8 @@ _MOST_NARROW_COLUMNS = 256
 """Up to this width a histogram takes about 1 MiB at most, so merging bins would save little."""
 _LEAST_SORTED, _MOST_STRIDE = 2**18, 8
 """A sample of this many rows puts a cut within a tenth of a percent of its rank."""
+_LARGE_SUMMARY_BYTES = 2**21
+"""Larger summaries are kept out of the heap, as boosting would fill the holes that they leave."""
 _Batch = tuple[int, Values, np.ndarray | None]
 """A window's number, and some of its rows with their weights. A dense window is one batch."""
 _Nodes = tuple[list[Node], np.ndarray]
@@ -209,7 +212,8 @@ def _summarise_task(attempt: WorkerAttempt, spec: _SummarySpec) -> _Nodes:
     summaries = parallel_map(summarise_batch, _batches(attempt, spec, counts), spec.threads)
     join = functools.partial(merge, size=spec.size)
     nodes: list[Node] = []
-    with attempt.reusing_buffers():
+    has_large_summaries = 4 * spec.size * len(counts) > _LARGE_SUMMARY_BYTES
+    with attempt.reusing_buffers(_LARGE_SUMMARY_BYTES if has_large_summaries else REUSED_BYTES):
         for number, parts in itertools.groupby(summaries, lambda item: item[0]):
             leaf = Node(number, 1, functools.reduce(join, (summary for _, summary in parts)))
             nodes = merge_siblings([*nodes, leaf], spec.size)

@@ -102,10 +102,12 @@ class WorkerAttempt:
             on_gpu=on_gpu,
         ).joined()
 
-    def reusing_buffers(self) -> contextlib.AbstractContextManager[None]:
-        """Return ``process.reusing_buffers()``, if this attempt may change the process."""
+    def reusing_buffers(
+        self, largest: int = process.REUSED_BYTES
+    ) -> contextlib.AbstractContextManager[None]:
+        """Return ``process.reusing_buffers``, if this attempt may change the process."""
         if self.settings.tunes_process:
-            return process.reusing_buffers()
+            return process.reusing_buffers(largest)
         return contextlib.nullcontext()
 
     def end(self) -> None:

@@ -21,7 +21,7 @@ from threadpoolctl import ThreadpoolController
 _SAMPLE_SECONDS = 0.02
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 """The numbers of these two settings in glibc's ``mallopt``."""
-_REUSED_BYTES = 2**23
+REUSED_BYTES = 2**23
 
 
 def resident() -> int:
@@ -70,8 +70,8 @@ def trim() -> None:
 
 
 @contextlib.contextmanager
-def reusing_buffers() -> Iterator[None]:
-    """Let glibc keep freed buffers of up to 8 MiB for reuse.
+def reusing_buffers(largest: int) -> Iterator[None]:
+    """Let glibc keep freed buffers of up to ``largest`` bytes for reuse.
 
     A Nanny sets ``MALLOC_TRIM_THRESHOLD_``, with which glibc unmaps each freed buffer at once.
     Summarising, binning and boosting allocate the same buffers over and over.
@@ -80,8 +80,8 @@ def reusing_buffers() -> Iterator[None]:
     if not (mallopt and os.environ.get(trim_at, "").isdigit()):
         yield
         return
-    mallopt(_M_TRIM_THRESHOLD, 2 * _REUSED_BYTES)
-    mallopt(_M_MMAP_THRESHOLD, _REUSED_BYTES)
+    mallopt(_M_TRIM_THRESHOLD, 2 * REUSED_BYTES)
+    mallopt(_M_MMAP_THRESHOLD, largest)
     try:
         yield
     finally:
