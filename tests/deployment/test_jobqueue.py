@@ -163,6 +163,10 @@ def test_slurm_jobs_start_late_and_end_just_before_their_wall_time(slurm, tmp_pa
         )
         wait_until(lambda: len(rounds.items()) > 15, seconds=60)
         (first,) = client.nthreads()
+        # The second job must outlast the fit's wait for a successor to the first.
+        cluster.new_spec["options"].update(
+            walltime="00:10:00", worker_extra_args=JOB["worker_extra_args"]
+        )
         cluster.scale(jobs=2)
         wait_until(lambda: first not in client.nthreads(), seconds=60)
         pace.unlink()
