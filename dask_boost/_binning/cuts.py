@@ -123,10 +123,8 @@ class Cuts:
         left_alone = {*shards.categorical_columns, *chain(*pairs)}
         for number in set(range(len(columns))) - left_alone:
             columns[number] = np.concatenate([[-_FAR], columns[number][1 : self.max_bin], [_FAR]])
-        for position, categories in shards.schema.categories.items():
-            number = shards.column_of(position)
-            highest = max(columns[number].max(initial=0), len(categories.names) - 1)
-            columns[number] = np.array([highest], np.float32)
+        for number, edges in self._edges_for_all_categories(shards).items():
+            columns[number] = edges
         return self._with_edges(columns, self.max_bin)
 
     def extended(self, column_map: ColumnMap) -> Cuts:
@@ -141,13 +139,20 @@ class Cuts:
             np.append(self.column(number)[:1], edges[1:])
             for number, edges in enumerate(np.split(cuts, offsets[1:-1]))
         ]
+        for number, edges in self._edges_for_all_categories(column_map).items():
+            columns[number] = edges
+        columns = [np.unique(values[np.isfinite(values)]) for values in columns]
+        return self._with_edges(columns, self.max_bin + 1)
+
+    def _edges_for_all_categories(self, column_map: ColumnMap) -> dict[int, np.ndarray]:
+        """Return edges by categorical column, with bins even for the categories that no row has."""
+        edges = {}
         for position in column_map.schema.categorical_positions:
             number = column_map.column_of(position)
             names = column_map.schema.categories.get(position)
             highest = max(self.column(number).max(initial=0), len(names.names) - 1 if names else 0)
-            columns[number] = np.array([highest], np.float32)
-        columns = [np.unique(values[np.isfinite(values)]) for values in columns]
-        return self._with_edges(columns, self.max_bin + 1)
+            edges[number] = np.array([highest], np.float32)
+        return edges
 
     def has_edges_at(self, thresholds: Thresholds, column_map: ColumnMap) -> bool:
         """Return whether a model with these splits predicts the same from a shard as from rows."""
