@@ -155,7 +155,10 @@ def leftovers(client):
 def wait_until_clean(client):
     def clean():
         gc.collect()  # A matrix that the test did not close goes once it is collected.
-        return not any(leftovers(client).values())
+        try:
+            return not any(leftovers(client).values())
+        except OSError:  # A worker that the test has retired or killed has left just now.
+            return False
 
     wait_until(clean, lambda: leftovers(client))
 

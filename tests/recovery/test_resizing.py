@@ -320,12 +320,15 @@ def test_a_retired_worker_hands_over_and_no_round_is_repeated(
     assert_same_model(out["booster"], expected if options else oracle(X, Y, PARAMS, 12), X)
 
 
-def test_retirements_without_progress_end_the_fit(mortal):
+def test_retirements_without_progress_end_the_fit(mortal, tmp_path):
+    retired = Tally(tmp_path)
+
     class Retires(TrainingCallback):
         def after_iteration(self, model, epoch, evals_log):
             if xgboost.collective.get_rank() == 0:
                 worker = get_worker()
                 attempt = worker.plugins["dask-boost"]._attempt
+                retired.add(worker.address)
                 worker.loop.add_callback(worker.close_gracefully, True)
                 wait_until(lambda: attempt.is_asked_to_stop)
 
@@ -334,10 +337,10 @@ def test_retirements_without_progress_end_the_fit(mortal):
         DaskDMatrix(mortal, chunked(X), chunked(Y)),
     )
     options = {"xgb_model": oracle(X, Y), "callbacks": [Retires()], "max_restarts": 0}
-    workers = mortal.nthreads().keys()
     with pytest.raises(TrainingError, match=r"was retired.*max_restarts=0"):
         dask_boost.train(mortal, params, dtrain, 5, **options)
-    wait_until(lambda: workers - mortal.nthreads().keys())
+    assert len(retired.items()) == 2
+    wait_until(lambda: mortal.nthreads().keys().isdisjoint(retired.items()))
 
 
 def test_a_name_that_dask_does_not_retire_stays_in_use(mortal):
