@@ -3,7 +3,7 @@ FROM python:3.12-slim AS base
 
 # Dask needs the same version everywhere, and dask-cuda requires this one.
 RUN pip install --no-cache-dir 'dask[complete]==2026.7.1' 'bokeh<3.10' \
-    jupyterlab dask-labextension ipywidgets
+    jupyterlab dask-labextension
 COPY pyproject.toml README.md dask_boost_*.py /src/
 COPY dask_boost /src/dask_boost
 RUN pip install --no-cache-dir /src

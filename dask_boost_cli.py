@@ -34,7 +34,7 @@ _cluster = _options(
     click.option(
         "--workers",
         type=_COUNT,
-        help="How many workers to start locally, or to wait for on another cluster.",
+        help="How many workers to train on. They are started, or on another cluster waited for.",
     ),
     click.option(
         "--memory-limit", metavar="SIZE", help="The memory of each local worker, such as 16GiB."

@@ -88,13 +88,27 @@ class Limits:
     def from_config(cls) -> Limits:
         """Read and check the settings."""
         directory = dask.config.get("boost.disk.directory")
-        limit = dask.config.get("boost.disk.limit")
         return cls(
             _fraction("memory"),
             None if directory is None else str(directory),
-            None if limit is None else _disk_limit(limit),
+            _size("disk.limit", least=0, example="200 GB"),
             _fraction("gpu"),
         )
+
+
+@dataclass(frozen=True)
+class Network:
+    """What the user has said of the links between hosts."""
+
+    bandwidth: int | None = None
+    """In bytes a second. None goes by the workers' interfaces."""
+    latency: float = 1e-4
+    """In seconds, one way."""
+
+    @classmethod
+    def from_config(cls) -> Network:
+        bandwidth = _size("network.bandwidth", least=1, example="125 MB")
+        return cls(bandwidth, seconds("network.latency"))
 
 
 def _fraction(of: str) -> float:
@@ -104,9 +118,12 @@ def _fraction(of: str) -> float:
     return fraction
 
 
-def _disk_limit(value: str | float) -> int:
+def _size(key: str, *, least: int, example: str) -> int | None:
+    value = dask.config.get(f"boost.{key}")
+    if value is None:
+        return None
     with contextlib.suppress(ValueError):
-        limit = parse_bytes(value)
-        if limit >= 0:
-            return limit
-    raise ValueError(f"boost.disk.limit is {value!r}. Give a size, such as '200 GB'.")
+        size = parse_bytes(value)
+        if size >= least:
+            return size
+    raise ValueError(f"boost.{key} is {value!r}. Give a size, such as {example!r}.")

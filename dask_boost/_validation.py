@@ -17,6 +17,7 @@ from xgboost.collective import Config
 from dask_boost._blocks.queries import QID
 from dask_boost._client.display.listeners import RoundPrinter
 from dask_boost._client.fit import Fit
+from dask_boost._client.folds_apart import may_run_apart, train_folds
 from dask_boost._client.given_model import Trained, booster_of
 from dask_boost._client.matrix import DaskDMatrix, view_of
 from dask_boost._client.params import Parameters, as_dict
@@ -84,6 +85,7 @@ def cv(
     max_restarts: int = DEFAULT_RESTARTS,
     return_details: bool = False,
     client_callbacks: Sequence[TrainingCallback] | None = None,
+    workers: int | None = None,
 ) -> pd.DataFrame | ScoreTable | Details:
     """Cross-validate across the cluster, with the arguments and the table of ``xgboost.cv``.
 
@@ -123,6 +125,8 @@ def cv(
         The seed for dividing the rows, and whether they are divided at random or in order.
     return_details : bool
         Whether to return more than the table.
+    workers : int, optional
+        How many workers to train all folds on. By default each fold may get workers of its own.
     obj, callbacks, custom_metric, coll_cfg, checkpoint, max_restarts, client_callbacks : optional
         As in ``train``.
 
@@ -149,11 +153,16 @@ def cv(
         collective_config=coll_cfg,
         checkpoint=checkpoint,
         max_restarts=max_restarts,
+        workers=workers,
         folds=Folds.from_arguments(request.train, nfold, stratified, shuffle, seed, groups, folds),
     ).with_callbacks(callbacks, client_callbacks, early_stopping_rounds, maximize)
-    fit = Fit(request, RoundPrinter(verbose_eval, show_stdv))
-    trained, report = fit.run()
-    fit.client_callbacks.after_training(fit.client_callbacks.model)
+    printer = RoundPrinter(verbose_eval, show_stdv)
+    if may_run_apart(request):
+        trained, report = train_folds(request, printer)
+    else:
+        fit = Fit(request, printer)
+        trained, report = fit.run()
+        fit.client_callbacks.after_training(fit.client_callbacks.model)
     models = [trained.result.models[number] for number in range(len(trained.folds))]
     histories = [model.history for model in models]
     rounds = min(map(fold_scores.rounds_in, histories))

@@ -4,6 +4,8 @@ boost:
   # Whether a fit may change settings of a worker's whole process, which other tasks see too:
   # Arrow's threads and allocator, BLAS's threads, glibc's thresholds and NCCL's interface.
   tune-process: true
+  # Whether a fit takes all workers, and not only as many as make it quicker.
+  use-all-workers: false
   # Whether a running fit takes in workers that join, where that saves time.
   use-new-workers: true
   # How long a fit waits for a cluster's first worker, or for more that it needs and are asked for.
@@ -18,6 +20,13 @@ boost:
   memory:
     # The share of a worker's memory limit that its process may reach. Dask pauses at 0.8.
     fraction: 0.75
+
+  network:
+    # What one host can send to another in a second, such as "125 MB" for 1 Gbit/s. It decides how
+    # many workers a fit takes. Null is the rated speed of the workers' interfaces, or 10 Gbit/s.
+    bandwidth: null
+    # How long a packet takes from one host to another.
+    latency: 0.1 ms
 
   gpu:
     # The share of a GPU's free memory that a fit may plan on.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import traceback
 import warnings
+from types import FrameType, TracebackType
 from typing import TYPE_CHECKING, Any
 
 from pandas.api.types import is_integer
@@ -13,7 +14,17 @@ if TYPE_CHECKING:
     import xgboost
 _OURS = (__package__, "contextlib")
 """The top-level packages whose frames ``warn`` skips to find the user's call."""
-_NOT_THE_USERS = (*_OURS, "IPython", "concurrent", "dask", "distributed", "tblib", "tornado")
+_NOT_THE_USERS = (
+    *_OURS,
+    "IPython",
+    "concurrent",
+    "dask",
+    "distributed",
+    "queue",
+    "tblib",
+    "threading",
+    "tornado",
+)
 
 
 class DaskBoostError(Exception):
@@ -51,7 +62,7 @@ class DaskBoostError(Exception):
         frames = [
             (frame, line)
             for frame, line in traceback.walk_tb(self.__traceback__)
-            if frame.f_globals.get("__name__", "").partition(".")[0] not in _NOT_THE_USERS
+            if _is_the_users(frame)
         ]
         causes = traceback.format_exception_only(self.__cause__) if self.__cause__ else []
         lines = [*traceback.StackSummary.extract(frames).format(), *causes]
@@ -133,6 +144,23 @@ class TrainingError(DaskBoostError, RuntimeError):
     ... except dask_boost.TrainingError as error:
     ...     booster = error.booster  # The rounds that were done, to go on from.
     """
+
+
+def without_our_frames(error: BaseException) -> BaseException:
+    """Return an error that is about the user's call, with only their own code in its traceback."""
+    entries, entry = [], error.__traceback__
+    while entry:
+        entries.append(entry)
+        entry = entry.tb_next
+    brief = None
+    for entry in reversed(entries):
+        if _is_the_users(entry.tb_frame):
+            brief = TracebackType(brief, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return error.with_traceback(brief)
+
+
+def _is_the_users(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").partition(".")[0] not in _NOT_THE_USERS
 
 
 def check_at_least(argument: str, value: Any, least: int) -> None:

@@ -33,6 +33,9 @@ def pytest_configure():
     os.environ.update(AWS_CONFIG_FILE=os.devnull, AWS_SHARED_CREDENTIALS_FILE=os.devnull)
     os.environ["no_proxy"] = ",".join(filter(None, [os.environ.get("no_proxy"), "127.0.0.1"]))
     os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+    # Fits as small as the tests' would take one worker, and prove nothing about several ranks.
+    os.environ["DASK_BOOST__USE_ALL_WORKERS"] = "True"
+    dask.config.set({"boost.use-all-workers": True})
 
 
 @pytest.hookimpl(tryfirst=True)  # Before -m selects.

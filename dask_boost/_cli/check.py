@@ -23,6 +23,7 @@ from distributed import Client
 from distributed.exceptions import WorkerStartTimeoutError
 
 import dask_boost
+from dask_boost import _config
 from dask_boost._cli.cluster import Cluster
 from dask_boost._config import Limits
 from dask_boost._planning.memory import MIB, RESERVED
@@ -290,7 +291,10 @@ def _fit(device: str, client: Client) -> Iterator[Finding]:
     )
     y, params = X[:, 0] * X[:, 1] + X[:, 2] + rng.normal(size=len(X)), {"max_depth": 3}
     features, labels = da.from_array(X, (1000, -1)), da.from_array(y, 1000)
-    with dask_boost.DaskQuantileDMatrix(client, features, labels) as dtrain:
+    with (
+        _config.temporarily({"boost.use-all-workers": True}),
+        dask_boost.DaskQuantileDMatrix(client, features, labels) as dtrain,
+    ):
         out = dask_boost.train(client, params | {"device": device}, dtrain, 3)
     expected = xgboost.train(params | {"nthread": 1}, xgboost.DMatrix(X, y), 3).inplace_predict(X)
     error = abs(out["booster"].inplace_predict(X) - expected).max()

@@ -138,6 +138,7 @@ def train(
             **job.arguments(client, say),
             early_stopping_rounds=early_stopping,
             checkpoint=checkpoint,
+            workers=cluster.workers,
             verbose_eval=False,
         )
         booster = out["booster"]
@@ -155,7 +156,7 @@ def plan(cluster: Cluster, say: Say, **options: Any) -> None:
     """Print the plan, even under ``--quiet``, and fail with its refusal if the job does not fit."""
     job = _Job(**options)
     with cluster.connect() as client:
-        found = dask_boost.plan(client, **job.arguments(client, say))
+        found = dask_boost.plan(client, **job.arguments(client, say), workers=cluster.workers)
     click.echo(repr(found).removesuffix(f"\n{found.refusal}"))
     if found.refusal:
         raise click.ClickException(found.refusal)

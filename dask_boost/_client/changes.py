@@ -20,7 +20,7 @@ class Changes:
         self.names_ever_used: set[str] = set()
         self._changes: list[tuple[Recovery | Resize, float]] = []
         """Each with the time at which the attempt before it ended."""
-        self._is_restarting = False
+        self._expects_others = False
         self._ended_at = time.monotonic()
         self._first_round_times: list[float] = []
 
@@ -33,12 +33,12 @@ class Changes:
         return tuple(change for change in self._timed() if isinstance(change, Resize))
 
     def add_beginning(self, attempt: FitAttempt, rounds: int) -> Resize | None:
-        """Return how a new attempt's workers differ, unless they do not or it is a restart."""
+        """Return how a new attempt's workers differ, unless they do not or it was expected."""
         before, now = self.workers, {worker.address: worker.name for worker in attempt.workers}
-        is_restart, self._is_restarting = self._is_restarting, False
+        is_expected, self._expects_others = self._expects_others, False
         self.workers = now
         self.names_ever_used.update(now.values())
-        if is_restart or not before or before.keys() == now.keys():
+        if is_expected or not before or before.keys() == now.keys():
             return None
         joined = tuple(name for address, name in now.items() if address not in before)
         left = tuple(name for address, name in before.items() if address not in now)
@@ -55,7 +55,11 @@ class Changes:
 
     def add_restart(self, cause: str, phase: str, rounds: int) -> None:
         self._changes.append((Recovery(cause, phase, rounds, 0), self._ended_at))
-        self.latest_loss, self._is_restarting = cause, True
+        self.latest_loss, self._expects_others = cause, True
+
+    def add_choice(self) -> None:
+        """Note that the next attempt has other workers by choice, which is no change to report."""
+        self._expects_others = True
 
     def add_retirement(self, cause: str) -> None:
         """Note why the next attempt is likely to have other workers."""

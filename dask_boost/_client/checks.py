@@ -13,8 +13,14 @@ from dask_boost.errors import warn
 def warn_of_workers(request: Request, attempt: FitAttempt) -> None:
     """Warn if a request cannot use all the workers, or asks for more threads than they have."""
     reason = request.reason_for_one_rank
-    if reason and len(attempt.workers) > 1:
+    count = len(attempt.possible_ranks)
+    if reason and min(count, request.workers or count) > 1:
         warn(f"This fit runs on one worker, because in XGBoost {reason}.")
+    elif request.workers and request.workers > count:
+        warn(
+            f"workers={request.workers} is more than the {count} that the fit can use. It begins "
+            "with those, and may take in more as they join."
+        )
     wanted, fewest = request.params.nthread or 0, min(worker.nthread for worker in attempt.workers)
     if wanted > fewest:
         warn(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, NoReturn, TypeVar
 
 from dask_boost import _config
@@ -11,8 +11,16 @@ from dask_boost._client.changes import Changes
 from dask_boost._client.snapshots import Snapshots
 from dask_boost._client.waiting import Waiting
 from dask_boost._input.source_run import SourceChanged
+from dask_boost._planning.choice import LACK_OF_ROOM, Choice
 from dask_boost._protocol.events import Notice
-from dask_boost._protocol.leases import Interrupted, LossReason, LostWorker, Unreachable, describe
+from dask_boost._protocol.leases import (
+    Demand,
+    Interrupted,
+    LossReason,
+    LostWorker,
+    Unreachable,
+    describe,
+)
 from dask_boost._protocol.rpc import Call
 from dask_boost._scheduler.plugin import BoostSchedulerPlugin
 from dask_boost._session.attempt import FitAttempt, Terms
@@ -30,6 +38,8 @@ class Reason(enum.Enum):
     """Why an attempt has ended."""
 
     FINISHED = enum.auto()
+    OTHER_WORKERS_CHOSEN = enum.auto()
+    """The fit is to take more or fewer workers than it had asked for before it knew its size."""
     TURN_FINISHED = enum.auto()
     """It has trained one of the folds that run in turn, and more turns follow."""
     STOPPED_BY_CALLBACK = enum.auto()
@@ -75,6 +85,14 @@ class Ending(Generic[T]):
         return Ending(self.attempt, _reason_for_loss(self.attempt)) if self.attempt.lost else self
 
     @property
+    def had_too_few_workers(self) -> bool:
+        """Whether the job lacked room on fewer workers than it could have had."""
+        attempt, choice = self.attempt, self.attempt.choice
+        most = choice.count if choice and choice.is_given else len(attempt.possible_ranks)
+        is_short = len(attempt.workers) < most and attempt.terms.demand.names is None
+        return is_short and isinstance(self.error, BudgetError) and not attempt.first_round
+
+    @property
     def cause(self) -> str:
         """A sentence or more about a loss. A lost worker explains any error that came of it."""
         return describe(self.attempt.lost) or str(self.error or "A worker was retired.")
@@ -95,7 +113,11 @@ class Policy:
         changes: Changes,
         max_restarts: int,
         storage: str,
+        first_demand: Demand,
     ) -> None:
+        self._first_demand = first_demand
+        self._choice: Choice | None = None
+        self._is_under_way = False
         self._session, self._snapshots, self._changes = session, snapshots, changes
         self._max_restarts, self._waiting = max_restarts, Waiting(session, changes)
         self._uses_new_workers = _config.flag("use-new-workers")
@@ -111,23 +133,33 @@ class Policy:
         """The workers that were silent before the fit had used them."""
 
     def first_terms(self) -> Terms:
-        return self._terms(None)
+        return self._terms(self._first_demand)
 
     def what_follows(self, ending: Ending[T]) -> Terms:
         """Return the terms of the next attempt once it can begin, or raise what ends the fit."""
         ending = ending.with_later_losses()
         attempt, error = ending.attempt, ending.error
+        self._choice = attempt.choice
+        self._is_under_way |= attempt.phase == "boosting"
         if attempt.first_round or not self._proven:
             self._proven.update(attempt.addresses)
+        if ending.reason is Reason.OTHER_WORKERS_CHOSEN:
+            self._changes.add_choice()
+            if not self._is_under_way:
+                self._proven.clear()
+            return self._terms(self._demand())
         newcomers_at_fault, self._on_trial = self._newcomers_at_fault(ending), frozenset()
-        same_workers = frozenset(worker.name for worker in attempt.workers)
+        names = frozenset(worker.name for worker in attempt.workers)
+        same_workers = Demand(names=names, shards=self._first_demand.shards)
         rounds = self._snapshots.rounds_gained
         match ending.reason:
             case Reason.STOPPED_BY_CALLBACK:
                 # The last rounds are done again, and on other workers might come out otherwise.
                 return self._terms(same_workers)
+            case Reason.TURN_FINISHED if not self._uses_new_workers:
+                return self._terms(same_workers)
             case Reason.TURN_FINISHED:
-                return self._terms(None if self._uses_new_workers else same_workers)
+                pass
             case Reason.WORKERS_JOINED:
                 self._on_trial = attempt.arrivals if rounds else frozenset()
             case _ if newcomers_at_fault:
@@ -142,19 +174,51 @@ class Policy:
             case Reason.BLOCKS_GONE if self._may_read_again(error):
                 if attempt.lost:  # Loading goes on without a worker, but it is still a restart.
                     self._restart(ending)
-            case Reason.REFUSED if self._waiting.for_more_workers(error):
+            case Reason.REFUSED if ending.had_too_few_workers:
+                self._take_more(attempt)
+            case Reason.REFUSED if self._waits_for_more(ending):
                 pass
             case _:
                 self._give_up(ending)
-        return self._terms(None)
+        return self._terms(self._demand())
 
-    def _terms(self, workers: frozenset[str] | None) -> Terms:
+    def _terms(self, demand: Demand) -> Terms:
         return Terms(
-            workers,
+            demand,
+            self._choice,
+            self._is_under_way,
             may_restart=self._restarts_without_progress < self._max_restarts,
             has_restarted=bool(self._changes.recoveries),
             prefers_disk=self._prefers_disk,
         )
+
+    def _demand(self) -> Demand:
+        """Return the demand for the workers that have been chosen, if any have."""
+        choice, shards = self._choice, self._first_demand.shards
+        if choice is None:
+            return self._first_demand
+        if self._session.settings.uses_all_workers and not choice.is_given:
+            return Demand(shards=shards)
+        demand = Demand.for_choice(choice, shards)
+        return replace(demand, enough=choice.least) if self._is_under_way else demand
+
+    def _take_more(self, attempt: FitAttempt) -> None:
+        self._changes.add_choice()
+        choice, workers = self._choice, attempt.possible_ranks
+        if choice is None:
+            self._first_demand = Demand(shards=self._first_demand.shards)
+        elif choice.is_given:
+            self._choice = replace(choice, least=choice.count)
+        else:
+            self._choice = Choice(workers, len(workers), LACK_OF_ROOM, least=len(workers))
+
+    def _waits_for_more(self, ending: Ending[T]) -> bool:
+        """Wait for the workers that a refused job needs. Returns whether any has come."""
+        attempt, choice = ending.attempt, ending.attempt.choice
+        if choice and choice.is_given and choice.count < choice.among:
+            return False
+        had = {worker.address for worker in attempt.possible_ranks}
+        return self._waiting.for_more_workers(ending.error, had)
 
     def _newcomers_at_fault(self, ending: Ending[T]) -> frozenset[str]:
         """Return the new workers without which a failed attempt would have gone on."""
@@ -164,7 +228,7 @@ class Policy:
             return frozenset()
         # If all earlier workers have been replaced, the new ones are all that the fit has.
         if isinstance(error, Unreachable) and not lost and self._proven & set(attempt.addresses):
-            return error.workers - self._proven
+            return error.workers.intersection(attempt.addresses) - self._proven
         # An error that was not their fault will come again without them.
         is_an_error = ending.reason in (Reason.REFUSED, Reason.FAILED)
         return self._on_trial if is_an_error else self._on_trial & lost

@@ -13,13 +13,12 @@ from dask_boost._client.checks import check_devices, matched_with_data, warn_of_
 from dask_boost._client.client_callbacks import ClientCallbacks
 from dask_boost._client.display.listeners import RoundPrinter
 from dask_boost._client.endings import Ending, Reason
-from dask_boost._client.newcomers import Newcomers, have_joined_before_binning
+from dask_boost._client.newcomers import Newcomers, possible_ranks_before_binning
 from dask_boost._client.report import Report, best_round
 from dask_boost._client.request import Request
-from dask_boost._client.runner import Runner
 from dask_boost._client.snapshots import Snapshots
 from dask_boost._client.translation import Translation, margin_models
-from dask_boost._client.turns import Turns
+from dask_boost._client.turns import Turn, Turns
 from dask_boost._model.schema import RECORD_ATTRIBUTE
 from dask_boost._protocol.events import (
     Draw,
@@ -30,16 +29,19 @@ from dask_boost._protocol.events import (
     PhaseStarted,
     Round,
     Snapshot,
-    Title,
+    Subject,
 )
 from dask_boost._session.attempt import FitAttempt
 from dask_boost._steps.boost import RankRows, boost
+from dask_boost._steps.choose import choose_workers
 from dask_boost._steps.context import FitContext, Fold
 from dask_boost._steps.cuts import find_cuts
+from dask_boost._steps.folds import Folds
 from dask_boost._steps.plan import plan_and_make_room
 from dask_boost._steps.read import read_to_train
 from dask_boost._steps.shards import build_shards, drop_sketched_shards
 from dask_boost._steps.working_set import prepare_working_set
+from dask_boost._views import counted
 from dask_boost._worker.boosting import fold_scores
 from dask_boost._worker.boosting.spec import BoostResult
 
@@ -69,13 +71,8 @@ class Fit:
         self.client_callbacks = ClientCallbacks(request, self._model_so_far, self._scores_so_far)
         if self.client_callbacks:
             self._snapshots.keep_earlier()
-        self._runner = Runner(
-            request.client,
-            request.datasets,
-            Title("cv" if request.folds else "train", request.params.summary),
-            request.device_request,
-            request.params.nthread,
-            max_restarts=request.max_restarts,
+        self._runner = request.runner(
+            "cv" if request.folds else "train",
             printer=printer,
             snapshots=self._snapshots,
             on_event=self._on_event,
@@ -124,8 +121,11 @@ class Fit:
         shard_format = find_cuts(context)
         if self.client_callbacks.has_new_stop:
             return Reason.STOPPED_BY_CALLBACK
-        if have_joined_before_binning(context, snapshots):
-            return Reason.WORKERS_JOINED
+        candidates = possible_ranks_before_binning(context, snapshots)
+        choice = choose_workers(replace(context, folds=folds), candidates)
+        if not attempt.adopt(choice):
+            have_joined = choice.count > len(attempt.possible_ranks)
+            return Reason.WORKERS_JOINED if have_joined else Reason.OTHER_WORKERS_CHOSEN
         turn = self._turns.next(context, folds)
         context = replace(context, folds=turn.folds)
         models_so_far = margin_models(request, context, shard_format, turn, snapshots)
@@ -142,8 +142,10 @@ class Fit:
             seed, learning_rate = request.params.seed, request.params.learning_rate
             rows = prepare_working_set(context, plan, shard_format, seed, learning_rate)
 
+        if request.folds:
+            attempt.emit(_subject(request.folds, turn, len(folds)))
         spec = translation.for_ranks(turn, snapshots)
-        newcomers = Newcomers(context, plan, shard_format, spec, snapshots)
+        newcomers = Newcomers(context, plan, spec, snapshots)
         result = boost(
             context,
             plan,
@@ -275,19 +277,22 @@ class Fit:
     def _outcome(self, result: BoostResult) -> Outcome:
         request, models = self._request, list(result.models.values())
         rounds = min(model.rounds for model in models)
+        callbacks = [*request.client_callbacks, *request.callbacks]
         best = best_round(
-            [*request.client_callbacks, *request.callbacks],
+            callbacks,
             models[0].grown.booster,
             self._history([model.history for model in models], rounds),
             request.earlier_rounds,
         )
-        return Outcome(request.rounds, rounds, best)
+        saves_best = any(getattr(callback, "save_best", False) for callback in callbacks)
+        is_best_used = request.predicts_with_best or saves_best or request.folds is not None
+        return Outcome(request.rounds, rounds, best, is_best_used)
 
     def _report(self, trained: Trained) -> Report:
         runner, outcome = self._runner, self._outcome(trained.result)
         return Report(
             trained.translation.plan,
-            runner.attempts[-1].peaks,
+            runner.peaks,
             runner.seconds,
             runner.changes.recoveries,
             trained.result.models[0].history,
@@ -295,3 +300,13 @@ class Fit:
             runner.changes.resizes,
             outcome,
         )
+
+
+def _subject(folds: Folds, turn: Turn, count: int) -> Subject:
+    """Return the event that says which of so many folds an attempt boosts."""
+    if folds.subject:
+        return Subject(folds.subject)
+    means = f"The curves are the means of {counted(count, 'fold')}."
+    if turn.is_one_of_several:
+        return Subject(f"fold {turn.models[0] + 1} of {count}", f"The folds run in turn. {means}")
+    return Subject(counted(count, "fold"), means)

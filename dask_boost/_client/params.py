@@ -106,7 +106,10 @@ class Params:
     def summary(self) -> str:
         """The parameters that are numbers, as text. The dashboard shows it to anyone."""
         numbers = {n: v for n, v in self.values.items() if isinstance(v, int | float | np.number)}
-        return ", ".join(f"{name}={value:.4g}" for name, value in numbers.items())
+        return ", ".join(
+            f"{name}={int(value)}" if float(value).is_integer() else f"{name}={value:.4g}"
+            for name, value in numbers.items()
+        )
 
     @property
     def is_linear(self) -> bool:
@@ -201,6 +204,7 @@ class Params:
         cached_nodes = min(inherited_nodes, ModelSpec.cached_nodes)
         return ModelSpec(
             max_bin=self.max_bin,
+            matrix_has_max_bin=train.dataset.max_bin is not None,
             max_depth=int(self._get("max_depth", ModelSpec.max_depth)),
             max_leaves=int(self._get("max_leaves", 0)),
             least_leaf_rows=1 if python_objective else self._least_leaf_rows(train),

@@ -17,6 +17,7 @@ from dask_boost._planning.job import ModelSpec
 from dask_boost._protocol.events import Title
 from dask_boost._session.attempt import FitAttempt
 from dask_boost._steps.append import append, matched
+from dask_boost._steps.choose import demand_to_read
 from dask_boost._steps.context import FitContext, GivenModel
 from dask_boost._steps.find_blocks import Needs, find_or_read_blocks
 from dask_boost._steps.read import read
@@ -110,4 +111,6 @@ def _run(client: Client, matrix: View, title: str, steps: Callable[[FitContext],
     def in_context(attempt: FitAttempt) -> T:
         return steps(FitContext(attempt, matrix, [], NO_TRAINING))
 
-    return Runner(client, [matrix.dataset], Title(title), DeviceRequest("cpu")).run(in_context)
+    device = DeviceRequest("cpu")
+    demand = replace(demand_to_read([matrix]), most=None)  # There may be new rows or files.
+    return Runner(client, [matrix.dataset], Title(title), device, demand=demand).run(in_context)

@@ -155,7 +155,7 @@ class Report:
         changes: list[Resize | Recovery] = sorted(
             [*self.resizes, *self.recoveries], key=attrgetter("round")
         )
-        lines = [table, times, self._drawn(), *map(str, changes), self._rounds()]
+        lines = [table, self.plan.reason, times, self._drawn(), *map(str, changes), self._rounds()]
         return "\n".join(filter(None, lines))
 
     def _repr_html_(self) -> str:
@@ -207,7 +207,8 @@ class Report:
     def _rounds(self) -> str:
         """Say how far the fit went, and how to use its best round if that is not the last."""
         text, best = str(self._outcome or ""), self._best
-        if best and best.round + 1 != self.rounds_done:
+        is_best_used = self._outcome and self._outcome.is_best_used
+        if best and not is_best_used and best.round + 1 != self.rounds_done:
             return f"{text} To predict with it, use iteration_range=(0, {best.iteration + 1})."
         return text
 

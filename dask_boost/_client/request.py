@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -21,7 +21,7 @@ from dask_boost._client.dry_run import DryRun, Findings
 from dask_boost._client.given_model import Model, load_booster
 from dask_boost._client.matrix import DaskDMatrix, view_of
 from dask_boost._client.params import Parameters, Params, check_constraints, needing_raw_values
-from dask_boost._client.runner import DEFAULT_RESTARTS
+from dask_boost._client.runner import DEFAULT_RESTARTS, Runner
 from dask_boost._collective.communicator import check_nccl_is_private
 from dask_boost._model.classes import Classes
 from dask_boost._model.column_map import constraints_in
@@ -31,7 +31,10 @@ from dask_boost._planning.devices import DeviceRequest, is_cuda
 from dask_boost._planning.job import ModelSpec
 from dask_boost._planning.resources import WorkerResources
 from dask_boost._planning.working_set import WorkingSet
+from dask_boost._protocol.events import Title
+from dask_boost._protocol.leases import ShardsName
 from dask_boost._session.attempt import FitAttempt
+from dask_boost._steps.choose import demand_to_train
 from dask_boost._steps.context import FitContext, GivenModel
 from dask_boost._steps.folds import Folds
 from dask_boost._table.dataset import Dataset
@@ -65,11 +68,16 @@ class Request:
     checkpoint: str | os.PathLike[str] | None = None
     max_restarts: int = DEFAULT_RESTARTS
     working_set: WorkingSet = None
+    workers: int | None = None
+    workers_for_fold: int | None = None
+    """How many workers it is to take as one of several folds that run apart."""
     folds: Folds | None = None
     classes: Classes | None = None
     """A classifier's classes, once its labels are read."""
     came_from_gpu: bool = False
     """Whether an estimator was given CuPy or cuDF data, which has since been copied to the host."""
+    predicts_with_best: bool = False
+    """Whether the caller's predictions will stop at the best round by themselves."""
 
     @classmethod
     def from_arguments(
@@ -100,6 +108,13 @@ class Request:
 
     def __post_init__(self) -> None:
         check_at_least("max_restarts", self.max_restarts, 0)
+        if isinstance(self.workers, str | Collection):
+            raise TypeError(
+                f"workers is {self.workers!r}. Give a number. To name workers, give workers= to "
+                "a DaskQuantileDMatrix."
+            )
+        if self.workers is not None:
+            check_at_least("workers", self.workers, 1)
         if not isinstance(self.collective_config, Config | None):
             raise TypeError(
                 f"coll_cfg is {self.collective_config!r}. Give an xgboost.collective.Config."
@@ -143,6 +158,26 @@ class Request:
             GivenModel(self.model) if self.model else None,
             self.train.reference,
             self.working_set,
+            self.workers,
+            self.workers_for_fold,
+        )
+
+    def runner(self, function: str, **options: Any) -> Runner:
+        """Return a runner whose first attempt asks for the workers that are likely to be needed."""
+        rows = f"{self.train.key} {self.folds.subject if self.folds else ''}"
+        demand = demand_to_train(
+            [self.train, *self.eval_sets], self.workers or self.workers_for_fold
+        )
+        return Runner(
+            self.client,
+            self.datasets,
+            Title(function, self.params.summary),
+            self.device_request,
+            self.params.nthread,
+            demand=replace(demand, shards=ShardsName(self.train.dataset.claim_id, rows)),
+            workers=self.workers,
+            max_restarts=self.max_restarts,
+            **options,
         )
 
     @property

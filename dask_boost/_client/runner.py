@@ -15,7 +15,9 @@ from dask_boost._client.endings import Ending, Policy, Reason
 from dask_boost._client.snapshots import Snapshots
 from dask_boost._planning.devices import DeviceRequest
 from dask_boost._protocol.events import Ended, Event, Notice, Refused, Snapshot, Title
-from dask_boost._protocol.leases import Claim, LossReason
+from dask_boost._protocol.leases import Claim, Demand, LossReason
+from dask_boost._protocol.rpc import Call
+from dask_boost._scheduler.plugin import BoostSchedulerPlugin
 from dask_boost._session import connection
 from dask_boost._session.attempt import FitAttempt, Terms
 from dask_boost._session.session import FitSession
@@ -32,8 +34,10 @@ DEFAULT_RESTARTS = 3
 class Runner:
     """The lease and the attempts of one call of ``train``, ``cv``, ``plan`` or ``evaluate``.
 
-    The workers are those of the first of ``datasets``. Events go straight to the ``listeners``,
-    unless ``on_event`` takes them. ``snapshots`` tells how far the models have got.
+    The workers are among those of the first of ``datasets``. The first attempt asks for
+    ``demand``, unless all are to be used and the user has given no number of ``workers``. Events go
+    straight to the listeners, unless ``on_event`` takes them. ``snapshots`` tells how far the
+    models have got.
     """
 
     def __init__(
@@ -44,6 +48,8 @@ class Runner:
         device: DeviceRequest,
         nthread: int | None = None,
         *,
+        demand: Demand,
+        workers: int | None = None,
         max_restarts: int = DEFAULT_RESTARTS,
         printer: RoundPrinter | None = None,
         snapshots: Snapshots | None = None,
@@ -54,8 +60,10 @@ class Runner:
         self._session = FitSession(client, claim, device, nthread, on_event or self.show)
         self._listeners = Listeners.for_fit(self._session, printer or RoundPrinter(False), title)
         self.changes = Changes()
+        if self._session.settings.uses_all_workers and not workers:
+            demand = Demand(shards=demand.shards)
         self._policy = Policy(
-            self._session, self._snapshots, self.changes, max_restarts, datasets[0].storage
+            self._session, self._snapshots, self.changes, max_restarts, datasets[0].storage, demand
         )
         self.attempts: list[FitAttempt] = []
         self._binned_before = {d for d in datasets if d.held and d.held.has_shards}
@@ -69,9 +77,6 @@ class Runner:
         session = self._session
         # A context manager could not ensure that the workers are released after Ctrl-C.
         try:
-            session.acquire()
-            for dataset in self._datasets:
-                dataset.share_original(session)
             ending = settle(self._attempt(steps, self._policy.first_terms()))
             while ending.reason is not Reason.FINISHED:
                 ending = settle(self._attempt(steps, self._policy.what_follows(ending)))
@@ -102,12 +107,26 @@ class Runner:
             total.update(attempt.seconds)
         return dict(total)
 
+    @property
+    def peaks(self) -> dict[str, dict[str, int]]:
+        """The peak memory by worker and phase: in the last attempt, or else before its choice."""
+        *earlier, last = self.attempts
+        peaks = last.peaks
+        if earlier and earlier[-1].plan is None and not earlier[-1].lost:
+            for worker, phases in earlier[-1].peaks.items():
+                later = peaks.get(worker, {})
+                higher = {phase: max(peak, later.get(phase, 0)) for phase, peak in phases.items()}
+                peaks = peaks | {worker: later | higher}
+        return peaks
+
     def _attempt(self, steps: Steps[T], terms: Terms) -> Ending[T]:
         """Run the steps once, and return why they have ended."""
         attempt = FitAttempt(self._session, terms)
         self.attempts.append(attempt)
         try:
             with attempt.running():
+                for dataset in self._datasets:
+                    dataset.share_original(self._session)
                 resize = self.changes.add_beginning(attempt, self._snapshots.rounds)
                 if resize:
                     attempt.emit(Notice(f"{resize.cause} The fit goes on {resize.outcome}."))
@@ -122,8 +141,8 @@ class Runner:
 
     def _free_what_is_useless(self, error: BaseException) -> None:
         """After a failure, free only what the next fit could not use or has no room for."""
-        if not self.attempts:
-            return  # Another fit may be using the matrices.
+        if not (self.attempts and self.attempts[-1].workers):
+            return
         attempt, train = self.attempts[-1], self._datasets[0]
         lacks_memory = isinstance(error, MemoryError) or isinstance(error.__cause__, MemoryError)
         lacks_memory |= any(worker.reason is LossReason.OUT_OF_MEMORY for worker in attempt.lost)
@@ -132,18 +151,25 @@ class Runner:
         was_cut_short = isinstance(error, TrainingError) or not isinstance(error, Exception)
         was_in_first_round = attempt.phase == "boosting" and not attempt.first_round
         may_be_half_sketched = was_cut_short and was_in_first_round and not train.binned
-        for dataset in self._datasets:
-            if (
-                not dataset.is_read
-                or (lacks_memory and dataset not in self._binned_before)
-                or (may_be_half_sketched and dataset is train)
-            ):
-                with contextlib.suppress(Exception):
-                    dataset.free(wait=not self._session.is_cut_off)
+        useless = [
+            dataset
+            for dataset in self._datasets
+            if not dataset.is_read
+            or (lacks_memory and dataset not in self._binned_before)
+            or (may_be_half_sketched and dataset is train)
+        ]
+        session = self._session
+        with contextlib.suppress(Exception):
+            if session.holds_matrices:
+                for dataset in useless:
+                    dataset.free(wait=not session.is_cut_off)
+            elif useless:  # Other fits may be using the matrices, but not these workers.
+                ids = [dataset.held.id for dataset in useless if dataset.held]
+                session.call(Call(BoostSchedulerPlugin.drop_shards, session.fit_id, ids))
 
 
 def _claim(client: Client, datasets: Sequence[Dataset]) -> Claim:
-    """Return the workers and matrices that the fit needs to itself."""
+    """Return the workers and matrices that the fit may use."""
     connection.register_plugin(client)
     workers = datasets[0].worker_names(client)
     return Claim(workers, frozenset(dataset.claim_id for dataset in datasets))

@@ -22,6 +22,7 @@ from dask_boost._model.model_json import is_linear, learner_config, without_roun
 from dask_boost._planning.devices import DeviceRequest
 from dask_boost._protocol.events import Title
 from dask_boost._session.attempt import FitAttempt
+from dask_boost._steps.choose import demand_to_read
 from dask_boost._steps.context import FitContext, GivenModel
 from dask_boost._steps.margins import MarginModel
 from dask_boost._steps.read import read
@@ -82,7 +83,8 @@ def score_model(
         margins = MarginModel(saved, column_map, outputs, iteration_range)
         return score(context, ScoreSpec(margins, bytes(treeless.save_raw()), for_ranks, metrics))
 
-    return Runner(client, [dataset], Title("evaluate"), DeviceRequest("cpu")).run(steps)
+    device, demand = DeviceRequest("cpu"), demand_to_read([matrix])
+    return Runner(client, [dataset], Title("evaluate"), device, demand=demand).run(steps)
 
 
 def _metric_parameters(model: xgboost.Booster) -> dict[str, Any]:

@@ -14,19 +14,21 @@ from xgboost.collective import Config
 
 from dask_boost._client.checks import check_devices, matched_with_data, warn_of_workers
 from dask_boost._client.display.listeners import RoundPrinter
+from dask_boost._client.endings import Ending, Reason
 from dask_boost._client.fit import Fit
 from dask_boost._client.given_model import Model
 from dask_boost._client.matrix import DaskDMatrix
 from dask_boost._client.params import Parameters
 from dask_boost._client.report import Report
 from dask_boost._client.request import Evals, Request
-from dask_boost._client.runner import DEFAULT_RESTARTS, Runner
+from dask_boost._client.runner import DEFAULT_RESTARTS
 from dask_boost._planning.plan import Plan
 from dask_boost._planning.working_set import WorkingSet, checked_working_set
 from dask_boost._positional import also_by_position
-from dask_boost._protocol.events import History, Planned, Refused, Title
+from dask_boost._protocol.events import History, Planned, Refused
 from dask_boost._session.attempt import FitAttempt
 from dask_boost._session.connection import for_any_client
+from dask_boost._steps.choose import choose_workers
 from dask_boost._steps.cuts import find_cuts
 from dask_boost._steps.plan import final_plan
 from dask_boost._steps.read import read_to_train
@@ -61,6 +63,7 @@ def train(
     max_restarts: int = DEFAULT_RESTARTS,
     working_set: WorkingSet = None,
     client_callbacks: Sequence[TrainingCallback] | None = None,
+    workers: int | None = None,
 ) -> TrainResult:
     """Train a model across the cluster, as ``xgboost.dask.train`` does.
 
@@ -99,6 +102,9 @@ def train(
         share of the rows, a number of rows, or ``"auto"`` for as many as train in RAM.
     client_callbacks : list of TrainingCallback, optional
         Callbacks that run in this thread, once for each round and in order, as Optuna's need to.
+    workers : int, optional
+        How many workers to train on, whichever are free. By default it is as many as make the fit
+        quicker, or as its memory needs.
 
     Returns
     -------
@@ -132,6 +138,7 @@ def train(
         checkpoint=checkpoint,
         max_restarts=max_restarts,
         working_set=checked_working_set(working_set),
+        workers=workers,
     ).with_callbacks(callbacks, client_callbacks, early_stopping_rounds)
     return train_model(request, verbose_eval)
 
@@ -158,6 +165,7 @@ def plan(
     obj: Callable[..., Any] | None = None,
     xgb_model: Model | None = None,
     working_set: WorkingSet = None,
+    workers: int | None = None,
 ) -> Plan:
     """Return the plan that ``train`` would follow, without training.
 
@@ -173,7 +181,7 @@ def plan(
         The rows to train on.
     num_boost_round : int
         The most rounds to train.
-    evals, obj, xgb_model, working_set : optional
+    evals, obj, xgb_model, working_set, workers : optional
         As in ``train``.
 
     Returns
@@ -190,25 +198,29 @@ def plan(
     True
     """
     request = Request.from_arguments(client, params, dtrain, num_boost_round, evals, obj, xgb_model)
-    request = replace(request, working_set=checked_working_set(working_set))
+    request = replace(request, working_set=checked_working_set(working_set), workers=workers)
     request.check_early()
 
-    def steps(attempt: FitAttempt) -> Plan:
+    def steps(attempt: FitAttempt) -> Plan | Reason:
         context = request.context(attempt)
-        try:
+        if attempt is runner.attempts[0]:
             warn_of_workers(request, attempt)
-            check_devices(request, attempt)
-            read_to_train(context)
-            context = replace(context, model_spec=matched_with_data(request, context).model_spec)
-            find_cuts(context)
-            chosen = final_plan(context)
-        except BudgetError as error:
-            if error._plan is None:
-                raise
-            attempt.emit(Refused(str(error), error._plan))
-            return error._plan
+        check_devices(request, attempt)
+        read_to_train(context)
+        context = replace(context, model_spec=matched_with_data(request, context).model_spec)
+        find_cuts(context)
+        if not attempt.adopt(choose_workers(context, attempt.possible_ranks)):
+            return Reason.OTHER_WORKERS_CHOSEN
+        chosen = final_plan(context)
         attempt.emit(Planned(chosen))
         return chosen
 
-    title, nthread = Title("plan", request.params.summary), request.params.nthread
-    return Runner(client, request.datasets, title, request.device_request, nthread).run(steps)
+    def with_refusal_as_result(ending: Ending[Plan]) -> Ending[Plan]:
+        error = ending.error
+        if not (isinstance(error, BudgetError) and error._plan) or ending.had_too_few_workers:
+            return ending
+        ending.attempt.emit(Refused(str(error), error._plan))
+        return Ending(ending.attempt, Reason.FINISHED, error._plan)
+
+    runner = request.runner("plan")
+    return runner.run(steps, with_refusal_as_result)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Set
 
 from dask_boost import _config
 from dask_boost._client.changes import Changes
 from dask_boost._internals import dask_servers
-from dask_boost._protocol.events import Notice
 from dask_boost._session.session import FitSession
 from dask_boost.errors import BudgetError
 
@@ -29,18 +29,18 @@ class Waiting:
         session, seconds = self._session, self._replacement_seconds
         is_short = len(session.possible_ranks()) < len(self._changes.workers)
         if seconds and is_short and self._on_the_way(gone=set()) != 0:
-            session.emit(Notice(f"A worker was retired. Waiting up to {seconds:g} s for another."))
+            session.announce_wait(f"A worker was retired. Waiting up to {seconds:g} s for another.")
             self.for_replacements()
 
-    def for_more_workers(self, refusal: Exception | None) -> bool:
+    def for_more_workers(self, refusal: Exception | None, had: Set[str]) -> bool:
         """Wait for the workers that a refused job needs, if the cluster has asked for them.
 
-        Returns whether any new one has come.
+        Returns whether any has come beside those that it ``had``.
         """
         plan = refusal._plan if isinstance(refusal, BudgetError) else None
         if not (plan and plan._least_workers):
             return False
-        session, needed, had = self._session, plan._least_workers, self._changes.workers
+        session, needed = self._session, plan._least_workers
 
         def has_enough() -> bool:
             return len(session.possible_ranks()) >= needed
@@ -51,11 +51,9 @@ class Waiting:
             return coming + len(session.possible_ranks()) >= needed
 
         if self._seconds_left > 0 and not has_enough() and may_get_enough():
-            session.emit(
-                Notice(
-                    f"The job needs about {needed} workers, and has {len(had)}. The cluster has "
-                    f"asked for more. Waiting up to {self._seconds_left:.0f} s for them."
-                )
+            session.announce_wait(
+                f"The job needs about {needed} workers, and has {len(had)}. The cluster has "
+                f"asked for more. Waiting up to {self._seconds_left:.0f} s for them."
             )
             start = time.monotonic()
             session.wait_until(lambda: has_enough() or not may_get_enough(), self._seconds_left)

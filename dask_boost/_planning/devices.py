@@ -186,14 +186,9 @@ def check_ranks(
             )
 
 
-def gpus_within_reach(device: str | None, workers: Sequence[WorkerResources]) -> frozenset[str]:
-    """Return the UUIDs of all GPUs that a fit on these workers might be given.
-
-    Two fits that might get the same GPU run one after the other, even on different workers.
-    """
-    number = cuda_ordinal(device or "")
-    usable = (gpu for worker in workers if is_cuda(device) for gpu in _usable_gpus(worker))
-    return frozenset(gpu.uuid for gpu in usable if number in (None, gpu.number))
+def gpus_of(ranks: Sequence[WorkerResources]) -> frozenset[str]:
+    """Return the UUIDs of the GPUs that these ranks have been given."""
+    return frozenset(rank.gpu.uuid for rank in ranks if rank.gpu)
 
 
 def _usable_gpus(worker: WorkerResources) -> Sequence[Gpu]:

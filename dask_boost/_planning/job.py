@@ -153,6 +153,8 @@ class ModelSpec:
     ranks_queries: bool = False
     folds: int = 1
     """The number of models that grow side by side, which may be above 1 in cross-validation."""
+    matrix_has_max_bin: bool = False
+    """Whether ``max_bin`` was given to the matrix, so that the parameters cannot change it."""
     may_sample: bool = False
     """Whether the fit could have a working set."""
 
@@ -198,6 +200,10 @@ class Job:
     def uses_kernel(self) -> bool:
         """Whether a working set adds its trees to the rows with the compiled kernel."""
         return any(matrix.code_bytes for matrix in self.streamed)
+
+    def without_codes(self) -> Job:
+        """Return the job as it is if a working set leaves the kernel out."""
+        return self.with_matrices(lambda matrix: replace(matrix, code_bytes=0))
 
     def with_matrices(self, change: Callable[[MatrixStats], MatrixStats]) -> Job:
         """Return the job with every matrix passed through ``change``."""

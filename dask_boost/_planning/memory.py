@@ -21,6 +21,8 @@ RESERVED = 32 * MIB
 """Room for code that is paged in later, thread stacks, network buffers and allocator slack."""
 _FRESH_WORKER = 300 * MIB
 """What Python, Dask, pandas and XGBoost take."""
+KEPT_ON_TMPFS = 32 * MIB
+"""The most that a worker keeps of raw rows on tmpfs, where files take memory."""
 STAGING_SHARE = 0.5
 """Blocks stay in RAM while the process is below this share of what it is allowed."""
 UNKNOWN_PARTITION = 256 * MIB

@@ -87,6 +87,8 @@ class Plan:
     ----------
     workers : tuple of WorkerPlan
         The rows, threads, storage and memory of each worker that trains.
+    reason : str or None
+        How many of the cluster's workers the fit takes, and why.
     fits : bool
         Whether the job fits. If not, ``train`` would raise the ``refusal`` as a ``BudgetError``.
     refusal : str or None
@@ -113,6 +115,8 @@ class Plan:
     """Why the job does not fit and what would work, or None."""
     working_set: int | None = None
     """The most rows in a sample, over all workers, or None for a fit without a working set."""
+    reason: str | None = None
+    """How many workers the fit takes, and why. None in a plan that does not fit."""
     _least_workers: int | None = field(default=None, repr=False)
     """For a job that does not fit, the fewest such workers on which it may, if any will do."""
     _warning: str | None = field(default=None, repr=False)
@@ -124,8 +128,8 @@ class Plan:
         return self.refusal is None
 
     def __repr__(self) -> str:
-        lines = [worker_table(self), working_set_text(self), self.refusal or self._warning]
-        return "\n".join(filter(None, lines))
+        notes = [self.reason, working_set_text(self), self.refusal or self._warning]
+        return "\n".join([worker_table(self), *filter(None, notes)])
 
     def _repr_html_(self) -> str:
         return _views.render(

@@ -314,7 +314,8 @@ class _Planner:
         blocks: Terms = {"blocks": 0 if layout.blocks_on_disk else projection.block_bytes}
         disk = projection.cache_bytes + projection.disk_headroom
         kept = projection.keepable_bytes
-        if usage.disk_is_memory or disk + kept > budget.disk_allowed:
+        is_too_much_memory = usage.disk_is_memory and kept > memory.KEPT_ON_TMPFS
+        if is_too_much_memory or disk + kept > budget.disk_allowed:
             kept = 0
         disk += projection.block_bytes if layout.blocks_on_disk else 0
         model = projection.model_bytes(self.job.model_spec.rounds)
@@ -356,8 +357,8 @@ class _Planner:
             phases |= {name: dict(resting) for name in ("loading", "summarising", "binning")}
             disk, kept = projection.cache_bytes, usage.kept_blocks
         if usage.disk_is_memory:
-            phases["binning"]["files on tmpfs"] = disk
-            phases["boosting"]["files on tmpfs"] = (
+            phases["binning"]["files on tmpfs"] = disk + kept
+            phases["boosting"]["files on tmpfs"] = kept + (
                 disk if self.job.streamed else projection.cache_bytes
             )
         left = {name: max(0, room - sum(terms.values())) for name, terms in phases.items()}

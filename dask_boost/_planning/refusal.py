@@ -22,6 +22,7 @@ from dask_boost._planning.planner import (
     would_fit,
 )
 from dask_boost._planning.working_set import on_least_sample
+from dask_boost._views import counted
 
 T = TypeVar("T")
 _MOST_WORKERS = 4096
@@ -190,10 +191,23 @@ def _remedies(
     )
     if depth:
         yield f"max_depth={depth}"
+    rounds = _first_that_works(
+        range(job.model_spec.rounds - 1, 0, -1),
+        lambda n: fits(replace(job, model_spec=replace(job.model_spec, rounds=n))),
+    )
+    if rounds:
+        yield counted(rounds, "round")
+    trees = _first_that_works(
+        range(job.model_spec.parallel_trees - 1, 0, -1),
+        lambda n: fits(replace(job, model_spec=replace(job.model_spec, parallel_trees=n))),
+    )
+    if trees:
+        yield f"num_parallel_tree={trees}"
     bins = [2**power for power in range(16, 3, -1) if 2**power < job.model_spec.max_bin]
     max_bin = _first_that_works(bins, lambda n: fits(_with_max_bin(job, n)))
     if max_bin:
-        yield f"max_bin={max_bin}"
+        where = " on a new matrix" if job.model_spec.matrix_has_max_bin else ""
+        yield f"max_bin={max_bin}{where}"
     if fits(_with_matrices(job, storage="auto")):
         yield 'storage="auto"'
     if fits(_with_matrices(job, binned=True)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -41,6 +42,19 @@ class Cuda:
 
 
 @dataclass(frozen=True)
+class Hardware:
+    """What a worker shares with others, as far as that decides how quick they are together."""
+
+    machine: str = ""
+    """An id of the running kernel. Containers that have their own addresses share one."""
+    machine_cores: float = math.inf
+    host_cores: float = math.inf
+    """The cores that the workers of its host have between them."""
+    bandwidth: float = 0
+    """The bytes a second that its network interface is rated at, or 0 if that does not tell."""
+
+
+@dataclass(frozen=True)
 class Probe:
     """What a worker reports about its threads, memory, XGBoost version and GPUs."""
 
@@ -57,6 +71,7 @@ class Probe:
     host_memory: int
     xgboost_version: str = ""
     cuda: Cuda = Cuda()
+    hardware: Hardware = Hardware()
 
 
 @dataclass(frozen=True)
@@ -73,6 +88,9 @@ class WorkerResources:
     cuda: Cuda = Cuda()
     index_on_host: int = 0
     """The worker's number among the workers on its host."""
+    hardware: Hardware = Hardware()
+    given_share: int | None = None
+    """The ``share`` of another worker, if this one stands in for that."""
 
     @property
     def gpu(self) -> Gpu | None:
@@ -83,7 +101,7 @@ class WorkerResources:
     @property
     def share(self) -> int:
         """The worker's weight when rows are divided: its threads, or 1 on a GPU."""
-        return 1 if self.gpu else self.nthread
+        return self.given_share or (1 if self.gpu else self.nthread)
 
 
 def assign_resources(probes: Sequence[Probe]) -> list[WorkerResources]:
@@ -104,6 +122,7 @@ def assign_resources(probes: Sequence[Probe]) -> list[WorkerResources]:
             _memory_limit(probe, neighbours),
             cuda=_with_gpu_numbers(probe.cuda, neighbours),
             index_on_host=index_on_host,
+            hardware=replace(probe.hardware, host_cores=_cores_of(neighbours)),
         )
         for neighbours in hosts.values()
         for index_on_host, (probe, nthread) in enumerate(
@@ -154,6 +173,12 @@ def _with_gpu_numbers(cuda: Cuda, neighbours: Sequence[Probe]) -> Cuda:
     known = sorted({(gpu.place, gpu.uuid) for probe in neighbours for gpu in probe.cuda.gpus})
     gpus = (replace(gpu, number=known.index((gpu.place, gpu.uuid))) for gpu in cuda.gpus)
     return replace(cuda, gpus=tuple(gpus))
+
+
+def _cores_of(neighbours: Sequence[Probe]) -> int:
+    """Return the cores that the workers of one host may use between them."""
+    allowances = {(probe.cgroup, probe.affinity): probe.cores for probe in neighbours}
+    return min(sum(allowances.values()), len(frozenset().union(*(a for _, a in allowances))))
 
 
 def _divide_cores(neighbours: Sequence[Probe]) -> list[int]:

@@ -62,11 +62,7 @@ def with_working_set(job: Job, wanted: WorkingSet, cluster: Sequence[Budget]) ->
     sampled = _sampled(job, wanted, cluster)
     if not sampled.uses_kernel or _trains_in_ram(sampled, cluster):
         return sampled
-    return _sampled(_without_codes(job), wanted, cluster)
-
-
-def _without_codes(job: Job) -> Job:
-    return job.with_matrices(lambda matrix: replace(matrix, code_bytes=0))
+    return _sampled(job.without_codes(), wanted, cluster)
 
 
 def _sampled(job: Job, wanted: WorkingSet, cluster: Sequence[Budget]) -> Job:
@@ -79,7 +75,7 @@ def _sampled(job: Job, wanted: WorkingSet, cluster: Sequence[Budget]) -> Job:
 
 def on_least_sample(job: Job) -> Job:
     """Return the job on the smallest sample that ``"auto"`` takes, which is not all the rows."""
-    return on_sample(_without_codes(job), min(max(0, job.train.rows - 1), _LEAST_AUTO_ROWS))
+    return on_sample(job.without_codes(), min(max(0, job.train.rows - 1), _LEAST_AUTO_ROWS))
 
 
 def on_sample(job: Job, rows: int) -> Job:
@@ -127,5 +123,5 @@ def _largest_in_ram(job: Job, cluster: Sequence[Budget]) -> Job:
 
     count = bisect_left(sizes, True, key=is_too_large)
     if not count and any(matrix.code_bytes for matrix in job.matrices):
-        return _largest_in_ram(_without_codes(job), cluster)
+        return _largest_in_ram(job.without_codes(), cluster)
     return _in_ram(on_sample(job, sizes[count - 1])) if count else least

@@ -61,6 +61,14 @@ class Planned:
 
 
 @dataclass(frozen=True)
+class Subject:
+    """What the rounds that follow train, such as "fold 2 of 5", and a note on their scores."""
+
+    label: str
+    note: str | None = None
+
+
+@dataclass(frozen=True)
 class Spilled:
     """A worker has started to write its blocks to disk, because they have outgrown its RAM."""
 
@@ -111,6 +119,14 @@ class Notice:
 
 
 @dataclass(frozen=True)
+class Waiting:
+    """What the fit is waiting for, or None once it goes on. ``logged`` is for the log, if any."""
+
+    text: str | None
+    logged: str | None = None
+
+
+@dataclass(frozen=True)
 class Polled:
     """The client has polled the scheduler. This comes a few times a second, as a cue to redraw."""
 
@@ -143,6 +159,8 @@ class Outcome:
     asked: int
     done: int
     best: Best | None
+    is_best_used: bool = False
+    """Whether what the user gets leaves out the rounds after the best."""
 
     @property
     def stopped_early(self) -> bool:
@@ -176,12 +194,14 @@ Event = (
     | Advanced
     | PhaseFinished
     | Planned
+    | Subject
     | Spilled
     | DiskUsed
     | Round
     | Draw
     | Warned
     | Notice
+    | Waiting
     | Polled
     | Refused
     | Outcome

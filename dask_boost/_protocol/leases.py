@@ -3,51 +3,124 @@
 from __future__ import annotations
 
 import enum
+import math
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from dask_boost import _config
 from dask_boost._blocks.block import BlockKey
-from dask_boost._config import Limits
-from dask_boost._planning.devices import DeviceRequest
+from dask_boost._config import Limits, Network
+from dask_boost._planning.choice import Choice
+from dask_boost._planning.devices import DeviceRequest, gpus_of
+from dask_boost._planning.memory import SIMILAR_LIMITS
+from dask_boost._planning.resources import WorkerResources
 from dask_boost._protocol.events import Batch, Event, Snapshot
 from dask_boost.errors import TrainingError
 
 TASK_PREFIX = "boost-"
 """The start of the key of each task that a fit submits."""
-_MOST_NAMES = 10
 _MOST_IDS = 10_000
 
 
 @dataclass(frozen=True)
 class Claim:
-    """What a fit needs to itself. Fits whose claims do not conflict run side by side."""
+    """Some workers, matrices and GPUs: those that a fit may use, or those that it has to itself."""
 
     workers: frozenset[str] | None
     """The workers' names, which outlast a restart as addresses do not. None is all workers."""
     matrices: frozenset[str]
     gpus: frozenset[str] = frozenset()
-    """The UUIDs of the GPUs that the fit may be given. Two workers can see the same GPU."""
+    """The UUIDs of GPUs. Two workers can see the same one."""
+
+    @classmethod
+    def of_workers(cls, workers: Sequence[WorkerResources], matrices: frozenset[str]) -> Claim:
+        return cls(frozenset(worker.name for worker in workers), matrices, gpus_of(workers))
+
+    @classmethod
+    def of_all(cls, claims: Iterable[Claim]) -> Claim:
+        """Return the claim on all that is in any of some claims."""
+        claims, nothing = list(claims), frozenset[str]()
+        names = [claim.workers for claim in claims if claim.workers is not None]
+        return cls(
+            nothing.union(*names) if len(names) == len(claims) else None,
+            nothing.union(*(claim.matrices for claim in claims)),
+            nothing.union(*(claim.gpus for claim in claims)),
+        )
 
     def covers(self, name: object) -> bool:
         """Whether the worker of this name is claimed."""
         return self.workers is None or str(name) in self.workers
 
-    def conflict_with(self, other: Claim) -> str | None:
-        """Name what the two claims have in common: workers, a matrix or a GPU. None is nothing."""
-        if self.workers is None and other.workers is None:
-            return "the workers"
+    def conflict_with(self, other: Claim) -> bool:
+        """Whether the two claims have a worker, a matrix or a GPU in common."""
         if self.workers is None or other.workers is None:
-            shared = self.workers or other.workers
+            share_workers = frozenset() not in (self.workers, other.workers)
         else:
-            shared = self.workers & other.workers
-        if shared:
-            return f"the workers {sorted(shared)[:_MOST_NAMES]}"
-        if self.matrices & other.matrices:
-            return "a matrix"
-        return "a GPU" if self.gpus & other.gpus else None
+            share_workers = bool(self.workers & other.workers)
+        return bool(share_workers or self.matrices & other.matrices or self.gpus & other.gpus)
+
+
+class ShardsName(NamedTuple):
+    """What fits have in common if the same workers could train them on the same shards."""
+
+    matrix: str
+    """The ``claim_id`` of the training matrix."""
+    rows: str
+
+
+@dataclass(frozen=True)
+class Demand:
+    """How many of the workers that a fit may use an attempt asks for. By default that is all."""
+
+    most: int | None = None
+    enough: int | None = None
+    enough_share: float = 1
+    """It begins with fewer than ``most`` if ``enough`` are free, or this share of all."""
+    least_threads: int = 0
+    least_memory: int = 0
+    names: frozenset[str] | None = None
+    """The only workers that will do."""
+    shards: ShardsName | None = None
+
+    @classmethod
+    def for_choice(cls, choice: Choice, shards: ShardsName | None) -> Demand:
+        """Return the demand for the chosen workers, or others that are not far smaller."""
+        if choice.count == choice.among:
+            return cls(enough=choice.count, shards=shards)
+        if choice.is_given:
+            return cls(choice.count, shards=shards)
+        threads = math.ceil(min(worker.nthread for worker in choice.like) / 2)
+        memory = int(min(worker.memory_limit for worker in choice.like) / SIMILAR_LIMITS)
+        return cls(choice.count, least_threads=threads, least_memory=memory, shards=shards)
+
+    def suits(self, worker: WorkerResources) -> bool:
+        is_large = worker.nthread >= self.least_threads and worker.memory_limit >= self.least_memory
+        return is_large and (self.names is None or worker.name in self.names)
+
+    def needed_of(self, count: int) -> int:
+        """Return how many of so many suitable workers have to be free."""
+        return min(math.ceil(self.enough_share * count), self.enough or count, self.most or count)
+
+
+class Queued(NamedTuple):
+    """What a fit is waiting for, in words."""
+
+    for_log: str
+    for_dashboard: str
+    """It names other fits by their cards, and not by their users."""
+
+
+class Grant(NamedTuple):
+    """The workers of an attempt that has begun."""
+
+    workers: list[WorkerResources]
+    """In rank order."""
+    possible_ranks: list[WorkerResources]
+    """All that the fit may use, whether or not they are free, the largest first."""
+    has_others: bool
+    """Whether the cluster has workers that the attempt must keep off."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +135,8 @@ class FitSettings:
     """Those of ``boost.worker-port``, of which a rank takes the first that is free. 0 is any."""
     tunes_process: bool
     """``boost.tune-process``."""
+    uses_all_workers: bool
+    network: Network
 
     @classmethod
     def from_config(cls) -> FitSettings:
@@ -72,6 +147,8 @@ class FitSettings:
             _config.seconds("worker-timeout", least=2),
             _config.worker_ports(),
             _config.flag("tune-process"),
+            _config.flag("use-all-workers"),
+            Network.from_config(),
         )
 
 
@@ -92,7 +169,7 @@ class LeaseRequest:
 
 
 class CallsFromWorkers(Protocol):
-    """The methods of ``BoostSchedulerPlugin`` that workers call, which do not import it."""
+    """The methods on the scheduler that workers call, which do not import its plugin."""
 
     async def meet(self, attempt_id: str, stage: str, rank: int, value: Any) -> list[Any]: ...
 
@@ -186,4 +263,4 @@ class PollResult:
     peaks: dict[str, dict[str, int]]
     """Each worker's peak memory by phase. This is empty until the attempt has ended."""
     arrivals: frozenset[str] = frozenset()
-    """The claimed workers that are ready for work, and were not when the attempt began."""
+    """The free workers that the fit may use, and could not have had when the attempt began."""

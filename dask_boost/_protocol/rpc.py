@@ -15,7 +15,7 @@ import asyncio
 import concurrent.futures
 import pickle
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from dataclasses import dataclass
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
@@ -50,10 +50,12 @@ class Call(Generic[Plugin, T]):
         self.args: tuple[Any, ...] = args
         self.kwargs: dict[str, Any] = kwargs
 
-    async def on(self, plugin: Plugin) -> T:
-        """Make the call on a plugin in this process."""
-        # By name, as the method may be that of a protocol which the plugin follows.
-        return await getattr(plugin, self.method.__name__)(*self.args, **self.kwargs)
+    async def on(self, *services: object) -> T:
+        """Make the call in this process, on whichever of some objects has the method."""
+        # By name, as the method may be that of a protocol which the object follows.
+        name = self.method.__name__
+        service = next(service for service in services if hasattr(service, name))
+        return await getattr(service, name)(*self.args, **self.kwargs)
 
 
 @dataclass(frozen=True)
@@ -70,12 +72,12 @@ class Reply(Generic[T]):
         return value
 
 
-def serve(server: Scheduler | Worker, plugin: object) -> None:
-    """Have a scheduler or worker run the calls that it is sent on this plugin."""
+def serve(server: Scheduler | Worker, *services: object) -> None:
+    """Have a scheduler or worker run the calls that it is sent on these objects."""
 
     async def handle(version: str, request: bytes) -> dict[str, Any]:
         # Every release keeps this envelope, so that any two can tell that they differ.
-        reply = await _run(plugin, request) if version == __version__ else None
+        reply = await _run(services, request) if version == __version__ else None
         return {"version": __version__, "reply": reply}
 
     dask_servers.add_handler(server, _HANDLER, handle)
@@ -134,10 +136,10 @@ def wait_for(
         reply.cancel()
 
 
-async def _run(plugin: object, request: bytes) -> bytes:
+async def _run(services: Sequence[object], request: bytes) -> bytes:
     try:
         call: Call[Any, Any] = pickle.loads(request)
-        return pickle.dumps((await call.on(plugin), None))
+        return pickle.dumps((await call.on(*services), None))
     except Exception as error:
         # The error is the caller's to handle. If the handler raised it, Dask would log it here.
         return cloudpickle.dumps((error, tblib.Traceback(error.__traceback__)))

@@ -5,20 +5,26 @@ from __future__ import annotations
 import functools
 import itertools
 import logging
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from dask.utils import format_time
 from distributed import Scheduler
 from tornado.web import RequestHandler
 
 from dask_boost import _views
 from dask_boost._internals import dask_scheduling
 from dask_boost._protocol.events import Ended, Outcome, PhaseProgress, Title
+from dask_boost._protocol.leases import Claim, Queued
+from dask_boost._scheduler.lease import Lease
+from dask_boost._scheduler.queue import LeaseQueue, Wait
 from dask_boost._views.charts import Curves
 
 logger = logging.getLogger(__name__)
 
 _PAGE_PATH, _FITS_PATH = "individual-xgboost", "xgboost-fits"
+_MOST_NAMED = 4
 _ENDED_FITS = 3
 """How many fits stay on the page after they have ended."""
 
@@ -37,6 +43,8 @@ class RankRow:
     allowed: int
     projected: int
     disk: int
+    """As planned, and as the report gives it."""
+    disk_used: int
 
 
 @dataclass(frozen=True)
@@ -59,12 +67,16 @@ class FitCard:
     """The client's time, in seconds since 1970."""
     outcome: Outcome | None
     refusal: str | None
+    waiting: str | None = None
+    subject: str | None = None
+    """What is being boosted, such as "fold 2 of 5", unless it is simply the matrix."""
+    notes: Sequence[str] = ()
 
     @property
     def state(self) -> str:
         """A word or two for where the call stands."""
         if not self.ending:
-            return self.progress.phase.capitalize() if self.progress else "Planning"
+            return self._activity
         if self.refusal:
             return "Does not fit"
         if self.ending.error:
@@ -73,13 +85,23 @@ class FitCard:
             return "Stopped early"
         return "Fits" if self.title.function == "plan" else "Finished"
 
+    @property
+    def _activity(self) -> str:
+        if self.waiting:
+            return "Waiting"
+        if self.progress is None:
+            return "Planning"
+        is_boosting = self.progress.phase == "boosting" and self.subject
+        return f"Boosting {self.subject}" if is_boosting else self.progress.phase.capitalize()
+
 
 class Dashboard:
     """Serves the page, with the latest card of each fit."""
 
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler = scheduler
+    def __init__(self, scheduler: Scheduler, leases: LeaseQueue) -> None:
+        self._scheduler, self._leases = scheduler, leases
         self._cards: dict[str, FitCard] = {}
+        """Those that have ended are in the order in which they did."""
         self._count = itertools.count(1)
         self._numbers: dict[str, int] = {}
         """The number under which each card is shown."""
@@ -101,10 +123,12 @@ class Dashboard:
 
     def show(self, card: FitCard) -> None:
         """Show a card in place of any earlier one of the same fit."""
-        if card.number >= self._cards.get(card.fit_id, card).number:
+        shown = self._cards.get(card.fit_id, card)
+        if card.number >= shown.number:
+            if card.ending and not shown.ending:
+                del self._cards[card.fit_id]
             self._cards[card.fit_id] = card
-        if card.fit_id not in self._numbers:
-            self._numbers[card.fit_id] = next(self._count)
+        self._number_of(card.fit_id)
         ended = [fit_id for fit_id, shown in self._cards.items() if shown.ending]
         for fit_id in ended[:-_ENDED_FITS]:
             del self._cards[fit_id], self._numbers[fit_id]
@@ -113,12 +137,60 @@ class Dashboard:
         """Show a fit as stopped, unless its last card has come. That card may still follow."""
         card = self._cards.get(fit_id)
         if card and not card.ending:
-            self.show(replace(card, ending=Ended(reason)))
+            self.show(replace(card, ending=Ended(reason), waiting=None))
+        elif not card:
+            self._numbers.pop(fit_id, None)
+
+    def describe(self, wait: Wait) -> Queued:
+        """Put into words what a fit is waiting for."""
+        text = f"The fit is waiting for {wait.wanted}"
+        if not wait.behind:
+            return Queued(f"{text}.", f"{text}.")
+        first, *others = wait.behind
+        age = format_time(time.monotonic() - first.since)
+        more = f", and {len(others):,} more" if others else ""
+        return Queued(
+            f"{text}, behind one that {first.request.user} began {age} ago{more}.",
+            f"{text}, behind {self._listed(wait.behind)}.",
+        )
+
+    def _number_of(self, fit_id: str) -> int:
+        if fit_id not in self._numbers:
+            self._numbers[fit_id] = next(self._count)
+        return self._numbers[fit_id]
+
+    def _listed(self, leases: Sequence[Lease]) -> str:
+        named = ", ".join(f"#{self._number_of(x.request.fit_id)}" for x in leases[:_MOST_NAMED])
+        return f"{named} and {len(leases) - _MOST_NAMED:,} more" if leases[_MOST_NAMED:] else named
+
+    def _idle_workers(self) -> str | None:
+        """Say why any workers do nothing for the fits that there are."""
+        states, granted = self._scheduler.workers.values(), self._leases.granted
+        held = Claim.of_all(lease.held for lease in granted if lease.held)
+        idle = [worker.name for worker in states if not held.covers(worker.name)]
+        if not (granted and idle):
+            return None
+        text = f"Idle: {len(idle):,} of {_views.counted(len(states), 'worker')}."
+        reserving = [
+            lease
+            for lease in self._leases.waiting
+            if lease.reserved and any(map(lease.reserved.covers, idle))
+        ]
+        if reserving:
+            return f"{text} Workers are kept free for {self._listed(reserving)}, next in the queue."
+        if self._leases.waiting:
+            return f"{text} The fits that wait need other workers, or a matrix that is in use."
+        return f"{text} No fit needs more, so another could run beside these."
 
     def _render(self, template: str) -> str:
-        cards = sorted(self._cards.values(), key=lambda card: card.ending is None)[::-1]
+        latest_first = list(self._cards.values())[::-1]
         return _views.render(
-            template, cards=cards, numbers=self._numbers, memory=self._memory, source=_FITS_PATH
+            template,
+            cards=sorted(latest_first, key=lambda card: (bool(card.ending), bool(card.waiting))),
+            numbers=self._numbers,
+            idle=self._idle_workers(),
+            memory=self._memory,
+            source=_FITS_PATH,
         )
 
     def _memory(self, worker: str) -> int | None:

@@ -1,20 +1,20 @@
-"""The scheduler's records of a fit and of its latest attempt, and the queue of fits."""
+"""The scheduler's records of a fit and of its latest attempt."""
 
 from __future__ import annotations
 
 import asyncio
-import itertools
 import time
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from dask.utils import format_time
 from distributed.scheduler import WorkerState
 
 from dask_boost._protocol.events import Batch, Event, Snapshot
 from dask_boost._protocol.leases import (
     Claim,
+    Demand,
     Interrupted,
     LeaseRequest,
     LossReason,
@@ -37,8 +37,10 @@ class Attempt:
 
     id: str = ""
     workers: dict[str, WorkerState] = field(default_factory=dict)
+    claim: Claim = field(default_factory=lambda: Claim.of_all([]))
+    """Those workers, and their GPUs."""
     available: frozenset[str] = frozenset()
-    """The workers that it could choose from. Any other has arrived since."""
+    """The workers that it has or has passed over. Any other that is free has arrived since."""
     ranks: list[str] | None = None
     """The workers that boost, once they are chosen. Losing another then no longer matters."""
     lost: dict[str, LostWorker] = field(default_factory=dict)
@@ -82,15 +84,22 @@ class Attempt:
             meeting.is_over.set()
 
 
-@dataclass
+@dataclass(eq=False)
 class Lease:
     """The scheduler's record of a fit, from when it queues for workers until it releases them."""
 
     request: LeaseRequest
-    has_whole_claim: bool = False
-    """False until the GPUs of the claimed workers are known."""
+    demand: Demand = field(default_factory=Demand)
+    is_probed: bool = False
+    """False until the workers that the fit may use are known."""
+    held: Claim | None = None
+    """What the fit has to itself, or None while it waits."""
+    reserved: Claim | None = None
+    """What is kept free for it while it waits."""
     since: float = field(default_factory=time.monotonic)
     granted: asyncio.Event = field(default_factory=asyncio.Event)
+    latest_ranks: Sequence[str] = ()
+    """The workers that it has last boosted on."""
     watchdog: asyncio.Task[None] | None = None
     attempt: Attempt = field(default_factory=Attempt)
     stalled: set[str] = field(default_factory=set)
@@ -104,6 +113,7 @@ class Lease:
 
     @property
     def claim(self) -> Claim:
+        """What the fit may use."""
         return self.request.claim
 
     @property
@@ -114,6 +124,22 @@ class Lease:
     def ranks(self) -> list[str] | None:
         return self.attempt.ranks
 
+    def holds(self, name: object) -> bool:
+        """Whether the fit has the worker of this name to itself."""
+        return self.held is not None and self.held.covers(name)
+
+    def ask_for(self, demand: Demand) -> None:
+        """Give up what is held, and wait for other workers from the same place in the queue."""
+        self.demand, self.held = demand, None
+        self.granted.clear()
+
+    def grant(self, claim: Claim) -> None:
+        self.held = claim
+        self.granted.set()
+
+    def set_aside(self, claim: Claim | None) -> None:
+        self.reserved = claim
+
     def lose(self, worker: WorkerState, reason: LossReason) -> None:
         """Record a lost worker for the client's next poll, if the attempt depends on it."""
         attempt, address = self.attempt, worker.address
@@ -121,39 +147,3 @@ class Lease:
             self.stalled.add(address)
         if reason is LossReason.PAUSED or address in (attempt.ranks or attempt.workers):
             attempt.lost[address] = LostWorker(address, str(worker.name), reason)
-
-
-class LeaseQueue(dict[str, Lease]):
-    """The leases by their fit's id, in order of arrival. None overtakes, so none waits for ever."""
-
-    @property
-    def granted(self) -> list[Lease]:
-        return [lease for lease in self.values() if lease.granted.is_set()]
-
-    def grant(self) -> list[Lease]:
-        """Grant each waiting lease that none is in the way of, and return those."""
-        granted = []
-        for lease in self.values():
-            is_waiting = lease.has_whole_claim and not lease.granted.is_set()
-            if is_waiting and not self._in_the_way_of(lease):
-                lease.granted.set()
-                granted.append(lease)
-        return granted
-
-    def reason_to_wait(self, lease: Lease) -> str:
-        others = self._in_the_way_of(lease)
-        if not others:
-            return "The fit is waiting for its workers to import dask_boost."
-        first = others[0]
-        more = f", and for {len(others) - 1} more in the queue" if others[1:] else ""
-        return (
-            f"The fit is waiting for {lease.claim.conflict_with(first.claim)}, which a fit of "
-            f"{first.request.user} asked for {format_time(time.monotonic() - first.since)} "
-            f"ago{more}."
-        )
-
-    def _in_the_way_of(self, lease: Lease) -> list[Lease]:
-        """Return the conflicting leases that are granted or came earlier, the granted first."""
-        earlier = itertools.takewhile(lambda other: other is not lease, self.values())
-        others = [*self.granted, *(other for other in earlier if not other.granted.is_set())]
-        return [other for other in others if lease.claim.conflict_with(other.claim)]

@@ -2,7 +2,7 @@
 
 A fit calls it in this order::
 
-    acquire -> (begin_attempt -> set_ranks -> poll ... -> end_attempt) ... -> release
+    (acquire -> begin_attempt -> set_ranks -> narrow -> poll ... -> end_attempt) ... -> release
 """
 
 from __future__ import annotations
@@ -13,34 +13,35 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from dask.typing import Key
 from distributed import Scheduler, SchedulerPlugin, Status
 from distributed.scheduler import WorkerState
 
-from dask_boost._blocks.block import BlockKey
-from dask_boost._input.lineage import Lineage
 from dask_boost._internals import dask_scheduling
 from dask_boost._planning.devices import (
     DeviceRequest,
     assign_devices,
     check_ranks,
-    gpus_within_reach,
 )
 from dask_boost._planning.resources import WorkerResources, keep_rank_order
 from dask_boost._protocol import rpc
 from dask_boost._protocol.events import Batch
 from dask_boost._protocol.leases import (
     Claim,
+    Demand,
     EndedIds,
+    Grant,
     Interrupted,
     LeaseRequest,
     LossReason,
     PollResult,
+    Queued,
 )
 from dask_boost._protocol.rpc import Call, Reply
 from dask_boost._scheduler.dashboard import Dashboard, FitCard
-from dask_boost._scheduler.lease import Attempt, Lease, LeaseQueue
-from dask_boost._scheduler.retirement import HandoverTerms, Retirements
+from dask_boost._scheduler.lease import Attempt, Lease
+from dask_boost._scheduler.matrices import Matrices
+from dask_boost._scheduler.queue import LeaseQueue
+from dask_boost._scheduler.retirement import Retirements
 from dask_boost._scheduler.workers import Watchdog, WorkerRegistry
 from dask_boost._worker.attempt import AttemptSpec
 from dask_boost._worker.plugin import BoostWorkerPlugin
@@ -63,9 +64,9 @@ _RELEASED = "It has given up its workers."
 
 
 class BoostSchedulerPlugin(SchedulerPlugin):
-    """Queues fits for the workers, relays their calls and events, and tracks their matrices.
+    """Queues fits for the workers, and relays their calls and events.
 
-    Clients call the public coroutine methods through ``rpc``.
+    Clients call its public coroutine methods through ``rpc``, and those of its ``Matrices``.
     """
 
     name = "dask-boost"
@@ -76,20 +77,17 @@ class BoostSchedulerPlugin(SchedulerPlugin):
     async def start(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._registry = WorkerRegistry(scheduler)
-        self._dashboard = Dashboard(scheduler)
         self._retirements = Retirements(scheduler, self._registry, self._release_worker)
         self._is_in_use = False
         """False until a client needs workers, so a preload does not make them import XGBoost."""
-        self._leases = LeaseQueue()
+        self._matrices = Matrices(scheduler, self._registry, self._retirements)
+        self._leases = LeaseQueue(self._known_ranks, self._worker_names)
+        self._dashboard = Dashboard(scheduler, self._leases)
         self._ended = EndedIds()
-        """Released fits, owners that have dropped their matrix, and outdated numberings of rows."""
-        self._owners: dict[str, dict[str, str]] = {}
-        """For each matrix, the id of each copy that owns it and the id of that copy's client."""
-        self._held: dict[str, list[str]] = {}
-        """For each worker, the matrices that it has data of."""
+        """The fits that have been released."""
         self._previous_ranks: dict[tuple[frozenset[str] | None, str], list[str]] = {}
-        """The workers of the latest attempt in rank order, by the claimed workers and device."""
-        rpc.serve(scheduler, self)
+        """The latest rank order of all claimed workers, by those workers and the device."""
+        rpc.serve(scheduler, self, self._matrices)
         self._changes = changes = contextlib.ExitStack()
         """Undoes what the plugin has changed in the scheduler."""
         changes.callback(self._registry.close)
@@ -107,7 +105,7 @@ class BoostSchedulerPlugin(SchedulerPlugin):
             self._registry.add(worker)
 
     def remove_worker(self, scheduler: Scheduler, worker: str, **kwargs: Any) -> None:
-        self._held.pop(worker, None)
+        self._matrices.remove_worker(worker)
         for lease in self._leases.granted:
             state = lease.attempt.workers.get(worker)
             if state and worker not in lease.attempt.lost:
@@ -127,9 +125,7 @@ class BoostSchedulerPlugin(SchedulerPlugin):
             if lease.request.client_id == client:
                 self._dashboard.end(fit_id, "Its client has left.")
                 self._registry.spawn(self.release(fit_id))
-        for matrix, owners in self._owners.items():
-            for owner in [owner for owner in owners if owners[owner] == client]:
-                self._registry.spawn(self.drop_matrix(owner, matrix))
+        self._matrices.remove_owners(client)
 
     def valid_workers_downscaling(
         self, scheduler: Scheduler, workers: list[WorkerState]
@@ -140,8 +136,8 @@ class BoostSchedulerPlugin(SchedulerPlugin):
 
     def debug_state(self) -> dict[str, Any]:
         """Return what the plugin holds, for tests and for debugging."""
-        leases = {fit_id: lease.granted.is_set() for fit_id, lease in self._leases.items()}
-        return {"leases": leases, "matrices": list(self._owners)}
+        leases = {fit_id: bool(lease.held) for fit_id, lease in self._leases.items()}
+        return {"leases": leases, "matrices": self._matrices.ids}
 
     # Workers
 
@@ -166,26 +162,16 @@ class BoostSchedulerPlugin(SchedulerPlugin):
         self._is_in_use = True
         return await self._registry.workers(claim, xgboost, timeout)
 
-    async def available_workers(
-        self, fit_id: str, only: frozenset[str] | None = None
-    ) -> list[WorkerResources]:
-        """Return the workers that a fit's next attempt could choose from, or ``only`` some."""
+    async def available_workers(self, fit_id: str) -> list[WorkerResources]:
+        """Return the workers that a fit may use, whether or not they are free."""
         request = self._lease(fit_id).request
-        claim = replace(request.claim, workers=only) if only else request.claim
-        workers = await self.workers(claim, request.xgboost_version, request.settings.timeout)
-        lease = self._lease(fit_id)  # It may have been released meanwhile.
-        return [
-            replace(worker, nthread=min(worker.nthread, request.nthread or worker.nthread))
-            for worker in workers
-            if worker.address not in lease.unreachable
-            if worker.address not in lease.stalled
-            or self._scheduler.workers[worker.address].status == Status.running
-        ]
+        await self.workers(request.claim, request.xgboost_version, request.settings.timeout)
+        return self._known_workers(self._lease(fit_id))  # It may have been released meanwhile.
 
     async def possible_ranks(self, fit_id: str) -> list[WorkerResources]:
         """Return those of a fit's available workers that have its device."""
-        workers = await self.available_workers(fit_id)
-        return assign_devices(self._lease(fit_id).request.device.for_training(workers), workers)
+        await self.available_workers(fit_id)
+        return self._known_ranks(self._lease(fit_id))
 
     async def call_each(
         self, calls: Mapping[str, Call[BoostWorkerPlugin, T]]
@@ -196,7 +182,7 @@ class BoostSchedulerPlugin(SchedulerPlugin):
     async def call_claimed_workers(
         self, fit_id: str, call: Call[BoostWorkerPlugin, T]
     ) -> dict[str, Reply[T]]:
-        """Relay a call to the workers of a fit's attempt, and to others that have since joined.
+        """Relay a call to the workers of a fit's attempt, and to all others that it may use.
 
         The fit does not depend on those others, so one that fails to answer is left out.
         """
@@ -212,58 +198,78 @@ class BoostSchedulerPlugin(SchedulerPlugin):
 
     # Leases and attempts
 
-    async def call_once(self, fit_id: str, number: int, call: Call[BoostSchedulerPlugin, T]) -> T:
+    async def call_once(self, fit_id: str, number: int, call: SchedulerCall[T]) -> T:
         """Make a fit's call of this number, or if it has been made, give its result again.
 
         A client whose connection fails can thus repeat any call, even a poll, and lose nothing.
         """
         lease = self._leases.get(fit_id)
         if lease is None:
-            return await call.on(self)
+            return await call.on(self, self._matrices)
         if number < lease.calls:
             raise TrainingError("The call was overtaken by a later one.")
         if number > lease.calls or lease.reply is None:
-            lease.calls, lease.reply = number, self._registry.spawn(call.on(self))
+            lease.calls, lease.reply = number, self._registry.spawn(call.on(self, self._matrices))
         return await asyncio.shield(lease.reply)
 
-    async def acquire(self, request: LeaseRequest) -> str | None:
-        """Queue a fit for its workers, and return None once it has them.
+    async def acquire(self, request: LeaseRequest, demand: Demand | None = None) -> Queued | None:
+        """Queue a fit for the workers of its next attempt, and return None once it has them.
 
-        After a short wait it returns what the fit is waiting for. Call it again to wait on.
+        After a short wait it returns what the fit is waiting for. Call it again without a
+        ``demand`` to wait on.
         """
-        self._check_not_ended(request.client_id, request.fit_id)
+        self._check_not_ended(request)
         # The lease is recorded before anything is awaited, so that a release always finds it.
         lease = self._leases.get(request.fit_id)
         if lease is None:
-            lease = self._leases[request.fit_id] = Lease(request)
-            self._registry.spawn(self._complete_claim(lease))
+            lease = self._leases[request.fit_id] = Lease(request, demand or Demand())
+            self._registry.spawn(self._probe_for(lease))
+        elif demand:
+            lease.ask_for(demand)
+        if demand or self._leases.waiting[:1] == [lease]:  # Workers may have come or gone.
+            self._grant()
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(lease.granted.wait(), _ACQUIRE_SECONDS)
-        self._check_not_ended(request.client_id, request.fit_id)
-        return None if lease.granted.is_set() else self._leases.reason_to_wait(lease)
+        self._check_not_ended(request)
+        return None if lease.held else self._dashboard.describe(self._leases.wait_of(lease))
 
-    async def begin_attempt(
-        self, fit_id: str, attempt_id: str, only: frozenset[str] | None = None
-    ) -> tuple[list[WorkerResources], bool]:
-        """Start an attempt on the workers that there are, or on ``only`` those of some names.
-
-        Returns them in rank order, and whether the cluster has others that the fit must keep off.
-        """
+    async def begin_attempt(self, fit_id: str, attempt_id: str) -> Grant:
+        """Start an attempt on the workers that a fit has acquired."""
         lease = self._lease(fit_id)
         attempt = lease.attempt = Attempt(attempt_id)
-        available = await self.available_workers(fit_id, only)
+        available = await self.available_workers(fit_id)
         # Or else the attempt would read again the rows that they are handing over.
         while await self._retirements.wait(lease.claim, until_gone=not available):
-            available = await self.available_workers(fit_id, only)
+            available = await self.available_workers(fit_id)
         if attempt.ended:
             raise Interrupted("The attempt has ended before it began.")
-        workers = self._choose_workers(lease, available)
+        possible = self._checked_ranks(lease, available)
+        workers = self._in_rank_order(lease, possible)
         attempt.workers = {w.address: self._scheduler.workers[w.address] for w in workers}
-        attempt.available = frozenset(worker.address for worker in available)
+        attempt.claim = Claim.of_workers(workers, frozenset())
+        is_short = len(workers) < min(lease.demand.most or len(possible), len(possible))
+        attempt.available = frozenset(w.address for w in (workers if is_short else available))
         for reply in (await self._registry.call(self._begin_calls(lease, workers))).values():
             reply.result()
-        has_others = lease.claim.workers or len(available) < len(self._scheduler.workers)
-        return workers, bool(has_others)
+        is_whole = lease.held is not None and lease.held.workers is None
+        has_others = not is_whole or len(available) < len(self._scheduler.workers)
+        return Grant(workers, possible, has_others)
+
+    async def narrow(self, fit_id: str, matrices: Sequence[str], *, keeps_claim: bool) -> None:
+        """Let other fits have all but the workers of an attempt, whose shards are built.
+
+        The workers keep the ``matrices`` until it ends, even if another fit has to read them anew.
+        """
+        lease = self._lease(fit_id)
+        attempt = lease.attempt
+        if attempt.ended or lease.held is None:
+            return
+        for matrix in matrices:
+            await self._matrices.share_matrix(lease.request.client_id, attempt.id, matrix)
+        lease.latest_ranks = list(attempt.workers)
+        self._leases.record_group(lease)
+        lease.grant(replace(lease.held, matrices=frozenset()) if keeps_claim else attempt.claim)
+        self._grant()
 
     async def leave_out(self, fit_id: str, workers: frozenset[str]) -> None:
         """Keep a fit's further attempts off some workers."""
@@ -294,7 +300,13 @@ class BoostSchedulerPlugin(SchedulerPlugin):
         others = filter(
             self._registry.is_ready, states.keys() - attempt.available - lease.unreachable
         )
-        arrivals = frozenset(w for w in others if lease.claim.covers(states[w].name))
+        rivals = [other for other in self._leases.granted if other is not lease]
+        arrivals = frozenset(
+            worker
+            for worker in others
+            if lease.claim.covers(states[worker].name)
+            and not any(rival.holds(states[worker].name) for rival in rivals)
+        )
         return PollResult(events, list(attempt.lost.values()), attempt.peaks, arrivals)
 
     async def end_attempt(self, fit_id: str, interrupted: bool) -> PollResult:
@@ -311,7 +323,9 @@ class BoostSchedulerPlugin(SchedulerPlugin):
         call = Call(BoostWorkerPlugin.end_attempt, attempt.id, seconds)
         answers = await self._registry.clean_up(attempt.workers, call)
         for worker, answer in answers.items():
-            attempt.peaks[worker], self._held[worker] = answer.result()
+            attempt.peaks[worker], matrices = answer.result()
+            self._matrices.note_held(worker, matrices)
+        self._matrices.remove_owners(attempt.id)
         attempt.is_over.set()
         if interrupted:
             used = set(attempt.ranks or attempt.workers)
@@ -321,6 +335,11 @@ class BoostSchedulerPlugin(SchedulerPlugin):
                 if not (self._registry.is_up(address) or address in attempt.lost):
                     lease.lose(state, self._why_gone(address))
         return await self.poll(fit_id)
+
+    async def drop_shards(self, fit_id: str, matrices: Sequence[str]) -> None:
+        """Free the shards of some matrices on the workers of a fit's latest attempt."""
+        call = Call(BoostWorkerPlugin.drop_shards, matrices)
+        await self._registry.try_call(dict.fromkeys(self._lease(fit_id).attempt.workers, call))
 
     async def release(self, fit_id: str) -> None:
         """End a fit's lease, or its place in the queue, and let the next fits run."""
@@ -339,60 +358,6 @@ class BoostSchedulerPlugin(SchedulerPlugin):
             dask_scheduling.prune_our_span(self._scheduler)
             self._grant()
 
-    # Matrices
-
-    async def own_matrix(
-        self, client_id: str, owner: str, matrix: str, terms: HandoverTerms | None = None
-    ) -> None:
-        """Have the workers keep a matrix until each owner has dropped it or lost its client."""
-        self._check_not_ended(client_id, owner)
-        self._owners.setdefault(matrix, {})[owner] = client_id
-        if terms:
-            self._retirements.terms[matrix] = terms
-
-    async def share_matrix(self, client_id: str, owner: str, matrix: str) -> bool:
-        """Add an owner to a matrix. Returns False if the matrix has already been freed."""
-        if matrix in self._owners:
-            await self.own_matrix(client_id, owner, matrix)
-        return matrix in self._owners
-
-    async def drop_matrix(self, owner: str, matrix: str) -> None:
-        """Remove an owner of a matrix, and free it on the workers if that was the last."""
-        self._ended.add(owner)
-        owners = self._owners.get(matrix, {})
-        owners.pop(owner, None)
-        if not owners:
-            self._owners.pop(matrix, None)
-            self._retirements.terms.pop(matrix, None)
-            call = Call(BoostWorkerPlugin.drop_matrix, matrix)
-            await self._registry.clean_up(list(self._scheduler.workers), call)
-
-    async def drop_view(self, matrix: str, key: str | None, fields: frozenset[str]) -> None:
-        """Free a view's own shards and blocks on the workers."""
-        call = Call(BoostWorkerPlugin.drop_view, matrix, key, fields)
-        await self._registry.clean_up(list(self._scheduler.workers), call)
-
-    async def block_holders(self, matrix: str) -> dict[str, set[BlockKey]]:
-        """Return the blocks of a matrix that each worker has. One that is silent is left out."""
-        return await self._registry.block_holders(matrix, list(self._registry.probes))
-
-    async def holders_of(self, matrix: str, key: BlockKey) -> list[str]:
-        """Return the workers that have one block."""
-        held = await self.block_holders(matrix) if matrix in self._owners else {}
-        return [worker for worker, keys in held.items() if key in keys]
-
-    async def end_numbering(self, numbering: str) -> None:
-        """Record that a matrix's rows are no longer in the order in which it had numbered them."""
-        self._ended.add(numbering)
-
-    async def has_ended(self, numbering: str) -> bool:
-        return numbering in self._ended
-
-    async def reorderings(self, keys: Sequence[Key]) -> frozenset[str]:
-        """Return the shuffles and the tables that some persisted partitions came through."""
-        lineage = Lineage.trace(dask_scheduling.graph_behind(self._scheduler, keys), keys)
-        return lineage.reorderings | lineage.tables
-
     # The dashboard
 
     async def show_fit(self, card: FitCard) -> str | None:
@@ -405,12 +370,12 @@ class BoostSchedulerPlugin(SchedulerPlugin):
     @property
     def _needed(self) -> set[str]:
         """The workers that train or hold an open matrix, which an adaptive cluster is to keep."""
-        needed = {worker for worker, held in self._held.items() if self._owners.keys() & held}
+        needed = self._matrices.holders
         workers = self._scheduler.workers
         for lease in self._leases.granted:
             # Until the ranks are chosen, Dask may load partitions on any worker.
             ranks = None if lease.attempt.ended else lease.attempt.ranks
-            needed.update(ranks or (w for w in workers if lease.claim.covers(workers[w].name)))
+            needed.update(ranks or (w for w in workers if lease.holds(workers[w].name)))
         return needed & workers.keys()
 
     def _lease(self, fit_id: str) -> Lease:
@@ -449,46 +414,74 @@ class BoostSchedulerPlugin(SchedulerPlugin):
             if not attempt.ended:
                 lease.lose(worker, LossReason.RETIRED)
 
-    async def _complete_claim(self, lease: Lease) -> None:
-        """Add the GPUs of its workers to a claim, and then let it be granted."""
-        request = lease.request
+    async def _probe_for(self, lease: Lease) -> None:
+        """Learn of the workers that a new lease may use, and then let it be granted."""
         # Any error comes up again when the attempt begins, where the client hears of it.
         with contextlib.suppress(Exception):
-            if request.claim.workers:
-                workers = await self.available_workers(request.fit_id)
-                gpus = gpus_within_reach(request.device.for_training(workers), workers)
-                lease.request = replace(request, claim=replace(request.claim, gpus=gpus))
-        lease.has_whole_claim = True
+            await self.available_workers(lease.request.fit_id)
+        lease.is_probed = True
         self._grant()
 
-    def _check_not_ended(self, client_id: str, fit_or_owner: str) -> None:
-        """Refuse a call that was overtaken by the end of its fit or matrix, or of its client."""
-        if fit_or_owner in self._ended or client_id not in self._scheduler.clients:
+    def _check_not_ended(self, request: LeaseRequest) -> None:
+        """Refuse a call that was overtaken by the end of its fit, or of its client."""
+        if request.fit_id in self._ended or request.client_id not in self._scheduler.clients:
             raise TrainingError("The fit has ended, or its client has left the cluster.")
 
     def _grant(self) -> None:
         for lease in self._leases.grant():
             watchdog = Watchdog(self._scheduler, self._registry, lease, lease.timeout)
-            lease.watchdog = self._registry.spawn(watchdog.run())
+            lease.watchdog = lease.watchdog or self._registry.spawn(watchdog.run())
 
-    def _choose_workers(
+    def _worker_names(self) -> list[object]:
+        return [worker.name for worker in self._scheduler.workers.values()]
+
+    def _known_workers(self, lease: Lease) -> list[WorkerResources]:
+        """Do as ``available_workers``, without waiting for any to be probed."""
+        most_threads, states = lease.request.nthread, self._scheduler.workers
+        return [
+            replace(worker, nthread=min(worker.nthread, most_threads)) if most_threads else worker
+            for worker in self._registry.known(lease.claim)
+            if worker.address not in lease.unreachable
+            if worker.address not in lease.stalled
+            or states[worker.address].status == Status.running
+        ]
+
+    def _known_ranks(self, lease: Lease) -> list[WorkerResources]:
+        workers = self._known_workers(lease)
+        return assign_devices(lease.request.device.for_training(workers), workers)
+
+    def _checked_ranks(
         self, lease: Lease, available: list[WorkerResources]
     ) -> list[WorkerResources]:
-        """Return the workers of a new attempt in rank order, each with its device and threads."""
+        """Return the available workers that have a fit's device, or raise if it cannot train."""
         device = lease.request.device.for_training(available)
         if available:
             # The first attempt settles the device, so a fit that loses its GPUs does not use CPUs.
             lease.request = replace(lease.request, device=DeviceRequest(device))
-        previous = self._previous_ranks.setdefault((lease.claim.workers, device), [])
-        workers = keep_rank_order(assign_devices(device, available), previous)
-        check_ranks(device, available, workers)
-        if not workers and lease.stalled.intersection(self._scheduler.workers):
+        ranks = assign_devices(device, available)
+        check_ranks(device, available, ranks)
+        if not ranks and lease.stalled.intersection(self._scheduler.workers):
             raise TrainingError(
                 "Every worker is paused, which Dask does when one is short of memory. Free what "
                 "they hold, or restart them."
             )
+        return ranks
+
+    def _in_rank_order(
+        self, lease: Lease, possible: list[WorkerResources]
+    ) -> list[WorkerResources]:
+        """Return the workers that a lease holds, in the order in which they keep most rows."""
+        workers = [worker for worker in possible if lease.holds(worker.name)]
+        if len(workers) < len(possible):
+            return keep_rank_order(workers, self._leases.earlier_ranks(lease, workers))
+        key = lease.claim.workers, lease.request.device.for_training(possible)
+        previous = self._previous_ranks.setdefault(key, [])
+        workers = keep_rank_order(workers, previous)
         previous[:] = [worker.address for worker in workers] or previous
         return workers
+
+
+SchedulerCall = Call[BoostSchedulerPlugin, T] | Call[Matrices, T]
 
 
 async def dask_setup(dask_scheduler: Scheduler) -> None:

@@ -117,11 +117,16 @@ class WorkerRegistry:
         claimed = await self.probe_claimed(claim, timeout)
         for worker in self._failed_probes.keys() & claimed:
             raise self._failed_probes[worker]
-        workers = [self._resources[w] for w in claimed if w in self._resources and self.is_up(w)]
+        workers = self.known(claim)
         _check_xgboost(
             {self.probes[w.address].xgboost_version: w.address for w in workers}, xgboost
         )
-        return in_rank_order(workers)
+        return workers
+
+    def known(self, claim: Claim) -> list[WorkerResources]:
+        """Do as ``workers``, with only those that have been probed, and without any check."""
+        probed = self._resources.values()
+        return in_rank_order(w for w in probed if claim.covers(w.name) and self.is_up(w.address))
 
     async def probe_claimed(self, claim: Claim, timeout: float) -> list[str]:
         """Return the claimed workers, once each is probed or has been silent for ``timeout``."""
@@ -319,8 +324,7 @@ class WatchedFit(Protocol):
     def ranks(self) -> list[str] | None:
         """The workers that boost, or None while the fit may still use any that it claims."""
 
-    @property
-    def claim(self) -> Claim: ...
+    def holds(self, name: object) -> bool: ...
 
     def lose(self, worker: WorkerState, reason: LossReason) -> None: ...
 
@@ -335,7 +339,7 @@ class Watchdog:
         self._timeout = timeout
 
     async def run(self) -> None:
-        """Watch the claimed workers, until this coroutine is cancelled."""
+        """Watch the fit's workers, until this coroutine is cancelled."""
         heartbeats: dict[str, float] = {}
         silent: Counter[str] = Counter()
         paused: Counter[str] = Counter()
@@ -344,7 +348,7 @@ class Watchdog:
             # Ticks, not the clock: a scheduler that was itself held up must not blame every worker.
             most = _at_least_heartbeats(self._scheduler, self._timeout) / _TICK_SECONDS
             for address, worker in list(self._scheduler.workers.items()):
-                if not self._fit.claim.covers(worker.name):
+                if not self._fit.holds(worker.name):
                     continue
                 is_silent = heartbeats.get(address) == worker.last_seen
                 silent[address] = silent[address] + 1 if is_silent else 0

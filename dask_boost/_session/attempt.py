@@ -13,7 +13,7 @@ import uuid
 from bisect import bisect
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
 from dask.typing import Key
@@ -21,6 +21,7 @@ from distributed import Client, Future, KilledWorker
 
 from dask_boost import _config
 from dask_boost._internals import dask_scheduling, dask_servers
+from dask_boost._planning.choice import Choice
 from dask_boost._planning.memory import MOST_GATHERED
 from dask_boost._planning.plan import Plan
 from dask_boost._planning.resources import WorkerResources
@@ -36,6 +37,7 @@ from dask_boost._protocol.events import (
 )
 from dask_boost._protocol.leases import (
     TASK_PREFIX,
+    Demand,
     Interrupted,
     LossReason,
     LostWorker,
@@ -69,8 +71,11 @@ _DATA_IS_GONE = (
 class Terms:
     """What has been decided about an attempt before it begins."""
 
-    workers: frozenset[str] | None = None
-    """The names of the only workers that it is to use, or None for all that there are."""
+    demand: Demand = field(default_factory=Demand)
+    choice: Choice | None = None
+    """What an earlier attempt has chosen."""
+    is_under_way: bool = False
+    """Whether the fit has boosted, and so would rather go on with fewer workers than wait."""
     may_restart: bool = False
     """Whether another attempt could follow if this one loses a worker."""
     has_restarted: bool = False
@@ -87,7 +92,7 @@ class FinishedRound(NamedTuple):
 
 
 class FitAttempt:
-    """One run through the steps, on the workers that there are when it begins.
+    """One run through the steps, on the workers that it is granted when it begins.
 
     While it waits for tasks it polls the scheduler, and raises ``Interrupted`` if a worker is lost.
     Afterwards it is the record of what happened.
@@ -98,6 +103,10 @@ class FitAttempt:
         self.id = uuid.uuid4().hex
         self.workers: list[WorkerResources] = []
         """In rank order."""
+        self.possible_ranks: list[WorkerResources] = []
+        """All that the fit could have trained on when this began, the largest first."""
+        self.choice = terms.choice
+        """How many workers the fit is to take, once a step has chosen."""
         self.lost: list[LostWorker] = []
         self.arrivals: frozenset[str] = frozenset()
         """The addresses of the workers that have become ready since it began."""
@@ -113,12 +122,15 @@ class FitAttempt:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """Begin the attempt on the workers, and end it there on exit."""
+        """Wait for workers, begin the attempt on them, and end it there on exit."""
+        self.session.acquire(self.terms.demand)
         try:
-            self._begin(self.terms.workers)
-            while not self.workers:
-                self.session.wait_for_a_worker()
-                self._begin(None)
+            self._begin()
+            while not self.workers:  # There are none, or those that it was granted have just left.
+                if not self.possible_ranks:
+                    self.session.wait_for_a_worker()
+                self.session.acquire(self.terms.demand)
+                self._begin()
             yield
         except Interrupted:
             self._end_attempt(interrupted=True)
@@ -136,6 +148,25 @@ class FitAttempt:
     @property
     def has_gpus(self) -> bool:
         return any(worker.gpu for worker in self.workers)
+
+    def adopt(self, choice: Choice) -> bool:
+        """Record a choice, and return whether the attempt's workers will do for it.
+
+        If so they get the rows that the chosen ones would, so it does not matter which were free.
+        """
+        self.choice, count = choice, len(self.workers)
+        suits = Demand.for_choice(choice, None).suits
+        if count == choice.count and all(map(suits, self.workers)):
+            if count < choice.among:
+                pairs = zip(self.workers, choice.like, strict=True)
+                self.workers = [replace(worker, given_share=like.share) for worker, like in pairs]
+            return True
+        is_given = self.terms.demand.names is not None
+        return is_given or (self.terms.is_under_way and choice.least <= count < choice.count)
+
+    def ask_next_for(self, choice: Choice) -> None:
+        """Have the attempt that follows this one ask for other workers."""
+        self.choice = choice
 
     # Progress
 
@@ -175,9 +206,9 @@ class FitAttempt:
         return self.session.call_each(dict.fromkeys(self.addresses, call))
 
     def call_claimed_workers(self, call: Call[BoostWorkerPlugin, T]) -> dict[str, T]:
-        """Do as ``call_workers``, and include workers that have joined since the attempt began.
+        """Do as ``call_workers``, and include all others that the fit may use.
 
-        Dask may have loaded partitions on those.
+        Those may hold blocks, even while they boost for another fit.
         """
         replies = self.session.call(
             Call(BoostSchedulerPlugin.call_claimed_workers, self.session.fit_id, call)
@@ -232,9 +263,9 @@ class FitAttempt:
         """Have ``compute`` use no worker that has joined since the attempt began."""
         self._keeps_to_own_workers = True
 
-    def _begin(self, only: frozenset[str] | None) -> None:
-        begin = Call(BoostSchedulerPlugin.begin_attempt, self.session.fit_id, self.id, only)
-        self.workers, self._keeps_to_own_workers = self.session.call(begin)
+    def _begin(self) -> None:
+        begin = Call(BoostSchedulerPlugin.begin_attempt, self.session.fit_id, self.id)
+        self.workers, self.possible_ranks, self._keeps_to_own_workers = self.session.call(begin)
 
     def _gather(
         self,

@@ -17,14 +17,15 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import xgboost
 from distributed import Client, get_client, get_worker, worker_client
+from xgboost.core import XGBoostError
 
 from dask_boost import _config
 from dask_boost._internals import dask_servers
 from dask_boost._protocol import rpc
-from dask_boost._protocol.rpc import SAME_VERSION, Call
-from dask_boost._scheduler.plugin import BoostSchedulerPlugin
+from dask_boost._protocol.rpc import SAME_VERSION
+from dask_boost._scheduler.plugin import BoostSchedulerPlugin, SchedulerCall
 from dask_boost._version import __version__
-from dask_boost.errors import DaskBoostError
+from dask_boost.errors import DaskBoostError, without_our_frames
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -51,7 +52,7 @@ def register_plugin(client: Client) -> None:
         ) from error
 
 
-def call(client: Client, request: Call[BoostSchedulerPlugin, T]) -> T:
+def call(client: Client, request: SchedulerCall[T]) -> T:
     """Make a call on the scheduler plugin, and wait for its result.
 
     If the connection fails, the call is repeated for ``boost.worker-timeout``.
@@ -63,7 +64,7 @@ def call(client: Client, request: Call[BoostSchedulerPlugin, T]) -> T:
 
 def call_soon(
     client: Client,
-    request: Call[BoostSchedulerPlugin, T],
+    request: SchedulerCall[T],
     on_result: Callable[[T], None] = lambda result: None,
     *,
     until_delivered: bool = False,
@@ -101,14 +102,19 @@ def run_blocking(client: Client, work: Callable[[], Any]) -> Any:
     if client.asynchronous:
         return _in_thread(work, xgboost.get_config())
     try:
+        with _freeing_a_tasks_thread():
+            return work()
+    except (KeyboardInterrupt, XGBoostError) as error:
+        raise without_our_frames(error) from None
+
+
+def _freeing_a_tasks_thread() -> contextlib.AbstractContextManager[object]:
+    """Return a context for a call from a task, whose thread may be the worker's only one."""
+    try:
         get_worker()
     except ValueError:
-        pass
-    else:
-        # This task's thread may be the only one that the worker has for our own tasks.
-        with worker_client():
-            return work()
-    return work()
+        return contextlib.nullcontext()
+    return worker_client()
 
 
 def check_not_cancelled() -> None:

@@ -8,7 +8,7 @@ import os
 import socket
 import time
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 import psutil
@@ -20,17 +20,19 @@ from dask_boost._planning.devices import DeviceRequest
 from dask_boost._planning.resources import WorkerResources
 from dask_boost._protocol.events import (
     Event,
-    Notice,
+    Polled,
     Snapshot,
+    Waiting,
 )
 from dask_boost._protocol.leases import (
     TASK_PREFIX,
     Claim,
+    Demand,
     FitSettings,
     LeaseRequest,
 )
 from dask_boost._protocol.rpc import Call
-from dask_boost._scheduler.plugin import BoostSchedulerPlugin
+from dask_boost._scheduler.plugin import BoostSchedulerPlugin, SchedulerCall
 from dask_boost._session import connection
 from dask_boost._session.connection import check_not_cancelled
 from dask_boost._worker.plugin import BoostWorkerPlugin
@@ -64,6 +66,8 @@ class FitSession:
         self.settings = FitSettings.from_config()
         self.is_cut_off = False
         """Whether a call has failed to reach the scheduler for all of ``boost.worker-timeout``."""
+        self.holds_matrices = False
+        """Whether no other fit can be reading, moving or binning the rows of its matrices."""
         self._call_numbers = itertools.count(1)
         self._request = LeaseRequest(
             client.id,
@@ -77,19 +81,38 @@ class FitSession:
         )
         self._is_released = False
 
-    def acquire(self) -> None:
-        """Wait until no other fit holds what is claimed. A long wait is explained now and then."""
+    def acquire(self, demand: Demand) -> None:
+        """Give up any workers, and wait for these and the matrices. A long wait is logged."""
+        self.holds_matrices = False
         next_notice = time.monotonic() + _FIRST_NOTICE_SECONDS
-        while reason := self.call(Call(BoostSchedulerPlugin.acquire, self._request)):
+        queued = self.call(Call(BoostSchedulerPlugin.acquire, self._request, demand))
+        while queued:
             check_not_cancelled()
-            if time.monotonic() >= next_notice:
-                if in_client_callback.get():
-                    raise TrainingError(
-                        "A client callback has called for workers that its own fit holds. Add the "
-                        "matrix to evals, or make this call in after_training."
-                    )
-                self.emit(Notice(reason))
+            is_due = time.monotonic() >= next_notice
+            if is_due and in_client_callback.get():
+                raise TrainingError(
+                    "A client callback has called for workers that its own fit holds. Add the "
+                    "matrix to evals, or make this call in after_training."
+                )
+            self.emit(Waiting(queued.for_dashboard, queued.for_log if is_due else None))
+            if is_due:
                 next_notice = time.monotonic() + _LATER_NOTICE_SECONDS
+            queued = self.call(Call(BoostSchedulerPlugin.acquire, self._request))
+        self.holds_matrices = True
+        self.emit(Waiting(None))
+
+    def narrow(self, matrices: Sequence[str]) -> None:
+        """Keep only the attempt's workers, and on them these matrices. Other fits may then begin.
+
+        From here on those may change the matrices, which this one must leave alone.
+        """
+        self.holds_matrices, keeps_claim = False, self.settings.uses_all_workers
+        narrow = BoostSchedulerPlugin.narrow
+        self.call(Call(narrow, self.fit_id, matrices, keeps_claim=keeps_claim))
+
+    def announce_wait(self, text: str) -> None:
+        """Log what the fit waits for, and show that until its next attempt has its workers."""
+        self.emit(Waiting(text, logged=text))
 
     def release(self) -> None:
         """Give up the lease, or the place in the queue. It is safe to call this more than once."""
@@ -105,7 +128,7 @@ class FitSession:
 
     # Short calls
 
-    def call(self, call: Call[BoostSchedulerPlugin, T]) -> T:
+    def call(self, call: SchedulerCall[T]) -> T:
         """Make a call on the scheduler plugin."""
         cause = None
         if self.client.status == "running" and not self.is_cut_off:
@@ -125,7 +148,7 @@ class FitSession:
     # The workers that there are
 
     def possible_ranks(self) -> list[WorkerResources]:
-        """Return the workers that an attempt would have if it began now."""
+        """Return the workers that the fit could train on, whether or not they are free."""
         return self.call(Call(BoostSchedulerPlugin.possible_ranks, self.fit_id))
 
     def available_workers(self) -> list[WorkerResources]:
@@ -142,6 +165,7 @@ class FitSession:
         while not condition() and time.monotonic() < deadline:
             check_not_cancelled()
             time.sleep(POLL_SECONDS)
+            self.emit(Polled())
 
     def wait_for_a_worker(self) -> None:
         """Wait until the fit has any worker to use, or raise."""
@@ -154,7 +178,7 @@ class FitSession:
                 )
             return
         seconds = _config.seconds("wait-for-workers")
-        self.emit(Notice(f"The cluster has no workers. Waiting up to {seconds:g} s for one."))
+        self.announce_wait(f"The cluster has no workers. Waiting up to {seconds:g} s for one.")
         # Unlike `wait_for_workers`, a task also makes an adaptive cluster grow.
         task = self.client.submit(int, key=f"{TASK_PREFIX}wait-{uuid.uuid4().hex}")
         deadline = time.monotonic() + seconds
@@ -167,6 +191,7 @@ class FitSession:
                         "boost.wait-for-workers."
                     )
                 time.sleep(0.05)
+                self.emit(Polled())
         finally:
             task.release()
 

@@ -16,7 +16,7 @@ from dask_boost._protocol.rpc import Call
 from dask_boost._scheduler.plugin import BoostSchedulerPlugin
 from dask_boost._session.attempt import FitAttempt
 from dask_boost._steps.context import FitContext
-from dask_boost._steps.transfer import finish_with_blocks
+from dask_boost._steps.transfer import finishing_with_blocks
 from dask_boost._table.view import View
 from dask_boost._worker.attempt import WorkerAttempt
 from dask_boost._worker.boosting.loop import boost_task
@@ -40,7 +40,8 @@ def boost(
 ) -> BoostResult:
     """Boost on the plan's workers, and return what rank 0 has at the end.
 
-    Once ``should_stop`` says so, the ranks finish their round and the result ``is_unfinished``.
+    Other fits can use the matrices meanwhile. Once ``should_stop`` says so, the ranks finish their
+    round and the result ``is_unfinished``.
     """
     attempt, addresses = context.attempt, [worker.address for worker in plan.workers]
 
@@ -58,13 +59,18 @@ def boost(
             ranks[worker.address] = RankSpec(
                 spec, number, shards, projected, communicator, working_set
             )
+        is_streamed = plan.working_set is not None
+        finish = finishing_with_blocks(context, plan)
+        if is_streamed:
+            attempt.call_workers(Call(BoostWorkerPlugin.pin_blocks, context.held_ids))
+        attempt.session.narrow(context.held_ids)
         attempt.emit(PhaseStarted("boosting", spec.rounds, "rounds", spec.first_round))
         # Dask's dashboard would take the word "boosting" for a hash, and leave it out.
         result, *_ = attempt.run(
             "boosting", boost_task, ranks, task_name="training", after_poll=stop_if_asked
         )
-    if plan.working_set is not None and not result.is_unfinished:
-        finish_with_blocks(context, plan)  # The samples were drawn from them until now.
+    if is_streamed and not result.is_unfinished:
+        attempt.call_workers(finish)  # The samples were drawn from the blocks until now.
     return result
 
 

@@ -69,6 +69,10 @@ class FitContext:
     ref: View | None = None
     """The matrix to take the columns and cuts from, if that is not the training matrix."""
     working_set: WorkingSet = None
+    workers: int | None = None
+    """How many workers the user has asked for."""
+    workers_for_fold: int | None = None
+    """How many it is to take as one of several folds that run apart."""
     resumed: Resumed | None = None
     folds: Sequence[Fold] = ()
     """The folds of ``train`` that the attempt trains side by side."""

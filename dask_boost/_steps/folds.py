@@ -47,6 +47,8 @@ class Folds(abc.ABC):
     """What must be loaded first."""
     token: object
     """Equal for two that give the same folds."""
+    subject: str | None = None
+    """Words such as "fold 2 of 5", if this stands for only one."""
 
     @staticmethod
     def from_arguments(
@@ -103,6 +105,29 @@ class Folds(abc.ABC):
     def _made_before(self, train: View) -> list[Fold] | None:
         token, folds = train.latest_folds or (None, None)
         return folds if folds and token == self.token and folds[0].train.is_known else None
+
+
+class KnownFolds(Folds):
+    """Folds that have been made, or only the one of some ``number``.
+
+    A splitter without a seed would give others each time, so they are made again only if the
+    matrix has had to be read again.
+    """
+
+    def __init__(self, given: Folds, folds: list[Fold], number: int | None = None) -> None:
+        self._given, self._folds, self._number = given, folds, number
+        self.subject = None if number is None else f"fold {number + 1} of {len(folds)}"
+
+    def pending_columns(self, train: View) -> Sequence[RowColumn]:
+        return () if self._folds[0].train.is_known else self._given.pending_columns(train)
+
+    def split(self, context: FitContext) -> list[Fold]:
+        if not self._folds[0].train.is_known:
+            self._folds = self._given.split(context)
+        return self._folds if self._number is None else [self._folds[self._number]]
+
+    def _masks(self, context: FitContext) -> _Masks:
+        return self._given._masks(context)
 
 
 @dataclass(frozen=True)

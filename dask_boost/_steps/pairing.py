@@ -15,7 +15,7 @@ from dask_boost._input.row_order import RowOrder, check_may_pair
 from dask_boost._input.source import Field
 from dask_boost._internals import dask_graphs
 from dask_boost._protocol.rpc import Call
-from dask_boost._scheduler.plugin import BoostSchedulerPlugin
+from dask_boost._scheduler.matrices import Matrices
 from dask_boost._session import connection
 
 
@@ -26,7 +26,7 @@ def trace(
     lineage = Lineage.trace(graph, keys, field.is_frame)
     if not lineage.persisted:
         return lineage
-    past = connection.call(client, Call(BoostSchedulerPlugin.reorderings, lineage.persisted))
+    past = connection.call(client, Call(Matrices.reorderings, lineage.persisted))
     return lineage.with_past(past)
 
 

@@ -42,8 +42,9 @@ _SPARSE_COLUMN = 0.25
 
 def final_plan(context: FitContext) -> Plan:
     """Return the plan for binning and boosting once the cuts are known, or raise its refusal."""
-    cluster = _budgets(context)
-    return _planned(with_working_set(_job(context), context.working_set, cluster), cluster)
+    cluster = worker_budgets(context)
+    job = with_working_set(describe_job(context), context.working_set, cluster)
+    return _with_reason(context, _planned(job, cluster))
 
 
 def plan_and_make_room(context: FitContext, *, predicts_margins: bool) -> Plan:
@@ -51,11 +52,14 @@ def plan_and_make_room(context: FitContext, *, predicts_margins: bool) -> Plan:
 
     ``predicts_margins`` says that the raw rows are needed even where the shards are there.
     """
-    cluster = _budgets(context, predicts_margins=predicts_margins)
-    job = with_working_set(_job(context), context.working_set, cluster)
+    cluster = worker_budgets(context, predicts_margins=predicts_margins)
+    job = with_working_set(describe_job(context), context.working_set, cluster)
     plan = _planned(job, cluster)
     if spill_dask_data(context, plan):
-        plan = _planned(job, _budgets(context, spillable=False, predicts_margins=predicts_margins))
+        plan = _planned(
+            job, worker_budgets(context, spillable=False, predicts_margins=predicts_margins)
+        )
+    plan = _with_reason(context, plan)
     context.attempt.emit(Planned(plan))
     if plan._warning:
         context.attempt.emit(Warned(plan._warning))
@@ -64,7 +68,7 @@ def plan_and_make_room(context: FitContext, *, predicts_margins: bool) -> Plan:
 
 def may_fit(context: FitContext) -> bool:
     """Return whether ``final_plan`` would find a plan."""
-    return would_fit(_job(context), _budgets(context))
+    return would_fit(describe_job(context), worker_budgets(context))
 
 
 def provisional_plan(context: FitContext) -> Plan:
@@ -73,7 +77,7 @@ def provisional_plan(context: FitContext) -> Plan:
     It refuses only a job that would not fit even with a single bin in each column, and no gaps
     that twins could hide.
     """
-    job, cluster = _job(context, is_provisional=True), _budgets(context)
+    job, cluster = describe_job(context, is_provisional=True), worker_budgets(context)
     if context.working_set is not None:
         is_sized = context.working_set != "auto" and context.train.is_known
         job = (
@@ -99,8 +103,8 @@ def provisional_plan(context: FitContext) -> Plan:
 def make_room_to_load(context: FitContext) -> None:
     """Drop an earlier fit's shards on the workers that have no room to read beside them."""
     if context.held_ids:
-        job = _job(context, is_provisional=True)
-        tight = [b for b in _budgets(context) if not keeps_shards_while_loading(job, b)]
+        job = describe_job(context, is_provisional=True)
+        tight = [b for b in worker_budgets(context) if not keeps_shards_while_loading(job, b)]
         drop_shards(context, [budget.worker.address for budget in tight])
 
 
@@ -127,6 +131,15 @@ def view_keys(context: FitContext) -> list[str]:
     return [f"{view.dataset.held and view.dataset.held.id} {view.key}" for view in context.matrices]
 
 
+def _with_reason(context: FitContext, plan: Plan) -> Plan:
+    choice, count = context.attempt.choice, len(plan.workers)
+    assert choice is not None
+    if count == choice.count:
+        return replace(plan, reason=str(choice))
+    lack = "are free" if count == len(context.attempt.workers) else "get rows"
+    return replace(plan, reason=f"{choice} Only {count:,} of them {lack}.")
+
+
 def _planned(job: Job, cluster: Sequence[Budget]) -> Plan:
     plan = plan_or_refuse(job, cluster)
     if not plan.fits:
@@ -134,7 +147,7 @@ def _planned(job: Job, cluster: Sequence[Budget]) -> Plan:
     return plan
 
 
-def _budgets(
+def worker_budgets(
     context: FitContext, *, spillable: bool = True, predicts_margins: bool = False
 ) -> list[Budget]:
     """Ask each worker what it holds. Unless ``spillable``, Dask's results count as fixed in RAM."""
@@ -158,7 +171,7 @@ def _budgets(
     return budgets(attempt.workers, usages, limits.memory_fraction, limits.gpu_fraction)
 
 
-def _job(context: FitContext, *, is_provisional: bool = False) -> Job:
+def describe_job(context: FitContext, *, is_provisional: bool = False) -> Job:
     """Describe the fit to the planner. Until the cuts are known, each column has ``max_bin``."""
     encoding = context.encoding()
     model_spec = replace(context.model_spec, folds=len(context.trained))

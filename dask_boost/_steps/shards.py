@@ -89,7 +89,8 @@ def build_shards(
     lacking = _lacking_shards(context, planned, held)
     tokens = {worker: {shard.key.token for shard in shards} for worker, shards in planned.items()}
     context.train.dataset.cache.record_layout(
-        {w.address: ShardRecord(w._layout, views, tokens[w.address]) for w in plan.workers}
+        attempt.addresses,
+        {w.address: ShardRecord(w._layout, views, tokens[w.address]) for w in plan.workers},
     )
     _drop_other_shards(context, planned, lacking)  # The plan has no room for old and new.
     outdated = {

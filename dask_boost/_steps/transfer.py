@@ -98,13 +98,17 @@ def rows_by_worker(
 
 def finish_with_blocks(context: FitContext, plan: Plan | None) -> None:
     """Have the workers keep their blocks on disk where there is room, and free the rest."""
+    context.attempt.call_claimed_workers(finishing_with_blocks(context, plan))
+
+
+def finishing_with_blocks(context: FitContext, plan: Plan | None) -> Call[BoostWorkerPlugin, None]:
+    """Return the call that ``finish_with_blocks`` makes on each worker."""
     datasets = [d for d in dict.fromkeys([*context.datasets, context.cuts_owner]) if d.held]
     matrices = [dataset.cache.id for dataset in datasets]
     keepable = [dataset.cache.id for dataset in datasets if not dataset.table.is_persisted]
     full = {worker.address for worker in plan.workers if not worker.kept_blocks} if plan else set()
-    context.attempt.call_claimed_workers(
-        Call(BoostWorkerPlugin.finish_with_blocks, matrices, keepable, full, context.limits)
-    )
+    finish = BoostWorkerPlugin.finish_with_blocks
+    return Call(finish, context.attempt.id, matrices, keepable, full, context.limits)
 
 
 def planned_needs(context: FitContext, plan: Plan) -> Needs:

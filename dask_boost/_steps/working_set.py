@@ -41,7 +41,7 @@ def prepare_working_set(
     """Move the blocks to the workers that pass over them, and return what each rank is to do."""
     assert plan.working_set is not None
     drop_shards(context, context.attempt.addresses)
-    context.train.dataset.cache.record_layout({})
+    context.train.dataset.cache.record_layout(context.attempt.addresses, {})
     context.train.record_plan(plan)
     encoding, outputs = shard_format.encoding, context.model_spec.outputs
     transfer_blocks(context, plan, planned_needs(context, plan))

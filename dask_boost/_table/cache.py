@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -145,9 +145,10 @@ class Cache:
     binning_seconds: float = 0
     """The longest that building the shards has taken."""
 
-    def record_layout(self, built: dict[str, ShardRecord]) -> None:
-        """Have later plans prefer this layout, so that they keep whatever gets built of it."""
-        self.built = built
+    def record_layout(self, workers: Collection[str], built: dict[str, ShardRecord]) -> None:
+        """Have later plans on these workers prefer this layout, to keep what gets built of it."""
+        others = {worker: record for worker, record in self.built.items() if worker not in workers}
+        self.built = others | built
 
     def record_shards(self, binning_seconds: float) -> None:
         """Note that the workers have shards. Building only some of them is quicker than all."""

@@ -20,7 +20,8 @@ from dask_boost._input.source import Field, check_one_per_column
 from dask_boost._model.schema import Schema
 from dask_boost._protocol.events import Notice
 from dask_boost._protocol.rpc import Call
-from dask_boost._scheduler.plugin import BoostSchedulerPlugin
+from dask_boost._scheduler.matrices import Matrices
+from dask_boost._scheduler.plugin import BoostSchedulerPlugin, SchedulerCall
 from dask_boost._scheduler.retirement import HandoverTerms
 from dask_boost._session import connection
 from dask_boost._session.session import FitSession
@@ -144,7 +145,7 @@ class Dataset:
         if earlier is None or not self.table.is_numbered:
             self.numbering = Numbering(catalog.order.table)
         elif earlier.table != catalog.order.table:
-            session.call(Call(BoostSchedulerPlugin.end_numbering, earlier.id))
+            session.call(Call(Matrices.end_numbering, earlier.id))
             session.emit(Notice(_NUMBERED_ANEW))
             self.numbering = Numbering(catalog.order.table, earlier.start + catalog.rows)
 
@@ -238,16 +239,14 @@ class Dataset:
         self.client, owner = self.client or session.client, uuid.uuid4().hex
         self.held = Cache(owner=owner, shard_format=shard_format)
         terms = HandoverTerms(session.claim, session.settings)
-        session.call(
-            Call(BoostSchedulerPlugin.own_matrix, self.client.id, owner, self.held.id, terms)
-        )
+        session.call(Call(Matrices.own_matrix, self.client.id, owner, self.held.id, terms))
         return self.cache.id
 
     def share_original(self, session: FitSession) -> None:
         """Have a pickled copy use what the workers hold for its original, if that is still open."""
         if self.held and not self.held.owner:
             self.client, owner = session.client, uuid.uuid4().hex
-            share = Call(BoostSchedulerPlugin.share_matrix, self.client.id, owner, self.held.id)
+            share = Call(Matrices.share_matrix, self.client.id, owner, self.held.id)
             if session.call(share):
                 self.held = replace(self.held, owner=owner)
             else:
@@ -269,14 +268,14 @@ class Dataset:
         if not self._table.is_fixed:
             self.summaries = None
         if held and held.owner:
-            self._send(Call(BoostSchedulerPlugin.drop_matrix, held.owner, held.id), wait)
+            self._send(Call(Matrices.drop_matrix, held.owner, held.id), wait)
 
     def free_view(self, key: str | None, fields: frozenset[str], *, wait: bool) -> None:
         """Free the shards that have a view's key, and the blocks of its own fields."""
         if self.held and self.held.owner and (key or fields):
-            self._send(Call(BoostSchedulerPlugin.drop_view, self.held.id, key, fields), wait)
+            self._send(Call(Matrices.drop_view, self.held.id, key, fields), wait)
 
-    def _send(self, drop: Call[BoostSchedulerPlugin, None], wait: bool) -> None:
+    def _send(self, drop: SchedulerCall[None], wait: bool) -> None:
         client = self.client
         if client and client.status == "running":
             if wait and not client.asynchronous:

@@ -35,7 +35,7 @@ from dask_boost._input.graph import inlined_subgraphs, is_persisted
 from dask_boost._input.source_run import SourceChanged, SourceRun
 from dask_boost._protocol.leases import CallsFromWorkers, Interrupted
 from dask_boost._protocol.rpc import Call
-from dask_boost._scheduler.plugin import BoostSchedulerPlugin
+from dask_boost._scheduler.matrices import Matrices
 from dask_boost._session import connection
 from dask_boost._table.saved_file import SavedFile
 from dask_boost._table.view import View
@@ -62,7 +62,7 @@ class LazyRows:
     ) -> None:
         self.view, self._table, self._may_compute = view, view.table, may_compute
         self._fields = [name for name in fields if name in self._table.stored_fields]
-        held = connection.call(client, Call(BoostSchedulerPlugin.block_holders, self._table.id))
+        held = connection.call(client, Call(Matrices.block_holders, self._table.id))
         self._holders = {key: worker for worker, keys in held.items() for key in keys}
         self._timeout = _config.seconds("worker-timeout", least=2)
 

@@ -160,6 +160,13 @@ class Table:
         assert self._catalog is not None
         return self._catalog
 
+    @cached_property
+    def known_bytes(self) -> int:
+        """The size of the features as blocks, or 0 if only reading would tell."""
+        if self._catalog:
+            return 4 * sum(block.words for block in self._catalog.blocks[FEATURES])
+        return 4 * sum(self.features.partition_rows or ()) * self.features.width
+
     def run_of(self, block: BlockKey) -> SourceRun | None:
         return next((run for run in self.runs if run.has_made(block)), None)
 

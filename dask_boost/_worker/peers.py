@@ -40,7 +40,8 @@ def serve_blocks(worker: Worker, store: WorkerStore) -> None:
 
     async def discard(matrix: str, keys: list[tuple[Any, ...]]) -> dict[str, Any]:
         for held in store.held([matrix]).values():
-            await asyncio.to_thread(held.blocks.discard, *(BlockKey(*key) for key in keys))
+            if not held.pinned_by:
+                await asyncio.to_thread(held.blocks.discard, *(BlockKey(*key) for key in keys))
         return {}
 
     dask_servers.add_handler(worker, _SEND, send)

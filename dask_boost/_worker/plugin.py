@@ -224,13 +224,24 @@ class BoostWorkerPlugin(WorkerPlugin):
             if held.blocks.is_kept:
                 await asyncio.to_thread(held.blocks.clear)
 
+    async def pin_blocks(self, matrices: Sequence[str]) -> None:
+        """Let no other fit take or free these matrices' blocks here, until the attempt ends."""
+        for held in self.store.held(matrices).values():
+            held.pin(self._attempt.id if self._attempt else None)
+
     async def finish_with_blocks(
-        self, matrices: Sequence[str], keepable: Sequence[str], full: Set[str], limits: Limits
+        self,
+        attempt_id: str,
+        matrices: Sequence[str],
+        keepable: Sequence[str],
+        full: Set[str],
+        limits: Limits,
     ) -> None:
         """Free these matrices' blocks, or keep the ``keepable`` unless the worker is ``full``."""
         for matrix, held in self.store.held(matrices).items():
-            keeps = matrix in keepable and self.worker.address not in full
-            await asyncio.to_thread(held.blocks.finish, keeps, limits)
+            if held.pinned_by in (None, attempt_id):
+                keeps = matrix in keepable and self.worker.address not in full
+                await asyncio.to_thread(held.blocks.finish, keeps, limits)
         await asyncio.to_thread(process.trim)
 
     async def drop_shards(self, matrices: Sequence[str], keep: Sequence[str] = ()) -> None:
@@ -295,4 +306,5 @@ class BoostWorkerPlugin(WorkerPlugin):
             attempt.end()
             for held in self.store.held().values():
                 held.blocks.set_in_use(False)
+                held.pin(None)
             self.threads.resize(self.resources.nthread)

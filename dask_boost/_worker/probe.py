@@ -14,11 +14,12 @@ from typing import Any
 
 import dask.system
 import distributed.system
+import psutil
 import xgboost
 from distributed import Worker
 
 from dask_boost._internals import dask_servers
-from dask_boost._planning.resources import Cuda, Gpu, Probe
+from dask_boost._planning.resources import Cuda, Gpu, Hardware, Probe
 
 _INSTALL = "Install dask-boost[cuda12] or dask-boost[cuda13] there"
 
@@ -29,9 +30,10 @@ def probe(worker: Worker) -> Probe:
         affinity = frozenset(os.sched_getaffinity(os.getpid()))
     else:
         affinity = frozenset(range(os.cpu_count() or 1))
-    cgroup = ""
+    cgroup = machine = ""
     with contextlib.suppress(OSError):
         cgroup = Path("/proc/self/cgroup").read_text()
+        machine = Path("/proc/sys/kernel/random/boot_id").read_text()
     return Probe(
         address=worker.address,
         name=str(worker.name),
@@ -44,7 +46,17 @@ def probe(worker: Worker) -> Probe:
         host_memory=distributed.system.memory_limit(),
         xgboost_version=xgboost.__version__,
         cuda=probe_cuda(worker),
+        hardware=Hardware(machine, os.cpu_count() or 1, bandwidth=_rated_bandwidth(worker.ip)),
     )
+
+
+def _rated_bandwidth(ip: str) -> float:
+    """Return the bytes a second of the interface that has an address, or 0 if it does not tell."""
+    with contextlib.suppress(OSError):
+        for name, addresses in psutil.net_if_addrs().items():
+            if any(address.address == ip for address in addresses):
+                return psutil.net_if_stats()[name.partition(":")[0]].speed * 1e6 / 8
+    return 0
 
 
 def probe_cuda(worker: Worker) -> Cuda:

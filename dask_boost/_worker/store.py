@@ -21,7 +21,7 @@ import xgboost
 
 from dask_boost._blocks.block import Block, BlockKey
 from dask_boost._config import Limits
-from dask_boost._planning.memory import names_bytes
+from dask_boost._planning.memory import KEPT_ON_TMPFS, names_bytes
 from dask_boost._protocol.leases import EndedIds, Interrupted, SpillLost
 from dask_boost._worker import process
 from dask_boost._worker.disk import Disk, DiskClaim, is_in_memory
@@ -75,6 +75,11 @@ class WorkerMatrix:
     """By token. The dict is replaced and never changed, as other threads may be reading it."""
     largest_partition: int = 0
     """The size in bytes of the largest partition that this worker has loaded."""
+    pinned_by: str | None = None
+    """The id of the attempt whose working set passes over the blocks. Other fits only copy them."""
+
+    def pin(self, attempt_id: str | None) -> None:
+        self.pinned_by = attempt_id
 
     def block_keys(self) -> set[BlockKey]:
         return self.blocks.keys() | self.lasting.keys()
@@ -332,10 +337,11 @@ class BlockStore:
         self.spilled = self.is_kept = False
 
     def _room_to_keep(self, limits: Limits) -> int:
-        """Return the bytes that may be written just to keep blocks, which is negative on tmpfs."""
+        """Return the bytes that may be written just to keep blocks."""
         directory = self._disk.directory(limits)
         # Dask's own spilling, and other programs, need some of the disk too.
-        return -1 if is_in_memory(directory) else shutil.disk_usage(directory).free // 2
+        room = shutil.disk_usage(directory).free // 2
+        return min(room, KEPT_ON_TMPFS - self._disk.used) if is_in_memory(directory) else room
 
     def _write(self, block: Block, limits: Limits, with_checksum: bool = True) -> DiskClaim:
         claim = self._disk.claim(block.nbytes, limits)

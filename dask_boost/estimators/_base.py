@@ -51,13 +51,13 @@ _NOT_FOR_XGBOOST = {
     "coll_cfg",
     "max_restarts",
     "storage",
+    "workers",
     "working_set",
 }
 """The estimators' parameters that are not passed on to the booster."""
 _MISPLACED = {
     "client": "Set the estimator's client attribute.",
     "min_values_per_bin": "Give it to a DaskQuantileDMatrix, and call train.",
-    "workers": "Give it to a DaskQuantileDMatrix, and call train.",
 }
 """Names that users may mistake for an estimator's parameters, each with what to do instead."""
 
@@ -119,6 +119,7 @@ class Estimator(xgboost.XGBModel):
     _ranks_queries = _has_lost_callbacks = False
     working_set: WorkingSet = None
     client_callbacks: Sequence[TrainingCallback] | None = None
+    workers: int | None = None
     """These defaults are for estimators that were pickled before there were such parameters."""
 
     def __init__(
@@ -130,6 +131,7 @@ class Estimator(xgboost.XGBModel):
         max_restarts: int = DEFAULT_RESTARTS,
         working_set: WorkingSet = None,
         client_callbacks: Sequence[TrainingCallback] | None = None,
+        workers: int | None = None,
         **kwargs: Any,
     ) -> None:
         # Skip XGBRegressor and XGBClassifier, which would set an objective before the labels are
@@ -141,6 +143,7 @@ class Estimator(xgboost.XGBModel):
         self.max_restarts = max_restarts
         self.working_set = working_set
         self.client_callbacks = client_callbacks
+        self.workers = workers
 
     @property
     def client(self) -> Client:
@@ -387,6 +390,8 @@ class Estimator(xgboost.XGBModel):
             checkpoint=self.checkpoint,
             max_restarts=self.max_restarts,
             working_set=checked_working_set(self.working_set),
+            workers=self.workers,
+            predicts_with_best=True,
         ).with_callbacks(self.callbacks, self.client_callbacks, self.early_stopping_rounds)
 
     def _prediction(

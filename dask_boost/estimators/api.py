@@ -35,7 +35,7 @@ class DaskXGBRegressor(Estimator, xgboost.XGBRegressor):  # type: ignore[misc]
     ----------
     storage : {"auto", "memory", "disk"}
         Where workers keep their rows. ``"auto"`` is memory where they fit.
-    checkpoint, max_restarts, working_set, coll_cfg : optional
+    checkpoint, max_restarts, working_set, workers, coll_cfg : optional
         As in ``train``.
     client_callbacks : list of TrainingCallback, optional
         Callbacks that run in this process, once for each round. A clone shares them, and a pickle
@@ -73,7 +73,7 @@ class DaskXGBClassifier(Estimator, xgboost.XGBClassifier):  # type: ignore[misc]
 
     Parameters
     ----------
-    storage, checkpoint, max_restarts, working_set, coll_cfg, client_callbacks : optional
+    storage, checkpoint, max_restarts, working_set, workers, coll_cfg, client_callbacks : optional
         As in ``DaskXGBRegressor``.
     **params
         Those of ``xgboost.XGBClassifier``.
@@ -306,7 +306,7 @@ class DaskXGBRFRegressor(_RandomForest, DaskXGBRegressor):  # type: ignore[misc]
 
     Parameters
     ----------
-    storage, checkpoint, max_restarts, working_set, coll_cfg, client_callbacks : optional
+    storage, checkpoint, max_restarts, working_set, workers, coll_cfg, client_callbacks : optional
         As in ``DaskXGBRegressor``.
     **params
         Those of ``xgboost.XGBRFRegressor``.
@@ -329,7 +329,7 @@ class DaskXGBRFClassifier(_RandomForest, DaskXGBClassifier):  # type: ignore[mis
 
     Parameters
     ----------
-    storage, checkpoint, max_restarts, working_set, coll_cfg, client_callbacks : optional
+    storage, checkpoint, max_restarts, working_set, workers, coll_cfg, client_callbacks : optional
         As in ``DaskXGBRegressor``.
     **params
         Those of ``xgboost.XGBRFClassifier``.

@@ -15,7 +15,6 @@ from tests.one_loop import gen_cluster, leases, plugin_of, until
 def run_on_workers(client, function, emit=id):
     session = FitSession(client, Claim(None, frozenset()), DeviceRequest(None), None, emit)
     try:
-        session.acquire()
         attempt = FitAttempt(session, Terms())
         with attempt.running():
             return attempt.run("boosting", function, dict.fromkeys(attempt.addresses))

@@ -72,13 +72,14 @@ def test_after_an_error_nothing_is_read_or_binned_again(client, reads, kind):
     assert len(reads.items()) == PARTITIONS
 
 
-def test_a_lack_of_memory_frees_the_data_but_not_the_model(client, reads):
+def test_a_lack_of_memory_frees_the_shards_but_not_the_model(client, reads):
     dtrain = DaskQuantileDMatrix(client, counted(X, reads), chunked(Y))
     with pytest.raises(BudgetError) as caught:
         dask_boost.train(client, {}, dtrain, 9, callbacks=[Raise(BudgetError())])
     assert caught.value.booster.num_boosted_rounds() >= 1
-    assert not on_scheduler(client)["matrices"]
+    assert not any(held["shards"] for held in on_workers(client).values())
     assert_trains(client, dtrain)
+    assert len(reads.items()) == PARTITIONS
 
 
 def interrupted_at(line, function):
@@ -206,7 +207,7 @@ def test_a_fit_that_waits_says_for_whom(client, monkeypatch, caplog):
     wait_until(lambda: on_scheduler(client).get("leases"))
     with caplog.at_level(logging.WARNING, "dask_boost"):
         second = in_background(assert_trains, client, dtrain)
-        wait_until(lambda: "is waiting for the workers" in caplog.text)
+        wait_until(lambda: "is waiting for all of its workers" in caplog.text)
     Event("said", client).set()
     assert f"(process {os.getpid()})" in caplog.text
     assert first.result()["booster"].num_boosted_rounds() == 1

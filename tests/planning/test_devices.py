@@ -9,7 +9,7 @@ from dask_boost._planning.devices import (
     DeviceRequest,
     assign_devices,
     check_ranks,
-    gpus_within_reach,
+    gpus_of,
     read_device,
 )
 from dask_boost._planning.resources import Cuda, Gpu, Probe, assign_resources
@@ -120,9 +120,13 @@ def test_a_gpu_for_each_slurm_job_and_containers_that_share_one():
 def test_one_mig_instance_a_card_and_fits_side_by_side_on_the_others():
     workers = cluster(*(("a", [part], True) for part in [(0, 0), (0, 1), (1, 0)]))
     assert [uuid for _, uuid in mapped("cuda", workers).values()] == ["a0.0", "a1.0"]
-    assert not gpus_within_reach("cuda", workers[:1]) & gpus_within_reach("cuda", workers[1:])
-    assert gpus_within_reach("cuda", PLAIN[:1]) & gpus_within_reach("cuda", PLAIN[1:])
-    assert not gpus_within_reach("cpu", PLAIN)
+
+    def claimed(device, workers):
+        return gpus_of(assign_devices(device, workers))
+
+    assert not claimed("cuda", workers[:1]) & claimed("cuda", workers[1:])
+    assert claimed("cuda", PLAIN[:1]) & claimed("cuda", PLAIN[1:])
+    assert not claimed("cpu", PLAIN)
 
 
 def test_every_way_for_three_workers_to_see_three_gpus():

@@ -47,7 +47,6 @@ def in_rank_order(client):
     """The workers' addresses as the next fit will have them, from an attempt that does nothing."""
     connection.register_plugin(client)
     session = FitSession(client, Claim(None, frozenset()), DeviceRequest(None), None, id)
-    session.acquire()
     attempt = FitAttempt(session, Terms())
     with attempt.running():
         pass

@@ -13,6 +13,7 @@ from dask_boost._model.rounds import Rounds
 from dask_boost._protocol.events import Batch, Ended, Snapshot, Title, TrainingState
 from dask_boost._protocol.leases import FitSettings, LossReason
 from dask_boost._scheduler.dashboard import FitCard
+from dask_boost._scheduler.matrices import Matrices
 from dask_boost._scheduler.plugin import BoostSchedulerPlugin as Plugin
 from dask_boost._worker.attempt import AttemptSpec
 from dask_boost._worker.plugin import BoostWorkerPlugin, install
@@ -73,7 +74,7 @@ async def test_any_sequence_drains(c, s, a, b, d, seed):
             clients[i] = await Client(s.address, asynchronous=True, set_as_default=False)
         for _ in range(rng.choice([1, 3, 30])):  # Calls are left at every stage.
             await asyncio.sleep(0)
-        granted = [lease.claim for lease in plugin_of(s)._leases.granted]
+        granted = [lease.held for lease in plugin_of(s)._leases.granted]
         assert not any(x.conflict_with(y) for x, y in itertools.combinations(granted, 2))
 
     await asyncio.gather(*map(release, list(fits)))
@@ -106,7 +107,7 @@ async def test_calls_that_arrive_after_their_client_has_left(c, s, a, b):
     async with Client(s.address, asynchronous=True) as other:
         request = lease_request(other, "fit")
     await until(lambda: other.id not in s.clients)
-    for late in [(Plugin.acquire, request), (Plugin.own_matrix, other.id, "owner", "matrix")]:
+    for late in [(Plugin.acquire, request), (Matrices.own_matrix, other.id, "owner", "matrix")]:
         with pytest.raises(TrainingError, match="has left"):
             await call(c, *late)
     assert plugin_of(s).debug_state() == {"leases": {}, "matrices": []}
@@ -125,9 +126,10 @@ async def test_a_worker_ignores_a_beginning_that_its_end_has_overtaken(c, s, a, 
 async def test_a_fit_is_told_what_it_waits_for_and_for_whom(c, s, a, b):
     claims = {"a": ("0", "x"), "b": ("1", "x"), "c": ("01", "y")}
     _, second, third = [await queue(c, s, fit_id, *claim) for fit_id, claim in claims.items()]
-    assert "waiting for a matrix, which a fit of the user of a asked for" in await second
-    assert "for the workers ['0'], which a fit of the user of a" in await third
-    assert (await third).endswith("and for 1 more in the queue.")
+    second, third = await second, await third
+    assert "waiting for its matrix, behind one that the user of a began" in second.for_log
+    assert third.for_log.endswith("ago, and 1 more.")
+    assert third.for_dashboard == "The fit is waiting for all of its workers, behind #1, #2."
 
 
 @gen_cluster()
@@ -155,7 +157,7 @@ async def test_a_slow_worker_is_waited_for_where_heartbeats_are_rare(c, s, a, b,
     await begin(c)
     stop_heartbeats(a)
     asyncio.get_running_loop().call_later(0.5, hold_calls(a).set)
-    assert (await call(c, Plugin.block_holders, "matrix")).keys() == {a.address, b.address}
+    assert (await call(c, Matrices.block_holders, "matrix")).keys() == {a.address, b.address}
 
 
 @gen_cluster(workers=3)
@@ -178,7 +180,7 @@ async def test_a_silent_worker_with_no_work_of_the_fit_is_left_out_until_it_answ
         await asyncio.sleep(0.02)
     assert await lost(c) == {a.address: LossReason.UNRESPONSIVE}
     await call(c, Plugin.end_attempt, "fit", True)
-    workers, keeps_to_them = await call(c, Plugin.begin_attempt, "fit", "second")
+    workers, _, keeps_to_them = await call(c, Plugin.begin_attempt, "fit", "second")
     assert ([worker.address for worker in workers], keeps_to_them) == ([b.address], True)
     await a.heartbeat()
     assert len(await begin(c, attempt_id="third")) == 2

@@ -11,6 +11,7 @@ from dask_boost._internals import dask_scheduling
 from dask_boost._protocol.events import Advanced, Round
 from dask_boost._protocol.leases import FitSettings, Interrupted, LossReason
 from dask_boost._protocol.rpc import Call
+from dask_boost._scheduler.matrices import Matrices
 from dask_boost._scheduler.plugin import BoostSchedulerPlugin as Plugin
 from dask_boost._worker.attempt import AttemptSpec
 from dask_boost._worker.plugin import BoostWorkerPlugin
@@ -30,8 +31,8 @@ async def begin(client, fit_id="fit", attempt_id="first", **options):
     """Return the addresses of a new attempt's workers, in rank order."""
     while await call(client, Plugin.acquire, lease_request(client, fit_id, **options)):
         pass
-    workers, _ = await call(client, Plugin.begin_attempt, fit_id, attempt_id)
-    return [worker.address for worker in workers]
+    grant = await call(client, Plugin.begin_attempt, fit_id, attempt_id)
+    return [worker.address for worker in grant.workers]
 
 
 async def lost(client):
@@ -65,14 +66,14 @@ async def test_a_client_that_leaves_frees_its_lease_and_only_its_own_matrices(c,
     async with Client(s.address, asynchronous=True) as other:
         await begin(other)
         for matrix in ("own", "shared"):
-            await call(other, Plugin.own_matrix, other.id, "original", matrix)
+            await call(other, Matrices.own_matrix, other.id, "original", matrix)
             plugin_of(a).store[matrix]
-        assert await call(c, Plugin.share_matrix, c.id, "copy", "shared")
+        assert await call(c, Matrices.share_matrix, c.id, "copy", "shared")
         waiting = await queue(c, s, "next")
     await until(lambda: leases(s) == {"next": True})
     await until(lambda: plugin_of(a).debug_state()["matrices"] == ["shared"])
     assert plugin_of(a).debug_state()["attempt"] is None
-    assert not await call(c, Plugin.share_matrix, c.id, "copy", "own")
+    assert not await call(c, Matrices.share_matrix, c.id, "copy", "own")
     with pytest.raises(Interrupted, match="closed"):  # A task that was late cannot bring it back.
         plugin_of(a).store["own"]
     await waiting

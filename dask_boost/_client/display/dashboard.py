@@ -12,6 +12,7 @@ from distributed import Client
 
 from dask_boost import _views
 from dask_boost._client.display.status import Status
+from dask_boost._planning.plan import working_set_text
 from dask_boost._protocol.events import Ended, Event, Title
 from dask_boost._protocol.rpc import Call
 from dask_boost._scheduler.dashboard import FitCard, RankRow
@@ -33,10 +34,15 @@ class DashboardPublisher:
         self._client, self._fit_id, self._numbers = client, fit_id, itertools.count()
         self._title, self._started_at, self._start = title, time.time(), time.monotonic()
         self._due = self._start + _SECONDS
+        self._is_shown = self._is_waiting = False
 
     def __call__(self, event: Event, status: Status) -> None:
-        has_news = status.progress or status.plan or status.refusal
-        if has_news and (isinstance(event, Ended) or time.monotonic() >= self._due):
+        has_news = status.progress or status.plan or status.refusal or status.waiting
+        # A wait may be the last thing to happen for a while, and so may its end.
+        is_urgent = isinstance(event, Ended) or bool(status.waiting) != self._is_waiting
+        self._is_waiting = bool(status.waiting)
+        self._is_shown |= bool(has_news)
+        if self._is_shown and (is_urgent or time.monotonic() >= self._due):
             self._due = time.monotonic() + _SECONDS
             call = Call(BoostSchedulerPlugin.show_fit, self._card(status))
             connection.call_soon(self._client, call, self._warn_if_page_is_missing)
@@ -54,6 +60,7 @@ class DashboardPublisher:
                 w.storage,
                 w.allowed,
                 w.projected,
+                w.disk,
                 status.disk.get(w.address, 0),
             )
             for w in workers[: _views.MOST_WORKERS]
@@ -76,9 +83,19 @@ class DashboardPublisher:
             self._started_at,
             status.outcome,
             status.refusal,
+            status.waiting,
+            status.subject.label if status.subject else None,
+            _notes(status),
         )
 
     def _warn_if_page_is_missing(self, obstacle: str | None) -> None:
         if obstacle and self._client not in _warned_of_missing_page:
             _warned_of_missing_page.add(self._client)
             logger.warning(obstacle)
+
+
+def _notes(status: Status) -> list[str]:
+    """Return sentences on the workers, rows and scores of a fit."""
+    plan, subject = status.plan, status.subject
+    notes = [plan.reason, working_set_text(plan)] if plan else []
+    return list(filter(None, [*notes, subject.note if subject else None]))

@@ -6,13 +6,15 @@ import logging
 import sys
 from collections.abc import Callable, Sequence
 
+from distributed.utils import is_kernel
 from tqdm import tqdm
 
 from dask_boost import _config
 from dask_boost._client.display.bars import Bars
 from dask_boost._client.display.dashboard import DashboardPublisher
+from dask_boost._client.display.notebook import NotebookProgress
 from dask_boost._client.display.status import Status
-from dask_boost._protocol.events import Ended, Event, Notice, Round, Title, Warned
+from dask_boost._protocol.events import Ended, Event, Notice, Round, Title, Waiting, Warned
 from dask_boost._session.session import FitSession
 from dask_boost.errors import warn
 
@@ -29,7 +31,7 @@ class RoundPrinter:
         self._latest = -1
         self._unprinted: str | None = None
 
-    def __call__(self, event: Event, status: Status) -> None:
+    def __call__(self, event: Event, status: Status | None = None) -> None:
         match event:
             # A round that is redone after a recovery is not printed again.
             case Round(number, scores) if self._period and scores and number > self._latest:
@@ -63,7 +65,7 @@ class NoticeLogger:
 
     def __call__(self, event: Event, status: Status) -> None:
         match event:
-            case Notice(text):
+            case Notice(text) | Waiting(logged=str(text)):
                 with tqdm.external_write_mode(sys.stderr):
                     logger.warning(text)
             case Warned(text) if text not in self._warned:
@@ -81,7 +83,8 @@ class Listeners:
     @classmethod
     def for_fit(cls, session: FitSession, printer: RoundPrinter, title: Title) -> Listeners:
         """Return the listeners that a fit has under the current settings."""
-        bars = [Bars()] if _config.flag("progress") else []
+        progress: Listener = NotebookProgress() if is_kernel() else Bars()
+        bars = [progress] if _config.flag("progress") else []
         publisher = DashboardPublisher(session.client, session.fit_id, title)
         return cls([*bars, printer, NoticeLogger(), publisher])
 

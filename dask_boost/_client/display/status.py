@@ -24,6 +24,9 @@ class Status:
     notices: list[str] = field(default_factory=list)
     spilling: str | None = None
     """A sentence that says what is being spilled to disk, if anything is."""
+    waiting: str | None = None
+    """A sentence that says what the fit is waiting for, while it does."""
+    subject: events.Subject | None = None
     outcome: events.Outcome | None = None
     refusal: str | None = None
     ending: events.Ended | None = None
@@ -47,7 +50,13 @@ class Status:
                 self._add_round(number, scores)
             case events.Notice(text):
                 self.notices.append(text)
-                self._stop()
+            case events.Waiting(text):
+                self.waiting = text
+            case events.Subject():
+                self.subject = event
+            case events.Draw(first_round, rows):
+                note = f"The sample since round {first_round:,} has {rows:,} rows."
+                self.subject = events.Subject(f"a sample of {rows:,}", note)
             case events.Refused(text, plan):
                 self.refusal, self.plan = text, plan or self.plan
             case events.Outcome(asked, done):
@@ -55,8 +64,14 @@ class Status:
                 if self.progress and self.progress.phase == "boosting":
                     self.progress.done, self.progress.total = done, asked
             case events.Ended():
-                self.ending = event
+                self.ending, self.waiting = event, None
                 self._stop()
+
+    def label_of(self, progress: PhaseProgress) -> str:
+        """Return the words before a step's bar, such as "boosting fold 2 of 5"."""
+        if self.subject and progress.phase == "boosting":
+            return f"boosting {self.subject.label}"
+        return progress.phase
 
     @property
     def latest_scores(self) -> list[str]:

@@ -117,7 +117,7 @@ def newest_card(client, words):
 
 
 def test_every_view_says_that_a_fit_stopped_early(client, capsys, monkeypatch):
-    monkeypatch.setattr(bars, "_QUICK_SECONDS", 0)
+    monkeypatch.setattr(bars, "QUICK_SECONDS", 0)
     dtrain, dvalid = (DaskQuantileDMatrix(client, chunked(X), chunked(y)) for y in (Y, Y * 0.8))
     options = {"evals": [(dvalid, "valid")], "early_stopping_rounds": 5, "verbose_eval": False}
     out = dask_boost.train(client, {"max_depth": 4}, dtrain, 500, **options)

@@ -31,7 +31,7 @@ class Slowly(xgboost.callback.TrainingCallback):
 
 @pytest.fixture(autouse=True)
 def every_phase_is_shown(monkeypatch):
-    monkeypatch.setattr(bars, "_QUICK_SECONDS", 0)
+    monkeypatch.setattr(bars, "QUICK_SECONDS", 0)
 
 
 def train(client, params=None, rounds=5, features=None, storage="auto", **options):

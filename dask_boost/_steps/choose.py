@@ -1,0 +1,118 @@
+"""The step that chooses how many workers a fit takes, once its cuts are known.
+
+A call asks for workers before it knows how many it needs. If the choice differs, the attempt ends,
+and the next asks for those. This module runs on the client.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from dask_boost._planning import choice as choosing
+from dask_boost._planning.budget import Budget
+from dask_boost._planning.choice import BudgetOf, Choice
+from dask_boost._planning.job import Job
+from dask_boost._planning.resources import WorkerResources
+from dask_boost._planning.working_set import with_working_set
+from dask_boost._protocol.leases import Demand
+from dask_boost._steps.context import FitContext
+from dask_boost._steps.plan import describe_job, worker_budgets
+from dask_boost._table.view import View
+
+_BYTES_TO_WAIT_FOR, _BYTES_TO_TAKE = 2**26, 2**22
+"""A pass over rows waits for a worker for each so many bytes, and takes a free one for these."""
+
+
+def demand_to_read(matrices: Sequence[View]) -> Demand:
+    """Return the demand of a call that goes over these rows once. It waits for at most half."""
+    tables = [matrix.dataset.table for matrix in matrices]
+    sizes = [table.known_bytes for table in tables]
+    if not all(sizes):
+        partitions = max(table.features.collection.npartitions for table in tables)
+        return Demand(enough=partitions, enough_share=0.5)
+    # The source may have much work to do for few rows.
+    is_read = all(matrix.is_known for matrix in matrices)
+    most = math.ceil(sum(sizes) / _BYTES_TO_TAKE) if is_read else None
+    return Demand(most, math.ceil(sum(sizes) / _BYTES_TO_WAIT_FOR), enough_share=0.5)
+
+
+def demand_to_train(matrices: Sequence[View], workers: int | None) -> Demand:
+    """Return a fit's first demand. If there is nothing to read, it guesses what will be chosen."""
+    train, held = matrices[0], matrices[0].dataset.held
+    if held and held.shard_format and all(matrix.is_known for matrix in matrices):
+        guess = workers or (len(train.plan.workers) if train.plan else 1)
+        return Demand(guess, enough=workers or 1)
+    demand = demand_to_read(matrices)
+    enough = min(filter(None, [demand.enough, workers]))
+    return replace(demand, enough=enough)
+
+
+def choose_workers(context: FitContext, workers: Sequence[WorkerResources]) -> Choice:
+    """Return how many of these workers, which have the largest first, the fit is to take."""
+    attempt, settings = context.attempt, context.session.settings
+    earlier = attempt.terms.choice
+    if earlier and attempt.terms.demand.names and not attempt.plan:
+        return earlier
+    if context.workers:
+        why = "as it was asked to"
+        like = workers[: context.workers]
+        least = min(earlier.least if earlier else 1, len(like))
+        return Choice(like, len(workers), why, least, is_given=True)
+    if settings.uses_all_workers:
+        return choosing.all_of(workers, "as boost.use-all-workers is set")
+    if context.model_spec.one_rank and not (earlier and earlier.least > 1):
+        return Choice(workers[:1], len(workers), "as XGBoost would get it wrong on more")
+    if attempt.has_gpus:
+        return choosing.all_of(workers, "as it trains on GPUs")
+    if earlier and earlier.least > 1 and earlier.least >= len(workers):
+        return replace(earlier, like=workers, among=len(workers), least=len(workers))
+    job = _job_on_any(context)
+    if context.workers_for_fold:
+        like = workers[: context.workers_for_fold]
+        quickest = Choice(like, len(workers), "as each fold is a fit of its own")
+    else:
+        quickest = choosing.quickest(job, workers, settings.network)
+    # Or else the count could go to and fro between workers that have room and ones that have not.
+    if earlier and earlier.least > quickest.count:
+        quickest = replace(earlier, like=workers[: earlier.least], among=len(workers))
+    return choosing.with_enough_memory(quickest, job, workers, _budget_of(context))
+
+
+def choose_for_each_fold(context: FitContext) -> int | None:
+    """Return how many workers each fold is to take as a fit of its own, if that is quicker."""
+    workers, settings = context.attempt.possible_ranks, context.session.settings
+    if context.attempt.has_gpus or min(len(context.folds), len(workers)) < 2:
+        return None
+    job, budget_of = describe_job(context), _budget_of(context)
+    in_step = choose_workers(context, workers)
+    for count in choosing.count_for_each_fold(job, in_step, workers, settings.network):
+        is_allowed = count == 1 or not context.model_spec.one_rank
+        if is_allowed and choosing.has_room(choosing.first_fold(job), workers[:count], budget_of):
+            return count
+    return None
+
+
+def _job_on_any(context: FitContext) -> Job:
+    """Return the job. With ``working_set="auto"``, more workers come before a sample."""
+    job = describe_job(context)
+    if context.working_set in (None, "auto"):
+        return job
+    return with_working_set(job.without_codes(), context.working_set, [])
+
+
+def _budget_of(context: FitContext) -> BudgetOf:
+    """Return what gives any worker's budget, as if it held as much as the fullest at hand."""
+
+    @functools.cache
+    def fullest() -> Budget:
+        return max(worker_budgets(context), key=lambda budget: budget.usage.held)
+
+    def budget_of(worker: WorkerResources) -> Budget:
+        usage = replace(fullest().usage, layout=None, has_all_shards=False, shards=0)
+        allowed = int(worker.memory_limit * context.limits.memory_fraction)
+        return replace(fullest(), worker=worker, usage=usage, allowed=allowed)
+
+    return budget_of
