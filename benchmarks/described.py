@@ -37,6 +37,7 @@ from dask_boost._scheduler.plugin import BoostSchedulerPlugin
 from dask_boost._session.attempt import FitAttempt, Terms
 from dask_boost._session.session import FitSession
 from dask_boost._steps import load, plan
+from dask_boost._steps.choose import choose_workers
 from dask_boost._steps.context import FitContext
 from dask_boost._steps.cuts import find_cuts
 from dask_boost._steps.shards import build_shards
@@ -183,7 +184,6 @@ def run(workers, partitions, memory):
     session.matrix = Dataset(session.client, Table(fields), fields["data"], "auto", binned=True)
     attempt = DescribedAttempt(session, Terms())
     start = time.process_time()
-    session.acquire()
     with (
         session.timing(load, "partition_graph", "Dask makes its graph"),
         session.timing(plan, "plan_or_refuse", "planner"),
@@ -194,6 +194,7 @@ def run(workers, partitions, memory):
             context = FitContext(attempt, View(session.matrix), [], ModelSpec())
             load.load(context)
             shard_format = find_cuts(context)
+            attempt.adopt(choose_workers(context, attempt.possible_ranks))
             found = plan.plan_and_make_room(context, predicts_margins=False)
             build_shards(context, found, shard_format, {})
             outcome = f"{len(found.workers):,} ranks in {found.workers[0].storage}"

@@ -28,6 +28,7 @@ from dask_boost._worker.disk import DiskClaim
 from dask_boost._worker.rows import Rows
 from dask_boost._worker.store import Shard, ShardKey
 
+_MOST_HELD_WORDS = 2**18
 _LEAST_FRAME_ROWS = 2**14
 """XGBoost 3.5 bins a frame a quarter faster than an array. Fewer rows do not repay making one."""
 
@@ -216,11 +217,18 @@ def _features(
     enough = sys.maxsize if cache or uploads else words // 2
     passes = itertools.count()
 
+    def read() -> Iterator[Values]:
+        return spec.rows.batches(attempt, FEATURES, words, period, enough)
+
+    # XGBoost makes several passes, and a few rows may be spread over very many blocks.
+    is_small = spec.rows.count * binning.column_map.width <= _MOST_HELD_WORDS
+    held = list(read()) if is_small and (spec.binned or cache) else None
+
     def batches() -> Iterator[Values]:
         bins = len(binning.cuts.values) if binning.cuts else 0
         # Of XGBoost's passes over a quantile matrix, the second bins, and takes most of the time.
         is_counted = next(passes) == int(spec.binned)
-        rows = spec.rows.batches(attempt, FEATURES, words, period, enough)
+        rows = iter(held) if held else read()
         for batch in _with_first_row_apart(rows) if cache else rows:
             if cache:
                 stored = batch.size * shard_width // batch.shape[1]
@@ -257,4 +265,5 @@ def _features(
     else:
         dmatrix = xgboost.DMatrix(iterator, **options)
     iterator.remove_made_up_names(dmatrix)
+    held = None  # A matrix on disk keeps its iterator.
     return dmatrix

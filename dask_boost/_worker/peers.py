@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import pickle
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -28,9 +29,12 @@ _ASKING_SECONDS = 0.5
 def serve_blocks(worker: Worker, store: WorkerStore) -> None:
     """Have a worker answer the ``BlockFinder`` of any other."""
 
-    async def send(matrix: str, keys: list[tuple[Any, ...]]) -> dict[str, Any]:
+    async def send(
+        matrix: str, keys: list[tuple[Any, ...]], select: bytes | None = None
+    ) -> dict[str, Any]:
         def read() -> list[Block]:
-            return [store.block(matrix, BlockKey(*key)) for key in keys]
+            blocks = (store.block(matrix, BlockKey(*key)) for key in keys)
+            return list(map(pickle.loads(select), blocks) if select else blocks)
 
         try:
             # Between workers of one process, Dask unwraps this only inside a dict or a list.
@@ -85,6 +89,17 @@ class BlockFinder:
             return [from_source(key) for key in keys]
         return [self._moved(matrix, key) or from_source(key) for key in keys]
 
+    def get_part(
+        self, matrix: str, key: BlockKey, peer: str | None, select: Callable[[Block], Block]
+    ) -> Block:
+        """Return what ``select`` takes of a block. A peer sends only that."""
+        try:
+            return select(self.store.block(matrix, key))
+        except SpillLost:
+            if peer is None:
+                raise
+        return self._ask(peer, _SEND, matrix, [key], select=pickle.dumps(select))["blocks"][0]
+
     def ask_scheduler(self, call: rpc.Call[CallsFromWorkers, T]) -> T:
         asking = rpc.send_to_scheduler(self.worker, call, self.timeout)
         return rpc.wait_for(asking, self.worker, self.check_still_wanted).result()
@@ -103,7 +118,9 @@ class BlockFinder:
                 return self.get(matrix, [key], holder)[0]
         return None
 
-    def _ask(self, peer: str, handler: str, matrix: str, keys: Sequence[BlockKey]) -> Any:
+    def _ask(
+        self, peer: str, handler: str, matrix: str, keys: Sequence[BlockKey], **more: bytes
+    ) -> Any:
         next_check = time.monotonic() + _ASKING_SECONDS
 
         def keep_waiting() -> None:
@@ -114,7 +131,7 @@ class BlockFinder:
                 self._check_is_heard_from(peer)
                 next_check = time.monotonic() + _ASKING_SECONDS
 
-        message = {"matrix": matrix, "keys": list(map(tuple, keys))}
+        message = {"matrix": matrix, "keys": list(map(tuple, keys)), **more}
         asking = dask_servers.call_handler(self.worker, peer, handler, **message)
         try:
             reply = rpc.wait_for(asking, self.worker, keep_waiting)

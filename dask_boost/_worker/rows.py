@@ -34,6 +34,10 @@ class Piece(NamedTuple):
         block = block.slice(self.span.start, self.span.stop)
         return block.take(np.flatnonzero(self.chosen.mask())) if self.chosen else block
 
+    def without_index(self, block: Block) -> Block:
+        """Do as ``rows_of``, for training, which has no use for a frame's index."""
+        return self.rows_of(replace(block, index=None))
+
 
 @dataclass(frozen=True)
 class Rows:
@@ -102,7 +106,9 @@ class Rows:
 
     def _as_stored(self, attempt: WorkerAttempt, field: str) -> Iterator[Values]:
         for piece in self.pieces[field]:
-            block = self._block(attempt, piece)
+            block = attempt.blocks.get_part(
+                self.matrix, piece.span.key, piece.peer, piece.without_index
+            )
             if field in self.unchecked:
                 Converter(field).check_values(block.values, "of the view")
             if field == FEATURES and self.encoder:
@@ -112,7 +118,3 @@ class Rows:
             else:
                 yield block.values
             del block
-
-    def _block(self, attempt: WorkerAttempt, piece: Piece) -> Block:
-        (block,) = attempt.blocks.get(self.matrix, [piece.span.key], piece.peer)
-        return piece.rows_of(replace(block, index=None))

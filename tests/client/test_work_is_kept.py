@@ -29,6 +29,7 @@ from tests.support import (
     counted,
     in_background,
     on_scheduler,
+    on_workers,
     oracle,
     spill_files,
     wait_until,
