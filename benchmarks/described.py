@@ -7,6 +7,7 @@ scheduling and the merging of summaries are not in it.
 import argparse
 import asyncio
 import contextlib
+import gc
 import logging
 import pickle
 import time
@@ -25,6 +26,7 @@ from dask_boost._binning import summary
 from dask_boost._binning.summary import summarise
 from dask_boost._blocks.block import BlockKey
 from dask_boost._blocks.checksum import Checksum
+from dask_boost._client.garbage import rare_full_collections
 from dask_boost._input.catalog import BlockInfo, LoadResult
 from dask_boost._input.row_order import RowOrder
 from dask_boost._input.source import Field
@@ -183,12 +185,14 @@ def run(workers, partitions, memory):
     }
     session.matrix = Dataset(session.client, Table(fields), fields["data"], "auto", binned=True)
     attempt = DescribedAttempt(session, Terms())
+    gc.collect()  # What the run before has left.
     start = time.process_time()
     with (
         session.timing(load, "partition_graph", "Dask makes its graph"),
         session.timing(plan, "plan_or_refuse", "planner"),
         session.timing(plan, "make_plan", "planner"),
         attempt.running(),
+        rare_full_collections(partitions),
     ):
         try:
             context = FitContext(attempt, View(session.matrix), [], ModelSpec())

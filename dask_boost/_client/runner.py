@@ -12,6 +12,7 @@ from distributed import Client
 from dask_boost._client.changes import Changes
 from dask_boost._client.display.listeners import Listeners, RoundPrinter
 from dask_boost._client.endings import Ending, Policy, Reason
+from dask_boost._client.garbage import rare_full_collections
 from dask_boost._client.snapshots import Snapshots
 from dask_boost._planning.devices import DeviceRequest
 from dask_boost._protocol.events import Ended, Event, Notice, Refused, Snapshot, Title
@@ -66,6 +67,7 @@ class Runner:
             self._session, self._snapshots, self.changes, max_restarts, datasets[0].storage, demand
         )
         self.attempts: list[FitAttempt] = []
+        self._partitions = sum(dataset.table.partitions for dataset in datasets)
         self._binned_before = {d for d in datasets if d.held and d.held.has_shards}
 
     def run(self, steps: Steps[T], settle: Callable[[Ending[T]], Ending[T]] = lambda e: e) -> T:
@@ -124,7 +126,7 @@ class Runner:
         attempt = FitAttempt(self._session, terms)
         self.attempts.append(attempt)
         try:
-            with attempt.running():
+            with attempt.running(), rare_full_collections(self._partitions):
                 for dataset in self._datasets:
                     dataset.share_original(self._session)
                 resize = self.changes.add_beginning(attempt, self._snapshots.rounds)

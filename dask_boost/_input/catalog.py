@@ -177,12 +177,16 @@ class FieldBlocks:
         """Return the parts of blocks that hold ``rows``, in row order."""
         if not rows:
             return []
-        offsets, spans = self._offsets, []
-        for i in range(bisect_right(offsets, rows.start) - 1, bisect_left(offsets, rows.stop)):
-            block = self.blocks[i]
-            start, stop = max(0, rows.start - offsets[i]), min(block.rows, rows.stop - offsets[i])
-            spans.append(Span(block.key, start, stop))
+        offsets = self._offsets
+        first, last = bisect_right(offsets, rows.start) - 1, bisect_left(offsets, rows.stop) - 1
+        spans = self._whole_spans[first : last + 1]
+        spans[0] = spans[0]._replace(start=rows.start - offsets[first])
+        spans[-1] = spans[-1]._replace(stop=rows.stop - offsets[last])
         return spans
+
+    @cached_property
+    def _whole_spans(self) -> list[Span]:
+        return [Span(block.key, 0, block.rows) for block in self.blocks]
 
 
 class Catalog:

@@ -108,9 +108,9 @@ def needed_keys(graph: Mapping[Key, GraphNode], wanted: Sequence[Key]) -> Counte
     pending = list(users)
     while pending:
         for dependency in _dependencies(graph, pending.pop()):
-            users[dependency] += 1
-            if users[dependency] == 1:
+            if dependency not in users:
                 pending.append(dependency)
+            users[dependency] = users.get(dependency, 0) + 1
     return users
 
 
@@ -120,11 +120,11 @@ def _subgraph(
     """Inline the tasks behind ``outputs`` whose every use, as counted in ``users``, is inlined."""
     tasks: dict[Key, GraphNode] = {}
     persisted = frozenset(key for key in outputs if not is_computed(graph, key))
-    own_users: Counter[Key] = Counter()
+    own_users: dict[Key, int] = {}
     pending = list(outputs)
     while pending:
         key = pending.pop()
-        own_users[key] += 1
+        own_users[key] = own_users.get(key, 0) + 1
         is_ours_alone = own_users[key] == users[key] and is_computed(graph, key)
         if is_ours_alone and not dask_graphs.needs_the_scheduler(graph[key]):
             tasks[key] = graph[key]
@@ -141,7 +141,8 @@ def is_computed(graph: Mapping[Key, GraphNode], key: Key) -> bool:
 
     A persisted result has none: it is absent from the graph, or refers to itself.
     """
-    return isinstance(graph.get(key), GraphNode) and key not in graph[key].dependencies
+    task = graph.get(key)
+    return isinstance(task, GraphNode) and key not in task.dependencies
 
 
 def _dependencies(graph: Mapping[Key, GraphNode], key: Key) -> frozenset[Key]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence, Set
@@ -31,6 +32,7 @@ def table_token(digest: str, *, is_shuffled: bool) -> str:
     return f"{'shuffled' if is_shuffled else 'ordered'}{digest[:16]}"
 
 
+@functools.lru_cache
 def _table_of(layer: str) -> str | None:
     match = _TABLE_TOKEN.match(layer)
     return match[1] if match else None

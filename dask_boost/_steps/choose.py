@@ -31,7 +31,7 @@ def demand_to_read(matrices: Sequence[View]) -> Demand:
     tables = [matrix.dataset.table for matrix in matrices]
     sizes = [table.known_bytes for table in tables]
     if not all(sizes):
-        partitions = max(table.features.collection.npartitions for table in tables)
+        partitions = max(table.partitions for table in tables)
         return Demand(enough=partitions, enough_share=0.5)
     # The source may have much work to do for few rows.
     is_read = all(matrix.is_known for matrix in matrices)

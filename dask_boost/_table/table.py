@@ -160,6 +160,12 @@ class Table:
         assert self._catalog is not None
         return self._catalog
 
+    @property
+    def partitions(self) -> int:
+        if self._catalog:
+            return len(self._catalog.partition_rows)
+        return self.features.collection.npartitions
+
     @cached_property
     def known_bytes(self) -> int:
         """The size of the features as blocks, or 0 if only reading would tell."""

@@ -321,6 +321,8 @@ class View:
 
     def spans(self, name: str, rows: range) -> list[Span]:
         """Do as ``Catalog.spans``, and leave out the blocks that have no selected row."""
+        if not (self.rows or name in self.sides):
+            return self.dataset.table.catalog.spans(name, rows)
         return [span for span, _ in self.masked_spans(name, rows)]
 
     def masked_spans(self, name: str, rows: range) -> MaskedSpans:
@@ -427,10 +429,13 @@ class View:
 
 def _masked(spans: Sequence[Span], selected: RowSet | None) -> MaskedSpans:
     """Leave out the spans that have no selected row. ``selected`` starts where the first does."""
-    masked, stop = [], 0
+    if selected is None:
+        return [(span, None) for span in spans]
+    masked: MaskedSpans = []
+    stop = 0
     for span in spans:
         start, stop = stop, stop + span.stop - span.start
-        chosen = selected and selected.within(range(start, stop))
-        if chosen is None or chosen.count:
-            masked.append((span, chosen if chosen and chosen.count < chosen.total else None))
+        chosen = selected.within(range(start, stop))
+        if chosen.count:
+            masked.append((span, chosen if chosen.count < chosen.total else None))
     return masked
