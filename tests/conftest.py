@@ -63,6 +63,13 @@ def pytest_collection_finish():
     threadpoolctl.threadpool_limits(1)
 
 
+@pytest.fixture
+def choosing():
+    """The default, under which a fit takes only the workers that make it quicker."""
+    with dask.config.set({"boost.use-all-workers": False}):
+        yield
+
+
 @pytest.fixture(scope="session")
 def new_cluster():
     """``start_cluster``, with workers that are forked with everything imported."""
