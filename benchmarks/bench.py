@@ -16,6 +16,8 @@ CASES = {
     "flights": cases.flights,
     "one-worker": cases.one_worker,
     "trials": cases.trials,
+    "trials-at-once": cases.trials_at_once,
+    "tiny-refit": cases.tiny_refit,
     "sparse": cases.sparse,
     "predict-10": functools.partial(cases.prediction, 10),
     "predict-1000": functools.partial(cases.prediction, 1000),
@@ -39,6 +41,8 @@ TARGETS = {
     "dense-1x2": _DENSE,
     "one-worker": [("seconds", "xgboost.dask", 0.5)],
     "trials": [("seconds", "xgboost.dask", 0.4)],
+    "trials-at-once": [("seconds", "xgboost.dask", 0.4)],
+    "tiny-refit": [("seconds", "xgboost.dask", 0.5)],
     "sparse": [("seconds", "xgboost.dask", 0.25), ("MiB", "xgboost.dask", 0.25)],
     "scaling": [],
 }

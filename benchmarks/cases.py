@@ -3,9 +3,12 @@
 import contextlib
 import functools
 import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import distribution
 
 import dask.dataframe as dd
+import harness
 import numpy as np
 import pandas as pd
 import xgboost
@@ -13,7 +16,6 @@ from contenders import XGBOOSTS, Task, best_set_up, fit, fit_alone, in_a_fresh_p
 from distributed import wait
 from harness import (
     MIB,
-    cluster,
     lazy_sparse,
     lazy_table,
     measure,
@@ -28,6 +30,8 @@ from sklearn.metrics import log_loss, root_mean_squared_error
 
 COLUMNS = 50
 NAMES = [*(f"x{i}" for i in range(COLUMNS)), "y"]
+cluster = functools.partial(harness.cluster, all_workers=False)
+"""These cases have the settings that users have."""
 
 
 def frame(seed, rows):
@@ -170,6 +174,43 @@ def trials():
 
     with parquet(1_000_000) as folder:
         yield each(run)
+
+
+def trials_at_once():
+    """``xgboost.dask`` lets one fit run at a time, and its threads wait for that."""
+
+    def run(name):
+        library = XGBOOSTS[name]
+
+        def trial(number):
+            return library.train(client, {"max_depth": 8, "eta": 0.05 * number}, dtrain, 50)
+
+        with cluster() as client, best_set_up(name), measure(client) as measured:
+            dtrain = library.DaskQuantileDMatrix(client, *split(dd.read_parquet(folder)))
+            with ThreadPoolExecutor(2) as pool:
+                *_, last = pool.map(trial, range(1, 7))
+        return scored({"seconds": measured.seconds, "MiB": measured.peak / MIB}, last["booster"])
+
+    with parquet(100_000, files=2) as folder:
+        yield each(run)
+
+
+def tiny_refit():
+    """The median of twenty fits of 10 rounds on one matrix of 1,000 rows, after two."""
+
+    def run(name):
+        library, seconds = XGBOOSTS[name], []
+        with cluster() as client, measure(client) as measured:
+            dtrain = library.DaskQuantileDMatrix(client, *lazy_table(1000, 10, 2e4))
+            for _ in range(22):
+                start = time.perf_counter()
+                model = library.train(client, {}, dtrain, 10)["booster"]
+                seconds.append(time.perf_counter() - start)
+        table = partition(10**6, 200_000, 10)
+        loss = root_mean_squared_error(table[:, -1], model.inplace_predict(table[:, :-1]))
+        return {"seconds": np.median(seconds[2:]), "MiB": measured.peak / MIB, "loss": loss}
+
+    yield each(run)
 
 
 def sparse():

@@ -38,8 +38,10 @@ def warm_up():
 
 
 @contextlib.contextmanager
-def cluster(workers=2, threads=1, memory_limit="auto", tls=False):
+def cluster(workers=2, threads=1, memory_limit="auto", tls=False, all_workers=True):
+    """Most benchmarks are about several ranks, which a small fit would not choose to have."""
     with (
+        dask.config.set({"boost.use-all-workers": all_workers}),
         LocalCluster(
             n_workers=workers,
             threads_per_worker=threads,

@@ -1,8 +1,9 @@
 """Three clients share one cluster at random, while its workers are killed and added.
 
-Each client is a process that fits, cross-validates and predicts, and is sometimes interrupted,
-closed or killed half way. No operation may hang, each that finishes must give the undisturbed
-result, and in the end the cluster must hold nothing more than it did at the start.
+Each client is a process that fits, cross-validates, predicts, and runs several fits on one matrix
+at once. It is sometimes interrupted, closed or killed half way. No operation may hang, each that
+finishes must give the undisturbed result, and in the end the cluster must hold nothing more than it
+did at the start.
 """
 
 import argparse
@@ -29,11 +30,11 @@ import dask_boost
 from dask_boost._internals import xgboost_native
 from dask_boost._worker import process
 
-WORKERS, MOST_WORKERS, ROWS, COLUMNS, ROUNDS = 2, 3, 60_000, 10, 20
+WORKERS, MOST_WORKERS, ROWS, COLUMNS, ROUNDS = 3, 4, 60_000, 10, 20
 HANG_SECONDS = 240
 MOST_CREEP = 32 * MIB
 HOLDOUT = partition(999, 1000, COLUMNS, nan=0.02)[:, :-1]
-WORK = {"fit": 4, "cv": 1, "predict": 2}
+WORK = {"fit": 4, "cv": 1, "predict": 2, "at once": 3}
 TROUBLE = {
     None: 12,
     "interrupt": 3,
@@ -54,21 +55,37 @@ class User:
 
     def __init__(self, address):
         self.client = Client(address)
-        self.X, y = lazy_table(ROWS, COLUMNS, partition_bytes=3e5, nan=0.02)
+        self.X, self.y = lazy_table(ROWS, COLUMNS, partition_bytes=3e5, nan=0.02)
         self.matrices = {
-            storage: dask_boost.DaskQuantileDMatrix(self.client, self.X, y, storage=storage)
+            storage: dask_boost.DaskQuantileDMatrix(self.client, self.X, self.y, storage=storage)
             for storage in ("memory", "disk")
         }
 
     def run(self, work, storage, model):
         """Return numbers that are the same whenever the work gives the right result."""
         dtrain, params = self.matrices[storage], {"colsample_bynode": 0.8}
+        if work == "at once":
+            return self.fit_at_once(dtrain, params), None
         if work == "cv":
-            return dask_boost.cv(self.client, params, dtrain, 5, max_restarts=10).to_numpy(), None
+            return dask_boost.cv(self.client, params, dtrain, 40, max_restarts=10).to_numpy(), None
         if work == "predict":
             return dask_boost.predict(self.client, model, self.X).compute(), None
-        booster = dask_boost.train(self.client, params, dtrain, ROUNDS, max_restarts=10)["booster"]
-        return booster.inplace_predict(HOLDOUT), booster
+        with dask.config.set({"boost.use-all-workers": True}):
+            out = dask_boost.train(self.client, params, dtrain, ROUNDS, max_restarts=10)
+        return out["booster"].inplace_predict(HOLDOUT), out["booster"]
+
+    def fit_at_once(self, dtrain, params):
+        """On the matrix, a subset, another label and a sample, with various numbers of workers."""
+
+        def fit(matrix, options):
+            out = dask_boost.train(self.client, params, matrix, ROUNDS, max_restarts=10, **options)
+            return out["booster"].inplace_predict(HOLDOUT)
+
+        with dtrain.subset(self.X[:, 5] > 0) as subset, dtrain.view(label=-self.y) as negated:
+            matrices = [dtrain, subset, dtrain, negated, dtrain]
+            options = [{}, {}, {"workers": 2}, {}, {"working_set": 0.3}]
+            with ThreadPoolExecutor(len(matrices)) as pool:
+                return np.array(list(pool.map(fit, matrices, options)))
 
 
 def serve(address, pipe):
@@ -184,7 +201,7 @@ def main():
     describe_machine()
     multiprocessing.set_forkserver_preload(["dask_boost", "harness"])
     dask.config.set(SETTINGS)
-    with cluster(WORKERS, memory_limit="2GiB") as client:
+    with cluster(WORKERS, memory_limit="2GiB", all_workers=False) as client:
         first = ClientProcess(client.scheduler.address)
         model = first.run("fit", "memory", None, None)[1]
         expected = {work: first.run(work, "disk", model, None)[0] for work in WORK}

@@ -79,7 +79,7 @@ def run(study, folder, rounds):
     # xgboost.dask cannot read Parquet whose partitions Dask has merged.
     settings = {"boost.progress": False, "optimization.tune.active": study is with_dask_boost}
     figures = {}
-    with dask.config.set(settings), cluster() as client, measure(client) as whole:
+    with dask.config.set(settings), cluster(all_workers=False) as client, measure(client) as whole:
         start = time.perf_counter()
         for part, error in study(client, dd.read_parquet(folder), rounds):
             figures[f"{part} s"], start = time.perf_counter() - start, time.perf_counter()

@@ -46,7 +46,7 @@ def main():
         sample(client, 40_000, seed=0) as dtrain,
         sample(client, 10_000, seed=1) as dvalid,
     ):
-        study.optimize(objective, TRIALS)
+        study.optimize(objective, TRIALS, n_jobs=2)  # Each trial takes one of the two workers.
     pruned = study.get_trials(states=[optuna.trial.TrialState.PRUNED])
     print(f"Best AUC {study.best_value:.3f}, with {study.best_params}")
     print(f"Pruned {len(pruned)} of {TRIALS} trials.")

@@ -5,10 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import cloudpickle
 import dask
+import dask.dataframe as dd
 import numpy as np
 import optuna
 import pandas as pd
 import pytest
+import xgboost
 from distributed import Client, Event
 from optuna_integration import XGBoostPruningCallback
 from sklearn.model_selection import KFold
@@ -24,7 +26,9 @@ from tests.support import (
     assert_same_model,
     chunked,
     coarse_data,
+    coarse_frame,
     counted,
+    documented_code,
     in_background,
     on_scheduler,
     oracle,
@@ -169,6 +173,19 @@ def test_a_fit_goes_on_while_another_frees_its_matrix(client):
     assert on_scheduler(client)["matrices"]
     Event("closed", client).set()
     assert_same_model(held.result()["booster"], oracle(X, Y), X)
+
+
+def test_the_manuals_examples(client, dtrain):
+    frame = coarse_frame().assign(segment=lambda rows: rows.index % 3)
+    given = {"client": client, "dtrain": dtrain, "df": dd.from_pandas(frame, 2), "features": ["a"]}
+    given |= {"dask_boost": dask_boost, "xgboost": xgboost}
+    given["ThreadPoolExecutor"] = ThreadPoolExecutor
+    exec(documented_code("sharing.md", "ThreadPoolExecutor"), given)
+    assert_same_model(given["outs"][0]["booster"], oracle(X, Y, {"max_depth": 3}, 20), X)
+    exec(documented_code("sharing.md", "groupby"), given)
+    rows = frame[frame.segment == 2]
+    model = xgboost.Booster(model_file=given["models"][2])
+    assert_same_model(model, oracle(rows[["a"]], rows.y, rounds=10), rows[["a"]])
 
 
 def test_the_page_says_who_waits_for_what_and_why_a_worker_is_idle(client, dtrain):
