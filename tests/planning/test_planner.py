@@ -144,6 +144,12 @@ def test_workers_on_one_file_system_share_its_free_space():
     ("refused", "usage", "message"),
     [
         (job(300 * 10**6, 5), IDLE, r"Worker 0 .* allowed 768.00 MiB .* per-row state.* \d+ such"),
+        (
+            job(10**6, 500, ModelSpec(max_depth=12, matrix_has_max_bin=True)),
+            IDLE,
+            r"max_bin=\d+ on a new matrix",
+        ),
+        (job(10**5, 5, ModelSpec(parallel_trees=10**6)), IDLE, r"num_parallel_tree=\d+"),
         (job(10**6, 500, ModelSpec(max_depth=12)), IDLE, r"histograms.*max_depth=\d;.*max_bin=\d+"),
         (job(10**7, 100, storage="memory"), IDLE, 'is bins.*storage="auto"'),
         (job(10**7, 100), replace(IDLE, disk_free=GIB), "of disk .* allowed 1.00 GiB"),
@@ -206,3 +212,14 @@ def test_a_thousand_workers_are_planned_as_a_few_kinds_and_none_too_hopefully():
     assert sum(worker.rows for worker in plan.workers) == 10**10
     for worker, usage in zip(plan.workers, usages, strict=True):
         assert 0 <= worker.phases["boosting"]["already held"] - usage.held < worker.allowed / 100
+
+
+def test_fewer_rounds_are_suggested_where_they_would_do():
+    def plan_for(rounds, held):
+        small = job(10**5, 5, ModelSpec(rounds=rounds))
+        return plan_or_refuse(small, cluster(2**30, usage=replace(IDLE, held=held)))
+
+    plans = ((held, plan_for(10**5, held)) for held in range(400 * 2**20, 2**30, 2**24))
+    held, refused = next((held, plan) for held, plan in plans if not plan.fits)
+    rounds = int(re.search(r"([\d,]+) rounds", refused.refusal)[1].replace(",", ""))
+    assert plan_for(rounds, held).fits

@@ -2,6 +2,7 @@
 
 import json
 import math
+import pickle
 import re
 import time
 import urllib.request
@@ -135,6 +136,40 @@ def test_every_view_says_that_a_fit_stopped_early(client, capsys, monkeypatch):
     assert re.search(rf"{best + 6} of 500 rounds.*#\d+ train, started <time.*max_depth=4", card)
     assert sentence in card
     assert card.count("<circle") == report._repr_html_().count("<circle") == 1
+
+
+@pytest.mark.in_process
+def test_no_report_advises_the_best_round_where_that_is_already_used(client):
+    dtrain, dvalid = (DaskQuantileDMatrix(client, chunked(X), chunked(y)) for y in (Y, -Y))
+    keeps_best = [xgboost.callback.EarlyStopping(rounds=2, save_best=True)]
+    model = dask_boost.DaskXGBRegressor(early_stopping_rounds=2)
+    reports = [
+        dask_boost.train(client, {}, dtrain, evals=[(dvalid, "v")], callbacks=keeps_best)["report"],
+        model.fit(X, Y, eval_set=[(X, -Y)]).report_,
+        dask_boost.cv(
+            client, {}, dtrain, early_stopping_rounds=2, maximize=True, return_details=True
+        )["report"],
+    ]
+    for report in reports:
+        for text in (repr(report), repr(pickle.loads(pickle.dumps(report)))):
+            assert "The best is round 0" in text
+            assert "iteration_range" not in text
+
+
+@pytest.mark.in_process
+@pytest.mark.parametrize("error", [KeyboardInterrupt, xgboost.core.XGBoostError])
+def test_ctrl_c_and_a_misspelt_objective_show_few_frames(client, error):
+    class Interrupt(xgboost.callback.TrainingCallback):
+        def after_iteration(self, model, epoch, evals_log):
+            raise KeyboardInterrupt
+
+    params = {} if error is KeyboardInterrupt else {"objective": "reg:squarederorr"}
+    dtrain = DaskQuantileDMatrix(client, chunked(X), chunked(Y))
+    with pytest.raises(error) as caught:
+        dask_boost.train(client, params, dtrain, client_callbacks=[Interrupt()])
+    names = [entry.name for entry in caught.traceback]
+    assert len(names) <= 5
+    assert ("after_iteration" in names) == (error is KeyboardInterrupt)
 
 
 @pytest.mark.faults

@@ -3,6 +3,7 @@ import re
 import sys
 import time
 import warnings
+from types import SimpleNamespace
 
 import dask
 import pytest
@@ -10,7 +11,7 @@ import xgboost
 
 import dask_boost
 from dask_boost import DaskQuantileDMatrix
-from dask_boost._client.display import bars
+from dask_boost._client.display import bars, notebook
 from dask_boost._client.display.listeners import Listeners
 from dask_boost._client.display.status import Status
 from dask_boost._protocol import events
@@ -130,3 +131,26 @@ def test_rounds_that_are_redone_count_once():
             status.add(events.Round(number, {"a": {"rmse": score}}))
     assert status.curves == {"rmse": {"a": {0: 1, 1: 1, 2: 0.5, 3: 0.5, 4: 0.5}}}
     assert (status.progress.done, status.latest_scores) == (5, ["a-rmse 0.5"])
+
+
+def test_a_notebook_keeps_one_bar_when_the_workers_change(monkeypatch):
+    shown, status, progress = [], Status(), notebook.NotebookProgress()
+    output = SimpleNamespace(update=lambda bundle, raw: shown.append(bundle["text/plain"]))
+    stand_in = SimpleNamespace(display=lambda *args, **options: output)
+    monkeypatch.setitem(sys.modules, "IPython.display", stand_in)
+    monkeypatch.setattr(notebook, "QUICK_SECONDS", 0)
+    for event in [
+        events.PhaseStarted("boosting", 9, "rounds"),
+        events.Round(3, {}),
+        events.Notice("Worker 1 joined."),
+        events.Waiting("It waits."),
+        events.Waiting(None),
+        events.Subject("fold 2 of 5"),
+        events.PhaseStarted("boosting", 9, "rounds", 4),
+        events.Round(8, {}),
+        events.Ended(None),
+    ]:
+        status.add(event)
+        progress(event, status)
+    assert any(re.fullmatch(r"boosting: 4/9 .*\nIt waits.", text) for text in shown)
+    assert re.fullmatch(r"boosting fold 2 of 5: 9/9 .*", shown[-1])
