@@ -165,9 +165,10 @@ class Request:
     def runner(self, function: str, **options: Any) -> Runner:
         """Return a runner whose first attempt asks for the workers that are likely to be needed."""
         rows = f"{self.train.key} {self.folds.subject if self.folds else ''}"
-        demand = demand_to_train(
-            [self.train, *self.eval_sets], self.workers or self.workers_for_fold
-        )
+        held, workers = self.train.dataset.held, self.workers or self.workers_for_fold
+        shard_format = held.shard_format if held and not self.model else None
+        has_cuts = shard_format is not None and shard_format.has_max_bin(self.params.max_bin)
+        demand = demand_to_train([self.train, *self.eval_sets], workers, has_cuts=has_cuts)
         return Runner(
             self.client,
             self.datasets,

@@ -59,7 +59,7 @@ def quickest(job: Job, workers: Sequence[WorkerResources], network: Network) -> 
     if count == len(workers):
         return all_of(workers, "as fewer would be slower")
     ratio = seconds[len(workers)] / seconds[count]
-    slower = f"all would take about {ratio:.2g} times as long"
+    slower = f"all would take about {ratio:,.{1 if ratio < 10 else 0}f} times as long"
     why = slower if ratio >= 1.1 else "more would be no quicker"
     return Choice(workers[:count], len(workers), f"as {why}")
 

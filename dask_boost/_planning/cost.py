@@ -25,7 +25,8 @@ _VALUE_TO_BIN = 70e-9
 _BIN_TO_SEARCH = 16e-9
 _BYTE_TO_SEND, _BYTE_TO_ENCRYPT = 1.5e-9, 5e-9
 _STEP_ON_ONE_HOST = 50e-6
-_JOINING = 0.08
+_CALL, _JOINING = 0.05, 0.08
+"""What any fit takes, and what connecting its ranks adds each time that they double."""
 _WAITING = 0.2
 """Ranks wait for the slowest of them, by this share of their work."""
 _USUAL_BANDWIDTH = 1.25e9
@@ -94,7 +95,7 @@ class Work:
         """Return the time of the whole fit."""
         on_rows = self.rounds * self.row_seconds + self.binning_seconds / _REUSE
         repeated = self.rounds * self.repeated_seconds(ranks, network)
-        return on_rows / _speed(ranks) + repeated + _JOINING * math.log2(len(ranks))
+        return _CALL + _JOINING * math.log2(len(ranks)) + on_rows / _speed(ranks) + repeated
 
     def repeated_seconds(self, ranks: Sequence[WorkerResources], network: Network) -> float:
         """Return the part of a round that more ranks do not shorten."""

@@ -132,6 +132,12 @@ def assign_resources(probes: Sequence[Probe]) -> list[WorkerResources]:
     return in_rank_order(shares)
 
 
+def largest_share(workers: Sequence[WorkerResources]) -> float:
+    """Return the share of the rows that the largest of some workers gets."""
+    shares = [worker.share for worker in workers]
+    return max(shares) / sum(shares)
+
+
 def in_rank_order(workers: Iterable[WorkerResources]) -> list[WorkerResources]:
     """Sort workers into rank order, with the most threads and memory first.
 

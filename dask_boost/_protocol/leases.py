@@ -107,7 +107,8 @@ class Demand:
 class Queued(NamedTuple):
     """What a fit is waiting for, in words."""
 
-    for_log: str
+    for_log: str | None
+    """None if no other fit is in its way."""
     for_dashboard: str
     """It names other fits by their cards, and not by their users."""
 

@@ -43,8 +43,9 @@ class RankRow:
     allowed: int
     projected: int
     disk: int
-    """As planned, and as the report gives it."""
+    kept_blocks: int
     disk_used: int
+    """What there is now, of those two together."""
 
 
 @dataclass(frozen=True)
@@ -145,7 +146,7 @@ class Dashboard:
         """Put into words what a fit is waiting for."""
         text = f"The fit is waiting for {wait.wanted}"
         if not wait.behind:
-            return Queued(f"{text}.", f"{text}.")
+            return Queued(None, f"{text}.")
         first, *others = wait.behind
         age = format_time(time.monotonic() - first.since)
         more = f", and {len(others):,} more" if others else ""

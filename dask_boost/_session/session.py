@@ -88,7 +88,7 @@ class FitSession:
         queued = self.call(Call(BoostSchedulerPlugin.acquire, self._request, demand))
         while queued:
             check_not_cancelled()
-            is_due = time.monotonic() >= next_notice
+            is_due = queued.for_log and time.monotonic() >= next_notice
             if is_due and in_client_callback.get():
                 raise TrainingError(
                     "A client callback has called for workers that its own fit holds. Add the "

@@ -39,15 +39,16 @@ def demand_to_read(matrices: Sequence[View]) -> Demand:
     return Demand(most, math.ceil(sum(sizes) / _BYTES_TO_WAIT_FOR), enough_share=0.5)
 
 
-def demand_to_train(matrices: Sequence[View], workers: int | None) -> Demand:
-    """Return a fit's first demand. If there is nothing to read, it guesses what will be chosen."""
-    train, held = matrices[0], matrices[0].dataset.held
-    if held and held.shard_format and all(matrix.is_known for matrix in matrices):
-        guess = workers or (len(train.plan.workers) if train.plan else 1)
-        return Demand(guess, enough=workers or 1)
-    demand = demand_to_read(matrices)
-    enough = min(filter(None, [demand.enough, workers]))
-    return replace(demand, enough=enough)
+def demand_to_train(matrices: Sequence[View], workers: int | None, *, has_cuts: bool) -> Demand:
+    """Return a fit's first demand. If it has no pass over the table to make, it is for a guess."""
+    demand, train = demand_to_read(matrices), matrices[0]
+    assert demand.enough is not None
+    if has_cuts and all(matrix.is_known for matrix in matrices):
+        if workers:
+            return Demand(workers)
+        if train.plan:
+            return replace(demand, most=len(train.plan.workers))
+    return replace(demand, enough=min(demand.enough, workers or demand.enough))
 
 
 def choose_workers(context: FitContext, workers: Sequence[WorkerResources]) -> Choice:

@@ -24,6 +24,7 @@ from dask_boost._input.row_order import check_may_pair
 from dask_boost._input.source import Field
 from dask_boost._input.source_run import SourceChanged, SourceRun
 from dask_boost._planning.memory import WHOLE_SHARE
+from dask_boost._planning.resources import largest_share
 from dask_boost._protocol.events import Notice
 from dask_boost._session.attempt import FitAttempt
 from dask_boost._steps.context import FitContext
@@ -153,7 +154,7 @@ def _pending_columns(context: FitContext, columns: Sequence[RowColumn]) -> dict[
     reading = {d for c, d in needed.items() if is_pending(c, d)}
     # Other subsets are likely to be used next, and their masks to have the same source.
     for dataset in reading | {dataset for dataset in context.datasets if not dataset.is_read}:
-        for column in set(dataset.row_columns) - needed.keys():
+        for column in dataset.row_columns - needed.keys():
             is_derived = views_behind(column.source, dataset)
             if not (is_derived or column.has_failed or needs_the_features(column, dataset)):
                 needed[column] = dataset
@@ -173,6 +174,7 @@ def _read(attempt: FitAttempt, datasets: Sequence[Dataset], columns: _Columns) -
     graph, runs = _source_runs(attempt, wanted)
     for dataset in datasets:
         dataset.hold_anew(attempt.session)
+        dataset.cache.record_reading(largest_share(attempt.workers))
     sources = []
     for owner, run in runs.items():
         column = owner if isinstance(owner, RowColumn) else None

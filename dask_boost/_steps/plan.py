@@ -20,6 +20,7 @@ from dask_boost._planning.memory import names_bytes
 from dask_boost._planning.plan import Plan
 from dask_boost._planning.planner import keeps_shards_while_loading, make_plan, would_fit
 from dask_boost._planning.refusal import plan_or_refuse
+from dask_boost._planning.resources import largest_share
 from dask_boost._planning.working_set import on_least_sample, with_working_set
 from dask_boost._protocol.events import Planned, Warned
 from dask_boost._protocol.rpc import Call
@@ -200,10 +201,9 @@ def describe_job(context: FitContext, *, is_provisional: bool = False) -> Job:
     )
     parents: tuple[MatrixStats, ...] = ()
     if any(matrix.is_subset for matrix in context.matrices):
-        shares = [worker.share for worker in context.attempt.workers]
         moving = [m.dataset for m in context.matrices if is_provisional or not m.is_subset]
         parents = tuple(
-            replace(source, block_share=1 if dataset in moving else max(shares) / sum(shares))
+            replace(source, block_share=1 if dataset in moving else _block_share(context, dataset))
             for dataset, source in sources.items()
         )
     cuts = shard_format.cuts if shard_format else None
@@ -223,6 +223,13 @@ def describe_job(context: FitContext, *, is_provisional: bool = False) -> Job:
     return Job(
         matrices, model_spec, int(bins.sum()), int(bins.max()), window, points, names, parents
     )
+
+
+def _block_share(context: FitContext, dataset: Dataset) -> float:
+    """Return the most of a table's blocks that a worker has. They may be on others' workers too."""
+    attempt = context.attempt
+    as_read = max(dataset.cache.largest_share, largest_share(attempt.possible_ranks))
+    return min(as_read, largest_share(attempt.workers))
 
 
 def _code_bytes(context: FitContext, matrix: View, shard_format: ShardFormat | None) -> int:

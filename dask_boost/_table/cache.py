@@ -108,6 +108,9 @@ class ShardFormat:
         """The same for the rows of another matrix, which may have gaps anywhere."""
         return self.cuts.codebook(self.column_map, frozenset()) if self.cuts else None
 
+    def has_max_bin(self, max_bin: int) -> bool:
+        return self.cuts is None or self.cuts.max_bin == max_bin
+
     def suits(self, thresholds: Thresholds) -> bool:
         """Whether a model with these splits would get the same cuts."""
         same_splits = all(map(np.array_equal, thresholds, self.drawn_for))
@@ -144,6 +147,11 @@ class Cache:
     """The ``Table.columns`` that have passed ``check_for_a_new_model``."""
     binning_seconds: float = 0
     """The longest that building the shards has taken."""
+    largest_share: float = 1
+    """The share of the blocks that one worker is likely to have, from when they were read."""
+
+    def record_reading(self, largest_share: float) -> None:
+        self.largest_share = largest_share
 
     def record_layout(self, workers: Collection[str], built: dict[str, ShardRecord]) -> None:
         """Have later plans on these workers prefer this layout, to keep what gets built of it."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 import uuid
 import weakref
 from collections.abc import Collection
@@ -29,6 +30,8 @@ from dask_boost._table.cache import Cache, FeatureEncoding, Summaries
 from dask_boost._table.table import Table
 from dask_boost.errors import DataError
 
+_adding_a_column = threading.Lock()
+"""Any thread may make a subset while a fit is loading."""
 _NUMBERED_ANEW = (
     "The source was read again, and its rows came in another order. Take the matrix's kept columns "
     "and predictions anew. To fix the order for good, save the matrix."
@@ -73,8 +76,7 @@ class Dataset:
     closed: bool = False
     claim_id: str = field(default_factory=lambda: uuid.uuid4().hex)
     """Names the matrix in a ``Claim``. Unlike a table's id, it outlasts a new read."""
-    row_columns: weakref.WeakSet[RowColumn] = field(default_factory=weakref.WeakSet)
-    """Those of its subsets and views. They are all loaded together, whichever a fit needs."""
+    _row_columns: weakref.WeakSet[RowColumn] = field(default_factory=weakref.WeakSet)
 
     @classmethod
     def like(cls, other: Dataset, table: Table) -> Dataset:
@@ -99,10 +101,10 @@ class Dataset:
 
     def __getstate__(self) -> dict[str, Any]:
         held = self.held and replace(self.held, owner=None)
-        return vars(self) | {"client": None, "held": held, "row_columns": None}
+        return vars(self) | {"client": None, "held": held, "_row_columns": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, row_columns=weakref.WeakSet())
+        vars(self).update(state, _row_columns=weakref.WeakSet())
 
     # The table
 
@@ -178,6 +180,16 @@ class Dataset:
         other = self.table.with_field(FEATURES, wanted)
         self.use(replace(other, is_for_a_model=model is not None or as_version_1))
         return was_read
+
+    @property
+    def row_columns(self) -> set[RowColumn]:
+        """Those of its subsets and views. They are all loaded together, whichever a fit needs."""
+        with _adding_a_column:
+            return set(self._row_columns)
+
+    def add_row_column(self, column: RowColumn) -> None:
+        with _adding_a_column:
+            self._row_columns.add(column)
 
     # Options
 

@@ -140,7 +140,7 @@ class View:
         lengths = column.source.partition_rows
         if lengths and self.is_known:
             self._check_length(column.name, sum(lengths))
-        self.dataset.row_columns.add(column)
+        self.dataset.add_row_column(column)
         return column
 
     # Its life

@@ -117,6 +117,17 @@ def test_a_job_that_does_not_fit_is_refused_on_all_workers_or_on_those_given(cli
         dask_boost.train(client, params, dtrain, workers=1)
 
 
+def test_a_few_rows_take_one_worker_though_that_could_not_hold_the_table(client):
+    X, y = coarse_data(100_000, 10)
+    dtrain = DaskQuantileDMatrix(client, chunked(X, 10_000), chunked(y, 10_000))
+    rows = np.arange(len(X)) % 100 == 0
+    with dask.config.set({"boost.disk.limit": int(0.8 * (X.nbytes + y.nbytes))}):
+        few = dask_boost.train(client, {}, dtrain.subset(chunked(rows, 10_000)), 1)
+        whole = dask_boost.train(client, {"max_depth": 10}, dtrain, 1)
+    assert [worker.rows for worker in few["report"].plan.workers] == [1000]
+    assert "all 2 workers, as fewer lack the room" in whole["report"].plan.reason
+
+
 def test_views_of_one_matrix_train_at_once(client, reads):
     dtrain = DaskQuantileDMatrix(client, counted(X, reads), chunked(Y))
     other, rows = dtrain.view(label=chunked(-Y)), X[:, 0] > 0

@@ -61,6 +61,7 @@ class DashboardPublisher:
                 w.allowed,
                 w.projected,
                 w.disk,
+                w.kept_blocks,
                 status.disk.get(w.address, 0),
             )
             for w in workers[: _views.MOST_WORKERS]
