@@ -17,7 +17,7 @@ import os, sys, dask.cli, dask_boost, dask_boost_cli, dask_boost._views
 
 for module in (dask_boost, dask_boost_cli):
     assert module.__file__.startswith(os.getcwd())
-assert "No fit" in dask_boost._views.render("dashboard", cards=[], source="")
+assert "No fit" in dask_boost._views.render("dashboard", cards=[], idle=None, source="")
 sys.argv[1:] = "boost train t.parquet --target y --model m.json --rounds 3".split()
 dask.cli.run_cli()
 """

@@ -20,7 +20,7 @@ from dask_boost._client.request import Request
 from dask_boost._model.views import CHANGING_METHODS, BoosterView, FoldsView
 from dask_boost._protocol.events import History, Polled, Round
 from dask_boost._session import connection
-from dask_boost._session.session import in_client_callback
+from dask_boost._session.session import calling_fit
 from dask_boost._worker.boosting.metrics import record
 from dask_boost.errors import TrainingError
 
@@ -116,7 +116,7 @@ class ClientCallbacks:
 
     # On the caller's thread
 
-    def serve(self, fit: Callable[P, T], *args: P.args, **options: P.kwargs) -> T:
+    def serve(self, fit_id: str, fit: Callable[P, T], *args: P.args, **options: P.kwargs) -> T:
         """Run ``fit`` on another thread, and meanwhile call the callbacks for each round."""
         if not self:
             return fit(*args, **options)
@@ -124,7 +124,7 @@ class ClientCallbacks:
             callback.before_training(self.model)
         running, cancelled = connection.start_thread(functools.partial(fit, *args, **options))
         running.add_done_callback(self._on_end)
-        token = in_client_callback.set(True)
+        token = calling_fit.set(fit_id)
         try:
             while not running.done():
                 self._wake.clear()
@@ -138,7 +138,7 @@ class ClientCallbacks:
             concurrent.futures.wait([running])
             raise
         finally:
-            in_client_callback.reset(token)
+            calling_fit.reset(token)
         return running.result()
 
     def after_training(self, model: Any) -> Any:

@@ -140,7 +140,8 @@ class Policy:
         ending = ending.with_later_losses()
         attempt, error = ending.attempt, ending.error
         self._choice = attempt.choice
-        self._is_under_way |= attempt.phase == "boosting"
+        if attempt.phase == "boosting":  # A further turn waits for its workers, as the first did.
+            self._is_under_way = ending.reason is not Reason.TURN_FINISHED
         if attempt.first_round or not self._proven:
             self._proven.update(attempt.addresses)
         if ending.reason is Reason.OTHER_WORKERS_CHOSEN:

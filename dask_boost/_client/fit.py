@@ -87,8 +87,9 @@ class Fit:
 
     def run(self) -> tuple[Trained, Report]:
         """Train the models. Any error of ``train`` carries the rounds that were done."""
+        runner = self._runner
         try:
-            trained = self.client_callbacks.serve(self._runner.run, self._steps, self._settle)
+            trained = self.client_callbacks.serve(runner.id, runner.run, self._steps, self._settle)
         except BaseException as error:
             self._attach_model(error)
             raise

@@ -97,7 +97,7 @@ def _run_at_once(requests: Sequence[Request]) -> list[tuple[Trained, Report]]:
 
 
 def _joined(by_fold: Sequence[tuple[Trained, Report]]) -> tuple[Trained, Report]:
-    """Return the result and the report of all folds. A phase's time is that of the slowest."""
+    """Return the result and the report of all folds."""
     each, reports = [trained for trained, _ in by_fold], [report for _, report in by_fold]
     trained = Trained(
         BoostResult({number: fold.result.models[0] for number, fold in enumerate(each)}),
@@ -112,7 +112,7 @@ def _joined(by_fold: Sequence[tuple[Trained, Report]]) -> tuple[Trained, Report]
         reports[0],
         plan=replace(trained.translation.plan, workers=tuple(workers.values()), reason=reason),
         measured={worker: peaks for r in reports for worker, peaks in r.measured.items()},
-        seconds={phase: max(r.seconds.get(phase, 0) for r in reports) for phase in phases},
+        seconds={phase: sum(r.seconds.get(phase, 0) for r in reports) for phase in phases},
         recoveries=tuple(recovery for report in reports for recovery in report.recoveries),
         resizes=tuple(resize for report in reports for resize in report.resizes),
     )

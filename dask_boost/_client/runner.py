@@ -59,6 +59,7 @@ class Runner:
         self._datasets, self._snapshots = datasets, snapshots or Snapshots()
         claim = _claim(client, datasets)
         self._session = FitSession(client, claim, device, nthread, on_event or self.show)
+        self.id = self._session.fit_id
         self._listeners = Listeners.for_fit(self._session, printer or RoundPrinter(False), title)
         self.changes = Changes()
         if self._session.settings.uses_all_workers and not workers:

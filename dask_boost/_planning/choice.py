@@ -5,7 +5,9 @@ The cost model knows nothing of load or timing, so a cluster of the same shape g
 
 from __future__ import annotations
 
+import functools
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -32,12 +34,19 @@ class Choice:
     why: str
     least: int = 1
     """The fewest that have the memory."""
+    least_memory: int = 0
+    """The lowest memory limit with which a worker can stand in."""
     is_given: bool = False
     """Whether the user has said how many."""
 
     @property
     def count(self) -> int:
         return len(self.like)
+
+    @property
+    def least_threads(self) -> int:
+        """The fewest threads with which a worker can stand in."""
+        return 0 if self.is_given else _least_threads(self.like)
 
     def __str__(self) -> str:
         if self.among == 1:
@@ -68,11 +77,21 @@ def with_enough_memory(
     choice: Choice, job: Job, workers: Sequence[WorkerResources], budget_of: BudgetOf
 ) -> Choice:
     """Return a choice, or else that of the fewest more workers on which the job has room."""
-    counts = [count for count in _counts(workers) if count >= choice.count]
-    count = next(n for n in counts if n == len(workers) or has_room(job, workers[:n], budget_of))
-    if count == choice.count:
+    counts = [count for count in _counts(workers) if count >= max(choice.count, choice.least)]
+    counts = counts[:1] if job.model_spec.one_rank else counts
+    count = next((n for n in counts[:-1] if has_room(job, workers[:n], budget_of)), counts[-1])
+    if count > choice.count:
+        choice = Choice(workers[:count], len(workers), LACK_OF_ROOM, least=count)
+    if count == len(workers):
         return choice
-    return Choice(workers[:count], len(workers), LACK_OF_ROOM, least=count)
+
+    def has_room_with(limit: int) -> bool:
+        return has_room(job, [replace(w, memory_limit=limit) for w in choice.like], budget_of)
+
+    own = min(worker.memory_limit for worker in choice.like)
+    lower = sorted({worker.memory_limit for worker in workers if worker.memory_limit < own})
+    least_memory = [*lower, own][bisect_left(lower, True, key=has_room_with)]
+    return replace(choice, least_memory=least_memory)
 
 
 def count_for_each_fold(
@@ -81,9 +100,12 @@ def count_for_each_fold(
     """Return the numbers of workers on which folds that run apart would end sooner, best first."""
     folds, one = job.model_spec.folds, Work.of_job(first_fold(job))
 
+    @functools.cache
     def seconds(count: int) -> float:
-        at_once = min(folds, len(workers) // count)
         group = workers[:count]
+        least_threads = _least_threads(group)
+        alike = sum(worker.nthread >= least_threads for worker in workers)
+        at_once = min(folds, alike // count)
         crowded = max(1, crowding(workers[: at_once * count]) / crowding(group))
         # One fit at a time bins the rows of a matrix.
         binning = replace(one, rounds=0).seconds_on(group, network)
@@ -99,6 +121,10 @@ def first_fold(job: Job) -> Job:
     """Return the job of the first of some folds."""
     matrices = job.matrices[:: job.model_spec.folds]
     return replace(job, matrices=matrices, model_spec=replace(job.model_spec, folds=1))
+
+
+def _least_threads(workers: Sequence[WorkerResources]) -> int:
+    return math.ceil(min(worker.nthread for worker in workers) / 2)
 
 
 def _counts(workers: Sequence[WorkerResources]) -> list[int]:

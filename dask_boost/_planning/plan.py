@@ -54,6 +54,8 @@ class WorkerPlan:
     """How much of Dask's own results must move to disk to make room for the fit."""
     kept_blocks: int = 0
     """The disk space of the raw rows that the worker keeps for later fits."""
+    _keeps_blocks: bool = field(default=False, repr=False, compare=False)
+    """Whether it has room to keep raw rows, even if none are with it now."""
     _pass_threads: int = field(default=1, repr=False, compare=False)
     """How many chunks the worker has room to compute at once, with a working set."""
     _uses_kernel: bool = field(default=False, repr=False, compare=False)

@@ -352,6 +352,7 @@ class _Planner:
         names = memory.NAME_COPIES * sum(self.job.category_bytes.values())
         for name in ("summarising", "binning", "boosting"):
             phases[name]["category names"] = names
+        may_keep = kept > 0
         if usage.has_all_shards and layout is usage.layout:
             resting = {"shards": projection.shard_bytes}
             phases |= {name: dict(resting) for name in ("loading", "summarising", "binning")}
@@ -385,6 +386,7 @@ class _Planner:
                 max(0, usage.spillable - min(left["binning"], left["boosting"]))
             ),
             kept_blocks=kept,
+            _keeps_blocks=may_keep or kept > 0,
             _pass_threads=pass_threads,
             _uses_kernel=self.job.uses_kernel,
         )

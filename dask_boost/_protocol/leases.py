@@ -14,7 +14,6 @@ from dask_boost._blocks.block import BlockKey
 from dask_boost._config import Limits, Network
 from dask_boost._planning.choice import Choice
 from dask_boost._planning.devices import DeviceRequest, gpus_of
-from dask_boost._planning.memory import SIMILAR_LIMITS
 from dask_boost._planning.resources import WorkerResources
 from dask_boost._protocol.events import Batch, Event, Snapshot
 from dask_boost.errors import TrainingError
@@ -75,9 +74,11 @@ class Demand:
     """How many of the workers that a fit may use an attempt asks for. By default that is all."""
 
     most: int | None = None
+    """It takes this many of those that are free. None is all of those."""
     enough: int | None = None
+    """It waits only until so many are free. None is ``most``, or else all that there are."""
     enough_share: float = 1
-    """It begins with fewer than ``most`` if ``enough`` are free, or this share of all."""
+    """It never waits for more than this share of all."""
     least_threads: int = 0
     least_memory: int = 0
     names: frozenset[str] | None = None
@@ -86,13 +87,10 @@ class Demand:
 
     @classmethod
     def for_choice(cls, choice: Choice, shards: ShardsName | None) -> Demand:
-        """Return the demand for the chosen workers, or others that are not far smaller."""
+        """Return the demand for the chosen workers, or for others that can stand in."""
         if choice.count == choice.among:
             return cls(enough=choice.count, shards=shards)
-        if choice.is_given:
-            return cls(choice.count, shards=shards)
-        threads = math.ceil(min(worker.nthread for worker in choice.like) / 2)
-        memory = int(min(worker.memory_limit for worker in choice.like) / SIMILAR_LIMITS)
+        threads, memory = choice.least_threads, choice.least_memory
         return cls(choice.count, least_threads=threads, least_memory=memory, shards=shards)
 
     def suits(self, worker: WorkerResources) -> bool:
@@ -111,6 +109,7 @@ class Queued(NamedTuple):
     """None if no other fit is in its way."""
     for_dashboard: str
     """It names other fits by their cards, and not by their users."""
+    is_only_behind_caller: bool = False
 
 
 class Grant(NamedTuple):
@@ -167,6 +166,8 @@ class LeaseRequest:
     nthread: int | None
     """The most threads to use on a worker. None is all of its share."""
     settings: FitSettings
+    caller: str | None = None
+    """The id of the fit whose client callback makes this call, and which waits for it."""
 
 
 class CallsFromWorkers(Protocol):

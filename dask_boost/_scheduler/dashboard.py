@@ -18,7 +18,7 @@ from dask_boost._internals import dask_scheduling
 from dask_boost._protocol.events import Ended, Outcome, PhaseProgress, Title
 from dask_boost._protocol.leases import Claim, Queued
 from dask_boost._scheduler.lease import Lease
-from dask_boost._scheduler.queue import LeaseQueue, Wait
+from dask_boost._scheduler.queue import LeaseQueue
 from dask_boost._views.charts import Curves
 
 logger = logging.getLogger(__name__)
@@ -142,17 +142,20 @@ class Dashboard:
         elif not card:
             self._numbers.pop(fit_id, None)
 
-    def describe(self, wait: Wait) -> Queued:
+    def describe(self, lease: Lease) -> Queued:
         """Put into words what a fit is waiting for."""
-        text = f"The fit is waiting for {wait.wanted}"
-        if not wait.behind:
+        wanted, behind = self._leases.wait_of(lease)
+        text = f"The fit is waiting for {wanted}"
+        if not behind:
             return Queued(None, f"{text}.")
-        first, *others = wait.behind
+        first, *others = behind
         age = format_time(time.monotonic() - first.since)
+        who = "this process" if first.request.user == lease.request.user else first.request.user
         more = f", and {len(others):,} more" if others else ""
         return Queued(
-            f"{text}, behind one that {first.request.user} began {age} ago{more}.",
-            f"{text}, behind {self._listed(wait.behind)}.",
+            f"{text}, behind one that {who} began {age} ago{more}.",
+            f"{text}, behind {self._listed(behind)}.",
+            not others and first.request.fit_id == lease.request.caller,
         )
 
     def _number_of(self, fit_id: str) -> int:

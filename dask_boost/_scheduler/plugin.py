@@ -57,6 +57,8 @@ _NANNY_SECONDS = 0.2
 """How long after a worker's death its Nanny's event, which tells the reason, may arrive."""
 _LEAST_PROGRESS_SECONDS, _PROGRESS_REPORTS_A_SECOND = 0.25, 50
 """The more workers there are, the less often each reports its progress."""
+_FROZEN_SECONDS = 5
+"""A worker that a fit does not use is not asked for its blocks once it has been silent so long."""
 _NEARLY_FULL = 0.9
 """A worker that dies at this share of its limit is taken to have been killed for memory."""
 _RELEASED = "It has given up its workers."
@@ -81,7 +83,7 @@ class BoostSchedulerPlugin(SchedulerPlugin):
         self._is_in_use = False
         """False until a client needs workers, so a preload does not make them import XGBoost."""
         self._matrices = Matrices(scheduler, self._registry, self._retirements)
-        self._leases = LeaseQueue(self._known_ranks, self._worker_names)
+        self._leases = LeaseQueue(self._known_ranks, scheduler.workers)
         self._dashboard = Dashboard(scheduler, self._leases)
         self._ended = EndedIds()
         """The fits that have been released."""
@@ -192,6 +194,7 @@ class BoostSchedulerPlugin(SchedulerPlugin):
             w
             for w in set(claimed) - self._registry.retiring
             if w in self._registry.probes and w not in lease.attempt.workers
+            if self._registry.is_heard_from(w, _FROZEN_SECONDS)
         )
         replies = await self._registry.try_call(dict.fromkeys(others, call))
         return await self._registry.call(dict.fromkeys(lease.attempt.workers, call)) | replies
@@ -231,7 +234,7 @@ class BoostSchedulerPlugin(SchedulerPlugin):
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(lease.granted.wait(), _ACQUIRE_SECONDS)
         self._check_not_ended(request)
-        return None if lease.held else self._dashboard.describe(self._leases.wait_of(lease))
+        return None if lease.held else self._dashboard.describe(lease)
 
     async def begin_attempt(self, fit_id: str, attempt_id: str) -> Grant:
         """Start an attempt on the workers that a fit has acquired."""
@@ -431,9 +434,6 @@ class BoostSchedulerPlugin(SchedulerPlugin):
         for lease in self._leases.grant():
             watchdog = Watchdog(self._scheduler, self._registry, lease, lease.timeout)
             lease.watchdog = lease.watchdog or self._registry.spawn(watchdog.run())
-
-    def _worker_names(self) -> list[object]:
-        return [worker.name for worker in self._scheduler.workers.values()]
 
     def _known_workers(self, lease: Lease) -> list[WorkerResources]:
         """Do as ``available_workers``, without waiting for any to be probed."""

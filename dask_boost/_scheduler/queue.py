@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
+
+from distributed import Status
+from distributed.scheduler import WorkerState
 
 from dask_boost._planning.devices import gpus_of
 from dask_boost._planning.resources import WorkerResources
@@ -41,10 +44,10 @@ class LeaseQueue(dict[str, Lease]):
     def __init__(
         self,
         ranks_for: Callable[[Lease], list[WorkerResources]],
-        worker_names: Callable[[], Collection[object]],
+        workers: Mapping[str, WorkerState],
     ) -> None:
         super().__init__()
-        self._ranks_for, self._worker_names = ranks_for, worker_names
+        self._ranks_for, self._workers = ranks_for, workers
         self._groups: list[_Group] = []
         """The latest last."""
 
@@ -54,14 +57,19 @@ class LeaseQueue(dict[str, Lease]):
 
     @property
     def waiting(self) -> list[Lease]:
-        return [lease for lease in self.values() if not lease.held]
+        """In order, but for the calls of client callbacks. Running fits wait for those."""
+        waiting = [lease for lease in self.values() if not lease.held]
+        return sorted(waiting, key=lambda lease: lease.request.caller is None)
 
     def grant(self) -> list[Lease]:
         """Grant each waiting lease whose needs are free, and return those."""
-        taken = Claim.of_all(lease.held for lease in self.values() if lease.held)
-        names, waiting = self._worker_names(), self.waiting
+        names, waiting = [worker.name for worker in self._workers.values()], self.waiting
         for lease in waiting:
             lease.set_aside(None)
+            caller = self.get(lease.request.caller or "")
+            if caller and caller.held and caller.attempt.is_over.is_set():
+                caller.grant(Claim.of_all([]))  # Its ranks are done, and it waits for this call.
+        taken = Claim.of_all(lease.held for lease in self.values() if lease.held)
         for lease in waiting:
             if names and all(map(taken.covers, names)):
                 break
@@ -121,7 +129,7 @@ class LeaseQueue(dict[str, Lease]):
         )
 
     def _offer(self, lease: Lease, taken: Claim) -> tuple[Claim, bool]:
-        """Return what a lease is to get or have set aside, and whether that is enough for it."""
+        """Return what a lease is to get or have set aside, and whether it has enough workers."""
         claim, demand = lease.claim, lease.demand
         if not lease.is_probed:
             return claim, False
@@ -134,12 +142,25 @@ class LeaseQueue(dict[str, Lease]):
         suitable = list(filter(demand.suits, ranks)) or ranks
         free = [w for w in suitable if not (taken.covers(w.name) or gpus_of([w]) & taken.gpus)]
         needed = demand.needed_of(len(suitable))
-        is_enough = len(free) >= needed and not claim.matrices & taken.matrices
-        chosen = self._by_preference(lease, free)[: demand.most if is_enough else needed]
-        return Claim.of_workers(chosen, claim.matrices), is_enough
+        if len(free) < needed:  # Until it has the workers, others can use its matrices.
+            return Claim.of_workers(free, frozenset()), False
+        chosen = self._by_preference(lease, free)[: demand.most]
+        return Claim.of_workers(chosen, claim.matrices), True
 
     def _by_preference(self, lease: Lease, free: list[WorkerResources]) -> list[WorkerResources]:
-        """Put the workers with the fit's shards first, then large ones with few other shards."""
+        """Put first the workers that can begin, and that have the fit's shards or few others."""
         earlier = set(self.earlier_ranks(lease, free))
         groups = Counter(worker for group in self._groups for worker in group.workers)
-        return sorted(free, key=lambda w: (w.address not in earlier, -w.nthread, groups[w.address]))
+
+        def order(worker: WorkerResources) -> tuple[int, ...]:
+            state = self._workers[worker.address]
+            is_occupied = len(state.processing) - len(state.long_running) >= state.nthreads
+            return (
+                state.status != Status.running,
+                is_occupied,
+                worker.address not in earlier,
+                -worker.nthread,
+                groups[worker.address],
+            )
+
+        return sorted(free, key=order)

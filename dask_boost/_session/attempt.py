@@ -161,8 +161,8 @@ class FitAttempt:
                 pairs = zip(self.workers, choice.like, strict=True)
                 self.workers = [replace(worker, given_share=like.share) for worker, like in pairs]
             return True
-        is_given = self.terms.demand.names is not None
-        return is_given or (self.terms.is_under_way and choice.least <= count < choice.count)
+        are_named = self.terms.demand.names is not None
+        return are_named or (self.terms.is_under_way and choice.least <= count < choice.count)
 
     def ask_next_for(self, choice: Choice) -> None:
         """Have the attempt that follows this one ask for other workers."""

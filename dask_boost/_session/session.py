@@ -40,8 +40,8 @@ from dask_boost.errors import TrainingError
 
 T = TypeVar("T")
 
-in_client_callback = contextvars.ContextVar("in_client_callback", default=False)
-"""Whether a fit is waiting for this thread, and so will not give up its workers."""
+calling_fit = contextvars.ContextVar[str | None]("calling_fit", default=None)
+"""The id of the fit whose client callbacks this thread runs, if any."""
 POLL_SECONDS = 0.25
 """How often the scheduler is asked for events, and for lost workers, whose tasks would hang."""
 _FIRST_NOTICE_SECONDS, _LATER_NOTICE_SECONDS = 3, 60
@@ -78,18 +78,19 @@ class FitSession:
             device,
             nthread,
             self.settings,
+            calling_fit.get(),
         )
         self._is_released = False
 
     def acquire(self, demand: Demand) -> None:
         """Give up any workers, and wait for these and the matrices. A long wait is logged."""
         self.holds_matrices = False
-        next_notice = time.monotonic() + _FIRST_NOTICE_SECONDS
+        first_notice = next_notice = time.monotonic() + _FIRST_NOTICE_SECONDS
         queued = self.call(Call(BoostSchedulerPlugin.acquire, self._request, demand))
         while queued:
             check_not_cancelled()
             is_due = queued.for_log and time.monotonic() >= next_notice
-            if is_due and in_client_callback.get():
+            if queued.is_only_behind_caller and time.monotonic() >= first_notice:
                 raise TrainingError(
                     "A client callback has called for workers that its own fit holds. Add the "
                     "matrix to evals, or make this call in after_training."

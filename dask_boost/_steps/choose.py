@@ -53,33 +53,22 @@ def demand_to_train(matrices: Sequence[View], workers: int | None, *, has_cuts: 
 
 def choose_workers(context: FitContext, workers: Sequence[WorkerResources]) -> Choice:
     """Return how many of these workers, which have the largest first, the fit is to take."""
-    attempt, settings = context.attempt, context.session.settings
-    earlier = attempt.terms.choice
-    if earlier and attempt.terms.demand.names and not attempt.plan:
+    attempt, earlier = context.attempt, context.attempt.terms.choice
+    is_redoing = attempt.terms.demand.names is not None and attempt.plan is None
+    if earlier and is_redoing:
         return earlier
-    if context.workers:
-        why = "as it was asked to"
-        like = workers[: context.workers]
-        least = min(earlier.least if earlier else 1, len(like))
-        return Choice(like, len(workers), why, least, is_given=True)
-    if settings.uses_all_workers:
-        return choosing.all_of(workers, "as boost.use-all-workers is set")
-    if context.model_spec.one_rank and not (earlier and earlier.least > 1):
-        return Choice(workers[:1], len(workers), "as XGBoost would get it wrong on more")
-    if attempt.has_gpus:
-        return choosing.all_of(workers, "as it trains on GPUs")
-    if earlier and earlier.least > 1 and earlier.least >= len(workers):
-        return replace(earlier, like=workers, among=len(workers), least=len(workers))
-    job = _job_on_any(context)
-    if context.workers_for_fold:
-        like = workers[: context.workers_for_fold]
-        quickest = Choice(like, len(workers), "as each fold is a fit of its own")
-    else:
-        quickest = choosing.quickest(job, workers, settings.network)
     # Or else the count could go to and fro between workers that have room and ones that have not.
-    if earlier and earlier.least > quickest.count:
-        quickest = replace(earlier, like=workers[: earlier.least], among=len(workers))
-    return choosing.with_enough_memory(quickest, job, workers, _budget_of(context))
+    least = min(earlier.least if earlier else 1, len(workers))
+    if context.workers:
+        why = f"as it was asked for {context.workers:,}"
+        return Choice(workers[: context.workers], len(workers), why, least, is_given=True)
+    if context.session.settings.uses_all_workers:
+        return choosing.all_of(workers, "as boost.use-all-workers is set")
+    if attempt.has_gpus and not context.model_spec.one_rank:
+        return choosing.all_of(workers, "as it trains on GPUs")
+    job = _job_on_any(context)
+    by_time = replace(_by_time(context, job, workers), least=least)
+    return choosing.with_enough_memory(by_time, job, workers, _budget_of(context))
 
 
 def choose_for_each_fold(context: FitContext) -> int | None:
@@ -94,6 +83,15 @@ def choose_for_each_fold(context: FitContext) -> int | None:
         if is_allowed and choosing.has_room(choosing.first_fold(job), workers[:count], budget_of):
             return count
     return None
+
+
+def _by_time(context: FitContext, job: Job, workers: Sequence[WorkerResources]) -> Choice:
+    if context.model_spec.one_rank:
+        return Choice(workers[:1], len(workers), "as XGBoost would get it wrong on more")
+    if context.workers_for_fold:
+        like = workers[: context.workers_for_fold]
+        return Choice(like, len(workers), "as each fold is a fit of its own")
+    return choosing.quickest(job, workers, context.session.settings.network)
 
 
 def _job_on_any(context: FitContext) -> Job:

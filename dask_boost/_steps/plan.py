@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+from dask.tokenize import tokenize
 
 from dask_boost._blocks.block import FEATURES
 from dask_boost._model.kernel.loading import repays_loading
@@ -132,13 +133,29 @@ def view_keys(context: FitContext) -> list[str]:
     return [f"{view.dataset.held and view.dataset.held.id} {view.key}" for view in context.matrices]
 
 
+def shard_settings(context: FitContext, shard_format: ShardFormat) -> dict[str, tuple[object, ...]]:
+    """Return each worker's ``ShardRecord.setting``."""
+    addresses = context.attempt.addresses
+    peers = len(addresses) if context.train.dataset.binned else sketching_group(context)
+    return {worker: (shard_format.token, rank, peers) for rank, worker in enumerate(addresses)}
+
+
+def sketching_group(context: FitContext) -> str:
+    """Return a token of the workers, for a ``DaskDMatrix``.
+
+    XGBoost's ranks sketch that together, and again for other parameters. Shards from different
+    fits might not agree on whether that is due.
+    """
+    return tokenize(context.attempt.addresses)
+
+
 def _with_reason(context: FitContext, plan: Plan) -> Plan:
     choice, count = context.attempt.choice, len(plan.workers)
     assert choice is not None
     if count == choice.count:
         return replace(plan, reason=str(choice))
-    lack = "are free" if count == len(context.attempt.workers) else "get rows"
-    return replace(plan, reason=f"{choice} Only {count:,} of them {lack}.")
+    lack = "are busy" if count == len(context.attempt.workers) else "would get no rows"
+    return replace(plan, reason=f"{choice} It trains on only {count:,}, as the others {lack}.")
 
 
 def _planned(job: Job, cluster: Sequence[Budget]) -> Plan:
@@ -155,19 +172,27 @@ def worker_budgets(
     attempt, ids, limits = context.attempt, context.held_ids, context.limits
     held = context.train.dataset.held
     built, views, tokens = held.built if held else {}, view_keys(context), {}
-    if built and context.known_shard_format():
+    shard_format = context.known_shard_format() if built else None
+    if shard_format:
         tokens = attempt.call_workers(Call(BoostWorkerPlugin.shard_tokens, ids))
+    settings = shard_settings(context, shard_format) if shard_format else {}
+    complete = {
+        address
+        for address, setting in settings.items()
+        if address in built and not predicts_margins
+        if (built[address].views, built[address].setting) == (views, setting)
+        if built[address].tokens <= tokens[address].keys()
+    }
+    if not context.train.dataset.binned and complete != settings.keys() & built.keys():
+        complete = set()  # If one rank needs a new shard, all do.
     usages = []
-    for address, usage in attempt.call_workers(
-        Call(BoostWorkerPlugin.usage, attempt.id, ids)
-    ).items():
+    measuring = Call(BoostWorkerPlugin.usage, attempt.id, ids)
+    for address, usage in attempt.call_workers(measuring).items():
         if not spillable:
             usage = replace(usage, held=usage.held + usage.spillable, spillable=0)
         earlier = built.get(address)
         if earlier and earlier.views[0] == views[0]:
-            is_held = earlier.tokens <= tokens.get(address, {}).keys()
-            is_complete = is_held and earlier.views == views and not predicts_margins
-            usage = replace(usage, layout=earlier.layout, has_all_shards=is_complete)
+            usage = replace(usage, layout=earlier.layout, has_all_shards=address in complete)
         usages.append(usage)
     return budgets(attempt.workers, usages, limits.memory_fraction, limits.gpu_fraction)
 

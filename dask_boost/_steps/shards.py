@@ -19,7 +19,7 @@ from dask_boost._protocol.rpc import Call
 from dask_boost._steps.context import FitContext
 from dask_boost._steps.find_blocks import Holders, Needs, find_or_read_blocks
 from dask_boost._steps.margins import MarginModel
-from dask_boost._steps.plan import view_keys
+from dask_boost._steps.plan import shard_settings, sketching_group, view_keys
 from dask_boost._steps.rows import rows_for_worker
 from dask_boost._steps.transfer import (
     finish_with_blocks,
@@ -88,10 +88,14 @@ def build_shards(
     held = attempt.call_workers(Call(BoostWorkerPlugin.shard_tokens, context.held_ids))
     lacking = _lacking_shards(context, planned, held)
     tokens = {worker: {shard.key.token for shard in shards} for worker, shards in planned.items()}
-    context.train.dataset.cache.record_layout(
-        attempt.addresses,
-        {w.address: ShardRecord(w._layout, views, tokens[w.address]) for w in plan.workers},
-    )
+    settings = shard_settings(context, shard_format)
+    records = {
+        worker.address: ShardRecord(
+            worker._layout, views, tokens[worker.address], settings[worker.address]
+        )
+        for worker in plan.workers
+    }
+    context.train.dataset.cache.record_layout(attempt.addresses, records)
     _drop_other_shards(context, planned, lacking)  # The plan has no room for old and new.
     outdated = {
         worker: [
@@ -154,7 +158,7 @@ def _planned_shards(context: FitContext, plan: Plan, shard_format: ShardFormat) 
         earlier[role] += 1
         role += f" {earlier[role]} {bool(context.folds)}"
         if not context.train.dataset.binned:  # XGBoost's own sketch goes by the weights.
-            role += matrix.sides_token("weight")
+            role += matrix.sides_token("weight") + sketching_group(context)
         for worker in plan.workers:
             rows, place = ranges[worker.address], worker._layout.places[i]
             pages = worker._layout.batch_words if place == "disk" else place
@@ -271,7 +275,7 @@ def _build_specs(
                 if shard.matrix in margin_models
             },
             {
-                dataset.table.id: worker.kept_blocks > 0 and not dataset.table.is_persisted
+                dataset.table.id: worker._keeps_blocks and not dataset.table.is_persisted
                 for dataset in context.datasets
                 if dataset not in shared
             },

@@ -55,7 +55,9 @@ class TransferSpec:
 def transfer_blocks(context: FitContext, plan: Plan, needs: Needs) -> None:
     """Put the blocks where they are needed, in RAM or on disk as planned."""
     matrices = [dataset.table.id for dataset in needs.anywhere]
-    in_memory = [w.address for w in plan.workers if not (w._layout.blocks_on_disk or w.kept_blocks)]
+    in_memory = [
+        w.address for w in plan.workers if not (w._layout.blocks_on_disk or w._keeps_blocks)
+    ]
     drop_kept = Call(BoostWorkerPlugin.drop_kept_blocks, matrices)
     context.session.call_each(dict.fromkeys(in_memory, drop_kept))
     holders = find_or_read_blocks(context.attempt, needs)
@@ -106,7 +108,9 @@ def finishing_with_blocks(context: FitContext, plan: Plan | None) -> Call[BoostW
     datasets = [d for d in dict.fromkeys([*context.datasets, context.cuts_owner]) if d.held]
     matrices = [dataset.cache.id for dataset in datasets]
     keepable = [dataset.cache.id for dataset in datasets if not dataset.table.is_persisted]
-    full = {worker.address for worker in plan.workers if not worker.kept_blocks} if plan else set()
+    full = (
+        {worker.address for worker in plan.workers if not worker._keeps_blocks} if plan else set()
+    )
     finish = BoostWorkerPlugin.finish_with_blocks
     return Call(finish, context.attempt.id, matrices, keepable, full, context.limits)
 

@@ -130,6 +130,8 @@ class ShardRecord:
     views: list[str]
     """The keys of the rows that were trained on, and then those of the eval sets."""
     tokens: set[str]
+    setting: tuple[object, ...]
+    """All else that they depend on: the cuts, and the worker's place among the others."""
 
 
 @dataclass

@@ -201,9 +201,10 @@ def test_a_client_callback_that_needs_its_fits_workers_is_refused(client, dtrain
         def after_iteration(self, model, epoch, evals_log):
             dask_boost.evaluate(client, model, dtrain)
 
+    dask_boost.train(client, {}, dtrain, 2, client_callbacks=[Evaluates()])  # Its ranks are done.
     monkeypatch.setattr(session, "_FIRST_NOTICE_SECONDS", 0)
     with pytest.raises(dask_boost.TrainingError, match=r"its own fit holds\. Add the matrix"):
-        dask_boost.train(client, {}, dtrain, 2, client_callbacks=[Evaluates()])
+        dask_boost.train(client, {}, dtrain, 10**6, client_callbacks=[Evaluates()])
 
 
 @pytest.mark.parametrize("in_turn", [False, True])

@@ -1,6 +1,7 @@
 """Fits that choose their workers, and that share a cluster and a matrix."""
 
 import pickle
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import cloudpickle
@@ -91,7 +92,7 @@ def test_a_fit_with_much_work_for_each_row_takes_both(client, dtrain, monkeypatc
 def test_a_number_can_be_given(client, dtrain):
     assert len(names(dask_boost.train(client, {}, dtrain, 1, workers=2))) == 2
     details = dask_boost.cv(client, {}, dtrain, 1, workers=2, return_details=True)
-    assert details["report"].plan.reason == "The fit takes all 2 workers, as it was asked to."
+    assert details["report"].plan.reason == "The fit takes all 2 workers, as it was asked for 2."
     assert len(DaskXGBRegressor(n_estimators=1, workers=2).fit(X, Y).report_.plan.workers) == 2
     with dask.config.set({"boost.use-all-workers": True}):
         assert len(dask_boost.plan(client, {}, dtrain).workers) == 2
@@ -161,6 +162,44 @@ def test_another_client_trains_at_once_and_a_sample_repeats(client, dtrain, read
         assert_same_model(out["booster"], alone, X)
         assert not out["report"].recoveries
     assert len(reads.items()) == PARTITIONS
+
+
+@pytest.mark.parametrize("kind", [DaskQuantileDMatrix, DaskDMatrix])
+def test_any_sequence_of_bins_and_workers_reads_the_source_once(new_cluster, reads, kind):
+    """The workers come to hold the shards of different fits, and the blocks move between them."""
+
+    def train(choices):
+        max_bin, workers = choices
+        params = {"max_bin": max_bin}
+        return dask_boost.train(client, params, dtrain, 5, workers=workers)["booster"]
+
+    rng, expected = random.Random(0), oracle(X, Y)
+    fits = [(rng.choice([128, 256]), rng.choice([1, 1, 2])) for _ in range(24)]
+    with new_cluster(3) as client, ThreadPoolExecutor(3) as pool:
+        dtrain = kind(client, counted(X, reads), chunked(Y))
+        for booster in pool.map(train, fits):
+            assert_same_model(booster, expected, X)
+    assert len(reads.items()) == PARTITIONS
+
+
+def test_a_client_callback_scores_ahead_of_a_fit_that_waits_for_its_own(client, dtrain):
+    class Scores(xgboost.callback.TrainingCallback):
+        def after_iteration(self, model, epoch, evals_log):
+            if epoch == 0:
+                self.large = in_background(dask_boost.train, client, {}, dtrain, 1, workers=2)
+                wait_until(lambda: list(on_scheduler(client)["leases"].values()) == [True, False])
+                self.score = dask_boost.evaluate(client, oracle(X, Y), dtrain)["rmse"]
+                Event("scored", client).set()
+
+    class Waits(xgboost.callback.TrainingCallback):
+        def after_training(self, model):
+            assert Event("scored").wait(60)
+            return model
+
+    scores = Scores()
+    dask_boost.train(client, {}, dtrain, 2, callbacks=[Waits()], client_callbacks=[scores])
+    assert_close(scores.score, np.sqrt(np.mean((oracle(X, Y).inplace_predict(X) - Y) ** 2)))
+    assert len(names(scores.large.result())) == 2
 
 
 def test_estimators_with_their_own_data_train_at_once(client):

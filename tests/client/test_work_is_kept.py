@@ -210,7 +210,7 @@ def test_a_fit_that_waits_says_for_whom(client, monkeypatch, caplog):
         second = in_background(assert_trains, client, dtrain)
         wait_until(lambda: "is waiting for all of its workers" in caplog.text)
     Event("said", client).set()
-    assert f"(process {os.getpid()})" in caplog.text
+    assert "behind one that this process began" in caplog.text
     assert first.result()["booster"].num_boosted_rounds() == 1
     assert second.result().plan.fits
 

@@ -97,6 +97,17 @@ def test_rows_that_tmpfs_cannot_keep_take_all_workers(rows, expected):
     assert choice.with_enough_memory(quickest, job(rows), workers, on_tmpfs).count == expected
 
 
+@pytest.mark.parametrize(("rows", "least"), [(40_000, 1), (10**7, 4), (10**8, 64)])
+def test_a_smaller_worker_stands_in_if_it_has_the_memory(rows, least):
+    workers = [
+        replace(worker, memory_limit=gibibytes * GIB)
+        for worker, gibibytes in zip(hosts(3, bandwidth=1e3), (64, 4, 1), strict=True)
+    ]
+    quickest = choice.quickest(job(rows), workers, LAN)
+    chosen = choice.with_enough_memory(quickest, job(rows), workers, budgets())
+    assert (chosen.count, chosen.least_memory) == (1, least * GIB)
+
+
 def test_folds_run_apart_only_where_that_is_quicker():
     def counts(folds, workers):
         return choice.count_for_each_fold(folds, choice.quickest(folds, workers, LAN), workers, LAN)

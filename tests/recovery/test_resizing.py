@@ -266,18 +266,16 @@ def test_a_worker_is_not_taken_in_if_the_allreduce_would_cost_more(
             return "decided" in rounds.items()
 
     params = {"eta": 0.001, "colsample_bynode": 0.01}
-    # A new Nanny raises the level of pytest's handler.
-    monkeypatch.setattr(newcomers.logger, "info", newcomers.logger.warning)
     fitting = in_background(
         dask_boost.train, lone, params, dtrain, 5000, callbacks=[UntilDecided()]
     )
     try:
         wait_until(rounds.items)
         refill(lone, 2)
-        wait_until(lambda: "would save" in caplog.text)
+        wait_until(lambda: "has joined, and the fit goes on without" in caplog.text)
     finally:
         rounds.add("decided")
-    assert "would save -" in caplog.text
+    assert "A change would not pay for the" in caplog.text
     assert not fitting.result()["report"].resizes
 
 

@@ -5,6 +5,7 @@ import random
 from types import SimpleNamespace
 
 import pytest
+from distributed import Status
 
 from dask_boost._planning.choice import Choice
 from dask_boost._planning.resources import WorkerResources
@@ -20,9 +21,11 @@ class Cluster:
             WorkerResources(f"tcp://{n}", str(n), "host", count, 2**30)
             for n, count in enumerate(threads)
         ]
+        idle = {"status": Status.running, "processing": (), "long_running": (), "nthreads": 1}
+        self.states = {w.address: SimpleNamespace(name=w.name, **idle) for w in self.workers}
         self.queue = LeaseQueue(
             lambda lease: [worker for worker in self.workers if lease.claim.covers(worker.name)],
-            lambda: [worker.name for worker in self.workers],
+            self.states,
         )
 
     def ask(self, fit, demand, names=None, matrix=None):
@@ -92,6 +95,24 @@ def test_a_far_smaller_worker_stands_in_only_for_a_number_that_was_given():
         cluster.ask(fit, Demand.for_choice(Choice(like, 3, ""), None))
     cluster.ask("given", Demand.for_choice(Choice(like, 3, "", is_given=True), None))
     assert cluster.held() == {"a": "0", "b": "1", "c": "", "given": "2"}
+
+
+def test_a_fit_that_lacks_workers_leaves_its_matrix_to_others():
+    cluster = Cluster(1, 1)
+    cluster.ask("long", Demand(), "0", "x")
+    cluster.boost("long")
+    cluster.ask("behind", Demand(), "0", "x")
+    cluster.ask("beside", Demand(), "1", "x")
+    assert cluster.held() == {"long": "0", "behind": "", "beside": "1"}
+
+
+def test_paused_and_occupied_workers_are_taken_last():
+    cluster = Cluster(1, 1, 1)
+    paused, occupied, _ = cluster.states.values()
+    paused.status, occupied.processing = Status.paused, ["a task"]
+    for fit in "abc":
+        cluster.ask(fit, Demand(1))
+    assert cluster.held() == {"a": "2", "b": "1", "c": "0"}
 
 
 def test_reading_takes_all_that_are_free_once_half_are():
