@@ -1,7 +1,8 @@
 """Fits that choose their workers, and that share a cluster and a matrix."""
 
+import contextlib
 import pickle
-import random
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import cloudpickle
@@ -164,22 +165,38 @@ def test_another_client_trains_at_once_and_a_sample_repeats(client, dtrain, read
     assert len(reads.items()) == PARTITIONS
 
 
-@pytest.mark.parametrize("kind", [DaskQuantileDMatrix, DaskDMatrix])
-def test_any_sequence_of_bins_and_workers_reads_the_source_once(new_cluster, reads, kind):
-    """The workers come to hold the shards of different fits, and the blocks move between them."""
+@contextlib.contextmanager
+def occupied(client, workers):
+    """Keep some workers busy with a fit on another matrix."""
+    meet = Meet(f"busy {uuid.uuid4()}", f"free {uuid.uuid4()}")
+    with DaskQuantileDMatrix(client, chunked(X), chunked(Y), workers=workers) as other:
+        options = {"callbacks": [meet], "workers": len(workers)}
+        running = in_background(dask_boost.train, client, {}, other, 1, **options)
+        try:
+            assert Event(meet.arrived, client).wait(60)
+            yield
+        finally:
+            Event(meet.awaited, client).set()
+            running.result()
 
-    def train(choices):
-        max_bin, workers = choices
-        params = {"max_bin": max_bin}
-        return dask_boost.train(client, params, dtrain, 5, workers=workers)["booster"]
 
-    rng, expected = random.Random(0), oracle(X, Y)
-    fits = [(rng.choice([128, 256]), rng.choice([1, 1, 2])) for _ in range(24)]
-    with new_cluster(3) as client, ThreadPoolExecutor(3) as pool:
-        dtrain = kind(client, counted(X, reads), chunked(Y))
-        for booster in pool.map(train, fits):
-            assert_same_model(booster, expected, X)
+def test_a_worker_with_outdated_shards_keeps_the_rows_that_it_takes_back(client, dtrain, reads):
+    for max_bin, busy in [(256, 1), (128, 0), (128, 1), (128, 0), (256, 0)]:
+        with occupied(client, [busy]):
+            out = dask_boost.train(client, {"max_bin": max_bin}, dtrain, 5)
+        assert names(out) == [str(1 - busy)]
+        assert_same_model(out["booster"], oracle(X, Y), X)
     assert len(reads.items()) == PARTITIONS
+
+
+@pytest.mark.faults
+def test_raw_shards_that_were_sketched_in_different_fits_are_not_mixed(new_cluster):
+    with new_cluster(4) as client, DaskDMatrix(client, chunked(X), chunked(Y)) as dtrain:
+        for max_bin, busy in [(256, [2, 3]), (128, [0, 1]), (128, [1, 2])]:
+            with occupied(client, busy):
+                out = dask_boost.train(client, {"max_bin": max_bin}, dtrain, 5, workers=2)
+            assert_same_model(out["booster"], oracle(X, Y), X)
+            assert not out["report"].recoveries
 
 
 def test_a_client_callback_scores_ahead_of_a_fit_that_waits_for_its_own(client, dtrain):
