@@ -1,9 +1,9 @@
 """The cost model: how long a job takes on some workers, from its sizes and their hardware alone.
 
 The rows are divided among the ranks. But each rank searches all histograms for splits, and sends
-them all around a ring, however few rows it has. The constants are the seconds that one thread took
-in ``benchmarks/worker_count.py --constants``. Only their ratios to each other and to the network
-decide anything.
+them all around a ring, however few rows it has. The constants are seconds of one thread, fitted to
+fits on one to four workers. ``benchmarks/worker_count.py`` repeats such measurements. Only their
+ratios to each other and to the network decide anything.
 """
 
 from __future__ import annotations

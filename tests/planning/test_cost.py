@@ -2,7 +2,9 @@
 
 import random
 from dataclasses import replace
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from dask_boost._config import Network
@@ -11,6 +13,7 @@ from dask_boost._planning.budget import Budget
 from dask_boost._planning.cost import Pace, Work, seconds_saved
 from dask_boost._planning.job import Job, MatrixStats, ModelSpec, Usage
 from dask_boost._planning.resources import Hardware, WorkerResources
+from dask_boost._worker.probe import _rated_bandwidth
 
 GIB = 2**30
 LAN = Network()
@@ -52,6 +55,13 @@ def test_a_small_fit_is_as_slow_on_six_workers_as_it_was_measured_to_be():
     work, workers = Work.of_job(job(40_000)), one_host(6, cores=2)
     assert 4 < work.seconds_on(workers, LAN) / work.seconds_on(workers[:1], LAN) < 7
     assert count_for(job(40_000), workers) == 1
+
+
+def test_an_interface_gives_its_rated_speed_in_bytes(monkeypatch):
+    addresses = {"eth0:1": [SimpleNamespace(address="10.0.0.1")]}
+    monkeypatch.setattr(psutil, "net_if_addrs", lambda: addresses)
+    monkeypatch.setattr(psutil, "net_if_stats", lambda: {"eth0": SimpleNamespace(speed=1000)})
+    assert (_rated_bandwidth("10.0.0.1"), _rated_bandwidth("10.0.0.2")) == (125e6, 0)
 
 
 def test_workers_beyond_the_cores_are_not_taken():
