@@ -68,7 +68,7 @@ class Runner:
             self._session, self._snapshots, self.changes, max_restarts, datasets[0].storage, demand
         )
         self.attempts: list[FitAttempt] = []
-        self._partitions = sum(dataset.table.partitions for dataset in datasets)
+        self._partitions = sum(dataset.table.known_partitions for dataset in datasets)
         self._binned_before = {d for d in datasets if d.held and d.held.has_shards}
 
     def run(self, steps: Steps[T], settle: Callable[[Ending[T]], Ending[T]] = lambda e: e) -> T:

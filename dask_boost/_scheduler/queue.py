@@ -93,10 +93,9 @@ class LeaseQueue(dict[str, Lease]):
         if not (holders or ahead):
             return Wait("its workers to import dask_boost", [])
         count = demand.enough or demand.most
-        if count is None:
-            return Wait("all of its workers", holders + ahead)
-        is_exact = demand.enough_share == 1
-        return Wait(counted(count, "worker") if is_exact else "workers", holders + ahead)
+        if demand.enough_share < 1:
+            return Wait("workers", holders + ahead)
+        return Wait(counted(count, "worker") if count else "all of its workers", holders + ahead)
 
     # Where the shards are
 

@@ -31,8 +31,7 @@ def demand_to_read(matrices: Sequence[View]) -> Demand:
     tables = [matrix.dataset.table for matrix in matrices]
     sizes = [table.known_bytes for table in tables]
     if not all(sizes):
-        partitions = max(table.partitions for table in tables)
-        return Demand(enough=partitions, enough_share=0.5)
+        return Demand(enough_share=0.5)
     # The source may have much work to do for few rows.
     is_read = all(matrix.is_known for matrix in matrices)
     most = math.ceil(sum(sizes) / _BYTES_TO_TAKE) if is_read else None
@@ -42,13 +41,12 @@ def demand_to_read(matrices: Sequence[View]) -> Demand:
 def demand_to_train(matrices: Sequence[View], workers: int | None, *, has_cuts: bool) -> Demand:
     """Return a fit's first demand. If it has no pass over the table to make, it is for a guess."""
     demand, train = demand_to_read(matrices), matrices[0]
-    assert demand.enough is not None
     if has_cuts and all(matrix.is_known for matrix in matrices):
         if workers:
             return Demand(workers)
         if train.plan:
             return replace(demand, most=len(train.plan.workers))
-    return replace(demand, enough=min(demand.enough, workers or demand.enough))
+    return replace(demand, enough=min(filter(None, [demand.enough, workers]), default=None))
 
 
 def choose_workers(context: FitContext, workers: Sequence[WorkerResources]) -> Choice:

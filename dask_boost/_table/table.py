@@ -161,10 +161,11 @@ class Table:
         return self._catalog
 
     @property
-    def partitions(self) -> int:
+    def known_partitions(self) -> int:
+        """Their number, or 0 for an unread frame, which Dask may compute to tell that."""
         if self._catalog:
             return len(self._catalog.partition_rows)
-        return self.features.collection.npartitions
+        return len(self.features.partition_rows or ())
 
     @cached_property
     def known_bytes(self) -> int:

@@ -19,7 +19,9 @@ from sklearn.model_selection import KFold
 
 import dask_boost
 from dask_boost import BudgetError, DaskDMatrix, DaskQuantileDMatrix, DaskXGBRegressor
+from dask_boost._client.matrix import view_of
 from dask_boost._planning import cost
+from dask_boost._steps.choose import demand_to_train
 from tests.client.display.test_pages import fetch
 from tests.client.test_concurrency import Meet
 from tests.support import (
@@ -117,6 +119,23 @@ def test_a_job_that_does_not_fit_is_refused_on_all_workers_or_on_those_given(cli
     assert len(dask_boost.plan(client, params, dtrain).workers) == 2
     with pytest.raises(BudgetError, match="its 3,000 rows"):
         dask_boost.train(client, params, dtrain, workers=1)
+
+
+def test_asking_for_workers_computes_nothing(client, reads):
+    """Dask reads a sorted frame just to tell its number of partitions."""
+
+    def read(partition):
+        reads.add(len(partition))
+        return partition
+
+    frame = coarse_frame()
+    table = dd.from_pandas(frame, 3).map_partitions(read, meta=frame[:0])
+    with dask.config.set(scheduler=client):
+        table = table.assign(key=table.a).set_index("key").repartition(npartitions=2)
+        with DaskQuantileDMatrix(client, table[["b"]], table.y) as dtrain:
+            before = len(reads.items())
+            assert demand_to_train([view_of(dtrain, "")], None, has_cuts=False).enough is None
+    assert len(reads.items()) == before == 0
 
 
 def test_a_few_rows_take_one_worker_though_that_could_not_hold_the_table(client):

@@ -173,7 +173,8 @@ def jupyterlab(folder):
     command += ["--LabApp.extension_manager=readonly"]
     kinds = ("CONFIG", "DATA", "RUNTIME")
     home = {f"JUPYTER_{kind}_DIR": str(folder / ".home") for kind in kinds}
-    with running(command, cwd=folder, env=os.environ | home) as server:
+    variables = os.environ | home | {"DASK_BOOST__USE_ALL_WORKERS": "False"}
+    with running(command, cwd=folder, env=variables) as server:
         try:
             wait_until(is_up, seconds=60)
             yield lab
