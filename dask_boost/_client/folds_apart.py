@@ -6,7 +6,6 @@ That is for folds which need not grow in step, because no callback watches their
 from __future__ import annotations
 
 import concurrent.futures
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from operator import attrgetter
@@ -18,6 +17,7 @@ from dask_boost._client.display.listeners import RoundPrinter
 from dask_boost._client.fit import Fit, Trained
 from dask_boost._client.report import Report
 from dask_boost._client.request import Request
+from dask_boost._client.runner import total_seconds
 from dask_boost._protocol.events import Ended, Round
 from dask_boost._session import connection
 from dask_boost._session.attempt import FitAttempt
@@ -73,10 +73,9 @@ def train_folds(request: Request, printer: RoundPrinter) -> tuple[Trained, Repor
         ]
         trained, report = _joined(_run_at_once(requests))
         _print_means(trained.result, printer)
-    seconds = Counter(reading.seconds)
-    seconds.update(report.seconds)
+    seconds = total_seconds([reading.seconds, report.seconds])
     recoveries = reading.changes.recoveries + report.recoveries
-    return trained, replace(report, seconds=dict(seconds), recoveries=recoveries)
+    return trained, replace(report, seconds=seconds, recoveries=recoveries)
 
 
 def _run_at_once(requests: Sequence[Request]) -> list[tuple[Trained, Report]]:
@@ -107,12 +106,11 @@ def _joined(by_fold: Sequence[tuple[Trained, Report]]) -> tuple[Trained, Report]
     workers = {worker.address: worker for report in reports for worker in report.plan.workers}
     size = counted(len(reports[0].plan.workers), "worker")
     reason = f"The {len(each)} folds ran apart, on {size} each."
-    phases = dict.fromkeys(phase for report in reports for phase in report.seconds)
     return trained, replace(
         reports[0],
         plan=replace(trained.translation.plan, workers=tuple(workers.values()), reason=reason),
         measured={worker: peaks for r in reports for worker, peaks in r.measured.items()},
-        seconds={phase: sum(r.seconds.get(phase, 0) for r in reports) for phase in phases},
+        seconds=total_seconds(report.seconds for report in reports),
         recoveries=tuple(recovery for report in reports for recovery in report.recoveries),
         resizes=tuple(resize for report in reports for resize in report.resizes),
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from distributed import Client
@@ -105,10 +105,7 @@ class Runner:
     @property
     def seconds(self) -> dict[str, float]:
         """The wall time of each phase, over all attempts."""
-        total: Counter[str] = Counter()
-        for attempt in self.attempts:
-            total.update(attempt.seconds)
-        return dict(total)
+        return total_seconds(attempt.seconds for attempt in self.attempts)
 
     @property
     def peaks(self) -> dict[str, dict[str, int]]:
@@ -169,6 +166,14 @@ class Runner:
             elif useless:  # Other fits may be using the matrices, but not these workers.
                 ids = [dataset.held.id for dataset in useless if dataset.held]
                 session.call(Call(BoostSchedulerPlugin.drop_shards, session.fit_id, ids))
+
+
+def total_seconds(parts: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    """Add up some times by phase."""
+    total: Counter[str] = Counter()
+    for seconds in parts:
+        total.update(seconds)
+    return dict(total)
 
 
 def _claim(client: Client, datasets: Sequence[Dataset]) -> Claim:

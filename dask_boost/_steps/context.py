@@ -204,11 +204,9 @@ class FitContext:
         if known is None:
             return None
         encoding = self.encoding()
-        if known.cuts:
-            has_same_bins = known.cuts.max_bin == self.model_spec.max_bin
-        else:
-            has_same_bins = not self.needs_cuts(encoding)
-        if not (has_same_bins and known.encoding == encoding):
+        if known.cuts is None and self.needs_cuts(encoding):
+            return None
+        if not (known.has_max_bin(self.model_spec.max_bin) and known.encoding == encoding):
             return None
         if known.cuts_for and not known.suits(self.model_thresholds(encoding.column_map)):
             return None

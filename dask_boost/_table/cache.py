@@ -109,6 +109,7 @@ class ShardFormat:
         return self.cuts.codebook(self.column_map, frozenset()) if self.cuts else None
 
     def has_max_bin(self, max_bin: int) -> bool:
+        """Whether its cuts, if it has any, were drawn for so many bins."""
         return self.cuts is None or self.cuts.max_bin == max_bin
 
     def suits(self, thresholds: Thresholds) -> bool:

@@ -29,6 +29,7 @@ from dask_boost._worker.rows import Rows
 from dask_boost._worker.store import Shard, ShardKey
 
 _MOST_HELD_WORDS = 2**18
+"""The rows of a shard up to this size are read once, and held for all of XGBoost's passes."""
 _LEAST_FRAME_ROWS = 2**14
 """XGBoost 3.5 bins a frame a quarter faster than an array. Fewer rows do not repay making one."""
 

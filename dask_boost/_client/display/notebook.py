@@ -61,13 +61,13 @@ class NotebookProgress:
                 self._lines[progress.phase] = line
             if progress.is_open or isinstance(event, PhaseFinished | Ended):
                 line.update(status)
-        ending = status.ending.error if status.ending else None
         lines = [line for line in self._lines.values() if line.is_shown]
-        notes = list(filter(None, [status.spilling, status.waiting, lines and ending]))
+        error = status.ending.error if lines and status.ending else None
+        notes = [note for note in (status.spilling, status.waiting, error) if note]
         if lines or notes or self._output:
             self._show(lines, notes)
 
-    def _show(self, lines: list[_Line], notes: list[Any]) -> None:
+    def _show(self, lines: list[_Line], notes: list[str]) -> None:
         from IPython.display import display  # Only a notebook has it.
 
         text = "\n".join([*(f"{line.label}: {line.text}" for line in lines), *notes])

@@ -65,7 +65,8 @@ class Status:
                     self.progress.done, self.progress.total = done, asked
             case events.Ended():
                 self.ending, self.waiting = event, None
-                self._stop()
+                if self.progress:
+                    self.progress.is_open = False
 
     def label_of(self, progress: PhaseProgress) -> str:
         """Return the words before a step's bar, such as "boosting fold 2 of 5"."""
@@ -94,10 +95,6 @@ class Status:
             for metric, value in metrics.items():
                 curve = self.curves.setdefault(metric, {}).setdefault(name, {})
                 curve[number] = value[0] if isinstance(value, tuple) else value
-
-    def _stop(self) -> None:
-        if self.progress:
-            self.progress.is_open = False
 
 
 def _spilling_in(plan: Plan) -> str | None:
