@@ -1,4 +1,4 @@
-"""The public ``cv`` and ``evaluate``, which build on both training and prediction."""
+"""The public ``cv``, which builds on both training and prediction."""
 
 from __future__ import annotations
 
@@ -7,38 +7,31 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypedDict, cast
 
-import numpy as np
 import pandas as pd
 import xgboost
 from distributed import Client
 from xgboost.callback import TrainingCallback
 from xgboost.collective import Config
 
-from dask_boost._blocks.queries import QID
 from dask_boost._client.display.listeners import RoundPrinter
 from dask_boost._client.fit import Fit
 from dask_boost._client.folds_apart import may_run_apart, train_folds
-from dask_boost._client.given_model import Trained, booster_of
-from dask_boost._client.matrix import DaskDMatrix, view_of
+from dask_boost._client.matrix import DaskDMatrix
 from dask_boost._client.params import Parameters, as_dict
 from dask_boost._client.report import Report
 from dask_boost._client.request import Request
 from dask_boost._client.runner import DEFAULT_RESTARTS
-from dask_boost._client.scoring import score_model
 from dask_boost._input.row_order import unplaceable_predictions
 from dask_boost._input.source import Collection
 from dask_boost._model.model_json import is_linear
-from dask_boost._model.schema import Schema
 from dask_boost._prediction.from_blocks import PREDICTED, can_be_placed, predict_blocks
-from dask_boost._prediction.request import Prediction, best_rounds
+from dask_boost._prediction.request import Prediction
 from dask_boost._protocol.events import History
 from dask_boost._session.connection import for_any_client
 from dask_boost._steps.folds import Folds
 from dask_boost._table.lazy import LazyRows
 from dask_boost._worker.boosting import fold_scores
 from dask_boost._worker.boosting.fold_scores import ScoreTable
-from dask_boost.errors import DataError
-from dask_boost.estimators._metrics import split_metrics
 
 
 class Details(TypedDict):
@@ -213,85 +206,3 @@ def _means(table: ScoreTable) -> History:
         if column.endswith("-mean"):
             history.setdefault(name, {})[metric] = values
     return history
-
-
-@for_any_client
-def evaluate(
-    client: Client,
-    model: Trained | xgboost.XGBModel,
-    data: DaskDMatrix,
-    *,
-    metrics: str | Sequence[str] = (),
-    custom_metric: Callable[..., Any] | None = None,
-    output_margin: bool = False,
-    iteration_range: tuple[int, int] | None = None,
-) -> dict[str, float]:
-    """Return a model's scores over all rows of a matrix or subset.
-
-    Parameters
-    ----------
-    client : distributed.Client or None
-        The cluster's client. None is Dask's default one.
-    model : Booster, dict or estimator
-        What ``predict`` takes, or a fitted estimator.
-    data : DaskDMatrix
-        The rows to score, with their labels.
-    metrics : str or list of str
-        XGBoost's metrics. By default they are the model's own.
-    custom_metric : callable, optional
-        As in ``train``.
-    output_margin : bool
-        Whether ``custom_metric`` is given margins, as it is in a fit whose objective is a function.
-    iteration_range : (int, int), optional
-        The rounds to use. By default they are those that the model predicts with: all of a
-        booster's, and an estimator's up to its ``best_iteration``.
-
-    Returns
-    -------
-    dict
-        The scores by the name of the metric.
-
-    Examples
-    --------
-    >>> import dask.array as da
-    >>> X = da.random.default_rng(0).random((1000, 4), chunks=(250, 4))
-    >>> dtrain = dask_boost.DaskQuantileDMatrix(client, X, X[:, 0])
-    >>> out = dask_boost.train(client, {}, dtrain, 10)
-    >>> dask_boost.evaluate(client, out, dtrain.subset(X[:, 1] > 0.5), metrics="mae")
-    {'mae': 0.00...}
-    """
-    matrix = view_of(data, "data")
-    names = [metrics] if isinstance(metrics, str) else list(metrics)
-    functions = [name for name in names if not isinstance(name, str)]
-    if functions:
-        raise TypeError(
-            f"metrics has {functions[0]!r}. Give names, and a function as custom_metric."
-        )
-    if isinstance(model, xgboost.XGBModel):
-        booster = model.get_booster()
-        if Schema.from_booster(booster).missing != model.missing:
-            _check_same_missing(model.missing, matrix.table.features.converter.missing)
-        iteration_range = iteration_range or best_rounds(booster)
-        if not (names or custom_metric):
-            _, custom_metric = split_metrics(model.eval_metric, QID in matrix.table.fields)
-            output_margin = callable(model.objective)
-    else:
-        booster = booster_of(model)
-    start, stop = iteration_range or (0, 0)
-    return score_model(
-        client,
-        booster,
-        matrix,
-        names,
-        custom_metric,
-        iteration_range=(int(start), int(stop)),
-        output_margin=output_margin,
-    )
-
-
-def _check_same_missing(of_estimator: float | None, of_matrix: float) -> None:
-    if of_estimator is not None and not np.isnan(of_estimator) and of_estimator != of_matrix:
-        raise DataError(
-            f"The estimator has missing={of_estimator}, and the matrix has missing={of_matrix}. "
-            "Give the matrix the estimator's value."
-        )

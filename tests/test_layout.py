@@ -11,7 +11,7 @@ PACKAGE = Path(__file__).parent.parent / "dask_boost"
 LAYERS = [
     "_cli",
     "__init__",
-    "_validation",
+    "_evaluation _validation",
     "estimators _stored",
     "_prediction",
     "_client",

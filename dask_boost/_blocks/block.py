@@ -23,6 +23,8 @@ FEATURES = "data"
 """The name of the field that holds the features. Others are named as in ``DMatrix.set_info``."""
 KEEP = "keep"
 """The name of the field that holds the kept columns, which XGBoost never sees."""
+BY = "by"
+"""The name of the field that holds the groups to score, which only ``evaluate`` gives a view."""
 REPLACEABLE = ("label", "weight", "base_margin", "label_lower_bound", "label_upper_bound")
 """The fields that a view may replace."""
 OF_A_VIEW = " of view "

@@ -108,6 +108,21 @@ def select(values: Values, keep: np.ndarray, width: int, columns: np.ndarray, da
     return _compact(scipy.sparse.csr_array((data, columns, starts), (values.shape[0], width)))
 
 
+def stacked(parts: Sequence[Values]) -> Values:
+    """Return some rows one after another, which are all dense or all CSR."""
+    is_sparse = scipy.sparse.issparse(parts[0])
+    return scipy.sparse.vstack(parts, "csr") if is_sparse else np.concatenate(parts)
+
+
+def with_columns(values: Values, columns: np.ndarray, replacement: Values) -> Values:
+    """Return CSR rows in which some columns have the entries of ``replacement``, zeros included."""
+    old, new = values.tocoo(), replacement.tocoo()
+    keep = ~np.isin(old.col, columns)
+    coords = np.append(old.row[keep], new.row), np.append(old.col[keep], columns[new.col])
+    data = np.append(old.data[keep], new.data)
+    return _compact(scipy.sparse.csr_array((data, coords), values.shape))
+
+
 def _compact(csr: Values) -> Values:
     """Convert a CSR array in place to float32 values and the smallest index dtype that fits."""
     index_dtype = scipy.sparse.get_index_dtype(maxval=max(csr.nnz, *csr.shape))

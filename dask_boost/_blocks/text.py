@@ -11,7 +11,9 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from datetime import UTC, datetime
 from decimal import Decimal
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -23,6 +25,7 @@ BLANKS = frozenset({"", " ", "nan", "NaN", "None", "<NA>", "NaT", "NA", "N/A", "
 """What stands for a missing value among numbers."""
 MOST_CATEGORIES_LIKE_VALUES = 100
 """A column in which more distinct texts look like values is never taken for categories."""
+TICKS_A_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _FLAGS = {"true": 1, "True": 1, "TRUE": 1, "false": 0, "False": 0, "FALSE": 0}
 _CLOCK = r"\d\d?:\d\d:\d\d(\.\d+)?"
 _MONTH = (
@@ -71,6 +74,8 @@ _VALUES = {
     "dates": re.compile(_FORMS["date"], re.ASCII),
     "durations": re.compile(_FORMS["duration"], re.ASCII),
 }
+_NANOSECONDS = re.compile(r"\.\d{7}")
+_EPOCH, _EPOCH_IN_UTC = datetime(1970, 1, 1), datetime(1970, 1, 1, tzinfo=UTC)
 _INTERVAL = re.compile(rf"\({NUMBER}, {NUMBER}\]")
 
 
@@ -149,6 +154,26 @@ def parse(texts: Sequence[str], kind: Kind) -> np.ndarray:
         if texts[row] not in BLANKS:
             raise NotSpelt(texts[row])
     return values
+
+
+def parse_one(text: str, kind: Kind) -> float:
+    """Do as ``parse`` for one text, without the cost of arrays. May raise any ``ValueError``."""
+    if text in BLANKS:
+        return np.nan
+    if not _VALUES[kind].fullmatch(text):
+        raise NotSpelt(text)
+    if kind == "numbers":
+        return float(_FLAGS.get(text, text))
+    if kind == "durations" or _NANOSECONDS.search(text):
+        return seconds_of(text.replace(" UTC", "Z"), kind)
+    date = datetime.fromisoformat(text.replace(" UTC", "Z"))  # Several times as fast as pandas.
+    return (date - (_EPOCH_IN_UTC if date.tzinfo else _EPOCH)).total_seconds()
+
+
+def seconds_of(time: Any, kind: Kind) -> float:
+    """Return one date as seconds since 1970 in UTC, or one duration as seconds."""
+    moment = pd.Timestamp(time) if kind == "dates" else pd.Timedelta(time)
+    return float(moment.asm8.astype(np.int64)) / TICKS_A_SECOND[moment.unit]
 
 
 def parse_or_nan(texts: Sequence[str], kind: Kind) -> np.ndarray:

@@ -13,30 +13,35 @@ from xgboost.core import XGBoostError
 from dask_boost._files import Location, is_url
 from dask_boost._internals.xgboost_native import cause_in
 
-Trained = Mapping[str, Any] | xgboost.Booster | Future
-"""A model in memory: the result of ``train``, a booster, or a future of either."""
-Model = Trained | xgboost.XGBModel | str | os.PathLike[str] | bytearray
-"""That, a fitted estimator, or a saved model's path, URL or bytes."""
+Model = (
+    Mapping[str, Any]
+    | xgboost.Booster
+    | xgboost.XGBModel
+    | Future
+    | str
+    | os.PathLike[str]
+    | bytearray
+)
+"""The result of ``train``, a booster, a future of either, an estimator, or a saved model."""
 
 
-def booster_of(model: Trained, argument: str = "model") -> xgboost.Booster:
-    """Return the booster of a model in memory. ``argument`` names it in errors."""
+def load_booster(model: Model, argument: str) -> xgboost.Booster:
+    """Return the booster of a model in any form. ``argument`` names it in errors."""
+    if isinstance(model, str | os.PathLike | bytearray):
+        return _saved_booster(model, argument)
+    if isinstance(model, xgboost.XGBModel):
+        return model.get_booster()
     found = model.result() if isinstance(model, Future) else model
     found = found.get("booster") if isinstance(found, Mapping) else found
     if not isinstance(found, xgboost.Booster):
         raise TypeError(
-            f"{argument} must be a Booster, the result of train, or a future of one, not "
-            f"{type(model).__name__}."
+            f"{argument} must be a Booster, the result of train, a future of either, a fitted "
+            f"estimator or a path, not {type(model).__name__}."
         )
     return found
 
 
-def load_booster(model: Model, argument: str) -> xgboost.Booster:
-    """Return the booster of a model that may also be an estimator, or saved."""
-    if isinstance(model, xgboost.XGBModel):
-        return model.get_booster()
-    if not isinstance(model, str | os.PathLike | bytearray):
-        return booster_of(model, argument)
+def _saved_booster(model: str | os.PathLike[str] | bytearray, argument: str) -> xgboost.Booster:
     try:
         return xgboost.Booster(model_file=loadable(model))
     except XGBoostError as error:

@@ -14,6 +14,7 @@ from dask_boost._client.display.listeners import Listeners, RoundPrinter
 from dask_boost._client.endings import Ending, Policy, Reason
 from dask_boost._client.garbage import rare_full_collections
 from dask_boost._client.snapshots import Snapshots
+from dask_boost._model.unseen import Unseen
 from dask_boost._planning.devices import DeviceRequest
 from dask_boost._protocol.events import Ended, Event, Notice, Refused, Snapshot, Title
 from dask_boost._protocol.leases import Claim, Demand, LossReason
@@ -23,7 +24,7 @@ from dask_boost._session import connection
 from dask_boost._session.attempt import FitAttempt, Terms
 from dask_boost._session.session import FitSession
 from dask_boost._table.dataset import Dataset
-from dask_boost.errors import BudgetError, TrainingError
+from dask_boost.errors import BudgetError, TrainingError, warn
 
 T = TypeVar("T")
 Steps = Callable[[FitAttempt], T | Reason]
@@ -94,6 +95,7 @@ class Runner:
             raise
         finally:
             session.release()  # Also if Ctrl-C has cut the first call short.
+        self._warn_of_drift()
         assert ending.result is not None
         return ending.result
 
@@ -138,6 +140,14 @@ class Runner:
         if isinstance(result, Reason):
             return Ending(attempt, result)
         return Ending(attempt, Reason.FINISHED, result)
+
+    def _warn_of_drift(self) -> None:
+        """Warn of each matrix's unseen categories, going by the attempt that encoded most of it."""
+        for matrix in dict.fromkeys(m for attempt in self.attempts for m in attempt.unseen):
+            tallies = [Unseen.total(a.unseen.get(matrix, {}).values()) for a in self.attempts]
+            unseen = max(tallies, key=lambda tally: tally.rows)
+            for message in unseen.warnings(f"a matrix's {unseen.rows:,} rows").values():
+                warn(message)
 
     def _free_what_is_useless(self, error: BaseException) -> None:
         """After a failure, free only what the next fit could not use or has no room for."""

@@ -22,7 +22,6 @@ from dask_boost.errors import DataError
 
 _NUMERIC_OBJECTS = {"boolean", "decimal", "empty", "floating", "integer", "mixed-integer-float"}
 """The results of pandas' ``infer_dtype`` for which an object column is read as numbers."""
-_TICKS_A_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 _UNUSUAL_TEXT = (pa.binary(), pa.large_binary(), pa.binary_view(), pa.string_view())
 _LIST_PUNCTUATION = re.compile(r"np\.[a-z]+\d*\(|[,)]")
@@ -83,7 +82,7 @@ def _read_times(column: pd.Series) -> Column:
         array = array.cast(pa.timestamp("ms"))
     ticks = array.cast(f"int{array.type.bit_width}").to_numpy(zero_copy_only=False)
     kind: Kind = "dates" if pa.types.is_timestamp(array.type) else "durations"
-    return from_float64(ticks / _TICKS_A_SECOND[array.type.unit], kind)
+    return from_float64(ticks / text.TICKS_A_SECOND[array.type.unit], kind)
 
 
 def from_float64(numbers: np.ndarray, kind: Kind) -> Column:

@@ -25,7 +25,7 @@ from dask_boost._input import in_memory
 from dask_boost._input.catalog import FieldBlocks, LoadResult
 from dask_boost._input.convert import Converter, only_column
 from dask_boost._input.row_order import RowOrder
-from dask_boost._input.source import Field
+from dask_boost._input.source import Collection, Field
 from dask_boost._input.source_run import SourceRun
 from dask_boost.errors import DataError
 
@@ -132,10 +132,14 @@ class RowColumn:
 
 
 def _field(name: str, given: Any, **options: Any) -> Field:
+    return Field.from_collection(name, collection_of(name, given), **options)
+
+
+def collection_of(name: str, given: Any) -> Collection | None:
+    """Return a column as a Dask collection, which it may be already."""
     if not dask.is_dask_collection(given):
         given = copy.deepcopy(given)  # It is read later, and a loop may refill it before then.
-    collection = in_memory.collection(given, name, keep_index=True)
-    return Field.from_collection(name, collection, **options)
+    return in_memory.collection(given, name, keep_index=True)
 
 
 def reduced(converter: Converter, reducer: Reducer, partition: Any, where: str) -> list[Any]:

@@ -122,9 +122,9 @@ class Categories:
         If the labels are values, other spellings count too: 3.0 for 3, or a day for its midnight.
         Raises ``NotSpelt`` for a date whose spelling leaves it open which one it is.
         """
-        codes = np.array([self._codes.get(name, np.nan) for name in names], np.float32)
+        codes = np.array([self.codes.get(name, np.nan) for name in names], np.float32)
         if np.isnan(codes).any() and self._kind:
-            others = [name for name in names if name not in self._codes]
+            others = [name for name in names if name not in self.codes]
             odd_dates = text.by_form(others).get("other_date") if self._kind == "dates" else None
             if odd_dates:
                 raise text.NotSpelt(odd_dates[0])
@@ -132,16 +132,30 @@ class Categories:
             codes[np.isnan(codes)] = [self._codes_by_value.get(value, np.nan) for value in values]
         return codes
 
-    def recode(self, codes: np.ndarray, category_names: list[str]) -> np.ndarray:
-        """Convert indices into ``category_names`` to our codes. Unknown names become NaN."""
-        return np.append(self.codes_of(category_names), np.float32(np.nan))[as_indices(codes)]
+    def code_of(self, name: str) -> float:
+        """Do as ``codes_of`` for one name."""
+        return self.codes[name] if name in self.codes else float(self.codes_of([name])[0])
+
+    def recode(
+        self, codes: np.ndarray, category_names: list[str]
+    ) -> tuple[np.ndarray, dict[str, int]]:
+        """Convert indices into ``category_names`` to our codes. Unknown names become NaN.
+
+        Also returns how often each of those occurs.
+        """
+        ours, indices, unknown = self.codes_of(category_names), as_indices(codes), {}
+        if np.isnan(ours).any():
+            counts = np.bincount(indices + 1, minlength=len(ours) + 1)[1:] * np.isnan(ours)
+            unknown = {category_names[i]: int(counts[i]) for i in np.flatnonzero(counts).tolist()}
+        return np.append(ours, np.float32(np.nan))[indices], unknown
 
     def as_pandas(self, codes: np.ndarray) -> pd.Categorical:
         """Convert float codes, with NaN for missing, to a pandas ``Categorical``."""
         return pd.Categorical.from_codes(as_indices(codes), dtype=self._dtype)
 
     @cached_property
-    def _codes(self) -> dict[str, int]:
+    def codes(self) -> dict[str, int]:
+        """The code of each name."""
         return {name: code for code, name in enumerate(self.names)}
 
     @cached_property

@@ -19,7 +19,7 @@ from dask_boost._model.model_json import learner_config
 from dask_boost.errors import DataError
 
 MOST_CLASSES = 10_000
-_ATTRIBUTE = "dask_boost_classes"
+CLASSES_ATTRIBUTE = "dask_boost_classes"
 _VERSION = 1
 _REGRESSION_HINT = "If the label is a continuous quantity, train a regression."
 
@@ -98,7 +98,7 @@ class Classes:
     @classmethod
     def recorded_on(cls, booster: xgboost.Booster) -> Classes | None:
         """Return the classes that ``record_on`` stored on a model, or None if there are none."""
-        text = booster.attr(_ATTRIBUTE)
+        text = booster.attr(CLASSES_ATTRIBUTE)
         if not text:
             return None
         record = json.loads(text)
@@ -108,7 +108,9 @@ class Classes:
 
     def record_on(self, booster: xgboost.Booster) -> None:
         """Store the classes in an attribute of the model, so that they are saved with it."""
-        booster.set_attr(**{_ATTRIBUTE: json.dumps({"version": _VERSION, "labels": self.labels})})
+        booster.set_attr(
+            **{CLASSES_ATTRIBUTE: json.dumps({"version": _VERSION, "labels": self.labels})}
+        )
 
     @cached_property
     def array(self) -> np.ndarray:

@@ -14,7 +14,9 @@ import scipy.sparse
 from dask_boost._blocks import gpu, sparse, text
 from dask_boost._blocks.block import BLOCK_WORDS, Block, Values, sparse_slices
 from dask_boost._blocks.column_set import ColumnSet
+from dask_boost._model.categories import to_category_names
 from dask_boost._model.column_map import ColumnMap
+from dask_boost._model.unseen import Unseen
 from dask_boost.errors import DataError
 
 
@@ -38,24 +40,32 @@ class Encoder:
     missing: float = np.nan
     """The value that stands for missing, for numbers that a block holds as text."""
 
-    def encode(self, block: Block, *, as_sparse: bool) -> Iterator[Values]:
+    def encode(self, block: Block, unseen: Unseen, *, as_sparse: bool) -> Iterator[Values]:
         """Yield a block's rows encoded, as CSR if ``as_sparse`` and otherwise dense.
 
-        A sparse block comes in several parts if encoding makes it larger than a full block.
+        A sparse block comes in several parts if encoding makes it larger than a full block. The
+        rows are added to the tally ``unseen``.
         """
+        unseen.add_rows(block.rows)
         block = self._counted_from_origins(self._with_values_of_text(block))
         if not block.is_sparse:
-            values = self._encode_dense(block)
+            values = self._encode_dense(block, unseen)
             yield sparse.from_dense(values) if as_sparse else values
             return
         zeros = self.written_zeros(block.absent_zeros)
         extra_row_words = 4 * len(zeros) if as_sparse else self.column_map.width
         for start, stop in sparse_slices(block.values, BLOCK_WORDS, extra_row_words):
-            values = self._encode_sparse(block.slice(start, stop))
+            values = self._encode_sparse(block.slice(start, stop), unseen)
             if as_sparse:
                 yield _with_zeros(values, zeros)
             else:
                 yield sparse.to_dense(values, zeros)
+
+    def without_missing(self, values: np.ndarray) -> np.ndarray:
+        """Put NaN for the values that the model reads as missing, in place in dense rows."""
+        for value, in_columns in self._missing_values:
+            values[(values == value) & gpu.to_device_of(values, in_columns)] = np.nan
+        return values
 
     def valued_zeros(self, absent_zeros: ColumnSet) -> ColumnSet:
         """Return the schema positions whose absent zeros the model reads as values, not missing."""
@@ -149,24 +159,22 @@ class Encoder:
             if column >= 0
         }
 
-    def _encode_dense(self, block: Block) -> np.ndarray:
+    def _encode_dense(self, block: Block, unseen: Unseen) -> np.ndarray:
         values = block.values
         if self.positions is not None or self.column_map.kept is not None:
             values = values[:, self.sources]
         elif block.category_names or self._missing_values:
             values = values.copy(order="K")
-        self._recode(values, lambda column: (slice(None), column), block)
-        for value, in_columns in self._missing_values:
-            values[(values == value) & gpu.to_device_of(values, in_columns)] = np.nan
-        return values
+        self._recode(values, lambda column: (slice(None), column), block, unseen)
+        return self.without_missing(values)
 
-    def _encode_sparse(self, block: Block) -> Values:
+    def _encode_sparse(self, block: Block, unseen: Unseen) -> Values:
         """Encode a sparse block, except for writing out its absent zeros.
 
         NaNs stay stored for now, because an absent entry may yet be written as zero.
         """
         data, columns = block.values.data.copy(), self._columns_for(block.values.indices)
-        self._recode(data, lambda column: columns == column, block)
+        self._recode(data, lambda column: columns == column, block, unseen)
         for value, in_columns in self._missing_values:
             entries = np.flatnonzero(data == value)
             data[entries[in_columns[columns[entries]]]] = np.nan
@@ -175,7 +183,9 @@ class Encoder:
             values.sort_indices()
         return values
 
-    def _recode(self, data: np.ndarray, entries: Callable[[int], Any], block: Block) -> None:
+    def _recode(
+        self, data: np.ndarray, entries: Callable[[int], Any], block: Block, unseen: Unseen
+    ) -> None:
         """Replace a block's category codes with the model's, in place in ``data``.
 
         ``entries(column)`` gives the index of a column's values in ``data``. Raises ``DataError``
@@ -187,9 +197,10 @@ class Encoder:
             if position in schema.categories:
                 index, names = entries(column_of(position)), block.category_names[in_table]
                 try:
-                    data[index] = schema.categories[position].recode(data[index], names)
+                    data[index], unknown = schema.categories[position].recode(data[index], names)
                 except text.NotSpelt as error:
                     raise schema.ambiguous_date(position, error.text) from None
+                self._note_unseen(position, unknown, unseen)
             elif block.category_names[in_table]:
                 raise self._mismatch(position, "text or categories")
         times = {
@@ -203,6 +214,14 @@ class Encoder:
             is_other = is_seen and found != schema.times.get(position)
             if is_other and not np.isnan(data[entries(column)]).all():
                 raise self._mismatch(position, found)
+
+    def _note_unseen(self, position: int, unknown: dict[str, int], unseen: Unseen) -> None:
+        """Count the names that a column has besides its categories, unless they mean missing."""
+        schema = self.column_map.schema
+        gaps = {*text.BLANKS, *to_category_names([schema.missing_or(self.missing)])}
+        counts = {name: count for name, count in unknown.items() if name not in gaps}
+        if counts:
+            unseen.add_values(schema, position, counts)
 
     def _mismatch(self, position: int, found: str) -> DataError:
         schema = self.column_map.schema

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,7 +32,7 @@ def model_document(booster: xgboost.Booster) -> Document:
 
 def from_document(document: Document, like: xgboost.Booster) -> xgboost.Booster:
     """Return the model that ``model_document`` gave, with the names and settings of another."""
-    booster = xgboost.Booster(model_file=bytearray(_compact_json(document), "ascii"))
+    booster = xgboost.Booster(model_file=bytearray(compact_json(document), "ascii"))
     return with_settings_of(like, booster)
 
 
@@ -93,19 +93,25 @@ def concatenate_models(
     if categories:
         model["cats"] = categories
     # Trees are turned into text as they come, which takes a tenth of the memory.
-    texts = list(map(_compact_json, model["trees"]))
+    texts = list(map(compact_json, model["trees"]))
     for part in (tree_model(model_document(booster)) for booster in later):
         model["iteration_indptr"] += [len(texts) + end for end in part["iteration_indptr"][1:]]
         model["tree_info"] += part["tree_info"]
         texts += [
-            _compact_json(tree | {"id": len(texts) + i}) for i, tree in enumerate(part["trees"])
+            compact_json(tree | {"id": len(texts) + i}) for i, tree in enumerate(part["trees"])
         ]
-    model["gbtree_model_param"]["num_trees"] = str(len(texts))
-    model["trees"] = "TREES"
-    text = _compact_json(document).replace('"TREES"', f"[{','.join(texts)}]")
-    result = xgboost.Booster(model_file=bytearray(text, "ascii"))
+    result = with_trees(document, texts)
     result.feature_names, result.feature_types = first.feature_names, first.feature_types
     return result
+
+
+def with_trees(document: Document, texts: Sequence[str]) -> xgboost.Booster:
+    """Return a document's model with other trees, given as JSON. This changes the document."""
+    model = tree_model(document)
+    model["gbtree_model_param"]["num_trees"] = str(len(texts))
+    model["trees"] = "TREES"
+    text = compact_json(document).replace('"TREES"', f"[{','.join(texts)}]")
+    return xgboost.Booster(model_file=bytearray(text, "ascii"))
 
 
 def with_other_columns(
@@ -124,7 +130,7 @@ def with_other_columns(
     for tree in model.get("trees", ()):
         edit(tree)
         tree["tree_param"]["num_feature"] = str(width)
-    result = xgboost.Booster(model_file=bytearray(_compact_json(document), "ascii"))
+    result = xgboost.Booster(model_file=bytearray(compact_json(document), "ascii"))
     result.set_attr(**booster.attributes())
     config = json.loads(booster.save_config())
     config["learner"]["learner_model_param"]["num_feature"] = str(width)
@@ -202,7 +208,7 @@ def without_rounds(booster: xgboost.Booster, width: int | None = None) -> xgboos
     if width:
         shape["num_feature"] = str(width)
         model |= {"cats": NO_CATEGORIES} if "cats" in model else {}
-    empty = xgboost.Booster(model_file=bytearray(_compact_json(document), "ascii"))
+    empty = xgboost.Booster(model_file=bytearray(compact_json(document), "ascii"))
     return empty if width else with_settings_of(booster, empty)
 
 
@@ -239,7 +245,7 @@ def _tree_booster(document: Document) -> Document:
     return booster.get("gbtree", booster)  # Dart wraps its trees.
 
 
-def _compact_json(value: Any) -> str:
+def compact_json(value: Any) -> str:
     return json.dumps(value, separators=(",", ":"))
 
 

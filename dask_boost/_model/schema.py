@@ -183,6 +183,10 @@ class Schema:
         zeros = ColumnSet.first(self.width) - ColumnSet.from_positions(self.categories)
         return replace(self, missing_zeros=zeros)
 
+    def missing_or(self, given: float | None) -> float:
+        """Return the value to read as missing in rows to predict: a given one, or the model's."""
+        return (self.missing or math.nan) if given is None or math.isnan(given) else given
+
     @property
     def categorical_positions(self) -> list[int]:
         return [position for position, kind in enumerate(self.types or ()) if kind == CATEGORICAL]

@@ -78,9 +78,13 @@ def predicting_bytes(result: int) -> int:
     return 3 * result + CONVERSION_BYTES
 
 
-def scoring_bytes(rows: int, outputs: int, side_values: int) -> int:
-    """Return the peak memory of ``evaluate``: copies of the margins and labels, and their order."""
-    return rows * (48 + 20 * outputs + 8 * side_values) + min(CONVERSION_BYTES, 1000 * rows)
+def scoring_bytes(rows: int, outputs: int, side_values: int, copies: int = 0) -> int:
+    """Return the peak memory of ``evaluate``: copies of the margins and labels, and their order.
+
+    ``copies`` is the number of further ones.
+    """
+    row_bytes = 48 + 20 * outputs + 12 * side_values + 4 * copies * (outputs + side_values)
+    return rows * row_bytes + min(CONVERSION_BYTES, 1000 * rows)
 
 
 def custom_metric_bytes(rows: int, outputs: int, side_values: int) -> tuple[int, int]:

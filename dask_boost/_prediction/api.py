@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 import dask.array as da
 import dask.dataframe as dd
 import numpy as np
+import xgboost
 from distributed import Client
 
-from dask_boost._client.given_model import Trained, booster_of
-from dask_boost._client.matrix import DaskDMatrix
+from dask_boost._client.given_model import Model, load_booster
+from dask_boost._client.matrix import DaskDMatrix, view_of
 from dask_boost._input.source import Collection
 from dask_boost._positional import also_by_position
-from dask_boost._prediction.request import Prediction
+from dask_boost._prediction.request import Prediction, check_same_missing, rounds_of
 from dask_boost._session.connection import for_any_client
 
 
@@ -21,7 +23,7 @@ from dask_boost._session.connection import for_any_client
 @for_any_client
 def predict(
     client: Client,
-    model: Trained,
+    model: Model,
     data: DaskDMatrix | da.Array | dd.DataFrame,
     *,
     output_margin: bool = False,
@@ -42,8 +44,10 @@ def predict(
     ----------
     client : distributed.Client or None
         The cluster's client. None is Dask's default one.
-    model : Booster or dict
-        A model, the dict that ``train`` returns, or a future of either.
+    model : Booster, dict, estimator, str or path
+        A model, the dict that ``train`` returns, a future of either, a fitted estimator, or the
+        path or URL of a saved model. An estimator gives what its booster does, such as
+        probabilities, with its own ``missing`` and by default its rounds up to ``best_iteration``.
     data : DaskDMatrix, Dask array or Dask DataFrame
         The rows. A frame's columns are matched to the model's by name, and any others are not read.
     missing : float
@@ -84,7 +88,7 @@ def predict(
         "iteration_range": iteration_range,
         "strict_shape": strict_shape,
     }
-    prediction = Prediction(booster_of(model), options, missing, validate_features, device)
+    prediction = _prediction(model, data, options, missing, validate_features, device)
     return replace(prediction, as_frame=as_frame).lazily(client, data, None)
 
 
@@ -92,7 +96,7 @@ def predict(
 @for_any_client
 def inplace_predict(
     client: Client,
-    model: Trained,
+    model: Model,
     data: da.Array | dd.DataFrame,
     *,
     iteration_range: tuple[int, int] = (0, 0),
@@ -110,8 +114,8 @@ def inplace_predict(
     ----------
     client : distributed.Client or None
         The cluster's client. None is Dask's default one.
-    model : Booster or dict
-        A model, the dict that ``train`` returns, or a future of either.
+    model : Booster, dict, estimator, str or path
+        As in ``predict``.
     data : Dask array or DataFrame
         The rows.
     predict_type : {"value", "margin"}
@@ -142,5 +146,23 @@ def inplace_predict(
         "iteration_range": iteration_range,
         "strict_shape": strict_shape,
     }
-    prediction = Prediction(booster_of(model), options, missing, validate_features, device)
+    prediction = _prediction(model, data, options, missing, validate_features, device)
     return replace(prediction, as_frame=as_frame).lazily(client, data, base_margin)
+
+
+def _prediction(
+    model: Model,
+    data: Any,
+    options: dict[str, Any],
+    missing: float | None,
+    validate_features: bool,
+    device: str | None,
+) -> Prediction:
+    """Describe a prediction. An estimator gives its own rounds and ``missing``, if none are."""
+    booster, (start, stop) = load_booster(model, "model"), options["iteration_range"]
+    options = options | {"iteration_range": (start, stop or rounds_of(model)[1])}
+    if isinstance(data, DaskDMatrix):
+        check_same_missing(model, view_of(data, "data"))
+    if isinstance(model, xgboost.XGBModel) and (missing is None or np.isnan(missing)):
+        missing = model.missing
+    return Prediction(booster, options, missing, validate_features, device)

@@ -30,8 +30,10 @@ from dask_boost._input.source import check_equal_rows
 from dask_boost._model.encoder import Encoder
 from dask_boost._model.kernel.loading import repays_loading
 from dask_boost._model.predicting import Trees, predict_rows
+from dask_boost._model.unseen import Unseen
 from dask_boost._planning.devices import DeviceRequest, is_cuda
 from dask_boost._planning.memory import predicting_bytes, reading_bytes
+from dask_boost._prediction.drift import DriftReporter
 from dask_boost._worker import process
 from dask_boost._worker.device import check_device_used, first_use, working_on
 from dask_boost._worker.plugin import get_plugin
@@ -166,6 +168,8 @@ class Predictor:
     trees: int = 0
     """The number of trees that it adds to each row, or 0 if the kernel could not do that."""
     partitions_a_worker: float = 1
+    drift: DriftReporter | None = None
+    """None if the model has no categories, or predicts in this process."""
 
     @property
     def row_values(self) -> int:
@@ -184,7 +188,7 @@ class Predictor:
             ):
                 yield threads
 
-        memory, rows = plugin.memory(self.limits), partition.shape[0]
+        memory, rows, unseen = plugin.memory(self.limits), partition.shape[0], Unseen()
         result_bytes = 4 * rows * self.row_values
         memory.check_prediction(rows, result_bytes)
         # These are converted whole, and other partitions a block at a time.
@@ -201,10 +205,15 @@ class Predictor:
                     memory.load_kernel(beside=plugin.threads.needed_bytes())
                 trees = model.trees(tuple(self.mode.options["iteration_range"]))
             result, booster = self.empty(rows), model.on(device, plugin.title)
-            self._fill(result, partition, margin, booster, device, free_threads, trees)
+            batches = self.encoded(partition, unseen, on_gpu=is_cuda(device))
+            self._fill(result, batches, margin, booster, device, free_threads, trees)
+        if self.drift:
+            self.drift.report(unseen)
         return self.wrap(result, partition.index) if self.as_frame else result
 
-    def predict_locally(self, data: Any, booster: xgboost.Booster, margin: Any) -> np.ndarray:
+    def predict_locally(
+        self, data: Any, booster: xgboost.Booster, margin: Any, unseen: Unseen
+    ) -> np.ndarray:
         """Predict data in this process, with the threads that the model asks for."""
         if margin is not None:
             check_equal_rows({FEATURES: data.shape[0], "base_margin": margin.shape[0]})
@@ -213,7 +222,8 @@ class Predictor:
             device = "cuda:0" if device == "cuda" else device
             booster = Model(bytes(booster.save_raw())).on(device)
         with working_on(device, "the client"):
-            self._fill(result, data, margin, booster, device, contextlib.nullcontext)
+            batches = self.encoded(data, unseen, on_gpu=is_cuda(device))
+            self._fill(result, batches, margin, booster, device, contextlib.nullcontext)
         return result
 
     def empty(self, rows: int) -> Any:
@@ -236,7 +246,7 @@ class Predictor:
     def _fill(
         self,
         result: Any,
-        partition: Any,
+        batches: Iterator[Values],
         margin: Any,
         booster: xgboost.Booster,
         device: str,
@@ -245,7 +255,7 @@ class Predictor:
     ) -> None:
         margins = None if margin is None else _margins(margin, len(result))
         mode, stop = self.mode, 0
-        for values in self._encoded(partition, is_cuda(device)):
+        for values in batches:
             if is_cuda(device) and scipy.sparse.issparse(values):
                 mode = replace(mode, needs_dmatrix=True)  # Only that takes sparse rows to a GPU.
             elif is_cuda(device):
@@ -260,7 +270,8 @@ class Predictor:
                     part = mode.run(booster, self.encoder.column_map.types, values, own_margins)
             result[start:stop] = gpu.to_device_of(result, part.reshape(-1, *self.row_shape))
 
-    def _encoded(self, partition: Any, on_gpu: bool) -> Iterator[Values]:
+    def encoded(self, partition: Any, unseen: Unseen, *, on_gpu: bool) -> Iterator[Values]:
+        """Yield a partition's rows as XGBoost is given them, and add them to the tally."""
         if isinstance(partition, BlockRows):
             blocks = iter(partition.blocks)
         elif on_gpu and gpu.is_dense_numbers(partition) and not self.converter.labelled:
@@ -271,7 +282,7 @@ class Predictor:
             table = self.converter.table(partition, _WHERE)
             blocks = (piece() for piece in self.converter.pieces(table, _WHERE, self.row_values))
         for block in blocks:
-            yield from self.encoder.encode(block, as_sparse=block.is_sparse)
+            yield from self.encoder.encode(block, unseen, as_sparse=block.is_sparse)
 
 
 def read_partition(

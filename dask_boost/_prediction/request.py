@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import dask.dataframe as dd
@@ -16,8 +17,9 @@ from dask.utils import format_bytes
 from distributed import Client, Future
 
 from dask_boost import _config, _xgboost_version
-from dask_boost._blocks import gpu
-from dask_boost._blocks.block import FEATURES
+from dask_boost._blocks import gpu, sparse
+from dask_boost._blocks.block import FEATURES, Values
+from dask_boost._client import given_model
 from dask_boost._client.matrix import DaskDMatrix, view_of
 from dask_boost._client.reading import read_to_predict
 from dask_boost._config import Limits
@@ -30,8 +32,10 @@ from dask_boost._model.column_map import ColumnMap, split_positions
 from dask_boost._model.encoder import Encoder
 from dask_boost._model.model_json import count_trees, is_linear, learner_config, predicts_in_place
 from dask_boost._model.schema import Schema
+from dask_boost._model.unseen import Unseen
 from dask_boost._planning.devices import DeviceRequest, is_cuda, normalize_device
 from dask_boost._planning.resources import WorkerResources
+from dask_boost._prediction.drift import DriftReporter
 from dask_boost._prediction.from_blocks import PREDICTED, Part, can_be_placed, predict_blocks
 from dask_boost._prediction.graph import map_predictor, with_partition_lengths
 from dask_boost._prediction.names import column_names
@@ -108,21 +112,48 @@ class Prediction:
         )
         return Part(replace(predictor, as_frame=as_frame), model, rows)
 
-    def locally(self, data: Any, base_margin: Any) -> Any:
-        """Predict data that is in this process's memory, without a cluster."""
+    def locally(self, data: Any, base_margin: Any, unseen: Unseen) -> Any:
+        """Predict data that is in this process's memory, and add its rows to the tally."""
         table = in_memory.table(data, "X")
         features = self._field(in_memory.empty_collection(table))
         predictor, booster, _ = self._match(self.booster, features)
         margin = None if base_margin is None else in_memory.table(base_margin, "base_margin")
-        result = predictor.predict_locally(table, booster, margin)
+        result = predictor.predict_locally(table, booster, margin, unseen)
         return predictor.wrap(result, table.index) if self.as_frame else result
+
+    def encoded(self, data: Any, unseen: Unseen) -> Values:
+        """Do as ``locally``, and return the rows with all of the model's columns instead."""
+        table = in_memory.table(data, "rows")
+        features, schema, positions = self._columns_in(
+            self._field(in_memory.empty_collection(table))
+        )
+        converter = features.converter
+        encoder = Encoder(ColumnMap(schema), positions, features.is_frame, converter.missing)
+        table = converter.table(table, "rows")
+        is_sparse = converter.is_sparse(table)
+        parts = [
+            values
+            for piece in converter.pieces(table, "rows")
+            for values in encoder.encode(piece(), unseen, as_sparse=is_sparse)
+        ]
+        return sparse.stacked(parts) if parts else np.empty((0, schema.width), np.float32)
+
+    def mode_for(self, booster: xgboost.Booster) -> Mode:
+        """Return how XGBoost is to be asked."""
+        needs_dmatrix = self._needs_every_column(booster) or self.options.get("pred_leaf")
+        return Mode(
+            self.options, bool(needs_dmatrix or not predicts_in_place(booster)), self.finish
+        )
+
+    def _needs_every_column(self, booster: xgboost.Booster) -> bool:
+        explains = any(map(self.options.get, ("pred_contribs", "pred_interactions")))
+        return explains or is_linear(booster)
 
     def _held_blocks(self, client: Client, matrix: View, margin: Field | None) -> LazyRows | None:
         """Return the blocks to predict a matrix from, or None if its source will do as well."""
         dataset, table = matrix.dataset, matrix.table
         if matrix.columns is None:
-            schema = Schema.from_booster(self.booster)
-            needed = dataset.source.for_model(schema, by_name=self.validate_features)
+            needed = dataset.source.for_model(self._schema, by_name=self.validate_features)
             suits = table.suits(needed)
         else:
             needed, suits = dataset.source, table.suits_a_new_model
@@ -146,10 +177,12 @@ class Prediction:
         held = LazyRows(client, matrix, PREDICTED)
         return held if held.are_complete and can_be_placed(matrix, self.as_frame) else None
 
+    @cached_property
+    def _schema(self) -> Schema:
+        return Schema.from_booster(self.booster)
+
     def _field(self, data: Any) -> Field:
-        missing = self.missing
-        if missing is None or np.isnan(missing):
-            missing = Schema.from_booster(self.booster).missing or np.nan
+        missing = self._schema.missing_or(self.missing)
         return Field.from_collection(FEATURES, data, missing=missing)
 
     def _send(
@@ -179,6 +212,7 @@ class Prediction:
             if predictor.mode.needs_dmatrix
             else count_trees(booster, self.options["iteration_range"]),
             partitions_a_worker=max(1, partitions / max(1, len(workers))),
+            drift=DriftReporter.for_client(client) if self._schema.categories else None,
         )
         return predictor, model, features
 
@@ -195,25 +229,13 @@ class Prediction:
         """
         if self.as_frame and not (features.is_frame or (held and held.is_numbered)):
             raise TypeError("as_frame needs a DataFrame, for its index, and the data is an array.")
-        schema, options = Schema.from_booster(booster), self.options
-        if held and held.columns:
-            has_the_names = set(schema.names or ()) <= set(held.names or ())
-            features = held.features
-            positions = held.positions_of(schema, by_name=self.validate_features or has_the_names)
-        else:
-            needed = features.for_model(schema, by_name=self.validate_features)
-            needed.check_columns()
-            features = held.features if held else needed
-            positions = schema.positions_in(needed.names and features.names, features.width)
-            schema = _with_declared_categories(schema, needed)
+        features, schema, positions = self._columns_in(features, held)
+        options = self.options
         if options.get("pred_interactions"):
             _check_interactions(schema)
-        linear = is_linear(booster)
-        every_column = linear or any(options.get(n) for n in ("pred_contribs", "pred_interactions"))
-        needs_dmatrix = every_column or options.get("pred_leaf") or not predicts_in_place(booster)
-        mode = Mode(options, bool(needs_dmatrix), self.finish)
+        mode = self.mode_for(booster)
         column_map = ColumnMap(schema)
-        if features.may_be_sparse and not every_column:
+        if features.may_be_sparse and not self._needs_every_column(booster):
             column_map = ColumnMap.keeping(schema, split_positions(booster))
             booster = column_map.narrow(booster)
         # Two rows, because XGBoost drops the first dimension of some results for one.
@@ -232,6 +254,21 @@ class Prediction:
         )
         return predictor, booster, features
 
+    def _columns_in(
+        self, features: Field, held: Table | None = None
+    ) -> tuple[Field, Schema, list[int] | None]:
+        """Return the features to read, the model's columns, and the positions of those in them."""
+        schema = self._schema
+        if held and held.columns:
+            has_the_names = set(schema.names or ()) <= set(held.names or ())
+            by_name = self.validate_features or has_the_names
+            return held.features, schema, held.positions_of(schema, by_name=by_name)
+        needed = features.for_model(schema, by_name=self.validate_features)
+        needed.check_columns()
+        features = held.features if held else needed
+        positions = schema.positions_in(needed.names and features.names, features.width)
+        return features, _with_declared_categories(schema, needed), positions
+
 
 def cluster_workers(client: Client) -> list[WorkerResources]:
     """Return the cluster's workers. This also checks their versions, and gives each its threads."""
@@ -246,6 +283,23 @@ def best_rounds(booster: xgboost.Booster) -> tuple[int, int]:
     """Return the ``iteration_range`` that early stopping chose, or else that of all rounds."""
     best = booster.attr("best_iteration")
     return 0, int(best) + 1 if best and not is_linear(booster) else 0
+
+
+def rounds_of(model: given_model.Model) -> tuple[int, int]:
+    """Return the rounds that a model predicts with: as in XGBoost, only an estimator's best."""
+    return best_rounds(model.get_booster()) if isinstance(model, xgboost.XGBModel) else (0, 0)
+
+
+def check_same_missing(model: given_model.Model, matrix: View) -> None:
+    """Raise if an estimator has a ``missing`` that neither its model nor the matrix knows of."""
+    if not isinstance(model, xgboost.XGBModel) or model.missing is None or np.isnan(model.missing):
+        return
+    of_matrix = matrix.table.features.converter.missing
+    if model.missing not in (of_matrix, Schema.from_booster(model.get_booster()).missing):
+        raise DataError(
+            f"The estimator has missing={model.missing}, and the matrix has missing={of_matrix}. "
+            "Give the matrix the estimator's value."
+        )
 
 
 def _device(given: str | None, booster: xgboost.Booster, options: dict[str, Any]) -> str | None:

@@ -14,6 +14,7 @@ import xgboost
 
 from dask_boost._model.column_map import ColumnMap
 from dask_boost._model.rounds import Rounds
+from dask_boost._model.unseen import Unseen
 from dask_boost._planning.plan import Plan
 from dask_boost._views import counted
 
@@ -102,6 +103,15 @@ class Draw:
     """Those of the rows that mattered so much that their chance was 1."""
     seconds: float
     """The time that drawing and binning took."""
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """The rows of a matrix that a worker has encoded so far, and their unseen categories."""
+
+    worker: str
+    matrix: str
+    unseen: Unseen
 
 
 @dataclass(frozen=True)
@@ -199,6 +209,7 @@ Event = (
     | DiskUsed
     | Round
     | Draw
+    | Encoded
     | Warned
     | Notice
     | Waiting

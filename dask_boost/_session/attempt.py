@@ -21,12 +21,14 @@ from distributed import Client, Future, KilledWorker
 
 from dask_boost import _config
 from dask_boost._internals import dask_scheduling, dask_servers
+from dask_boost._model.unseen import Unseen
 from dask_boost._planning.choice import Choice
 from dask_boost._planning.memory import MOST_GATHERED
 from dask_boost._planning.plan import Plan
 from dask_boost._planning.resources import WorkerResources
 from dask_boost._protocol import rpc
 from dask_boost._protocol.events import (
+    Encoded,
     Event,
     PhaseFinished,
     PhaseStarted,
@@ -118,6 +120,8 @@ class FitAttempt:
         self.plan: Plan | None = None
         self.first_round: FinishedRound | None = None
         self.latest_round: FinishedRound | None = None
+        self.unseen: dict[str, dict[str, Unseen]] = {}
+        """What encoding has found, by the id of the matrix and the worker."""
         self._keeps_to_own_workers = False
 
     @contextlib.contextmanager
@@ -178,6 +182,8 @@ class FitAttempt:
         """Take an event from a worker or from a step, and pass it on to the fit."""
         if isinstance(event, Planned):
             self.plan = event.plan
+        elif isinstance(event, Encoded):
+            self.unseen.setdefault(event.matrix, {})[event.worker] = event.unseen
         elif isinstance(event, Round):
             self.latest_round = FinishedRound(event.number + 1, time.monotonic())
             self.first_round = self.first_round or self.latest_round

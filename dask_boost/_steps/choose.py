@@ -26,10 +26,10 @@ _BYTES_TO_WAIT_FOR, _BYTES_TO_TAKE = 2**26, 2**22
 """A pass over rows waits for a worker for each so many bytes, and takes a free one for these."""
 
 
-def demand_to_read(matrices: Sequence[View]) -> Demand:
-    """Return the demand of a call that goes over these rows once. It waits for at most half."""
+def demand_to_read(matrices: Sequence[View], passes: int = 1) -> Demand:
+    """Return the demand of a call that only goes over these rows. It waits for at most half."""
     tables = [matrix.dataset.table for matrix in matrices]
-    sizes = [table.known_bytes for table in tables]
+    sizes = [passes * table.known_bytes for table in tables]
     if not all(sizes):
         return Demand(enough_share=0.5)
     # The source may have much work to do for few rows.

@@ -19,6 +19,7 @@ import scipy.sparse
 from dask.tokenize import tokenize
 
 from dask_boost._blocks.block import mix
+from dask_boost._blocks.permutation import permuted
 from dask_boost._blocks.queries import QID, hash_ids
 from dask_boost._input.row_column import RowColumn
 from dask_boost._input.row_order import IN_MEMORY_ORDER
@@ -35,7 +36,6 @@ _NEVER_TESTED = -1
 _BUCKETS = 2**14
 """Groups are dealt out to the folds in at most so many buckets. More groups share them."""
 _STEP = 2**18
-_FEISTEL_ROUNDS = 6
 _FOR_GROUPS = "To keep groups together, give groups and nfold, and leave folds unset."
 _Masks = Iterator[tuple[np.ndarray, np.ndarray]]
 
@@ -149,9 +149,11 @@ class RandomFolds(Folds):
         ends = np.cumsum(size + (np.arange(self.count) < larger), dtype=np.uint64)
         folds = np.empty(total, np.uint8)
         for start in range(0, total, _STEP):
-            places = np.arange(start, min(total, start + _STEP), dtype=np.uint64)
+            rows = range(start, min(total, start + _STEP))
             if self.shuffle:
-                places = self._shuffled(places, total, stratum)
+                places = permuted(rows, total, [self.seed, stratum])
+            else:
+                places = np.arange(rows.start, rows.stop, dtype=np.uint64)
             folds[start : start + _STEP] = ends.searchsorted(places, "right")
         # The larger folds would otherwise be the first ones in every stratum.
         return (folds + stratum % self.count) % self.count if self.shuffle else folds
@@ -179,23 +181,6 @@ class RandomFolds(Folds):
             raise DataError(
                 f"nfold is {self.count}, and dtrain has at most {most} {units}. Use fewer folds."
             )
-
-    def _shuffled(self, numbers: np.ndarray, total: int, stratum: int) -> np.ndarray:
-        """Return where a seeded permutation of ``range(total)`` puts these numbers.
-
-        A Feistel network permutes a power of four, and what lands past the end goes in again.
-        """
-        bits = np.uint64(max(1, ((total - 1).bit_length() + 1) // 2))
-        mask = (np.uint64(1) << bits) - np.uint64(1)
-        keys = np.random.SeedSequence([self.seed, stratum]).generate_state(_FEISTEL_ROUNDS, "u8")
-        pending = np.arange(len(numbers))
-        while len(pending):
-            left, right = numbers[pending] >> bits, numbers[pending] & mask
-            for key in keys:
-                left, right = right, left ^ (mix(right + key) & mask)
-            numbers[pending] = (left << bits) | right
-            pending = pending[numbers[pending] >= total]
-        return numbers
 
 
 class _GroupFolds(Folds):

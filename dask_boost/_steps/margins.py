@@ -30,6 +30,9 @@ class MarginModel:
     outputs: int
     iteration_range: tuple[int, int] = (0, 0)
 
+    def booster(self, nthread: int) -> xgboost.Booster:
+        return xgboost.Booster({"nthread": nthread}, model_file=bytearray(self.saved))
+
     def margins(
         self, attempt: WorkerAttempt, rows: Rows, still_needed: int, phase: str | None = None
     ) -> np.ndarray:
@@ -45,7 +48,7 @@ class MarginModel:
     def _margins(
         self, attempt: WorkerAttempt, rows: Rows, still_needed: int, phase: str | None
     ) -> np.ndarray:
-        booster = xgboost.Booster({"nthread": attempt.nthread}, model_file=bytearray(self.saved))
+        booster = self.booster(attempt.nthread)
         count = count_trees(booster, self.iteration_range)
         if not rows.as_sparse and repays_loading(rows.count, count):
             attempt.memory.load_kernel(beside=still_needed)

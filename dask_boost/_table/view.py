@@ -104,10 +104,14 @@ class View:
 
     def select(self, columns: tuple[int, ...] | None, fields: Mapping[str, Any]) -> View:
         """Return the same rows with only some of the user's columns, or with other fields."""
-        sides = {
-            name: Side(self._added(RowColumn.of_view(name, given)), self)
-            for name, given in fields.items()
-        }
+        wrapped = {name: RowColumn.of_view(name, given) for name, given in fields.items()}
+        return self.with_columns(columns, wrapped)
+
+    def with_columns(
+        self, columns: tuple[int, ...] | None, fields: Mapping[str, RowColumn]
+    ) -> View:
+        """Do as ``select``, with fields that have been checked."""
+        sides = {name: Side(self._added(column), self) for name, column in fields.items()}
         has_other_columns = columns not in (None, self.columns)
         return self._child(
             columns=columns or self.columns,

@@ -14,11 +14,13 @@ from dataclasses import dataclass
 import numpy as np
 from distributed import Worker
 
+from dask_boost._blocks.block import Span
 from dask_boost._collective.communicator import Communicator, CommunicatorSpec
 from dask_boost._internals import dask_servers
+from dask_boost._model.unseen import Unseen
 from dask_boost._planning.memory import CONVERSION_BYTES
 from dask_boost._protocol import rpc
-from dask_boost._protocol.events import Advanced, Batch, DiskUsed, Event, Snapshot
+from dask_boost._protocol.events import Advanced, Batch, DiskUsed, Encoded, Event, Snapshot
 from dask_boost._protocol.leases import CallsFromWorkers, FitSettings, Interrupted
 from dask_boost._worker import process
 from dask_boost._worker.disk import Disk
@@ -62,6 +64,8 @@ class WorkerAttempt:
         """Whether the ranks are to stop after their round, for another attempt to go on."""
         self.margins: dict[ShardKey, np.ndarray] = {}
         """What the model so far predicts from the raw rows of shards, until boosting takes it."""
+        self._unseen: dict[str, dict[Span, Unseen]] = {}
+        """What encoding has found, by matrix and rows, so that a second pass adds nothing."""
         self.events = EventSender(worker, spec, store.disk)
         self.sampler = process.PeakSampler("loading")
         self._process_changes = contextlib.ExitStack()
@@ -83,6 +87,15 @@ class WorkerAttempt:
     def advance(self, phase: str, amount: int) -> None:
         """Add to the progress bar that the client started with ``FitAttempt.progress``."""
         self.events.advance(phase, amount)
+
+    def note_unseen(self, matrix: str, rows: Span, unseen: Unseen) -> None:
+        """Keep the tally that encoding some rows is about to fill."""
+        self._unseen.setdefault(matrix, {})[rows] = unseen
+
+    def report_unseen(self) -> None:
+        """Tell the client of the rows that the attempt has encoded here so far."""
+        for matrix, tallies in self._unseen.items():
+            self.emit(Encoded(self.worker.address, matrix, Unseen.total(tallies.values())))
 
     def threads_for_blocks(self) -> int:
         """Return how many threads have room to convert a block each."""

@@ -219,13 +219,15 @@ class WorkerMemory:
                 "planned. Train fewer or shallower trees, or give the workers more memory."
             )
 
-    def check_scoring(self, rows: int, gathered: int, outputs: int, side_values: int) -> int:
+    def check_scoring(
+        self, rows: int, gathered: int, outputs: int, side_values: int, copies: int
+    ) -> int:
         """Return the memory that ``evaluate`` needs for so many rows, or raise if it is not there.
 
         ``gathered`` is the number of rows that a custom metric is given.
         """
         for_function = sum(custom_metric_bytes(gathered, outputs, side_values))
-        needed = scoring_bytes(rows, outputs, side_values) + for_function
+        needed = scoring_bytes(rows, outputs, side_values, copies) + for_function
         if not self.has_room(needed):
             instead = f"use {BUILT_IN_METRICS}" if gathered else "add workers"
             raise BudgetError(
@@ -235,6 +237,21 @@ class WorkerMemory:
                 f"matrices, or {instead}."
             )
         return needed
+
+    def check_permuting(self, rows: int, needed: int) -> None:
+        """Raise unless there is room for the least that permuting one feature takes."""
+        if not self.has_room(needed):
+            raise BudgetError(
+                f"Permuting a feature of {rows:,} rows takes {format_bytes(needed)}, and worker "
+                f"{self._worker.name} has {format_bytes(process.resident())} of its "
+                f"{format_bytes(self._limit)} in use. Use a subset, permute fewer columns "
+                "together, or add workers."
+            )
+
+    def spare_bytes(self) -> int:
+        """Return by how much the process may still grow within its allowance."""
+        process.trim()
+        return self._allowed - process.resident()
 
     def has_room(self, nbytes: int) -> bool:
         """Whether the process may grow by so much for a moment."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -12,13 +13,13 @@ import xgboost
 
 from dask_boost._blocks import sparse
 from dask_boost._blocks.block import FEATURES, Block, Span, Values, rebatch
-from dask_boost._blocks.queries import QID, query_sizes, query_weights
 from dask_boost._blocks.row_set import RowSet
 from dask_boost._input.convert import Converter
 from dask_boost._model.classes import Classes
 from dask_boost._model.encoder import Encoder
+from dask_boost._model.unseen import Unseen
 from dask_boost._worker.attempt import WorkerAttempt
-from dask_boost._worker.boosting.fields_only import as_xgboost_shapes
+from dask_boost._worker.boosting.fields_only import set_each_field
 
 
 class Piece(NamedTuple):
@@ -87,16 +88,16 @@ class Rows:
 
     def set_info(self, attempt: WorkerAttempt, dmatrix: xgboost.DMatrix) -> None:
         """Give a DMatrix of these rows their labels, weights, queries and other fields."""
-        sizes = None
-        if QID in self.pieces:
-            # XGBoost would split a query that spans two batches, so the queries are set afterwards.
-            sizes = query_sizes(self.whole(attempt, QID))
-            dmatrix.set_group(sizes)
-        for name in self.pieces.keys() - {FEATURES, QID}:
-            values = as_xgboost_shapes(self.whole(attempt, name))
-            if name == "weight" and sizes is not None:
-                values = query_weights(values, sizes)
-            dmatrix.set_info(**{name: values})
+        # XGBoost would split a query that spans two batches, so the queries are set afterwards.
+        names = self.pieces.keys() - {FEATURES}
+        set_each_field(dmatrix, names, functools.partial(self.whole, attempt))
+
+    def blocks(self, attempt: WorkerAttempt, field: str) -> Iterator[Block]:
+        """Yield a field's rows as they are stored, and so before any ``order``."""
+        return (self._block(attempt, piece) for piece in self.pieces[field])
+
+    def _block(self, attempt: WorkerAttempt, piece: Piece) -> Block:
+        return attempt.blocks.get_part(self.matrix, piece.span.key, piece.peer, piece.without_index)
 
     def _arrays(self, attempt: WorkerAttempt, field: str) -> Iterator[Values]:
         arrays = self._as_stored(attempt, field)
@@ -106,13 +107,14 @@ class Rows:
 
     def _as_stored(self, attempt: WorkerAttempt, field: str) -> Iterator[Values]:
         for piece in self.pieces[field]:
-            block = attempt.blocks.get_part(
-                self.matrix, piece.span.key, piece.peer, piece.without_index
-            )
+            block = self._block(attempt, piece)
             if field in self.unchecked:
                 Converter(field).check_values(block.values, "of the view")
             if field == FEATURES and self.encoder:
-                yield from self.encoder.encode(block, as_sparse=self.as_sparse)
+                unseen = Unseen()
+                if self.encoder.column_map.schema.categories:
+                    attempt.note_unseen(self.matrix, piece.span, unseen)
+                yield from self.encoder.encode(block, unseen, as_sparse=self.as_sparse)
             elif field == "label" and self.classes:
                 yield self.classes.numbers_in(block)
             else:

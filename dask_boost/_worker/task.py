@@ -52,6 +52,7 @@ def run_task(task: WorkerTask[Any, T]) -> T:
                 result = _call_tidily(plugin, task.function, attempt, task.spec)
                 if task.phase == "boosting":
                     plugin.note_gpu_leftovers(free - gpu.free_bytes(attempt.device))
+                attempt.report_unseen()
                 return result
         finally:
             process.trim()

@@ -10,10 +10,11 @@ import tempfile
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import dask
 import numpy as np
+import pandas as pd
 import xgboost
 from distributed import Client
 from xgboost.callback import TrainingCallback
@@ -35,6 +36,7 @@ from dask_boost._internals import xgboost_native
 from dask_boost._model.schema import Schema
 from dask_boost._planning.working_set import WorkingSet, checked_working_set
 from dask_boost._positional import also_by_position
+from dask_boost._prediction import serving
 from dask_boost._prediction.request import Prediction, best_rounds
 from dask_boost._session.connection import client_or_default, run_blocking
 from dask_boost._steps.pairing import check_paired
@@ -87,6 +89,16 @@ class Sample:
             name: in_memory.collection(value, argument, keep_index=keep_index)
             for name, (argument, value) in zip(names, vars(self).items(), strict=True)
         }
+
+
+class Asked(NamedTuple):
+    """What a caller wants predicted. Calls that ask the same share the work that precedes it."""
+
+    result: Literal["predictions", "probabilities", "margins", "contributions", "leaves"]
+    rounds: Rounds = None
+    validate_features: bool = True
+    device: str | None = None
+    as_frame: bool = False
 
 
 def eval_samples(eval_set: Sequence[Any] | None, **columns: Sequence[Any] | None) -> list[Sample]:
@@ -242,23 +254,28 @@ class Estimator(xgboost.XGBModel):
         iteration_range: Rounds = None,
         device: str | None = None,
         as_frame: bool = False,
+        pred_contribs: bool = False,
     ) -> Any:
         """Predict a value for each row of ``X``, or for a classifier a label.
 
         A Dask DataFrame gives a lazy Series with its index, or a lazy array if there are several
         outputs. A Dask array gives a lazy array. Data in memory gives a NumPy array, and needs no
-        cluster. With ``as_frame`` any frame gives a Series, or a frame with a named column for each
-        output.
+        cluster. That may also be a dict for one row, or a list of dicts. With ``as_frame`` any
+        frame or dicts give a Series, or a frame with a named column for each output.
 
-        ``output_margin`` returns untransformed scores. ``iteration_range`` selects the rounds to
-        use: by default all, or after early stopping those up to ``best_iteration``. ``device``
-        defaults to the estimator's own for a Dask collection, and to the CPU for data in memory.
+        ``output_margin`` returns untransformed scores, and ``pred_contribs`` the SHAP value of each
+        feature and then the bias. ``iteration_range`` selects the rounds to use: by default all, or
+        after early stopping those up to ``best_iteration``. ``device`` defaults to the estimator's
+        own for a Dask collection, and to the CPU for data in memory.
         """
-        prediction = self._prediction(X, device, iteration_range, validate_features, output_margin)
-        prediction = replace(prediction, as_frame=as_frame)
-        return self._predict(
-            prediction if output_margin else self._with_final_step(prediction), X, base_margin
+        asked = Asked(
+            "contributions" if pred_contribs else "margins" if output_margin else "predictions",
+            iteration_range,
+            validate_features,
+            device,
+            as_frame,
         )
+        return self._predict(asked, X, base_margin)
 
     def apply(self, X: Any, iteration_range: Rounds = None, *, device: str | None = None) -> Any:
         """Return the index of the leaf that each row ends in, for each tree.
@@ -266,8 +283,7 @@ class Estimator(xgboost.XGBModel):
         The result is a lazy array for a Dask collection, and a NumPy array for data in memory.
         ``iteration_range`` and ``device`` are as in ``predict``.
         """
-        prediction = self._prediction(X, device, iteration_range, pred_leaf=True)
-        return self._predict(replace(prediction, frame_dimensions=0), X, None, known_chunks=True)
+        return self._predict(Asked("leaves", iteration_range, device=device), X)
 
     def save_model(self, fname: str | os.PathLike[str]) -> None:
         """Save the model to a path or an fsspec URL, as JSON if the name ends in ``.json``.
@@ -286,6 +302,7 @@ class Estimator(xgboost.XGBModel):
     def load_model(self, fname: Model) -> None:
         """Load a model from a path, an fsspec URL or bytes, or take that of ``train``."""
         super().load_model(loadable(fname))
+        serving.forget(self.get_booster())
         if hasattr(self, "report_"):
             del self.report_
 
@@ -394,40 +411,37 @@ class Estimator(xgboost.XGBModel):
             predicts_with_best=True,
         ).with_callbacks(self.callbacks, self.client_callbacks, self.early_stopping_rounds)
 
-    def _prediction(
-        self,
-        X: Any,
-        device: str | None,
-        rounds: Rounds,
-        validate_features: bool = True,
-        output_margin: bool = False,
-        **more: Any,
-    ) -> Prediction:
-        """Describe a prediction with the fitted model. ``more`` goes to ``Booster.predict``."""
-        booster, (first, stop) = self.get_booster(), rounds or (0, 0)
-        # Data in memory is predicted here, where the device that trained need not be.
-        device = device or (self.device if _is_lazy(X) else None)
+    def _prediction(self, asked: Asked, X: Any) -> Prediction:
+        """Describe a prediction with the fitted model."""
+        booster, (first, stop) = self.get_booster(), asked.rounds or (0, 0)
         options = {
-            "output_margin": output_margin,
+            "output_margin": asked.result == "margins",
             "iteration_range": (first, stop or best_rounds(booster)[1]),
             "strict_shape": False,
+            "pred_contribs": asked.result == "contributions",
+            "pred_leaf": asked.result == "leaves",
         }
         return Prediction(
-            booster, options | more, self.missing, validate_features, device, frame_dimensions=1
+            booster,
+            options,
+            self.missing,
+            asked.validate_features,
+            # Data in memory is predicted here, where the device that trained need not be.
+            asked.device or (self.device if _is_lazy(X) else None),
+            frame_dimensions=0 if asked.result == "leaves" else 1,
+            as_frame=asked.as_frame,
         )
 
-    def _with_final_step(self, prediction: Prediction) -> Prediction:
-        """Add the step that turns XGBoost's output into ``predict``'s, such as choosing a label."""
-        return prediction
-
-    def _predict(
-        self, prediction: Prediction, X: Any, base_margin: Any, known_chunks: bool = False
-    ) -> Any:
+    def _predict(self, asked: Asked, X: Any, base_margin: Any = None) -> Any:
         """Run a prediction: lazily for a Dask collection or a matrix, and otherwise right here."""
         if not _is_lazy(X):
-            return prediction.locally(X, base_margin)
-        client = self.client
+            key: tuple[Any, ...] = type(self), *asked._replace(rounds=None), *(asked.rounds or ())
+            describe = functools.partial(self._prediction, asked, X)
+            booster = self.get_booster()
+            return serving.predict_in_memory(booster, self.missing, X, base_margin, key, describe)
+        client, prediction = self.client, self._prediction(asked, X)
         margin = in_memory.collection(base_margin, "base_margin", keep_index=True)
+        known_chunks = asked.result == "leaves"
         return run_blocking(client, lambda: prediction.lazily(client, X, margin, known_chunks))
 
     def _score(self, measure: Measure, X: Any, **columns: Any) -> float:
@@ -441,15 +455,15 @@ class Estimator(xgboost.XGBModel):
                 name: in_memory.collection(column, name, keep_index=True)
                 for name, column in columns.items()
             }
-            prediction = self._with_final_step(self._prediction(X, None, None))
             data = _source_of(X)
             found: Any
             if _is_lazy(X):
                 # A frame's predictions are then computed in one run with its other columns.
                 as_frame = data is None or data.is_frame
-                found = replace(prediction, as_frame=as_frame).lazily(client, X, None)
+                prediction = self._prediction(Asked("predictions", as_frame=as_frame), X)
+                found = prediction.lazily(client, X, None)
             else:
-                found = in_memory.collection(prediction.locally(X, None), "X")
+                found = in_memory.collection(self.predict(X), "X")
             for name, column in given.items():
                 if column is not None:
                     rows = data or Field.from_collection(FEATURES, found)
@@ -468,4 +482,6 @@ def _source_of(X: Any) -> Field | None:
 
 
 def _is_lazy(X: Any) -> bool:
+    if type(X) is pd.DataFrame:  # Dask would have it search its columns for an attribute.
+        return False
     return dask.is_dask_collection(X) or isinstance(X, DaskDMatrix)

@@ -18,14 +18,14 @@ from dask_boost._blocks import gpu
 from dask_boost._blocks.block import FEATURES
 from dask_boost._blocks.queries import QID, hashes_in, query_sizes
 from dask_boost._client.matrix import DaskDMatrix, view_of
-from dask_boost._client.scoring import score_model
+from dask_boost._client.scoring import Scoring
 from dask_boost._input import in_memory
 from dask_boost._input.convert import Converter, row_slice
 from dask_boost._input.graph import partition_graph
 from dask_boost._input.source import Collection, Field, check_equal_rows
 from dask_boost._model.model_json import NO_CONSTRAINTS, without_rounds
 from dask_boost._planning.devices import read_device
-from dask_boost._steps.score import SCORED
+from dask_boost._steps.scoring.ranks import SCORED, score
 from dask_boost._worker.boosting.metrics import Metrics
 from dask_boost._worker.boosting.scorer import Scorer
 from dask_boost.errors import DataError
@@ -116,9 +116,10 @@ class Ranking(Measure):
     ) -> float:
         with DaskDMatrix(client, found, y, base_margin=found, qid=other) as matrix:
             rows = view_of(matrix, "X")
-            scores = score_model(
-                client, self._treeless, rows, self.names, self.custom, settings=self._settings
+            scoring = Scoring(
+                self._treeless, rows, self.names, self.custom, settings=self._settings
             )
+            scores = scoring.run(client, "evaluate", score)
         return list(scores.values())[-1]
 
     @property

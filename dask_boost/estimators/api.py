@@ -21,7 +21,7 @@ from dask_boost._model.classes import Classes
 from dask_boost._positional import also_by_position
 from dask_boost._prediction.request import Prediction, as_classifier
 from dask_boost.errors import DataError
-from dask_boost.estimators._base import Estimator, Rounds, Sample, eval_samples
+from dask_boost.estimators._base import Asked, Estimator, Rounds, Sample, eval_samples
 from dask_boost.estimators._metrics import split_metrics
 from dask_boost.estimators._score import R2, Accuracy, Ranking
 
@@ -117,10 +117,8 @@ class DaskXGBClassifier(Estimator, xgboost.XGBClassifier):  # type: ignore[misc]
         ``as_frame``, a frame gives a frame with its index, whose columns are ``classes_``. The
         other arguments are as in ``predict``.
         """
-        prediction = as_classifier(
-            self._prediction(X, device, iteration_range, validate_features), labels=False
-        )
-        return self._predict(replace(prediction, as_frame=as_frame), X, base_margin)
+        asked = Asked("probabilities", iteration_range, validate_features, device, as_frame)
+        return self._predict(asked, X, base_margin)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the accuracy of the predictions for ``X``: the weighted share that equal ``y``.
@@ -143,8 +141,11 @@ class DaskXGBClassifier(Estimator, xgboost.XGBClassifier):  # type: ignore[misc]
         request = replace(request, params=replace(request.params, replaces_logistic=True))
         return request if request.train.table.has_classes else request.with_classes(Classes((0, 1)))
 
-    def _with_final_step(self, prediction: Prediction) -> Prediction:
-        return as_classifier(prediction, labels=True)
+    def _prediction(self, asked: Asked, X: Any) -> Prediction:
+        prediction = super()._prediction(asked, X)
+        if asked.result not in ("predictions", "probabilities"):
+            return prediction
+        return as_classifier(prediction, labels=asked.result == "predictions")
 
 
 class DaskXGBRanker(Estimator, xgboost.XGBRanker):  # type: ignore[misc]

@@ -44,7 +44,7 @@ def test_numeric_dtypes_with_nulls(dtype):
 )
 def test_text_dtypes_with_nulls(dtype):
     block = convert(pd.DataFrame({"x": pd.Series(["é", None, "", "é"], dtype=dtype)}))
-    codes = Categories(("", "é")).recode(block.values[:, 0], block.category_names[0])
+    codes, _ = Categories(("", "é")).recode(block.values[:, 0], block.category_names[0])
     np.testing.assert_array_equal(codes, [1, np.nan, 0, 1])
 
 

@@ -11,7 +11,9 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
+from xgboost import collective
 
+from dask_boost._blocks.block import run_starts
 from dask_boost._worker.boosting.allreduce import (
     KEYS,
     allreduce_max,
@@ -87,6 +89,28 @@ class _Ranges:
         return both[np.argsort(both.first, kind="stable")]
 
 
+def labels_of_output(
+    labels: np.ndarray, output: int, outputs: int
+) -> tuple[np.ndarray, int | None]:
+    """Return the column of labels that goes with an output, and its class if it is that of one.
+
+    One column of labels for several outputs means multiclass.
+    """
+    return (labels[:, 0], output) if labels.shape[1] < outputs else (labels[:, output], None)
+
+
+def binary_labels(labels: np.ndarray, of_class: int | None) -> np.ndarray:
+    """Return labels from 0 to 1: those that are given, or whether they are a class's number."""
+    if of_class is not None:
+        return (labels == of_class).astype(np.float32)
+    if len(labels) and not 0 <= labels.min() <= labels.max() <= 1:
+        raise DataError(
+            f"auc, aucpr and thresholds need labels from 0 to 1, and these go from "
+            f"{labels.min():g} to {labels.max():g}. Recode them, or choose another metric."
+        )
+    return labels
+
+
 class SortedScores:
     """Some rows' scores for one output, in order, with running totals of their labels' weights.
 
@@ -100,18 +124,16 @@ class SortedScores:
         weights: np.ndarray | None,
         of_class: int | None,
     ) -> None:
-        if of_class is not None:
-            labels = (labels == of_class).astype(np.float32)
-        elif len(labels) and not 0 <= labels.min() <= labels.max() <= 1:
-            raise DataError(
-                f"auc and aucpr need labels from 0 to 1, and these go from {labels.min():g} to "
-                f"{labels.max():g}. Recode them, or choose another eval_metric."
-            )
+        labels = binary_labels(labels, of_class)
         self._keys, rows = sorted_keys(-scores)
         labels = labels[rows]
         masses = np.float32(1) if weights is None else weights[rows]
         self._positive = running_total(labels * masses)
         self._negative = running_total((1 - labels) * masses)
+
+    @property
+    def distinct_keys(self) -> np.ndarray:
+        return self._keys[run_starts(self._keys)]
 
     def count(self, starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return two arrays with a column for each range of keys.
@@ -132,11 +154,18 @@ class Curve:
     ``parts`` yields this rank's rows, and is called a few times. The constructor and ``area`` use
     allreduce, so every rank must call them. ``positive`` and ``negative`` are the total weights.
     ``is_of_class`` says that it is the curve of one class of several against the rest.
+    ``all_keys`` are those of all ranks, if they are known, which spares the search for them.
     """
 
-    def __init__(self, parts: Callable[[], Iterable[SortedScores]], is_of_class: bool) -> None:
+    def __init__(
+        self,
+        parts: Callable[[], Iterable[SortedScores]],
+        is_of_class: bool,
+        all_keys: np.ndarray | None = None,
+    ) -> None:
         self._parts, self.is_of_class = parts, is_of_class
-        self._whole = self._count(np.array([0]), np.array([KEYS]))
+        whole = np.array([0]), np.array([KEYS])
+        self._whole = self._count(*(whole if all_keys is None else (all_keys, all_keys + 1)))
         self.positive, self.negative = self._whole.positive.sum(), self._whole.negative.sum()
 
     def area(self, measure: _Measure) -> float:
@@ -181,16 +210,14 @@ class Curve:
 def curves_of(
     scores: np.ndarray, labels: np.ndarray, weights: np.ndarray | None
 ) -> Iterator[Curve]:
-    """Yield a curve for each column of this rank's ``scores``, which are rows by columns.
-
-    One column of labels for several of scores means multiclass.
-    """
-    is_of_class = labels.shape[1] < scores.shape[1]
+    """Yield a curve for each column of this rank's ``scores``, which are rows by columns."""
 
     def curve(column: int) -> Curve:
-        truth, of_class = (labels[:, 0], column) if is_of_class else (labels[:, column], None)
+        truth, of_class = labels_of_output(labels, column, scores.shape[1])
         rows = SortedScores(scores[:, column], truth, weights, of_class)
-        return Curve(lambda: [rows], is_of_class)
+        # For so few rows the search would end with the exact area too, on any number of ranks.
+        is_small = len(scores) <= 2 * _FEW and not collective.is_distributed()
+        return Curve(lambda: [rows], of_class is not None, rows.distinct_keys if is_small else None)
 
     return map(curve, range(scores.shape[1]))
 

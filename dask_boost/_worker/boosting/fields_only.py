@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Set
 from typing import Any
 
 import numpy as np
 import scipy.sparse
 import xgboost
+
+from dask_boost._blocks.queries import QID, query_sizes, query_weights
 
 
 class FieldsOnly(xgboost.DMatrix):
@@ -25,8 +27,22 @@ class FieldsOnly(xgboost.DMatrix):
 
 
 def set_fields(dmatrix: xgboost.DMatrix, fields: Mapping[str, np.ndarray]) -> None:
-    for name, values in fields.items():
-        dmatrix.set_info(**{name: as_xgboost_shapes(values)})
+    set_each_field(dmatrix, fields.keys(), fields.__getitem__)
+
+
+def set_each_field(
+    dmatrix: xgboost.DMatrix, names: Set[str], values_of: Callable[[str], np.ndarray]
+) -> None:
+    """Give a DMatrix some fields as blocks hold them, with only one in memory at a time."""
+    sizes = None
+    if QID in names:
+        sizes = query_sizes(values_of(QID))
+        dmatrix.set_group(sizes)
+    for name in names - {QID}:
+        values = as_xgboost_shapes(values_of(name))
+        if name == "weight" and sizes is not None:
+            values = query_weights(values, sizes)
+        dmatrix.set_info(**{name: values})
 
 
 def as_xgboost_shapes(values: np.ndarray) -> np.ndarray:

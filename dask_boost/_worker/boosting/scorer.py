@@ -78,7 +78,7 @@ class Scorer:
         reported = dict(scores_of(booster, chunk))
         for_curves = for_custom_metric = _NOTHING
         if chunk.num_row() and self._areas([*reported, *self._metrics.withheld]):
-            for_curves = _comparable_predictions(booster, chunk)
+            for_curves = comparable_predictions(booster, chunk)
         if chunk.num_row() and self._custom:
             for_custom_metric = booster.predict(chunk, output_margin=self._metrics.output_margin)
         return ChunkScores(reported, for_curves, for_custom_metric)
@@ -124,7 +124,7 @@ def mean_over_chunks(chunks: Sequence[tuple[float, dict[str, float]]]) -> dict[s
     }
 
 
-def _comparable_predictions(booster: xgboost.Booster, chunk: xgboost.DMatrix) -> np.ndarray:
+def comparable_predictions(booster: xgboost.Booster, chunk: xgboost.DMatrix) -> np.ndarray:
     """Return a number for each row and output, even if the model predicts only a class."""
     if learner_config(booster)["objective"]["name"] != "multi:softmax":
         return booster.predict(chunk, validate_features=False)

@@ -12,7 +12,7 @@ import xgboost
 from dask_boost._model.model_json import learner_config, without_rounds
 from dask_boost._model.rounds import Rounds
 from dask_boost._worker.boosting.allreduce import outside_communicator
-from dask_boost._worker.boosting.auc import Curve, SortedScores
+from dask_boost._worker.boosting.auc import Curve, SortedScores, labels_of_output
 from dask_boost._worker.boosting.fields_only import FieldsOnly
 from dask_boost._worker.boosting.metrics import Metrics
 from dask_boost._worker.boosting.scorer import ChunkScores, EvalScores, Scorer, mean_over_chunks
@@ -73,9 +73,8 @@ class ScoredStream:
         is_of_class = self.stream.widths["label"] < self._outputs
 
         def in_order(chunk: Chunk) -> SortedScores:
-            labels = chunk["label"][:, 0 if is_of_class else output]
+            labels, of_class = labels_of_output(chunk["label"], output, self._outputs)
             weights = chunk["weight"][:, 0] if "weight" in self.stream.widths else None
-            of_class = output if is_of_class else None
             return SortedScores(chunk[f"scores {output}"], labels, weights, of_class)
 
         return Curve(lambda: self.stream.map(in_order), is_of_class)

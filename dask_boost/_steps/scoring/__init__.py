@@ -1,0 +1,1 @@
+"""The steps that judge a model on a matrix's raw rows. They build no shard, and return no row."""
