@@ -56,6 +56,27 @@ _labelled = _options(
 _saved_model = click.option(
     "--model", metavar="FILE", required=True, help="A model saved by train or by XGBoost."
 )
+_missing = click.option(
+    "--missing",
+    type=float,
+    metavar="NUMBER",
+    help="The value that stands for missing in the features, such as -999. A model remembers it.",
+)
+_where = click.option(
+    "--where",
+    metavar="CONDITION",
+    multiple=True,
+    help="Use only the rows that meet this, such as year=2026 or 'date>=2026-06-01'. Repeatable.",
+)
+_early_stopping = click.option(
+    "--early-stopping",
+    metavar="ROUNDS",
+    type=_COUNT,
+    help="Stop when the score on the validation rows has not improved for this many rounds.",
+)
+_checkpoint = click.option(
+    "--checkpoint", metavar="DIR", help="Save progress here, and resume from it."
+)
 _features = _options(
     click.option(
         "--drop",
@@ -69,6 +90,7 @@ _features = _options(
         multiple=True,
         help="Take this column's values as categories, though they look like numbers. Repeatable.",
     ),
+    _missing,
 )
 _job = _options(
     _labelled,
@@ -93,12 +115,21 @@ _job = _options(
         show_default=True,
         help="The number of boosting rounds.",
     ),
+    _where,
+)
+_one_model = _options(
+    _job,
+    click.option(
+        "--continue-from",
+        metavar="FILE",
+        help="Add rounds to this model, which decides the features and the task.",
+    ),
     click.option("--valid", metavar="DATA", help="Data to evaluate on after each round."),
     click.option(
         "--valid-where",
-        metavar="COLUMN=VALUE",
+        metavar="CONDITION",
         multiple=True,
-        help="Evaluate on the rows with this value, and train on the rest. Repeatable.",
+        help="Evaluate on the rows that meet this, and train on the rest. Repeatable.",
     ),
     click.option(
         "--working-set",
@@ -112,7 +143,8 @@ _job = _options(
 def boost() -> None:
     """Train XGBoost out of core.
 
-    DATA is Parquet, as a file, a folder or a glob, or a saved matrix. It may be a URL.
+    DATA is Parquet, as a file, a folder or a glob, or a Delta table or a saved matrix. It may be a
+    URL.
     """
 
 
@@ -133,20 +165,15 @@ def prepare(**options: Any) -> None:
 
 
 @boost.command()
-@_job
+@_one_model
 @click.option(
     "--model",
     metavar="FILE",
     required=True,
     help="Save the model here: as JSON if the name ends in .json, and otherwise as UBJSON.",
 )
-@click.option(
-    "--early-stopping",
-    metavar="ROUNDS",
-    type=_COUNT,
-    help="Stop when the score on the validation rows has not improved for this many rounds.",
-)
-@click.option("--checkpoint", metavar="DIR", help="Save progress here, and resume from it.")
+@_early_stopping
+@_checkpoint
 @click.option("--report", metavar="FILE", help="Write memory, times and scores here, as JSON.")
 @_cluster
 def train(**options: Any) -> None:
@@ -156,6 +183,24 @@ def train(**options: Any) -> None:
 
 @boost.command()
 @_job
+@click.option("--folds", type=click.IntRange(min=2), help="The number of folds.  [default: 5]")
+@click.option("--groups", metavar="COLUMN", help="Keep rows with one value here in one fold.")
+@click.option("--fold-column", metavar="COLUMN", help="Test on each value of this column in turn.")
+@click.option("--stratified", is_flag=True, help="Give each fold an equal share of each class.")
+@click.option(
+    "--seed", type=click.IntRange(min=0), default=0, help="The seed for dividing the rows."
+)
+@_early_stopping
+@_checkpoint
+@click.option("--output", metavar="FILE", help="Write every round's scores here, as JSON.")
+@_cluster
+def cv(**options: Any) -> None:
+    """Cross-validate on DATA, and print the scores and the number of rounds."""
+    _run("cv", options)
+
+
+@boost.command()
+@_one_model
 @_cluster
 def plan(**options: Any) -> None:
     """Show the memory and disk that training needs. Fails if it does not fit."""
@@ -181,6 +226,7 @@ def plan(**options: Any) -> None:
     "--probabilities", is_flag=True, help="Add a column with the probability of each class."
 )
 @click.option("--shap", is_flag=True, help="Add a column with the SHAP value of each feature.")
+@_missing
 @click.option("--device", help="Where to predict, such as cpu or cuda.")
 @_cluster
 def predict(**options: Any) -> None:
@@ -191,11 +237,10 @@ def predict(**options: Any) -> None:
 @boost.command()
 @_labelled
 @_saved_model
+@_where
+@_missing
 @click.option(
-    "--where",
-    metavar="COLUMN=VALUE",
-    multiple=True,
-    help="Use only the rows with this value. Repeatable.",
+    "--by", metavar="COLUMN", multiple=True, help="Score each value of this column. Repeatable."
 )
 @click.option(
     "--metric",

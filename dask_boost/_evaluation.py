@@ -278,10 +278,9 @@ def _positions_of(features: _Features | None, schema: Schema) -> dict[Hashable, 
     known: dict[Hashable, int] = {n: p for p, n in enumerate(schema.names or range(schema.width))}
     if features is None:
         return dict(zip(known, np.arange(schema.width)[:, None], strict=True))
-    if not isinstance(features, Mapping):
-        features = {name: [name] for name in _as_list(features)}
+    singles = ((name, [name]) for name in _as_list(features))
     positions = {}
-    for name, columns in features.items():
+    for name, columns in features.items() if isinstance(features, Mapping) else singles:
         for column in _as_list(columns):
             if not isinstance(column, Hashable) or column not in known:
                 raise DataError(

@@ -23,7 +23,7 @@ from dask_boost._client.request import Request
 from dask_boost._client.runner import DEFAULT_RESTARTS
 from dask_boost._input.row_order import unplaceable_predictions
 from dask_boost._input.source import Collection
-from dask_boost._model.model_json import is_linear
+from dask_boost._model.model_json import first_rounds
 from dask_boost._prediction.from_blocks import PREDICTED, can_be_placed, predict_blocks
 from dask_boost._prediction.request import Prediction
 from dask_boost._protocol.events import History
@@ -167,8 +167,7 @@ def cv(
     if not return_details:
         return table
     boosters = [
-        trained.translation.for_user(_first_rounds(model.grown.joined(), rounds))
-        for model in models
+        trained.translation.for_user(first_rounds(model.grown.joined(), rounds)) for model in models
     ]
     as_frame = request.train.table.features.is_frame or request.train.table.keep is not None
     options = {"output_margin": False, "iteration_range": (0, 0), "strict_shape": False}
@@ -187,15 +186,6 @@ def cv(
     if can_be_placed(request.train, as_frame):
         details["predictions"] = predict_blocks(LazyRows(client, request.train, PREDICTED), parts)
     return cast(Details, details)
-
-
-def _first_rounds(booster: xgboost.Booster, rounds: int) -> xgboost.Booster:
-    """Return a fold's model with only the rounds of the table."""
-    if is_linear(booster) or not 0 < rounds < booster.num_boosted_rounds():
-        return booster
-    part = booster[:rounds]
-    part.set_attr(**booster.attributes())
-    return part
 
 
 def _means(table: ScoreTable) -> History:

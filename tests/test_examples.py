@@ -4,10 +4,8 @@ import sys
 import textwrap
 from pathlib import Path
 
-import dask.dataframe as dd
 import nbclient
 import nbformat
-import numpy as np
 import pandas as pd
 import pytest
 import xgboost
@@ -74,21 +72,24 @@ def test_ranking(tmp_path):
 
 @pytest.mark.faults
 def test_the_guide(tmp_path):
-    rng = np.random.default_rng(0)
-    orders = pd.DataFrame({"order_id": range(4000), "price": rng.uniform(1, 99, 4000)})
-    orders["ordered"] = pd.Timestamp("2026-01-01") + pd.to_timedelta(orders.index % 365, "D")
-    orders["shop"] = rng.choice(["Lima", "Oslo"], 4000)
-    orders["returned"] = orders.price + 30 * (orders.shop == "Oslo") > rng.normal(60, 9, 4000)
-    dd.from_pandas(orders, 3).to_parquet(tmp_path / "orders")
-    page = (EXAMPLES.parent / "docs" / "guide.md").read_text()
-    code = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)).replace("=20)", "=3)")
-    code = code.replace("Client()", "Client(n_workers=2, dashboard_address=None)")
-    code = textwrap.indent(f"{code}\nprint(*risks)", "    ")
+    page = (ROOT / "docs" / "guide.md").read_text()
+    code = textwrap.indent("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), "    ")
     (tmp_path / "guide.py").write_text(f'if __name__ == "__main__":\n{code}')
-    served = output_of(tmp_path / "guide.py", tmp_path).splitlines()[-1].split()
-    risks = pd.read_parquet(tmp_path / "scores").risk
-    assert ((risks > 0.5) == orders.returned).mean() > 0.9
-    assert list(map(float, served)) == pytest.approx(risks[:5].tolist(), abs=1e-5)
+    output = output_of(tmp_path / "guide.py", tmp_path)
+    assert 0.62 < float(re.search(r"'auc': ([\d.]+)", output)[1]) < 0.8
+    assert re.search(r"Risk: 0\.[5-9]\d\. Warn: True", output)
+    assert len(pd.read_parquet(tmp_path / "risks")) == 300_326
+    assert sorted(path.name for path in tmp_path.glob("*.png")) == ["curves.png", "importances.png"]
+
+    (commands,) = re.findall(r"```sh\n(.*?)```", page, re.DOTALL)
+    (tmp_path / "job.sh").write_text(f'PATH="{Path(sys.executable).parent}:$PATH"\n{commands}')
+    in_shell = subprocess.check_output(["sh", "-e", "job.sh"], cwd=tmp_path, text=True)
+    by_origin = re.compile(r"^[A-Z]{3} +0\.\d{4}", re.MULTILINE)
+    assert len(by_origin.findall(output)) == 3
+    assert by_origin.findall(in_shell) == by_origin.findall(output)
+    names = "later.json", "from-the-shell.json"
+    ours, theirs = (xgboost.Booster(model_file=tmp_path / name).get_score() for name in names)
+    assert ours == theirs
 
 
 @pytest.mark.faults

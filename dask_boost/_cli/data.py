@@ -11,11 +11,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import dask.dataframe as dd
+import numpy as np
 import xgboost
 from click import ClickException, MissingParameter
 from distributed import Client
 
 from dask_boost._cli import tables
+from dask_boost._cli.conditions import Conditions
 from dask_boost._client.matrix import DaskDMatrix, DaskQuantileDMatrix, matrix_of, view_of
 from dask_boost._files import Location
 from dask_boost._input.columns import is_categorical, is_text
@@ -60,13 +62,15 @@ class ParquetData:
         """The columns that other data must have as text too, even if they are folder names."""
         self.has_label, self.has_queries = roles.target is not None, roles.query is not None
 
-    def matrix(self, client: Client, *, binned: bool, keep: Sequence[str] = ()) -> DaskDMatrix:
+    def matrix(
+        self, client: Client, missing: float | None, *, binned: bool, keep: Sequence[str] = ()
+    ) -> DaskDMatrix:
         fields: dict[str, Any] = {f: self._table[name] for f, name in self.roles.by_field.items()}
         fields |= {"keep": self._table[list(keep)]} if keep else {}
         kind = DaskQuantileDMatrix if binned else DaskDMatrix
-        return kind(client, self._table[self.features], **fields)
+        return kind(client, self._table[self.features], missing=missing, **fields)
 
-    def to_predict(self, client: Client) -> dd.DataFrame:
+    def to_predict(self, client: Client, missing: float | None) -> dd.DataFrame:
         return self._table[self.features]
 
     def columns(self, matrix: Any = None) -> dd.DataFrame:
@@ -119,14 +123,17 @@ class SavedData:
         for name in set(categorical) - {*self.categorical, *dropped}:
             raise ClickException(f"{self._url} was not prepared with --categorical {name}.")
 
-    def matrix(self, client: Client, *, binned: bool) -> DaskDMatrix:
+    def matrix(self, client: Client, missing: float | None, *, binned: bool) -> DaskDMatrix:
+        saved_with = self._saved.table.features.converter.missing
+        if missing is not None and not np.array_equal(missing, saved_with, equal_nan=True):
+            raise ClickException(f"{self._url} was not prepared with --missing {missing:g}.")
         whole = matrix_of(client, replace(self._saved, binned=binned))
         fields = {field: whole.kept[name] for field, name in self._replaced.items()}
         columns = None if self.features == self._all_features else self.features
         return whole.view(**fields, columns=columns) if fields or columns else whole
 
-    def to_predict(self, client: Client) -> DaskDMatrix:
-        return self.matrix(client, binned=False)
+    def to_predict(self, client: Client, missing: float | None) -> DaskDMatrix:
+        return self.matrix(client, missing, binned=False)
 
     def columns(self, matrix: Any) -> dd.DataFrame:
         return matrix.kept
@@ -180,14 +187,20 @@ def with_features_of(url: str, training: Data) -> Data:
     return ParquetData(table, training.roles, training.features)
 
 
-def for_model(url: str, booster: xgboost.Booster, roles: Roles, others: Sequence[str]) -> Data:
+def for_model(
+    url: str,
+    booster: xgboost.Booster,
+    roles: Roles,
+    others: Sequence[str],
+    dropped: Sequence[str] = (),
+) -> Data:
     """Open data that has a model's columns, and some ``others``."""
     if is_saved_matrix(Location.of(url)):
-        return SavedData(url, roles, others)
+        return SavedData(url, roles, others, dropped)
     schema, others = Schema.from_booster(booster), [*roles.columns, *others]
     names = schema.names or ()
     text = [names[position] for position in schema.categorical_positions if names]
-    table = tables.read(url, others, text, features=names, others=not names)
+    table = tables.read(url, others, text, features=names, others=not names, dropped=dropped)
     # A model without feature names matches columns by position, which the others would shift.
     return ParquetData(
         table, roles, [name for name in table.columns if names or name not in others]
@@ -197,6 +210,11 @@ def for_model(url: str, booster: xgboost.Booster, roles: Roles, others: Sequence
 def check_has_label(data: Data) -> None:
     if not data.has_label:
         raise MissingParameter(param_type="option", param_hint="'--target'")
+
+
+def selected(data: Data, matrix: DaskDMatrix, where: Conditions) -> DaskDMatrix:
+    """Return the rows of a matrix that meet some conditions, which may be none."""
+    return subset(matrix, where.mask(data.columns(matrix)), where.option) if where else matrix
 
 
 def subset(matrix: DaskDMatrix, mask: dd.Series, option: str) -> DaskDMatrix:

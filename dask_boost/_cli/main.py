@@ -18,11 +18,12 @@ from dask_boost._cli.cluster import Cluster
 from dask_boost._cli.evaluate import evaluate
 from dask_boost._cli.predict import predict
 from dask_boost._cli.prepare import prepare
-from dask_boost._cli.train import plan, train
+from dask_boost._cli.train import cv, plan, train
 from dask_boost.errors import DaskBoostError
 
 _COMMANDS: dict[str, Any] = {
     "check": check,
+    "cv": cv,
     "evaluate": evaluate,
     "plan": plan,
     "predict": predict,

@@ -37,6 +37,7 @@ def predict(
     keep: Sequence[str],
     probabilities: bool,
     shap: bool,
+    missing: float | None,
     device: str | None,
 ) -> None:
     """Write a Parquet file of predictions for each partition of ``data``, keeping row order."""
@@ -50,7 +51,7 @@ def predict(
         "iteration_range": best_rounds(booster),
         "strict_shape": False,
     }
-    prediction = Prediction(booster, options, None, True, device)
+    prediction = Prediction(booster, options, missing, True, device)
     explanation = replace(
         prediction, options=options | {"pred_contribs": True}, as_frame=True, keeps_partitions=True
     )
@@ -58,7 +59,7 @@ def predict(
     target = Location.of(output)
     target.warn_if_inside(data)
     with target.new_folder() as folder, cluster.connect() as client:
-        features = source.to_predict(client)
+        features = source.to_predict(client, missing)
         kept = source.columns(features)[keep] if keep else None
         parts = [replace(prediction, as_frame=True).lazily(client, features, None), kept]
         parts += [explanation.lazily(client, features, None)] if shap else []

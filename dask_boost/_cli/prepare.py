@@ -24,6 +24,7 @@ def prepare(
     keep: Sequence[str],
     drop: Sequence[str],
     categorical: Sequence[str],
+    missing: float | None,
 ) -> None:
     """Read Parquet once, and save it as a matrix."""
     source = with_all_features(data, Roles(target, weight, query), keep, drop, categorical)
@@ -35,7 +36,7 @@ def prepare(
     # From the kept target, `train` tells the task and reads any classes exactly.
     kept = list(dict.fromkeys([*keep, *source.roles.columns]))
     with cluster.connect() as client:
-        matrix = source.matrix(client, binned=True, keep=kept)
+        matrix = source.matrix(client, missing, binned=True, keep=kept)
         dtype = source.columns()[target].dtype if target else None
         if target and (is_categorical(dtype) or may_hold_lists(dtype)):
             matrix = source.with_classes(matrix)

@@ -7,9 +7,7 @@ files by their names. It also turns large integer ids into floats where one is n
 from __future__ import annotations
 
 import difflib
-import functools
 import itertools
-import operator
 import posixpath
 import re
 from collections import defaultdict
@@ -24,13 +22,13 @@ import fsspec
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.dataset as ds
 from click import ClickException
 from dask.utils import natural_sort_key
 
 from dask_boost import _config
 from dask_boost._blocks.text import plain_kind
+from dask_boost._cli.delta import is_delta_table, latest_files
 from dask_boost._files import Location
 from dask_boost._input.parquet import ParquetRead
 
@@ -43,6 +41,7 @@ _PARQUET = ds.ParquetFileFormat(coerce_int96_timestamp_unit="us")
 _VIEWS = {pa.string_view(): pa.string(), pa.binary_view(): pa.binary()}
 _LOGS = {"_delta_log": "Delta", ".hoodie": "Hudi", "metadata/*.metadata.json": "Iceberg"}
 """What marks the folder of a table format whose files cannot be read as plain Parquet."""
+_FOR_DELTA = "Give the table's own folder, and choose rows with --where."
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 _WHOLE = "-?(0|[1-9][0-9]{0,17})"
 """The pattern of an integer. Digits with a leading zero are a code, such as a postal code."""
@@ -68,7 +67,7 @@ class _Part:
         def as_frame(rows: pa.Table, start: int) -> pd.DataFrame:
             stored = pa.schema([field for field in schema if field.name in rows.column_names])
             table = rows.select(stored.names).cast(stored)
-            frame = _completed(self, table, columns or schema.names, categorical, start)
+            frame = _completed(self, table, schema, columns or schema.names, categorical, start)
             frame.index += start
             return frame
 
@@ -86,18 +85,20 @@ def read(
     dropped: Sequence[str] = (),
     categorical: Collection[str] = (),
 ) -> dd.DataFrame:
-    """Open a Parquet file, folder or glob lazily, and check that it has the ``needed`` columns.
+    """Open Parquet or a Delta table lazily, and check that it has the ``needed`` columns.
 
     It must give a model's ``features`` too. With ``others`` it has all further columns, except
     ``dropped`` and any that pandas stored as the index. The columns in ``text`` are not parsed as
     numbers if they come from folder names. Those in ``categorical`` become dictionaries.
     """
     location = Location.of(url)
-    files = files_in(location.system, location.path)
+    delta = latest_files(location) if is_delta_table(location) else None
+    folders = {} if delta else files_in(location.system, location.path)
+    files = delta.paths if delta else list(folders)
     if not files:
         raise ClickException(f"{url} has no files, or does not exist.")
     fragments = [_open(location, file) for file in files]
-    schemas = [fragment.physical_schema for fragment in fragments]
+    schemas = [delta.schema if delta else fragment.physical_schema for fragment in fragments]
     stored = {name for stored_schema in schemas for name in stored_schema.names}
     # A model's features x_0, x_1 and so on may come from the lists in a column x.
     needed = list(needed)
@@ -111,8 +112,8 @@ def read(
         if isinstance(name, str)
     }
     unwanted = (indexes | set(dropped) if others else stored) - set(needed)
-    schema = _unified_schema(list(files), schemas, unwanted)
-    columns = folder_columns(list(files.values()), text)
+    schema = _unified_schema(files, schemas, unwanted)
+    columns = delta.partitions if delta else folder_columns(list(folders.values()), text)
     known = [*sorted(stored), *columns]
     wanted = set(columns if others else needed) - stored - (set(dropped) - set(needed))
     columns = {name: values for name, values in columns.items() if name in wanted}
@@ -150,43 +151,6 @@ def _declared_categorical(schema: pa.Schema) -> set[str]:
         column["field_name"] for column in described if column["pandas_type"] == "categorical"
     }
     return in_pandas | {field.name for field in schema if pa.types.is_dictionary(field.type)}
-
-
-def matching(table: dd.DataFrame, option: str, conditions: Sequence[str]) -> dd.Series:
-    """Return a mask of the rows that meet any of an option's conditions, each ``COLUMN=VALUE``."""
-    masks = []
-    for name, value in map(functools.partial(split_condition, option), conditions):
-        kind = _arrow_type(table[name])
-        kind = kind.value_type if pa.types.is_dictionary(kind) else kind
-        try:
-            wanted = pa.scalar(value).cast(kind)
-        except pa.ArrowException:
-            raise ClickException(
-                f"{option} has the value {value!r}, and the column {name!r} holds {kind}."
-            ) from None
-        # Under the name of Dask's own comparison, this is known to work on batches of rows.
-        masks.append(table[name].map_partitions(_equals, wanted, meta=(name, bool), token="eq"))
-    return functools.reduce(operator.or_, masks)
-
-
-def _arrow_type(column: dd.Series) -> pa.DataType:
-    """Return the type of a column, which in a saved matrix may be any of pandas'."""
-    if isinstance(column.dtype, pd.ArrowDtype):
-        return column.dtype.pyarrow_dtype
-    return pa.array(dd.utils.meta_nonempty(dd.utils.make_meta(column))).type
-
-
-def split_condition(option: str, condition: str) -> tuple[str, str]:
-    """Return the column and the value in ``COLUMN=VALUE``."""
-    name, equals, value = condition.partition("=")
-    if not (name and equals):
-        raise ClickException(f"{option} is {condition!r}. Give COLUMN=VALUE, such as year=2026.")
-    return name, value
-
-
-def _equals(column: pd.Series, value: pa.Scalar) -> pd.Series:
-    found = pc.equal(pa.array(column).cast(value.type), value).fill_null(False)
-    return pd.Series(found.to_numpy(zero_copy_only=False), column.index, name=column.name)
 
 
 def _open(table: Location, file: str) -> ds.ParquetFileFragment:
@@ -266,19 +230,26 @@ def _read_part(
     names = schema.names if columns is None else columns
     stored = [name for name in names if name in part.fragment.physical_schema.names]
     table = part.fragment.to_table(schema=schema, columns=stored, use_threads=False)
-    return _completed(part, table, names, categorical, start=0)
+    return _completed(part, table, schema, names, categorical, start=0)
 
 
 def _completed(
-    part: _Part, table: pa.Table, names: list[str], categorical: list[str], start: int
+    part: _Part,
+    table: pa.Table,
+    schema: pa.Schema,
+    names: list[str],
+    categorical: list[str],
+    start: int,
 ) -> pd.DataFrame:
     """Return a part's rows from ``start`` on, with the columns that the file lacks."""
     count = len(table)
     for name in [name for name in names if name not in table.column_names]:
         if name in part.constants:
             values = pa.repeat(part.constants[name], count)
-        else:
+        elif name in part.ranges:
             values = pa.array(part.ranges[name][start : start + count], pa.int64())
+        else:  # A Delta table has gained the column since the file was written.
+            values = pa.nulls(count, schema.field(name).type)
         table = table.append_column(name, values)
     return _as_frame(table.select(names), categorical)
 
@@ -323,9 +294,10 @@ def _check_is_plain(system: fsspec.AbstractFileSystem, folder: str) -> None:
     root = re.sub(r"(/data)?(/[^/]*=[^/]*)*/?$", "", folder)
     for table, (log, kind) in itertools.product({folder, root}, _LOGS.items()):
         if system.glob(f"{escape(table)}/{log}"):
+            remedy = _FOR_DELTA if kind == "Delta" else "Export it to plain Parquet."
             raise ClickException(
                 f"{table} is a table of {kind}, whose files may hold rows that it has since "
-                "replaced. Export it to plain Parquet."
+                f"replaced. {remedy}"
             )
 
 

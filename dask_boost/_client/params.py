@@ -259,6 +259,13 @@ def needing_raw_values(values: Mapping[str, Any]) -> str | None:
     return next((f"{n}={value!r}" for n, value in settings if values.get(n) == value), None)
 
 
+def may_be_binned(values: dict[str, Any], model: xgboost.Booster | None) -> bool:
+    """Return whether a quantile matrix will do for these parameters, and to continue a model."""
+    inherited = settings_of(model) if model else {}
+    continues_dart = model and Params(values, None, None, inherited).drops_trees
+    return not (continues_dart or needing_raw_values(inherited | values))
+
+
 def settings_of(model: xgboost.Booster) -> dict[str, Any]:
     """Return a model's settings by the names of XGBoost's parameters."""
 

@@ -341,6 +341,8 @@ class Converter:
                 f"They may not be labels, as {objection}. If they are, say so with "
                 "`astype('category')`."
             )
+        if column.dtype == object:  # As rows from JSON are, whose integers are exact.
+            column = pd.Series([value for value in column if isinstance(value, float)], dtype=float)
         if column.dtype.kind == "f":
             largest = column.abs().max()
             digits = np.finfo(getattr(column.dtype, "numpy_dtype", column.dtype)).nmant + 1

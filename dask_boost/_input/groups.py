@@ -107,7 +107,10 @@ def group_index(source: Field, groups: Sequence[Group]) -> pd.Index:
     names = source.converter.columns or [source.meta.name if source.is_frame else None]
     levels = []
     for (_, declared), values in zip(meta.items(), zip(*groups, strict=True), strict=True):
-        level = pd.Index(values, object, tupleize_cols=False).infer_objects()
+        level = pd.Index(values, object, tupleize_cols=False)
+        # Beside a gap, integers would become floats and lose digits.
+        is_nullable = level.hasnans and pd.api.types.infer_dtype(level) == "integer"
+        level = pd.Index(pd.array(list(values))) if is_nullable else level.infer_objects()
         is_categorical = isinstance(declared.dtype, pd.CategoricalDtype)
         if is_categorical and level.dropna().isin(declared.cat.categories).all():
             level = level.astype(declared.dtype)

@@ -34,7 +34,8 @@ _MOST_FRAME_VALUES = 10_000
 """From about here on, reading a frame column by column is quicker."""
 _LARGEST = float(np.finfo(np.float32).max)
 _LARGEST_WHOLE_FLOAT = 2**24
-_PLAIN_NUMBERS = {bool, float, int}
+_PLAIN_NUMBERS = {bool, float, int, np.bool_, np.float32, np.float64, np.int32, np.int64}
+_FLOATS = float, np.float32
 _RECORDS = dict, Mapping
 """Checking for a dict is far quicker than for any mapping."""
 _GAPS = (None, pd.NA, pd.NaT)
@@ -174,7 +175,7 @@ def _lists_in(names: Sequence[str]) -> dict[str, list[str]]:
 
 def _gap(value: Any) -> float:
     """Return NaN for any form of a missing value, and give up on anything else."""
-    if any(value is gap for gap in _GAPS) or (type(value) is float and value != value):
+    if any(value is gap for gap in _GAPS) or (isinstance(value, _FLOATS) and value != value):
         return np.nan
     raise _NotPlain
 
@@ -187,7 +188,7 @@ def _numbers(values: Sequence[Any], unknown: _Unknown) -> Sequence[float]:
 def _number(value: Any) -> float:
     if type(value) is str:
         return text.parse_one(value, "numbers")
-    is_number = type(value) in _PLAIN_NUMBERS or isinstance(value, np.integer | np.floating)
+    is_number = type(value) in _PLAIN_NUMBERS or isinstance(value, np.integer)
     return value if is_number else _gap(value)
 
 
@@ -222,7 +223,7 @@ def _name(value: Any, categories: Categories) -> str | None:
         _gap(value)
         return None
     (name,), labels = to_category_names([value]), categories.as_values
-    may_be_rounded = type(value) is float and abs(value) >= _LARGEST_WHOLE_FLOAT
+    may_be_rounded = isinstance(value, _FLOATS) and abs(float(value)) >= _LARGEST_WHOLE_FLOAT
     if not labels or labels.kind != "numbers" or may_be_rounded:
         raise _NotPlain
     if name not in categories.codes and labels.objection([name], None):

@@ -186,7 +186,7 @@ def _set_right_categories(tree: Document, rights: Mapping[int, list[int]]) -> No
 
 def stored_categories(booster: xgboost.Booster) -> Document | None:
     """Return the names of a model's categories, in the form in which XGBoost stores them."""
-    return tree_model(model_document(_first_round(booster))).get("cats")
+    return tree_model(model_document(first_rounds(booster, 1))).get("cats")
 
 
 def without_rounds(booster: xgboost.Booster, width: int | None = None) -> xgboost.Booster:
@@ -194,7 +194,7 @@ def without_rounds(booster: xgboost.Booster, width: int | None = None) -> xgboos
 
     With ``width``, it takes that many nameless columns.
     """
-    document = model_document(_first_round(booster))
+    document = model_document(first_rounds(booster, 1))
     model, shape = tree_model(document), document["learner"]["learner_model_param"]
     columns = int(shape["num_feature"])
     if "trees" in model:
@@ -228,8 +228,13 @@ def intercept_margins(booster: xgboost.Booster) -> np.ndarray:
     return idle.inplace_predict(np.zeros((1, 1)), predict_type="margin").ravel()
 
 
-def _first_round(booster: xgboost.Booster) -> xgboost.Booster:
-    return booster[:1] if booster.num_boosted_rounds() and not is_linear(booster) else booster
+def first_rounds(booster: xgboost.Booster, rounds: int) -> xgboost.Booster:
+    """Return a model with at most so many rounds and the same attributes. 0 stands for all."""
+    if is_linear(booster) or not 0 < rounds < booster.num_boosted_rounds():
+        return booster
+    part = booster[:rounds]
+    part.set_attr(**booster.attributes())
+    return part
 
 
 def with_settings_of(source: xgboost.Booster, booster: xgboost.Booster) -> xgboost.Booster:

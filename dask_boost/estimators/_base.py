@@ -25,7 +25,7 @@ from dask_boost._blocks.block import FEATURES
 from dask_boost._client.callback_copies import reports_to_optuna
 from dask_boost._client.given_model import Model, load_booster, loadable
 from dask_boost._client.matrix import DaskDMatrix, DaskQuantileDMatrix, view_of
-from dask_boost._client.params import Params, needing_raw_values, settings_of
+from dask_boost._client.params import may_be_binned
 from dask_boost._client.request import Request
 from dask_boost._client.runner import DEFAULT_RESTARTS
 from dask_boost._client.training import train_model
@@ -372,8 +372,7 @@ class Estimator(xgboost.XGBModel):
     def _matrix_type(self, model: xgboost.Booster | None) -> type[DaskDMatrix]:
         """Return the quantile matrix, unless the parameters or continuing dart need raw values."""
         given = {name: value for name, value in self.get_params().items() if value is not None}
-        continues_dart = model and Params(given, None, None, settings_of(model)).drops_trees
-        return DaskDMatrix if continues_dart or needing_raw_values(given) else DaskQuantileDMatrix
+        return DaskQuantileDMatrix if may_be_binned(given, model) else DaskDMatrix
 
     def _matrix(
         self, client: Client, kind: type[DaskDMatrix], sample: Sample, feature_weights: Any = None

@@ -258,6 +258,12 @@ def test_the_line_that_converts_a_csv_does(command):
         ("train table --target y --valid-where a", "Give COLUMN=VALUE"),
         ("train table --target y --valid-where a=many", "the column 'a' holds float"),
         ("train table --target y --valid-where a=99 --drop id", "--valid-where selects no rows"),
+        ("train table --target y --where id>5", "has the text 'row 0', which cannot be compared"),
+        ("train table --target y --continue-from m.json --drop a", "'a' is a feature of the model"),
+        ("train table --target a --continue-from m.json", "'a' is a feature of the model"),
+        ("train table --target y --continue-from m.json --categorical a", "no categories in 'a'"),
+        ("cv table --target y --fold-column a --folds 3", "decides the folds"),
+        ("evaluate table --model m.json --target y --by shop", "no column 'shop'"),
         ("evaluate table --model m.json --target y --metric magic", "magic"),
         (
             "evaluate table --model m.json --target y --output m.json",

@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from dask_boost._cli import tables
+from dask_boost._cli.conditions import Conditions
 from dask_boost._input.batches import ParquetSubgraph
 from dask_boost._input.graph import inlined_subgraphs, partition_graph
 from dask_boost._input.source import Field
@@ -91,7 +92,7 @@ def test_dasks_reader(tmp_path, writer, steps):
 def test_the_commands_reader_with_few_columns_at_a_time(tmp_path, writer):
     WRITERS[writer](path := tmp_path / "table.parquet")
     df = tables.read(str(path), ["y", *["id"] * (writer == "named range")])
-    mask = tables.matching(df, "--valid-where", ["city=Oslo", "year=1"])
+    mask = Conditions("--where", ["city=Oslo", "year=1", "year<9"]).mask(df)
     assert assert_batches_add_up((df.drop(columns="y"), df.y, mask), 5000, tmp_path) > 0
 
 

@@ -386,6 +386,21 @@ def test_evaluate_goes_on_after_a_death(mortal, tmp_path):
     assert (tmp_path / "died").exists()
 
 
+@pytest.mark.parametrize("function", ["evaluate", "permutation_importance"])
+def test_groups_and_permutations_are_the_same_after_a_death(mortal, tmp_path, function):
+    def dies_once(predicted, shard):
+        if not (tmp_path / "died").exists():
+            (tmp_path / "died").touch()
+            die()
+        return "error", abs(predicted - shard.get_label()).mean()
+
+    options = {"by": chunked(X[:, 2].round())} if function == "evaluate" else {"maximize": False}
+    call, model, data = getattr(dask_boost, function), oracle(X, Y), matrix(mortal)
+    first, second = (call(mortal, model, data, custom_metric=dies_once, **options) for _ in "12")
+    assert_close(first, second)
+    assert (tmp_path / "died").exists()
+
+
 def test_a_worker_that_joins_gets_its_rows_from_the_others(mortal, tmp_path):
     dtrain = DaskQuantileDMatrix(mortal, counted(X, reads := Tally(tmp_path)), chunked(Y))
     dask_boost.train(mortal, {}, dtrain, 1)
