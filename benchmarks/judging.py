@@ -98,12 +98,12 @@ def memory(args):
             "one score, with reading": (dask_boost.evaluate, {"metrics": METRICS}),
             "by": (dask_boost.evaluate, {"metrics": METRICS, "by": (30 * X[:, 5]).round()}),
             "thresholds": (dask_boost.thresholds, {}),
-            "permutations": (dask_boost.permutation_importance, {"metric": "auc"}),
+            "permutations": (dask_boost.permutation_importance, {"features": range(20)}),
         }
         for name, (function, options) in calls.items():
             with measure(client) as measured:
                 function(client, model, data, **options)
-            print(f"{name}: {measured.seconds:.0f} s, {measured.peak / MIB:.0f} MiB")
+            print(f"{name}: {measured.seconds:.0f} s, {measured.peak / MIB:.0f} MiB", flush=True)
 
 
 def main():

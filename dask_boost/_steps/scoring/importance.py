@@ -11,7 +11,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -29,8 +28,10 @@ from dask_boost._steps.scoring.ranks import PHASE, Rank, ScoreSpec, divide_rows,
 from dask_boost._worker.boosting.allreduce import allreduce_max, outside_communicator
 from dask_boost._worker.exchange import exchange
 
-_COPIES_IN_TRANSIT = 4
-"""How often a rank holds the columns, besides the permuted ones, while it exchanges them."""
+_COPIES_IN_TRANSIT, _ROW_BYTES_IN_TRANSIT = 4, 48
+"""What a rank holds while it exchanges columns, besides the results: copies, and rows' numbers."""
+_BUFFER_BYTES = 6 * 4 * BLOCK_WORDS
+"""A block, its encoded rows, a copy to change, and what XGBoost makes of those."""
 _PERMUTED_AT_ONCE = 2**16
 
 
@@ -103,41 +104,51 @@ class _Permuter:
 
     def __init__(self, spec: _Spec, rank: Rank) -> None:
         self._spec, self._rank, self._attempt = spec, rank, rank.attempt
-        self._to_score = rank.check_memory(copies=2)
+        self._to_score = rank.check_memory()
         self._model = outside_communicator(self._load_model)
         self._parts = [self._model.part_on(columns) for columns in spec.features]
+        self._part_bytes = np.array(list(map(self._model.bytes_for, self._parts)))
 
     def batch_from(self, first: int) -> tuple[int, int]:
         """Return how many features from this one on, and how many repeats, all ranks can hold."""
-        spec, rank = self._spec, self._rank
-        room = self._attempt.memory.spare_bytes() - self._to_score
-        rows, outputs = rank.rows.count, rank.spec.model.outputs
-
-        def needed(feature: int, repeats: int) -> float:
-            columns = len(spec.features[feature])
-            words = min(3 * columns if rank.rows.as_sparse else columns, spec.row_words)
-            words_a_row = outputs * (1 + repeats) + words * (_COPIES_IN_TRANSIT + repeats)
-            return 4 * rows * words_a_row + self._model.bytes_for(self._parts[feature])
-
-        if first == len(spec.features):
-            return 0, spec.repeats
-        self._attempt.memory.check_permuting(rows, self._to_score + int(needed(first, 1)))
-        fitting = [n for n in range(1, spec.repeats + 1) if needed(first, n) <= room]
+        features, all_repeats = range(first, len(self._spec.features)), self._spec.repeats
+        if not features:
+            return 0, all_repeats
+        memory, room = self._attempt.memory, self._attempt.memory.spare_bytes()
+        memory.check_permuting(self._rank.rows.count, int(self._peaks(features[:1], 1)[0]))
+        fitting = [n for n in range(1, all_repeats + 1) if self._peaks(features[:1], n)[0] <= room]
         repeats = _least_of_ranks(max(fitting, default=1))
-        totals = np.cumsum([needed(f, repeats) for f in range(first, len(spec.features))])
-        return _least_of_ranks(max(1, int(np.count_nonzero(totals <= room)))), repeats
+        count = int(np.count_nonzero(self._peaks(features, repeats) <= room))
+        return _least_of_ranks(max(1, count)), repeats
+
+    def _peaks(self, features: range, repeats: int) -> np.ndarray:
+        """Return the memory for a batch that ends with each of these features."""
+        rows, outputs = self._rank.rows, self._rank.spec.model.outputs
+        columns = np.cumsum([len(self._spec.features[feature]) for feature in features])
+        words = np.minimum(3 * columns if rows.as_sparse else columns, self._spec.row_words)
+        values, trees = 4 * rows.count * words, np.cumsum(self._part_bytes[features])
+        margins = 4 * rows.count * outputs * (1 + repeats * np.arange(1, len(features) + 1))
+        exchanging = (_COPIES_IN_TRANSIT + repeats) * values + _ROW_BYTES_IN_TRANSIT * rows.count
+        predicting = repeats * values + trees + margins + margins // repeats
+        return np.maximum(
+            np.maximum(exchanging, predicting) + _BUFFER_BYTES, margins + self._to_score
+        )
 
     def changes(self, features: range, repeats: range) -> Changes:
         """Score the rows with each of some features permuted, in each of some repeats."""
-        own_columns = [self._spec.features[feature] for feature in features]
-        columns = np.unique(np.concatenate([np.empty(0, int), *own_columns]))
-        given = self._permuted_columns(columns, repeats) if features else []
-        whole, margins = outside_communicator(lambda: self._predict(features, columns, given))
+        whole, margins = self._margins(features, repeats)
         metric, unpermuted = self._last_score(whole)
         changes = np.empty((len(features), len(repeats)))
         for place in np.ndindex(changes.shape):
             changes[place] = self._last_score(margins[place])[1] - unpermuted
         return Changes(metric, changes)
+
+    def _margins(self, features: range, repeats: range) -> tuple[np.ndarray, np.ndarray]:
+        """Return the rows' own margins, and those for each feature and repeat."""
+        own_columns = [self._spec.features[feature] for feature in features]
+        columns = np.unique(np.concatenate([np.empty(0, int), *own_columns]))
+        given = self._permuted_columns(columns, repeats) if features else []
+        return outside_communicator(lambda: self._predict(features, columns, given))
 
     def _load_model(self) -> Rerun:
         model, rows, nthread = self._rank.spec.model, self._rank.rows, self._attempt.nthread
@@ -155,26 +166,32 @@ class _Permuter:
 
     def _permuted_columns(self, columns: np.ndarray, repeats: range) -> list[Values]:
         """Return the values that this rank's rows get in some columns, in each repeat."""
-        rank, starts = self._rank, self._rank.starts
         values = sparse.stacked([batch[:, columns] for batch in self._batches()])
-        own_rows, given = range(starts[rank.number], starts[rank.number + 1]), []
-        for repeat in repeats:
-            takers = destinations(own_rows, starts[-1], self._spec.seed, repeat)
-            order = np.argsort(takers)
-            takers = takers[order]
-            parcels = [
-                {"rows": takers[start:stop], "values": values[order[start:stop]]}
-                for start, stop in pairwise(takers.searchsorted(starts))
-            ]
-            parcels = exchange(self._attempt, rank.workers, parcels)
-            order = np.argsort(np.concatenate([part["rows"] for part in parcels]), kind="stable")
-            given.append(sparse.stacked([part["values"] for part in parcels])[order])
-        return given
+        return [self._permuted(values, repeat) for repeat in repeats]
+
+    def _permuted(self, values: Values, repeat: int) -> Values:
+        rank, starts = self._rank, self._rank.starts
+        own_rows = range(starts[rank.number], starts[rank.number + 1])
+        takers = destinations(own_rows, starts[-1], self._spec.seed, repeat)
+        receivers = np.searchsorted(starts[1:], takers, "right").astype(np.uint16)
+        by_receiver = np.argsort(receivers, kind="stable")
+        ends = np.bincount(receivers, minlength=len(rank.workers)).cumsum()
+        outgoing = [
+            {"takers": takers[givers], "values": values[givers]}
+            for givers in np.split(by_receiver, ends[:-1])
+        ]
+        del takers, by_receiver
+        incoming = exchange(self._attempt, rank.workers, outgoing)
+        del outgoing
+        takers = np.concatenate([parcel["takers"] for parcel in incoming]) - own_rows.start
+        order = np.empty_like(takers)
+        order[takers] = np.arange(len(takers))
+        return sparse.stacked([parcel["values"] for parcel in incoming])[order]
 
     def _predict(
         self, features: range, columns: np.ndarray, given: Sequence[Values]
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Return the rows' own margins, and those for each feature and each of ``given``."""
+        """Do as ``_margins``, given the values of ``_permuted_columns``."""
         rank, spec, nthread = self._rank, self._spec, self._attempt.nthread
         parts = [self._parts[feature] for feature in features]
         trees = [self._model.trees(part) if len(part) else None for part in parts]
