@@ -141,8 +141,8 @@ def thresholds(
     >>> dtrain = dask_boost.DaskQuantileDMatrix(client, X, X[:, 0] > X[:, 1])
     >>> out = dask_boost.train(client, {"objective": "binary:logistic"}, dtrain, 10)
     >>> table = dask_boost.thresholds(client, out, dtrain)
-    >>> float(table[table.precision >= 0.99].recall.max())
-    0.9...
+    >>> table.loc[table.threshold == 0.5, ["precision", "recall"]].round(1).values
+    array([[1., 1.]])
     """
     given = None if at is None else np.unique(np.asarray(at, float))
     if given is not None and (not len(given) or np.isnan(given).any()):

@@ -1,7 +1,7 @@
-"""Checkpoints of the second format, which 0.2.0 wrote with XGBoost 3.2. Never write them again.
+"""Checkpoints of formats 2 and 3, which 0.2.0 and 0.3.0 wrote with XGBoost 3.2.
 
-Each has 4 rounds. ``expected.json`` has the scores that 0.2.0 got in 8 rounds without a break. Run
-as a script, this module writes both into a new folder.
+Never write them again. Each has 4 rounds. ``expected.json`` has the scores that its release got in
+8 rounds without a break. Run as a script, this module writes both into a new folder.
 """
 
 import json
@@ -20,7 +20,7 @@ import dask_boost
 from tests.client.test_checkpoint import Epochs
 from tests.support import assert_close
 
-STORED = Path(__file__).parent / "checkpoints" / "2"
+STORED = Path(__file__).parent / "checkpoints"
 PARAMS = {"max_depth": 3, "max_cat_to_onehot": 4}  # XGBoost 3.5 has another default for that.
 N = pd.Series(np.arange(2000))
 """The tables are made by arithmetic, as NumPy may change its random numbers."""
@@ -80,36 +80,37 @@ def doubtful(client, rounds, **options):
 
 
 def new_categories(client, rounds, **options):
-    model = xgboost.Booster(model_file=STORED / "two_cities.ubj")
+    model = xgboost.Booster(model_file=STORED / "2" / "two_cities.ubj")
     return scores(client, matrix(client, CLEAN), rounds, xgb_model=model, **options)
 
 
 FITS = {fit.__name__: fit for fit in (train, working_set, cv, doubtful, new_categories)}
 
 
-@pytest.mark.parametrize("name", FITS)
-def test_it_resumes_and_ends_as_its_release_would_have(client, tmp_path, name):
+@pytest.mark.parametrize(
+    "stored", sorted(STORED.glob("[2-9]/*/")), ids=lambda path: f"{path.parent.name}-{path.name}"
+)
+def test_it_resumes_and_ends_as_its_release_would_have(client, tmp_path, stored):
+    name = stored.name
     if name == "new_categories" and not xgboost.__version__.startswith("3.2."):
         pytest.skip("A checkpoint knows xgb_model by its bytes, which name XGBoost's version.")
-    directory, epochs = shutil.copytree(STORED / name, tmp_path / "run"), Epochs(tmp_path)
+    directory, epochs = shutil.copytree(stored, tmp_path / "run"), Epochs(tmp_path)
     for rounds in (6, 8):
         found = FITS[name](client, rounds, checkpoint=directory, callbacks=[epochs])
     assert epochs.seen() == [4, 5, 6, 7]
     # Later versions of XGBoost partition categories a little differently.
-    expected = json.loads((STORED / "expected.json").read_text())[name]
+    expected = json.loads((stored.parent / "expected.json").read_text())[name]
     assert found == pytest.approx(expected, rel=1e-3)
 
 
 def write(folder):
     with Client(n_workers=2, host="127.0.0.1", dashboard_address="127.0.0.1:0") as client:
-        first = dask_boost.train(client, PARAMS, matrix(client, CLEAN.replace("Lima", "Oslo")), 2)
-        first["booster"].save_model(folder / "two_cities.ubj")
-        for name, fit in FITS.items():
+        fits = {fit.__name__: fit for fit in (train, working_set, cv)}
+        for name, fit in fits.items():
             fit(client, 4, checkpoint=folder / name)
-        expected = {name: fit(client, 8) for name, fit in FITS.items()}
+        expected = {name: fit(client, 8) for name, fit in fits.items()}
     (folder / "expected.json").write_text(json.dumps(expected) + "\n")
 
 
 if __name__ == "__main__":
-    STORED = Path(sys.argv[1])
-    write(STORED)
+    write(Path(sys.argv[1]))
