@@ -19,6 +19,7 @@ from dask_boost._client.matrix import DaskDMatrix, view_of
 from dask_boost._client.scoring import Scoring
 from dask_boost._input.groups import group_column
 from dask_boost._model.classes import Classes
+from dask_boost._model.model_json import count_classes, count_outputs
 from dask_boost._model.schema import Schema
 from dask_boost._prediction.request import check_same_missing, rounds_of
 from dask_boost._session.connection import for_any_client
@@ -65,9 +66,9 @@ def evaluate(
     iteration_range : (int, int), optional
         The rounds to use. By default they are those that the model predicts with: all of a
         booster's, and an estimator's up to its ``best_iteration``.
-    by : Series, array, DataFrame or str, optional
-        Each row's group, such as its month. A frame groups by all of its columns, and a string
-        names a kept column.
+    by : Series, array, DataFrame, str or list of str, optional
+        Each row's group, such as its month. A frame groups by all of its columns, and strings name
+        kept columns.
 
     Returns
     -------
@@ -91,7 +92,8 @@ def evaluate(
     scoring = _scoring(model, data, iteration_range, metrics, custom_metric, output_margin)
     if by is None:
         return scoring.run(client, "evaluate", score)
-    column = group_column(_kept_column(data, by) if isinstance(by, str) else by)
+    scoring.label_classes()  # Before `kept` has the labels read as numbers.
+    column = group_column(_from_kept(data, by))
     grouped = scoring.matrix.with_columns(None, {BY: column})
     try:
         return replace(scoring, matrix=grouped).run(client, "evaluate", score_groups)
@@ -144,19 +146,25 @@ def thresholds(
     >>> table.loc[table.threshold == 0.5, ["precision", "recall"]].round(1).values
     array([[1., 1.]])
     """
-    given = None if at is None else np.unique(np.asarray(at, float))
+    given = None if at is None else np.unique(np.asarray(at, np.float32))
     if given is not None and (not len(given) or np.isnan(given).any()):
         raise ValueError(f"at is {at!r}. Give one or more numbers, or leave it unset.")
     # No metric is computed, so none of the model's own may restrict the workers.
     scoring = _scoring(model, data, iteration_range, "rmse")
     if "label" not in scoring.matrix.table.fields:
         raise DataError("The matrix has only bounds, and thresholds need labels from 0 to 1.")
+    has_classes = scoring.matrix.table.side_widths["label"] == 1
+    classes = Classes.from_booster(scoring.model).labels
+    if has_classes and count_outputs(scoring.model) > max(1, count_classes(scoring.model)):
+        raise DataError(
+            "The model has several outputs for one label, and they are not classes. Give a "
+            "classifier."
+        )
     step = functools.partial(count_at_thresholds, given=given)
     tables = scoring.run(client, "thresholds", step)
     if len(tables) == 1:
         return tables[0]
-    has_classes = scoring.matrix.table.side_widths["label"] == 1
-    labels = Classes.from_booster(scoring.model).labels if has_classes else range(len(tables))
+    labels = classes if has_classes else range(len(tables))
     by_class = pd.concat(tables, keys=labels, names=["class"])
     return by_class.reset_index("class").reset_index(drop=True)
 
@@ -263,14 +271,17 @@ def _scoring(
     return Scoring(booster, matrix, names, custom_metric, (int(start), int(stop)), output_margin)
 
 
-def _kept_column(data: DaskDMatrix, name: str) -> Any:
+def _from_kept(data: DaskDMatrix, by: Any) -> Any:
+    """Return the kept columns that ``by`` names, or else ``by`` itself."""
     keep = view_of(data, "data").table.keep
-    if keep is None or name not in keep.meta.columns:
+    kept = set(keep.meta.columns) if keep else set()
+    if isinstance(by, str) and by not in kept:
         raise DataError(
-            f"by is {name!r}, and the matrix has not kept such a column. Make it with that column "
-            "in keep=, or give the column itself."
+            f"by is {by!r}, and the matrix has not kept such a column. Make it with that column in "
+            "keep=, or give the column itself."
         )
-    return data.kept[name]
+    are_names = isinstance(by, list) and 0 < len(by) <= len(kept) and kept.issuperset(map(str, by))
+    return data.kept[by] if isinstance(by, str) or are_names else by
 
 
 def _positions_of(features: _Features | None, schema: Schema) -> dict[Hashable, np.ndarray]:

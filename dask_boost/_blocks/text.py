@@ -69,10 +69,12 @@ _FORMS_OF_KINDS: dict[Kind, set[str]] = {
     "dates": {"date"},
     "durations": {"duration"},
 }
+_DURATION_IN_JSON = r"P-?\d+DT\d+H\d+M\d+(\.\d+)?S"
+"""What pandas writes. It is read where a model has durations, but makes no column one of those."""
 _VALUES = {
     "numbers": re.compile(f"{_FORMS['fraction']}|{_FORMS['flag']}", re.ASCII),
     "dates": re.compile(_FORMS["date"], re.ASCII),
-    "durations": re.compile(_FORMS["duration"], re.ASCII),
+    "durations": re.compile(f"{_FORMS['duration']}|{_DURATION_IN_JSON}", re.ASCII),
 }
 _NANOSECONDS = re.compile(r"\.\d{7}")
 _EPOCH, _EPOCH_IN_UTC = datetime(1970, 1, 1), datetime(1970, 1, 1, tzinfo=UTC)

@@ -40,7 +40,7 @@ class _Condition(NamedTuple):
 
 
 class Conditions:
-    """What an option was given. A row must have any of the values of =, and pass all others."""
+    """What an option was given. A row must meet all, except that = lists a column's choices."""
 
     def __init__(self, option: str, given: Sequence[str]) -> None:
         self.option = option
@@ -52,10 +52,14 @@ class Conditions:
 
     def mask(self, table: dd.DataFrame) -> dd.Series:
         """Return whether each row meets the conditions. A missing value meets none."""
-        equal = [self._mask(table, c) for c in self._conditions if c.function == "equal"]
-        others = [self._mask(table, c) for c in self._conditions if c.function != "equal"]
-        any_equal = [functools.reduce(operator.or_, equal)] if equal else []
-        return functools.reduce(operator.and_, any_equal + others)
+        masks: list[dd.Series] = []
+        choices: dict[str, list[dd.Series]] = {}
+        for condition in self._conditions:
+            is_choice = condition.function == "equal"
+            among = choices.setdefault(condition.column, []) if is_choice else masks
+            among.append(self._mask(table, condition))
+        masks += [functools.reduce(operator.or_, of_column) for of_column in choices.values()]
+        return functools.reduce(operator.and_, masks)
 
     def _parsed(self, given: str) -> _Condition:
         match = next(filter(None, (re.fullmatch(form, given, re.S) for form in _PATTERNS)), None)
@@ -65,7 +69,7 @@ class Conditions:
                 "comparison in quotes, such as 'date>=2026-06-01'."
             )
         column, comparison, value = match.groups()
-        if column.endswith(" "):
+        if column.endswith(" ") or comparison != "=":
             column, value = column.rstrip(), value.lstrip()
         return _Condition(column, _FUNCTIONS[comparison], value)
 
@@ -79,14 +83,8 @@ class Conditions:
                 f"{self.option} has the value {value!r}, and the column {name!r} holds "
                 f"{arrow_type}."
             ) from None
-        # As text, 10 would come before 9.
-        is_ordered_text = isinstance(wanted.as_py(), str) and function not in ("equal", "not_equal")
-        kinds = (k for k in _ORDERED_KINDS if np.isfinite(text.parse_or_nan([value], k)[0]))
-        kind = next(kinds, None) if is_ordered_text else None
         # Under the name of Dask's own comparison, this is known to work on batches of rows.
-        return table[name].map_partitions(
-            _compare, function, wanted, kind, meta=(name, bool), token="eq"
-        )
+        return table[name].map_partitions(_compare, function, wanted, meta=(name, bool), token="eq")
 
 
 def _arrow_type(column: dd.Series) -> pa.DataType:
@@ -103,6 +101,8 @@ def _scalar(value: str, arrow_type: pa.DataType) -> pa.Scalar:
     try:
         return pa.scalar(value).cast(arrow_type)
     except pa.ArrowInvalid:
+        if pa.types.is_integer(arrow_type):
+            return pa.scalar(value).cast(pa.float64())
         if not getattr(arrow_type, "tz", None):
             raise
     return pc.assume_timezone(pa.scalar(value).cast(pa.timestamp(arrow_type.unit)), arrow_type.tz)
@@ -111,19 +111,36 @@ def _scalar(value: str, arrow_type: pa.DataType) -> pa.Scalar:
 # On the workers
 
 
-def _compare(column: pd.Series, function: str, value: pa.Scalar, kind: Kind | None) -> pd.Series:
-    """Compare a column with a value. With ``kind``, both are text that spells such values."""
-    values = pa.array(column).cast(value.type)
-    if kind:
-        codes, texts = pd.factorize(values.to_pandas())
-        try:
-            numbers = np.append(text.parse(texts.tolist(), kind), np.nan)[codes]
-        except text.NotSpelt as error:
-            raise ClickException(
-                f"The column {column.name!r} has the text {error.text!r}, which cannot be compared "
-                f"with {value}. Store it as {kind}."
-            ) from None
-        values, value = pa.array(numbers), pa.scalar(text.parse_one(value.as_py(), kind))
+def _compare(column: pd.Series, function: str, value: pa.Scalar) -> pd.Series:
+    values = pa.array(column).cast(value.type, safe=not pa.types.is_floating(value.type))
+    if isinstance(value.as_py(), str) and function not in ("equal", "not_equal"):
+        values, value = _in_true_order(str(column.name), values, value)
     found = pc.call_function(function, [values, value])
     found = pc.and_kleene(found, pc.invert(pc.is_null(values, nan_is_null=True)))
     return pd.Series(found.to_numpy(zero_copy_only=False), column.index, name=column.name)
+
+
+def _in_true_order(name: str, values: pa.Array, value: pa.Scalar) -> tuple[pa.Array, pa.Scalar]:
+    """Return text as the numbers or times that it spells, if it does: "10" comes before "9"."""
+    codes, distinct = pd.factorize(values.to_pandas())
+    texts, given = distinct.tolist(), value.as_py()
+    for kind in _ORDERED_KINDS:
+        (wanted,) = text.parse_or_nan([given], kind)
+        if np.isfinite(wanted):
+            try:
+                return pa.array(np.append(text.parse(texts, kind), np.nan)[codes]), pa.scalar(
+                    wanted
+                )
+            except text.NotSpelt as error:
+                raise ClickException(
+                    f"The column {name!r} has the text {error.text!r}, which cannot be compared "
+                    f"with {given}. Store it as {kind}."
+                ) from None
+    filled = sorted(set(texts) - text.BLANKS)
+    for kind in _ORDERED_KINDS if filled else ():
+        if np.isfinite(text.parse_or_nan(filled, kind)).all():
+            raise ClickException(
+                f"The column {name!r} holds {kind} as text, and {given!r} is none. Spell it as "
+                f"{filled[0]!r} is spelt."
+            )
+    return values, value

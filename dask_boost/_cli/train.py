@@ -55,7 +55,8 @@ def train(
     last = (best_rounds(booster)[1] or booster.num_boosted_rounds()) - 1
     say(repr(out["report"]).partition(" To predict with it")[0])  # The command does so by itself.
     for metric, values in out["history"].get("valid", {}).items():
-        say(f"valid-{metric}: {values[last]:.5g}")
+        # Counted from the end, as the history lacks the rounds of a model that was continued.
+        say(f"valid-{metric}: {values[last - booster.num_boosted_rounds()]:.5g}")
     say(f"Saved {model}, which predicts with {last + 1} rounds.")
 
 

@@ -77,7 +77,7 @@ class Scoring:
         )
         treeless = without_rounds(model, width=1)
         for_ranks = metrics.for_ranks(_metric_parameters(model) | self.settings)
-        outputs, classes = _outputs(treeless, for_ranks), self._label_classes()
+        outputs, classes = _outputs(treeless, for_ranks), self.label_classes()
         is_on_one_rank = reason_to_score_on_one_rank(params, [matrix]) is not None
         model_spec = replace(NO_TRAINING, linear=is_linear(model), one_rank=is_on_one_rank)
         given = GivenModel(model)
@@ -93,7 +93,7 @@ class Scoring:
         device, demand = DeviceRequest("cpu"), demand_to_read([matrix], passes)
         return Runner(client, [matrix.dataset], Title(title), device, demand=demand).run(steps)
 
-    def _label_classes(self) -> Classes | None:
+    def label_classes(self) -> Classes | None:
         """Return the classes to number the labels by, and have text read as those."""
         classes = Classes.recorded_on(self.model)
         if not classes or classes.labels == tuple(range(len(classes.labels))):

@@ -6,7 +6,9 @@ which ``ColumnKinds`` does.
 
 from __future__ import annotations
 
+import datetime
 import re
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +24,7 @@ from dask_boost.errors import DataError
 
 _NUMERIC_OBJECTS = {"boolean", "decimal", "empty", "floating", "integer", "mixed-integer-float"}
 """The results of pandas' ``infer_dtype`` for which an object column is read as numbers."""
+_SPELT_BY_STR = str, Real, np.bool_, datetime.date, datetime.timedelta
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 _UNUSUAL_TEXT = (pa.binary(), pa.large_binary(), pa.binary_view(), pa.string_view())
 _LIST_PUNCTUATION = re.compile(r"np\.[a-z]+\d*\(|[,)]")
@@ -63,6 +66,10 @@ def read_column(column: pd.Series, subject: str) -> Column:
         return _read_times(pd.to_timedelta(column))
     if content in (None, "time"):
         return _read_times(column.dt.start_time if isinstance(dtype, pd.PeriodDtype) else column)
+    if all(isinstance(value, _SPELT_BY_STR) for value in column.dropna()):
+        # Such as text among numbers, which Dask too would make all text.
+        texts = column.map(lambda value: to_category_names([value])[0], na_action="ignore")
+        return read_categories(texts)
     raise DataError(
         f"{subject} holds Python objects ({content}). Convert it to numbers or to strings, or "
         "drop it."

@@ -55,7 +55,8 @@ def _as_categorical(column: pd.Series) -> Any:
 
 def group_column(given: Any) -> RowColumn:
     """Check the argument ``by``, which is one column or a frame of several, and wrap it."""
-    collection = collection_of(BY, given)
+    # NumPy would make text of a NaN among text.
+    collection = collection_of(BY, pd.Series(given) if isinstance(given, list) else given)
     if not isinstance(collection, dd.DataFrame):
         source = Field.from_collection(BY, collection)
         return RowColumn(replace(source, converter=_GroupConverter(BY, width=1)), None)

@@ -15,7 +15,7 @@ from pandas.api import types
 
 from dask_boost._blocks.block import Block
 from dask_boost._model.categories import is_whole_number
-from dask_boost._model.model_json import learner_config
+from dask_boost._model.model_json import count_classes
 from dask_boost.errors import DataError
 
 MOST_CLASSES = 10_000
@@ -92,8 +92,7 @@ class Classes:
         recorded = cls.recorded_on(booster)
         if recorded:
             return recorded
-        config = learner_config(booster)["learner_model_param"]
-        return cls(tuple(range(max(2, int(config["num_class"])))))
+        return cls(tuple(range(max(2, count_classes(booster)))))
 
     @classmethod
     def recorded_on(cls, booster: xgboost.Booster) -> Classes | None:

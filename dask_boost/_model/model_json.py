@@ -57,6 +57,11 @@ def count_outputs(booster: xgboost.Booster) -> int:
     return max(int(shape["num_class"]), int(shape["num_target"]))
 
 
+def count_classes(booster: xgboost.Booster) -> int:
+    """Return the number of classes of a multiclass model, and 0 for any other."""
+    return int(learner_config(booster)["learner_model_param"]["num_class"])
+
+
 def count_trees(booster: xgboost.Booster, iteration_range: tuple[int, int] = (0, 0)) -> int:
     """Return about how many trees some rounds of a model have. A linear one has none."""
     settings = learner_config(booster)["gradient_booster"]

@@ -10,11 +10,12 @@ import scipy.sparse
 import xgboost
 
 from dask_boost._blocks.block import BLOCK_WORDS, Values, even_slices, rows_that_fit
-from dask_boost._model.kernel.splits import Splits
+from dask_boost._model.kernel.splits import Splits, in_slices
 from dask_boost._model.model_json import (
     NO_CATEGORIES,
     compact_json,
     count_outputs,
+    first_rounds,
     intercept_margins,
     model_document,
     predicts_in_place,
@@ -79,10 +80,14 @@ class _ByTree(Rerun):
         self._booster, self._splits = booster, splits
         self._feature_types, self._nthread = feature_types, nthread
         self._outputs, self._intercept = count_outputs(booster), intercept_margins(booster)
-        self._document = model_document(booster)
-        model = tree_model(self._document)
-        model["cats"] = NO_CATEGORIES
-        self._texts = [compact_json(tree | {"id": "ID"}) for tree in model.pop("trees")]
+        self._document = model_document(first_rounds(booster, 1))
+        tree_model(self._document)["cats"] = NO_CATEGORIES
+        self._texts = [
+            compact_json(tree | {"id": "ID"})
+            for model in in_slices(booster, range(booster.num_boosted_rounds()))
+            for tree in model["trees"]
+        ]
+        """Each tree as JSON, with a placeholder for the number that it has within a part."""
         inner = np.flatnonzero(splits.lefts != np.arange(len(splits.lefts)))
         self._split_columns = splits.columns[inner]
         self._split_trees = splits.roots.searchsorted(inner, "right") - 1

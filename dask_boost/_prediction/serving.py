@@ -124,11 +124,11 @@ class _Served:
         return mode.run(booster, self._types or None, values.repeat(2, axis=0), None)[:1]
 
     def watch(self, unseen: Unseen) -> None:
-        """Warn of the columns that have drifted: in one call, or else once in the recent ones."""
+        """Warn of the columns that have drifted: in one call, or else once in a window of calls."""
         messages = unseen.warnings(f"{unseen.rows:,} rows") if unseen.columns else {}
         with self._lock:
             if self._recent.rows >= _WINDOW_ROWS:
-                self._recent = Unseen()
+                self._recent, self._drifted = Unseen(), set()
             if not messages:
                 self._recent.add(unseen)
             if unseen.columns and not messages:

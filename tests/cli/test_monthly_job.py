@@ -48,6 +48,12 @@ def test_next_months_rows_continue_the_best_rounds(command, tmp_path, data):
     assert_same_model(second, expected, rows[month == 7])
     assert second.attr("best_iteration") is None
 
+    for stopping in ("", "--early-stopping 2"):
+        options = f"--valid-where date>=2026-07-01 --continue-from m.json --rounds 9 {stopping}"
+        printed = command(f"{line} {options}").partition("valid-rmse: ")[2].split()[0]
+        scored = command(f"evaluate {data} --target y --model m.json --where date>=2026-07-01")
+        assert_close(float(printed), float(scored.split()[-1]))
+
 
 def test_a_classifier_is_cross_validated_continued_and_scored_by_group(command, tmp_path):
     shops = np.array(["north", "south", None])[TABLE.index % 3]
@@ -124,7 +130,8 @@ COLUMNS = {
     [
         (["n>=10"], [1, 2]),
         (["n > 9", "n < 11"], [1]),
-        (["n=9", "n==11", "city=Oslo"], [0, 1, 2]),
+        (["n=9", "n==10", "city=Oslo"], [1]),
+        (["n>9.5", "city!= Oslo"], [2]),
         (["n=9", "n=11", "x<=1"], [0]),
         (["n!=9", "n!=10"], [2]),
         (["x!=1"], [0, 2]),
@@ -143,3 +150,9 @@ COLUMNS = {
 def test_conditions(given, rows):
     mask = Conditions("--where", given).mask(dd.from_pandas(pd.DataFrame(COLUMNS), 2))
     assert np.flatnonzero(mask.compute(scheduler="sync")).tolist() == rows
+
+
+def test_a_misspelt_date_is_not_compared_as_text():
+    mask = Conditions("--where", ["day<2026-6-1"]).mask(dd.from_pandas(pd.DataFrame(COLUMNS), 1))
+    with pytest.raises(ClickException, match="Spell it as '2026-05-31' is spelt"):
+        mask.compute(scheduler="sync")

@@ -68,7 +68,7 @@ def test_missing_spares_categories_and_the_users_array():
     [
         ([1, np.inf], "data", "infinite"),
         ([1, 1e300], "data", "too large for float32"),
-        ([1, "a"], "data", "Python objects"),
+        ([1, {"a"}], "data", "Python objects"),
         ([[1], [2]], "label", "holds lists"),
         ([{}, {}], "data", "Python objects"),
         ([1j, 2], "data", "unsupported dtype"),

@@ -140,7 +140,7 @@ class TestAModelWithDatesTextAndGaps:
         with pytest.warns(UserWarning, match="'city' has .* of 100 rows"):
             dask_boost.encode(model, drifted[:100])
 
-    def test_drift_is_told_once_over_single_rows_and_a_rare_category_is_none(self, model):
+    def test_drift_is_told_over_single_rows_and_a_rare_category_is_none(self, model):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             for number, record in enumerate(RECORDS):
@@ -149,8 +149,12 @@ class TestAModelWithDatesTextAndGaps:
             assert not caught
             for record in RECORDS[:300]:
                 model.predict(record | {"city": "jfk"})
-        (warning,) = caught
-        assert "'city' has categories that the model has not seen" in str(warning.message)
+            assert len(caught) == 1
+            for record in RECORDS:
+                model.predict(record | {"city": "lga"})
+        assert "'city' has categories that the model has not seen" in str(caught[-1].message)
+        assert "Examples are 'lga'" in str(caught[-1].message)
+        assert len(caught) == 2
 
     def test_drift_on_the_cluster(self, client, model):
         lazy = dd.from_pandas(TABLE.assign(city="jfk", label=LABELS), 3)
@@ -184,6 +188,7 @@ def test_shap_onnx_and_mlflow_agree_with_predict(model, trained, tmp_path, monke
     monkeypatch.chdir(tmp_path)
     _, probabilities, shap_values = trained
     scope = {"dask_boost": dask_boost, "model": model, "rows": RECORDS}
+    exec(documented_code("serving.md", "best_iteration"), scope)
     exec(documented_code("serving.md", "TreeExplainer"), scope)
     assert_close(scope["explanation"].values, shap_values[:, :-1])
     assert scope["explanation"].feature_names == list(TABLE)
@@ -246,6 +251,7 @@ VALUES = [
         "2026-03-01T10:00:07-0330",
         "1970-01-01",
         "1 days 02:00:00",
+        "P-1DT2H0M1.5S",
         "2:00:00",
     ),
     *(pd.Timestamp("2026-03-01 00:00:01.5", tz="Asia/Tokyo"), datetime.date(2026, 3, 1)),
@@ -282,8 +288,9 @@ def test_the_shortcut_gives_what_the_general_way_does_or_gives_up(column):
     schema, taken = Schema.from_booster(booster), 0
     shortcut = RecordEncoder(schema, -999)
     general = Prediction(booster, {}, None, validate_features=True, device=None)
-    for value in VALUES:
-        for rows in ([{"x": value}], pd.DataFrame({"x": [value]})):
+    pairs = np.random.default_rng(0).integers(0, len(VALUES), (300, 2))
+    for values in [*([value] for value in VALUES), *([VALUES[i], VALUES[j]] for i, j in pairs)]:
+        for rows in ([{"x": value} for value in values], pd.DataFrame({"x": values})):
             quick_tally, tally = Unseen(), Unseen()
             found = shortcut.encode(rows, quick_tally)
             if found is not None:

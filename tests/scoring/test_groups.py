@@ -49,8 +49,8 @@ def test_several_columns_on_a_subset_of_a_merge(client):
     kept, whole = data.kept, TABLE.merge(regions, how="left")
     subset = data.subset(kept.a > 0)
     expected = expected_scores("y", ["region", "sold"], whole[whole.a > 0])
-    for columns in (kept, subset.kept):
-        by = columns[["region", "sold"]]
+    names = ["region", "sold"]
+    for by in (kept[names], subset.kept[names], names):
         found = dask_boost.evaluate(client, model_of("y"), subset, metrics=["rmse", "mae"], by=by)
         assert found.index[:2].tolist() == [("N", False), ("N", True)]
         assert_close(found, expected)
@@ -85,6 +85,17 @@ def test_queries_whose_rows_are_apart(client):
         assert scores.drop(["rows", "weight"]).to_dict() == pytest.approx(alone)
     with pytest.raises(DataError, match="by differs within a query"):
         dask_boost.evaluate(client, model, data, by=np.arange(ROWS) // 1500)
+
+
+@pytest.mark.in_process
+def test_labels_of_text_and_groups_in_a_list(client):
+    table = TABLE.assign(sold=np.where(TABLE.sold, "yes", "no"))
+    model = dask_boost.DaskXGBClassifier(n_estimators=2).fit(table[FEATURES], table.sold)
+    data = matrix(client, "sold", table, keep=dd.from_pandas(table, 3).shop)
+    found = dask_boost.evaluate(client, model, data, by="shop")
+    assert_close(dask_boost.evaluate(client, model, data, by=table.shop.tolist()), found)
+    with pytest.raises(ValueError, match="Rename the metric"):
+        dask_boost.evaluate(client, model, data, by="shop", custom_metric=lambda *_: ("weight", 1))
 
 
 @pytest.mark.in_process

@@ -25,7 +25,7 @@ def test_the_counts_are_exact_and_the_curves_are_those_of_scikit_learn(client):
     table = dask_boost.thresholds(client, model_of("sold"), matrix(client, "sold"))
     scores, labels, weighted = predicted("sold"), TABLE.sold.to_numpy(), {"sample_weight": TABLE.w}
     assert_counts(table, labels, scores, TABLE.w)
-    curves = table.set_index("threshold")
+    curves = table.set_index(table.threshold.astype(float))
     precision, recall, at = metrics.precision_recall_curve(labels, scores, **weighted)
     expected = pd.DataFrame({"precision": precision[:-1], "recall": recall[:-1]}, at.astype(float))
     fpr, _, at = metrics.roc_curve(labels, scores, drop_intermediate=False, **weighted)
@@ -55,7 +55,7 @@ def test_a_rare_class_on_one_worker_gets_its_share_of_a_thousand_thresholds(clie
 def test_calibration_at_given_thresholds(client):
     data = matrix(client, "sold", TABLE.assign(w=1))
     table = dask_boost.thresholds(client, model_of("sold"), data, at=np.arange(10)[::-1] / 10)
-    assert table.threshold.tolist() == list(np.arange(10) / 10)
+    assert table.threshold.tolist() == pytest.approx(np.arange(10) / 10)
     expected = calibration_curve(TABLE.sold, predicted("sold"), n_bins=10)
     assert_close(table[["mean_label", "mean_prediction"]].dropna().T, expected)
 
@@ -86,5 +86,11 @@ def test_several_labels_and_one_that_is_never_true(client):
 def test_what_is_refused(client):
     with pytest.raises(DataError, match="thresholds need labels from 0 to 1"):
         dask_boost.thresholds(client, model_of("y"), matrix(client, "y"))
+    shifted = TABLE.assign(size=TABLE["size"] + 1)
+    with pytest.raises(DataError, match="from 0 to 2, and the labels go from"):
+        dask_boost.thresholds(client, model_of("size"), matrix(client, "size", shifted))
+    params = {"objective": "reg:quantileerror", "quantile_alpha": [0.1, 0.9]}
+    with pytest.raises(DataError, match="they are not classes"):
+        dask_boost.thresholds(client, oracle(TABLE[FEATURES], TABLE.y, params), matrix(client, "y"))
     with pytest.raises(ValueError, match="Give one or more numbers"):
         dask_boost.thresholds(client, model_of("sold"), matrix(client, "sold"), at=[])

@@ -44,7 +44,7 @@ class Splits:
         """Read some rounds of ``gbtree``, or return None unless they are plain trees."""
         parts: dict[str, list[np.ndarray]] = {name: [] for name in _ARRAYS}
         roots, outputs, rights, root = [], [], {}, 0
-        for model in _models(booster, rounds):
+        for model in in_slices(booster, rounds):
             if model.get("weight_drop") or not all(map(_is_plain, model["trees"])):
                 return None
             outputs += model["tree_info"]
@@ -103,7 +103,8 @@ class Splits:
         return np.minimum(top_levels, depths), depths
 
 
-def _models(booster: xgboost.Booster, rounds: range) -> Iterator[Document]:
+def in_slices(booster: xgboost.Booster, rounds: range) -> Iterator[Document]:
+    """Yield the ``tree_model`` of a few rounds at a time, with the settings of its booster."""
     for start in rounds[::_ROUNDS_AT_ONCE]:
         document = model_document(booster[start : min(rounds.stop, start + _ROUNDS_AT_ONCE)])
         yield document["learner"]["gradient_booster"] | tree_model(document)

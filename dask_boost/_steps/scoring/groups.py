@@ -33,7 +33,7 @@ from dask_boost._worker.exchange import Parcel, exchange
 from dask_boost._worker.rows import Rows
 from dask_boost.errors import DataError
 
-_MARGINS, _WEIGHT = "margins", "weight"
+_MARGINS, _WEIGHT = "margins", "the weight of the group"
 _COPIES = 4
 """How often a rank may hold margins and labels while it sorts, sends and receives them."""
 _Scores = dict[int, dict[str, float]]
@@ -55,6 +55,8 @@ def score_groups(context: FitContext, spec: ScoreSpec) -> pd.DataFrame:
     index = group_index(context.train.table.fields[BY], groups)
     table = pd.DataFrame([scores[number] for number in range(len(groups))], index)
     weights = table.pop(_WEIGHT)
+    if not {"rows", "weight"}.isdisjoint(table.columns):
+        raise ValueError("With by, the result has its own rows and weight. Rename the metric.")
     table[weights.to_numpy() == 0] = np.nan  # XGBoost would report an error of 0.
     return table.assign(rows=rows, weight=weights).sort_index()
 

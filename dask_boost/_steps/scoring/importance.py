@@ -130,9 +130,8 @@ class _Permuter:
         margins = 4 * rows.count * outputs * (1 + repeats * np.arange(1, len(features) + 1))
         exchanging = (_COPIES_IN_TRANSIT + repeats) * values + _ROW_BYTES_IN_TRANSIT * rows.count
         predicting = repeats * values + trees + margins + margins // repeats
-        return np.maximum(
-            np.maximum(exchanging, predicting) + _BUFFER_BYTES, margins + self._to_score
-        )
+        scoring = margins + self._to_score
+        return np.max([exchanging + _BUFFER_BYTES, predicting + _BUFFER_BYTES, scoring], axis=0)
 
     def changes(self, features: range, repeats: range) -> Changes:
         """Score the rows with each of some features permuted, in each of some repeats."""
@@ -155,7 +154,7 @@ class _Permuter:
         booster, (start, stop) = model.booster(nthread), model.iteration_range
         if (start or stop) and not is_linear(booster):
             booster = booster[start : stop or booster.num_boosted_rounds()]
-        # Whatever the features, each tree runs at least once in each repeat.
+        # A tree runs again for each feature that it splits on, and few have under three.
         trees = count_trees(booster) * self._spec.repeats * min(3, len(self._spec.features))
         if not rows.as_sparse and repays_loading(rows.count, trees):
             self._attempt.memory.load_kernel(beside=2 * self._to_score)

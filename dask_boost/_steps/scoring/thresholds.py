@@ -22,7 +22,8 @@ _LEVELS = (1 - np.cos(np.linspace(0, np.pi, 450))) / 2
 
 They crowd towards both ends, where a rare class or a costly mistake has the threshold chosen.
 """
-_ROUND_PROBABILITIES = np.arange(1, 100) / 100
+_ROUND_PROBABILITIES = (np.arange(1, 100) / 100).astype(np.float32)
+"""Thresholds are float32 as predictions are, so the two compare alike in any precision."""
 _Counts = tuple[np.ndarray, np.ndarray]
 """Some thresholds, and the sums of the rows below the first, between each two, and from the last.
 
@@ -93,4 +94,4 @@ def _spread_over(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
     found = np.append(*(quantiles(scores, side, _LEVELS) for side in (is_positive, ~is_positive)))
     found = found[~np.isnan(found)]  # As are those of a side that has no rows.
     are_probabilities = 0 <= found.min() <= found.max() <= 1
-    return np.union1d(found, _ROUND_PROBABILITIES if are_probabilities else [])
+    return np.union1d(found, _ROUND_PROBABILITIES if are_probabilities else []).astype(np.float32)

@@ -96,7 +96,14 @@ def labels_of_output(
 
     One column of labels for several outputs means multiclass.
     """
-    return (labels[:, 0], output) if labels.shape[1] < outputs else (labels[:, output], None)
+    if labels.shape[1] >= outputs:
+        return labels[:, output], None
+    if output == 0 and not np.isin(labels, np.arange(outputs)).all():
+        raise DataError(
+            f"The model's classes are the whole numbers from 0 to {outputs - 1}, and the labels go "
+            f"from {labels.min():g} to {labels.max():g}. Number them as in training."
+        )
+    return labels[:, 0], output
 
 
 def binary_labels(labels: np.ndarray, of_class: int | None) -> np.ndarray:
