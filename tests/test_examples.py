@@ -84,7 +84,7 @@ def test_the_guide(tmp_path):
     (commands,) = re.findall(r"```sh\n(.*?)```", page, re.DOTALL)
     (tmp_path / "job.sh").write_text(f'PATH="{Path(sys.executable).parent}:$PATH"\n{commands}')
     in_shell = subprocess.check_output(["sh", "-e", "job.sh"], cwd=tmp_path, text=True)
-    by_origin = re.compile(r"^[A-Z]{3} +0\.\d{4}", re.MULTILINE)
+    by_origin = re.compile(r"^([A-Z]{3}) +(0\.\d{4})", re.MULTILINE)
     assert len(by_origin.findall(output)) == 3
     assert by_origin.findall(in_shell) == by_origin.findall(output)
     names = "later.json", "from-the-shell.json"

@@ -72,7 +72,8 @@ class ShardBuilder:
             reference = self._reference(spec.has_extra_bins)
             before, free = process.resident(), gpu.free_bytes(attempt.device)
             cache = _PageDirectory(attempt) if spec.place == "disk" else None
-            dmatrix = _features(attempt, binning, spec, reference, cache)
+            with attempt.store.disk.paging([cache.claim.path] if cache else []):
+                dmatrix = _features(attempt, binning, spec, reference, cache)
             spec.rows.set_info(attempt, dmatrix)
             if spec.feature_weights is not None:
                 dmatrix.set_info(feature_weights=spec.feature_weights)

@@ -18,12 +18,13 @@ import threading
 import uuid
 import weakref
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 from dask.utils import format_bytes
+from xgboost.core import XGBoostError
 
 from dask_boost._config import Limits
 from dask_boost._protocol.leases import SpillLost
@@ -249,6 +250,16 @@ class Disk:
         except OSError as error:
             if error.errno in _FULL:
                 raise self._full(limits) from error
+            raise
+
+    @contextlib.contextmanager
+    def paging(self, folders: Collection[Path]) -> Iterator[None]:
+        """Turn XGBoost's failure to open a page in one of these folders into ``SpillLost``."""
+        try:
+            yield
+        except XGBoostError as error:
+            if any(str(folder) in str(error) for folder in folders):
+                raise self.lost() from None
             raise
 
     def lost(self) -> SpillLost:

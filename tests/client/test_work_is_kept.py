@@ -283,6 +283,24 @@ def test_files_that_are_damaged_during_a_fit_are_made_again(
     assert len(reads.items()) > PARTITIONS
 
 
+def test_a_folder_that_is_deleted_just_as_xgboost_opens_a_page(client):
+    def delete_the_next_folder():
+        from dask_boost._worker.binning import _PageDirectory
+
+        def deleting(self, nbytes):
+            _PageDirectory.prepare_for_page = prepare
+            prepare(self, nbytes)
+            shutil.rmtree(self.claim.path)
+
+        prepare, _PageDirectory.prepare_for_page = _PageDirectory.prepare_for_page, deleting
+
+    client.run(delete_the_next_folder)
+    dtrain = DaskDMatrix(client, chunked(X), chunked(Y), storage="disk")
+    out = dask_boost.train(client, {}, dtrain, 5)
+    assert_same_model(out["booster"], oracle(X, Y), X)
+    assert "deleted or damaged" in out["report"].recoveries[0].cause
+
+
 def test_files_that_are_only_touched_are_kept(client):
     dtrain = DaskQuantileDMatrix(client, chunked(X), chunked(Y), storage="disk")
     assert_trains(client, dtrain)

@@ -122,14 +122,13 @@ def _check_pages(attempt: WorkerAttempt, rank: RankSpec) -> None:
 @contextlib.contextmanager
 def _blaming_lost_pages(attempt: WorkerAttempt, rank: RankSpec) -> Iterator[None]:
     """Turn XGBoost's failure to read a shard's files into an interruption."""
+    # For a DaskDMatrix, XGBoost writes further files while it trains, which are not sealed.
+    folders = [shard.pages.path for shard in _shards(attempt, rank) if shard.pages]
     try:
-        yield
-    except XGBoostError as error:
+        with attempt.store.disk.paging(folders):
+            yield
+    except XGBoostError:
         _check_pages(attempt, rank)
-        # For a DaskDMatrix, XGBoost writes further files while it trains, which are not sealed.
-        folders = [str(shard.pages.path) for shard in _shards(attempt, rank) if shard.pages]
-        if any(folder in str(error) for folder in folders):
-            raise attempt.store.disk.lost() from None
         raise
 
 
