@@ -22,7 +22,7 @@ METRICS = ["auc", "logloss"]
 def read_flights(path, every):
     table = pd.read_parquet(path)[::every].reset_index(drop=True)
     dates = table.date.dt
-    return table.assign(late=table.delay > 15, hour=dates.hour, weekday=dates.dayofweek)
+    return table.assign(late=table.delay > 15, hour=dates.hour, weekday=dates.day_of_week)
 
 
 def seconds_of(work):
